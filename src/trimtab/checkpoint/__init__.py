@@ -1,0 +1,1 @@
+"""Tensors on disk: names by family, config rewriting and the shard writer."""

@@ -1,0 +1,1 @@
+"""Parses flags, calls one public function and prints its result."""

@@ -1,0 +1,73 @@
+"""The `trimtab` command. Its flags are made from the options' fields; torch is imported only once work starts."""
+
+import inspect
+import os
+import signal
+import sys
+from typing import Annotated, Any, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+import trimtab
+from trimtab.cli.show import show
+from trimtab.commands.options import GateOptions, ObserveOptions, Options, ShrinkOptions
+from trimtab.errors import InputError
+from trimtab.terminal import note
+
+FAILED, BAD_INPUT = 1, 2
+ARGUMENTS = ("model", "original", "candidate")
+METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
+METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
+METAVARS |= dict.fromkeys(("tokens", "generate"), "N")
+
+app = typer.Typer(
+    help="Shrink an open LLM to your own work, and measure what it kept.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished output is removed
+    app(prog_name="trimtab")
+
+
+def _add_command(name: str, options: type[Options], summary: str) -> None:
+    def command(json: bool, **flags: Any) -> None:
+        try:
+            chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
+            result = getattr(trimtab, name)(chosen)
+        except (InputError, OSError) as error:
+            note("Error: " + " ".join(str(error).splitlines()))
+            raise typer.Exit(BAD_INPUT) from None
+        if json:
+            print(result.model_dump_json(ensure_ascii=True))
+        else:
+            show(result)
+        if getattr(result, "passed", None) is False:
+            raise typer.Exit(FAILED)
+
+    json = FieldInfo(annotation=bool, default=False, description="Print the result as one JSON object.")
+    parameters = [_parameter(flag, field) for flag, field in (options.model_fields | {"json": json}).items()]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    app.command(name, help=summary)(command)
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values reach the options as text, so that Python and the command line refuse the same ones in the same words."""
+    kind: Any = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
+    if name in ARGUMENTS:
+        info = typer.Argument(help=field.description, metavar=name.upper())
+    else:
+        info = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=METAVARS.get(name, "NAME"))
+    default = inspect.Parameter.empty if field.is_required() else None if field.default == [] else field.default
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+_add_command("shrink", ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
+_add_command("observe", ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
+_add_command("gate", GateOptions, "Measure how far a candidate is from its original.")

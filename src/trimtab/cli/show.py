@@ -1,0 +1,73 @@
+"""Results as people read them in a terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.commands.results import ObserveResult, PlanResult, ShrinkResult
+from trimtab.parity.answers import Answer, Generation
+from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
+from trimtab.surgery.plan import Plan
+from trimtab.terminal import printable
+
+
+def show(result: ObserveResult | PlanResult | GateResult) -> None:
+    lines: list[str | Table] = []
+    if isinstance(result, ObserveResult):
+        lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
+    if isinstance(result, PlanResult):
+        lines += _plan(result.plan)
+    if isinstance(result, GateResult):
+        if result.generation:
+            lines += [_answers(result.generation), result.generation.describe()]
+        lines += [_figures(result), meaning(result), red_arm_line(result.red_arm), verdict(result)]
+        if isinstance(result, ShrinkResult):
+            lines.append(f"Model: {result.out}" if result.out else "No model was published.")
+        if result.report:
+            lines.append(f"Report: {result.report}")
+    console = Console(markup=False, highlight=False, emoji=False)
+    for line in lines:
+        console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
+
+
+def _plan(plan: Plan) -> list[str]:
+    lines = [plan.describe()]
+    lines += [f"  {name} are ranked by the score '{axis.score}'" for name, axis in plan.cuts.items()]
+    if plan.removed_layers:
+        lines.append(f"  layers removed: {', '.join(map(str, plan.removed_layers))}")
+    return lines
+
+
+def _figures(result: GateResult) -> Table:
+    table = _table("", "KL", "95% interval", "p99", "Top-1", "Near-ties", "Perplexity", "Tokens")
+    for name, figures in [("all", result), *(result.domains.items() if len(result.domains) > 1 else ())]:
+        table.add_row(
+            Text(printable(name)),
+            f"{figures.kl:.4f}",
+            "{:.3f}-{:.3f}".format(*figures.kl_interval) if figures.kl_interval else "none",
+            f"{figures.kl_p99:.2f}",
+            f"{figures.top1:.1%}",
+            f"{figures.near_ties:.1%}",
+            f"{figures.perplexity_original:.3g} to {figures.perplexity:.3g}",
+            str(figures.tokens),
+        )
+    return table
+
+
+def _answers(generation: Generation) -> Table:
+    def cell(answer: Answer) -> Text:
+        faults = " (loops)" * answer.loops + " (never stops)" * answer.never_stops
+        return Text.assemble(printable(answer.text), (faults, "red"))
+
+    table = _table("Prompt", "Original", "Candidate")
+    for pair in generation.answers:
+        table.add_row(Text(printable(pair.prompt)), cell(pair.original), cell(pair.candidate), end_section=True)
+    return table
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table

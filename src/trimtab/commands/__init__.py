@@ -1,0 +1,1 @@
+"""The public functions, one module each: typed options in, a typed result out."""

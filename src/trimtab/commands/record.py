@@ -1,0 +1,113 @@
+"""`trimtab.json` and the model card: where a shrunk model came from, what it kept and what it lost."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from trimtab.commands.options import ShrinkOptions
+from trimtab.commands.results import ShrinkResult
+from trimtab.corpus.files import Dataset
+from trimtab.errors import InputError
+from trimtab.hub.source import Source
+from trimtab.parity.verdict import GateResult, meaning, verdict
+from trimtab.surgery.cut import KeptLayer
+
+RECORD = "trimtab.json"
+FORMAT_VERSION = 1
+SETTINGS = {
+    "keep",
+    "size",
+    "experts",
+    "neurons",
+    "layers",
+    "protect",
+    "score",
+    "no_repair",
+    "max_kl",
+    "tokens",
+    "device",
+}
+INHERITED = ("license", "license_name", "license_link", "language")
+
+
+def write_record(
+    folder: Path,
+    source: Source,
+    options: ShrinkOptions,
+    datasets: dict[str, list[Dataset]],
+    seen: Sequence[str],
+    kept: Sequence[KeptLayer],
+    result: ShrinkResult,
+) -> None:
+    """The record holds hashes of the user's text and never the text, so it can travel with the model."""
+    record: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "trimtab_version": version("trimtab"),
+        "source": {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint},
+        **{
+            flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": len(one.records)} for one in given]
+            for flag, given in datasets.items()
+        },
+        "settings": options.model_dump(mode="json", include=SETTINGS),
+        **result.model_dump(mode="json", include={"plan", "parameters_kept", "calibration_tokens"}),
+        "gate": json.loads(result.model_dump_json(include=set(GateResult.model_fields) - {"generation", "report"})),
+        "kept": [layer.model_dump() for layer in kept],
+        "calibration_records": list(seen),
+    }
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
+    (folder / RECORD).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def seen_records(source: Source) -> set[str]:
+    """The keys of the records that a shrunk model was calibrated on."""
+    record = source.read_json(RECORD)
+    found, seen = record.get("format_version", FORMAT_VERSION), record.get("calibration_records", [])
+    if not isinstance(found, int) or not isinstance(seen, list):
+        raise InputError(f"{source.folder / RECORD} is damaged; restore it, or remove it.")
+    if found > FORMAT_VERSION:
+        raise InputError(f"{source.folder / RECORD} has format version {found}, from a newer trimtab; upgrade trimtab.")
+    return set(map(str, seen))
+
+
+def write_card(folder: Path, source: Source, result: ShrinkResult) -> None:
+    metadata = ModelCardData(
+        base_model=source.name if source.revision else None,
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["pruned", "trimtab"],
+        **_inherited_metadata(source),
+    )
+    card = f"""---
+{metadata.to_yaml()}
+---
+
+# {source.public_name}, shrunk with trimtab
+
+{result.plan.describe()} The original's licence applies.
+
+It was calibrated on {result.calibration_tokens:,} tokens, and measured against the original on {result.tokens:,} \
+held-out tokens. On other kinds of text it may lose far more.
+
+| Mean KL (nats) | Top-1 agreement | Perplexity | The original's perplexity |
+|---|---|---|---|
+| {result.kl:.4f} | {result.top1:.1%} | {result.perplexity:.4g} | {result.perplexity_original:.4g} |
+
+{meaning(result)} {verdict(result)}
+
+`{RECORD}` has the settings and what was kept. Load the model with `AutoModelForCausalLM.from_pretrained`.
+"""
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _inherited_metadata(source: Source) -> dict[str, Any]:
+    path = source.folder / "README.md"
+    try:
+        text = path.read_text(encoding="utf-8")
+        metadata = ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.startswith("---") else {}
+    except Exception:  # a missing or malformed card is no reason to lose the model
+        return {}
+    return {key: metadata[key] for key in INHERITED if key in metadata}

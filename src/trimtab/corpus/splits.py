@@ -1,0 +1,95 @@
+"""Deals records into three parts: to fit on, to choose settings on, and for the gate alone.
+
+The deal depends on the records' content, not on their order, the budget or a seed.
+"""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from itertools import islice
+
+from trimtab.corpus.files import Dataset
+from trimtab.corpus.records import Record
+from trimtab.corpus.rows import Row, RowMaker, count_tokens
+from trimtab.errors import InputError
+from trimtab.terminal import note
+
+DEAL = ("fit", "gate", "choose", "fit", "gate", "fit", "fit", "fit", "fit", "fit")
+CHOOSE_SHARE = 1 / 8
+FEWEST_TOKENS = 128
+FEWEST_GATE_RECORDS = 2  # a confidence interval needs two
+
+
+@dataclass(frozen=True)
+class Calibration:
+    fit: list[Row]
+    choose: list[Row]
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.fit + self.choose
+
+    @property
+    def tokens(self) -> int:
+        return count_tokens(self.rows)
+
+    @property
+    def records(self) -> list[str]:
+        return sorted({row.record for row in self.rows})
+
+
+def distinct(datasets: Sequence[Dataset]) -> list[Record]:
+    """One of each record, by domain and then in the order of their hashes."""
+    by_key = {record.key: record for dataset in reversed(datasets) for record in dataset.records}
+    return sorted(by_key.values(), key=lambda record: (record.domain, record.key))
+
+
+def deal(data: Sequence[Dataset], holdout: Sequence[Dataset] = ()) -> dict[str, list[Record]]:
+    """The records of each part. A holdout is the gate's part, and its records are kept out of the other two."""
+    parts: dict[str, list[Record]] = {"fit": [], "choose": [], "gate": distinct(holdout)}
+    held = {record.key for record in parts["gate"]}
+    for number, record in enumerate(distinct(data)):
+        part = DEAL[number % len(DEAL)]
+        if record.key not in held:
+            parts["fit" if holdout and part == "gate" else part].append(record)
+    return parts
+
+
+def calibration_rows(parts: dict[str, list[Record]], maker: RowMaker, tokens: int) -> Calibration:
+    """The rows to fit on and to choose on, which share the budget of `tokens`."""
+    choose = maker.take(parts["choose"], int(tokens * CHOOSE_SHARE))
+    if choose and not any(any(row.scored) for row in choose):  # the budget ended inside the first prompt
+        choose = maker.take(parts["choose"], 1, scored_only=True)
+    calibration = Calibration(maker.take(parts["fit"], tokens - count_tokens(choose)), choose)
+    if choose and not calibration.fit and parts["fit"]:
+        raise InputError(f"--tokens {tokens} is used up by one record; raise it.")
+    if not choose or not calibration.fit or calibration.tokens < FEWEST_TOKENS:
+        raise InputError(
+            f"Too little text: {calibration.tokens} tokens are left to calibrate on; give --data at least "
+            "5 different records, or 8 KB of text, that are not in --holdout."
+        )
+    if calibration.tokens < tokens:
+        note(f"The data has {calibration.tokens:,} of the {tokens:,} tokens wanted; more text would lose less.")
+    return calibration
+
+
+def gate_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tokens: int) -> list[Row]:
+    """Rows with about `tokens` scored tokens, from the records whose keys are not in `seen`."""
+    unseen = [record for record in records if record.key not in seen]
+    rows = maker.take(unseen, tokens, scored_only=True)
+    if len(used := {row.record for row in rows}) < FEWEST_GATE_RECORDS:
+        rows += maker.take([record for record in unseen if record.key not in used], 1, scored_only=True)
+    if len({row.record for row in rows}) < FEWEST_GATE_RECORDS:
+        raise InputError(
+            f"Too little text: the gate needs {FEWEST_GATE_RECORDS} records that calibration never saw; "
+            "add records or text to the data."
+        )
+    return rows
+
+
+def prompt_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, count: int) -> list[Row]:
+    """The first row of each of `count` records whose keys are not in `seen`."""
+    unseen = sorted((record for record in records if record.key not in seen), key=lambda record: record.key)
+    rows = list(islice((row for record in unseen for row in maker.take([record], 1, scored_only=True)), count))
+    if len(rows) < count:
+        note(f"--generate {count}: only {len(rows)} held-out records are there to answer.")
+    return rows

@@ -1,0 +1,15 @@
+"""The one error that users are meant to see."""
+
+from pydantic import ValidationError
+
+
+class InputError(Exception):
+    """Bad input. The message is one line that names the cause and the cure."""
+
+
+def reason(error: BaseException) -> str:
+    """Another library's complaint, cut to a phrase that fits inside one of our messages."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__

@@ -1,0 +1,53 @@
+"""Outputs appear whole or not at all, and never replace anything."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trimtab.errors import InputError
+
+
+def check_free(out: Path, *sources: Path, bytes_needed: int = 0) -> None:
+    """Refuse, before any long work, an output that could not be published."""
+    if os.path.lexists(out):
+        raise InputError(f"{out} already exists; name another --out, or remove it first.")
+    for source in sources:
+        if out.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"{out} is inside the model {source}, which is never written to; name another --out.")
+    parent = next(folder for folder in out.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{parent} is not a folder that you can write to; name another --out.")
+    if (free := shutil.disk_usage(parent).free) < bytes_needed:
+        raise InputError(
+            f"{out} needs {bytes_needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free; "
+            "make room, or name another --out."
+        )
+
+
+def unused(path: Path) -> Path:
+    """The path itself if it is free, or else the first free one of `name-2.ext`, `name-3.ext`, ..."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(choice for choice in itertools.chain([path], numbered) if not os.path.lexists(choice))
+
+
+@contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """A path in a hidden folder beside `out`. Whatever was not published is removed at the end."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as folder:
+        yield Path(folder) / "unfinished"
+
+
+def publish(staged: Path, out: Path) -> Path:
+    """Move finished work into place and return where it is: beside `out`, if that name was taken meanwhile."""
+    return staged.rename(unused(out))
+
+
+def publish_text(text: str, out: Path) -> Path:
+    with staging(out) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        return publish(staged, out)

@@ -1,0 +1,1 @@
+"""The gate: compares two predictors, applies limits and renders the report."""

@@ -1,0 +1,1 @@
+"""Runs transformers' own decoder layers one at a time over all rows."""

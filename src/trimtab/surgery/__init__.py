@@ -1,0 +1,1 @@
+"""Observe, plan, cut and repair."""

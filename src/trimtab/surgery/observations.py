@@ -1,0 +1,58 @@
+"""What one pass over the calibration rows recorded, and the file that stores it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from trimtab.checkpoint.layout import Tensors
+from trimtab.errors import InputError, reason
+from trimtab.hub.source import Source
+
+FORMAT_VERSION = 1
+HEADER_KEY = "trimtab.observations"
+
+
+class Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Origin(Versioned):
+    model: str
+    fingerprint: str
+    calibration_tokens: int
+    calibration_records: list[str]
+    layers: int
+
+
+@dataclass(frozen=True)
+class Observations:
+    origin: Origin
+    layers: list[Tensors]  # each layer's statistics by name, as docs/formats.md lists them
+
+    def save(self, path: Path) -> None:
+        tensors = {f"{index}.{name}": value for index, layer in enumerate(self.layers) for name, value in layer.items()}
+        path.write_bytes(save(tensors, metadata={HEADER_KEY: self.origin.model_dump_json()}))
+
+
+def load_observations(path: Path, source: Source) -> Observations:
+    try:
+        with safe_open(path, "pt") as file:
+            header = (file.metadata() or {})[HEADER_KEY]
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        if (version := Versioned.model_validate_json(header).format_version) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, from a newer trimtab; upgrade trimtab.")
+        origin = Origin.model_validate_json(header)
+    except (OSError, SafetensorError, KeyError, ValidationError) as error:
+        raise InputError(
+            f"{path} is not an observations file ({reason(error)}); `trimtab observe` makes one."
+        ) from None
+    if origin.fingerprint != source.fingerprint:
+        raise InputError(f"{path} was observed on {origin.model}, whose weights differ; observe {source.name} itself.")
+    layers: list[Tensors] = [{} for _ in range(origin.layers)]
+    for key, value in tensors.items():
+        index, name = key.split(".")
+        layers[int(index)][name] = value
+    return Observations(origin, layers)

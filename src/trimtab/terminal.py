@@ -1,0 +1,39 @@
+"""Progress and notes, on stderr so that stdout holds only results."""
+
+import re
+import time
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+T = TypeVar("T")
+
+LOG_EVERY_SECONDS = 15
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot steer the terminal."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def note(message: str) -> None:
+    Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def progress(steps: Collection[T], label: str) -> Iterator[T]:
+    """Yield the steps, with a bar on a terminal and an occasional line in a log."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        yield from track(steps, escape(printable(label)), console=console)
+        return
+    note(label)
+    logged = time.monotonic()
+    for done, step in enumerate(steps):
+        if time.monotonic() - logged > LOG_EVERY_SECONDS:
+            note(f"{label}: {done}/{len(steps)}")
+            logged = time.monotonic()
+        yield step

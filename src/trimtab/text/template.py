@@ -1,0 +1,63 @@
+"""Renders a chat template as transformers does, but on a fixed date, so that runs do not differ by day."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn, TypedDict
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from trimtab.errors import InputError, reason
+
+TODAY = datetime(2026, 1, 1)
+# For a model that has no template: each turn is a paragraph.
+PLAIN = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class ChatTemplate:
+    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TODAY.strftime)
+        try:
+            self._template = environment.from_string(template)
+        except jinja2.TemplateError as error:
+            raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
+
+    def render(self, messages: Sequence[Message], *, open_answer: bool = False) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=open_answer, tools=None, documents=None
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(
+                f"the model's chat template refuses this chat ({reason(error)}); mend its turns."
+            ) from None
+
+
+class _GenerationTag(Extension):
+    """Some templates wrap the assistant's turns in `{% generation %}`, which changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
