@@ -32,6 +32,7 @@ app = typer.Typer(
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished output is removed
     app(prog_name="trimtab")
 

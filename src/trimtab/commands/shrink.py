@@ -44,6 +44,7 @@ def run(options: ShrinkOptions) -> ShrinkResult | PlanResult:
     parts, budget = deal(datasets["data"], datasets["holdout"]), token_budget(options, model.stream)
     calibration = calibration_rows(parts, model.row_maker, budget)
     seen = {*calibration.records, *(saved.origin.calibration_records if saved else ())}
+    tokens = max(calibration.tokens, saved.origin.calibration_tokens if saved else 0)
     rows = gate_rows(parts["gate"], seen, model.row_maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
     prompts = prompt_rows(parts["gate"], seen, model.row_maker, options.generate)
 
@@ -52,7 +53,7 @@ def run(options: ShrinkOptions) -> ShrinkResult | PlanResult:
         surgeon = Surgeon(model.stream, target.anatomy, calibration, target.scores, repair, folder.parent, saved)
         plan = surgeon.plan(target.choose(surgeon))
         planned = PlanResult(
-            plan=plan, parameters_kept=plan.parameters / plan.parameters_original, calibration_tokens=calibration.tokens
+            plan=plan, parameters_kept=plan.parameters / plan.parameters_original, calibration_tokens=tokens
         )
         if out is None:
             return planned

@@ -10,22 +10,23 @@ import torch
 
 from trimtab.surgery.mlp import Mlp
 from trimtab.surgery.objective import Objective
-from trimtab.surgery.solvers import gauss_newton
+from trimtab.surgery.solvers import Block, gauss_newton
 
 GAIN_RIDGE = 1e-3
 NEWTON_STEPS = 10
 
 
-def refit_mixture(mlp: Mlp, inputs: torch.Tensor, wanted: torch.Tensor, objective: Objective) -> Mlp:
+def refit_mixture(
+    mlp: Mlp, blocks: list[Block], inputs: torch.Tensor, wanted: torch.Tensor, objective: Objective
+) -> Mlp:
+    """The MLP with gains and router refitted to give `wanted`. `blocks` is brought up to date with the new router."""
     assert mlp.router is not None
     routing, count, fitted = mlp.route(inputs), len(mlp.down), objective.fitted
     # What each of a token's k experts adds, in the sketch's directions: [tokens, k, sketch].
     parts = inputs.new_zeros(*routing.gates.shape, objective.sketch.shape[1])
     for expert, (tokens, slots) in enumerate(routing.by_expert(count)):
-        values = mlp.activate(mlp.project(expert, inputs[tokens]))
-        parts[tokens, slots] = values @ (mlp.down[expert].T @ objective.sketch)
-    parts *= (routing.gates * objective.scale)[..., None]
-    wanted = wanted @ objective.sketch * objective.scale
+        parts[tokens, slots] = blocks[expert].features @ (mlp.down[expert].T @ objective.sketch)
+    wanted = wanted @ objective.sketch
 
     gains = _gains(parts[:fitted], routing.experts[:fitted], (wanted - parts.sum(1))[:fitted], count)
     parts *= gains[routing.experts, None]
@@ -45,7 +46,23 @@ def refit_mixture(mlp: Mlp, inputs: torch.Tensor, wanted: torch.Tensor, objectiv
         fitted=fitted,
         steps=NEWTON_STEPS,
     )
-    return replace(mlp, down=mlp.down * gains[:, None, None], router=mlp.router + change)
+    mlp = replace(mlp, down=mlp.down * gains[:, None, None], router=mlp.router + change)
+    _reroute(mlp, blocks, inputs, by_expert(routing.gates), objective)
+    return mlp
+
+
+def _reroute(
+    mlp: Mlp, blocks: list[Block], inputs: torch.Tensor, old_gates: torch.Tensor, objective: Objective
+) -> None:
+    """Most tokens keep most of their experts, so their activations are rescaled and not computed again."""
+    routing = mlp.route(inputs)
+    for expert, (tokens, slots) in enumerate(routing.by_expert(len(blocks))):
+        old, known = blocks[expert], old_gates[tokens, expert] > 1e-6
+        stayed, came = tokens[known], tokens[~known]
+        features = old.features.new_empty(len(tokens), old.features.shape[1])
+        features[known] = old.features[torch.searchsorted(old.tokens, stayed)] / old_gates[stayed, expert, None]
+        features[~known] = mlp.activate(mlp.project(expert, inputs[came])) * objective.scale[came]
+        blocks[expert] = Block(tokens, features.mul_(routing.gates[tokens, slots, None]))
 
 
 def _gains(parts: torch.Tensor, experts: torch.Tensor, residual: torch.Tensor, count: int) -> torch.Tensor:

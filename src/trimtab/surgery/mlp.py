@@ -20,7 +20,7 @@ class Routing:
         """For each expert, its tokens in ascending order, and which of each token's k slots it fills."""
         for expert in range(count):
             tokens, slots = torch.where(self.experts == expert)
-            yield tokens, slots
+            yield tokens.contiguous(), slots
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from trimtab.surgery.objective import Objective
 from trimtab.surgery.solvers import Block, gauss_newton, ridge
 
 DAMPING = 0.01
-ROUND_SHARE = 1 / 8  # of the neurons still to go, how many go before the costs are worked out again
+ROUND_SHARE = 1 / 6  # of the neurons still to go, how many go before the costs are worked out again
 NEWTON_STEPS = 3
 
 
@@ -32,15 +32,18 @@ def hardest_to_replace(gram: torch.Tensor, down: torch.Tensor, count: int) -> to
     kept = torch.arange(len(gram), device=gram.device)
     energy = gram.diagonal().double()
     damping = DAMPING * energy.median() + 1e-4 * energy + 1e-8 * energy.mean() + 1e-30
-    inverse, down = torch.linalg.inv(gram.double() + damping.diag()), down.double()
+    inverse, down = (
+        torch.cholesky_inverse(torch.linalg.cholesky(gram.double() + damping.diag())).contiguous(),
+        down.double(),
+    )
     while (excess := len(kept) - count) > 0:
         order = (down.square().sum(0) / inverse.diagonal()).argsort(stable=True)
-        going = min(excess, max(int(excess * ROUND_SHARE), len(gram) // 128, 1))
+        going = min(excess, max(int(excess * ROUND_SHARE), len(gram) // 64, 1))
         gone, rest = order[:going], order[going:].sort().values
-        shared = inverse[gone[:, None], rest]
+        shared = inverse[gone].index_select(1, rest)
         transfer = torch.linalg.solve(inverse[gone[:, None], gone], shared)
-        down = down[:, rest].addmm_(down[:, gone], transfer, alpha=-1)
-        inverse = inverse[rest[:, None], rest].addmm_(shared.T, transfer, alpha=-1)
+        down = down.index_select(1, rest).addmm_(down[:, gone], transfer, alpha=-1)
+        inverse = inverse.index_select(0, rest).index_select(1, rest).addmm_(shared.T, transfer, alpha=-1)
         kept = kept[rest]
     return kept
 
@@ -53,17 +56,16 @@ def choose_neurons(mlp: Mlp, blocks: list[Block], count: int, objective: Objecti
     )
 
 
-def refit_down(mlp: Mlp, blocks: list[Block], wanted: torch.Tensor, objective: Objective) -> tuple[Mlp, torch.Tensor]:
-    """The MLP with its down projections refitted to give `wanted`, and the scaled error that remains."""
-    residual = wanted * objective.scale
+def refit_down(mlp: Mlp, blocks: list[Block], residual: torch.Tensor, objective: Objective) -> Mlp:
+    """The MLP with its down projections refitted to give `residual`, which is left holding what they could not."""
     for block, down in zip(blocks, mlp.down, strict=True):
         residual.index_add_(0, block.tokens, block.features @ down.T, alpha=-1)
     changes = ridge(blocks, residual, objective, start=0.1 if len(blocks) == 1 else 1.0)
-    return replace(mlp, down=mlp.down + torch.stack(changes)), residual
+    return replace(mlp, down=mlp.down + torch.stack(changes))
 
 
-def refit_up(mlp: Mlp, inputs: torch.Tensor, residual: torch.Tensor, objective: Objective) -> Mlp:
-    """A dense MLP after one Gauss-Newton step on its gate and up projections, against the scaled residual."""
+def refit_up(mlp: Mlp, inputs: torch.Tensor, residual: torch.Tensor, objective: Objective) -> torch.Tensor:
+    """A dense MLP's gate and up projections after one Gauss-Newton step against the scaled residual."""
     projected = mlp.project(0, inputs).requires_grad_()
     with torch.enable_grad():
         slopes = torch.autograd.grad(mlp.activate(projected).sum(), projected)[0].mul_(objective.scale[:, None])
@@ -78,4 +80,4 @@ def refit_up(mlp: Mlp, inputs: torch.Tensor, residual: torch.Tensor, objective: 
         fitted=objective.fitted,
         steps=NEWTON_STEPS,
     )
-    return replace(mlp, up=mlp.up + change.view_as(mlp.up))
+    return mlp.up + change.view_as(mlp.up)

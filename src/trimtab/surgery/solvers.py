@@ -52,7 +52,7 @@ def ridge(blocks: Sequence[Block], residual: torch.Tensor, objective: Objective,
         factors = [torch.linalg.cholesky_ex(gram + row.diag()).L for gram, row in zip(grams, scaled, strict=True)]
         changes = [remaining.new_zeros(len(gram), remaining.shape[1]) for gram in grams]
         for n in list(range(len(blocks))) * (SWEEPS if len(blocks) > 1 else 1):
-            pull = fitted[n].features.T @ remaining[fitted[n].tokens] - scaled[n, :, None] * changes[n]
+            pull = fitted[n].features.T @ remaining.index_select(0, fitted[n].tokens) - scaled[n, :, None] * changes[n]
             step = torch.cholesky_solve(pull, factors[n])
             changes[n] += step
             remaining.index_add_(0, blocks[n].tokens, blocks[n].features @ step, alpha=-1)

@@ -85,7 +85,9 @@ class Surgeon:
         checkpoint, kept, statistics = self.stream.checkpoint, plan.kept_layers, self.observations.layers
         skeletons, repairer = self._skeletons(plan), None
         if plan.repair and plan.cuts:
-            sensitivity, picks_neurons = self._sensitivity, plan.neurons.score == REFIT
+            # Where only experts go, the full repair takes a third longer and measures no better.
+            sensitivity = None if set(plan.cuts) == {"experts"} else self._sensitivity
+            picks_neurons = plan.neurons.score == REFIT
             repairer = Repairer(self.stream, calibration or self.calibration, sensitivity, picks_neurons)
         # A kept layer stands for itself and the removed ones after it; the first, for those before it too.
         spans = [range(*ends) for ends in zip([0, *kept[1:]], [*kept[1:], plan.layers.original], strict=True)]

@@ -1,0 +1,35 @@
+"""Times one float32 forward pass of stock transformers over the rows that trimtab calibrates on.
+
+    stock_forward.py MODEL DATA TOKENS
+
+The rows are batched by length as trimtab batches them. Loading is not timed.
+"""
+
+import json
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from trimtab.commands.inputs import open_model
+from trimtab.corpus.files import read_data
+from trimtab.corpus.splits import calibration_rows, deal
+from trimtab.stream.batches import batch_rows
+
+
+def main(name: str, data: str, tokens: str) -> None:
+    rows = calibration_rows(deal(read_data([data])), open_model(name, "cpu").row_maker, int(tokens)).rows
+    ids = torch.tensor([token for row in rows for token in row.ids])
+    batches = [batch.pad(ids[batch.tokens]) for batch in batch_rows(rows, torch.device("cpu"))]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.inference_mode():
+        model(batches[-1][:1, :32])
+        started = time.monotonic()
+        for batch in batches:
+            model(batch, use_cache=False)
+    print(json.dumps({"seconds": time.monotonic() - started}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
