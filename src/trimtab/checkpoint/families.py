@@ -25,9 +25,7 @@ class Family:
     depth_key: str = "num_hidden_layers"
     width_key: str = "intermediate_size"  # of an expert, where there are experts
     residual_scale_key: str | None = None  # multiplies what attention and the MLP add to the stream
-    # Names on disk.
-    renames: Mapping[str, str] = field(default_factory=dict)  # to transformers' names, inside one layer
-    expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # where experts are stored one by one
+    renames: Mapping[str, str] = field(default_factory=dict)  # from names on disk to transformers', inside one layer
 
     @property
     def experts(self) -> str:

@@ -38,4 +38,4 @@ def to_disk(tensors: Tensors, family: Family, source_names: Collection[str]) -> 
 
 
 def _expert_names(family: Family, expert: int) -> list[str]:
-    return [f"{family.experts}.{expert}.{part}.weight" for part in family.expert_parts]
+    return [f"{family.experts}.{expert}.{part}.weight" for part in ("gate_proj", "up_proj", "down_proj")]

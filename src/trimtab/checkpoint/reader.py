@@ -1,7 +1,8 @@
-"""A checkpoint whose tensors are known to match its config, read a layer at a time."""
+"""A checkpoint, read a layer at a time. Opening one needs only its config; the weights are fetched when first used."""
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+EXTRA_OUTPUTS = {"output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
 
 
 def build_skeleton(config: Mapping[str, Any]) -> Any:
     """The stock model that a config describes, with no memory behind its tensors."""
+    config = {key: copy.deepcopy(value) for key, value in config.items() if key not in EXTRA_OUTPUTS}
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(dict(config))))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     return model.eval().requires_grad_(False)
 
 
@@ -34,16 +37,26 @@ class Checkpoint:
             raise InputError(f"transformers refuses {source.name}'s config ({reason(error)}); restore it.") from None
         self.config = self.skeleton.config
         self.layers: nn.ModuleList = self.skeleton.get_submodule(self.family.layers)
-        # A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model.".
-        base = f"{self.skeleton.base_model_prefix}."
-        self._absent_prefix = "" if any(name.startswith(base) for name in source.headers) else base
-        self.layer_prefix = self.family.layers.removeprefix(self._absent_prefix)
-        self._check_shapes()
-        stored_dtype = source.headers[self.layer_names(0)[f"{self.family.attention_in[0]}.weight"]].dtype
-        if stored_dtype not in DTYPES:
-            raise InputError(f"{source.name} is stored as {stored_dtype}; use a release in {', '.join(DTYPES)}.")
-        self.dtype = DTYPES[stored_dtype]
         self.parameters: int = self.skeleton.num_parameters()
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The weights' type. Whatever uses weights asks for this first, so their shapes are checked here."""
+        self._check_shapes()
+        stored = self.source.headers[self.layer_names(0)[f"{self.family.attention_in[0]}.weight"]].dtype
+        if stored not in DTYPES:
+            raise InputError(f"{self.source.name} is stored as {stored}; use a release in {', '.join(DTYPES)}.")
+        return DTYPES[stored]
+
+    @cached_property
+    def layer_prefix(self) -> str:
+        return self.family.layers.removeprefix(self._absent_prefix)
+
+    @cached_property
+    def _absent_prefix(self) -> str:
+        """A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model."."""
+        base = f"{self.skeleton.base_model_prefix}."
+        return "" if any(name.startswith(base) for name in self.source.headers) else base
 
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
@@ -73,6 +86,7 @@ class Checkpoint:
         return next((name for name in names if name in self.source.headers), names[0])
 
     def _check_shapes(self) -> None:
+        """Refuse a checkpoint whose tensors are not those that its config implies."""
         stored = {name: torch.empty(header.shape, device="meta") for name, header in self.source.headers.items()}
         found: dict[str, torch.Tensor] = {}
         for index in range(len(self.layers)):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import signal
 import sys
 from typing import Annotated, Any, get_origin
@@ -44,6 +45,12 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
             result = getattr(trimtab, name)(chosen)
         except (InputError, OSError) as error:
             note("Error: " + " ".join(str(error).splitlines()))
+            raise typer.Exit(BAD_INPUT) from None
+        except (MemoryError, RuntimeError) as error:
+            # torch reports a failed allocation as a RuntimeError, in different words on each device.
+            if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+                raise
+            note("Error: there is not enough memory; lower --tokens, or use a device with more.")
             raise typer.Exit(BAD_INPUT) from None
         if json:
             print(result.model_dump_json(ensure_ascii=True))

@@ -20,7 +20,7 @@ def run(options: GateOptions) -> GateResult:
         check_free(options.out)
     records = distinct(read_data(options.data))
     original, candidate = open_model(options.original, options.device), open_model(options.candidate, options.device)
-    first, second = original.stream.checkpoint, candidate.stream.checkpoint
+    first, second = original.checkpoint, candidate.checkpoint
     if options.out:
         check_free(options.out, first.source.folder, second.source.folder)
     if (

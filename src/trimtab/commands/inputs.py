@@ -1,6 +1,9 @@
 """Opens what a command was given. Everything that can be refused is refused here, before any long work."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.commands.options import CalibrationOptions
@@ -17,14 +20,20 @@ FEWEST_DEFAULT_TOKENS = 16_384
 MOST_DEFAULT_TOKENS = {"cpu": 32_768, "cuda": 131_072}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Model:
-    stream: Stream
+    checkpoint: Checkpoint
     tokenizer: Tokenizer
+    device: torch.device
 
     @property
     def row_maker(self) -> RowMaker:
-        return RowMaker(self.tokenizer, self.stream.checkpoint.config.max_position_embeddings)
+        return RowMaker(self.tokenizer, self.checkpoint.config.max_position_embeddings)
+
+    @cached_property
+    def stream(self) -> Stream:
+        """This needs the weights, which for a hub name can be a long download."""
+        return Stream(self.checkpoint, self.device)
 
 
 def open_model(name: str, device: str) -> Model:
@@ -33,11 +42,11 @@ def open_model(name: str, device: str) -> Model:
     tokenizer = Tokenizer(checkpoint.source)
     if max(tokenizer.vocabulary.values()) >= checkpoint.config.vocab_size:
         raise InputError(f"{name}'s tokenizer has more tokens than its embedding; restore the model's own tokenizer.")
-    return Model(Stream(checkpoint, found), tokenizer)
+    return Model(checkpoint, tokenizer, found)
 
 
-def token_budget(options: CalibrationOptions, stream: Stream) -> int:
+def token_budget(options: CalibrationOptions, model: Model) -> int:
     """By default, enough for each MLP or expert to see several tokens per neuron, within the device's means."""
-    anatomy = Anatomy(stream.checkpoint, protected=0)
+    anatomy = Anatomy(model.checkpoint, protected=0)
     wanted = TOKENS_PER_NEURON * anatomy.full.neurons * anatomy.full.experts // anatomy.least.experts
-    return options.tokens or min(max(wanted, FEWEST_DEFAULT_TOKENS), MOST_DEFAULT_TOKENS[stream.device.type])
+    return options.tokens or min(max(wanted, FEWEST_DEFAULT_TOKENS), MOST_DEFAULT_TOKENS[model.device.type])

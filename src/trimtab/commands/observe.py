@@ -13,8 +13,8 @@ def run(options: ObserveOptions) -> ObserveResult:
     check_free(options.out)
     parts = deal(read_data(options.data), read_data(options.holdout))
     model = open_model(options.model, options.device)
-    check_free(options.out, model.stream.checkpoint.source.folder)
-    calibration = calibration_rows(parts, model.row_maker, token_budget(options, model.stream))
+    check_free(options.out, model.checkpoint.source.folder)
+    calibration = calibration_rows(parts, model.row_maker, token_budget(options, model))
     with staging(options.out) as staged:
         observe(model.stream, calibration).save(staged)
         return ObserveResult(out=str(publish(staged, options.out)), calibration_tokens=calibration.tokens)

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.results import ShrinkResult
-from trimtab.corpus.files import Dataset
+from trimtab.corpus.files import Dataset, file_sha256
 from trimtab.errors import InputError
 from trimtab.hub.source import Source
 from trimtab.parity.verdict import GateResult, meaning, verdict
@@ -18,19 +18,7 @@ from trimtab.surgery.cut import KeptLayer
 
 RECORD = "trimtab.json"
 FORMAT_VERSION = 1
-SETTINGS = {
-    "keep",
-    "size",
-    "experts",
-    "neurons",
-    "layers",
-    "protect",
-    "score",
-    "no_repair",
-    "max_kl",
-    "tokens",
-    "device",
-}
+NOT_SETTINGS = {"model", "data", "holdout", "observations", "out", "dry_run", "generate"}
 INHERITED = ("license", "license_name", "license_link", "language")
 
 
@@ -52,7 +40,8 @@ def write_record(
             flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": len(one.records)} for one in given]
             for flag, given in datasets.items()
         },
-        "settings": options.model_dump(mode="json", include=SETTINGS),
+        "settings": options.model_dump(mode="json", exclude=NOT_SETTINGS),
+        "observations_sha256": options.observations and file_sha256(options.observations),
         **result.model_dump(mode="json", include={"plan", "parameters_kept", "calibration_tokens"}),
         "gate": json.loads(result.model_dump_json(include=set(GateResult.model_fields) - {"generation", "report"})),
         "kept": [layer.model_dump() for layer in kept],

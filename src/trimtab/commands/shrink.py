@@ -10,7 +10,7 @@ from trimtab.checkpoint.writer import write_config, write_weights
 from trimtab.commands.gate import measure
 from trimtab.commands.inputs import open_model, token_budget
 from trimtab.commands.options import ShrinkOptions
-from trimtab.commands.record import write_card, write_record
+from trimtab.commands.record import seen_records, write_card, write_record
 from trimtab.commands.results import PlanResult, ShrinkResult
 from trimtab.commands.target import read_target
 from trimtab.corpus.files import read_data
@@ -35,18 +35,17 @@ def run(options: ShrinkOptions) -> ShrinkResult | PlanResult:
         check_free(options.out)
     datasets = {"data": read_data(options.data), "holdout": read_data(options.holdout)}
     model = open_model(options.model, options.device)
-    checkpoint = model.stream.checkpoint
+    checkpoint = model.checkpoint
     target = read_target(options, checkpoint)
-    if out:
-        check_free(out, checkpoint.source.folder, bytes_needed=target.most_parameters * checkpoint.dtype.itemsize)
-    saved = load_observations(options.observations, checkpoint.source) if options.observations else None
-
-    parts, budget = deal(datasets["data"], datasets["holdout"]), token_budget(options, model.stream)
+    parts, budget = deal(datasets["data"], datasets["holdout"]), token_budget(options, model)
     calibration = calibration_rows(parts, model.row_maker, budget)
-    seen = {*calibration.records, *(saved.origin.calibration_records if saved else ())}
-    tokens = max(calibration.tokens, saved.origin.calibration_tokens if saved else 0)
+    saved = load_observations(options.observations, checkpoint.source) if options.observations else None
+    tokens = saved.origin.calibration_tokens if saved and options.no_repair else calibration.tokens
+    seen = seen_records(checkpoint.source).union(calibration.records, saved.origin.calibration_records if saved else ())
     rows = gate_rows(parts["gate"], seen, model.row_maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
     prompts = prompt_rows(parts["gate"], seen, model.row_maker, options.generate)
+    if out:
+        check_free(out, checkpoint.source.folder, bytes_needed=target.most_parameters * checkpoint.dtype.itemsize)
 
     with staging(out or Path(tempfile.gettempdir(), "trimtab")) as folder:
         repair = not options.no_repair

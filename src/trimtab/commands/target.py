@@ -10,6 +10,7 @@ from trimtab.surgery import search
 from trimtab.surgery.scores import scores_by_axis
 from trimtab.surgery.shapes import Anatomy, Shape
 from trimtab.surgery.surgeon import Surgeon
+from trimtab.terminal import note
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Target:
         if self.budget is not None:
             return surgeon.best_mix(self.choices, self.budget)
         if self.max_kl is not None:
-            return surgeon.smallest_within(self.choices, self.max_kl)
+            if (shape := surgeon.smallest_within(self.choices, self.max_kl)) == self.anatomy.full:
+                note(f"No cut stays within --max-kl {self.max_kl:g}, so the model is kept whole.")
+            return shape
         return search.largest(self.choices)
 
 
@@ -39,6 +42,8 @@ def read_target(options: ShrinkOptions, checkpoint: Checkpoint) -> Target:
     anatomy = Anatomy(checkpoint, protected)
     amounts = {axis: amount for axis in Shape._fields if (amount := getattr(options, axis))}
     named = {axis: count_of(amount, getattr(anatomy.full, axis)) for axis, amount in amounts.items()}
+    if amounts.get("neurons", "").endswith("%") and named["neurons"] < anatomy.full.neurons:
+        named["neurons"] -= named["neurons"] % anatomy.width_step
     choices = anatomy.choices(named)
 
     budget = _budget(options, checkpoint)

@@ -13,6 +13,7 @@ from trimtab.errors import InputError, reason
 from trimtab.terminal import note
 
 PASSAGE_CHARACTERS = 1600
+SNIFF_BYTES = 8192
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
 JSON_LINES = {".jsonl", ".ndjson"}
 # Read as text, these would calibrate on their punctuation.
@@ -30,13 +31,17 @@ class Dataset:
     def sha256(self) -> str:
         """Of the file's bytes, or of the records' keys where the data is not one file."""
         if (path := Path(self.name).expanduser()).is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            return file_sha256(path)
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
 class NotText(InputError):
     """A kind of file that is refused when named, and passed over with a note inside a folder."""
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_data(names: Sequence[str]) -> list[Dataset]:
@@ -86,7 +91,7 @@ def _read_folder(folder: Path, domain: str) -> Iterator[Record]:
         except NotText:
             skipped.append(str(file))
     if skipped:
-        note(f"{folder}: left out {len(skipped)} files that are neither text nor JSON Lines: {', '.join(skipped[:5])}")
+        note(f"{folder}: left out {len(skipped)} files that are tables or not UTF-8 text: {', '.join(skipped[:5])}")
 
 
 def _read_file(path: Path, domain: str) -> Iterator[Record]:
@@ -108,13 +113,15 @@ def _read_file(path: Path, domain: str) -> Iterator[Record]:
 
 
 def _decode(path: Path) -> str:
-    raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not wide and b"\0" in raw:
-        raise NotText(f"{path} is not a text file; unpack it, or save it as UTF-8 text or JSON Lines.")
+    with path.open("rb") as file:
+        raw = file.read(SNIFF_BYTES)
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if not wide and b"\0" in raw:
+            raise NotText(f"{path} is not a text file; unpack it, or save it as UTF-8 text or JSON Lines.")
+        raw += file.read()
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8.") from None
+        raise NotText(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

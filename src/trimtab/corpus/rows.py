@@ -11,6 +11,7 @@ from trimtab.errors import InputError
 from trimtab.text.tokenizer import Tokenizer
 
 LONGEST_ROW = 2048
+MOST_TOKENS_PER_SCORED = 16
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Row:
     record: str = ""  # the key of the record that it came from
 
     def size(self, scored_only: bool) -> int:
-        return sum(self.scored) if scored_only else len(self.ids)
+        """What the row takes of a budget. A long prompt with a short answer is not free, so that memory is bounded."""
+        return max(sum(self.scored), len(self.ids) // MOST_TOKENS_PER_SCORED) if scored_only else len(self.ids)
 
     def head(self, length: int) -> "Row":
         return replace(self, ids=self.ids[:length], scored=self.scored[:length])
@@ -58,13 +60,20 @@ class RowMaker:
         return rows
 
     def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        length = min(self.context, LONGEST_ROW)
-        for record in records:
-            for ids, scored in self._encode(record):
-                for start in range(0, len(ids), length):
-                    window = (False, *scored[start + 1 : start + length])
-                    if any(window):
-                        yield Row(tuple(ids[start : start + length]), window, record.domain, record.key)
+        """A row from each record in turn, so that one long record cannot take the whole budget."""
+        turn: Iterable[Iterator[Row]] = map(self._record_rows, records)
+        while turn:
+            unfinished = []
+            for rows in turn:
+                if (row := next(rows, None)) is not None:
+                    unfinished.append(rows)
+                    yield row
+            turn = unfinished
+
+    def _record_rows(self, record: Record) -> Iterator[Row]:
+        for ids, scored in self._encode(record):
+            for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
+                yield Row(window_ids, window_scored, record.domain, record.key)
 
     def _encode(self, record: Record) -> Iterator[tuple[list[int], list[bool]]]:
         if isinstance(record.content, str):
@@ -75,6 +84,16 @@ class RowMaker:
             yield self.tokenizer.encode_chat(record.content)
         except InputError as error:
             raise InputError(f"{record.origin}: {error}") from None
+
+
+def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:
+    """Windows that score each scored token once. Each keeps the opening token, and half a window of context or more."""
+    done = 1
+    while any(scored[done:]):
+        first = scored.index(True, done)
+        start = max(0, min(len(ids) - length, first - length // 2))
+        done = start + length
+        yield (ids[0], *ids[start + 1 : done]), (False,) * (first - start) + tuple(scored[first:done])
 
 
 def count_tokens(rows: Iterable[Row]) -> int:

@@ -87,9 +87,10 @@ def gate_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tokens
 
 
 def prompt_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, count: int) -> list[Row]:
-    """The first row of each of `count` records whose keys are not in `seen`."""
+    """The first row of each of `count` records that are not in `seen`, and that leave half the context to answer in."""
     unseen = sorted((record for record in records if record.key not in seen), key=lambda record: record.key)
-    rows = list(islice((row for record in unseen for row in maker.take([record], 1, scored_only=True)), count))
+    firsts = (row for record in unseen for row in maker.take([record], 1, scored_only=True))
+    rows = list(islice((row for row in firsts if row.scored.index(True) < maker.context // 2), count))
     if len(rows) < count:
         note(f"--generate {count}: only {len(rows)} held-out records are there to answer.")
     return rows

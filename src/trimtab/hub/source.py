@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
+from trimtab.terminal import note
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -57,6 +59,8 @@ class Source:
 
     @cached_property
     def headers(self) -> dict[str, Header]:
+        if self.revision:
+            _download(self.name, ["model*.safetensors", INDEX], self.revision)
         shards = sorted(set(self.read_json(INDEX).get("weight_map", {}).values()))
         if (self.folder / WEIGHTS).exists():
             shards = [WEIGHTS]
@@ -82,22 +86,24 @@ class Source:
 
 
 def find_model(model: str) -> Source:
-    """A folder, or else a hub name, which is downloaded into the hub's cache."""
+    """A folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
     path = Path(model).expanduser()
     if path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
         source = Source(model, path)
     else:
-        folder = _download(model)
+        folder = _download(model, ["config.json", "README.md", *COMPANIONS])
         source = Source(model, folder, revision=folder.name)
     if not (source.folder / "config.json").is_file():
         raise InputError(f"{model} is not a folder with a config.json; name a Hugging Face model's folder or hub name.")
     return source
 
 
-def _download(name: str) -> Path:
-    wanted = ["config.json", "README.md", "model*.safetensors", INDEX, *COMPANIONS]
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except IncompleteSnapshotError as error:
+        note(f"The hub cannot be reached, so only the cached files of {name} are used; its licence may be missing.")
+        return Path(error.snapshot_path)
     except Exception as error:  # the hub's errors and its HTTP client's share no narrower base
         raise InputError(
             f"{name} is not a folder, and the hub did not provide it ({reason(error)}); "

@@ -30,7 +30,8 @@ def summarize(scored_rows: Sequence[tuple[Row, Scores]]) -> Figures:
     scores = np.concatenate([row_scores for _, row_scores in scored_rows])
     by_record: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for row, row_scores in scored_rows:
-        by_record[row.record] += (row_scores["kl"].sum(), len(row_scores))
+        if len(row_scores):  # a budget can end inside a prompt
+            by_record[row.record] += (row_scores["kl"].sum(), len(row_scores))
     with np.errstate(all="ignore"):
         return Figures(
             kl=scores["kl"].mean(),

@@ -40,11 +40,10 @@ def run_gate(
     overall = summarize(scored_rows)
 
     failures = _broken_states(np.concatenate(scores[: len(rows)]))
-    if max_kl is not None and not failures:
-        if overall.kl > max_kl:
-            failures.append(f"KL {overall.kl:.4g} is over the limit of {max_kl:g}")
-        if not red.caught:
-            failures.append("the red arm was missed, so a low KL would prove nothing")
+    if not failures and not red.caught:
+        failures.append("the red arm was missed, so the comparison does not see the text")
+    if max_kl is not None and overall.kl > max_kl:
+        failures.append(f"KL {overall.kl:.4g} is over the limit of {max_kl:g}")
     result = GateResult(
         **dict(overall),
         passed=False if failures else None if max_kl is None else True,

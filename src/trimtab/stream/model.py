@@ -21,6 +21,7 @@ from trimtab.stream.devices import compute_dtype
 from trimtab.terminal import progress
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a layer's arguments after the states
+Head = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,13 @@ class Stream:
         layer.load_state_dict(weights, assign=True)
         return layer.requires_grad_(False)
 
-    def load_head(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """A function from the last layer's states, [n, hidden], to float32 logits."""
+    def load_head(self) -> Head:
+        """A function from the last layer's states, [n, hidden], to logits. It is float32: bfloat16 logits tie."""
         model, stand_ins = self._outer_model(with_head=True)
 
         def head(states: torch.Tensor) -> torch.Tensor:
-            stand_ins[-1].reply = states[:, None]
-            return model(inputs_embeds=states[:, None], use_cache=False).logits[:, 0].float()
+            stand_ins[-1].reply = states[:, None].float()
+            return model(inputs_embeds=stand_ins[-1].reply, use_cache=False).logits[:, 0]
 
         return head
 
@@ -113,11 +114,12 @@ class Stream:
         stand_ins = [_StandIn() for _ in checkpoint.layers]
         model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
         unused = model.get_input_embeddings() if with_head else model.get_output_embeddings()
+        dtype = torch.float32 if with_head else self.dtype
         for path, module in model.named_modules():
             if next(module.buffers(recurse=False), None) is not None:  # rotary frequencies are computed, not stored
                 model._init_weights(module.to_empty(device=self.device, recurse=False))
             for name, _ in [] if module is unused else list(module.named_parameters(recurse=False)):
-                tensor = checkpoint.read(checkpoint.stored_name(f"{path}.{name}")).to(self.device, self.dtype)
+                tensor = checkpoint.read(checkpoint.stored_name(f"{path}.{name}")).to(self.device, dtype)
                 setattr(module, name, nn.Parameter(tensor, requires_grad=False))
         return model, stand_ins
 

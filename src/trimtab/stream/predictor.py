@@ -9,7 +9,7 @@ from trimtab.corpus.rows import Row
 from trimtab.parity.predictor import BLOCK, Prediction
 from trimtab.stream.batches import predicting_tokens
 from trimtab.stream.devices import free_bytes
-from trimtab.stream.model import Stream
+from trimtab.stream.model import Head, Stream
 from trimtab.terminal import progress
 
 GENERATION_BATCH = 8
@@ -21,7 +21,8 @@ class StreamPredictor:
         self.stream, self.label = stream, label
 
     def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
-        yield from predictions(self.stream, self.stream.final_states(rows, f"Scoring the {self.label}"), rows)
+        states = self.stream.final_states(rows, f"Scoring the {self.label}")
+        yield from predictions(self.stream.load_head(), states, rows)
 
     def fits_in_memory(self) -> bool:
         stream = self.stream
@@ -45,9 +46,8 @@ class StreamPredictor:
         return answers
 
 
-def predictions(stream: Stream, states: torch.Tensor, rows: Sequence[Row]) -> Iterator[Prediction]:
+def predictions(head: Head, states: torch.Tensor, rows: Sequence[Row]) -> Iterator[Prediction]:
     """What the last layer's states predict at the rows' scored tokens."""
     states = states[predicting_tokens(rows, states.device)]
-    head = stream.load_head()
     for block in states.split(BLOCK):
         yield Prediction(head(block).log_softmax(-1).cpu().numpy(), block.float().cpu().numpy())

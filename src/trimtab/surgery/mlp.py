@@ -35,14 +35,14 @@ class Mlp:
     @classmethod
     def of(cls, layer: nn.Module, tensors: Tensors, family: Family) -> Self:
         """The MLP that `tensors` hold. Of `layer`, which may be a skeleton's, only the code is used."""
-        if f"{family.router}.weight" in tensors:
+        if family.router and f"{family.router}.weight" in tensors:
             return cls(
                 up=tensors[f"{family.experts}.gate_up_proj"].unflatten(1, (2, -1)),
                 up_bias=None,
                 down=tensors[f"{family.experts}.down_proj"],
                 router=tensors[f"{family.router}.weight"],
                 activation=layer.get_submodule(f"{family.experts}.{family.activation}"),
-                router_module=layer.get_submodule(str(family.router)),
+                router_module=layer.get_submodule(family.router),
             )
         biases = [tensors[name] for path in family.mlp_in if (name := f"{path}.bias") in tensors]
         return cls(

@@ -6,7 +6,7 @@ from torch import nn
 from trimtab.checkpoint.layout import Tensors
 from trimtab.corpus.splits import Calibration
 from trimtab.errors import InputError
-from trimtab.stream.model import Stream
+from trimtab.stream.model import Pass, Stream
 from trimtab.surgery.mlp import Mlp, Routing
 from trimtab.surgery.objective import relative_weights, token_weights
 from trimtab.surgery.observations import Observations, Origin
@@ -19,20 +19,7 @@ def observe(stream: Stream, calibration: Calibration) -> Observations:
     weights = token_weights(rows, stream.device)
     layers = []
     for index in progress(range(len(checkpoint.layers)), "Observing"):
-        layer = stream.load_layer(index)
-        tap = _Tap(Mlp.of(layer, layer.state_dict(), checkpoint.family))
-        if checkpoint.has_experts(index):
-            layer.set_submodule(checkpoint.family.experts, tap)
-        else:
-            layer.get_submodule(checkpoint.family.mlp_in[0]).register_forward_hook(tap.after_gate)
-            layer.get_submodule(checkpoint.family.mlp_out).register_forward_pre_hook(tap.before_down)
-        before, states = states, forward.run(layer, index, states)
-        require_finite(states, checkpoint.source.name, index)
-        statistics = tap.neuron_statistics()
-        statistics["influence"] = 1 - torch.cosine_similarity(before.float(), states.float()).mean()
-        if checkpoint.has_experts(index):
-            order = torch.cat([batch.tokens for batch in forward.batches])
-            statistics |= tap.expert_statistics(relative_weights(weights, before, states)[order])
+        states, statistics = _observe_layer(stream, forward, index, states, weights)
         layers.append({name: value.cpu() for name, value in statistics.items()})
     origin = Origin(
         model=checkpoint.source.public_name,
@@ -44,9 +31,26 @@ def observe(stream: Stream, calibration: Calibration) -> Observations:
     return Observations(origin, layers)
 
 
-def require_finite(states: torch.Tensor, model: str, index: int) -> None:
-    if not states.isfinite().all():
-        raise InputError(f"{model} gives non-finite states at layer {index} before any cut; restore its weights.")
+def _observe_layer(
+    stream: Stream, forward: Pass, index: int, before: torch.Tensor, weights: torch.Tensor
+) -> tuple[torch.Tensor, Tensors]:
+    """The states after the layer, and its statistics."""
+    checkpoint, layer = stream.checkpoint, stream.load_layer(index)
+    tap = _Tap(Mlp.of(layer, layer.state_dict(), checkpoint.family))
+    if checkpoint.has_experts(index):
+        layer.set_submodule(checkpoint.family.experts, tap)
+    else:
+        layer.get_submodule(checkpoint.family.mlp_in[0]).register_forward_hook(tap.after_gate)
+        layer.get_submodule(checkpoint.family.mlp_out).register_forward_pre_hook(tap.before_down)
+    after = forward.run(layer, index, before)
+    if not after.isfinite().all():
+        raise InputError(f"{checkpoint.source.name} gives non-finite states at layer {index}; restore its weights.")
+    statistics = tap.neuron_statistics()
+    statistics["influence"] = 1 - torch.cosine_similarity(before.float(), after.float()).mean()
+    if checkpoint.has_experts(index):
+        order = torch.cat([batch.tokens for batch in forward.batches])
+        statistics |= tap.expert_statistics(relative_weights(weights, before, after)[order])
+    return after, statistics
 
 
 class _Tap(nn.Module):

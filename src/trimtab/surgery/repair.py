@@ -24,9 +24,8 @@ from trimtab.surgery.solvers import Block, ridge
 
 @dataclass(frozen=True)
 class _Lesson:
-    """What the original did at one layer, for every token."""
+    """What a layer is fitted by, besides the original's states after it."""
 
-    outputs: torch.Tensor
     objective: Objective
     attention_inputs: torch.Tensor | None
     mlp_inputs: torch.Tensor | None
@@ -84,9 +83,10 @@ class Repairer:
                 attention_inputs = layer.get_submodule(self.family.attention_norm)(self.original)
                 mlp_inputs = torch.empty_like(self.original)
             self.original = self.forward.run(layer, number, self.original, mlp_inputs if number == index else None)
+            del layer
         scale = relative_weights(self.weights, entering, self.original).sqrt()[:, None]
         metric = self.sensitivity.metric(stands_for[-1]) if self.sensitivity else self._identity()
-        return _Lesson(self.original, Objective(scale, self.fitted, metric), attention_inputs, mlp_inputs)
+        return _Lesson(Objective(scale, self.fitted, metric), attention_inputs, mlp_inputs)
 
     def _refit(self, plain: CutLayer, skeleton: nn.Module, lesson: _Lesson) -> tuple[CutLayer, torch.Tensor]:
         """The refitted layer, and the states that it gives."""
@@ -105,7 +105,7 @@ class Repairer:
 
         changed |= mlp.tensors(self.family)
         tensors = plain.tensors | {name: value.to(plain.tensors[name]) for name, value in changed.items()}
-        states = residual.mul_(-self.residual_scale / objective.scale).add_(lesson.outputs).to(self.stream.dtype)
+        states = residual.mul_(-self.residual_scale / objective.scale).add_(self.original).to(self.stream.dtype)
         return CutLayer(kept.model_copy(update={"neurons": neurons or kept.neurons}), tensors), states
 
     def _attend(
@@ -123,7 +123,7 @@ class Repairer:
                 matrix.copy_(matrix.float() @ undrift)
         inputs = torch.empty_like(self.shrunk)
         attended = self.forward.run(layer, plain.kept.layer, self.shrunk, inputs, without_mlp=True)
-        wanted = attended.float().sub_(lesson.outputs).div_(-self.residual_scale)
+        wanted = attended.float().sub_(self.original).div_(-self.residual_scale)
         if (bias := plain.tensors.get(f"{self.family.mlp_out}.bias")) is not None:
             wanted -= bias.to(wanted)
         return changed, inputs.float(), wanted

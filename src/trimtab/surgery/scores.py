@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from trimtab.errors import InputError
 
-MEASURED = "measured"  # layers: the KL of doing without each one
 REFIT = "refit"  # neurons: the error left after repair, so they are chosen while repairing
 
-# Axis, then score, then the statistic in the observations that it reads. Each axis's first score is its default.
+# Axis, then score, then the statistic in the observations that it reads, if any. An axis's first score is its default.
 SCORES: dict[str, dict[str, str | None]] = {
-    "layers": {MEASURED: None, "block-influence": "influence"},
+    "layers": {"measured": None, "block-influence": "influence"},
     "experts": {
         "energy": "expert_energy",
         "reap": "expert_saliency",

@@ -12,6 +12,7 @@ Loss = Callable[[Shape], float]
 
 ROUND_WIDTH = 256  # the block size of llama.cpp's K formats
 ROUND_COST = 1.05  # the rise in loss that a round width is worth
+ROUND_GROWTH = 1.01  # and the rise in size, where the loss is what is bounded
 FINEST_STRIDE = 16  # the search stops at about this fraction of an axis
 PROBE_SHARE = 0.2  # of the way to the smallest shape
 RUNGS = 16
@@ -67,12 +68,14 @@ def smallest_within(choices: Choices, count: Count, rough_loss: Loss, within: Ca
         for step in range(RUNGS + 1)
     ]
     path = list(dict.fromkeys(path))
-    return path[bisect.bisect_left(path, True, lo=1, key=lambda shape: not within(shape)) - 1]
+    best = path[bisect.bisect_left(path, True, lo=1, key=lambda shape: not within(shape)) - 1]
+    rounded = best._replace(neurons=best.neurons + -best.neurons % ROUND_WIDTH)
+    return rounded if rounded.neurons in choices["neurons"] and count(rounded) <= ROUND_GROWTH * count(best) else best
 
 
 def _descend(line: Sequence[Shape], loss: Loss) -> Shape:
     """Walk along the line while the loss falls, halving the stride whenever it does not."""
-    place, stride = 0, max(1, len(line) // 3)
+    place, stride = 0, max(2, len(line) // 3)
     while len(line) > 1 and stride >= max(1, len(line) // FINEST_STRIDE):
         steps = [step for step in (place + stride, place - stride) if 0 <= step < len(line)]
         if (better := next((step for step in steps if loss(line[step]) < loss(line[place])), None)) is None:

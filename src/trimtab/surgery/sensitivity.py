@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 
 from trimtab.corpus.rows import Row, first_rows
 from trimtab.parity.predictor import BLOCK
@@ -44,10 +44,10 @@ class Sensitivity:
         return self._load(f"metric-{index}")
 
     def _save(self, name: str, tensor: torch.Tensor) -> None:
-        save_file({name: tensor.contiguous()}, self._scratch / name)
+        (self._scratch / name).write_bytes(save({name: tensor.contiguous()}))
 
     def _load(self, name: str) -> torch.Tensor:
-        return load_file(self._scratch / name)[name].to(self._device)
+        return load((self._scratch / name).read_bytes())[name].to(self._device)
 
 
 def _head_gradient(stream: Stream, states: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
@@ -67,6 +67,7 @@ def _head_gradient(stream: Stream, states: torch.Tensor, rows: Sequence[Row]) ->
 def _square_root(gradients: torch.Tensor) -> torch.Tensor:
     # A state that every later token attends to has a gradient that would drown the rest.
     sizes = gradients.norm(dim=-1, keepdim=True)
-    gradients = gradients * (sizes.quantile(0.98) / (sizes + 1e-30)).clamp(max=1)
+    ceiling = sizes[sizes > 0].quantile(0.98) if sizes.any() else 1.0
+    gradients = gradients * (ceiling / (sizes + 1e-30)).clamp(max=1)
     values, directions = torch.linalg.eigh(gradients.T @ gradients)
     return directions * (values.clamp(min=0) / (values.mean() + 1e-30) + FLOOR).sqrt()

@@ -8,6 +8,7 @@ from trimtab.errors import InputError
 from trimtab.surgery.mlp import Mlp
 
 WIDTH_STEP = 32  # the block size of the common quantized formats
+EXPERT_WIDTH_STEP = 8  # torch's grouped matrix product, which transformers runs experts with, needs 16-byte rows
 
 
 class Shape(NamedTuple):
@@ -26,6 +27,7 @@ class Anatomy:
         self.parameters = checkpoint.parameters
         routed = [index for index in range(depth) if checkpoint.has_experts(index)]
         self.has_experts = bool(routed)
+        self.width_step = EXPERT_WIDTH_STEP if routed else 1
         # Dense layers among routed ones have a width key of their own, and keep that width.
         self.narrowable = routed or list(range(depth))
         # Where attention is scaled by the layer's number, renumbering would change every later layer.
@@ -71,6 +73,11 @@ class Anatomy:
             raise InputError("--experts: this model is dense and has no experts; use --neurons, --layers or --keep.")
         if value > full:
             raise InputError(f"--{axis} {value}: the model has only {full}; keep that many or fewer.")
+        if axis == "neurons" and value < full and (value % (step := self.width_step)):
+            raise InputError(
+                f"--neurons {value}: transformers runs experts only at multiples of {step}; "
+                f"keep {max(step, value - value % step)}."
+            )
         if value >= least:
             return
         if axis == "experts":
@@ -79,7 +86,7 @@ class Anatomy:
             raise InputError("--layers: this model scales attention by layer number, so none can go; use --neurons.")
         if axis == "layers" and least > 1:
             raise InputError(f"--layers {value}: both ends are protected; keep at least {least}, or lower --protect.")
-        raise InputError(f"--{axis} {value}: nothing would be left; keep at least 1.")
+        raise InputError(f"--{axis} {value}: nothing would be left; keep more.")
 
 
 def between(start: Shape, end: Shape, share: float, choices: dict[str, Sequence[int]]) -> Shape:

@@ -24,7 +24,7 @@ from trimtab.surgery.observations import Observations
 from trimtab.surgery.observe import observe
 from trimtab.surgery.plan import Axis, Plan, Trial
 from trimtab.surgery.repair import Repairer
-from trimtab.surgery.scores import MEASURED, REFIT
+from trimtab.surgery.scores import REFIT, SCORES
 from trimtab.surgery.sensitivity import Sensitivity
 from trimtab.surgery.shapes import Anatomy, Shape
 from trimtab.terminal import note, progress
@@ -102,11 +102,11 @@ class Surgeon:
 
     @cached_property
     def _removal_order(self) -> list[int]:
-        removable, statistics = self.anatomy.removable, self.observations.layers
-        if self.scores["layers"] == MEASURED:
-            losses = removal_losses(self.stream, self.calibration, removable, self.repair)
+        removable = self.anatomy.removable
+        if statistic := SCORES["layers"][self.scores["layers"]]:
+            losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
-            losses = {index: float(statistics[index]["influence"]) for index in removable}
+            losses = removal_losses(self.stream, self.calibration, removable, self.repair)
         return sorted(removable, key=losses.__getitem__)
 
     @cached_property
@@ -135,7 +135,8 @@ class Surgeon:
         for layer in self.layers(plan, calibration):
             index = layer.kept.layer
             states = forward.run(stream.fill(skeletons[index], layer.tensors), index, states)
-        scores = compare(predictions(stream, expected, rows), predictions(stream, states, rows), rows)
+        head = stream.load_head()
+        scores = compare(predictions(head, expected, rows), predictions(head, states, rows), rows)
         figures = summarize(list(zip(rows, scores, strict=True)))
         self.trials.append(Trial(**shape._asdict(), calibration_tokens=calibration.tokens, kl=figures.kl))
         note(f"KL {figures.kl:.4f} on the choosing rows")

@@ -36,7 +36,8 @@ class Tokenizer:
             for key, token in settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
-        self._template = ChatTemplate(_read_template(source, settings.get("chat_template")), named)
+        opening = self.decode(self.encode("")[:1])
+        self._template = ChatTemplate(_read_template(source, settings.get("chat_template")) or opening + PLAIN, named)
         ends = source.read_json("generation_config.json").get("eos_token_id", source.config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
@@ -90,9 +91,9 @@ class Tokenizer:
         return ids, ends
 
 
-def _read_template(source: Source, configured: str | list[dict[str, str]] | None) -> str:
+def _read_template(source: Source, configured: str | list[dict[str, str]] | None) -> str | None:
     if (path := source.folder / "chat_template.jinja").exists():
         return path.read_text(encoding="utf-8")
     if isinstance(configured, list):
         configured = {entry["name"]: entry["template"] for entry in configured}.get("default")
-    return configured or PLAIN
+    return configured

@@ -1,0 +1,43 @@
+import functools
+import itertools
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny import chats, save_model, write_lines
+
+import trimtab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request):
+    """Tiny tensors run faster on one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if "real_model" in request.node.name else 1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(name)` is the folder of a tiny model. Tests that change it make a copy."""
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("data") / "chats.jsonl", chats(400))
+
+
+@pytest.fixture
+def shrink(data, tmp_path):
+    numbers = itertools.count()
+
+    def run(folder, **options):
+        defaults = {"data": data, "tokens": 2048, "out": tmp_path / f"out-{next(numbers)}"}
+        return trimtab.shrink(trimtab.ShrinkOptions(model=folder, **defaults | options))
+
+    return run

@@ -1,0 +1,169 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny import chats, write_lines
+from typer.testing import CliRunner
+
+from trimtab.cli.app import app
+from trimtab.stream.model import Stream
+
+
+def trimtab(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def assert_refused(result, message):
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert len(result.stderr.splitlines()) == 1
+    assert message in result.stderr
+
+
+@pytest.fixture
+def no_long_work(monkeypatch):
+    monkeypatch.setattr(Stream, "embed", lambda *_: pytest.fail("long work began"))
+
+
+def test_help_does_not_import_torch():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "trimtab", "--help"], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
+    assert "shrink" in run.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+def test_json_is_one_object_with_the_promised_keys(model, data, tmp_path):
+    shared = ("--data", data, "--tokens", 512, "--json")
+    observed = trimtab("observe", model("llama"), "--out", tmp_path / "seen", *shared)
+    shrunk = trimtab("shrink", model("llama"), "--neurons", "50%", "--out", tmp_path / "small", *shared)
+    gated = trimtab("gate", model("llama"), tmp_path / "small", "--max-kl", 1e-6, *shared)
+    assert [result.exit_code for result in (observed, shrunk, gated)] == [0, 0, 1]
+    observed, shrunk, gated = (json.loads(result.stdout) for result in (observed, shrunk, gated))
+    assert observed["calibration_tokens"] == shrunk["calibration_tokens"] == 512
+    assert {"kl", "top1", "tokens", "parameters_kept"} <= shrunk.keys()
+    assert (shrunk["passed"], gated["passed"]) == (None, False)
+
+
+def test_a_failed_gate_keeps_the_report_and_publishes_no_model(model, data, tmp_path):
+    flags = ("--data", data, "--tokens", 512, "--neurons", 32, "--max-kl", 1e-6, "--out", tmp_path / "small")
+    results = [trimtab("shrink", model("llama"), *flags) for _ in range(2)]
+    assert [result.exit_code for result in results] == [1, 1]
+    assert "over the limit" in results[0].stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["small-report-2.html", "small-report.html"]
+
+
+@pytest.mark.usefixtures("no_long_work")
+def test_a_dry_run_of_named_widths_prints_the_plan_at_once(model, data):
+    result = trimtab("shrink", model("granitemoe"), "--data", data, "--experts", "50%", "--dry-run")
+    assert result.exit_code == 0
+    assert "4 of 8 experts" in result.stdout
+
+
+@pytest.mark.usefixtures("no_long_work")
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("granitemoe", "--experts 1", "each token uses 2"),
+        ("granitemoe", "--experts 9", "only 8"),
+        ("granitemoe", "--experts 0.5", "ambiguous"),
+        ("llama", "--experts 2", "dense"),
+        ("llama", "--layers 1", "--protect"),
+        ("llama", "--neurons 0", "nothing would be left"),
+        ("granitemoe", "--neurons 44", "keep 40"),
+        ("llama", "--keep 70", "out of reach"),
+        ("llama", "--keep 120%", "up to 100%"),
+        ("llama", "--size 1KB", "out of reach"),
+        ("llama", "--size 1.5", "with a unit"),
+        ("llama", "--keep 70% --size 1GB", "one of them"),
+        ("llama", "", "no target"),
+        ("llama", "--max-kl nan", "--max-kl"),
+        ("llama", "--layers 5 --tokens 3", "--tokens"),
+        ("llama", "--layers 5 --score best", "unknown"),
+        ("llama", "--layers 5 --score reap", "ranks experts"),
+        ("llama", "--neurons 5 --score refit --no-repair", "while repairing"),
+        ("llama", "--layers 5 --device cuda:99", "no such GPU"),
+        ("llama", "--layers 5 --data nowhere.txt", "does not exist"),
+    ],
+)
+def test_an_impossible_request_is_refused_in_one_line(model, data, tmp_path, name, flags, message):
+    assert_refused(trimtab("shrink", model(name), "--data", data, "--out", tmp_path / "out", *flags.split()), message)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("no_long_work")
+def test_too_little_text_and_unusable_outputs_are_refused(model, data, tmp_path):
+    few = write_lines(tmp_path / "few.jsonl", chats(3) * 50)
+    cases = [
+        (few, tmp_path / "out", "Too little text"),
+        (data, tmp_path, "already exists"),
+        (data, model("llama") / "out", "never written to"),
+        (data, few / "out", "not a folder"),
+    ]
+    for text, out, message in cases:
+        assert_refused(trimtab("shrink", model("llama"), "--layers", 5, "--data", text, "--out", out), message)
+
+
+@pytest.mark.usefixtures("no_long_work")
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"model_type": "mamba"}, "'mamba', which is not supported"),
+        ("config.json", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("config.json", {"intermediate_size": 64}, "config.json implies"),
+        ("config.json", {"num_hidden_layers": 5}, "more layers"),
+        ("config.json", {"hidden_size": "wide"}, "transformers refuses"),
+        ("config.json", None, "not valid JSON"),
+        ("model.safetensors", None, "damaged"),
+        ("tokenizer.json", None, "no usable tokenizer.json"),
+    ],
+)
+def test_a_damaged_or_foreign_model_is_refused(model, data, tmp_path, file, change, message):
+    path = shutil.copytree(model("llama"), tmp_path / "model") / file
+    content = path.read_bytes()
+    path.write_bytes(json.dumps(json.loads(content) | change).encode() if change else content[:-100])
+    assert_refused(trimtab("observe", path.parent, "--data", data, "--out", tmp_path / "out"), message)
+
+
+def test_users_text_cannot_steer_the_terminal(model, tmp_path):
+    records = [chat | {"domain": ["\x1b[2J", "[/b]"][number % 2]} for number, chat in enumerate(chats(6))]
+    result = trimtab("gate", model("llama"), model("llama"), "--data", write_lines(tmp_path / "a.jsonl", records))
+    assert "\x1b" not in result.stdout
+    assert "[/b]" in result.stdout
+    assert "passed" not in result.stdout.lower()
+
+
+def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Stream, "embed", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert_refused(
+        trimtab("observe", model("llama"), "--data", data, "--tokens", 512, "--out", tmp_path / "o"), "--tokens"
+    )
+
+
+def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, data, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "trimtab.hub.source.snapshot_download",
+        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or model("llama"),
+    )
+    assert_refused(trimtab("shrink", "some/model", "--data", data, "--experts", 2, "--dry-run"), "dense")
+    assert "config.json" in asked
+    assert not [pattern for pattern in asked if "safetensors" in pattern]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_nothing_that_looks_like_a_model(model, data, tmp_path, stop):
+    command = ["-m", "trimtab", "shrink", model("llama"), "--data", data, "--layers", "5", "--out", tmp_path / "small"]
+    with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Scoring the original"))
+        process.send_signal(stop)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode != 0
+    left = [path.name for path in tmp_path.iterdir()]
+    assert all(name.startswith(".") and name.endswith(".partial") for name in left)
+    assert len(left) == (stop == signal.SIGKILL)

@@ -1,0 +1,113 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
+from transformers import AutoTokenizer
+
+import trimtab
+
+ROWS = random_rows([50, 31], seed=1)
+
+
+def record_of(result):
+    return json.loads(Path(result.out, "trimtab.json").read_text())
+
+
+def mask(stock, kept):
+    """Silence, in the stock original, what the cut removed."""
+    by_index = {layer["layer"]: layer for layer in kept}
+    for index, layer in enumerate(stock.base_model.h if hasattr(stock.base_model, "h") else stock.model.layers):
+        mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
+        if index not in by_index:
+            layer.register_forward_hook(lambda _, inputs, output: inputs[0])
+        elif hasattr(mlp, "experts"):
+            mask_experts(mlp, by_index[index]["experts"], by_index[index]["neurons"])
+        elif neurons := by_index[index]["neurons"]:
+            keep_columns(mlp.c_proj.weight.T if hasattr(mlp, "c_proj") else mlp.down_proj.weight, neurons[0])
+    return stock
+
+
+def keep_columns(matrix, columns):
+    matrix[:, sorted(set(range(matrix.shape[1])) - set(columns))] = 0
+
+
+def mask_experts(mlp, experts, neurons):
+    for expert, columns in zip(experts, neurons, strict=True):
+        keep_columns(mlp.experts.down_proj[expert], columns)
+    router = getattr(mlp, "router", None) or mlp.gate
+    barred = torch.full((len(router.weight),), -torch.inf).index_fill(0, torch.tensor(experts), 0)
+
+    def reroute(_, __, output):
+        gates, chosen = (output[0] + barred).softmax(-1).topk(router.top_k)
+        return output[0], gates / gates.sum(-1, keepdim=True) if getattr(router, "norm_topk_prob", 1) else gates, chosen
+
+    router.register_forward_hook(reroute)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
+    experts = {"experts": 5} if "moe" in name else {}
+    result = shrink(model(name), neurons=40, layers=4, no_repair=True, tokens=512, **experts)
+    small, original = load_stock(result.out), load_stock(model(name))
+    assert result.parameters_kept == small.num_parameters() / original.num_parameters()
+    expected = stock_log_probs(mask(original, record_of(result)["kept"]), ROWS)
+    torch.testing.assert_close(stock_log_probs(small, ROWS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_moe", "granitemoe", "gpt2"])
+def test_keeping_everything_changes_no_byte(shrink, tmp_path, name):
+    source = save_model(name, tmp_path / "source", torch.bfloat16)
+    before = {path.name: path.read_bytes() for path in source.iterdir()}
+    result = shrink(source, keep="100%", tokens=512)
+    assert {name: Path(result.out, name).read_bytes() for name in before} == before
+    assert {path.name: path.read_bytes() for path in source.iterdir()} == before
+    assert (result.kl, result.top1, result.parameters_kept) == (0, 1, 1)
+
+
+def test_reap_and_shortgpt_drop_the_lowest_of_their_scores(model, shrink, data, tmp_path):
+    trimtab.observe(trimtab.ObserveOptions(model=model("qwen3_moe"), data=data, tokens=2048, out=tmp_path / "o"))
+    seen = load_file(tmp_path / "o")
+    result = shrink(model("qwen3_moe"), experts="50%", layers=5, score=["reap", "block-influence"], no_repair=True)
+    assert result.plan.removed_layers == [min(range(1, 5), key=lambda index: seen[f"{index}.influence"])]
+    for layer in record_of(result)["kept"]:
+        assert layer["experts"] == sorted(seen[f"{layer['layer']}.expert_saliency"].topk(4).indices.tolist())
+
+
+def test_every_alias_of_the_expert_count_is_rewritten(model, shrink, tmp_path):
+    source = shutil.copytree(model("qwen3_moe"), tmp_path / "source")
+    config = json.loads((source / "config.json").read_text()) | {"num_experts": 8, "num_local_experts": 8}
+    (source / "config.json").write_text(json.dumps(config))
+    written = json.loads(Path(shrink(source, experts=3, no_repair=True).out, "config.json").read_text())
+    assert written == config | {"num_experts": 3, "num_local_experts": 3}
+
+
+def test_gpt2_saved_without_its_head_keeps_its_names(model, shrink, tmp_path):
+    source = shutil.copytree(model("gpt2"), tmp_path / "source")
+    tensors = {
+        name.removeprefix("transformer."): value for name, value in load_file(source / "model.safetensors").items()
+    }
+    save_file(
+        tensors | {f"h.{index}.attn.bias": torch.ones(1, 1, 4, 4) for index in range(6)}, source / "model.safetensors"
+    )
+    result = shrink(source, layers=5, neurons=64)
+    assert result.kl == shrink(model("gpt2"), layers=5, neurons=64).kl
+    assert load_stock(result.out).config.n_layer == 5
+
+
+def test_the_output_is_a_whole_sharded_checkpoint_with_its_record(model, shrink, monkeypatch):
+    monkeypatch.setattr("trimtab.checkpoint.writer.SHARD_BYTES", 100_000)
+    result = shrink(model("granitemoe"), experts=4)
+    out, record = Path(result.out), record_of(result)
+    assert len(list(out.glob("model-*.safetensors"))) > 1
+    assert load_stock(out).config.num_local_experts == 4
+    assert AutoTokenizer.from_pretrained(out).chat_template
+    assert all((out / name).is_file() for name in ("LICENSE", "generation_config.json", "report.html"))
+    assert f"{result.kl:.4f}" in (out / "README.md").read_text()
+    assert (record["format_version"], record["gate"]["kl"], record["settings"]["experts"]) == (1, result.kl, "4")
+    assert len(record["data"][0]["sha256"]) == 64
+    assert str(out.parent.parent) not in json.dumps(record)
+    assert [path.name for path in out.parent.iterdir()] == [out.name]

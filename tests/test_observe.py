@@ -1,0 +1,94 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import chats, load_stock, random_rows, write_lines
+
+import trimtab
+from trimtab.commands.inputs import open_model
+from trimtab.corpus.splits import Calibration
+from trimtab.surgery.observations import HEADER_KEY
+from trimtab.surgery.observe import observe
+
+ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
+
+
+def observed(folder):
+    return observe(open_model(str(folder), "cpu").stream, Calibration(ROWS[:3], ROWS[3:])).layers
+
+
+def traffic(stock, module):
+    """What enters and leaves a module of the stock model, one unpadded row at a time."""
+    calls = []
+    module.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0][0], output[0])))
+    for row in ROWS:
+        stock(torch.tensor([row.ids]))
+    return [torch.cat(side) for side in zip(*calls, strict=True)]
+
+
+def test_expert_statistics_equal_reaps_definition(model):
+    stock = load_stock(model("qwen3_moe"))
+    block = stock.model.layers[2].mlp
+    inputs, _ = traffic(stock, block)
+    gates, chosen = (inputs @ block.gate.weight.T).softmax(-1).topk(2)
+    gates /= gates.sum(-1, keepdim=True)
+    ours = observed(model("qwen3_moe"))[2]
+    for expert in range(8):
+        tokens, slots = torch.where(chosen == expert)
+        alone = torch.full((len(tokens), 1), expert)
+        outputs = block.experts(inputs[tokens], alone, torch.ones(alone.shape))
+        saliency = gates[tokens, slots] * outputs.norm(dim=-1)
+        expected = {
+            "frequency": len(tokens),
+            "saliency": saliency.mean(),
+            "saliency_sum": saliency.sum(),
+            "output_norm": outputs.norm(dim=-1).mean(),
+            "max_activation": outputs.max(),
+        }
+        for name, value in expected.items():
+            assert float(ours[f"expert_{name}"][expert]) == pytest.approx(float(value), rel=1e-4)
+
+
+def test_layer_and_neuron_statistics_equal_a_direct_computation(model):
+    stock = load_stock(model("llama"))
+    layer, ours = stock.model.layers[3], observed(model("llama"))[3]
+    before, after = traffic(stock, layer)
+    values, _ = traffic(stock, layer.mlp.down_proj)
+    _, gate = traffic(stock, layer.mlp.gate_proj)
+    importance = values.square().mean(0).sqrt() * layer.mlp.down_proj.weight.norm(dim=0)
+    torch.testing.assert_close(ours["influence"], 1 - torch.cosine_similarity(before, after).mean())
+    torch.testing.assert_close(ours["neuron_importance"][0], importance)
+    torch.testing.assert_close(ours["neuron_activity"][0], (gate > 0).float().mean(0))
+
+
+@pytest.fixture
+def saved(model, data, tmp_path):
+    return trimtab.observe(
+        trimtab.ObserveOptions(model=model("granitemoe"), data=data, tokens=2048, out=tmp_path / "o")
+    )
+
+
+def test_saved_observations_give_the_same_model_without_observing(model, shrink, saved, monkeypatch):
+    fresh = shrink(model("granitemoe"), experts=4)
+    monkeypatch.setattr("trimtab.surgery.surgeon.observe", None)
+    reused = shrink(model("granitemoe"), experts=4, observations=saved.out)
+    first, second = (load_file(f"{result.out}/model.safetensors") for result in (fresh, reused))
+    assert saved.calibration_tokens == 2048
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_observed_records_never_reach_the_gate(model, shrink, tmp_path):
+    text = write_lines(tmp_path / "observed.jsonl", chats(20, seed=5))
+    trimtab.observe(trimtab.ObserveOptions(model=model("llama"), data=text, out=tmp_path / "o"))
+    result = shrink(model("llama"), neurons=64, no_repair=True, observations=tmp_path / "o", holdout=text)
+    assert result.records == 4  # the fifth that `observe` left alone
+
+
+def test_foreign_damaged_and_newer_observations_are_refused(model, shrink, saved, data, tmp_path):
+    save_file({}, tmp_path / "newer", metadata={HEADER_KEY: '{"format_version": 2}'})
+    for path, message in [
+        (saved.out, "weights differ"),
+        (data, "not an observations"),
+        (tmp_path / "newer", "upgrade"),
+    ]:
+        with pytest.raises(trimtab.InputError, match=message):
+            shrink(model("qwen3_moe"), experts=4, observations=path)

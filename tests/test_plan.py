@@ -1,0 +1,110 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from tiny import chats, load_stock, write_lines
+
+import trimtab
+from trimtab.commands.options import bytes_of, count_of
+from trimtab.surgery import search
+from trimtab.surgery.shapes import Shape
+
+CHOICES = {"layers": range(20, 31), "experts": range(2, 17), "neurons": range(32, 1537, 32)}
+DENSE = CHOICES | {"experts": [1]}
+
+
+def count(shape):
+    return shape.layers * (500 + shape.experts * shape.neurons)
+
+
+def loss_with(layers, experts, neurons):
+    return lambda shape: (
+        layers * (1 - shape.layers / 30) ** 2
+        + experts * (1 - shape.experts / 16) ** 2
+        + neurons * (1 - shape.neurons / 1536) ** 2
+    )
+
+
+@given(st.floats(0.3, 0.9), *[st.floats(0.3, 3)] * 3)
+def test_the_search_stays_in_budget_and_comes_near_the_best_mix(share, layers, experts, neurons):
+    budget, loss = int(share * count(search.largest(CHOICES))), loss_with(layers, experts, neurons)
+    found = search.best_mix(CHOICES, count, budget, loss)
+    assert count(found) <= budget
+    assert found.neurons % 32 == 0
+    assert loss(found) <= 1.5 * min(map(loss, search.frontier(CHOICES, count, budget)))
+
+
+@pytest.mark.parametrize(("slope", "width"), [(1e-6, 1024), (1e-2, 1056)])
+def test_a_width_rounds_to_256_only_where_that_costs_little(slope, width):
+    def loss(shape):
+        return 1 + (30 - shape.layers) + slope * (1536 - shape.neurons) ** 3 / 1e3
+
+    assert search.best_mix(DENSE | {"layers": [30]}, count, count(Shape(30, 1, 1056)), loss).neurons == width
+
+
+@given(st.floats(0, 2))
+def test_the_smallest_shape_within_a_limit_is_within_it(limit):
+    loss = loss_with(3, 0, 1)
+    found = search.smallest_within(DENSE, count, loss, lambda shape: loss(shape) <= limit)
+    assert loss(found) <= limit
+    assert found == search.smallest(DENSE) or loss(found) > 0.6 * limit - 0.002
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe-mixed"])
+def test_keep_is_a_ceiling_that_is_nearly_reached(model, shrink, name):
+    result = shrink(model(name), keep="75%", tokens=1024)
+    assert 0.62 < load_stock(result.out).num_parameters() / load_stock(model(name)).num_parameters() <= 0.75
+    assert result.plan.neurons.kept % 32 == 0
+    best = min(result.plan.trials, key=lambda trial: trial.kl)
+    assert (best.layers, best.neurons) == (result.plan.layers.kept, result.plan.neurons.kept)
+
+
+def test_size_bounds_the_files_and_a_named_axis_stays_as_named(model, shrink):
+    result = shrink(model("granitemoe"), size="1MB", layers=6, no_repair=True)
+    assert 700_000 < Path(result.out, "model.safetensors").stat().st_size <= 1_000_000
+    assert result.plan.layers.kept == 6
+
+
+def test_max_kl_alone_cuts_more_when_it_is_looser(model, shrink):
+    tight, loose = (shrink(model("llama"), max_kl=limit, no_repair=True) for limit in (0.08, 10))
+    assert tight.passed
+    assert loose.passed
+    assert loose.parameters_kept < tight.parameters_kept
+
+
+def test_the_gates_rows_have_no_say_in_the_model(model, shrink, tmp_path):
+    holdouts = [write_lines(tmp_path / f"{seed}.jsonl", chats(30, seed)) for seed in (1, 2)]
+    first, second = (shrink(model("llama"), keep="80%", tokens=1024, holdout=holdout) for holdout in holdouts)
+    assert first.kl != second.kl
+    assert Path(first.out, "model.safetensors").read_bytes() == Path(second.out, "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("score", ["measured", "block-influence"])
+def test_idle_layers_go_first_unless_they_are_protected(model, shrink, tmp_path, score):
+    source = shutil.copytree(model("llama"), tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    for index, factor in ((3, 1e-2), (5, 0)):
+        tensors[f"model.layers.{index}.mlp.down_proj.weight"] *= factor
+        tensors[f"model.layers.{index}.self_attn.o_proj.weight"] *= factor
+    save_file(tensors, source / "model.safetensors")
+    assert shrink(source, layers=5, score=score, dry_run=True).plan.removed_layers == [3]
+    assert shrink(source, layers=5, score=score, dry_run=True, protect=0).plan.removed_layers == [5]
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_amounts_and_sizes_are_read_exactly():
+    assert [count_of(amount, 1000) for amount in ("84.2%", "100%", "57%", "16")] == [842, 1000, 570, 16]
+    assert [bytes_of(size) for size in ("1.5GB", "800 MiB", "2kb")] == [1_500_000_000, 800 * 2**20, 2000]
+
+
+@given(st.text(st.sampled_from("0123456789.%-e GB٣"), max_size=6))
+def test_any_amount_is_read_or_refused_by_name(text):
+    try:
+        options = trimtab.ShrinkOptions(model="m", data="d", out="o", keep=text)
+    except trimtab.InputError as error:
+        assert str(error).startswith("--keep")
+    else:
+        assert count_of(options.keep, 100) >= 0

@@ -1,0 +1,74 @@
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
+
+from trimtab.commands.inputs import open_model
+from trimtab.stream.batches import BATCH_TOKENS, batch_rows
+from trimtab.stream.predictor import StreamPredictor
+
+ROWS = random_rows([40, 2, 38, 100, 37, 95, 11])
+
+
+def streamed(folder, device="cpu"):
+    predictor = StreamPredictor(open_model(str(folder), device).stream, "model")
+    return torch.from_numpy(np.concatenate([block.log_probs for block in predictor.predict(ROWS)]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_streamed_logits_equal_stock_logits(model, name):
+    torch.testing.assert_close(streamed(model(name)), stock_log_probs(load_stock(model(name)), ROWS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("saving", [{"max_shard_size": "50KB"}, {"save_original_format": False}])
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"])
+def test_sharded_and_fused_layouts_read_alike(model, tmp_path, name, saving):
+    assert torch.equal(streamed(save_model(name, tmp_path, **saving)), streamed(model(name)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_cuda_agrees_with_the_cpu(model, shrink, name):
+    torch.testing.assert_close(streamed(model(name), "cuda"), streamed(model(name)), atol=1e-3, rtol=0)
+    on_cpu, on_gpu = (shrink(model(name), neurons=64, layers=5, device=device) for device in ("cpu", "cuda"))
+    assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.1)
+
+
+def test_a_layer_is_released_before_the_next_is_loaded(model):
+    stream = open_model(str(model("granitemoe")), "cpu").stream
+    load, weights = stream.load_layer, []
+
+    def watched(index):
+        assert all(weight() is None for weight in weights)
+        layer = load(index)
+        weights.extend(map(weakref.ref, layer.parameters()))
+        return layer
+
+    stream.load_layer = watched
+    stream.final_states(ROWS, "Running")
+    assert weights
+    assert all(weight.is_meta for weight in stream.checkpoint.skeleton.parameters())
+
+
+def test_backward_equals_stock_autograd(model):
+    stream, stock = open_model(str(model("granitemoe")), "cpu").stream, load_stock(model("granitemoe"))
+    states, forward = stream.embed(ROWS)
+    gradient = torch.randn_like(states)
+    ours = forward.backward(stream.load_layer(0), 0, states, gradient)
+
+    seen = []
+    stock.model.layers[0].register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0], output]))
+    stock.requires_grad_(True)(torch.tensor([ROWS[0].ids]))
+    [expected] = torch.autograd.grad(seen[1], seen[0], gradient[None, :40])
+    torch.testing.assert_close(ours[:40], expected[0], atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.integers(1, BATCH_TOKENS), min_size=1, max_size=20))
+def test_batches_hold_each_token_once_with_little_padding(lengths):
+    batches = batch_rows(random_rows(lengths), torch.device("cpu"))
+    assert sorted(torch.cat([batch.tokens for batch in batches]).tolist()) == list(range(sum(lengths)))
+    assert all(batch.real.numel() <= BATCH_TOKENS and batch.real.float().mean() >= 0.89 for batch in batches)
