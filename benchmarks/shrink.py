@@ -5,14 +5,11 @@ and prints, for each candidate, one JSON line with `kl`, `top1` and `parameters_
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from runs import Run, python, report
 
 TOKENS = 16_384
 
@@ -30,27 +27,6 @@ SUITES = {
         "HuggingFaceTB/SmolLM2-135M-Instruct", "--layers 24 --score block-influence", ("--layers 24", "--keep 84.2%")
     ),
 }
-
-
-@dataclass(frozen=True)
-class Run:
-    lines: list[dict]
-    seconds: float
-    peak_bytes: int
-
-
-def python(*arguments: object) -> Run:
-    started = time.monotonic()
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as process:
-        lines = [json.loads(line) for line in process.stdout]
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {arguments}")
-    return Run(lines, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-
-
-def report(**figures: object) -> None:
-    print(json.dumps(figures), flush=True)
 
 
 def measure(suite: Suite, args: argparse.Namespace, work: Path) -> None:

@@ -25,7 +25,7 @@ def assert_refused(result, message):
 
 @pytest.fixture
 def no_long_work(monkeypatch):
-    monkeypatch.setattr(Stream, "embed", lambda *_: pytest.fail("long work began"))
+    monkeypatch.setattr(Stream, "over", lambda *_, **__: pytest.fail("long work began"))
 
 
 def test_help_does_not_import_torch():
@@ -73,6 +73,16 @@ def test_a_dry_run_of_named_widths_prints_the_plan_at_once(model, data):
         ("granitemoe", "--experts 9", "only 8"),
         ("granitemoe", "--experts 0.5", "ambiguous"),
         ("llama", "--experts 2", "dense"),
+        ("deepseek_v3", "--experts 5", "keep 4 or 6"),
+        ("deepseek_v3", "--experts 2", "groups need 4"),
+        ("deepseek_v3", "--experts 4 --pad-to 7", "multiple of the 2 routing groups"),
+        ("deepseek_v3", "--experts 6 --pad-to 4", "at least the 6"),
+        ("deepseek_v3", "--keep 80% --pad-to 8", "fixed shape"),
+        ("deepseek_v3", "--experts 4 --keep-mtp", "no multi-token"),
+        ("deepseek_v3", "--experts 4 --balance-groups", "REAP's observations"),
+        ("deepseek_v3", "--experts 4 --score ean_ca", "only in REAP"),
+        ("qwen3_moe", "--experts 4 --pad-to 8", "no selection bias"),
+        ("ernie4_5_moe", "--experts 4 --pad-to 8", "no selection bias"),
         ("llama", "--layers 1", "--protect"),
         ("llama", "--neurons 0", "nothing would be left"),
         ("granitemoe", "--neurons 44", "keep 40"),
@@ -114,7 +124,7 @@ def test_too_little_text_and_unusable_outputs_are_refused(model, data, tmp_path)
     ("file", "change", "message"),
     [
         ("config.json", {"model_type": "mamba"}, "'mamba', which is not supported"),
-        ("config.json", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quantized by 'awq'"),
         ("config.json", {"intermediate_size": 64}, "config.json implies"),
         ("config.json", {"num_hidden_layers": 5}, "more layers"),
         ("config.json", {"hidden_size": "wide"}, "transformers refuses"),
@@ -139,9 +149,9 @@ def test_users_text_cannot_steer_the_terminal(model, tmp_path):
 
 
 def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(Stream, "embed", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Stream, "over", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     assert_refused(
-        trimtab("observe", model("llama"), "--data", data, "--tokens", 512, "--out", tmp_path / "o"), "--tokens"
+        trimtab("observe", model("llama"), "--data", data, "--tokens", 512, "--out", tmp_path / "o"), "--state-memory"
     )
 
 
@@ -166,4 +176,4 @@ def test_an_interrupted_run_leaves_nothing_that_looks_like_a_model(model, data, 
     assert process.returncode != 0
     left = [path.name for path in tmp_path.iterdir()]
     assert all(name.startswith(".") and name.endswith(".partial") for name in left)
-    assert len(left) == (stop == signal.SIGKILL)
+    assert len(left) == 1

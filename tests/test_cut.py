@@ -4,57 +4,32 @@ from pathlib import Path
 
 import pytest
 import torch
+from masking import mask
 from safetensors.torch import load_file, save_file
-from tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
+from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, random_rows, read_json, save_model, stock_log_probs
 from transformers import AutoTokenizer
 
 import trimtab
+from trimtab.checkpoint.families import FAMILIES
 
 ROWS = random_rows([50, 31], seed=1)
 
 
 def record_of(result):
-    return json.loads(Path(result.out, "trimtab.json").read_text())
+    return read_json(result.out, "trimtab.json")
 
 
-def mask(stock, kept):
-    """Silence, in the stock original, what the cut removed."""
-    by_index = {layer["layer"]: layer for layer in kept}
-    for index, layer in enumerate(stock.base_model.h if hasattr(stock.base_model, "h") else stock.model.layers):
-        mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
-        if index not in by_index:
-            layer.register_forward_hook(lambda _, inputs, output: inputs[0])
-        elif hasattr(mlp, "experts"):
-            mask_experts(mlp, by_index[index]["experts"], by_index[index]["neurons"])
-        elif neurons := by_index[index]["neurons"]:
-            keep_columns(mlp.c_proj.weight.T if hasattr(mlp, "c_proj") else mlp.down_proj.weight, neurons[0])
-    return stock
-
-
-def keep_columns(matrix, columns):
-    matrix[:, sorted(set(range(matrix.shape[1])) - set(columns))] = 0
-
-
-def mask_experts(mlp, experts, neurons):
-    for expert, columns in zip(experts, neurons, strict=True):
-        keep_columns(mlp.experts.down_proj[expert], columns)
-    router = getattr(mlp, "router", None) or mlp.gate
-    barred = torch.full((len(router.weight),), -torch.inf).index_fill(0, torch.tensor(experts), 0)
-
-    def reroute(_, __, output):
-        gates, chosen = (output[0] + barred).softmax(-1).topk(router.top_k)
-        return output[0], gates / gates.sum(-1, keepdim=True) if getattr(router, "norm_topk_prob", 1) else gates, chosen
-
-    router.register_forward_hook(reroute)
+def test_every_family_has_a_tiny_model():
+    assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
-    experts = {"experts": 5} if "moe" in name else {}
-    result = shrink(model(name), neurons=40, layers=4, no_repair=True, tokens=512, **experts)
+    experts = {"experts": 6} if name in ROUTED_MODELS else {}
+    result = shrink(model(name), neurons=40, layers=4, score="block-influence", no_repair=True, tokens=256, **experts)
     small, original = load_stock(result.out), load_stock(model(name))
     assert result.parameters_kept == small.num_parameters() / original.num_parameters()
-    expected = stock_log_probs(mask(original, record_of(result)["kept"]), ROWS)
+    expected = stock_log_probs(mask(original, kept_of(result), small), ROWS)
     torch.testing.assert_close(stock_log_probs(small, ROWS), expected, atol=1e-4, rtol=0)
 
 
@@ -99,7 +74,7 @@ def test_gpt2_saved_without_its_head_keeps_its_names(model, shrink, tmp_path):
 
 
 def test_the_output_is_a_whole_sharded_checkpoint_with_its_record(model, shrink, monkeypatch):
-    monkeypatch.setattr("trimtab.checkpoint.writer.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("trimtab.checkpoint.writer.ONE_FILE_BYTES", 100_000)
     result = shrink(model("granitemoe"), experts=4)
     out, record = Path(result.out), record_of(result)
     assert len(list(out.glob("model-*.safetensors"))) > 1

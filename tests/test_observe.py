@@ -6,14 +6,15 @@ from tiny import chats, load_stock, random_rows, write_lines
 import trimtab
 from trimtab.commands.inputs import open_model
 from trimtab.corpus.splits import Calibration
+from trimtab.stream.journal import Journal
 from trimtab.surgery.observations import HEADER_KEY
 from trimtab.surgery.observe import observe
 
 ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
 
 
-def observed(folder):
-    return observe(open_model(str(folder), "cpu").stream, Calibration(ROWS[:3], ROWS[3:])).layers
+def observed(folder, work):
+    return observe(open_model(str(folder), "cpu").stream, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
 
 
 def traffic(stock, module):
@@ -25,13 +26,13 @@ def traffic(stock, module):
     return [torch.cat(side) for side in zip(*calls, strict=True)]
 
 
-def test_expert_statistics_equal_reaps_definition(model):
+def test_expert_statistics_equal_reaps_definition(model, tmp_path):
     stock = load_stock(model("qwen3_moe"))
     block = stock.model.layers[2].mlp
     inputs, _ = traffic(stock, block)
     gates, chosen = (inputs @ block.gate.weight.T).softmax(-1).topk(2)
     gates /= gates.sum(-1, keepdim=True)
-    ours = observed(model("qwen3_moe"))[2]
+    ours = observed(model("qwen3_moe"), tmp_path)[2]
     for expert in range(8):
         tokens, slots = torch.where(chosen == expert)
         alone = torch.full((len(tokens), 1), expert)
@@ -42,15 +43,17 @@ def test_expert_statistics_equal_reaps_definition(model):
             "saliency": saliency.mean(),
             "saliency_sum": saliency.sum(),
             "output_norm": outputs.norm(dim=-1).mean(),
+            "output_norm_sum": outputs.norm(dim=-1).sum(),
+            "gate_sum": gates[tokens, slots].sum(),
             "max_activation": outputs.max(),
         }
         for name, value in expected.items():
             assert float(ours[f"expert_{name}"][expert]) == pytest.approx(float(value), rel=1e-4)
 
 
-def test_layer_and_neuron_statistics_equal_a_direct_computation(model):
+def test_layer_and_neuron_statistics_equal_a_direct_computation(model, tmp_path):
     stock = load_stock(model("llama"))
-    layer, ours = stock.model.layers[3], observed(model("llama"))[3]
+    layer, ours = stock.model.layers[3], observed(model("llama"), tmp_path)[3]
     before, after = traffic(stock, layer)
     values, _ = traffic(stock, layer.mlp.down_proj)
     _, gate = traffic(stock, layer.mlp.gate_proj)

@@ -10,7 +10,7 @@ from tiny import chats, load_stock, write_lines
 import trimtab
 from trimtab.commands.options import bytes_of, count_of
 from trimtab.surgery import search
-from trimtab.surgery.shapes import Shape
+from trimtab.surgery.sizes import Shape
 
 CHOICES = {"layers": range(20, 31), "experts": range(2, 17), "neurons": range(32, 1537, 32)}
 DENSE = CHOICES | {"experts": [1]}

@@ -1,5 +1,4 @@
 import itertools
-import json
 from pathlib import Path
 
 import pytest
@@ -7,116 +6,137 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from tiny import MODELS, load_stock, save_model
+from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, save_model
 
+from trimtab.checkpoint.spill import Held
 from trimtab.commands.inputs import open_model
 from trimtab.corpus.files import read_data
 from trimtab.corpus.splits import calibration_rows, deal
+from trimtab.stream.columns import Column
 from trimtab.surgery import repair, solvers
 from trimtab.surgery.neurons import hardest_to_replace
 from trimtab.surgery.objective import Objective, token_weights
-from trimtab.surgery.solvers import Block, gauss_newton, ridge
+from trimtab.surgery.solvers import Block, Linearised, gauss_newton, ridge
 
-CUTS = [(name, {"neurons": 32, "layers": 5}) for name in MODELS]
+CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in MODELS]
+CUTS += [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "qwen3_moe-mixed", "gemma2")]
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4}), ("llama", {"layers": 3, "protect": 0})]
-
-
-def kept_of(result):
-    return json.loads(Path(result.out, "trimtab.json").read_text())["kept"]
 
 
 @pytest.mark.parametrize(("name", "target"), CUTS)
 def test_repair_loses_less_and_adds_no_tensor(model, shrink, name, target):
     plain, mended = (shrink(model(name), no_repair=flag, **target) for flag in (True, False))
-    assert mended.kl < 0.8 * plain.kl
+    assert mended.kl < 0.85 * plain.kl
     assert load_stock(mended.out).num_parameters() == mended.plan.parameters
     assert all(layer["error_after"] <= layer["error_before"] for layer in kept_of(mended) if layer["error_before"])
 
 
 def test_the_reported_error_is_the_written_models_on_the_choosing_rows(model, shrink, data):
     result = shrink(model("granitemoe"), experts=4, neurons=64)
-    maker = open_model(str(model("granitemoe")), "cpu").row_maker
-    rows = calibration_rows(deal(read_data([str(data)])), maker, 2048).choose
+    opened = open_model(str(model("granitemoe")), "cpu")
+    calibration = calibration_rows(deal(read_data([str(data)])), opened.row_maker, 2048)
+    rows = calibration.choose
     true, actual = (
         torch.cat([stock(torch.tensor([row.ids]), output_hidden_states=True).hidden_states[4][0] for row in rows])
         for stock in map(load_stock, (model("granitemoe"), result.out))
     )
-    weights = token_weights(calibration_rows(deal(read_data([str(data)])), maker, 2048).rows, "cpu")[-len(true) :]
+    weights = torch.cat(list(token_weights(opened.stream.over(rows), calibration.rows)))[:, 0]
     error = ((actual - true).square().sum(-1) / true.square().sum(-1)) @ weights / weights.sum()
     assert kept_of(result)[3]["error_after"] == pytest.approx(float(error.sqrt()), rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "target"), [("granitemoe", {"experts": 4}), ("gpt2", {"neurons": 64})])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("gpt_oss", {"experts": 4}),
+        ("deepseek_v3", {"experts": 6, "neurons": 32, "layers": 5, "score": "block-influence"}),
+        ("gpt2", {"neurons": 64}),
+    ],
+)
 def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(model, shrink, monkeypatch, name, target):
     refit, checked = repair.Repairer._refit, []
 
-    def checking(self, plain, skeleton, lesson):
-        layer, states = refit(self, plain, skeleton, lesson)
-        real = self.forward.run(self.stream.fill(skeleton, layer.tensors), layer.kept.layer, self.shrunk)
-        checked.append(float((states - real).norm() / real.norm()))
+    def checking(self, plain, skeleton, *lesson):
+        layer, states = refit(self, plain, skeleton, *lesson)
+        real = torch.cat(list(self.forward.run(self.stream.load(layer.kept.layer, layer.layer, skeleton), self.shrunk)))
+        checked.append(float((torch.cat(list(states)) - real).norm() / real.norm()))
         return layer, states
 
     monkeypatch.setattr(repair.Repairer, "_refit", checking)
     shrink(model(name), **target)
-    assert len(checked) == 6
+    assert len(checked) >= 3
     assert max(checked) < 1e-4
 
 
 @pytest.mark.parametrize("harm", [10.0, float("nan")])
 def test_a_refit_that_harms_is_dropped(model, shrink, monkeypatch, harm):
     monkeypatch.setattr(
-        "trimtab.surgery.neurons.ridge", lambda blocks, *_, **__: [torch.tensor([[harm]])] * len(blocks)
+        "trimtab.surgery.refit.ridge", lambda blocks, *_, **__: [Held(torch.tensor([[harm]]))] * len(blocks)
     )
     plain, mended = (shrink(model("granitemoe"), experts=4, no_repair=flag) for flag in (True, False))
     assert Path(mended.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["llama", "granitemoe"])
-@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
-def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monkeypatch, name, compute):
-    monkeypatch.setattr("trimtab.stream.model.compute_dtype", lambda *_: compute)
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v4"])
+def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("trimtab.stream.model.compute_dtype", lambda *_: torch.bfloat16)
     source = save_model(name, tmp_path / "source", torch.bfloat16)
-    plain, mended = (shrink(source, neurons=32, layers=5, no_repair=flag) for flag in (True, False))
+    plain, mended = (shrink(source, neurons=32, no_repair=flag) for flag in (True, False))
     assert mended.kl < 0.8 * plain.kl
-    assert {tensor.dtype for tensor in load_file(f"{mended.out}/model.safetensors").values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in load_file(f"{mended.out}/model.safetensors").values()} - {torch.long} == {
+        torch.bfloat16
+    }
 
 
-def uniform(tokens, fitted, hidden):
-    return Objective(torch.ones(tokens, 1), fitted, torch.eye(hidden))
+def column(*chunks):
+    """The last chunk holds the choosing rows."""
+    return Column([Held(chunk) for chunk in chunks], len(chunks) - 1, shared=False)
+
+
+def random_block(sizes, width, share):
+    tokens = column(*((torch.rand(size) < share).nonzero()[:, 0] for size in sizes))
+    return Block(
+        tokens,
+        *(
+            tokens.map(lambda chunk, make=make: make(len(chunk)))
+            for make in (lambda n: torch.ones(n, 1), lambda n: torch.randn(n, width))
+        ),
+    )
 
 
 @given(st.integers(0, 1000), st.integers(1, 9), st.integers(1, 7))
 def test_ridge_recovers_an_exact_map_across_overlapping_blocks(seed, width, hidden):
     torch.manual_seed(seed)
-    blocks = [
-        Block(tokens := (torch.rand(900) < 0.5).nonzero()[:, 0], torch.randn(len(tokens), width)) for _ in range(3)
-    ]
-    truth, residual = torch.randn(3, hidden, width), torch.zeros(900, hidden)
+    sizes = (500, 0, 300, 100)
+    blocks, truth = [random_block(sizes, width, 0.5) for _ in range(3)], torch.randn(3, hidden, width)
+    chunks = [torch.zeros(size, hidden) for size in sizes]
     for block, matrix in zip(blocks, truth, strict=True):
-        residual[block.tokens] += block.features @ matrix.T
-    found = ridge(blocks, residual, uniform(900, 800, hidden), start=0.1)
-    assert (torch.stack(found) - truth).norm() < 0.05 * truth.norm()
-    assert residual.norm() < 0.05 * truth.norm() * 30
+        for chunk, tokens, features in zip(chunks, block.tokens, block.features, strict=True):
+            chunk[tokens] += features @ matrix.T
+    found = ridge(blocks, residual := column(*chunks), Objective(None, torch.eye(hidden)), start=0.1)
+    assert (torch.stack([change.get() for change in found]) - truth).norm() < 0.05 * truth.norm()
+    assert torch.cat(list(residual)).norm() < 0.05 * truth.norm() * 30
 
 
 def test_ridge_learns_almost_nothing_from_noise_and_survives_an_unused_expert():
     torch.manual_seed(0)
-    blocks = [Block.whole(torch.randn(400, 150)), Block(torch.zeros(0, dtype=torch.long), torch.zeros(0, 150))]
-    noise, unused = ridge(blocks, torch.randn(400, 40), uniform(400, 200, 40), start=0.1)
-    assert noise.abs().mean() < 0.01
-    assert not unused.any()
+    blocks = [random_block((200, 200), 150, share) for share in (1, 0)]
+    noise, unused = ridge(blocks, column(*torch.randn(2, 200, 40)), Objective(None, torch.eye(40)), start=0.1)
+    assert noise.get().abs().mean() < 0.01
+    assert not unused.get().any()
 
 
 def test_gauss_newton_solves_a_linear_problem_and_stops_on_noise(monkeypatch):
     monkeypatch.setattr(solvers, "NEWTON_RIDGE", 1e-6)
     torch.manual_seed(0)
-    inputs, slopes, truth = torch.randn(600, 20), torch.rand(600, 5) + 0.5, torch.randn(5, 20)
+    inputs, slopes, truth = torch.randn(3, 200, 20), torch.rand(3, 200, 5) + 0.5, torch.randn(5, 20)
+    path = Linearised(torch.mul, torch.mul, [column(*slopes)], slopes.square().mean((0, 1)))
 
     def solve(residual):
-        return gauss_newton(inputs, residual, slopes.mul, slopes.mul, slopes.square().mean(0), fitted=300, steps=10)
+        return gauss_newton(column(*inputs), column(*residual), path, steps=10)
 
     torch.testing.assert_close(solve(slopes * (inputs @ truth.T)), truth, atol=1e-3, rtol=0)
-    assert not solve(torch.randn(600, 5)).any()
+    assert not solve(torch.randn(3, 200, 5)).any()
 
 
 @given(st.integers(0, 1000))

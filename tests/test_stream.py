@@ -1,4 +1,6 @@
+import tempfile
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,16 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
 
+from trimtab.checkpoint.weight import Weight
 from trimtab.commands.inputs import open_model
-from trimtab.stream.batches import BATCH_TOKENS, batch_rows
+from trimtab.stream.batches import BATCH_TOKENS, CHUNK_TOKENS, chunk_rows
+from trimtab.stream.journal import Journal
 from trimtab.stream.predictor import StreamPredictor
 
 ROWS = random_rows([40, 2, 38, 100, 37, 95, 11])
 
 
 def streamed(folder, device="cpu"):
-    predictor = StreamPredictor(open_model(str(folder), device).stream, "model")
-    return torch.from_numpy(np.concatenate([block.log_probs for block in predictor.predict(ROWS)]))
+    with tempfile.TemporaryDirectory() as work:
+        predictor = StreamPredictor(open_model(str(folder), device).stream, "model", Journal(Path(work)))
+        return torch.from_numpy(np.concatenate([block.log_probs for block in predictor.predict(ROWS)]))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -38,27 +43,38 @@ def test_cuda_agrees_with_the_cpu(model, shrink, name):
     assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.1)
 
 
-def test_a_layer_is_released_before_the_next_is_loaded(model):
+def test_a_layer_is_released_before_the_next_is_loaded_and_an_expert_before_the_one_after_next(
+    model, monkeypatch, tmp_path
+):
     stream = open_model(str(model("granitemoe")), "cpu").stream
-    load, weights = stream.load_layer, []
+    decode, alive, counts = Weight.decode, weakref.WeakValueDictionary(), []
 
-    def watched(index):
-        assert all(weight() is None for weight in weights)
+    def watched(*arguments):
+        tensor = alive[len(counts)] = decode(*arguments)
+        counts.append(sum(one.numel() for one in alive.values()))
+        return tensor
+
+    load, layers = stream.load, []
+
+    def watched_load(index):
+        assert all(weight() is None for weight in layers)
         layer = load(index)
-        weights.extend(map(weakref.ref, layer.parameters()))
+        layers.extend(map(weakref.ref, layer.module.parameters()))
         return layer
 
-    stream.load_layer = watched
-    stream.final_states(ROWS, "Running")
-    assert weights
+    monkeypatch.setattr(Weight, "decode", watched)
+    stream.load = watched_load
+    stream.over(ROWS).final_states(Journal(tmp_path), "run", "Running")
+    assert layers
+    assert max(counts) <= 2 * 3 * 32 * 96
     assert all(weight.is_meta for weight in stream.checkpoint.skeleton.parameters())
 
 
 def test_backward_equals_stock_autograd(model):
     stream, stock = open_model(str(model("granitemoe")), "cpu").stream, load_stock(model("granitemoe"))
-    states, forward = stream.embed(ROWS)
-    gradient = torch.randn_like(states)
-    ours = forward.backward(stream.load_layer(0), 0, states, gradient)
+    forward = stream.over(ROWS)
+    gradients = forward.embed().map(torch.randn_like)
+    [gradient], [ours] = gradients, forward.backward(stream.load(0), forward.embed(), gradients)
 
     seen = []
     stock.model.layers[0].register_forward_hook(lambda _, inputs, output: seen.extend([inputs[0], output]))
@@ -69,6 +85,11 @@ def test_backward_equals_stock_autograd(model):
 
 @given(st.lists(st.integers(1, BATCH_TOKENS), min_size=1, max_size=20))
 def test_batches_hold_each_token_once_with_little_padding(lengths):
-    batches = batch_rows(random_rows(lengths), torch.device("cpu"))
-    assert sorted(torch.cat([batch.tokens for batch in batches]).tolist()) == list(range(sum(lengths)))
+    rows = random_rows(lengths)
+    chunks = chunk_rows(rows, torch.device("cpu"))
+    batches = [batch for chunk in chunks for batch in chunk.batches]
+    assert [row for chunk in chunks for row in chunk.rows] == rows
+    for chunk in chunks:
+        assert chunk.size <= CHUNK_TOKENS
+        assert sorted(torch.cat([batch.tokens for batch in chunk.batches]).tolist()) == list(range(chunk.size))
     assert all(batch.real.numel() <= BATCH_TOKENS and batch.real.float().mean() >= 0.89 for batch in batches)

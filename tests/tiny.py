@@ -1,11 +1,14 @@
 """Tiny random models with a real tokenizer, and made-up text for them."""
 
+import copy
 import json
 import random
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from trimtab.corpus.rows import Row
 
@@ -23,25 +26,67 @@ SIZES = {
     "max_position_embeddings": 256,
 }
 WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}
-ROUTED = SIZES | {"num_experts_per_tok": 2}
-QWEN3_MOE = ROUTED | {"num_experts": 8, "moe_intermediate_size": 64, "head_dim": 8}
-# Name: model type, and config.
-MODELS = {
-    "llama": ("llama", SIZES | {"tie_word_embeddings": True}),
-    "llama-biased": ("llama", SIZES | {"mlp_bias": True, "attention_bias": True}),
-    "mistral": ("mistral", SIZES | {"sliding_window": 8}),
-    "qwen2": ("qwen2", SIZES | WINDOWED),
-    "qwen3": ("qwen3", SIZES | WINDOWED | {"head_dim": 16}),
-    "granite": ("granite", SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0}),
-    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 6, "n_head": 4, "n_positions": 256}),
-    "qwen3_moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
-    "qwen3_moe-mixed": ("qwen3_moe", QWEN3_MOE | {"decoder_sparse_step": 2, "output_router_logits": True}),
-    "granitemoe": (
-        "granitemoe",
-        ROUTED
-        | {"num_local_experts": 8, "residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
-    ),
+GEMMA = SIZES | {"head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 8}
+LINEAR = {
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
+VISION = {"hidden_size": 16, "intermediate_size": 96}
+QWEN_VISION = VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+ROUTED = SIZES | {"num_experts_per_tok": 2}
+LOCAL = ROUTED | {"num_local_experts": 8, "head_dim": 8}
+QWEN_MOE = ROUTED | {"num_experts": 8, "moe_intermediate_size": 64}
+SHARING = QWEN_MOE | {"shared_expert_intermediate_size": 8}  # as many as there are experts, to invite a mix-up
+DEEPSEEK = ROUTED | {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_key_value_heads": 4}
+GROUPED = DEEPSEEK | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 2, "routed_scaling_factor": 1.5}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+# Name: config. The model type is the name up to any dash.
+DENSE_MODELS = {
+    "llama": SIZES | {"tie_word_embeddings": True},
+    "llama-biased": SIZES | {"mlp_bias": True, "attention_bias": True},
+    "mistral": SIZES | {"sliding_window": 8},
+    "qwen2": SIZES | WINDOWED,
+    "qwen3": SIZES | WINDOWED | {"head_dim": 16},
+    "qwen3_5_text": SIZES | LINEAR,
+    "qwen3_5": {"text_config": SIZES | LINEAR, "vision_config": QWEN_VISION},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 3},
+    "gemma3": {
+        "text_config": GEMMA | {"sliding_window_pattern": 3},
+        "vision_config": VISION | {"num_hidden_layers": 6, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": SIZES,
+    "smollm3": SIZES | {"no_rope_layer_interval": 3},
+    "granite": SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "gpt2": {"n_embd": 32, "n_layer": 6, "n_head": 4, "n_positions": 256},
+}
+ROUTED_MODELS = {
+    "mixtral": LOCAL,
+    "qwen2_moe": SHARING | {"mlp_only_layers": [2]},
+    "qwen3_moe": QWEN_MOE | {"head_dim": 8, "norm_topk_prob": True},
+    "qwen3_moe-mixed": QWEN_MOE | {"head_dim": 8, "decoder_sparse_step": 2, "output_router_logits": True},
+    "qwen3_next": SHARING | LINEAR,
+    "qwen3_5_moe_text": SHARING | LINEAR,
+    "qwen3_5_moe": {"text_config": SHARING | LINEAR, "vision_config": QWEN_VISION},
+    "olmoe": ROUTED | {"num_experts": 8},
+    "granitemoe": ROUTED
+    | {"num_local_experts": 8, "residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "deepseek_v2": GROUPED | LATENT | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},
+    "deepseek_v3": GROUPED | LATENT,
+    "deepseek_v4": {key: value for key, value in DEEPSEEK.items() if key != "intermediate_size"}
+    | {"num_key_value_heads": 1, "head_dim": 16, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "hc_mult": 2}
+    | {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 64, "sliding_window": 8, "swiglu_limit": 1.0}
+    | {"num_hash_layers": 2, "compress_ratios": [0, 0, 4, 128, 4, 128], "hc_sinkhorn_iters": 2},
+    "glm4_moe": DEEPSEEK | {"head_dim": 8, "first_k_dense_replace": 1},
+    "gpt_oss": LOCAL | {"sliding_window": 8, "swiglu_limit": 1.0},
+    "minimax_m2": LOCAL,
+    "ernie4_5_moe": SIZES | {"moe_k": 2, "moe_num_experts": 8, "moe_intermediate_size": 64, "moe_layer_start_index": 2},
+    "lfm2_moe": QWEN_MOE | {"layer_types": ["conv", "conv", "full_attention"] * 2},
+}
+MODELS = DENSE_MODELS | ROUTED_MODELS
+TOKENS = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
 
 
 def sentence(rng, words):
@@ -84,26 +129,62 @@ def save_tokenizer(folder):
     )
 
 
-def save_model(name, folder, dtype=torch.float32, **saving):
-    model_type, settings = MODELS[name]
+def make_model(name, **changes):
+    settings = copy.deepcopy(MODELS[name])
+    settings.get("text_config", settings).update(TOKENS | changes)
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        model_type, vocab_size=320, bos_token_id=0, eos_token_id=0, initializer_range=0.1, **settings
-    )
-    model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, **saving)
+    config = AutoConfig.for_model(name.partition("-")[0], **settings)
+    model = (AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM).from_config(config)
+    for key, tensor in model.state_dict().items():
+        if key.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif tensor.ndim == 1 or "bias" in key:  # norms and biases start as constants, which would hide a mix-up
+            tensor += 0.1 * torch.randn_like(tensor)
+        elif not tensor.any():
+            tensor.normal_(std=0.1)
+    return model.eval().requires_grad_(False)
+
+
+def save_model(name, folder, dtype=torch.float32, changes=(), **saving):
+    make_model(name, **dict(changes)).to(dtype).save_pretrained(folder, **saving)
     save_tokenizer(folder)
     (folder / "LICENSE").write_text("A licence.\n")
     return folder
 
 
-def load_stock(folder):
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def load_stock(folder, auto=AutoModelForCausalLM):
+    model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     return model.requires_grad_(False)
+
+
+def read_json(folder, name="config.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+def change_json(folder, changes, name="config.json"):
+    Path(folder, name).write_text(json.dumps(read_json(folder, name) | changes))
+
+
+def kept_of(result):
+    return read_json(result.out, "trimtab.json")["kept"]
+
+
+def read_tensors(folder):
+    return {
+        name: tensor.clone() for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()
+    }
+
+
+def write_tensors(folder, tensors):
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, Path(folder, "model.safetensors")
+    )
+
+
+def same_bytes(first, second):
+    flat = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second))
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and torch.equal(*flat)
 
 
 def stock_log_probs(model, rows):

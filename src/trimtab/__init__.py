@@ -4,11 +4,12 @@ The names in `__all__` are the public interface. The functions import torch only
 """
 
 from trimtab.commands.options import GateOptions, ObserveOptions, ShrinkOptions
-from trimtab.commands.results import ObserveResult, PlanResult, ShrinkResult
+from trimtab.commands.results import CutResult, ObserveResult, PlanResult, ShrinkResult
 from trimtab.errors import InputError
 from trimtab.parity.verdict import GateResult
 
 __all__ = [
+    "CutResult",
     "GateOptions",
     "GateResult",
     "InputError",
@@ -23,10 +24,11 @@ __all__ = [
 ]
 
 
-def shrink(options: ShrinkOptions) -> ShrinkResult | PlanResult:
+def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
     """Cut a model, repair it, measure it on held-out records, and publish it unless the gate fails.
 
-    A dry run stops at the plan, and returns a `PlanResult`.
+    A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
+    with no data has no gate, and returns a `CutResult`.
     """
     from trimtab.commands.shrink import run
 

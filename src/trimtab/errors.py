@@ -1,10 +1,14 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 from pydantic import ValidationError
 
 
 class InputError(Exception):
     """Bad input. The message is one line that names the cause and the cure."""
+
+
+class CheckFailed(InputError):
+    """The input was sound, and a check that the user asked for found a difference."""
 
 
 def reason(error: BaseException) -> str:

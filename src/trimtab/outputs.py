@@ -2,16 +2,13 @@
 
 import itertools
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from trimtab.errors import InputError
 
 
-def check_free(out: Path, *sources: Path, bytes_needed: int = 0) -> None:
+def check_free(out: Path, *sources: Path) -> None:
     """Refuse, before any long work, an output that could not be published."""
     if os.path.lexists(out):
         raise InputError(f"{out} already exists; name another --out, or remove it first.")
@@ -21,11 +18,6 @@ def check_free(out: Path, *sources: Path, bytes_needed: int = 0) -> None:
     parent = next(folder for folder in out.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"{parent} is not a folder that you can write to; name another --out.")
-    if (free := shutil.disk_usage(parent).free) < bytes_needed:
-        raise InputError(
-            f"{out} needs {bytes_needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free; "
-            "make room, or name another --out."
-        )
 
 
 def unused(path: Path) -> Path:
@@ -34,20 +26,14 @@ def unused(path: Path) -> Path:
     return next(choice for choice in itertools.chain([path], numbered) if not os.path.lexists(choice))
 
 
-@contextmanager
-def staging(out: Path) -> Iterator[Path]:
-    """A path in a hidden folder beside `out`. Whatever was not published is removed at the end."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as folder:
-        yield Path(folder) / "unfinished"
-
-
 def publish(staged: Path, out: Path) -> Path:
     """Move finished work into place and return where it is: beside `out`, if that name was taken meanwhile."""
     return staged.rename(unused(out))
 
 
 def publish_text(text: str, out: Path) -> Path:
-    with staging(out) as staged:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as folder:
+        staged = Path(folder) / "unfinished"
         staged.write_text(text, encoding="utf-8", errors="backslashreplace")
         return publish(staged, out)

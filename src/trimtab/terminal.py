@@ -1,8 +1,9 @@
 """Progress and notes, on stderr so that stdout holds only results."""
 
+import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
@@ -20,20 +21,31 @@ def printable(text: str) -> str:
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def note(message: str) -> None:
-    Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+def is_first_rank() -> bool:
+    """Under `torchrun`, one process speaks for all."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+def note(message: str, *, from_any_rank: bool = False) -> None:
+    if from_any_rank or is_first_rank():
+        Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def progress(steps: Collection[T], label: str) -> Iterator[T]:
     """Yield the steps, with a bar on a terminal and an occasional line in a log."""
     console = Console(stderr=True)
-    if console.is_terminal:
+    if console.is_terminal and is_first_rank():
         yield from track(steps, escape(printable(label)), console=console)
         return
     note(label)
+    yield from counted(steps, label, f"/{len(steps)}")
+
+
+def counted(steps: Iterable[T], label: str, ending: str = "") -> Iterator[T]:
+    """Yield the steps, with an occasional line if they take long."""
     logged = time.monotonic()
     for done, step in enumerate(steps):
         if time.monotonic() - logged > LOG_EVERY_SECONDS:
-            note(f"{label}: {done}/{len(steps)}")
+            note(f"{label}: {done:,}{ending}")
             logged = time.monotonic()
         yield step

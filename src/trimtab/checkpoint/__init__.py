@@ -1,1 +1,1 @@
-"""Tensors on disk: names by family, config rewriting and the shard writer."""
+"""Tensors on disk: layouts by family, quantized formats, config rewriting and the shard writer."""

@@ -1,36 +1,103 @@
 """Rewrites config.json for a cut. Keys that the cut does not touch stay as they were written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trimtab.checkpoint.families import EXPERT_COUNT_KEYS
-from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.reader import DRAFT, DRAFT_COUNT_KEYS, Checkpoint
+
+# Where a config has several of these, runtimes disagree on which of them wins.
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# A list that transformers derives from a period, such as `full_attention_interval`, is written out.
+ONE_FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "compress_ratios", "attn_type_list")
+LEADING_COUNTS = (
+    "first_k_dense_replace",
+    "num_dense_layers",
+    "num_hash_layers",
+    "max_window_layers",
+    "moe_layer_start_index",
+)
+WITHOUT_DRAFTS: dict[str, Any] = {
+    **dict.fromkeys(DRAFT_COUNT_KEYS, 0),
+    **{"use_mtp": False, "mtp_layer_types": [], "mtp_mlp_layer_types": []},
+}
 
 
-def resized_config(checkpoint: Checkpoint, experts: int | None, neurons: int | None) -> dict[str, Any]:
-    """The config with a new expert count and MLP width. None leaves one as it is."""
-    config = dict(checkpoint.source.config)
+def changed_config(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with new settings for its language model. A wrapper's copies of those keys follow."""
+    config = checkpoint.source.config
+    if not config.get("text_config"):
+        return {**config, **settings}
+    copies = {key: value for key, value in settings.items() if key in config}
+    return config | copies | {"text_config": {**config["text_config"], **settings}}
+
+
+def width_settings(checkpoint: Checkpoint, experts: int | None, neurons: int | None) -> dict[str, Any]:
+    """The keys for a new expert count and MLP width. None leaves one as it is."""
+    settings: dict[str, Any] = {}
     if neurons is not None:
-        config[checkpoint.family.width_key] = neurons
+        settings |= dict.fromkeys(_spellings(checkpoint, [checkpoint.family.width_key]), neurons)
     if experts is not None:
-        # Where a config has both aliases, runtimes disagree on which of them wins.
-        aliases = [key for key in EXPERT_COUNT_KEYS if key in config] or EXPERT_COUNT_KEYS
-        config |= dict.fromkeys(aliases, experts)
-    return config
+        settings |= dict.fromkeys(_spellings(checkpoint, EXPERT_COUNT_KEYS), experts)
+        if capacities := _written(checkpoint).get("moe_capacity"):
+            settings["moe_capacity"] = [experts] * len(capacities)
+    return settings
 
 
 def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any]:
     """The keys that depend on a layer's position, as they must read when only the `kept` layers remain."""
-    if len(kept) == len(checkpoint.layers):
+    depth = len(checkpoint.layers)
+    if len(kept) == depth:
         return {}
-    config, written = checkpoint.config, checkpoint.source.config
-    settings: dict[str, Any] = {key: len(kept) for key in ("num_hidden_layers", "n_layer") if key in written}
-    settings[checkpoint.family.depth_key] = len(kept)
-    if layer_types := getattr(config, "layer_types", None):
-        settings["layer_types"] = [layer_types[index] for index in kept]
-    if window_start := getattr(config, "max_window_layers", None):
-        settings["max_window_layers"] = sum(index < window_start for index in kept)
-    if hasattr(config, "mlp_only_layers"):
+
+    def value(key: str) -> Any:
+        return getattr(checkpoint.config, key, _written(checkpoint).get(key))
+
+    settings: dict[str, Any] = dict.fromkeys(_spellings(checkpoint, ["num_hidden_layers"]), len(kept))
+    for key in filter(value, ONE_FOR_EACH_LAYER):
+        settings[key] = [value(key)[index] for index in kept] + value(key)[depth:]  # the rest is the draft head's
+    for key in filter(value, LEADING_COUNTS):
+        settings[key] = sum(index < value(key) for index in kept)
+    if (last := value("moe_layer_end_index")) is not None:
+        settings["moe_layer_end_index"] = sum(index <= last for index in kept) - 1
+    if attending := value("full_attn_idxs"):
+        settings["full_attn_idxs"] = [new for new, index in enumerate(kept) if index in attending]
+    if value("decoder_sparse_step") or value("mlp_only_layers"):
         settings["decoder_sparse_step"] = 1
         settings["mlp_only_layers"] = [new for new, index in enumerate(kept) if not checkpoint.has_experts(index)]
     return settings
+
+
+def draftless_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The keys that tell a runtime not to look for a draft head."""
+    written = _written(checkpoint)
+    settings = {key: value for key, value in WITHOUT_DRAFTS.items() if written.get(key)}
+    had_one = checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer))
+    if had_one and not settings and any(getattr(checkpoint.config, key, None) for key in DRAFT_COUNT_KEYS):
+        settings[DRAFT_COUNT_KEYS[0]] = 0
+    return settings
+
+
+def fixed_depth(checkpoint: Checkpoint) -> str | None:
+    """Why no layer can be removed, if that is so."""
+    if getattr(checkpoint.config, "scale_attn_by_inverse_layer_idx", False):
+        return "scales attention by layer number"
+    if getattr(checkpoint.config, "moe_layer_interval", 1) > 1:
+        return "places its experts by layer number"
+    return None
+
+
+def _written(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.source.config.get("text_config") or checkpoint.source.config
+
+
+def _spellings(checkpoint: Checkpoint, keys: Iterable[str]) -> list[str]:
+    """Every name under which the file has one of the keys; or else the name that transformers reads."""
+    aliases = checkpoint.config.attribute_map
+    real = [aliases.get(key, key) for key in keys]
+    written = [key for key in checkpoint.source.config | _written(checkpoint) if aliases.get(key, key) in real]
+    read = [key for key in dict.fromkeys(real) if hasattr(checkpoint.config, key)]
+    return (
+        written
+        if any(aliases.get(key, key) in read and key in _written(checkpoint) for key in written)
+        else written + read
+    )

@@ -1,107 +1,156 @@
 """A checkpoint, read a layer at a time. Opening one needs only its config; the weights are fetched when first used."""
 
-import copy
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from trimtab.checkpoint.families import family_of
-from trimtab.checkpoint.layout import Tensors, from_disk
+from trimtab.checkpoint.layer import ONE_EXPERT, Layer
+from trimtab.checkpoint.quantization import read_quantization
+from trimtab.checkpoint.skeleton import StockNames, build_skeleton, layers_of, path_of
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.weight import PLAIN, Weight, group
 from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
 
-DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-EXTRA_OUTPUTS = {"output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
-
-
-def build_skeleton(config: Mapping[str, Any]) -> Any:
-    """The stock model that a config describes, with no memory behind its tensors."""
-    config = {key: copy.deepcopy(value) for key, value in config.items() if key not in EXTRA_OUTPUTS}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    return model.eval().requires_grad_(False)
+NUMBERED = re.compile(r"(.*?\.\d+)\.(.+)")
+DRAFT = re.compile(r"(^|\.)mtp[._]")
+DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+RESTORE = "restore the model or download it again."
 
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
-        self.source = source
-        self.family = family_of(source)
+        self.source, self.family, self.quantization = source, family_of(source), read_quantization(source)
         try:
             self.skeleton = build_skeleton(source.config)
         except Exception as error:  # transformers refuses a bad config in many ways
             raise InputError(f"transformers refuses {source.name}'s config ({reason(error)}); restore it.") from None
-        self.config = self.skeleton.config
-        self.layers: nn.ModuleList = self.skeleton.get_submodule(self.family.layers)
+        self.config = self.skeleton.config.get_text_config()
+        self.layers = layers_of(self.skeleton)
         self.parameters: int = self.skeleton.num_parameters()
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        """The weights' type. Whatever uses weights asks for this first, so their shapes are checked here."""
-        self._check_shapes()
-        stored = self.source.headers[self.layer_names(0)[f"{self.family.attention_in[0]}.weight"]].dtype
-        if stored not in DTYPES:
-            raise InputError(f"{self.source.name} is stored as {stored}; use a release in {', '.join(DTYPES)}.")
-        return DTYPES[stored]
-
-    @cached_property
-    def layer_prefix(self) -> str:
-        return self.family.layers.removeprefix(self._absent_prefix)
-
-    @cached_property
-    def _absent_prefix(self) -> str:
-        """A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model."."""
-        base = f"{self.skeleton.base_model_prefix}."
-        return "" if any(name.startswith(base) for name in self.source.headers) else base
+        self._inner_names: dict[str, str] = {}
 
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
 
-    def read(self, name: str) -> torch.Tensor:
-        # The copy lets the file's mapping close, so that pages once read do not stay in resident memory.
-        with safe_open(self.source.headers[name].file, "pt") as file:
-            return file.get_tensor(name).clone()
+    def blueprint(self, index: int) -> Layer:
+        """A layer's parameters as the config implies them. They have shapes and no bytes."""
+        empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in self.layers[index].named_parameters()}
+        return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization.tile)})
 
-    def layer_names(self, index: int) -> dict[str, str]:
-        """A layer's tensors on disk: each name inside the layer, to the full name."""
-        prefix = f"{self.layer_prefix}.{index}."
-        return {name.removeprefix(prefix): name for name in self.source.headers if name.startswith(prefix)}
+    def layer(self, index: int) -> Layer:
+        return self.block(f"{self.layer_prefix}.{index}")
 
-    def read_layer(self, index: int) -> Tensors:
-        return from_disk({inner: self.read(name) for inner, name in self.layer_names(index).items()}, self.family)
+    def block(self, prefix: str) -> Layer:
+        """The layer, or the part of a draft head, whose names on disk start so."""
+        weights = group(self._blocks.get(prefix, {}), self.quantization.tile)
+        try:
+            return Layer.of(self.family, {self._name_inside(weight.name): weight for weight in weights})
+        except KeyError as error:
+            raise InputError(f"{self.source.name}: {prefix} lacks {error.args[0]}; {RESTORE}") from None
 
-    def outer_names(self) -> list[str]:
-        """The tensors on disk that belong to no layer."""
-        return [name for name in self.source.headers if not name.startswith(f"{self.layer_prefix}.")]
+    def outer_weight(self, name: str) -> Weight | None:
+        """A parameter outside the layers, by transformers' name. A tied one may be stored under its twin's."""
+        wanted = self.skeleton.get_parameter(name)
+        twins = [twin for twin, other in self.skeleton.named_parameters(remove_duplicate=False) if other is wanted]
+        return next((self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights), None)
 
-    def stored_name(self, parameter: str) -> str:
-        """The name on disk of a parameter outside the layers. A tied one may be stored under its twin's name."""
-        wanted = self.skeleton.get_parameter(parameter)
-        twins = [name for name, other in self.skeleton.named_parameters(remove_duplicate=False) if other is wanted]
-        names = [name.removeprefix(self._absent_prefix) for name in (parameter, *twins)]
-        return next((name for name in names if name in self.source.headers), names[0])
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The unquantized weights' type. Whatever uses weights asks for it, so all are checked here."""
+        self.check()
+        return self.embedding.codes.dtype
 
-    def _check_shapes(self) -> None:
+    @property
+    def embedding(self) -> Weight:
+        weight = self.outer_weight(f"{path_of(self.skeleton, self.skeleton.get_input_embeddings())}.weight")
+        if weight is None or weight.codes.dtype not in PLAIN:
+            raise InputError(f"{self.source.name}'s embedding is missing or quantized; use another release.")
+        return weight
+
+    @cached_property
+    def layer_prefix(self) -> str:
+        """What stands before a layer's number on disk."""
+        for name in self.source.headers:
+            if ".0." in name and self._stock_name(name).startswith(f"{self._layers_path}.0."):
+                return name.partition(".0.")[0]
+        raise InputError(f"{self.source.name} holds none of the layers that its config.json implies; {RESTORE}")
+
+    @cached_property
+    def drafts(self) -> list[str]:
+        """The prefixes of the multi-token prediction blocks: named `mtp`, or numbered on from the last layer."""
+        own = {f"{self.layer_prefix}.{index}" for index in range(len(self.layers))}
+        return [prefix for prefix in self._blocks if prefix not in own]
+
+    @cached_property
+    def outer(self) -> dict[str, Stored]:
+        """The tensors in no block: embedding, head, a vision tower, and the unnumbered parts of a draft head."""
+        return {name: Stored.at(header) for name, header in self.source.headers.items() if not self._split(name)}
+
+    def check(self) -> None:
         """Refuse a checkpoint whose tensors are not those that its config implies."""
-        stored = {name: torch.empty(header.shape, device="meta") for name, header in self.source.headers.items()}
-        found: dict[str, torch.Tensor] = {}
-        for index in range(len(self.layers)):
-            try:
-                layer = from_disk({inner: stored[name] for inner, name in self.layer_names(index).items()}, self.family)
-            except RuntimeError:
-                raise InputError(f"{self.source.name}: layer {index}'s experts differ in shape; restore it.") from None
-            found |= {f"{self.family.layers}.{index}.{name}": tensor for name, tensor in layer.items()}
-        for name, wanted in self.skeleton.named_parameters():
-            tensor = found.get(name) if name.startswith(self.family.layers) else stored.get(self.stored_name(name))
-            if tensor is None or tensor.shape != wanted.shape:
-                actual = "missing" if tensor is None else list(tensor.shape)
-                raise InputError(
-                    f"{self.source.name}: {name} is {actual}, but config.json implies {list(wanted.shape)}; "
-                    "restore the model or download it again."
-                )
-        if self.layer_names(len(self.layers)):
+        for index, module in enumerate(self.layers):
+            layer, wanted = self.layer(index), {name: tuple(one.shape) for name, one in module.state_dict().items()}
+            found = dict.fromkeys(wanted) | dict(layer.shapes())
+            for name, shape in (*layer.shapes(), *found.items()):
+                self._expect(f"{self._layers_path}.{index}.{name}", shape, wanted.get(name, shape))
+            for weight in layer.all_weights:
+                self._expect_readable(weight)
+        for name, parameter in self.skeleton.named_parameters():
+            if not name.startswith(f"{self._layers_path}."):
+                found_weight = self.outer_weight(name)
+                self._expect(name, found_weight.shape if found_weight else None, tuple(parameter.shape))
+        declared = any(getattr(self.config, key, None) for key in DRAFT_COUNT_KEYS)
+        if not declared and f"{self.layer_prefix}.{len(self.layers)}" in self._blocks:
             raise InputError(f"{self.source.name} holds more layers than its config.json says; restore the config.")
+
+    def _expect(self, name: str, found: tuple[int, ...] | None, wanted: tuple[int, ...] | None) -> None:
+        if found != wanted:
+            actual = "missing" if found is None else list(found)
+            raise InputError(
+                f"{self.source.name}: {name} is {actual}, but config.json implies {list(wanted or ())}; {RESTORE}"
+            )
+
+    def _expect_readable(self, weight: Weight) -> None:
+        if weight.quantized:
+            weight.step(0), weight.step(1)  # these refuse scales that do not fit
+        elif weight.codes.dtype not in PLAIN and weight.name.endswith((".weight", "_proj")):
+            raise InputError(f"{self.source.name}: {weight.name} is {weight.codes.dtype} and has no scale; {RESTORE}")
+        if weight.name.endswith(("g_idx", "pre_quant_scale")):
+            raise InputError(
+                f"{self.source.name} reorders or rescales inputs ({weight.name}); use a release that does not."
+            )
+
+    @cached_property
+    def _layers_path(self) -> str:
+        return path_of(self.skeleton, self.layers)
+
+    @cached_property
+    def _stock_name(self) -> StockNames:
+        return StockNames(self.skeleton)
+
+    @cached_property
+    def _outer_weights(self) -> dict[str, Weight]:
+        return {self._stock_name(weight.name): weight for weight in group(self.outer, self.quantization.tile)}
+
+    @cached_property
+    def _blocks(self) -> Mapping[str, Mapping[str, Stored]]:
+        blocks: dict[str, dict[str, Stored]] = defaultdict(dict)
+        for name, header in self.source.headers.items():
+            if split := self._split(name):
+                blocks[split[1]][split[2]] = Stored.at(header)
+        return blocks
+
+    def _split(self, name: str) -> re.Match[str] | None:
+        return NUMBERED.match(name) if name.startswith(f"{self.layer_prefix}.") or DRAFT.search(name) else None
+
+    def _name_inside(self, stored: str) -> str:
+        """transformers' name for a tensor inside a layer. Layers share them, and single experts have none."""
+        if stored not in self._inner_names and not ONE_EXPERT.search(stored):
+            whole = self._stock_name(f"{self.layer_prefix}.0.{stored}")
+            self._inner_names[stored] = whole.removeprefix(f"{self._layers_path}.0.")
+        return self._inner_names.get(stored, stored)

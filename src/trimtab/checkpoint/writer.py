@@ -1,71 +1,94 @@
-"""Writes a Hugging Face checkpoint as its layers arrive, holding one shard at most."""
+"""Writes a Hugging Face checkpoint one shard at a time. Bytes that did not change go from file to file, unread."""
 
+import errno
 import json
+import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from trimtab.checkpoint.spill import Held, raw_bytes
+from trimtab.checkpoint.stored import DTYPES, Extent, Stored
+from trimtab.hub.source import COMPANIONS, INDEX, WEIGHTS, Source, read_headers
 
-from trimtab.checkpoint.layout import Tensors, to_disk
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.hub.source import COMPANIONS, INDEX, WEIGHTS, Source
-
-SHARD_BYTES = 150_000_000  # a shard is closed by the layer that takes it past this
-
-
-def write_weights(original: Checkpoint, layers: Iterable[tuple[int, Tensors]], folder: Path) -> None:
-    """Write the original's outer tensors and the given (original index, tensors) layers, renumbered from 0."""
-    shards: list[list[str]] = []
-    pending: Tensors = {}
-    total = 0
-
-    def close_shard() -> None:
-        try:
-            save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        shards.append(list(pending))
-        pending.clear()
-
-    for group in _stored_groups(original, layers):
-        pending |= {name: tensor.cpu().contiguous() for name, tensor in group.items()}
-        total += sum(tensor.nbytes for tensor in group.values())
-        if sum(tensor.nbytes for tensor in pending.values()) > SHARD_BYTES:
-            close_shard()
-    if pending:
-        close_shard()
-    _name_shards(shards, total, folder)
+ONE_FILE_BYTES = 500_000_000  # a model up to this size is joined into one file
+BUFFER_BYTES = 16 * 2**20
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def write_config(source: Source, config: dict[str, Any], folder: Path) -> None:
-    """Write the config, and copy the tokenizer, chat template, licence and generation config."""
-    for path in {path for pattern in ("config.json", *COMPANIONS) for path in source.folder.glob(pattern)}:
-        if path.is_file():
-            target = folder / path.relative_to(source.folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-    if config != source.config:
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+def write_shard(tensors: Mapping[str, Stored], path: Path) -> None:
+    """A safetensors file, laid out as the library lays it out. The library would need every tensor in memory."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name in names:
+        tensor = tensors[name]
+        offsets = [start, start := start + tensor.nbytes]
+        header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for piece in (piece for name in names for piece in tensors[name].pieces):
+            if isinstance(piece, Held):
+                file.write(raw_bytes(piece.get()))
+            else:
+                _copy(piece, file)
 
 
-def _stored_groups(original: Checkpoint, layers: Iterable[tuple[int, Tensors]]) -> Iterator[Tensors]:
-    for new_index, (index, tensors) in enumerate(layers):
-        stored = to_disk(tensors, original.family, original.layer_names(index))
-        yield {f"{original.layer_prefix}.{new_index}.{name}": tensor for name, tensor in stored.items()}
-    for name in original.outer_names():
-        yield {name: original.read(name)}
+class Shards:
+    """A model's weights files, which can be written in any order and over several runs."""
+
+    def __init__(self, folder: Path, count: int, most_bytes: int) -> None:
+        self._folder, self._joined = folder, most_bytes <= ONE_FILE_BYTES
+        self._parent = folder.with_name("shards") if self._joined else folder
+        self._names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+        for path in (self._folder, self._parent):
+            path.mkdir(exist_ok=True)
+
+    def write(self, number: int, tensors: Mapping[str, Stored]) -> None:
+        write_shard(tensors, self._parent / self._names[number])
+
+    def finish(self) -> None:
+        headers = {name: one for file in self._names for name, one in read_headers(self._parent / file).items()}
+        if self._joined:
+            write_shard({name: Stored.at(header) for name, header in headers.items()}, self._folder / WEIGHTS)
+            return
+        total, files = sum(one.size for one in headers.values()), {name: one.file.name for name, one in headers.items()}
+        write_json({"metadata": {"total_size": total}, "weight_map": dict(sorted(files.items()))}, self._folder / INDEX)
 
 
-def _name_shards(shards: list[list[str]], total: int, folder: Path) -> None:
-    weight_map = {}
-    for number, names in enumerate(shards):
-        file = WEIGHTS if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        # safetensors makes its files private, and a server often runs as another user.
-        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
-        weight_map |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+def write_companions(source: Source, changed: Mapping[str, dict[str, Any]], folder: Path) -> None:
+    """Copy the config, tokenizer, chat template, licence and so on, but for the JSON files that `changed`."""
+    patterns = ("config.json", *COMPANIONS)
+    for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
+        target = folder / path.relative_to(source.folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+    for name, content in changed.items():
+        if content != source.read_json(name):
+            write_json(content, folder / name)
+
+
+def write_json(content: Mapping[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _copy(extent: Extent, target: BinaryIO) -> None:
+    """Inside the kernel where the system can, and through a buffer where it cannot."""
+    start, stop, in_kernel = extent.start, extent.start + extent.size, hasattr(os, "copy_file_range")
+    target.flush()
+    with extent.file.open("rb") as source:
+        while start < stop:
+            try:
+                copied = os.copy_file_range(source.fileno(), target.fileno(), stop - start, start) if in_kernel else 0
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                copied = 0
+            if not (in_kernel := copied > 0):
+                source.seek(start)
+                if not (copied := target.write(source.read(min(stop - start, BUFFER_BYTES)))):
+                    raise OSError(f"{extent.file} ended early; it changed while it was being read.")
+            start += copied

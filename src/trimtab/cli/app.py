@@ -13,14 +13,15 @@ from pydantic.fields import FieldInfo
 import trimtab
 from trimtab.cli.show import show
 from trimtab.commands.options import GateOptions, ObserveOptions, Options, ShrinkOptions
-from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.errors import CheckFailed, InputError
+from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
 ARGUMENTS = ("model", "original", "candidate")
 METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
+METAVARS |= {"reference": "MODEL", "state_memory": "SIZE"}
 METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
-METAVARS |= dict.fromkeys(("tokens", "generate"), "N")
+METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to"), "N")
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, and measure what it kept.",
@@ -34,7 +35,7 @@ app = typer.Typer(
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished output is removed
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that spilled states are removed
     app(prog_name="trimtab")
 
 
@@ -44,14 +45,19 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
             result = getattr(trimtab, name)(chosen)
         except (InputError, OSError) as error:
-            note("Error: " + " ".join(str(error).splitlines()))
-            raise typer.Exit(BAD_INPUT) from None
+            note("Error: " + " ".join(str(error).splitlines()), from_any_rank=True)
+            raise typer.Exit(FAILED if isinstance(error, CheckFailed) else BAD_INPUT) from None
         except (MemoryError, RuntimeError) as error:
             # torch reports a failed allocation as a RuntimeError, in different words on each device.
             if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
                 raise
-            note("Error: there is not enough memory; lower --tokens, or use a device with more.")
+            note(
+                "Error: there is not enough memory; lower --state-memory, or use a device with more.",
+                from_any_rank=True,
+            )
             raise typer.Exit(BAD_INPUT) from None
+        if not is_first_rank():
+            return
         if json:
             print(result.model_dump_json(ensure_ascii=True))
         else:

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.commands.results import ObserveResult, PlanResult, ShrinkResult
+from trimtab.commands.results import UNMEASURED, CutResult, ObserveResult, PlanResult, ShrinkResult
 from trimtab.parity.answers import Answer, Generation
 from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
 from trimtab.surgery.plan import Plan
@@ -18,6 +18,8 @@ def show(result: ObserveResult | PlanResult | GateResult) -> None:
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
     if isinstance(result, PlanResult):
         lines += _plan(result.plan)
+    if isinstance(result, CutResult):
+        lines += [UNMEASURED, f"Model: {result.out}"]
     if isinstance(result, GateResult):
         if result.generation:
             lines += [_answers(result.generation), result.generation.describe()]

@@ -1,8 +1,11 @@
 """`trimtab gate`."""
 
+from pathlib import Path
+
 from trimtab.commands.inputs import Model, open_model
 from trimtab.commands.options import GateOptions, GatingOptions
 from trimtab.commands.record import seen_records
+from trimtab.commands.workspace import scratch, state_budget
 from trimtab.corpus.files import read_data
 from trimtab.corpus.rows import Row, RowMaker
 from trimtab.corpus.splits import distinct, gate_rows, prompt_rows
@@ -11,6 +14,7 @@ from trimtab.outputs import check_free, publish_text
 from trimtab.parity.answers import ANSWER_TOKENS, Generation, pair_answers, prompt_of
 from trimtab.parity.report import Passage, render_report, worst_passages
 from trimtab.parity.verdict import GateResult, run_gate
+from trimtab.stream.journal import Journal
 from trimtab.stream.predictor import StreamPredictor
 from trimtab.terminal import note
 
@@ -18,7 +22,7 @@ from trimtab.terminal import note
 def run(options: GateOptions) -> GateResult:
     if options.out:
         check_free(options.out)
-    records = distinct(read_data(options.data))
+    records = distinct(read_data(options.data, options.field))
     original, candidate = open_model(options.original, options.device), open_model(options.candidate, options.device)
     first, second = original.checkpoint, candidate.checkpoint
     if options.out:
@@ -37,7 +41,8 @@ def run(options: GateOptions) -> GateResult:
     rows = gate_rows(records, seen, maker, options.tokens)
     prompts = prompt_rows(records, seen, maker, options.generate)
 
-    result, passages = measure(original, candidate, rows, prompts, options)
+    with scratch(state_budget(options, original.device)) as work:
+        result, passages = measure(original, candidate, rows, prompts, options, work)
     if options.out:
         title = f"{second.source.public_name} against {first.source.public_name}"
         summary = f"The candidate has {second.parameters:,} parameters, and the original {first.parameters:,}."
@@ -46,9 +51,13 @@ def run(options: GateOptions) -> GateResult:
 
 
 def measure(
-    original: Model, candidate: Model, rows: list[Row], prompts: list[Row], options: GatingOptions
+    original: Model, candidate: Model, rows: list[Row], prompts: list[Row], options: GatingOptions, work: Path
 ) -> tuple[GateResult, list[Passage]]:
-    predictors = StreamPredictor(original.stream, "original"), StreamPredictor(candidate.stream, "candidate")
+    journal = Journal(work, together=False)
+    predictors = (
+        StreamPredictor(original.stream, "original", journal),
+        StreamPredictor(candidate.stream, "candidate", journal),
+    )
     result, scored_rows = run_gate(*predictors, rows, original.tokenizer.decode, options.max_kl)
     if prompts:
         result.generation = _generate(predictors, prompts, original)
@@ -56,8 +65,8 @@ def measure(
 
 
 def _generate(predictors: tuple[StreamPredictor, StreamPredictor], rows: list[Row], model: Model) -> Generation | None:
-    if not all(predictor.fits_in_memory() for predictor in predictors):
-        note("--generate is left out: it loads each model whole, and there is not enough memory for that.")
+    if why := predictors[0].why_not_generate() or predictors[1].why_not_generate():
+        note(f"--generate is left out: it loads each model whole, and {why}.")
         return None
     prompts = [prompt_of(row) for row in rows]
     limit = min(ANSWER_TOKENS, model.row_maker.context - max(map(len, prompts)))

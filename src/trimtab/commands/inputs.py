@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -12,19 +13,28 @@ from trimtab.errors import InputError
 from trimtab.hub.source import find_model
 from trimtab.stream.devices import find_device
 from trimtab.stream.model import Stream
+from trimtab.surgery.observations import Observations, load_observations
+from trimtab.surgery.reap import is_torch_file, load_reap
 from trimtab.surgery.shapes import Anatomy
 from trimtab.text.tokenizer import Tokenizer
 
 TOKENS_PER_NEURON = 8
 FEWEST_DEFAULT_TOKENS = 16_384
 MOST_DEFAULT_TOKENS = {"cpu": 32_768, "cuda": 131_072}
+OBSERVING_STATES, REPAIRING_STATES = 6, 14  # how many copies of the states are alive at once, the journal's too
 
 
 @dataclass
 class Model:
     checkpoint: Checkpoint
-    tokenizer: Tokenizer
     device: torch.device
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        source, tokenizer = self.checkpoint.source, Tokenizer(self.checkpoint.source)
+        if max(tokenizer.vocabulary.values()) >= self.checkpoint.config.vocab_size:
+            raise InputError(f"{source.name}'s tokenizer has more tokens than its embedding; restore the model's own.")
+        return tokenizer
 
     @property
     def row_maker(self) -> RowMaker:
@@ -38,15 +48,29 @@ class Model:
 
 def open_model(name: str, device: str) -> Model:
     found = find_device(device)
-    checkpoint = Checkpoint(find_model(name))
-    tokenizer = Tokenizer(checkpoint.source)
-    if max(tokenizer.vocabulary.values()) >= checkpoint.config.vocab_size:
-        raise InputError(f"{name}'s tokenizer has more tokens than its embedding; restore the model's own tokenizer.")
-    return Model(checkpoint, tokenizer, found)
+    return Model(Checkpoint(find_model(name)), found)
+
+
+def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
+    return load_reap(path, checkpoint) if is_torch_file(path) else load_observations(path, checkpoint.source)
 
 
 def token_budget(options: CalibrationOptions, model: Model) -> int:
     """By default, enough for each MLP or expert to see several tokens per neuron, within the device's means."""
-    anatomy = Anatomy(model.checkpoint, protected=0)
-    wanted = TOKENS_PER_NEURON * anatomy.full.neurons * anatomy.full.experts // anatomy.least.experts
+    full = Anatomy(model.checkpoint, protected=0).full
+    wanted = TOKENS_PER_NEURON * full.neurons * full.experts // _experts_per_token(model.checkpoint)
     return options.tokens or min(max(wanted, FEWEST_DEFAULT_TOKENS), MOST_DEFAULT_TOKENS[model.device.type])
+
+
+def working_bytes(checkpoint: Checkpoint, tokens: int, repair: bool) -> int:
+    """An estimate of the disk that states take if all of them spill."""
+    full, hidden = Anatomy(checkpoint, protected=0).full, checkpoint.config.hidden_size
+    state = hidden * getattr(checkpoint.config, "hc_mult", 1)
+    if not repair:
+        return 4 * tokens * state * OBSERVING_STATES
+    by_token = state * REPAIRING_STATES + 3 * full.neurons * _experts_per_token(checkpoint)
+    return 4 * (tokens * by_token + 2 * full.experts * full.neurons * (full.neurons + hidden) + full.layers * hidden**2)
+
+
+def _experts_per_token(checkpoint: Checkpoint) -> int:
+    return getattr(checkpoint.config, "num_experts_per_tok", None) or 1

@@ -60,15 +60,21 @@ def _listed(value: Any) -> Any:
 Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Names = Annotated[list[Name], BeforeValidator(_listed)]
 Amount = Annotated[str, BeforeValidator(_amount)]
+Size = Annotated[str, AfterValidator(_size)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 MODEL = "A folder or a hub name."
+DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    data: Names = Field(min_length=1, description="A text file, a .jsonl file, a folder or sample:python. Repeats.")
+    data: Names = Field(min_length=1, description=DATA)
+    field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
     device: Annotated[str, AfterValidator(_device)] = Field(default="cpu", description="cpu, cuda or cuda:N.")
+    state_memory: Size | None = Field(
+        default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
+    )
 
     @model_validator(mode="wrap")
     @classmethod
@@ -105,9 +111,10 @@ class GateOptions(GatingOptions):
 
 
 class ShrinkOptions(GatingOptions, CalibrationOptions):
+    data: Names = Field(default=[], description=f"{DATA} Only a plain cut from --observations goes without.")
     out: Location | None = Field(default=None, description="The folder to write. Only a dry run goes without.")
     keep: Amount | None = Field(default=None, description="Parameters to keep, like 70%. trimtab chooses the mix.")
-    size: Annotated[str, AfterValidator(_size)] | None = Field(
+    size: Size | None = Field(
         default=None, description="The most that the weights may take, like 1.5GB. trimtab chooses the mix."
     )
     experts: Amount | None = Field(default=None, description="Experts to keep in each layer: a count or a share.")
@@ -118,8 +125,23 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
         default=[], description="Rank one axis by another score, such as reap or block-influence. Repeats."
     )
     no_repair: bool = Field(default=False, description="Cut only: every kept weight keeps its value.")
-    observations: Location | None = Field(default=None, description="Reuse a file that `trimtab observe` wrote.")
+    observations: Location | None = Field(
+        default=None, description="Reuse a file that `trimtab observe` or REAP wrote."
+    )
+    reference: Name | None = Field(
+        default=None, description="A checkpoint that REAP pruned, which must keep the same experts."
+    )
+    balance_groups: bool = Field(default=False, description="Apply REAP's scores within each routing group.")
+    pad_to: int | None = Field(default=None, ge=1, description="Add experts that no token can reach, up to this count.")
+    keep_mtp: bool = Field(
+        default=False, description="Cut the multi-token prediction head to match, instead of dropping it."
+    )
     dry_run: bool = Field(default=False, description="Print the plan and write nothing.")
+
+    @property
+    def searches(self) -> bool:
+        """Whether trimtab chooses the shape."""
+        return bool(self.keep or self.size) or not (self.experts or self.neurons or self.layers)
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
@@ -127,6 +149,16 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
             raise InputError("--keep and --size both set the size; give one of them.")
         if not (self.keep or self.size or self.experts or self.neurons or self.layers) and self.max_kl is None:
             raise InputError("There is no target; give --keep, --size, --experts, --neurons, --layers or --max-kl.")
+        if (self.pad_to or self.reference) and (self.searches or not self.experts):
+            raise InputError("--pad-to and --reference need a fixed shape; give --experts, and no --keep or --size.")
+        if self.reference and self.layers:
+            raise InputError("--reference compares every layer, so none can go; leave --layers out.")
+        if not self.data and not (self.observations and self.no_repair and not self.searches):
+            raise InputError(
+                "--data is missing; only a cut of named counts, with --observations and --no-repair, goes without."
+            )
+        if not (self.data or self.holdout) and (self.max_kl is not None or self.generate or self.tokens or self.field):
+            raise InputError("--max-kl, --generate, --tokens and --field need text; give --data or --holdout.")
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the folder to write.")
         return self

@@ -9,16 +9,21 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from trimtab.commands.options import ShrinkOptions
-from trimtab.commands.results import ShrinkResult
+from trimtab.commands.results import UNMEASURED, CutResult, ShrinkResult
 from trimtab.corpus.files import Dataset, file_sha256
 from trimtab.errors import InputError
 from trimtab.hub.source import Source
 from trimtab.parity.verdict import GateResult, meaning, verdict
 from trimtab.surgery.cut import KeptLayer
+from trimtab.surgery.plan import Plan
+from trimtab.surgery.scores import REAP_SPELLINGS
 
 RECORD = "trimtab.json"
 FORMAT_VERSION = 1
-NOT_SETTINGS = {"model", "data", "holdout", "observations", "out", "dry_run", "generate"}
+SELECTION = "reap_selection.json"
+SELECTION_VERSION = 1
+NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "dry_run", "generate"}
+GATE_KEYS = set(GateResult.model_fields) - {"generation", "report"}
 INHERITED = ("license", "license_name", "license_link", "language")
 
 
@@ -29,7 +34,7 @@ def write_record(
     datasets: dict[str, list[Dataset]],
     seen: Sequence[str],
     kept: Sequence[KeptLayer],
-    result: ShrinkResult,
+    result: ShrinkResult | CutResult,
 ) -> None:
     """The record holds hashes of the user's text and never the text, so it can travel with the model."""
     record: dict[str, Any] = {
@@ -37,18 +42,37 @@ def write_record(
         "trimtab_version": version("trimtab"),
         "source": {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint},
         **{
-            flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": len(one.records)} for one in given]
+            flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": one.count} for one in given]
             for flag, given in datasets.items()
         },
         "settings": options.model_dump(mode="json", exclude=NOT_SETTINGS),
         "observations_sha256": options.observations and file_sha256(options.observations),
         **result.model_dump(mode="json", include={"plan", "parameters_kept", "calibration_tokens"}),
-        "gate": json.loads(result.model_dump_json(include=set(GateResult.model_fields) - {"generation", "report"})),
+        "gate": json.loads(result.model_dump_json(include=GATE_KEYS)) if isinstance(result, GateResult) else None,
         "kept": [layer.model_dump() for layer in kept],
         "calibration_records": list(seen),
     }
-    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
-    (folder / RECORD).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    _write_by_key(record, folder / RECORD)
+
+
+def write_selection(
+    folder: Path, source: Source, options: ShrinkOptions, plan: Plan, kept: Sequence[KeptLayer], routed: Sequence[int]
+) -> None:
+    """The kept experts, for tools that work with REAP's prunings. Layers and experts have the original's numbers."""
+    if not (experts := plan.experts) or not (experts.score or plan.padding_experts):
+        return
+    as_spelled = (score for score in options.score if REAP_SPELLINGS.get(score) == experts.score)
+    selection = {
+        "format_version": SELECTION_VERSION,
+        "kept": {one.layer: one.experts or list(range(experts.kept)) for one in kept if one.layer in routed},
+        "kept_per_layer": experts.kept,
+        "padding_experts": plan.padding_experts,
+        "ratio_pruned": (experts.original - experts.kept) / experts.original,
+        "metric": experts.score and next(as_spelled, experts.score),
+        "source": source.public_name,
+        "observations": options.observations and options.observations.name,
+    }
+    _write_by_key(selection, folder / SELECTION)
 
 
 def seen_records(source: Source) -> set[str]:
@@ -62,7 +86,7 @@ def seen_records(source: Source) -> set[str]:
     return set(map(str, seen))
 
 
-def write_card(folder: Path, source: Source, result: ShrinkResult) -> None:
+def write_card(folder: Path, source: Source, result: ShrinkResult | CutResult) -> None:
     metadata = ModelCardData(
         base_model=source.name if source.revision else None,
         library_name="transformers",
@@ -78,18 +102,28 @@ def write_card(folder: Path, source: Source, result: ShrinkResult) -> None:
 
 {result.plan.describe()} The original's licence applies.
 
-It was calibrated on {result.calibration_tokens:,} tokens, and measured against the original on {result.tokens:,} \
-held-out tokens. On other kinds of text it may lose far more.
+{_measurements(result) if isinstance(result, ShrinkResult) else UNMEASURED}
+
+`{RECORD}` has the settings and what was kept. Load the model with `AutoModelForCausalLM.from_pretrained`.
+"""
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _measurements(result: ShrinkResult) -> str:
+    return f"""It was calibrated on {result.calibration_tokens:,} tokens, and measured against the original on \
+{result.tokens:,} held-out tokens. On other kinds of text it may lose far more.
 
 | Mean KL (nats) | Top-1 agreement | Perplexity | The original's perplexity |
 |---|---|---|---|
 | {result.kl:.4f} | {result.top1:.1%} | {result.perplexity:.4g} | {result.perplexity_original:.4g} |
 
-{meaning(result)} {verdict(result)}
+{meaning(result)} {verdict(result)}"""
 
-`{RECORD}` has the settings and what was kept. Load the model with `AutoModelForCausalLM.from_pretrained`.
-"""
-    (folder / "README.md").write_text(card, encoding="utf-8")
+
+def _write_by_key(content: dict[str, Any], path: Path) -> None:
+    """JSON with one line for each key, because its lists are long."""
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def _inherited_metadata(source: Source) -> dict[str, Any]:

@@ -1,92 +1,117 @@
 """`trimtab shrink`."""
 
-import tempfile
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from trimtab.checkpoint.layout import Tensors
-from trimtab.checkpoint.writer import write_config, write_weights
 from trimtab.commands.gate import measure
-from trimtab.commands.inputs import open_model, token_budget
+from trimtab.commands.inputs import Model, open_model, open_observations, token_budget, working_bytes
 from trimtab.commands.options import ShrinkOptions
-from trimtab.commands.record import seen_records, write_card, write_record
-from trimtab.commands.results import PlanResult, ShrinkResult
+from trimtab.commands.record import seen_records, write_card, write_record, write_selection
+from trimtab.commands.results import CutResult, PlanResult, ShrinkResult
 from trimtab.commands.target import read_target
-from trimtab.corpus.files import read_data
-from trimtab.corpus.splits import calibration_rows, deal, gate_rows, prompt_rows
-from trimtab.outputs import check_free, publish, publish_text, staging
+from trimtab.commands.workspace import scratch, state_budget, workspace
+from trimtab.corpus.files import Dataset, file_sha256, read_data
+from trimtab.corpus.rows import Row, digest
+from trimtab.corpus.splits import Calibration, calibration_rows, deal, gate_rows, prompt_rows
+from trimtab.outputs import check_free, publish, publish_text
 from trimtab.parity.report import LayerView, render_report
+from trimtab.stream import ranks
+from trimtab.stream.journal import Journal
+from trimtab.surgery.assembly import write_model
 from trimtab.surgery.cut import KeptLayer
-from trimtab.surgery.observations import Observations, load_observations
-from trimtab.surgery.plan import Plan
+from trimtab.surgery.observations import Observations
+from trimtab.surgery.reap import check_reference
 from trimtab.surgery.surgeon import Surgeon
 from trimtab.terminal import note
 
 FEWEST_GATE_TOKENS = 512
 GATE_SHARE = 1 / 4  # of the calibration budget
 REPORT = "report.html"
+# These do not change the weights, or do so only through what `run` puts in their place.
+NOT_IDENTITY = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", "device"}
 
 
-def run(options: ShrinkOptions) -> ShrinkResult | PlanResult:
-    started = time.monotonic()
-    out = None if options.dry_run else options.out
+@dataclass(frozen=True)
+class _Rows:
+    seen: set[str]  # the keys of the records that this or an earlier calibration saw
+    calibration: Calibration = field(default_factory=lambda: Calibration([], []))
+    gate: list[Row] = field(default_factory=list)
+    prompts: list[Row] = field(default_factory=list)
+
+
+def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
+    started, out, repair = time.monotonic(), None if options.dry_run else options.out, not options.no_repair
     if options.out:
         check_free(options.out)
-    datasets = {"data": read_data(options.data), "holdout": read_data(options.holdout)}
+    datasets = {flag: read_data(getattr(options, flag), options.field) for flag in ("data", "holdout")}
     model = open_model(options.model, options.device)
-    checkpoint = model.checkpoint
-    target = read_target(options, checkpoint)
-    parts, budget = deal(datasets["data"], datasets["holdout"]), token_budget(options, model)
-    calibration = calibration_rows(parts, model.row_maker, budget)
-    saved = load_observations(options.observations, checkpoint.source) if options.observations else None
-    tokens = saved.origin.calibration_tokens if saved and options.no_repair else calibration.tokens
-    seen = seen_records(checkpoint.source).union(calibration.records, saved.origin.calibration_records if saved else ())
-    rows = gate_rows(parts["gate"], seen, model.row_maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
-    prompts = prompt_rows(parts["gate"], seen, model.row_maker, options.generate)
+    checkpoint, source = model.checkpoint, model.checkpoint.source
     if out:
-        check_free(out, checkpoint.source.folder, bytes_needed=target.most_parameters * checkpoint.dtype.itemsize)
+        check_free(out, source.folder)
+    saved = open_observations(options.observations, checkpoint) if options.observations else None
+    target = read_target(options, checkpoint, saved)
+    reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
+    rows = _rows(options, model, datasets, saved)
+    tokens = saved.origin.calibration_tokens if saved and not repair else rows.calibration.tokens
 
-    with staging(out or Path(tempfile.gettempdir(), "trimtab")) as folder:
-        repair = not options.no_repair
-        surgeon = Surgeon(model.stream, target.anatomy, calibration, target.scores, repair, folder.parent, saved)
-        plan = surgeon.plan(target.choose(surgeon))
-        planned = PlanResult(
-            plan=plan, parameters_kept=plan.parameters / plan.parameters_original, calibration_tokens=tokens
-        )
-        if out is None:
-            return planned
-        note(f"Plan: {plan.describe()}")
-        kept = _write_model(surgeon, plan, folder)
-        seconds = time.monotonic() - started
+    stream, most_bytes, budget = model.stream, target.most_bytes, state_budget(options, model.device)
+    identity = [options.model_dump(mode="json", exclude=NOT_IDENTITY), source.identity, str(stream.dtype)]
+    identity += [
+        rows.calibration.digest,
+        digest(rows.gate),
+        file_sha256(options.observations) if options.observations else "",
+    ]
+    with ranks.joined(model.device):
+        first = ranks.rank() == 0
+        needed = first * most_bytes + working_bytes(checkpoint, rows.calibration.tokens // ranks.count(), repair)
+        with workspace(out, identity, budget, needed) if out else scratch(budget) as work:
+            surgeon = Surgeon(stream, target.anatomy, rows.calibration, target.scores, repair, Journal(work), saved)
+            plan = target.plan(surgeon)
+            if reference:
+                check_reference(checkpoint, reference, [surgeon.select(plan, index) for index in plan.kept_layers])
+                note(f"Every layer keeps the same experts as {options.reference}.")
+            share = plan.parameters / plan.parameters_original
+            planned = PlanResult(plan=plan, parameters_kept=share, calibration_tokens=tokens)
+            if out is None:
+                return planned
+            note(f"Plan: {plan.describe()}")
+            folder = work / "unfinished"
+            kept = write_model(surgeon, plan, folder, most_bytes)
+            if not first:
+                return planned
 
-        gated, passages = measure(model, open_model(str(folder), options.device), rows, prompts, options)
-        result = ShrinkResult(**dict(planned), **dict(gated), out=None, seconds_before_gate=seconds)
-        title = f"{checkpoint.source.public_name}, shrunk"
-        report = render_report(title, plan.describe(), result, passages, _views(surgeon.observations, kept))
-        if result.passed is False:
-            result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
-            return result
-        (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-        write_record(folder, checkpoint.source, options, datasets, sorted(seen), kept, result)
-        write_card(folder, checkpoint.source, result)
-        published = publish(folder, out)
-    result.out, result.report = str(published), str(published / REPORT)
+            written, seconds = open_model(str(folder), options.device), time.monotonic() - started
+            written.checkpoint.check()
+            result: ShrinkResult | CutResult = CutResult(**dict(planned), out=None, seconds_before_gate=seconds)
+            if rows.gate:
+                gated, passages = measure(model, written, rows.gate, rows.prompts, options, work)
+                result = ShrinkResult(**dict(planned), **dict(gated), out=None, seconds_before_gate=seconds)
+                views = _views(surgeon.observations, kept)
+                report = render_report(f"{source.public_name}, shrunk", plan.describe(), result, passages, views)
+                if result.passed is False:
+                    result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
+                    return result
+                (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
+            write_record(folder, source, options, datasets, sorted(rows.seen), kept, result)
+            write_selection(folder, source, options, plan, kept, target.anatomy.narrowable)
+            write_card(folder, source, result)
+            result.out = str(published := publish(folder, out))
+    if isinstance(result, ShrinkResult):
+        result.report = str(published / REPORT)
     return result
 
 
-def _write_model(surgeon: Surgeon, plan: Plan, folder: Path) -> list[KeptLayer]:
-    kept = []
-
-    def layers() -> Iterator[tuple[int, Tensors]]:
-        for layer in surgeon.layers(plan):
-            kept.append(layer.kept)
-            yield layer.kept.layer, layer.tensors
-
-    folder.mkdir()
-    write_weights(surgeon.stream.checkpoint, layers(), folder)
-    write_config(surgeon.stream.checkpoint.source, surgeon.config(plan), folder)
-    return kept
+def _rows(
+    options: ShrinkOptions, model: Model, datasets: dict[str, list[Dataset]], saved: Observations | None
+) -> _Rows:
+    seen = seen_records(model.checkpoint.source).union(saved.origin.calibration_records if saved else ())
+    if not (options.data or options.holdout):
+        return _Rows(seen)
+    parts, budget, maker = deal(datasets["data"], datasets["holdout"]), token_budget(options, model), model.row_maker
+    calibration = calibration_rows(parts, maker, budget) if options.data else Calibration([], [])
+    seen.update(calibration.records)
+    gate = gate_rows(parts["gate"], seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
+    return _Rows(seen, calibration, gate, prompt_rows(parts["gate"], seen, maker, options.generate))
 
 
 def _views(observations: Observations, kept: list[KeptLayer]) -> list[LayerView]:
@@ -98,7 +123,7 @@ def _views(observations: Observations, kept: list[KeptLayer]) -> list[LayerView]
         views.append(
             LayerView(
                 kept=index in by_index,
-                influence=float(statistics["influence"]),
+                influence=float(statistics["influence"]) if "influence" in statistics else None,
                 expert_saliency=saliency,
                 kept_experts=range(len(saliency)) if layer.experts is None else layer.experts,
                 error_before=layer.error_before,

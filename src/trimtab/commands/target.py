@@ -1,68 +1,111 @@
-"""Reads a shrink's flags against the model: which shapes are allowed, and how many parameters."""
+"""Reads a shrink's flags against the model: which shapes are allowed, and how large they may be."""
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
-from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.reader import DRAFT, Checkpoint
 from trimtab.commands.options import ShrinkOptions, bytes_of, count_of
 from trimtab.errors import InputError
 from trimtab.surgery import search
-from trimtab.surgery.scores import scores_by_axis
-from trimtab.surgery.shapes import Anatomy, Shape
+from trimtab.surgery.assembly import check_drafts
+from trimtab.surgery.observations import Observations
+from trimtab.surgery.plan import Plan
+from trimtab.surgery.scores import Means, scores_by_axis
+from trimtab.surgery.selection import check_balance
+from trimtab.surgery.shapes import Anatomy
+from trimtab.surgery.sizes import Shape, Sizes
 from trimtab.surgery.surgeon import Surgeon
 from trimtab.terminal import note
 
 
 @dataclass(frozen=True)
 class Target:
+    options: ShrinkOptions
     anatomy: Anatomy
     choices: search.Choices
     scores: dict[str, str]
-    budget: int | None  # the most parameters, where --keep or --size set that
-    max_kl: float | None  # where --max-kl alone is the target
+    budget: tuple[Sizes, int] | None  # how shapes are weighed and the most that one may, under --keep or --size
 
     @property
-    def most_parameters(self) -> int:
-        return min(self.budget or self.anatomy.parameters, self.anatomy.count(search.largest(self.choices)))
+    def most_bytes(self) -> int:
+        """What the weights will take at most; under `--keep`, an estimate."""
+        largest, weigh = search.largest(self.choices), self.anatomy.bytes(self.options.keep_mtp)
+        shapes = search.frontier(self.choices, *self.budget) if self.budget else [largest]
+        return max(weigh(shape._replace(experts=self.options.pad_to or shape.experts)) for shape in shapes)
 
-    def choose(self, surgeon: Surgeon) -> Shape:
-        if self.budget is not None:
-            return surgeon.best_mix(self.choices, self.budget)
-        if self.max_kl is not None:
-            if (shape := surgeon.smallest_within(self.choices, self.max_kl)) == self.anatomy.full:
-                note(f"No cut stays within --max-kl {self.max_kl:g}, so the model is kept whole.")
+    def plan(self, surgeon: Surgeon) -> Plan:
+        checkpoint, options, shape = surgeon.checkpoint, self.options, self._choose(surgeon)
+        plan = surgeon.plan(shape, padding=options.pad_to - shape.experts if options.pad_to else 0)
+        if checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer)):
+            plan.keeps_mtp = options.keep_mtp or plan.changes_nothing
+            if not plan.keeps_mtp:
+                note("The multi-token prediction head is dropped; --keep-mtp would cut it to match.")
+        if plan.repair and plan.cuts and not checkpoint.family.adds_mlp:
+            note("In this family repair can mend each MLP's own output, but not drift or the loss of whole layers.")
+        saved, groups = surgeon.saved_observations, self.anatomy.groups
+        if saved and saved.imported and groups > 1 and not options.balance_groups:
+            for index in plan.kept_layers:
+                check_balance(surgeon.select(plan, index, groups=1), self.anatomy.full.experts, groups)
+        return plan
+
+    def _choose(self, surgeon: Surgeon) -> Shape:
+        if self.budget:
+            return surgeon.best_mix(self.choices, *self.budget)
+        if self.options.searches and (limit := self.options.max_kl) is not None:
+            if (shape := surgeon.smallest_within(self.choices, limit)) == self.anatomy.full:
+                note(f"No cut stays within --max-kl {limit:g}, so the model is kept whole.")
             return shape
         return search.largest(self.choices)
 
 
-def read_target(options: ShrinkOptions, checkpoint: Checkpoint) -> Target:
-    depth = len(checkpoint.layers)
+def read_target(options: ShrinkOptions, checkpoint: Checkpoint, saved: Observations | None) -> Target:
     # A layer that is partly inside the protected share is protected.
-    protected = count_of(options.protect, depth, math.ceil)
-    anatomy = Anatomy(checkpoint, protected)
-    amounts = {axis: amount for axis in Shape._fields if (amount := getattr(options, axis))}
-    named = {axis: count_of(amount, getattr(anatomy.full, axis)) for axis, amount in amounts.items()}
-    if amounts.get("neurons", "").endswith("%") and named["neurons"] < anatomy.full.neurons:
-        named["neurons"] -= named["neurons"] % anatomy.width_step
+    anatomy = Anatomy(checkpoint, count_of(options.protect, len(checkpoint.layers), math.ceil))
+    imported = bool(saved and saved.imported)
+    named = _counts(options, anatomy, imported)
     choices = anatomy.choices(named)
+    if options.pad_to:
+        anatomy.check_padding(options.pad_to, choices["experts"][-1])
+    if options.balance_groups and not (imported and anatomy.groups > 1):
+        raise InputError("--balance-groups is for REAP's observations of a model with routing groups; leave it out.")
+    if options.keep_mtp:
+        if not checkpoint.drafts:
+            raise InputError(f"--keep-mtp: {checkpoint.source.name} has no multi-token prediction head; leave it out.")
+        check_drafts(checkpoint, anatomy)
 
-    budget = _budget(options, checkpoint)
-    if budget is not None and budget < (least := anatomy.count(search.smallest(choices))):
-        asked = f"--keep {options.keep}" if options.keep else f"--size {options.size}"
-        raise InputError(
-            f"{asked} is out of reach: the smallest cut keeps {least:,} parameters, or "
-            f"{least / anatomy.parameters:.1%} and {least * checkpoint.dtype.itemsize / 1e6:,.1f} MB; ask for more."
+    budget = _budget(options, anatomy)
+    if budget and budget[0](smallest := search.smallest(choices)) > budget[1]:
+        least, asked = (
+            anatomy.parameters(smallest),
+            f"--keep {options.keep}" if options.keep else f"--size {options.size}",
         )
-    searching = budget is not None or not named
-    axes = [axis for axis in Shape._fields if axis in named or (searching and len(choices[axis]) > 1)]
-    scores = scores_by_axis(options.score, axes, repair=not options.no_repair)
-    return Target(anatomy, choices, scores, budget, options.max_kl if budget is None and not named else None)
+        weight = f"{least / checkpoint.parameters:.1%}" if options.keep else f"{budget[0](smallest) / 1e6:,.1f} MB"
+        raise InputError(
+            f"{asked} is out of reach: the smallest cut keeps {least:,} parameters, or {weight}; ask for more."
+        )
+    axes = [axis for axis in Shape._fields if axis in named or (options.searches and len(choices[axis]) > 1)]
+    statistics = set.intersection(*(set(saved.layers[index]) for index in anatomy.narrowable)) if saved else None
+    scores = scores_by_axis(options.score, axes, Means(statistics, bool(options.data), not options.no_repair))
+    return Target(options, anatomy, choices, scores, budget)
 
 
-def _budget(options: ShrinkOptions, checkpoint: Checkpoint) -> int | None:
+def _counts(options: ShrinkOptions, anatomy: Anatomy, imported: bool) -> dict[str, int]:
+    """The axes that the user named. A share rounds down to a count that is possible, unless REAP's rule decides."""
+    counts = {}
+    for axis, full in anatomy.full._asdict().items():
+        if amount := getattr(options, axis):
+            counts[axis] = count_of(amount, full)
+            if axis == "experts" and amount.endswith("%") and (imported or "reap" in options.score):
+                counts[axis] = full - int(full * float(1 - Fraction(amount[:-1]) / 100))
+            elif amount.endswith("%") and counts[axis] < full:
+                counts[axis] -= (
+                    counts[axis] % {"layers": 1, "experts": anatomy.groups, "neurons": anatomy.width_step}[axis]
+                )
+    return counts
+
+
+def _budget(options: ShrinkOptions, anatomy: Anatomy) -> tuple[Sizes, int] | None:
     if options.keep:
-        return count_of(options.keep, checkpoint.parameters)
-    if options.size:
-        stored = sum(file.stat().st_size for file in checkpoint.source.weight_files)
-        return checkpoint.parameters + (bytes_of(options.size) - stored) // checkpoint.dtype.itemsize
-    return None
+        return anatomy.parameters, count_of(options.keep, anatomy.parameters.total)
+    return (anatomy.bytes(options.keep_mtp), bytes_of(options.size)) if options.size else None

@@ -1,23 +1,28 @@
-"""Reads what `--data` names into records: text files, JSON Lines, folders and the built-in sample."""
+"""Reads what `--data` names, from start to end, into a sample of its records."""
 
-import codecs
 import hashlib
-import json
-from collections.abc import Iterator, Sequence
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.corpus.records import Record, parse_record
+from trimtab.corpus.json_files import Values, read_json, read_json_lines
+from trimtab.corpus.lines import read_lines
+from trimtab.corpus.passages import passages
+from trimtab.corpus.records import NotData, Record, parse_record
 from trimtab.corpus.sample import python_sample
-from trimtab.errors import InputError, reason
-from trimtab.terminal import note
+from trimtab.corpus.tables import read_delimited, read_hub, read_parquet
+from trimtab.errors import InputError
+from trimtab.terminal import counted, note
 
-PASSAGE_CHARACTERS = 1600
-SNIFF_BYTES = 8192
+SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
+RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
-JSON_LINES = {".jsonl", ".ndjson"}
-# Read as text, these would calibrate on their punctuation.
-TABLES = {".json", ".csv", ".tsv", ".parquet"}
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    **{".json": read_json, ".parquet": read_parquet},
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ class Dataset:
     """What one `--data` held."""
 
     name: str
-    records: list[Record]
+    records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest keys
+    count: int  # of all that were read
 
     @property
     def sha256(self) -> str:
@@ -35,93 +41,94 @@ class Dataset:
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
-class NotText(InputError):
-    """A kind of file that is refused when named, and passed over with a note inside a folder."""
-
-
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_data(names: Sequence[str]) -> list[Dataset]:
+def read_data(names: Sequence[str], field: str | None = None) -> list[Dataset]:
     basenames = [Path(name).resolve().name for name in names]
     datasets = []
     for name, basename in zip(names, basenames, strict=True):
-        records = list(_read(name, domain=basename if basenames.count(basename) == 1 else name))
-        if not records:
+        records = _read(name, basename if basenames.count(basename) == 1 else name, field)
+        datasets.append(_sample(name, counted(records, f"Reading {name}")))
+        if not datasets[-1].records:
             raise InputError(f"{name} holds no text; name a file or folder that does.")
-        datasets.append(Dataset(name, records))
     return datasets
 
 
-def passages(text: str) -> Iterator[str]:
-    """Consecutive pieces of the text, ending at a line's end, or else a word's, wherever one is near."""
-    start = 0
-    while start < len(text):
-        end = start + PASSAGE_CHARACTERS
-        if end < len(text):
-            near = start + PASSAGE_CHARACTERS // 2
-            end = text.rfind("\n", near, end) + 1 or max(text.rfind(" ", near, end), 0) or end
-        if text[start:end].strip():
-            yield text[start:end]
-        start = end
+def _sample(name: str, records: Iterable[Record]) -> Dataset:
+    """Keys are hashes, so the lowest are a fair draw from the whole, and the same whatever the order."""
+    kept: dict[str, Record] = {}
+    highest_first: list[tuple[int, str]] = []
+    count, size, ceiling = 0, 0, "g"
+    for count, record in enumerate(records, 1):  # noqa: B007 (the last count is used)
+        if record.key in kept or record.key >= ceiling:
+            continue
+        kept[record.key] = record
+        heapq.heappush(highest_first, (-int(record.key, 16), record.key))
+        size += record.characters + RECORD_OVERHEAD
+        while size > SAMPLE_CHARACTERS:
+            _, ceiling = heapq.heappop(highest_first)
+            size -= kept.pop(ceiling).characters + RECORD_OVERHEAD
+    return Dataset(name, list(kept.values()), count)
 
 
-def _read(name: str, domain: str) -> Iterator[Record]:
+def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
     path = Path(name).expanduser()
     if name == "sample:python":
         for kind, text in python_sample():
             yield from (Record(passage, kind, name) for passage in passages(text))
     elif path.is_dir():
-        yield from _read_folder(path, domain)
+        yield from _read_folder(path, domain, field)
     elif path.exists():
-        yield from _read_file(path, domain)
+        yield from _read_file(path, domain, field)
+    elif name.startswith("hf:"):
+        yield from _parse(read_hub(name), name, field)
     else:
-        raise InputError(f"{name} does not exist; name a text file, a .jsonl file, a folder or sample:python.")
+        raise InputError(
+            f"{name} does not exist; name a file, a folder, a hub dataset as hf:OWNER/NAME, or sample:python."
+        )
 
 
-def _read_folder(folder: Path, domain: str) -> Iterator[Record]:
+def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Record]:
     inside = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
     skipped = []
     for file in files:
+        records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, field)
         try:
-            yield from _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain)
-        except NotText:
-            skipped.append(str(file))
-    if skipped:
-        note(f"{folder}: left out {len(skipped)} files that are tables or not UTF-8 text: {', '.join(skipped[:5])}")
-
-
-def _read_file(path: Path, domain: str) -> Iterator[Record]:
-    if path.suffix.lower() in TABLES:
-        raise NotText(f"{path}: {path.suffix} files are not read; save one JSON record a line in a .jsonl file.")
-    text = _decode(path)
-    if path.suffix.lower() not in JSON_LINES:
-        yield from (Record(passage, domain, str(path)) for passage in passages(text))
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
+            first = next(records, None)
+        except NotData as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
+            if _reader_suffix(file) in (".jsonl", ".ndjson"):
+                raise
+            skipped.append(str(error))
             continue
-        origin = f"{path}, line {number}"
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{origin}: not valid JSON ({reason(error)}); put one whole record on a line.") from None
-        yield parse_record(fields, domain, origin)
+        yield from [first] if first else []
+        yield from records
+    if skipped:
+        note(
+            "\n  ".join([f"{folder}: left out {len(skipped)} file(s) that hold no usable text, such as:", *skipped[:5]])
+        )
 
 
-def _decode(path: Path) -> str:
-    with path.open("rb") as file:
-        raw = file.read(SNIFF_BYTES)
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if not wide and b"\0" in raw:
-            raise NotText(f"{path} is not a text file; unpack it, or save it as UTF-8 text or JSON Lines.")
-        raw += file.read()
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise NotText(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _read_file(path: Path, domain: str, field: str | None) -> Iterator[Record]:
+    if reader := READERS.get(_reader_suffix(path)):
+        return _parse(reader(path, field), domain, field)
+    return (Record(passage, domain, str(path)) for passage in passages(read_lines(path, whole=False)))
+
+
+def _reader_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _parse(values: Values, domain: str, field: str | None) -> Iterator[Record]:
+    empty, first_empty = 0, ""
+    for origin, value in values:
+        record = parse_record(value, domain, origin, field)
+        if isinstance(record.content, str) and not record.content.strip():
+            empty, first_empty = empty + 1, first_empty or origin
+        else:
+            yield record
+    if empty:
+        note(f"Left out {empty:,} record(s) with no text, the first at {first_empty}.")

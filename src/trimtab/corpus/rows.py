@@ -1,11 +1,12 @@
 """Records to rows of token ids."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from trimtab.corpus.files import passages
+from trimtab.corpus.passages import passages
 from trimtab.corpus.records import Record
 from trimtab.errors import InputError
 from trimtab.text.tokenizer import Tokenizer
@@ -81,7 +82,7 @@ class RowMaker:
                 yield ids, [True] * len(ids)
             return
         try:
-            yield self.tokenizer.encode_chat(record.content)
+            yield self.tokenizer.encode_chat(record.content, record.tools)
         except InputError as error:
             raise InputError(f"{record.origin}: {error}") from None
 
@@ -98,6 +99,13 @@ def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[
 
 def count_tokens(rows: Iterable[Row]) -> int:
     return sum(len(row.ids) for row in rows)
+
+
+def digest(rows: Iterable[Row]) -> str:
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(repr(row).encode())
+    return hashed.hexdigest()
 
 
 def first_rows(rows: Sequence[Row], tokens: int, *, scored_only: bool = False) -> list[Row]:

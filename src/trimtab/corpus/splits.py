@@ -9,7 +9,7 @@ from itertools import islice
 
 from trimtab.corpus.files import Dataset
 from trimtab.corpus.records import Record
-from trimtab.corpus.rows import Row, RowMaker, count_tokens
+from trimtab.corpus.rows import Row, RowMaker, count_tokens, digest
 from trimtab.errors import InputError
 from trimtab.terminal import note
 
@@ -31,6 +31,10 @@ class Calibration:
     @property
     def tokens(self) -> int:
         return count_tokens(self.rows)
+
+    @property
+    def digest(self) -> str:
+        return digest(self.fit) + digest(self.choose)
 
     @property
     def records(self) -> list[str]:

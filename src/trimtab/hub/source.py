@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
@@ -16,10 +18,12 @@ from trimtab.terminal import note
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
 # The files that stay true of a model after it is cut.
 COMPANIONS = (
     *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("*processor_config.json", QUANTIZATION, "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
     *("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*"),
 )
 
@@ -29,6 +33,8 @@ class Header:
     file: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it: "BF16"
+    start: int  # where its bytes are in the file
+    size: int
 
 
 @dataclass(frozen=True)
@@ -60,13 +66,15 @@ class Source:
     @cached_property
     def headers(self) -> dict[str, Header]:
         if self.revision:
-            _download(self.name, ["model*.safetensors", INDEX], self.revision)
+            _download(self.name, [WEIGHTS, INDEX], self.revision, quiet=False)
         shards = sorted(set(self.read_json(INDEX).get("weight_map", {}).values()))
         if (self.folder / WEIGHTS).exists():
             shards = [WEIGHTS]
+        elif shards and self.revision:
+            _download(self.name, shards, self.revision, quiet=False)
         if not shards:
             raise InputError(f"{self.name} has no {WEIGHTS}; load it in transformers and save it as safetensors.")
-        return {name: header for shard in shards for name, header in _read_headers(self.folder / shard).items()}
+        return {name: header for shard in shards for name, header in read_headers(self.folder / shard).items()}
 
     @property
     def weight_files(self) -> list[Path]:
@@ -84,6 +92,15 @@ class Source:
                     digest.update(file.read(4096))
         return digest.hexdigest()
 
+    @property
+    def identity(self) -> list[Any]:
+        """Changes whenever the files do, even in bytes that the fingerprint does not sample."""
+        return [
+            self.config,
+            self.revision or [(file.name, file.stat().st_mtime_ns) for file in self.weight_files],
+            self.fingerprint,
+        ]
+
 
 def find_model(model: str) -> Source:
     """A folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
@@ -98,9 +115,10 @@ def find_model(model: str) -> Source:
     return source
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None = None, quiet: bool = True) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except IncompleteSnapshotError as error:
         note(f"The hub cannot be reached, so only the cached files of {name} are used; its licence may be missing.")
         return Path(error.snapshot_path)
@@ -111,10 +129,16 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         ) from None
 
 
-def _read_headers(path: Path) -> dict[str, Header]:
+def read_headers(path: Path) -> dict[str, Header]:
     try:
-        with safe_open(path, "np") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            return {name: Header(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+        with safe_open(path, "np"), path.open("rb") as file:  # the library checks the file, but tells no offsets
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged ({reason(error)}); restore it or download it again.") from None
+    entries.pop("__metadata__", None)
+    headers = {}
+    for name, entry in entries.items():
+        start, stop = entry["data_offsets"]
+        headers[name] = Header(path, tuple(entry["shape"]), entry["dtype"], 8 + length + start, stop - start)
+    return headers

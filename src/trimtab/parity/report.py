@@ -21,7 +21,7 @@ class LayerView:
     """What the report draws of one of the original's layers."""
 
     kept: bool
-    influence: float
+    influence: float | None  # REAP's observations have none
     expert_saliency: list[float]
     kept_experts: Sequence[int]
     error_before: float | None

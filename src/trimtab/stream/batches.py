@@ -1,6 +1,6 @@
-"""Rows grouped by length.
+"""Rows in chunks, and a chunk's rows grouped by length.
 
-Between layers, states are one [tokens, hidden] tensor with the rows end to end and no padding. A batch is
+Between layers, a chunk's states are one [tokens, hidden] tensor with the rows end to end and no padding. A batch is
 padded on the right only while a layer runs, where causal attention keeps real tokens from seeing the padding.
 """
 
@@ -12,36 +12,53 @@ import torch
 
 from trimtab.corpus.rows import Row
 
+CHUNK_TOKENS = 4096
 BATCH_TOKENS = 2048
 MOST_PADDING = 0.1  # of a batch's longest row
 
 
 @dataclass(frozen=True)
 class Batch:
+    ids: torch.Tensor  # [rows, length]
     real: torch.Tensor  # [rows, length], false at padding
-    tokens: torch.Tensor  # [real tokens], where each stands in the states
+    tokens: torch.Tensor  # [real tokens], where each stands in the chunk
 
     def pad(self, values: torch.Tensor) -> torch.Tensor:
-        """[real tokens, ...] to [rows, length, ...]."""
+        """The chunk's [tokens, ...] to the batch's [rows, length, ...]."""
         padded = values.new_zeros(*self.real.shape, *values.shape[1:])
-        padded[self.real] = values
+        padded[self.real] = values[self.tokens]
         return padded
 
-
-def batch_rows(rows: Sequence[Row], device: torch.device) -> list[Batch]:
-    lengths = [len(row.ids) for row in rows]
-    starts = torch.tensor(list(itertools.accumulate(lengths, initial=0)))
-    batches = []
-    for members in _similar_lengths(lengths):
-        positions = torch.arange(lengths[members[0]])
-        real = positions < torch.tensor([lengths[member] for member in members])[:, None]
-        batches.append(Batch(real.to(device), (starts[members, None] + positions)[real].to(device)))
-    return batches
+    def unpad(self, values: torch.Tensor) -> torch.Tensor:
+        """[rows, length, ...] or [rows x length, ...] to [real tokens, features]."""
+        return values.reshape(self.real.numel(), -1)[self.real.flatten()]
 
 
-def predicting_tokens(rows: Sequence[Row], device: torch.device) -> torch.Tensor:
-    """Where in the states the tokens stand whose predictions are scored."""
-    return torch.tensor([flag for row in rows for flag in row.predicting], device=device).nonzero()[:, 0]
+class Chunk:
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        lengths = [len(row.ids) for row in rows]
+        ids = torch.tensor([token for row in rows for token in row.ids])
+        starts = torch.tensor(list(itertools.accumulate(lengths, initial=0)))
+        self.rows, self.size, self.batches = rows, len(ids), []
+        for members in _similar_lengths(lengths):
+            positions = torch.arange(lengths[members[0]])
+            real = positions < torch.tensor([lengths[member] for member in members])[:, None]
+            places = (starts[members, None] + positions) * real
+            self.batches.append(Batch(ids[places].to(device), real.to(device), places[real].to(device)))
+        # Where the tokens stand whose predictions are scored.
+        self.predicting = torch.tensor([flag for row in rows for flag in row.predicting], device=device).nonzero()[:, 0]
+
+
+def chunk_rows(rows: Sequence[Row], device: torch.device) -> list[Chunk]:
+    """Consecutive rows. There is always a chunk, if only an empty one, so that every rank has a term for each sum."""
+    groups: list[list[Row]] = [[]]
+    size = 0
+    for row in rows:
+        if size and size + len(row.ids) > CHUNK_TOKENS:
+            groups, size = [*groups, []], 0
+        groups[-1].append(row)
+        size += len(row.ids)
+    return [Chunk(group, device) for group in groups]
 
 
 def _similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -53,4 +70,5 @@ def _similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
             yield group
             group = []
         group.append(row)
-    yield group
+    if group:
+        yield group

@@ -1,5 +1,6 @@
 """Where the stream computes, and in which precision."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,8 @@ from trimtab.errors import InputError
 
 
 def find_device(name: str) -> torch.device:
-    device = torch.device(name)
+    """Under `torchrun`, "cuda" is this process's own GPU."""
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: torch finds no such GPU; use --device cpu, or install torch with CUDA.")
     return device

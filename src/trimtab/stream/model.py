@@ -1,157 +1,192 @@
-"""A checkpoint as three parts that are loaded only while they run: the embedding, one layer, and the head.
+"""Runs a checkpoint one layer at a time over all rows.
 
-No architecture's forward pass is written here. The stock model runs with stand-ins for its layers, which
-catch what it would have passed to each (masks, rotary angles), or hand it finished states for its head.
+A layer runs in two halves. Its stock module goes over every batch with the MLP silent, which leaves what the MLP was
+given. Then each expert is decoded once, and takes all of its tokens.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint as recomputed
 
-from trimtab.checkpoint.layout import Tensors
+from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.spill import Held
 from trimtab.corpus.rows import Row
-from trimtab.stream.batches import Batch, batch_rows
+from trimtab.stream import ranks
+from trimtab.stream.batches import Batch, Chunk, chunk_rows
+from trimtab.stream.columns import Column
 from trimtab.stream.devices import compute_dtype
-from trimtab.terminal import progress
+from trimtab.stream.journal import Journal
+from trimtab.stream.layer import Decoded, Filling, Routing, Running, Visit
+from trimtab.stream.outer import Entrance, load_head
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # a layer's arguments after the states
 Head = Callable[[torch.Tensor], torch.Tensor]
+# It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
+Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
-@dataclass(frozen=True)
-class Pass:
-    """What any layer needs, besides the states, to run over some rows."""
-
-    batches: list[Batch]
-    calls: list[list[Call]]  # [batch][layer]
-    mlp: str
-
-    def run(
-        self,
-        layer: nn.Module,
-        index: int,
-        states: torch.Tensor,
-        mlp_inputs: torch.Tensor | None = None,
-        without_mlp: bool = False,
-    ) -> torch.Tensor:
-        """The states after `layer`, which stands where the original's layer `index` did.
-
-        The layer's MLP, and so any tap inside it, sees real tokens only. What it is given is copied into
-        `mlp_inputs`. With `without_mlp`, it adds nothing to the states.
-        """
-        result = torch.empty_like(states)
-        for batch, calls in zip(self.batches, self.calls, strict=True):
-            with _unpadded_mlp(layer, self.mlp, batch, without_mlp) as mlp:
-                result[batch.tokens] = _call(layer, states[batch.tokens], batch, calls[index])
-            if mlp_inputs is not None:
-                mlp_inputs[batch.tokens] = mlp.received
-        return result
-
-    def backward(self, layer: nn.Module, index: int, states: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        """The gradient at the `states` that enter the layer, given the gradient at its output."""
-        result = torch.empty_like(gradient)
-        for batch, calls in zip(self.batches, self.calls, strict=True):
-            inputs = states[batch.tokens].requires_grad_()
-            with torch.enable_grad(), _unpadded_mlp(layer, self.mlp, batch, silent=False):
-                outputs = _call(layer, inputs, batch, calls[index])
-            result[batch.tokens] = torch.autograd.grad(outputs, inputs, gradient[batch.tokens])[0]
-        return result
+class Halfway(NamedTuple):
+    rest: Column  # the states after the layer, had its MLP or routed experts given nothing
+    inputs: Column
+    routing: Routing
 
 
 class Stream:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint = checkpoint
-        self.device = device
+        self.checkpoint, self.device = checkpoint, device
         self.dtype = compute_dtype(device, checkpoint.dtype)
+        key = checkpoint.family.residual_scale_key
+        self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
 
-    def embed(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Pass]:
-        """The states that enter the first layer, and the means to take them further."""
-        model, stand_ins = self._outer_model(with_head=False)
-        ids = torch.tensor([token for row in rows for token in row.ids], device=self.device)
-        states = torch.empty(len(ids), model.config.hidden_size, dtype=self.dtype, device=self.device)
-        batches, calls = batch_rows(rows, self.device), []
-        for batch in batches:
-            model.base_model(input_ids=batch.pad(ids[batch.tokens]), use_cache=False)
-            states[batch.tokens] = stand_ins[0].received[batch.real]
-            calls.append([stand_in.call for stand_in in stand_ins])
-        return states, Pass(batches, calls, self.checkpoint.family.mlp)
+    @cached_property
+    def entrance(self) -> Entrance:
+        return Entrance(self.checkpoint, self.device, self.dtype)
 
-    def final_states(self, rows: Sequence[Row], label: str) -> torch.Tensor:
-        states, forward = self.embed(rows)
-        for index in progress(range(len(self.checkpoint.layers)), label):
-            states = forward.run(self.load_layer(index), index, states)
-        return states
+    @cached_property
+    def state_shape(self) -> tuple[int, ...]:
+        """Of one token's state inside the model. Between layers, it is flat."""
+        return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 0)[0][0].shape[2:])
 
-    def load_layer(self, index: int) -> nn.Module:
-        return self.fill(self.checkpoint.layers[index], self.checkpoint.read_layer(index))
+    def over(self, rows: Sequence[Row], choose: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
+        """A pass over the rows, in order. With `shared`, this rank takes only its part of them."""
+        own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
+        fit = chunk_rows(rows[own], self.device)
+        return Pass(self, fit + ([] if choose is None else chunk_rows(choose[own], self.device)), len(fit), shared)
 
-    def fill(self, skeleton: nn.Module, tensors: Tensors) -> nn.Module:
-        """A working copy of a skeleton's layer, holding copies of the tensors."""
-        layer = copy.deepcopy(skeleton)
-        weights = {name: tensors[name].to(self.device, self.dtype, copy=True) for name in layer.state_dict()}
-        layer.load_state_dict(weights, assign=True)
-        return layer.requires_grad_(False)
+    def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> Running:
+        """The checkpoint's layer, or one that was made from it."""
+        checkpoint = self.checkpoint
+        layer, skeleton = layer or checkpoint.layer(index), skeleton or checkpoint.layers[index]
+        return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device)
 
     def load_head(self) -> Head:
-        """A function from the last layer's states, [n, hidden], to logits. It is float32: bfloat16 logits tie."""
-        model, stand_ins = self._outer_model(with_head=True)
-
-        def head(states: torch.Tensor) -> torch.Tensor:
-            stand_ins[-1].reply = states[:, None].float()
-            return model(inputs_embeds=stand_ins[-1].reply, use_cache=False).logits[:, 0]
-
-        return head
-
-    def _outer_model(self, *, with_head: bool) -> tuple[Any, list["_StandIn"]]:
-        """The stock model with stand-ins for layers, and with either its token embedding or its head."""
-        checkpoint = self.checkpoint
-        stand_ins = [_StandIn() for _ in checkpoint.layers]
-        model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
-        unused = model.get_input_embeddings() if with_head else model.get_output_embeddings()
-        dtype = torch.float32 if with_head else self.dtype
-        for path, module in model.named_modules():
-            if next(module.buffers(recurse=False), None) is not None:  # rotary frequencies are computed, not stored
-                model._init_weights(module.to_empty(device=self.device, recurse=False))
-            for name, _ in [] if module is unused else list(module.named_parameters(recurse=False)):
-                tensor = checkpoint.read(checkpoint.stored_name(f"{path}.{name}")).to(self.device, dtype)
-                setattr(module, name, nn.Parameter(tensor, requires_grad=False))
-        return model, stand_ins
+        return load_head(self.checkpoint, self.device, self.state_shape)
 
 
-class _StandIn(nn.Module):
-    reply: torch.Tensor | None = None
+@dataclass(frozen=True)
+class Pass:
+    stream: Stream
+    chunks: list[Chunk]
+    fitted: int
+    shared: bool
 
-    def forward(self, states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.received, self.call = states, (args, kwargs)
-        return states if self.reply is None else self.reply
+    @property
+    def choose(self) -> "Pass":
+        return replace(self, chunks=self.chunks[self.fitted :], fitted=0)
+
+    def column(self, chunks: Iterable[torch.Tensor]) -> Column:
+        return Column([Held(chunk) for chunk in chunks], self.fitted, self.shared)
+
+    def embed(self) -> Column:
+        """The states that enter the first layer."""
+        return self._by_batch(lambda batch: self.stream.entrance.call(batch.ids, 0)[0][0])
+
+    def final_states(self, journal: Journal, name: str, label: str) -> Column:
+        walk, states = journal.walk(name, range(len(self.stream.checkpoint.layers)), label), self.embed()
+        states = walk.carried("states", states) or states
+        for index in walk:
+            states = self.run(self.stream.load(index), states)
+            walk.finish(states=states)
+        return states
+
+    def run(self, layer: Running, states: Column, tap: Tap | None = None) -> Column:
+        halfway = self.attend(layer, states)
+        return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
+
+    def attend(self, layer: Running, states: Column) -> Halfway:
+        """The first half. Padding is in none of what it returns."""
+        held = [[Held(part) for part in self._attend(layer, *pair)] for pair in zip(self.chunks, states, strict=True)]
+        rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*held, strict=True))
+        return Halfway(rest, inputs, Routing(experts, gates))
+
+    def join(self, layer: Running, states: Column, rest: Column, outputs: Column) -> Column:
+        """The states after the layer, given those before it and its MLP's outputs."""
+        family = layer.layer.family
+        if family.several_streams:  # only the layer knows how the outputs enter each, so it runs again
+            return self._by_batch(
+                lambda batch, before, given: self._call(layer, batch, batch.pad(before), lambda *_: batch.pad(given)),
+                states,
+                outputs,
+            )
+        norm = layer.module.get_submodule(family.norm_after_mlp) if family.norm_after_mlp else nn.Identity()
+        return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.stream.residual_scale), outputs)
+
+    def backward(self, layer: Running, states: Column, gradient: Column) -> Column:
+        """The gradient at the `states` that enter the layer, given the gradient at its output."""
+
+        def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+            inputs = batch.pad(before).requires_grad_()
+            with torch.enable_grad():
+                outputs = self._call(layer, batch, inputs, partial(_mix_with_gradient, layer))
+            return torch.autograd.grad(outputs, inputs, batch.pad(after).view_as(outputs))[0]
+
+        return self._by_batch(back, states, gradient)
+
+    def _attend(self, layer: Running, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
+        config = self.stream.checkpoint.config
+        routed = (chunk.size, config.num_experts_per_tok if layer.layer.experts else 1)
+        rest, inputs = torch.empty_like(states), states.new_empty(chunk.size, config.hidden_size)
+        given = inputs, states.new_empty(routed, dtype=torch.long), states.new_empty(routed, dtype=torch.float32)
+
+        def record(batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
+            for whole, part in zip(given, arguments, strict=True):
+                whole[batch.tokens] = batch.unpad(part).to(whole.dtype)
+            return torch.zeros_like(arguments[0])
+
+        for batch in chunk.batches:
+            rest[batch.tokens] = batch.unpad(self._call(layer, batch, batch.pad(states), partial(record, batch)))
+        return [rest, *given]
+
+    def _call(self, layer: Running, batch: Batch, states: torch.Tensor, filling: Filling) -> torch.Tensor:
+        (_, *args), kwargs = self.stream.entrance.call(batch.ids, layer.index)
+        layer.hole.filling = filling
+        try:
+            return layer.module(states.view(*batch.ids.shape, *self.stream.state_shape), *args, **kwargs)
+        finally:
+            del layer.hole.filling  # it holds a chunk's tensors
+
+    def _by_batch(self, function: Callable[..., torch.Tensor], *columns: Column) -> Column:
+        """States, from a function of each batch and of the columns' chunks that gives them padded."""
+        stream = self.stream
+
+        def whole(chunk: Chunk, *tensors: torch.Tensor) -> torch.Tensor:
+            result = torch.empty(chunk.size, *stream.state_shape, dtype=stream.dtype, device=stream.device).flatten(1)
+            for batch in chunk.batches:
+                result[batch.tokens] = batch.unpad(function(batch, *tensors))
+            return result
+
+        return self.column(map(whole, self.chunks, *columns))
 
 
-class _Unpadded(nn.Module):
-    def __init__(self, mlp: nn.Module, batch: Batch, silent: bool) -> None:
-        super().__init__()
-        self.mlp, self.batch, self.silent = mlp, batch, silent
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        self.received = inputs[self.batch.real]
-        return torch.zeros_like(inputs) if self.silent else self.batch.pad(self.mlp(self.received[None])[0])
-
-
-@contextmanager
-def _unpadded_mlp(layer: nn.Module, path: str, batch: Batch, silent: bool) -> Iterator[_Unpadded]:
-    wrapper = _Unpadded(layer.get_submodule(path), batch, silent)
-    layer.set_submodule(path, wrapper)
-    try:
-        yield wrapper
-    finally:
-        layer.set_submodule(path, wrapper.mlp)
+def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> Column:
+    """The second half: the sum of gate x output over each token's experts."""
+    outputs = halfway.inputs.map(torch.zeros_like)
+    for number, expert in enumerate(map(layer.decoded, layer.layer.mlps)):
+        for visit in halfway.routing.visits(number):
+            if len(visit.tokens):
+                projected = expert.project(halfway.inputs.rows(visit.chunk, visit.tokens))
+                values = expert.activate(projected)
+                written = expert.write(values)
+                if tap:
+                    tap(number, visit, expert, projected, values, written)
+                outputs.add_rows(visit.chunk, visit.tokens, written.mul_(visit.gates))
+    return outputs
 
 
-def _call(layer: nn.Module, states: torch.Tensor, batch: Batch, call: Call) -> torch.Tensor:
-    args, kwargs = call
-    return layer(batch.pad(states), *args, **kwargs)[batch.real]
+def _mix_with_gradient(
+    layer: Running, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor
+) -> torch.Tensor:
+    """Each expert is decoded again on the way back, so that the graph holds none of them."""
+    outputs = torch.zeros_like(inputs)
+    for number in experts.unique().tolist():
+        tokens, slots = torch.where(experts == number)
+        written = recomputed(
+            lambda rows, mlp: layer.decoded(mlp)(rows), inputs[tokens], layer.layer.mlps[number], use_reentrant=False
+        )
+        outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
+    return outputs

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils.logging import disable_progress_bar
 
 from trimtab.corpus.rows import Row
 from trimtab.parity.predictor import BLOCK, Prediction
-from trimtab.stream.batches import predicting_tokens
+from trimtab.stream.columns import Column
 from trimtab.stream.devices import free_bytes
-from trimtab.stream.model import Head, Stream
+from trimtab.stream.journal import Journal
+from trimtab.stream.model import Head, Pass, Stream
 from trimtab.terminal import progress
 
 GENERATION_BATCH = 8
@@ -17,20 +19,26 @@ HEADROOM = 1.5  # loading a model and caching its keys take more than its weight
 
 
 class StreamPredictor:
-    def __init__(self, stream: Stream, label: str) -> None:
-        self.stream, self.label = stream, label
+    def __init__(self, stream: Stream, label: str, journal: Journal) -> None:
+        self.stream, self.label, self.journal = stream, label, journal
 
     def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
-        states = self.stream.final_states(rows, f"Scoring the {self.label}")
-        yield from predictions(self.stream.load_head(), states, rows)
+        forward = self.stream.over(rows)
+        states = forward.final_states(self.journal, self.label, f"Scoring the {self.label}")
+        yield from predictions(self.stream.load_head(), forward, states)
 
-    def fits_in_memory(self) -> bool:
-        stream = self.stream
-        return stream.checkpoint.parameters * stream.dtype.itemsize * HEADROOM < free_bytes(stream.device)
+    def why_not_generate(self) -> str | None:
+        checkpoint, stream = self.stream.checkpoint, self.stream
+        if checkpoint.quantization.method:
+            return "transformers needs kernels of their own for quantized ones"
+        if checkpoint.parameters * stream.dtype.itemsize * HEADROOM > free_bytes(stream.device):
+            return "there is not enough memory for that"
+        return None
 
     def generate(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: set[int]) -> list[list[int]]:
         """Greedy answers from the stock model, loaded whole. An answer that stopped ends with its stop token."""
         device = self.stream.device
+        disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(self.stream.checkpoint.source.folder, dtype=self.stream.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
         model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
@@ -46,8 +54,17 @@ class StreamPredictor:
         return answers
 
 
-def predictions(head: Head, states: torch.Tensor, rows: Sequence[Row]) -> Iterator[Prediction]:
+def predictions(head: Head, forward: Pass, states: Column) -> Iterator[Prediction]:
     """What the last layer's states predict at the rows' scored tokens."""
-    states = states[predicting_tokens(rows, states.device)]
-    for block in states.split(BLOCK):
+    for block in scored_blocks(forward, states):
         yield Prediction(head(block).log_softmax(-1).cpu().numpy(), block.float().cpu().numpy())
+
+
+def scored_blocks(forward: Pass, states: Column) -> Iterator[torch.Tensor]:
+    """The states whose predictions are scored, `BLOCK` at a time whatever the chunks."""
+    left: list[torch.Tensor] = []
+    for chunk, whole in zip(forward.chunks, states, strict=True):
+        *full, last = torch.cat([*left, whole[chunk.predicting]]).split(BLOCK)
+        yield from full
+        left = [last]
+    yield from filter(len, left)

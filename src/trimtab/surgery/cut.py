@@ -1,15 +1,15 @@
-"""Takes experts and neurons out of one layer. What stays keeps its order and its bytes."""
+"""Takes experts and neurons out of one layer, or pads its experts. What stays keeps its order and its bytes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from pydantic import BaseModel
 
-from trimtab.checkpoint.layout import Tensors
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.surgery.mlp import Mlp
-from trimtab.surgery.plan import Axis, Plan
-from trimtab.surgery.scores import SCORES
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.weight import Weight
+
+TABLE_ROWS = 8192  # of a hash table, remapped at a time
 
 
 class KeptLayer(BaseModel):
@@ -18,6 +18,7 @@ class KeptLayer(BaseModel):
     layer: int
     experts: list[int] | None = None
     neurons: list[list[int]] | None = None  # one list for each kept expert, or one for a dense MLP
+    shared_neurons: list[int] | None = None
     # Relative distances from the original's residual stream on the choosing rows, where repair was tried.
     error_before: float | None = None
     error_after: float | None = None
@@ -26,32 +27,60 @@ class KeptLayer(BaseModel):
 @dataclass(frozen=True)
 class CutLayer:
     kept: KeptLayer
-    tensors: Tensors
+    layer: Layer
 
 
-def select(index: int, statistics: Tensors, plan: Plan) -> KeptLayer:
-    """The experts and neurons that a layer keeps. Where repair will choose the neurons, these are its fallback."""
-    kept = KeptLayer(layer=index)
-    if plan.experts and "expert_frequency" not in statistics:  # a dense layer among routed ones
-        return kept
-    if plan.experts and plan.experts.score:
-        kept.experts = _highest(statistics[str(SCORES["experts"][plan.experts.score])], plan.experts)
-    if plan.neurons.score:
-        scores = statistics[SCORES["neurons"][plan.neurons.score] or "neuron_importance"]
-        kept.neurons = [_highest(row, plan.neurons) for row in scores[kept.experts or slice(None)]]
-    return kept
-
-
-def cut(checkpoint: Checkpoint, tensors: Tensors, kept: KeptLayer) -> CutLayer:
-    mlp = Mlp.of(checkpoint.layers[kept.layer], tensors, checkpoint.family)
+def cut(layer: Layer, kept: KeptLayer) -> CutLayer:
     if kept.experts is not None:
-        mlp = mlp.with_experts(kept.experts)
+        layer = _with_experts(layer, kept.experts)
     if kept.neurons is not None:
-        mlp = mlp.with_neurons(torch.tensor(kept.neurons))
-    return CutLayer(kept, tensors | mlp.tensors(checkpoint.family))
+        layer = layer.with_mlps([mlp.with_neurons(row) for mlp, row in zip(layer.mlps, kept.neurons, strict=True)])
+    if kept.shared_neurons is not None:
+        layer = layer.with_weights(*layer.shared[0].with_neurons(kept.shared_neurons).weights)
+    return CutLayer(kept, layer)
 
 
-def _highest(scores: torch.Tensor, axis: Axis) -> list[int]:
-    # As REAP does, so that ties fall the same way: topk names those that go.
-    gone = set(scores.topk(axis.original - axis.kept, largest=False).indices.tolist())
-    return [index for index in range(axis.original) if index not in gone]
+def padded_order(count: int, padding: int, groups: int) -> list[int]:
+    """Which of `count` experts stands in each place. Padding repeats a group's first expert, at the group's end."""
+    size = count // groups
+    return [start + place for start in range(0, count, size) for place in (*range(size), *[0] * (padding // groups))]
+
+
+def pad(layer: Layer, padding: int, groups: int) -> Layer:
+    """The layer with more experts. No hash table names them, and their selection bias is too low ever to win."""
+    if not padding or not layer.experts:
+        return layer
+    order = padded_order(len(layer.experts), padding, groups)
+    layer = _with_experts(layer, order)
+    extra = torch.tensor([order.index(number) != place for place, number in enumerate(order)])
+    biases = [weight for weight in layer.router_companions if "bias" in weight.stem]
+    return layer.with_weights(
+        *(bias.with_values(bias.decode().masked_fill(extra, torch.finfo(bias.codes.dtype).min / 2)) for bias in biases)
+    )
+
+
+def _with_experts(layer: Layer, order: Sequence[int]) -> Layer:
+    indices = torch.tensor(order)
+    changed = [
+        layer.router.take(indices, 0),
+        *(one.take(indices, len(one.shape) - 1) for one in layer.router_companions),
+    ]
+    if layer.hash_table:
+        changed.append(_remapped(layer.hash_table, layer.router, order))
+    return replace(layer.with_weights(*changed), experts=[layer.experts[number] for number in order])
+
+
+def _remapped(table: Weight, router: Weight, order: Sequence[int]) -> Weight:
+    """Each expert that is gone gives way to the kept one with the most similar router row that its token lacks."""
+    rows = torch.nn.functional.normalize(router.decode(torch.float32), dim=1)
+    similarity = rows @ rows[list(order)].T
+    places = torch.tensor([order.index(number) if number in order else -1 for number in range(len(rows))])
+    parts = []
+    for old in table.decode(torch.long).split(TABLE_ROWS):
+        new = places[old]
+        for slot in range(old.shape[1]):
+            gone = new[:, slot] < 0
+            taken = (new[gone, :, None] == torch.arange(len(order))).any(1)
+            new[gone, slot] = similarity[old[gone, slot]].masked_fill(taken, -torch.inf).argmax(1)
+        parts.append(new)
+    return table.with_values(torch.cat(parts))

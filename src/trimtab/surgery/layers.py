@@ -4,54 +4,59 @@ from collections.abc import Sequence
 
 import torch
 
-from trimtab.corpus.rows import count_tokens, first_rows
+from trimtab.corpus.rows import first_rows
 from trimtab.corpus.splits import Calibration
-from trimtab.parity.predictor import BLOCK
-from trimtab.stream.batches import predicting_tokens
+from trimtab.stream.columns import Column
+from trimtab.stream.journal import Journal
 from trimtab.stream.model import Stream
+from trimtab.stream.predictor import scored_blocks
 from trimtab.surgery.objective import Objective, relative_weights, token_weights
 from trimtab.surgery.solvers import Block, ridge
-from trimtab.terminal import progress
 
 FIT_TOKENS = 3072
 SCORED_TOKENS = 512
 
 
 def removal_losses(
-    stream: Stream, calibration: Calibration, candidates: Sequence[int], repair: bool
+    stream: Stream, calibration: Calibration, candidates: Sequence[int], repair: bool, journal: Journal
 ) -> dict[int, float]:
     """Each candidate layer's KL on the first choosing rows. All variants go down the layers together.
 
     Repair wins back much of what a layer does linearly, so with `repair` a fitted linear map stands in for it.
     """
+    repair = repair and stream.checkpoint.family.adds_mlp
     fit = first_rows(calibration.fit, FIT_TOKENS) if repair else []
     choose = first_rows(calibration.choose, SCORED_TOKENS, scored_only=True)
-    fitted = count_tokens(fit)
-    states, forward = stream.embed(fit + choose)
-    choosing = stream.embed(choose)[1]
-    weights = token_weights(fit + choose, stream.device)
-    variants: dict[int, torch.Tensor] = {}
-    for index in progress(range(len(stream.checkpoint.layers)), "Trying each layer's removal"):
-        layer = stream.load_layer(index)
-        variants = {removed: choosing.run(layer, index, variant) for removed, variant in variants.items()}
-        before, states = states, forward.run(layer, index, states)
+    forward = stream.over(fit, choose)
+    weights, states = token_weights(forward, fit + choose), forward.embed()
+    walk = journal.walk("removals", range(len(stream.checkpoint.layers)), "Trying each layer's removal")
+    states = walk.carried("states", states) or states
+    variants = {index: found for index in candidates if (found := walk.carried(f"without-{index}", states.choose))}
+    for index in walk:
+        layer = stream.load(index)
+        variants = {removed: forward.choose.run(layer, variant) for removed, variant in variants.items()}
+        before, states = states, forward.run(layer, states)
         if index in candidates:
-            variants[index] = (_linear_guess(before, states, weights, fitted) if repair else before)[fitted:].clone()
+            variants[index] = _linear_guess(before, states, weights) if repair else before.choose
+        walk.finish(states=states, **{f"without-{removed}": variant for removed, variant in variants.items()})
 
     head, losses = stream.load_head(), dict.fromkeys(variants, 0.0)
-    predicting = predicting_tokens(choose, stream.device)
-    for tokens in predicting.split(BLOCK):
-        expected = head(states[fitted:][tokens]).log_softmax(-1)
-        for removed, variant in variants.items():
-            actual = head(variant[tokens]).log_softmax(-1)
-            kl = torch.nn.functional.kl_div(actual, expected, reduction="sum", log_target=True)
-            losses[removed] += float(kl.nan_to_num(torch.inf)) / len(predicting)
-    return losses
+    columns = (scored_blocks(forward.choose, column) for column in (states.choose, *variants.values()))
+    for true, *blocks in zip(*columns, strict=True):
+        expected = head(true).log_softmax(-1)
+        for removed, block in zip(variants, blocks, strict=True):
+            kl = torch.nn.functional.kl_div(head(block).log_softmax(-1), expected, reduction="sum", log_target=True)
+            losses[removed] += float(kl.nan_to_num(torch.inf))
+    scored = sum(len(chunk.predicting) for chunk in forward.choose.chunks)
+    return {removed: loss / max(scored, 1) for removed, loss in losses.items()}
 
 
-def _linear_guess(before: torch.Tensor, after: torch.Tensor, weights: torch.Tensor, fitted: int) -> torch.Tensor:
-    scale = relative_weights(weights, before, after).sqrt()[:, None]
-    objective = Objective(scale, fitted, torch.eye(before.shape[1], device=before.device))
-    residual = (after.float() - before.float()) * scale
-    ridge([Block.whole(before * scale)], residual, objective, start=0.1)
-    return (after - residual / scale).to(after.dtype)
+def _linear_guess(before: Column, after: Column, weights: Column) -> Column:
+    """The choosing rows' states, had a linear map stood in for the layer."""
+    scale = relative_weights(weights, before, after).map(torch.sqrt)
+    objective = Objective(scale, torch.eye(before.width, device=before.chunks[0].device))
+    residual = after.map(lambda after, before, scale: (after.float() - before) * scale, before, scale)
+    ridge([Block.whole(before, scale)], residual, objective, start=0.1)
+    return after.choose.map(
+        lambda after, left, scale: (after - left / scale).to(after.dtype), residual.choose, scale.choose
+    )

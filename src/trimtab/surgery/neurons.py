@@ -1,25 +1,51 @@
 """Repair inside an MLP or an expert: which neurons stay, and what they read and write afterwards."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from trimtab.surgery.mlp import Mlp
+from trimtab.checkpoint.mlp import Mlp
+from trimtab.stream.columns import Column
+from trimtab.stream.layer import Decoded, Routing, Running, Visit
 from trimtab.surgery.objective import Objective
-from trimtab.surgery.solvers import Block, gauss_newton, ridge
+from trimtab.surgery.solvers import Block, Linearised, fit_mean, gauss_newton
 
 DAMPING = 0.01
 ROUND_SHARE = 1 / 6  # of the neurons still to go, how many go before the costs are worked out again
 NEWTON_STEPS = 3
 
 
-def activations(mlp: Mlp, inputs: torch.Tensor, objective: Objective) -> list[Block]:
-    """Each expert's neuron values on its own tokens, times its gate and the token's scale."""
-    routing = mlp.route(inputs)
-    gates = routing.gates * objective.scale
+def activations(
+    mlp: Decoded, inputs: Column, visits: Sequence[Visit], objective: Objective, known: Block | None = None
+) -> Block:
+    """One MLP's neuron values on its own tokens, times its gate and the token's scale.
+
+    After a change of router most tokens keep most of their experts, so what is `known` is only rescaled.
+    """
+    weights = inputs.like(visit.gates * objective.scale.rows(visit.chunk, visit.tokens) for visit in visits)
+
+    def values(visit: Visit) -> torch.Tensor:
+        if known is None or not known.tokens.chunks[visit.chunk].shape[0]:
+            return mlp.values(inputs.rows(visit.chunk, visit.tokens))
+        old_tokens = known.tokens.chunks[visit.chunk].get()
+        places = torch.searchsorted(old_tokens, visit.tokens).clamp_(max=len(old_tokens) - 1)
+        old_weights = known.weights.rows(visit.chunk, places)
+        fresh = (old_tokens[places] != visit.tokens) | (old_weights[:, 0] < 1e-20)
+        result = known.features.rows(visit.chunk, places).div_(old_weights)
+        result[fresh] = mlp.values(inputs.rows(visit.chunk, visit.tokens[fresh]))
+        return result
+
+    features = weights.map(lambda factors, visit: values(visit).mul_(factors), visits)
+    return Block(inputs.like(visit.tokens for visit in visits), weights, features)
+
+
+def all_activations(
+    layer: Running, mlps: Sequence[Mlp], inputs: Column, routing: Routing, objective: Objective
+) -> list[Block]:
     return [
-        Block(tokens, mlp.activate(mlp.project(expert, inputs[tokens])).mul_(gates[tokens, slots, None]))
-        for expert, (tokens, slots) in enumerate(routing.by_expert(len(mlp.down)))
+        activations(layer.decoded(mlp, torch.float32), inputs, list(routing.visits(number)), objective)
+        for number, mlp in enumerate(mlps)
     ]
 
 
@@ -48,36 +74,29 @@ def hardest_to_replace(gram: torch.Tensor, down: torch.Tensor, count: int) -> to
     return kept
 
 
-def choose_neurons(mlp: Mlp, blocks: list[Block], count: int, objective: Objective) -> torch.Tensor:
-    """[experts, count]."""
-    grams = (block.fitted_part(objective.fitted).gram() for block in blocks)
-    return torch.stack(
-        [hardest_to_replace(gram, objective.metric.T @ down, count) for gram, down in zip(grams, mlp.down, strict=True)]
+def with_features(block: Block, kept: list[int]) -> Block:
+    return replace(block, features=block.features.map(lambda features: features[:, kept]))
+
+
+def refit_up(mlp: Decoded, down: torch.Tensor, inputs: Column, residual: Column, objective: Objective) -> Mlp:
+    """A dense MLP whose gate and up projections took one Gauss-Newton step against the scaled residual."""
+
+    def slopes_of(chunk: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """[tokens, gate and up, width]."""
+        projected = mlp.project(chunk).requires_grad_()
+        with torch.enable_grad():
+            return (
+                torch.autograd.grad(mlp.activate(projected).sum(), projected)[0]
+                .mul_(scale)
+                .unflatten(1, (-1, down.shape[1]))
+            )
+
+    slopes, weighed = inputs.map(slopes_of, objective.scale), objective.metric.T @ down
+    path = Linearised(
+        push=lambda units, slopes: units.view_as(slopes).mul_(slopes).sum(1) @ weighed.T,
+        pull=lambda errors, slopes: (slopes * (errors @ weighed)[:, None]).flatten(1),
+        context=[slopes],
+        curvature=(fit_mean(slopes, torch.square) * weighed.square().sum(0)).flatten(),
     )
-
-
-def refit_down(mlp: Mlp, blocks: list[Block], residual: torch.Tensor, objective: Objective) -> Mlp:
-    """The MLP with its down projections refitted to give `residual`, which is left holding what they could not."""
-    for block, down in zip(blocks, mlp.down, strict=True):
-        residual.index_add_(0, block.tokens, block.features @ down.T, alpha=-1)
-    changes = ridge(blocks, residual, objective, start=0.1 if len(blocks) == 1 else 1.0)
-    return replace(mlp, down=mlp.down + torch.stack(changes))
-
-
-def refit_up(mlp: Mlp, inputs: torch.Tensor, residual: torch.Tensor, objective: Objective) -> torch.Tensor:
-    """A dense MLP's gate and up projections after one Gauss-Newton step against the scaled residual."""
-    projected = mlp.project(0, inputs).requires_grad_()
-    with torch.enable_grad():
-        slopes = torch.autograd.grad(mlp.activate(projected).sum(), projected)[0].mul_(objective.scale[:, None])
-    del projected
-    down = objective.metric.T @ mlp.down[0]
-    change = gauss_newton(
-        inputs,
-        residual @ objective.metric,
-        push=lambda units: units.view_as(slopes).mul_(slopes).sum(1) @ down.T,
-        pull=lambda errors: (slopes * (errors @ down)[:, None]).flatten(1),
-        curvature=(slopes[: objective.fitted].square().mean(0) * down.square().sum(0)).flatten(),
-        fitted=objective.fitted,
-        steps=NEWTON_STEPS,
-    )
-    return mlp.up + change.view_as(mlp.up)
+    change = gauss_newton(inputs, residual.map(lambda chunk: chunk @ objective.metric), path, NEWTON_STEPS)
+    return mlp.mlp.with_up(mlp.up + change)

@@ -4,23 +4,26 @@ The scale says how much a token matters, and the metric how much each direction 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import torch
 
 from trimtab.corpus.rows import Row
+from trimtab.corpus.splits import Calibration
+from trimtab.stream.columns import Column
+from trimtab.stream.model import Pass, Stream
 
 PROMPT_WEIGHT = 0.5  # a prompt's tokens matter only through the keys and values that they leave
+OPENING_TOKENS = 1024  # how far into a row a shared opening is looked for
 SKETCH = 128
 
 
 @dataclass(frozen=True)
 class Objective:
-    scale: torch.Tensor  # [tokens, 1]
-    fitted: int  # the tokens before this one are fitted on, and the rest choose settings
+    scale: Column  # [tokens, 1]
     metric: torch.Tensor  # [hidden, hidden]
 
     @cached_property
@@ -30,19 +33,38 @@ class Objective:
         return self.metric @ torch.linalg.qr(directions).Q.to(self.metric.device)
 
 
-def token_weights(rows: Sequence[Row], device: torch.device) -> torch.Tensor:
-    """[tokens]. An opening that n rows share, such as a system prompt, counts sqrt(n) times instead of n."""
-    openings = [key for row in rows for key in accumulate(row.ids, lambda key, token: hash((key, token)))]
-    repeats = Counter(openings)
-    roles = [1.0 if flag else PROMPT_WEIGHT for row in rows for flag in row.predicting]
-    return torch.tensor([role / repeats[key] ** 0.5 for role, key in zip(roles, openings, strict=True)], device=device)
+def calibration_pass(stream: Stream, calibration: Calibration) -> tuple[Pass, Column]:
+    """A pass over this rank's rows, sorted so that those of like length share batches, and its tokens' weights."""
+    fit, choose = (sorted(rows, key=lambda row: len(row.ids)) for rows in (calibration.fit, calibration.choose))
+    forward = stream.over(fit, choose, shared=True)
+    return forward, token_weights(forward, calibration.rows)
 
 
-def relative_weights(weights: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def token_weights(forward: Pass, all_rows: Sequence[Row]) -> Column:
+    """[tokens, 1]. An opening that n rows share, such as a system prompt, counts sqrt(n) times instead of n."""
+    repeats = Counter(key for row in all_rows for key in islice(_openings(row), OPENING_TOKENS))
+
+    def weights(rows: Sequence[Row]) -> torch.Tensor:
+        pairs = (pair for row in rows for pair in zip(row.predicting, _openings(row), strict=True))
+        values = [(1.0 if predicting else PROMPT_WEIGHT) / repeats.get(key, 1) ** 0.5 for predicting, key in pairs]
+        return torch.tensor(values, device=forward.stream.device)[:, None]
+
+    return forward.column(weights(chunk.rows) for chunk in forward.chunks)
+
+
+def relative_weights(weights: Column, before: Column, after: Column) -> Column:
     """Weights that make errors relative to the state's size, as the next norm will.
 
     A few tokens' states grow a hundredfold in one layer. Dividing by both the size before and the size after
     keeps them from ruling a fit, while what produces them still counts for enough to survive the cut.
     """
-    sizes = before.float().norm(dim=-1) * after.float().norm(dim=-1)
-    return weights / sizes.clamp(min=float(sizes.median()) * 1e-3 + 1e-20)
+
+    def relative(weights: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+        sizes = before.float().norm(dim=-1, keepdim=True) * after.float().norm(dim=-1, keepdim=True)
+        return weights / sizes.clamp(min=sizes.median() * 1e-3 + 1e-20)
+
+    return weights.map(relative, before, after)
+
+
+def _openings(row: Row) -> Iterator[int]:
+    return accumulate(row.ids, lambda key, token: hash((key, token)))

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from trimtab.checkpoint.layout import Tensors
 from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
 
 FORMAT_VERSION = 1
 HEADER_KEY = "trimtab.observations"
+
+Statistics = dict[str, torch.Tensor]  # one layer's, by name, as docs/formats.md lists them
 
 
 class Versioned(BaseModel):
@@ -30,7 +32,8 @@ class Origin(Versioned):
 @dataclass(frozen=True)
 class Observations:
     origin: Origin
-    layers: list[Tensors]  # each layer's statistics by name, as docs/formats.md lists them
+    layers: list[Statistics]
+    imported: bool = False  # from REAP, which knows neither the model nor the records
 
     def save(self, path: Path) -> None:
         tensors = {f"{index}.{name}": value for index, layer in enumerate(self.layers) for name, value in layer.items()}
@@ -47,11 +50,11 @@ def load_observations(path: Path, source: Source) -> Observations:
         origin = Origin.model_validate_json(header)
     except (OSError, SafetensorError, KeyError, ValidationError) as error:
         raise InputError(
-            f"{path} is not an observations file ({reason(error)}); `trimtab observe` makes one."
+            f"{path} is not an observations file ({reason(error)}); `trimtab observe` makes one, and so does REAP."
         ) from None
     if origin.fingerprint != source.fingerprint:
         raise InputError(f"{path} was observed on {origin.model}, whose weights differ; observe {source.name} itself.")
-    layers: list[Tensors] = [{} for _ in range(origin.layers)]
+    layers: list[Statistics] = [{} for _ in range(origin.layers)]
     for key, value in tensors.items():
         index, name = key.split(".")
         layers[int(index)][name] = value

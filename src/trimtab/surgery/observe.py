@@ -1,26 +1,28 @@
 """One pass that records what every layer, expert and neuron does on the calibration rows."""
 
 import torch
-from torch import nn
 
-from trimtab.checkpoint.layout import Tensors
 from trimtab.corpus.splits import Calibration
 from trimtab.errors import InputError
-from trimtab.stream.model import Pass, Stream
-from trimtab.surgery.mlp import Mlp, Routing
-from trimtab.surgery.objective import relative_weights, token_weights
-from trimtab.surgery.observations import Observations, Origin
-from trimtab.terminal import progress
+from trimtab.stream import ranks
+from trimtab.stream.columns import Column
+from trimtab.stream.journal import Journal
+from trimtab.stream.layer import Decoded, Routing, Running, Visit
+from trimtab.stream.model import Halfway, Pass, Stream, mix
+from trimtab.surgery.objective import calibration_pass, relative_weights
+from trimtab.surgery.observations import Observations, Origin, Statistics
 
 
-def observe(stream: Stream, calibration: Calibration) -> Observations:
-    checkpoint, rows = stream.checkpoint, calibration.rows
-    states, forward = stream.embed(rows)
-    weights = token_weights(rows, stream.device)
-    layers = []
-    for index in progress(range(len(checkpoint.layers)), "Observing"):
-        states, statistics = _observe_layer(stream, forward, index, states, weights)
-        layers.append({name: value.cpu() for name, value in statistics.items()})
+def observe(stream: Stream, calibration: Calibration, journal: Journal) -> Observations:
+    checkpoint, (forward, weights) = stream.checkpoint, calibration_pass(stream, calibration)
+    layers = range(len(checkpoint.layers))
+    walk, states = journal.walk("observe", layers, "Observing"), forward.embed()
+    states = walk.carried("states", states) or states
+    for index in walk:
+        states, statistics = _observe_layer(forward, stream.load(index), states, weights)
+        if not statistics["influence"].isfinite():
+            raise InputError(f"{checkpoint.source.name} gives non-finite states at layer {index}; restore its weights.")
+        walk.finish(statistics, **({"states": states} if index < layers[-1] else {}))
     origin = Origin(
         model=checkpoint.source.public_name,
         fingerprint=checkpoint.source.fingerprint,
@@ -28,93 +30,80 @@ def observe(stream: Stream, calibration: Calibration) -> Observations:
         calibration_records=calibration.records,
         layers=len(layers),
     )
-    return Observations(origin, layers)
+    return Observations(origin, [walk.result(index) for index in layers])
 
 
-def _observe_layer(
-    stream: Stream, forward: Pass, index: int, before: torch.Tensor, weights: torch.Tensor
-) -> tuple[torch.Tensor, Tensors]:
+def _observe_layer(forward: Pass, layer: Running, before: Column, weights: Column) -> tuple[Column, Statistics]:
     """The states after the layer, and its statistics."""
-    checkpoint, layer = stream.checkpoint, stream.load_layer(index)
-    tap = _Tap(Mlp.of(layer, layer.state_dict(), checkpoint.family))
-    if checkpoint.has_experts(index):
-        layer.set_submodule(checkpoint.family.experts, tap)
-    else:
-        layer.get_submodule(checkpoint.family.mlp_in[0]).register_forward_hook(tap.after_gate)
-        layer.get_submodule(checkpoint.family.mlp_out).register_forward_pre_hook(tap.before_down)
-    after = forward.run(layer, index, before)
-    if not after.isfinite().all():
-        raise InputError(f"{checkpoint.source.name} gives non-finite states at layer {index}; restore its weights.")
-    statistics = tap.neuron_statistics()
-    statistics["influence"] = 1 - torch.cosine_similarity(before.float(), after.float()).mean()
-    if checkpoint.has_experts(index):
-        order = torch.cat([batch.tokens for batch in forward.batches])
-        statistics |= tap.expert_statistics(relative_weights(weights, before, after)[order])
+    halfway = forward.attend(layer, before)
+    tally = _Tally(layer, halfway.routing)
+    after = forward.join(layer, before, halfway.rest, mix(layer, halfway, tally.add))
+    statistics = tally.neuron_statistics()
+    cosines = before.total(lambda first, second: torch.cosine_similarity(first.float(), second.float()).sum(), after)
+    statistics["influence"] = 1 - cosines / weights.total(lambda chunk: torch.ones_like(chunk).sum())
+    if layer.layer.experts:
+        statistics |= tally.expert_statistics(relative_weights(weights, before, after))
+    if layer.layer.shared:
+        alone, routing = layer.with_mlps(list(layer.layer.shared)), Routing.dense(halfway.inputs)
+        tally = _Tally(alone, routing)
+        mix(alone, Halfway(halfway.rest, halfway.inputs, routing), tally.add)
+        statistics |= {f"shared_{name}": value for name, value in tally.neuron_statistics().items()}
     return after, statistics
 
 
-class _Tap(nn.Module):
-    """Counts what an MLP does. It hooks into a dense one, and stands in for a layer's experts.
+class _Tally:
+    """Counts what each expert does with the tokens that the real router sends it."""
 
-    The stock experts module returns only the weighted sum, so this one computes the same sum from the real
-    router's choices, and looks at each expert's part on the way.
-    """
+    def __init__(self, layer: Running, routing: Routing) -> None:
+        count, width = len(layer.layer.mlps), layer.layer.mlps[0].width
+        self.routing, self.norms = routing, routing.gates.map(torch.zeros_like)
+        self.energy, self.active = torch.zeros(2, count, width, dtype=torch.float64, device=layer.device)
+        self.largest = torch.zeros(count, dtype=torch.float64, device=layer.device)
+        self.visits = self._by_expert(routing.gates.map(torch.ones_like))
+        self._column_energy: dict[int, torch.Tensor] = {}
 
-    def __init__(self, mlp: Mlp) -> None:
-        super().__init__()
-        self.mlp = mlp
-        experts, _, width = mlp.down.shape
-        self.energy, self.active = torch.zeros(2, experts, width, dtype=torch.float64, device=mlp.down.device)
-        self.visits, self.largest = torch.zeros(2, experts, dtype=torch.float64, device=mlp.down.device)
-        self.batches: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+    def add(
+        self,
+        number: int,
+        visit: Visit,
+        expert: Decoded,
+        projected: torch.Tensor,
+        values: torch.Tensor,
+        written: torch.Tensor,
+    ) -> None:
+        if number not in self._column_energy:
+            self._column_energy = {number: expert.down.float().square().sum(0)}
+        self.active[number] += (projected[:, expert.mlp.gate_rows] > 0).sum(0, dtype=torch.int32)
+        self.energy[number] += visit.gates[:, 0].square() @ values.float().square() * self._column_energy[number]
+        self.largest[number] = torch.maximum(self.largest[number], written.max())
+        slots = torch.nn.functional.one_hot(visit.slots, self.norms.width)
+        self.norms.add_rows(visit.chunk, visit.tokens, slots * written.norm(dim=-1, keepdim=True, dtype=torch.float32))
 
-    def after_gate(self, _: nn.Module, __: object, projected: torch.Tensor) -> None:
-        self._count_active(0, projected.flatten(0, -2))
-
-    def before_down(self, _: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        self.energy[0] += arguments[0].flatten(0, -2).float().square().sum(0)
-
-    def forward(self, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros_like(inputs)
-        norms = torch.zeros_like(gates, dtype=torch.float32)
-        for expert, (tokens, slots) in enumerate(Routing(experts, gates).by_expert(len(self.mlp.down))):
-            if len(tokens):
-                gate = gates[tokens, slots]
-                projected = self.mlp.project(expert, inputs[tokens])
-                values = self.mlp.activate(projected)
-                output = values @ self.mlp.down[expert].T
-                self._count_active(expert, projected[:, 0])
-                self.energy[expert] += gate.float().square() @ values.float().square()
-                self.largest[expert] = torch.maximum(self.largest[expert], output.max())
-                norms[tokens, slots] = output.norm(dim=-1, dtype=torch.float32)
-                total.index_add_(0, tokens, output.mul_(gate[:, None]))
-        self.batches.append((experts, gates.float(), norms))
-        return total
-
-    def neuron_statistics(self) -> Tensors:
+    def neuron_statistics(self) -> Statistics:
         visits = self.visits.clamp(min=1)[:, None]
         return {
-            "neuron_importance": ((self.energy / visits).sqrt() * self.mlp.down.float().norm(dim=1)).float(),
-            "neuron_activity": (self.active / visits).float(),
+            "neuron_importance": (ranks.total(self.energy) / visits).sqrt().float(),
+            "neuron_activity": (ranks.total(self.active) / visits).float(),
         }
 
-    def expert_statistics(self, weights: torch.Tensor) -> Tensors:
-        """`weights` has one entry for each token, in the order in which the tokens came."""
-        experts, gates, norms = (torch.cat(parts) for parts in zip(*self.batches, strict=True))
-
-        def total(values: torch.Tensor) -> torch.Tensor:
-            return torch.zeros_like(self.visits).index_add_(0, experts.flatten(), values.flatten().double())
-
-        visits = self.visits.clamp(min=1)
+    def expert_statistics(self, weights: Column) -> Statistics:
+        saliency, visits = self.norms.map(torch.mul, self.routing.gates), self.visits.clamp(min=1)
+        saliency_sum, norm_sum = self._by_expert(saliency), self._by_expert(self.norms)
         return {
             "expert_frequency": self.visits.long(),
-            "expert_saliency": total(gates * norms) / visits,
-            "expert_saliency_sum": total(gates * norms),
-            "expert_output_norm": total(norms) / visits,
-            "expert_max_activation": self.largest,
-            "expert_energy": total(weights[:, None] * (gates * norms).square()),
+            "expert_saliency": saliency_sum / visits,
+            "expert_saliency_sum": saliency_sum,
+            "expert_output_norm": norm_sum / visits,
+            "expert_output_norm_sum": norm_sum,
+            "expert_gate_sum": self._by_expert(self.routing.gates),
+            "expert_max_activation": torch.stack(ranks.everyones(self.largest.cpu())).amax(0),
+            "expert_energy": self._by_expert(saliency.map(lambda values, factor: values.square() * factor, weights)),
         }
 
-    def _count_active(self, expert: int, projected: torch.Tensor) -> None:
-        self.visits[expert] += len(projected)
-        self.active[expert] += (projected > 0).sum(0, dtype=torch.int32)
+    def _by_expert(self, values: Column) -> torch.Tensor:
+        """The sums of a [tokens, k] column."""
+
+        def sums(chunk: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+            return torch.zeros_like(self.largest).index_add_(0, experts.flatten(), chunk.flatten().double())
+
+        return values.total(sums, self.routing.experts)

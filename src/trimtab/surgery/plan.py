@@ -24,6 +24,8 @@ class Plan(BaseModel):
     experts: Axis | None  # None for a dense model
     neurons: Axis
     removed_layers: list[int]
+    padding_experts: int = 0  # in each layer, besides those kept
+    keeps_mtp: bool = False  # whether the model will have a multi-token prediction head
     repair: bool
     parameters_original: int
     parameters: int
@@ -38,10 +40,15 @@ class Plan(BaseModel):
         axes = {"layers": self.layers, "experts": self.experts, "neurons": self.neurons}
         return {name: axis for name, axis in axes.items() if axis and axis.score}
 
+    @property
+    def changes_nothing(self) -> bool:
+        return not (self.cuts or self.padding_experts)
+
     def describe(self) -> str:
         cuts = [f"{axis.kept:,} of {axis.original:,} {name}" for name, axis in self.cuts.items()]
+        padding = f", padded with {self.padding_experts} that no token reaches" if self.padding_experts else ""
         share = self.parameters / self.parameters_original
         return (
-            f"{', '.join(cuts) or 'Nothing cut'}{', repaired' if cuts and self.repair else ''}: "
+            f"{', '.join(cuts) or 'Nothing cut'}{', repaired' if cuts and self.repair else ''}{padding}: "
             f"{self.parameters:,} of {self.parameters_original:,} parameters ({share:.1%})."
         )

@@ -9,155 +9,171 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from trimtab.checkpoint.layout import Tensors
-from trimtab.corpus.rows import count_tokens
+from trimtab.checkpoint.families import ATTENTION_IN
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.weight import Weight
 from trimtab.corpus.splits import Calibration
-from trimtab.stream.model import Stream
-from trimtab.surgery.cut import CutLayer, cut
-from trimtab.surgery.experts import refit_mixture
-from trimtab.surgery.mlp import Mlp, upright
-from trimtab.surgery.neurons import activations, choose_neurons, refit_down, refit_up
-from trimtab.surgery.objective import Objective, relative_weights, token_weights
+from trimtab.stream.columns import Column
+from trimtab.stream.journal import Walk
+from trimtab.stream.layer import Running
+from trimtab.stream.model import Halfway, Stream, mix
+from trimtab.surgery.cut import CutLayer
+from trimtab.surgery.objective import Objective, calibration_pass, relative_weights
+from trimtab.surgery.refit import Refit
 from trimtab.surgery.sensitivity import Sensitivity
 from trimtab.surgery.solvers import Block, ridge
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Lesson:
-    """What a layer is fitted by, besides the original's states after it."""
+    """What the original's layer read and gave. Each is taken out when it is used, to free it."""
 
-    objective: Objective
-    attention_inputs: torch.Tensor | None
-    mlp_inputs: torch.Tensor | None
+    attention_inputs: Column | None = None
+    mlp_inputs: Column | None = None
+    mlp_outputs: Column | None = None  # the target, where the MLP cannot mend the stream
 
 
 class Repairer:
     """Without a `sensitivity` the repair is light: all directions count alike, and inputs' drift is not undone."""
 
     def __init__(
-        self, stream: Stream, calibration: Calibration, sensitivity: Sensitivity | None, picks_neurons: bool
+        self, stream: Stream, calibration: Calibration, sensitivity: Sensitivity | None, picks_neurons: bool, walk: Walk
     ) -> None:
         self.stream, self.sensitivity, self.picks_neurons = stream, sensitivity, picks_neurons
-        self.family = stream.checkpoint.family
-        key = self.family.residual_scale_key
-        self.residual_scale: float = getattr(stream.checkpoint.config, key) if key else 1.0
-        self.original, self.forward = stream.embed(calibration.rows)
-        self.shrunk = self.original
-        self.choosing = stream.embed(calibration.choose)[1]
-        self.fitted = count_tokens(calibration.fit)
-        self.weights = token_weights(calibration.rows, stream.device)
+        self.family, self.quantized = stream.checkpoint.family, bool(stream.checkpoint.quantization.method)
+        # Undoing drift changes every matrix a little, which is less than encoding them all again would cost.
+        self.undrifts = bool(sensitivity) and not self.quantized
+        self.forward, self.weights = calibration_pass(stream, calibration)
+        self.original = walk.carried("original", self.weights) or self.forward.embed()
+        self.shrunk = walk.carried("shrunk", self.weights) or self.original  # the same until the first cut
+        self.identity = torch.eye(stream.checkpoint.config.hidden_size, device=stream.device)
+
+    def streams(self) -> dict[str, Column]:
+        """What a walk must carry for a new repairer to go on from here."""
+        return {"original": self.original} | ({} if self.shrunk is self.original else {"shrunk": self.shrunk})
 
     def mend(self, plain: CutLayer, skeleton: nn.Module, stands_for: range) -> CutLayer:
         """Move both streams past the original's layers `stands_for`. Returns the better of `plain` and its refit."""
-        index = plain.kept.layer
 
-        def run(layer: CutLayer) -> torch.Tensor:
-            return self.forward.run(self.stream.fill(skeleton, layer.tensors), index, self.shrunk)
-
-        def run_choosing(layer: CutLayer) -> torch.Tensor:
-            return self.choosing.run(self.stream.fill(skeleton, layer.tensors), index, self.shrunk[self.fitted :])
+        def run(layer: CutLayer, choosing: bool = False) -> Column:
+            running = self.stream.load(layer.kept.layer, layer.layer, skeleton)
+            return (
+                self.forward.choose.run(running, self.shrunk.choose)
+                if choosing
+                else self.forward.run(running, self.shrunk)
+            )
 
         if self.shrunk is self.original and len(stands_for) == 1 and not (plain.kept.experts or plain.kept.neurons):
             self.shrunk = self.original = run(plain)
             return plain
 
-        lesson = self._advance_original(index, stands_for)
         try:
-            best, states = self._refit(plain, skeleton, lesson)
-        except torch.linalg.LinAlgError:
-            best, states = plain, run(plain)
-        # The verdict is on the stock layer, holding the weights as they will be stored.
-        states[self.fitted :] = run_choosing(best)
-        before, after = self._error(run_choosing(plain)), self._error(states[self.fitted :])
-        if not (after < before and states.isfinite().all()):
+            best, predicted = self._refit(plain, skeleton, *self._advance_original(plain.kept.layer, stands_for))
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            best, predicted = plain, None
+        # The verdict is on the layer holding its weights as they will be stored.
+        states = predicted.with_choose(run(best, choosing=True)) if predicted else run(best)
+        before, after = self._error(run(plain, choosing=True)), self._error(states.choose)
+        if not (after < before and states.total(lambda chunk: chunk.float().sum()).isfinite()):
             best, states, after = plain, run(plain), before
         self.shrunk = states
         return replace(best, kept=best.kept.model_copy(update={"error_before": before, "error_after": after}))
 
-    def _advance_original(self, index: int, stands_for: range) -> _Lesson:
-        entering = self.original
-        attention_inputs = mlp_inputs = None
+    def _advance_original(self, index: int, stands_for: range) -> tuple[Objective, _Lesson]:
+        entering, lesson = self.original, _Lesson()
         for number in stands_for:
-            layer = self.stream.load_layer(number)
-            if number == index and self.sensitivity:
-                attention_inputs = layer.get_submodule(self.family.attention_norm)(self.original)
-                mlp_inputs = torch.empty_like(self.original)
-            self.original = self.forward.run(layer, number, self.original, mlp_inputs if number == index else None)
-            del layer
-        scale = relative_weights(self.weights, entering, self.original).sqrt()[:, None]
-        metric = self.sensitivity.metric(stands_for[-1]) if self.sensitivity else self._identity()
-        return _Lesson(Objective(scale, self.fitted, metric), attention_inputs, mlp_inputs)
+            layer = self.stream.load(number)
+            halfway = self.forward.attend(layer, self.original)
+            outputs = mix(layer, halfway)
+            if number == index and self.undrifts:
+                lesson = _Lesson(
+                    self.original.map(layer.module.get_submodule(self.family.attention_norm)), halfway.inputs
+                )
+            elif number == index and not self.family.adds_mlp:
+                lesson.mlp_outputs = _with_shared(outputs, layer, halfway.inputs, 1)
+            self.original = self.forward.join(layer, self.original, halfway.rest, outputs)
+            del layer, halfway, outputs
+        scale = relative_weights(self.weights, entering, self.original).map(torch.sqrt)
+        return Objective(scale, self.sensitivity.metric(stands_for[-1]) if self.sensitivity else self.identity), lesson
 
-    def _refit(self, plain: CutLayer, skeleton: nn.Module, lesson: _Lesson) -> tuple[CutLayer, torch.Tensor]:
-        """The refitted layer, and the states that it gives."""
-        checkpoint, kept, objective = self.stream.checkpoint, plain.kept, lesson.objective
-        changed, inputs, wanted = self._attend(plain, skeleton, lesson)
+    def _refit(
+        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, lesson: _Lesson
+    ) -> tuple[CutLayer, Column | None]:
+        """The refitted layer, and the states that it gives where those follow from the fit."""
+        kept, layer, scale = plain.kept, plain.layer, self.stream.residual_scale
+        count = len(kept.neurons[0]) if kept.neurons and self.picks_neurons else None
+        if count:
+            wide = self.stream.checkpoint.layer(kept.layer).mlps
+            layer = layer.with_mlps([wide[number] for number in kept.experts or range(len(wide))])
+        running, (rest, inputs, routing) = self._attend(kept.layer, layer, skeleton, lesson)
+        if lesson.mlp_outputs:
+            wanted = _with_shared(lesson.mlp_outputs, running, inputs, -1).map(torch.mul, objective.scale)
+        else:
+            wanted = rest.map(
+                lambda rest, goal, factor: (goal.float() - rest).mul_(factor / scale), self.original, objective.scale
+            )
+        refit = Refit(self.stream, skeleton, running, inputs.map(torch.Tensor.float), routing, wanted, objective)
+        del rest, inputs, running, wanted
 
-        count, tensors = None, plain.tensors
-        if kept.neurons and self.picks_neurons:
-            count, all_neurons = len(kept.neurons[0]), kept.model_copy(update={"neurons": None})
-            tensors = cut(checkpoint, checkpoint.read_layer(kept.layer), all_neurons).tensors
-        mlp = Mlp.of(skeleton, tensors, self.family).float_on(self.stream.device)
-        if lesson.mlp_inputs is not None:
-            undrift = self._undrift(inputs, lesson.mlp_inputs)
-            mlp = replace(mlp, up=mlp.up @ undrift, router=None if mlp.router is None else mlp.router @ undrift)
-        mlp, neurons, residual = _refit_mlp(mlp, inputs, wanted, count, objective)
+        if layer.experts:
+            refit.rebalance()
+        if count:
+            kept = kept.model_copy(update={"neurons": refit.narrow(count)})
+        if not layer.experts:
+            refit.refit_reading()
+        layer, residual = refit.finish()
+        if self.quantized or not self.family.adds_mlp:
+            return CutLayer(kept, layer), None
+        states = self.original.map(
+            lambda goal, left, factor: (goal - left * (scale / factor)).to(goal.dtype), residual, objective.scale
+        )
+        return CutLayer(kept, layer), states
 
-        changed |= mlp.tensors(self.family)
-        tensors = plain.tensors | {name: value.to(plain.tensors[name]) for name, value in changed.items()}
-        states = residual.mul_(-self.residual_scale / objective.scale).add_(self.original).to(self.stream.dtype)
-        return CutLayer(kept.model_copy(update={"neurons": neurons or kept.neurons}), tensors), states
+    def _attend(self, index: int, layer: Layer, skeleton: nn.Module, lesson: _Lesson) -> tuple[Running, Halfway]:
+        """Run the layer's first half on the shrunk stream, undoing the drift in what its matrices read."""
+        running = self.stream.load(index, layer, skeleton)
+        if lesson.attention_inputs:
+            drifted = self.shrunk.map(running.module.get_submodule(self.family.attention_norm))
+            undrift, lesson.attention_inputs = self._undrift(drifted, lesson.attention_inputs), None
+            readers = [layer.weights[name] for path in ATTENTION_IN if (name := f"{path}.weight") in layer.weights]
+            layer = layer.with_weights(*(_times(weight, undrift) for weight in readers))
+            del running, drifted
+            running = self.stream.load(index, layer, skeleton)
+        halfway = self.forward.attend(running, self.shrunk)
+        if lesson.mlp_inputs:
+            undrift, lesson.mlp_inputs = self._undrift(halfway.inputs, lesson.mlp_inputs), None
+            running = running.with_mlps(
+                [replace(mlp, ups=tuple(_times(up, undrift) for up in mlp.ups)) for mlp in layer.mlps]
+            )
+            if layer.experts:
+                running = self.stream.load(index, running.layer.with_weights(_times(layer.router, undrift)), skeleton)
+                halfway = halfway._replace(routing=running.route(halfway.inputs))
+        return running, halfway
 
-    def _attend(
-        self, plain: CutLayer, skeleton: nn.Module, lesson: _Lesson
-    ) -> tuple[Tensors, torch.Tensor, torch.Tensor]:
-        """Refit and run the attention. Returns its changed weights, the MLP's inputs, and what the MLP should give."""
-        layer, changed = self.stream.fill(skeleton, plain.tensors), {}
-        if lesson.attention_inputs is not None:
-            drifted = layer.get_submodule(self.family.attention_norm)(self.shrunk)
-            undrift = self._undrift(drifted.float(), lesson.attention_inputs)
-            changed = {
-                f"{path}.weight": layer.get_parameter(f"{path}.weight").data for path in self.family.attention_in
-            }
-            for matrix in (upright(weight, self.family) for weight in changed.values()):
-                matrix.copy_(matrix.float() @ undrift)
-        inputs = torch.empty_like(self.shrunk)
-        attended = self.forward.run(layer, plain.kept.layer, self.shrunk, inputs, without_mlp=True)
-        wanted = attended.float().sub_(self.original).div_(-self.residual_scale)
-        if (bias := plain.tensors.get(f"{self.family.mlp_out}.bias")) is not None:
-            wanted -= bias.to(wanted)
-        return changed, inputs.float(), wanted
-
-    def _undrift(self, drifted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+    def _undrift(self, drifted: Column, true: Column) -> torch.Tensor:
         """The map M for which `drifted @ M.T` is nearest `true`. A matrix W that reads them becomes `W @ M`."""
-        objective = Objective(self.weights.sqrt()[:, None], self.fitted, self._identity())
-        residual = (true - drifted).mul_(objective.scale)
-        return self._identity() + ridge([Block.whole(drifted * objective.scale)], residual, objective, start=0.03)[0]
+        objective = Objective(self.weights.map(torch.sqrt), self.identity)
+        residual = true.map(lambda true, drifted, scale: (true.float() - drifted).mul_(scale), drifted, objective.scale)
+        return self.identity + ridge([Block.whole(drifted, objective.scale)], residual, objective, start=0.03)[0].get()
 
-    def _error(self, states: torch.Tensor) -> float:
+    def _error(self, states: Column) -> float:
         """The relative distance of the choosing rows' states from the original's."""
-        true, weights = self.original[self.fitted :].float(), self.weights[self.fitted :]
-        squares = (states.float() - true).square().sum(-1) / true.square().sum(-1).clamp(min=1e-20)
-        return float((squares @ weights / weights.sum()).sqrt())
 
-    def _identity(self) -> torch.Tensor:
-        return torch.eye(self.original.shape[1], device=self.stream.device)
+        def squares(actual: torch.Tensor, true: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+            true = true.float()
+            return (actual - true).square().sum(-1) / true.square().sum(-1).clamp(min=1e-20) @ weights[:, 0]
+
+        weights = self.weights.choose
+        return float((states.total(squares, self.original.choose, weights) / weights.total(torch.sum)).sqrt())
 
 
-def _refit_mlp(
-    mlp: Mlp, inputs: torch.Tensor, wanted: torch.Tensor, count: int | None, objective: Objective
-) -> tuple[Mlp, list[list[int]] | None, torch.Tensor]:
-    """The refitted MLP, the `count` neurons that it kept if it was to choose, and the scaled error that remains."""
-    wanted, neurons = wanted.mul_(objective.scale), None
-    blocks = activations(mlp, inputs, objective)
-    if mlp.router is not None:
-        mlp = refit_mixture(mlp, blocks, inputs, wanted, objective)
-    if count is not None:
-        chosen = choose_neurons(mlp, blocks, count, objective)
-        blocks = [replace(block, features=block.features[:, row]) for block, row in zip(blocks, chosen, strict=True)]
-        mlp, neurons = mlp.with_neurons(chosen), chosen.tolist()
-    if mlp.router is None:
-        residual = wanted.clone()
-        mlp = replace(mlp, up=refit_up(refit_down(mlp, blocks, residual, objective), inputs, residual, objective))
-        blocks = activations(mlp, inputs, objective)
-    return refit_down(mlp, blocks, wanted, objective), neurons, wanted
+def _times(weight: Weight, matrix: torch.Tensor) -> Weight:
+    return weight.with_values(weight.decode(torch.float32, matrix.device) @ matrix)
+
+
+def _with_shared(outputs: Column, layer: Running, inputs: Column, sign: int) -> Column:
+    """The outputs plus or minus the shared expert's."""
+    if not layer.layer.shared:
+        return outputs
+    shared = layer.decoded(layer.layer.shared[0])
+    return outputs.map(lambda given, read: given + sign * shared(read), inputs)

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Sequence
 
-from trimtab.surgery.shapes import Shape, between
+from trimtab.surgery.sizes import Shape
 
 Choices = dict[str, Sequence[int]]
 Count = Callable[[Shape], int]
@@ -63,7 +63,7 @@ def smallest_within(choices: Choices, count: Count, rough_loss: Loss, within: Ca
     top, bottom = largest(choices), smallest(choices)
     probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), rough_loss)
     path = [
-        between(start, end, (step / RUNGS) ** 1.5, choices)
+        _between(start, end, (step / RUNGS) ** 1.5, choices)
         for start, end in ((top, probe), (probe, bottom))
         for step in range(RUNGS + 1)
     ]
@@ -71,6 +71,16 @@ def smallest_within(choices: Choices, count: Count, rough_loss: Loss, within: Ca
     best = path[bisect.bisect_left(path, True, lo=1, key=lambda shape: not within(shape)) - 1]
     rounded = best._replace(neurons=best.neurons + -best.neurons % ROUND_WIDTH)
     return rounded if rounded.neurons in choices["neurons"] and count(rounded) <= ROUND_GROWTH * count(best) else best
+
+
+def _between(start: Shape, end: Shape, share: float, choices: Choices) -> Shape:
+    """The possible shape nearest to the point `share` of the way from `start` to `end`."""
+    ideal = (first + share * (last - first) for first, last in zip(start, end, strict=True))
+    return Shape(*(_nearest(choices[axis], value) for axis, value in zip(Shape._fields, ideal, strict=True)))
+
+
+def _nearest(values: Sequence[int], ideal: float) -> int:
+    return min(values, key=lambda value: abs(value - ideal))
 
 
 def _descend(line: Sequence[Shape], loss: Loss) -> Shape:

@@ -6,62 +6,68 @@ rows estimates F. It goes a layer at a time, and what it keeps for each layer wa
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
-from safetensors.torch import load, save
 
 from trimtab.corpus.rows import Row, first_rows
 from trimtab.parity.predictor import BLOCK
-from trimtab.stream.batches import predicting_tokens
-from trimtab.stream.model import Stream
+from trimtab.stream.batches import Chunk
+from trimtab.stream.columns import Column
+from trimtab.stream.journal import Journal
+from trimtab.stream.model import Pass, Stream
 from trimtab.surgery.objective import token_weights
-from trimtab.terminal import progress
 
 SCORED_TOKENS = 1024
 FLOOR = 0.05  # of the mean eigenvalue: a direction that these few rows did not show still matters
 
 
 class Sensitivity:
-    def __init__(self, stream: Stream, rows: Sequence[Row], scratch: Path) -> None:
-        self._scratch, self._device = scratch, stream.device
-        rows = first_rows(rows, SCORED_TOKENS, scored_only=True)
-        depth = len(stream.checkpoint.layers)
-        states, forward = stream.embed(rows)
-        for index in progress(range(depth), "Measuring sensitivity, forward"):
-            self._save(f"states-{index}", states)
-            states = forward.run(stream.load_layer(index), index, states)
-        gradient = _head_gradient(stream, states, rows)
-        weights = token_weights(rows, stream.device).sqrt()[:, None]
-        for index in progress(range(depth)[::-1], "Measuring sensitivity, backward"):
-            relative = gradient.float() * states.float().norm(dim=-1, keepdim=True) * weights
-            self._save(f"metric-{index}", _square_root(relative))
-            states = self._load(f"states-{index}")
-            gradient = forward.backward(stream.load_layer(index), index, states, gradient)
+    def __init__(self, stream: Stream, rows: Sequence[Row], journal: Journal) -> None:
+        rows, layers = first_rows(rows, SCORED_TOKENS, scored_only=True), range(len(stream.checkpoint.layers))
+        forward, self._device = stream.over(rows), stream.device
+        down, states = journal.walk("states", layers, "Measuring sensitivity, forward"), forward.embed()
+        states = down.carried("states", states) or states
+        for index in down:
+            entering, states = states, forward.run(stream.load(index), states)
+            down.finish(list(entering), states=states)
+
+        self._up = up = journal.walk("metrics", layers[::-1], "Measuring sensitivity, backward")
+        gradient, states = (
+            up.carried("gradient", states) or _head_gradient(forward, states),
+            up.carried("states", states) or states,
+        )
+        weights = token_weights(forward, rows)
+        for index in up:
+            metric = _square_root(torch.cat(list(map(_relative, gradient, states, weights))))
+            states = states.like(chunk.to(stream.device) for chunk in down.result(index))
+            gradient = forward.backward(stream.load(index), states, gradient)
+            up.finish(metric.contiguous(), gradient=gradient, states=states)
 
     def metric(self, index: int) -> torch.Tensor:
         """M, [hidden, hidden], with M M^T proportional to the Fisher information of the layer's output."""
-        return self._load(f"metric-{index}")
-
-    def _save(self, name: str, tensor: torch.Tensor) -> None:
-        (self._scratch / name).write_bytes(save({name: tensor.contiguous()}))
-
-    def _load(self, name: str) -> torch.Tensor:
-        return load((self._scratch / name).read_bytes())[name].to(self._device)
+        return self._up.result(index).to(self._device)
 
 
-def _head_gradient(stream: Stream, states: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+def _head_gradient(forward: Pass, states: Column) -> Column:
     """The gradient at the last states. Noise with the softmax's covariance stands in for a sampled token."""
-    head, generator = stream.load_head(), torch.Generator().manual_seed(0)
-    gradient = torch.zeros_like(states)
-    for tokens in predicting_tokens(rows, states.device).split(BLOCK):
-        block = states[tokens].requires_grad_()
-        with torch.enable_grad():
-            logits = head(block)
-        p = logits.detach().softmax(-1)
-        noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device)
-        gradient[tokens] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))[0]
-    return gradient
+    head, generator = forward.stream.load_head(), torch.Generator().manual_seed(0)
+
+    def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
+        gradient = torch.zeros_like(states)
+        for tokens in filter(len, chunk.predicting.split(BLOCK)):
+            block = states[tokens].requires_grad_()
+            with torch.enable_grad():
+                logits = head(block)
+            p = logits.detach().softmax(-1)
+            noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device)
+            gradient[tokens] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))[0]
+        return gradient
+
+    return states.map(gradient_of, forward.chunks)
+
+
+def _relative(gradient: torch.Tensor, states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return gradient.float() * states.float().norm(dim=-1, keepdim=True) * weights.sqrt()
 
 
 def _square_root(gradients: torch.Tensor) -> torch.Tensor:

@@ -1,71 +1,92 @@
-"""The sizes that a model can be cut to."""
+"""The shapes that a model can be cut to."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from functools import cached_property
 
+from trimtab.checkpoint.config import fixed_depth
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import InputError
-from trimtab.surgery.mlp import Mlp
+from trimtab.surgery.sizes import LayerSize, Shape, Sizes, in_bytes, in_parameters
 
 WIDTH_STEP = 32  # the block size of the common quantized formats
 EXPERT_WIDTH_STEP = 8  # torch's grouped matrix product, which transformers runs experts with, needs 16-byte rows
 
 
-class Shape(NamedTuple):
-    """The same in every layer, so that stock runtimes load the result."""
-
-    layers: int
-    experts: int  # 1 for a dense model
-    neurons: int
-
-
 class Anatomy:
-    """A model's full shape, its limits, and what any smaller shape would weigh."""
+    """A model's full shape and its limits. Unless it is quantized, they follow from its config alone."""
 
     def __init__(self, checkpoint: Checkpoint, protected: int) -> None:
-        depth = len(checkpoint.layers)
-        self.parameters = checkpoint.parameters
+        self._checkpoint, config, depth = checkpoint, checkpoint.config, len(checkpoint.layers)
         routed = [index for index in range(depth) if checkpoint.has_experts(index)]
         self.has_experts = bool(routed)
-        self.width_step = EXPERT_WIDTH_STEP if routed else 1
         # Dense layers among routed ones have a width key of their own, and keep that width.
         self.narrowable = routed or list(range(depth))
-        # Where attention is scaled by the layer's number, renumbering would change every later layer.
-        self.numbered = bool(getattr(checkpoint.config, "scale_attn_by_inverse_layer_idx", False))
-        self.removable = range(0) if self.numbered else range(protected, depth - protected)
+        self.removable = range(0) if fixed_depth(checkpoint) else range(protected, depth - protected)
+        mlps = checkpoint.blueprint(self.narrowable[0]).mlps
+        self.full = Shape(depth, len(mlps), mlps[0].width)
 
-        sample = checkpoint.layers[self.narrowable[0]]
-        mlp = Mlp.of(sample, sample.state_dict(), checkpoint.family)
-        experts, parts, width, hidden = mlp.up.shape
-        self.full = Shape(depth, experts, width)
-        self.least = Shape(
-            max(1, depth - len(self.removable)), checkpoint.config.num_experts_per_tok if routed else 1, 1
+        # A grouped router first picks `topk_group` groups. With a selection bias, it ranks each by its best two.
+        router = (
+            checkpoint.layers[routed[0]].get_submodule(checkpoint.family.mlp).get_submodule(checkpoint.family.router)
+            if routed
+            else None
         )
-        self._per_neuron = (parts + 1) * hidden + (0 if mlp.up_bias is None else parts)
-        self._per_router_row = hidden if routed else 0
-        self._per_layer = [sum(weight.numel() for weight in layer.parameters()) for layer in checkpoint.layers]
+        grouped = getattr(router, "num_group", None) and getattr(router, "topk_method", None) != "greedy"
+        self.groups: int = config.n_group if grouped else 1
+        fewest = config.num_experts_per_tok if routed else 1
+        if grouped:
+            fewest = self.groups * max(
+                math.ceil(fewest / config.topk_group), 2 if checkpoint.family.selection_bias else 1
+            )
+        self.least = Shape(max(1, depth - len(self.removable)), fewest, 1)
 
-    def count(self, shape: Shape, removed: Collection[int] | None = None) -> int:
-        """The parameters of a shape. Until the `removed` layers are known, the most that it could have."""
-        saved = self._mlp_count(self.full) - self._mlp_count(shape)
-        sizes = [size - saved * (index in self.narrowable) for index, size in enumerate(self._per_layer)]
-        if removed is None:
-            removed = sorted(self.removable, key=sizes.__getitem__)[: self.full.layers - shape.layers]
-        return self.parameters - sum(self._per_layer) + sum(sizes) - sum(sizes[index] for index in removed)
+    @cached_property
+    def width_step(self) -> int:
+        checkpoint, step = self._checkpoint, EXPERT_WIDTH_STEP if self.has_experts else 1
+        layers = map(checkpoint.layer, self.narrowable if checkpoint.quantization.method else ())
+        return math.lcm(step, *(mlp.step for layer in layers for mlp in (layer.mlps[0], *layer.shared)))
+
+    @cached_property
+    def parameters(self) -> Sizes:
+        checkpoint, indices = self._checkpoint, range(self.full.layers)
+        layers = [
+            LayerSize.of(checkpoint.blueprint(index), in_parameters, index in self.narrowable) for index in indices
+        ]
+        return Sizes(checkpoint.parameters, layers, self.full, self.removable)
+
+    def bytes(self, with_drafts: bool) -> Sizes:
+        """A ceiling: scales and a draft head count at their full width."""
+        checkpoint, indices = self._checkpoint, range(self.full.layers)
+        layers = [LayerSize.of(checkpoint.layer(index), in_bytes, index in self.narrowable) for index in indices]
+        total = sum(file.stat().st_size for file in checkpoint.source.weight_files)
+        drafts = sum(weight.nbytes for prefix in checkpoint.drafts for weight in checkpoint.block(prefix).all_weights)
+        return Sizes(total if with_drafts else total - drafts, layers, self.full, self.removable)
 
     def choices(self, named: dict[str, int]) -> dict[str, Sequence[int]]:
         """Each axis's possible values in ascending order: the named one, or else all that are automatic."""
         for axis, value in named.items():
             self._check(axis, value)
+        step = math.lcm(WIDTH_STEP, self.width_step)
         automatic: dict[str, Sequence[int]] = {
             "layers": range(self.least.layers, self.full.layers + 1),
-            "experts": range(self.least.experts, self.full.experts + 1),
-            "neurons": [*range(WIDTH_STEP, self.full.neurons, WIDTH_STEP), self.full.neurons],
+            "experts": range(self.least.experts, self.full.experts + 1, self.groups),
+            "neurons": [*range(step, self.full.neurons, step), self.full.neurons],
         }
         return automatic | {axis: [value] for axis, value in named.items()}
 
-    def _mlp_count(self, shape: Shape) -> int:
-        return shape.experts * (shape.neurons * self._per_neuron + self._per_router_row)
+    def check_padding(self, padded: int, kept: int) -> None:
+        if not self.has_experts:
+            raise InputError("--pad-to: this model is dense and has no experts; leave it out.")
+        layers = map(self._checkpoint.layer, self.narrowable)
+        if not all(layer.selection_bias or layer.hash_table for layer in layers):
+            raise InputError(
+                "--pad-to: this router has no selection bias that can bar an expert, so padding would change the "
+                f"logits; keep {padded} real experts instead."
+            )
+        if padded < kept or padded % self.groups:
+            grouping = f", and a multiple of the {self.groups} routing groups" * (self.groups > 1)
+            raise InputError(f"--pad-to {padded}: it must be at least the {kept} experts that are kept{grouping}.")
 
     def _check(self, axis: str, value: int) -> None:
         least, full = getattr(self.least, axis), getattr(self.full, axis)
@@ -74,26 +95,30 @@ class Anatomy:
         if value > full:
             raise InputError(f"--{axis} {value}: the model has only {full}; keep that many or fewer.")
         if axis == "neurons" and value < full and (value % (step := self.width_step)):
+            why = (
+                "quantized neurons share scales, and go"
+                if self._checkpoint.quantization.method
+                else "transformers runs experts"
+            )
             raise InputError(
-                f"--neurons {value}: transformers runs experts only at multiples of {step}; "
-                f"keep {max(step, value - value % step)}."
+                f"--neurons {value}: {why} only at multiples of {step}; keep {max(step, value - value % step)}."
+            )
+        if axis == "experts" and value > least and value % self.groups:
+            raise InputError(
+                f"--experts {value} would unbalance the {self.groups} routing groups; "
+                f"keep {value - value % self.groups} or {value + -value % self.groups}."
             )
         if value >= least:
             return
         if axis == "experts":
-            raise InputError(f"--experts {value}: each token uses {least} experts; keep at least {least}.")
-        if axis == "layers" and self.numbered:
-            raise InputError("--layers: this model scales attention by layer number, so none can go; use --neurons.")
+            why = (
+                f"the router's groups need {least}"
+                if least != self._checkpoint.config.num_experts_per_tok
+                else f"each token uses {least}"
+            )
+            raise InputError(f"--experts {value}: {why} experts; keep at least {least}.")
+        if axis == "layers" and (fixed := fixed_depth(self._checkpoint)):
+            raise InputError(f"--layers: this model {fixed}, so none can go; cut another axis.")
         if axis == "layers" and least > 1:
             raise InputError(f"--layers {value}: both ends are protected; keep at least {least}, or lower --protect.")
         raise InputError(f"--{axis} {value}: nothing would be left; keep more.")
-
-
-def between(start: Shape, end: Shape, share: float, choices: dict[str, Sequence[int]]) -> Shape:
-    """The possible shape nearest to the point `share` of the way from `start` to `end`."""
-    ideal = (first + share * (last - first) for first, last in zip(start, end, strict=True))
-    return Shape(*(_nearest(choices[axis], value) for axis, value in zip(Shape._fields, ideal, strict=True)))
-
-
-def _nearest(values: Sequence[int], ideal: float) -> int:
-    return min(values, key=lambda value: abs(value - ideal))

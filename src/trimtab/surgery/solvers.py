@@ -1,11 +1,13 @@
 """Regularised least squares. Both solvers fit on one set of rows and choose how far to go on another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
+from trimtab.checkpoint.spill import Held
+from trimtab.stream.columns import Column
 from trimtab.surgery.objective import Objective
 
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
@@ -13,58 +15,66 @@ SWEEPS = 2
 SEARCH_DIRECTIONS = 32
 NEWTON_RIDGE = 0.3
 
-TensorMap = Callable[[torch.Tensor], torch.Tensor]
-
 
 @dataclass(frozen=True)
 class Block:
     """Features that exist for some tokens only, such as one expert's activations."""
 
-    tokens: torch.Tensor  # [n], ascending
-    features: torch.Tensor  # [n, width], times each token's scale
+    tokens: Column  # [n], each one's place in its chunk, ascending
+    weights: Column  # [n, 1], what its features were multiplied by
+    features: Column  # [n, width]
 
     @classmethod
-    def whole(cls, features: torch.Tensor) -> "Block":
-        return cls(torch.arange(len(features), device=features.device), features)
-
-    def fitted_part(self, fitted: int) -> "Block":
-        count = int((self.tokens < fitted).sum())
-        return Block(self.tokens[:count], self.features[:count])
+    def whole(cls, features: Column, weights: Column) -> "Block":
+        tokens = weights.map(lambda chunk: torch.arange(len(chunk), device=chunk.device))
+        return cls(tokens, weights, features.map(torch.mul, weights))
 
     def gram(self) -> torch.Tensor:
-        return self.features.T @ self.features
+        return self.features.fit.total(lambda features: features.T @ features)
+
+    def rows(self, column: Column) -> Iterator[torch.Tensor]:
+        """The column's rows at this block's tokens."""
+        return (column.rows(chunk, tokens) for chunk, tokens in enumerate(self.tokens))
+
+    def take_off(self, residual: Column, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+        """Subtract the weighted `features @ matrix.T + bias` from the residual, in place."""
+        for chunk, (tokens, weights, features) in enumerate(zip(self.tokens, self.weights, self.features, strict=True)):
+            given = features @ matrix.T
+            residual.add_rows(chunk, tokens, given if bias is None else given.addcmul_(weights, bias), alpha=-1)
 
 
-def ridge(blocks: Sequence[Block], residual: torch.Tensor, objective: Objective, start: float) -> list[torch.Tensor]:
+def ridge(blocks: Sequence[Block], residual: Column, objective: Objective, start: float) -> list[Held]:
     """For each block a matrix C, [outputs, width], such that the sum of `features @ C.T` explains the residual.
 
     What is explained is taken off `residual` in place. Each feature's penalty is its own energy times one
     strength, which is found by walking `STRENGTHS` from `start` while the choosing rows' loss falls.
     """
-    fitted = [block.fitted_part(objective.fitted) for block in blocks]
-    grams = [block.gram() for block in fitted]
-    energies = torch.stack([gram.diagonal() for gram in grams])
-    penalties = energies + 0.01 * energies.median() + 1e-6 * energies.mean() + 1e-30
+    grams = [Held(block.gram()) for block in blocks]
+    energies = [gram.get().diagonal().clone() for gram in grams]
+    floor = 0.01 * torch.cat(energies).median() + 1e-6 * torch.cat(energies).mean() + 1e-30
 
-    def solve(remaining: torch.Tensor, strength: float) -> list[torch.Tensor]:
+    def solve(remaining: Column, strength: float) -> list[Held]:
         """Blocks are fitted in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
-        scaled = strength * penalties
-        factors = [torch.linalg.cholesky_ex(gram + row.diag()).L for gram, row in zip(grams, scaled, strict=True)]
-        changes = [remaining.new_zeros(len(gram), remaining.shape[1]) for gram in grams]
+        penalties = [strength * (energy + floor) for energy in energies]
+        factors = [
+            Held(torch.linalg.cholesky_ex(gram.get() + row.diag()).L)
+            for gram, row in zip(grams, penalties, strict=True)
+        ]
+        changes: dict[int, Held] = {}
         for n in list(range(len(blocks))) * (SWEEPS if len(blocks) > 1 else 1):
-            pull = fitted[n].features.T @ remaining.index_select(0, fitted[n].tokens) - scaled[n, :, None] * changes[n]
-            step = torch.cholesky_solve(pull, factors[n])
-            changes[n] += step
-            remaining.index_add_(0, blocks[n].tokens, blocks[n].features @ step, alpha=-1)
-        return [change.T for change in changes]
+            pull = blocks[n].features.fit.total(lambda features, rows: rows.T @ features, blocks[n].rows(remaining))
+            so_far = changes.pop(n).get() if n in changes else torch.zeros_like(penalties[n])
+            step = torch.cholesky_solve(pull.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
+            blocks[n].take_off(remaining, step)
+            changes[n] = Held(step.add_(so_far))
+        return list(changes.values())
 
-    sketched = residual @ objective.sketch[:, :SEARCH_DIRECTIONS]
+    sketched = residual.map(lambda chunk: chunk @ objective.sketch[:, :SEARCH_DIRECTIONS])
 
     @cache
     def loss(place: int) -> float:
-        remaining = sketched.clone()
-        solve(remaining, STRENGTHS[place])
-        return float(remaining[objective.fitted :].square().sum().nan_to_num(torch.inf))
+        solve(remaining := sketched.map(torch.clone), STRENGTHS[place])
+        return float(remaining.choose.total(_energy).nan_to_num(torch.inf))
 
     place = STRENGTHS.index(start)
     while (best := min((p for p in (place, place + 1, place - 1) if 0 <= p < len(STRENGTHS)), key=loss)) != place:
@@ -72,39 +82,55 @@ def ridge(blocks: Sequence[Block], residual: torch.Tensor, objective: Objective,
     return solve(residual, STRENGTHS[place])
 
 
-def gauss_newton(
-    inputs: torch.Tensor,
-    residual: torch.Tensor,
-    push: TensorMap,
-    pull: TensorMap,
-    curvature: torch.Tensor,
-    fitted: int,
-    steps: int,
-) -> torch.Tensor:
+@dataclass(frozen=True)
+class Linearised:
+    """The path from some units to the residual, token by token. Both functions also take the chunks of `context`."""
+
+    push: Callable[..., torch.Tensor]  # [n, units] to [n, outputs]
+    pull: Callable[..., torch.Tensor]  # its transpose
+    context: Sequence[Column]
+    curvature: torch.Tensor  # [units], the mean diagonal of pull(push(.)) over the fitting rows
+
+
+def gauss_newton(inputs: Column, residual: Column, path: Linearised, steps: int) -> torch.Tensor:
     """A change V, [units, hidden], to a matrix that feeds a non-linearity: `push(inputs @ V.T)` explains the residual.
 
-    `push` is the linearised path from the units to the residual, token by token, and `pull` is its transpose.
-    `curvature`, [units], is the mean diagonal of `pull(push(.))`. The ridge system is solved by preconditioned
-    conjugate gradients, which stop as soon as the choosing rows' loss no longer falls.
+    The ridge system is solved by preconditioned conjugate gradients, which stop as soon as the choosing rows' loss no
+    longer falls.
     """
-    known = inputs[:fitted]
-    gram = known.T @ known
+    gram = inputs.fit.total(lambda known: known.T @ known)
     damping = NEWTON_RIDGE * gram.diagonal().mean() + 1e-30
     whiten = torch.linalg.inv(gram + damping * torch.eye(len(gram), device=gram.device))
-    penalty = damping * curvature.mean()
-    curvature = (curvature + 1e-3 * curvature.mean() + 1e-30)[:, None]
+    penalty = damping * path.curvature.mean()
+    curvature = (path.curvature + 1e-3 * path.curvature.mean() + 1e-30)[:, None]
 
-    change = inputs.new_zeros(len(curvature), inputs.shape[1])
+    def pulled(residual: Column) -> torch.Tensor:
+        return inputs.fit.total(lambda known, *rest: path.pull(*rest).T @ known, residual, *path.context)
+
+    def pushed(direction: torch.Tensor) -> Column:
+        return inputs.map(lambda known, *context: path.push(known @ direction.T, *context), *path.context)
+
+    change = gram.new_zeros(len(curvature), len(gram))
     direction, last_size = torch.zeros_like(change), 1.0
     for _ in range(steps):
-        gradient = pull(residual)[:fitted].T @ known - penalty * change
+        gradient = pulled(residual) - penalty * change
         preconditioned = gradient @ whiten / curvature
         size = float((gradient * preconditioned).sum())
         direction, last_size = preconditioned + size / last_size * direction, size
-        effect = push(inputs @ direction.T)
-        length = size / (effect[:fitted].square().sum() + penalty * direction.square().sum())
-        remaining = residual - length * effect
-        if not remaining[fitted:].square().sum() < residual[fitted:].square().sum():
+        effect = pushed(direction)
+        length = float(size / (effect.fit.total(_energy) + penalty * _energy(direction)))
+        remaining = residual.map(partial(torch.sub, alpha=length), effect)
+        if not remaining.choose.total(_energy) < residual.choose.total(_energy):
             break
         change, residual = change + length * direction, remaining
     return change
+
+
+def fit_mean(column: Column, function: Callable[..., torch.Tensor], *others: Column) -> torch.Tensor:
+    """The mean over the fitting rows' tokens of a function that gives a row for each token."""
+    count = column.fit.total(lambda chunk: torch.tensor(len(chunk), device=chunk.device))
+    return column.fit.total(lambda *chunks: function(*chunks).sum(0), *others) / count
+
+
+def _energy(values: torch.Tensor) -> torch.Tensor:
+    return values.square().sum()

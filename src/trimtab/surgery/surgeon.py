@@ -3,31 +3,34 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
 
-from trimtab.checkpoint.config import layer_settings, resized_config
-from trimtab.checkpoint.reader import build_skeleton
+from trimtab.checkpoint.config import changed_config, width_settings
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import build_skeleton, layers_of
 from trimtab.corpus.rows import first_rows
 from trimtab.corpus.splits import Calibration
 from trimtab.parity.compare import compare
 from trimtab.parity.figures import Figures, summarize
+from trimtab.stream import ranks
+from trimtab.stream.columns import Column
+from trimtab.stream.journal import Journal, Walk
 from trimtab.stream.model import Stream
 from trimtab.stream.predictor import predictions
 from trimtab.surgery import search
-from trimtab.surgery.cut import CutLayer, cut, select
+from trimtab.surgery.cut import CutLayer, KeptLayer, cut
 from trimtab.surgery.layers import removal_losses
 from trimtab.surgery.observations import Observations
 from trimtab.surgery.observe import observe
 from trimtab.surgery.plan import Axis, Plan, Trial
 from trimtab.surgery.repair import Repairer
 from trimtab.surgery.scores import REFIT, SCORES
+from trimtab.surgery.selection import select
 from trimtab.surgery.sensitivity import Sensitivity
-from trimtab.surgery.shapes import Anatomy, Shape
-from trimtab.terminal import note, progress
+from trimtab.surgery.shapes import Anatomy
+from trimtab.surgery.sizes import Shape, Sizes
+from trimtab.terminal import note
 
 ROUGH_FIT_TOKENS = 2560  # enough to rank mixes, though they lose more than they will with all the rows
 ROUGH_CHOOSE_TOKENS = 256
@@ -37,18 +40,22 @@ ROUGH_CHOOSE_TOKENS = 256
 class Surgeon:
     stream: Stream
     anatomy: Anatomy
-    calibration: Calibration
+    calibration: Calibration  # it has no rows in a plain cut from saved observations, which runs nothing
     scores: dict[str, str]
     repair: bool
-    scratch: Path
+    journal: Journal
     saved_observations: Observations | None = None
     trials: list[Trial] = field(default_factory=list)
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.stream.checkpoint
+
     @cached_property
     def observations(self) -> Observations:
-        return self.saved_observations or observe(self.stream, self.calibration)
+        return self.saved_observations or observe(self.stream, self.calibration, self.journal)
 
-    def plan(self, shape: Shape) -> Plan:
+    def plan(self, shape: Shape, padding: int = 0) -> Plan:
         full = self.anatomy.full
         removed = sorted(self._removal_order[: full.layers - shape.layers]) if shape.layers < full.layers else []
         axes = {
@@ -60,14 +67,15 @@ class Surgeon:
             experts=axes["experts"] if self.anatomy.has_experts else None,
             neurons=axes["neurons"],
             removed_layers=removed,
+            padding_experts=padding,
             repair=self.repair,
-            parameters_original=self.anatomy.parameters,
-            parameters=self.anatomy.count(shape, removed),
+            parameters_original=self.checkpoint.parameters,
+            parameters=self.anatomy.parameters(shape._replace(experts=shape.experts + padding), removed),
             trials=self.trials,
         )
 
-    def best_mix(self, choices: search.Choices, budget: int) -> Shape:
-        return search.best_mix(choices, self.anatomy.count, budget, cache(self._rough_loss))
+    def best_mix(self, choices: search.Choices, size: Sizes, budget: int) -> Shape:
+        return search.best_mix(choices, size, budget, cache(self._rough_loss))
 
     def smallest_within(self, choices: search.Choices, max_kl: float) -> Shape:
         def within(shape: Shape) -> bool:
@@ -75,30 +83,46 @@ class Surgeon:
             figures = self._try(shape, self.calibration)
             return (figures.kl_interval[1] if figures.kl_interval else figures.kl) <= max_kl
 
-        return search.smallest_within(choices, self.anatomy.count, cache(self._rough_loss), within)
+        return search.smallest_within(choices, self.anatomy.parameters, cache(self._rough_loss), within)
 
-    def config(self, plan: Plan) -> dict[str, Any]:
-        return self._resized_config(plan) | layer_settings(self.stream.checkpoint, plan.kept_layers)
+    def select(self, plan: Plan, index: int, groups: int | None = None) -> KeptLayer:
+        statistics = self.observations.layers[index]
+        return select(index, self.checkpoint.layer(index), statistics, plan, groups or self.anatomy.groups)
 
-    def layers(self, plan: Plan, calibration: Calibration | None = None) -> Iterator[CutLayer]:
-        """The shrunk model's layers in order, each cut and repaired only when it is asked for."""
-        checkpoint, kept, statistics = self.stream.checkpoint, plan.kept_layers, self.observations.layers
-        skeletons, repairer = self._skeletons(plan), None
-        if plan.repair and plan.cuts:
-            # Where only experts go, the full repair takes a third longer and measures no better.
-            sensitivity = None if set(plan.cuts) == {"experts"} else self._sensitivity
-            picks_neurons = plan.neurons.score == REFIT
-            repairer = Repairer(self.stream, calibration or self.calibration, sensitivity, picks_neurons)
+    def walk(self, plan: Plan, name: str) -> Walk:
+        return self.journal.walk(
+            name, plan.kept_layers, "Cutting and repairing" if plan.repair and plan.cuts else "Cutting"
+        )
+
+    def layers(self, plan: Plan, walk: Walk, calibration: Calibration) -> Iterator[tuple[CutLayer, dict[str, Column]]]:
+        """The layers that remain of the walk, each cut and repaired only when it is asked for.
+
+        With each come the columns that the walk must carry, for repair to resume after it.
+        """
+        kept, repairer = plan.kept_layers, self._repairer(plan, walk, calibration)
+        skeletons = self._skeletons(plan) if repairer else nn.ModuleList()
         # A kept layer stands for itself and the removed ones after it; the first, for those before it too.
-        spans = [range(*ends) for ends in zip([0, *kept[1:]], [*kept[1:], plan.layers.original], strict=True)]
-        for place in progress(range(len(kept)), "Cutting and repairing" if repairer else "Cutting"):
-            index = kept[place]
-            layer = cut(checkpoint, checkpoint.read_layer(index), select(index, statistics[index], plan))
-            yield repairer.mend(layer, skeletons[index], spans[place]) if repairer else layer
+        spans = dict(zip(kept, map(range, [0, *kept[1:]], [*kept[1:], plan.layers.original]), strict=True))
+        for index in walk:
+            layer = cut(self.checkpoint.layer(index), self.select(plan, index))
+            if repairer:
+                layer = repairer.mend(layer, skeletons[index], spans[index])
+            yield layer, repairer.streams() if repairer and index != kept[-1] else {}
+            del layer
+
+    def _repairer(self, plan: Plan, walk: Walk, calibration: Calibration) -> Repairer | None:
+        _ = self.observations  # first, so that its states are gone before repair's are made
+        if not (plan.repair and plan.cuts):
+            return None
+        # Where only experts go, the full repair takes a third longer and measures no better.
+        light = set(plan.cuts) == {"experts"} or not self.checkpoint.family.adds_mlp
+        return Repairer(
+            self.stream, calibration, None if light else self._sensitivity, plan.neurons.score == REFIT, walk
+        )
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        return Sensitivity(self.stream, self.calibration.fit, self.scratch)
+        return Sensitivity(self.stream, self.calibration.fit, self.journal)
 
     @cached_property
     def _removal_order(self) -> list[int]:
@@ -106,20 +130,20 @@ class Surgeon:
         if statistic := SCORES["layers"][self.scores["layers"]]:
             losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
-            losses = removal_losses(self.stream, self.calibration, removable, self.repair)
-        return sorted(removable, key=losses.__getitem__)
+            losses = removal_losses(self.stream, self.calibration, removable, self.repair, self.journal)
+        return ranks.agreed(sorted(removable, key=losses.__getitem__))
 
     @cached_property
-    def _expected_states(self) -> torch.Tensor:
-        return self.stream.final_states(self.calibration.choose, "Scoring the original on the choosing rows")
-
-    def _resized_config(self, plan: Plan) -> dict[str, Any]:
-        experts, neurons = (plan.cuts[name].kept if name in plan.cuts else None for name in ("experts", "neurons"))
-        return resized_config(self.stream.checkpoint, experts, neurons)
+    def _expected_states(self) -> Column:
+        forward = self.stream.over(self.calibration.choose)
+        return forward.final_states(self.journal, "expected", "Scoring the original on the choosing rows")
 
     def _skeletons(self, plan: Plan) -> nn.ModuleList:
         """Empty layers of the plan's widths, under the original's numbers."""
-        return build_skeleton(self._resized_config(plan)).get_submodule(self.stream.checkpoint.family.layers)
+        experts, neurons = (plan.cuts[name].kept if name in plan.cuts else None for name in ("experts", "neurons"))
+        return layers_of(
+            build_skeleton(changed_config(self.checkpoint, width_settings(self.checkpoint, experts, neurons)))
+        )
 
     def _rough_loss(self, shape: Shape) -> float:
         fit = first_rows(self.calibration.fit, ROUGH_FIT_TOKENS)
@@ -127,17 +151,20 @@ class Surgeon:
         return self._try(shape, Calibration(fit, choose)).kl
 
     def _try(self, shape: Shape, calibration: Calibration) -> Figures:
-        """Cut to the shape without writing anything, and score the result on all the choosing rows."""
+        """Cut to the shape without writing a model, and score the result on all the choosing rows."""
         plan, rows, stream = self.plan(shape), self.calibration.choose, self.stream
-        expected, skeletons = self._expected_states, self._skeletons(plan)
+        expected, skeletons, forward = self._expected_states, self._skeletons(plan), stream.over(rows)
         note(f"Trying {plan.describe()}")
-        states, forward = stream.embed(rows)
-        for layer in self.layers(plan, calibration):
+        walk = self.walk(plan, f"trial-{len(self.trials)}")
+        states = walk.carried("scored", expected) or forward.embed()
+        for layer, carried in self.layers(plan, walk, calibration):
             index = layer.kept.layer
-            states = forward.run(stream.fill(skeletons[index], layer.tensors), index, states)
+            states = forward.run(stream.load(index, layer.layer, skeletons[index]), states)
+            walk.finish(scored=states, **carried)
+            del layer, carried
         head = stream.load_head()
-        scores = compare(predictions(head, expected, rows), predictions(head, states, rows), rows)
-        figures = summarize(list(zip(rows, scores, strict=True)))
+        scores = compare(predictions(head, forward, expected), predictions(head, forward, states), rows)
+        figures = ranks.agreed(summarize(list(zip(rows, scores, strict=True))))
         self.trials.append(Trial(**shape._asdict(), calibration_tokens=calibration.tokens, kl=figures.kl))
         note(f"KL {figures.kl:.4f} on the choosing rows")
         return figures

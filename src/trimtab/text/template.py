@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -17,9 +17,16 @@ TODAY = datetime(2026, 1, 1)
 PLAIN = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
 
 
+Tools = list[Any]  # the schemas of the functions that a chat may call
+
+
 class Message(TypedDict):
     role: str
     content: str
+    tool_calls: NotRequired[list[dict[str, Any]]]  # each like {"type": "function", "function": {"name", "arguments"}}
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
 
 
 class ChatTemplate:
@@ -29,15 +36,30 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TODAY.strftime)
+        self._source = template
         try:
             self._template = environment.from_string(template)
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
 
-    def render(self, messages: Sequence[Message], *, open_answer: bool = False) -> str:
+    def spelled_out(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:
+        """The chat, with whatever the template would pass over written into its turns' text."""
+        turns = []
+        for number, turn in enumerate(messages):
+            schemas = [_to_json(tools)] if tools and number == 0 and "tools" not in self._source else []
+            thoughts = [] if "reasoning_content" in self._source else [turn.get("reasoning_content", "")]
+            calls = (
+                []
+                if "tool_calls" in self._source
+                else [_to_json(call["function"]) for call in turn.get("tool_calls", [])]
+            )
+            turns.append(turn | {"content": "\n".join(filter(None, [*schemas, *thoughts, turn["content"], *calls]))})
+        return turns
+
+    def render(self, messages: Sequence[Message], tools: Tools | None = None, *, open_answer: bool = False) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=open_answer, tools=None, documents=None
+                messages=messages, add_generation_prompt=open_answer, tools=tools, documents=None
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(

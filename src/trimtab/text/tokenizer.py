@@ -4,12 +4,13 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 
 from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
-from trimtab.text.template import PLAIN, ChatTemplate, Message
+from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
 
 # A Unicode noncharacter. Put inside a special token that a message spells out, it keeps that token as text.
 GUARD = "\ufdd0"
@@ -53,24 +54,30 @@ class Tokenizer:
         """A document's ids, with the opening token if the model uses one."""
         return self._backend.encode(text).ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+    def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """A chat's ids, and for each whether the assistant wrote it. Its end-of-turn token is the assistant's."""
-        turns = [Message(role=turn["role"], content=self._guard(turn["content"])) for turn in messages]
-        text = self._template.render(turns)
+        turns, tools = self._guard([self._template.spelled_out(messages, tools), tools])
+        text = self._template.render(turns, tools)
         answers = [
-            self._answer_span(turns[: n + 1], text) for n, turn in enumerate(turns) if turn["role"] == "assistant"
+            self._answer_span(turns[: n + 1], tools, text)
+            for n, turn in enumerate(turns)
+            if turn["role"] == "assistant"
         ]
         ids, ends = self._encode_guarded(text)
         return ids, [any(start < end <= stop for start, stop in answers) for end in ends]
 
-    def _guard(self, content: str) -> str:
-        return self._special.sub(lambda found: found[0][0] + GUARD + found[0][1:], content)
+    def _guard(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
+        if isinstance(value, dict):
+            return {key: self._guard(inner) for key, inner in value.items()}
+        return list(map(self._guard, value)) if isinstance(value, list) else value
 
-    def _answer_span(self, turns: Sequence[Message], text: str) -> tuple[int, int]:
+    def _answer_span(self, turns: Sequence[Message], tools: Tools | None, text: str) -> tuple[int, int]:
         """Where in the whole chat's `text` the last of `turns` stands."""
-        asked = self._template.render(turns[:-1], open_answer=True) if turns[:-1] else ""
+        asked = self._template.render(turns[:-1], tools, open_answer=True) if turns[:-1] else ""
         start = len(os.path.commonprefix([asked, text]))  # noqa: RUF071 (characters, not paths)
-        answered = self._template.render(turns).rstrip()
+        answered = self._template.render(turns, tools).rstrip()
         if text.startswith(answered):
             return start, len(answered)
         # Reasoning templates render a turn differently once another follows it.

@@ -5,12 +5,11 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import chats, sentence, write_lines
+from tiny import TEMPLATE, chats, sentence, write_lines
 from transformers import AutoTokenizer
 
-from trimtab import InputError
-from trimtab.corpus.files import PASSAGE_CHARACTERS, Dataset, passages, read_data
-from trimtab.corpus.records import Record, parse_record
+from trimtab.corpus.files import Dataset, read_data
+from trimtab.corpus.records import Record
 from trimtab.corpus.rows import RowMaker, count_tokens
 from trimtab.corpus.splits import calibration_rows, deal
 from trimtab.hub.source import find_model
@@ -18,16 +17,6 @@ from trimtab.text.template import ChatTemplate
 from trimtab.text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "the river?"}, {"role": "assistant", "content": "a stone."}]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=3) | st.just("assistant"),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(
-            st.sampled_from(["text", "messages", "role", "content", "prompt", "response", "domain"]), inner
-        )
-    ),
-    max_leaves=6,
-)
 
 
 @pytest.fixture(scope="module")
@@ -35,92 +24,17 @@ def tokenizer(model):
     return Tokenizer(find_model(str(model("llama"))))
 
 
-def records(*paths):
-    return [record for dataset in read_data(list(map(str, paths))) for record in dataset.records]
-
-
 def scored_text(tokenizer, messages):
     ids, scored = tokenizer.encode_chat(messages)
     return tokenizer.decode([token for token, flag in zip(ids, scored, strict=True) if flag])
-
-
-def test_each_record_shape_gives_the_same_chat(tmp_path):
-    shapes = [
-        {"messages": CHAT},
-        {"prompt": "the river?", "response": "a stone."},
-        {"question": "the river?", "answer": "a stone.", "domain": "maths"},
-    ]
-    found = records(write_lines(tmp_path / "a.jsonl", shapes))
-    assert [record.content for record in found] == [CHAT] * 3
-    assert [record.domain for record in found] == ["a.jsonl", "a.jsonl", "maths"]
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
-@pytest.mark.parametrize("name", ["a.txt", "a.JSONL"])
-def test_encodings_and_line_ends_change_nothing(tmp_path, name, encoding, newline):
-    text = '{"text": "naïve\u2028line"}\n\n{"text": "two"}\n'
-    (tmp_path / name).write_text(text, encoding="utf-8")
-    clean = records(tmp_path / name)
-    (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
-    assert records(tmp_path / name) == clean
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"text": ', "not valid JSON"),
-        (b"[" * 100_000, "not valid JSON"),
-        (b'"words"', "not a JSON object"),
-        (b'{"body": "x"}', "has 'body'"),
-        (b'{"text": null}', '"text" is missing'),
-        (b'{"text": "\\ud800"}', "surrogate"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (b'{"messages": [{"role": "user", "content": "x"}]}', 'no "assistant"'),
-    ],
-    ids=range(8),
-)
-def test_a_broken_record_is_named_by_file_and_line(tmp_path, line, message):
-    (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n' + line)
-    with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
-        records(tmp_path / "a.jsonl")
-
-
-@given(JSON)
-def test_any_json_is_a_record_or_a_clear_error(value):
-    try:
-        assert len(parse_record(value, "domain", "here").key) == 16
-    except InputError as error:
-        assert str(error).startswith("here: ")
-
-
-def test_a_folder_reads_its_text_and_says_what_it_left_out(tmp_path, capsys):
-    (tmp_path / ".git").mkdir()
-    for name, content in {"a.md": b"prose", "b.py": b"code", "c.png": b"\x89PNG\0", ".git/config": b"x"}.items():
-        (tmp_path / name).write_bytes(content)
-    assert {record.content: record.domain for record in records(tmp_path)} == {
-        "prose": f"{tmp_path.name}/a.md",
-        "code": f"{tmp_path.name}/b.py",
-    }
-    assert "c.png" in capsys.readouterr().err
-
-
-def test_the_python_sample_has_enough_prose_and_code():
-    found = records("sample:python")
-    assert all(sum(record.domain == domain for record in found) > 100 for domain in ("prose", "code"))
-
-
-@given(st.lists(st.sampled_from(["word ", "\n", "x" * 700, " " * 900]), max_size=30).map("".join))
-def test_passages_lose_no_text(text):
-    pieces = list(passages(text))
-    assert "".join("".join(pieces).split()) == "".join(text.split())
-    assert all(len(piece) <= PASSAGE_CHARACTERS for piece in pieces)
 
 
 @given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", max_size=5), max_size=5), st.randoms())
 def test_parts_share_no_record_and_ignore_order(texts, held, rng):
     def dealt(texts):
         data, holdout = (
-            [Dataset("d", [Record(text, "d", "") for text in group])] if group else [] for group in (texts, held)
+            [Dataset("d", [Record(text, "d", "") for text in group], len(group))] if group else []
+            for group in (texts, held)
         )
         return deal(data, holdout)
 
@@ -197,3 +111,27 @@ def test_answers_are_found_under_other_templates(model, tmp_path, template, expe
 
 def test_a_template_sees_a_fixed_date():
     assert ChatTemplate("{{ strftime_now('%B %d, %Y') }}", {}).render([]) == "January 01, 2026"
+
+
+TOOLS = [{"type": "function", "function": {"name": "lamp", "parameters": {}}}]
+CALL = {"type": "function", "function": {"name": "lamp", "arguments": {"near": "river"}}}
+CALLING = [
+    CHAT[0],
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "old"},
+    CHAT[1],
+]
+
+
+def test_tool_calls_encode_as_in_transformers(model, tmp_path):
+    folder = shutil.copytree(model("llama"), tmp_path / "model")
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    template = "{{ tools | tojson }}" + TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    (folder / "chat_template.jinja").write_text(template)
+    stock = AutoTokenizer.from_pretrained(folder).apply_chat_template(CALLING, tools=TOOLS).input_ids
+    assert Tokenizer(find_model(str(folder))).encode_chat(CALLING, TOOLS)[0] == stock
+
+
+def test_tool_calls_are_not_lost_under_a_template_that_knows_none(tokenizer):
+    assert scored_text(tokenizer, CALLING) == json.dumps(CALL["function"]) + "<|end|>a stone.<|end|>"
+    assert json.dumps(TOOLS) in tokenizer.decode(tokenizer.encode_chat(CALLING, TOOLS)[0])

@@ -1,0 +1,29 @@
+"""Runs a Python program in a process of its own, and measures it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Run:
+    lines: list[dict]
+    seconds: float
+    peak_bytes: int
+
+
+def python(*arguments: object) -> Run:
+    started = time.monotonic()
+    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as process:
+        lines = [json.loads(line) for line in process.stdout]
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {arguments}")
+    return Run(lines, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def report(**figures: object) -> None:
+    print(json.dumps(figures), flush=True)

@@ -1,0 +1,89 @@
+"""Measures memory against depth, tokens and size, and a plain cut against `cp`, on generated FP8 models.
+
+Prints JSON lines. `large` and `copy` need 25 GB of disk in the folder that they work in.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from runs import Run, python, report
+
+# Layers, hidden size, experts and their width.
+SMALL, DEEP, LARGE = (2, 256, 16, 256), (20, 256, 16, 256), (6, 2048, 320, 1024)
+COPY_ROUNDS = 3
+
+
+def generated(work: Path, sizes: tuple[int, ...]) -> Path:
+    if not (folder := work / "x".join(map(str, sizes))).exists():
+        python(Path(__file__).with_name("generate.py"), folder, *sizes)
+    return folder
+
+
+def halve(folder: Path, *flags: object) -> Run:
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    os.sync()
+    return python(
+        "-m", "trimtab", "shrink", folder / "model", "--experts", "50%", "--out", folder / "out", "--json", *flags
+    )
+
+
+def gigabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9
+
+
+def growth(work: Path) -> None:
+    """The budget is small, so that even the first run spills."""
+    peaks = []
+    for sizes, tokens in ((SMALL, 16_384), (DEEP, 16_384), (SMALL, 163_840)):
+        folder = generated(work, sizes)
+        peaks.append(
+            halve(folder, "--data", folder / "text.txt", "--tokens", tokens, "--state-memory", "50MB").peak_bytes
+        )
+        report(work="growth", layers=sizes[0], tokens=tokens, peak_bytes=peaks[-1], ratio=peaks[-1] / peaks[0])
+
+
+def large(work: Path) -> None:
+    folder = generated(work, LARGE)
+    run = halve(folder, "--data", folder / "text.txt", "--tokens", 4096)
+    report(work="large", gigabytes=gigabytes(folder / "model"), peak_bytes=run.peak_bytes, seconds=run.seconds)
+
+
+def copy(work: Path) -> None:
+    """The whole command is timed, imports included. Both it and `cp` read what the page cache holds."""
+    folder, ratios = generated(work, LARGE), []
+    for _ in range(COPY_ROUNDS):
+        run = halve(folder, "--observations", folder / "observations.pt", "--score", "reap", "--no-repair")
+        os.sync()
+        started = time.monotonic()
+        subprocess.run(["cp", "-r", folder / "out", folder / "copy"], check=True)
+        ratios.append(run.seconds / (seconds := time.monotonic() - started))
+        report(
+            work="copy",
+            gigabytes=gigabytes(folder / "out"),
+            seconds=run.seconds,
+            cp_seconds=seconds,
+            peak_bytes=run.peak_bytes,
+        )
+        shutil.rmtree(folder / "copy")
+    report(work="copy", median_ratio=statistics.median(ratios))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (growth, large, copy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--keep-in", type=Path, help="a folder in which to leave the models, and to find them again")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.parts:
+            parts[name](args.keep_in or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

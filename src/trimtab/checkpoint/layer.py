@@ -1,0 +1,129 @@
+"""One decoder layer's stored weights. It goes back to disk in the layout that it came in."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from trimtab.checkpoint.families import Family
+from trimtab.checkpoint.mlp import Mlp
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.weight import Weight
+
+NUMBER = "{expert}"  # stands for an expert's number in its weights' stems. Fused experts' stems have none
+ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+FUSED = re.compile(r"\.experts\.(gate_up_proj|down_proj)(_bias)?$")
+SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+SHARED = "shared_experts"  # a shared expert of this name takes its width from the routed ones'
+
+
+@dataclass(frozen=True)
+class Layer:
+    family: Family
+    weights: Mapping[str, Weight]  # all but the routed experts', by transformers' names inside the layer
+    experts: Sequence[Mlp]
+
+    @classmethod
+    def of(cls, family: Family, stored: Mapping[str, Weight]) -> Self:
+        """From all of a layer's weights. Raises KeyError where an expert is incomplete."""
+        weights, experts = {}, defaultdict[int, dict[str, Weight]](dict)
+        for name, weight in stored.items():
+            if number := ONE_EXPERT.search(name):
+                module, _, kind = name[number.end() + 1 :].partition(".")
+                unnumbered = replace(weight, stem=ONE_EXPERT.sub(NUMBER, weight.stem))
+                experts[int(number[0])][f"{SYNONYMS.get(module, module)}.{kind}"] = unnumbered
+            elif fused := FUSED.search(name):
+                for index, member in enumerate(_unstack(weight)):
+                    experts[index][f"{fused[1]}.{'bias' if fused[2] else 'weight'}"] = _oriented(member, family)
+            else:
+                weights[name] = _oriented(weight, family) if re.search(r"\.c_\w+\.weight$", name) else weight
+        ups = ("gate_up_proj",) if any("gate_up_proj.weight" in one for one in experts.values()) else Family.mlp_in
+        mlps = [Mlp.of(experts[index], ups, "down_proj", family.interleaved) for index in range(len(experts))]
+        return cls(family, weights, mlps)
+
+    @property
+    def mlps(self) -> Sequence[Mlp]:
+        """The routed experts. A dense MLP counts as a single expert."""
+        return self.experts or self._mlp_at(self.family.mlp)
+
+    @property
+    def shared(self) -> Sequence[Mlp]:
+        """The shared expert, if there is one whose width must follow the routed experts'."""
+        return self._mlp_at(f"{self.family.mlp}.{SHARED}")
+
+    @property
+    def router(self) -> Weight:
+        return self.weights[f"{self.family.mlp}.{self.family.router}.weight"]
+
+    @property
+    def hash_table(self) -> Weight | None:
+        """[vocabulary, k]: the experts of each token, in a layer that routes by token id."""
+        return self.weights.get(f"{self.family.mlp}.{self.family.router}.tid2eid")
+
+    @property
+    def selection_bias(self) -> Weight | None:
+        return self.weights.get(f"{self.family.mlp}.{self.family.selection_bias}")
+
+    @property
+    def router_companions(self) -> list[Weight]:
+        """Biases and the like: whatever else in the block has one number for each expert, on its last axis."""
+        count, block = len(self.experts), f"{self.family.mlp}."
+        inside = (weight for name, weight in self.weights.items() if name.startswith(block) and "shared" not in name)
+        return [weight for weight in inside if weight.shape in ((count,), (1, count))]
+
+    @property
+    def all_weights(self) -> list[Weight]:
+        return [*self.weights.values(), *(weight for expert in self.experts for weight in expert.weights)]
+
+    def with_weights(self, *changed: Weight) -> Self:
+        by_stem = {weight.stem: weight for weight in changed}
+        return replace(self, weights={name: by_stem.get(old.stem, old) for name, old in self.weights.items()})
+
+    def with_mlps(self, mlps: Sequence[Mlp]) -> Self:
+        return replace(self, experts=mlps) if self.experts else self.with_weights(*mlps[0].weights)
+
+    def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Each parameter's name and shape in transformers' module. The fused ones come once for each expert."""
+        for name, weight in self.weights.items():
+            yield name, weight.shape[::-1] if weight.transposed else weight.shape
+        prefix, count, order = f"{self.family.mlp}.experts", len(self.experts), -1 if self.family.transposed else 1
+        for expert in self.experts:
+            for up in expert.ups:
+                yield f"{prefix}.gate_up_proj", (count, *(len(expert.ups) * up.shape[0], *up.shape[1:])[::order])
+            yield f"{prefix}.down_proj", (count, *expert.down.shape[::order])
+            if expert.up_biases and expert.down_bias:
+                yield f"{prefix}.gate_up_proj_bias", (count, *expert.up_biases[0].shape)
+                yield f"{prefix}.down_proj_bias", (count, *expert.down_bias.shape)
+
+    def tensors(self, prefix: str) -> dict[str, Stored]:
+        """Everything, by its name on disk."""
+        tensors: dict[str, Stored] = {}
+        fused = defaultdict(list)
+        for weight in self.weights.values():
+            tensors |= {f"{prefix}.{weight.stem}{ending}": part for ending, part in weight.parts.items()}
+        for number, expert in enumerate(self.experts):
+            for weight in expert.weights:
+                for ending, part in weight.parts.items():
+                    if NUMBER in (name := f"{prefix}.{weight.stem}{ending}"):
+                        tensors[name.replace(NUMBER, str(number))] = part
+                    else:
+                        fused[name].append(part)
+        return tensors | {name: Stored.stack(members) for name, members in fused.items()}
+
+    def _mlp_at(self, path: str) -> list[Mlp]:
+        ups, down = [f"{path}.{name}" for name in self.family.mlp_in], f"{path}.{self.family.mlp_out}"
+        return [Mlp.of(self.weights, ups, down)] if f"{down}.weight" in self.weights else []
+
+
+def _unstack(weight: Weight) -> Iterator[Weight]:
+    count = weight.codes.shape[0]
+    if any(part.shape[:1] != (count,) for part in weight.parts.values()):
+        raise KeyError(f"a scale for each expert of {weight.name}")
+    for index in range(count):
+        yield replace(weight, parts={ending: part.member(index) for ending, part in weight.parts.items()})
+
+
+def _oriented(weight: Weight, family: Family) -> Weight:
+    # MXFP4 blocks are [outputs, inputs / 32, 16] even where the plain matrix is transposed.
+    return replace(weight, transposed=family.transposed and len(weight.codes.shape) == 2)

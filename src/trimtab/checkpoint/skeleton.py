@@ -1,0 +1,50 @@
+"""The stock model that a config describes, with no memory behind its tensors, and its names for tensors on disk."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
+
+
+def build_skeleton(config: Mapping[str, Any]) -> Any:
+    """It is built in bfloat16, so a tensor that it makes float32 is one that has to stay so."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_plain(config)), dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
+
+
+def layers_of(skeleton: Any) -> nn.ModuleList:
+    return next(child for child in skeleton.get_decoder().children() if isinstance(child, nn.ModuleList))
+
+
+def path_of(skeleton: nn.Module, module: nn.Module) -> str:
+    return next(path for path, other in skeleton.named_modules() if other is module)
+
+
+class StockNames:
+    """Renames tensors by the rules that transformers loads them with."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self._rules = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
+        self._known, self._base = set(skeleton.state_dict()), f"{skeleton.base_model_prefix}."
+
+    def __call__(self, stored: str) -> str:
+        if stored in self._known:
+            return stored
+        name = stored
+        for rule in self._rules:
+            name = rule.rename_source_key(name)[0]
+        # A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model.".
+        return name if name in self._known or name.startswith(self._base) else self._base + name
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: copy.deepcopy(value) for key, value in config.items() if key not in LEFT_OUT}
+    return plain | {key: _plain(value) for key, value in plain.items() if key == "text_config" and value}

@@ -1,0 +1,79 @@
+"""Large tensors stay in memory up to a budget, and wait in files past it. Which of the two never changes a result."""
+
+import itertools
+import math
+import mmap
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+
+@dataclass
+class _Budget:
+    folder: Path
+    left: int
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def give_back(self, size: int) -> None:
+        self.left += size
+
+
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def spilling(folder: Path, budget: int) -> Iterator[None]:
+    """Inside this, what is `Held` takes at most `budget` bytes of memory. Outside it, nothing spills."""
+    with tempfile.TemporaryDirectory(prefix="spill-", dir=folder) as inner:
+        token = _budget.set(_Budget(Path(inner), budget))
+        try:
+            yield
+        finally:
+            _budget.reset(token)
+
+
+class Held:
+    """A tensor that gives up its memory or its file when the last reference to it goes."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.device, self.dtype, self.shape = tensor.device, tensor.dtype, tuple(tensor.shape)
+        self._place: torch.Tensor | Path = tensor.contiguous()
+        if (budget := _budget.get()) is None:
+            return
+        if (size := tensor.nbytes) <= budget.left:
+            budget.left -= size
+            weakref.finalize(self, budget.give_back, size)
+        else:
+            self._place = budget.folder / str(next(budget.numbers))
+            weakref.finalize(self, self._place.unlink, missing_ok=True)
+            self._place.write_bytes(raw_bytes(tensor))
+
+    def in_place(self) -> torch.Tensor:
+        """The tensor wherever it is, which for a file is the CPU. Changes to it last."""
+        if isinstance(self._place, Path):
+            return mapped(self._place, 0, self.dtype, self.shape, shared=True)
+        return self._place
+
+    def get(self) -> torch.Tensor:
+        return self.in_place().to(self.device)
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data
+
+
+def mapped(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...], shared: bool = False) -> torch.Tensor:
+    """Part of a file as a tensor. Only the pages that are touched take memory, and only while the tensor lives."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype)
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    with path.open("r+b" if shared else "rb") as file:
+        access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
+        memory = mmap.mmap(file.fileno(), lead + size, offset=start - lead, access=access)
+    return torch.frombuffer(memory, dtype=dtype, offset=lead).view(shape)

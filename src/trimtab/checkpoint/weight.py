@@ -1,0 +1,178 @@
+"""One parameter as it is stored: a plain tensor, or a quantized one with its scales. Nothing is read until needed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+
+from trimtab.checkpoint import packings
+from trimtab.checkpoint.quantized import Quantized
+from trimtab.checkpoint.stored import Stored
+from trimtab.errors import InputError
+
+# The endings of the names on disk, by what the tensor is to its parameter.
+CODES = (".weight", ".weight_packed", "_blocks", "")
+SCALES = (".weight_scale_inv", ".weight_scale", ".scale", "_scale_inv", "_scales")
+ZEROS, SHAPE, MULTIPLIER, DIVISOR = ".weight_zero_point", ".weight_shape", ".weight_scale_2", ".weight_global_scale"
+OF_INPUTS = (".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale")
+COMPANIONS = (*SCALES, ZEROS, SHAPE, MULTIPLIER, DIVISOR, *OF_INPUTS)
+PLAIN = (torch.float32, torch.bfloat16, torch.float16)
+MX_BLOCK_BYTES = 16
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Weight:
+    stem: str
+    parts: Mapping[str, Stored]  # by the ending that follows the stem on disk
+    tile: tuple[int, int]  # the config's block size, which shapes cannot tell where blocks are partial
+    transposed: bool = False  # stored as [inputs, outputs]. The methods speak of [outputs, inputs] either way
+
+    @property
+    def name(self) -> str:
+        """The parameter's, had it not been quantized."""
+        return self.stem + ".weight" * self._codes.startswith(".")
+
+    @property
+    def codes(self) -> Stored:
+        return self.parts[self._codes]
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self._scales)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._stored_shape[::-1] if self.transposed else self._stored_shape
+
+    def step(self, axis: int) -> int:
+        """Rows or columns keep their bytes only if they are taken in aligned runs of this many."""
+        axis = self._stored_axis(axis)
+        return self._block[axis] if self.quantized and self._grid[axis] > 1 else 1
+
+    def decode(self, dtype: torch.dtype | None = None, device: torch.device = CPU) -> torch.Tensor:
+        tensor = (
+            self._unpack(device).decode().to(dtype)
+            if self.quantized
+            else self.codes.read().to(device, dtype, copy=True)
+        )
+        return tensor.T if self.transposed else tensor
+
+    def take(self, indices: torch.Tensor, axis: int) -> Self:
+        """The given rows or columns. They are encoded again only if they break the blocks that share a scale."""
+        stored_axis, step = self._stored_axis(axis), self.step(axis)
+        if not self.quantized:
+            return self._with({self._codes: self.codes.read().index_select(stored_axis, indices)})
+        taken = self._pack(self._unpack(CPU).take(indices, stored_axis))
+        if torch.equal(indices // step, (indices[::step] // step).repeat_interleave(step)[: len(indices)]):
+            return taken
+        return taken.with_values(self.decode().index_select(axis, indices))
+
+    def with_values(self, values: torch.Tensor) -> Self:
+        """The nearest to `values` that this weight's format comes."""
+        values = values.T if self.transposed else values
+        if self.quantized:
+            return self._pack(self._unpack(values.device).encode(values.float()))
+        return self._with({self._codes: values.to(self.codes.dtype)})
+
+    @cached_property
+    def _codes(self) -> str:
+        return next(ending for ending in CODES if ending in self.parts)
+
+    @cached_property
+    def _scales(self) -> str:
+        scales = (ending for ending in SCALES if ending in self.parts)
+        return "" if self.codes.dtype in PLAIN else next(scales, "")
+
+    @cached_property
+    def _stored_shape(self) -> tuple[int, ...]:
+        if SHAPE in self.parts:
+            return tuple(self.parts[SHAPE].read().tolist())
+        shape = self.codes.shape
+        return (shape[0], 2 * math.prod(shape[1:])) if self.quantized and self._is_fp4 else shape
+
+    @property
+    def _is_fp4(self) -> bool:
+        # DeepSeek stores its pairs as int8. Under compressed-tensors' name for a scale, int8 is what it says.
+        return self.codes.dtype == torch.uint8 or (self.codes.dtype == torch.int8 and self._scales != ".weight_scale")
+
+    @property
+    def _packing(self) -> packings.Packing:
+        dtype, columns = self.codes.dtype, self._stored_shape[1]
+        if dtype.itemsize == 1:
+            return packings.fp4(dtype) if self._is_fp4 else packings.one_byte(dtype)
+        for bits in (4, 8):
+            if dtype == torch.int32 and self.codes.shape[1] == math.ceil(columns * bits / 32):
+                return packings.packed_integers(bits)
+        raise InputError(f"{self.name} is packed in a way that is not read; use a 4-bit or 8-bit release.")
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        rows, columns = (*self.parts[self._scales].shape, 1, 1)[:2]
+        return rows, columns
+
+    @cached_property
+    def _block(self) -> tuple[int, int]:
+        sides = []
+        for size, count, tile in zip(self._stored_shape, self._grid, self.tile, strict=True):
+            if count > 1 and math.ceil(size / tile) == count and self._grid[0] < self._stored_shape[0]:
+                sides.append(tile)
+            elif size % count == 0:
+                sides.append(size // count)
+            else:
+                raise InputError(f"{self.name}'s scales do not fit its shape; restore the model or download it again.")
+        return sides[0], sides[1]
+
+    def _stored_axis(self, axis: int) -> int:
+        return 1 - axis if self.transposed else axis
+
+    def _unpack(self, device: torch.device) -> Quantized:
+        packing, parts = self._packing, {ending: part.read().to(device) for ending, part in self.parts.items()}
+        zeros = parts.get(ZEROS, torch.zeros(self._grid, device=device))
+        if zeros.dtype == torch.int32:  # packed down the rows
+            zeros = packing.values(packing.unpack(zeros.T.contiguous(), self._grid[0]).T)
+        return Quantized(
+            packing,
+            symbols=packing.unpack(parts[self._codes], self._stored_shape[1]),
+            scales=parts[self._scales].view(self._grid),
+            zeros=zeros.float().view(self._grid),
+            factor=float(parts.get(MULTIPLIER, 1)) / float(parts.get(DIVISOR, 1)),
+            block=self._block,
+        )
+
+    def _pack(self, matrix: Quantized) -> Self:
+        packing, scales = matrix.packing, self.parts[self._scales]
+        codes = packing.pack(matrix.symbols)
+        tensors = {
+            self._codes: codes.unflatten(1, (-1, MX_BLOCK_BYTES)) if len(self.codes.shape) == 3 else codes,
+            self._scales: matrix.scales.view(matrix.scales.shape[: len(scales.shape)]),
+        }
+        if SHAPE in self.parts:
+            tensors[SHAPE] = torch.tensor(matrix.symbols.shape, dtype=self.parts[SHAPE].dtype)
+        if (zeros := self.parts.get(ZEROS)) and zeros.dtype == torch.int32:
+            tensors[ZEROS] = packing.pack(packing.nearest(matrix.zeros.T)).T
+        elif zeros:
+            tensors[ZEROS] = matrix.zeros.to(zeros.dtype).view(tensors[self._scales].shape)
+        return self._with(tensors)
+
+    def _with(self, tensors: Mapping[str, torch.Tensor]) -> Self:
+        return replace(self, parts={**self.parts, **{ending: Stored.of(tensor) for ending, tensor in tensors.items()}})
+
+
+def group(tensors: Mapping[str, Stored], tile: tuple[int, int]) -> list[Weight]:
+    """Tensors by their names on disk, gathered into parameters."""
+    parts: dict[str, dict[str, Stored]] = {}
+    for name, tensor in tensors.items():
+        ending = next(ending for ending in (*COMPANIONS, *CODES) if name.endswith(ending))
+        stem = name.removesuffix(ending)
+        if ending in COMPANIONS and not any(stem + codes in tensors for codes in CODES):
+            stem, ending = name, ""  # a parameter that only happens to be called "scale"
+        parts.setdefault(stem, {})[ending] = tensor
+    return [Weight(stem, members, tile) for stem, members in parts.items()]

@@ -1,0 +1,82 @@
+"""The hidden folder beside an output in which a run works. It outlives a stopped run, so that the next resumes."""
+
+import errno
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from trimtab.checkpoint.spill import spilling
+from trimtab.commands.options import Options, bytes_of
+from trimtab.errors import InputError
+from trimtab.stream import ranks
+from trimtab.stream.devices import free_bytes
+from trimtab.terminal import note
+
+CPU_STATE_BYTES = 500_000_000
+GPU_STATE_SHARE = 1 / 3  # of its free memory
+
+
+def state_budget(options: Options, device: torch.device) -> int:
+    if options.state_memory:
+        return bytes_of(options.state_memory)
+    return int(free_bytes(device) * GPU_STATE_SHARE) if device.type == "cuda" else CPU_STATE_BYTES
+
+
+@contextmanager
+def scratch(budget: int) -> Iterator[Path]:
+    """A temporary folder, for work that has no output to stand beside."""
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as folder, spilling(Path(folder), budget):
+        yield Path(folder)
+
+
+@contextmanager
+def workspace(out: Path, identity: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
+    """`identity` is everything that decides the output's bytes. Only a run with the same one finds this folder."""
+    identity = [*identity, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
+    _check_room(out, folder, bytes_needed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in out.parent.iterdir():
+        if other.name.startswith(f".{out.name}.") and other.suffix == ".partial" and key not in other.name:
+            note(f"{other} is the unfinished work of a run with other settings; remove it unless you will resume that.")
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
+    with lock:
+        for left in folder.glob("spill-*"):
+            shutil.rmtree(left)
+        try:
+            with spilling(folder, budget):
+                yield folder
+        except InputError:  # the same command would fail in the same way
+            shutil.rmtree(folder)
+            raise
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise InputError(
+                f"The disk is full. The finished layers are safe in {folder}; "
+                "make room, and run the same command to resume."
+            ) from None
+    shutil.rmtree(folder)
+
+
+def _check_room(out: Path, folder: Path, bytes_needed: int) -> None:
+    needed = bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
+    if free < needed:
+        raise InputError(
+            f"{out} needs an estimated {needed / 1e9:.2f} GB while it is made, and its disk has "
+            f"{free / 1e9:.2f} GB free; make room, or name another --out."
+        )

@@ -1,0 +1,106 @@
+"""Reads the turns of OpenAI and ShareGPT chats into the form that chat templates take."""
+
+import json
+from typing import Any
+
+from trimtab.errors import InputError
+from trimtab.text.template import Message
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
+}
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+Fields = dict[str, Any]
+
+
+def fields_of(value: Any, otherwise: str) -> Fields:
+    """An object's fields that are not null, under their names in lower case."""
+    if not isinstance(value, dict):
+        raise InputError(otherwise)
+    fields: Fields = {}
+    for name, inner in value.items():
+        if inner is not None and fields.setdefault(key := str(name).strip().lower(), inner) != inner:
+            raise InputError(f'"{key}" is there twice, in different letter case; remove one.')
+    return fields
+
+
+def structured(value: Any) -> Any:
+    """Tables, and OpenAI's tool calls, hold JSON inside strings."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise InputError(f'"{name}" is missing or not a string; make it one.')
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InputError(f'"{name}" holds half of a surrogate pair; remove or complete it.') from None
+    return value
+
+
+def parse_turns(turns: Any, name: str) -> list[Message]:
+    otherwise = f'"{name}" is not a list of turns; write each like {{"role": "user", "content": "..."}}.'
+    if not isinstance(turns, list):
+        raise InputError(otherwise)
+    return [_turn(fields_of(turn, otherwise)) for turn in turns]
+
+
+def _turn(fields: Fields) -> Message:
+    speaker = text_of(fields.get("role", fields.get("from")), "role").strip().lower()
+    if speaker not in ROLES:
+        raise InputError(f"the role {speaker[:40]!r} is unknown; use system, user, assistant or tool.")
+    calls = fields.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else [])
+    content = fields.get("content", fields.get("value", fields.get("refusal", "" if calls else None)))
+    message = Message(role=ROLES[speaker], content=_content(content))
+    if not isinstance(calls := structured(calls), list):
+        raise InputError('"tool_calls" is not a list; make it one.')
+    if calls:
+        message["tool_calls"] = list(map(_call, calls))
+    for key in ("tool_call_id", "name", "reasoning_content"):
+        if fields.get(key):
+            message[key] = text_of(fields[key], key)
+    return message
+
+
+def _content(content: Any) -> str:
+    if not isinstance(content, list):
+        return text_of(content, "content")
+    texts = []
+    for part in content:
+        fields = (
+            {"text": part}
+            if isinstance(part, str)
+            else fields_of(part, "a content part is not an object; make it one.")
+        )
+        if (kind := fields.get("type", "text")) not in TEXT_PARTS:
+            raise InputError(
+                f"a content part is of type {str(kind)[:40]!r}, and only text is calibrated on; remove it."
+            )
+        texts.append(text_of(fields.get("text", fields.get("refusal")), "text"))
+    return "".join(texts)
+
+
+def _call(call: Any) -> dict[str, Any]:
+    otherwise = 'a tool call is not an object; write it like {"function": {"name": "...", "arguments": "{}"}}.'
+    fields = fields_of(call, otherwise)
+    function = fields_of(fields.get("function", fields), otherwise)
+    # Templates take the arguments as an object, and would quote a string a second time.
+    arguments = structured(function.get("arguments") or {})
+    try:
+        text_of(json.dumps(arguments, ensure_ascii=False), "arguments")
+    except (TypeError, RecursionError):
+        raise InputError("a tool call's arguments are not plain JSON; write them as a string.") from None
+    called = {"type": "function", "function": {"name": text_of(function.get("name"), "name"), "arguments": arguments}}
+    return called | ({"id": text_of(fields["id"], "id")} if "id" in fields else {})

@@ -1,0 +1,56 @@
+"""The processes of one `torchrun`. Without it there is one rank, and nothing here does anything."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(hours=2)  # one rank may be writing a layer of many gigabytes
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over ranks, which may take the tensor's place."""
+    if dist.is_initialized():
+        dist.all_reduce(tensor := tensor.contiguous())
+    return tensor
+
+
+def everyones(value: T) -> list[T]:
+    """Each rank's value, in order. It returns once all have called it."""
+    values = [value] * count()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def agreed(value: T) -> T:
+    """The first rank's value. Machines may round differently, and must still make the same choice."""
+    return everyones(value)[0]

@@ -1,0 +1,93 @@
+"""Writes a plan's model: its layers as they are cut, its draft head, and a config that matches them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trimtab.checkpoint.config import changed_config, draftless_settings, layer_settings, width_settings
+from trimtab.checkpoint.quantization import Renumbering
+from trimtab.checkpoint.reader import DRAFT, Checkpoint
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.writer import Shards, write_companions
+from trimtab.errors import InputError
+from trimtab.hub.source import QUANTIZATION
+from trimtab.stream import ranks
+from trimtab.surgery.cut import KeptLayer, cut, pad, padded_order
+from trimtab.surgery.plan import Plan
+from trimtab.surgery.selection import select, statistics_from_weights
+from trimtab.surgery.shapes import Anatomy
+from trimtab.surgery.surgeon import Surgeon
+
+
+def write_model(surgeon: Surgeon, plan: Plan, folder: Path, most_bytes: int) -> list[KeptLayer]:
+    """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest."""
+    checkpoint, groups, writes = surgeon.checkpoint, surgeon.anatomy.groups, ranks.rank() == 0
+    shards, walk = Shards(folder, plan.layers.kept + 1, most_bytes), surgeon.walk(plan, "model")
+    for layer, carried in surgeon.layers(plan, walk, surgeon.calibration):
+        if writes:
+            place = plan.kept_layers.index(layer.kept.layer)
+            shards.write(
+                place, pad(layer.layer, plan.padding_experts, groups).tensors(f"{checkpoint.layer_prefix}.{place}")
+            )
+        walk.finish(layer.kept.model_dump(), **carried)
+        del layer, carried
+    kept = [KeptLayer(**walk.result(index)) for index in plan.kept_layers]
+    if writes:
+        rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}
+        drafts, kept_drafts = _cut_drafts(checkpoint, plan, groups)
+        shards.write(plan.layers.kept, rest | drafts)
+        shards.finish()
+        write_companions(checkpoint.source, _configs(checkpoint, plan, kept + kept_drafts, groups), folder)
+    return kept
+
+
+def check_drafts(checkpoint: Checkpoint, anatomy: Anatomy) -> None:
+    """A draft head takes its counts from the model's config, so it can be cut to match only if it matches now."""
+    for prefix in checkpoint.drafts:
+        layer = checkpoint.block(prefix)
+        counts = (
+            (len(layer.mlps), layer.mlps[0].width)
+            if layer.mlps and bool(layer.experts) == anatomy.has_experts
+            else None
+        )
+        if counts not in (None, anatomy.full[1:]):
+            raise InputError(
+                f"--keep-mtp: {prefix} does not have the counts in the model's config; leave the flag out to drop it."
+            )
+
+
+def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[str, Stored], list[KeptLayer]]:
+    """The draft head's tensors, and what was kept of those of its blocks that are numbered as layers."""
+    tensors: dict[str, Stored] = {}
+    numbered = []
+    for prefix in checkpoint.drafts if plan.keeps_mtp else ():
+        (start, _, number), layer = prefix.rpartition("."), checkpoint.block(prefix)
+        kept = select(int(number), layer, statistics_from_weights(layer, plan), plan, groups)
+        if start == checkpoint.layer_prefix:
+            prefix = f"{start}.{kept.layer - len(plan.removed_layers)}"
+            numbered.append(kept)
+        tensors |= pad(cut(layer, kept).layer, plan.padding_experts, groups).tensors(prefix)
+    return tensors, sorted(numbered, key=lambda kept: kept.layer)
+
+
+def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], groups: int) -> dict[str, dict[str, Any]]:
+    """The JSON files that a cut changes."""
+    if plan.changes_nothing:
+        return {}
+    experts, order = None, {}
+    if plan.experts and (plan.experts.score or plan.padding_experts):
+        places = padded_order(plan.experts.kept, plan.padding_experts, groups)
+        experts = len(places)
+        order = {one.layer: [one.experts[place] for place in places] if one.experts else places for one in kept}
+    settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
+    settings |= layer_settings(checkpoint, plan.kept_layers) | (
+        {} if plan.keeps_mtp else draftless_settings(checkpoint)
+    )
+
+    source = checkpoint.source
+    renumbering = Renumbering({one.layer: place for place, one in enumerate(kept)}, order, list(source.headers))
+    config = changed_config(checkpoint, settings)
+    for section in (config, config.get("text_config") or {}):
+        if "quantization_config" in section:
+            section["quantization_config"] = renumbering.apply(section["quantization_config"])
+    return {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}

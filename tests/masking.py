@@ -1,0 +1,58 @@
+"""Silences, in a stock model, what a cut removed. It shares no code with trimtab."""
+
+import torch
+
+
+def mask(stock, kept, small):
+    """`small` is the cut model, from which only hash tables are taken: they have no masked form."""
+    by_index = {layer["layer"]: (layer, new) for layer, new in zip(kept, layers_of(small), strict=True)}
+    for index, layer in enumerate(layers_of(stock)):
+        if index not in by_index:
+            layer.register_forward_hook(lambda _, inputs, output: inputs[0])
+            continue
+        (choice, new), mlp = by_index[index], mlp_of(layer)
+        if hasattr(mlp, "experts"):
+            mask_experts(mlp, choice, mlp_of(new))
+        elif choice["neurons"]:
+            keep_columns(mlp.c_proj.weight.T if hasattr(mlp, "c_proj") else mlp.down_proj.weight, choice["neurons"][0])
+    return stock
+
+
+def layers_of(model):
+    decoder = model.get_decoder()
+    return decoder.h if hasattr(decoder, "h") else decoder.layers
+
+
+def mlp_of(layer):
+    return next(getattr(layer, name) for name in ("block_sparse_moe", "feed_forward", "mlp") if hasattr(layer, name))
+
+
+def keep_columns(matrix, columns):
+    matrix[:, sorted(set(range(matrix.shape[1])) - set(columns))] = 0
+
+
+def mask_experts(mlp, choice, new):
+    downs = mlp.experts.down_proj.mT if mlp.experts.is_transposed else mlp.experts.down_proj
+    experts = choice["experts"] or list(range(len(downs)))
+    for expert, columns in zip(experts, choice["neurons"] or [], strict=False):
+        keep_columns(downs[expert], columns)
+    if choice["shared_neurons"]:
+        keep_columns(mlp.shared_experts.down_proj.weight, choice["shared_neurons"])
+
+    router, gone = getattr(mlp, "router", None) or mlp.gate, sorted(set(range(len(downs))) - set(experts))
+    if hasattr(router, "tid2eid"):
+        assert all(len(set(row)) == len(row) for row in new.gate.tid2eid.tolist())
+        table = torch.tensor(experts)[new.gate.tid2eid]
+        stayed = torch.isin(router.tid2eid, torch.tensor(experts))
+        assert torch.equal(table[stayed], router.tid2eid[stayed])
+        router.tid2eid.copy_(table)
+    for name, tensor in mlp.state_dict().items():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            tensor[..., gone] = -1e9
+    # One more input, always 1, lets the stock router's own code see a logit of minus infinity.
+    barred = torch.zeros(len(downs), 1).index_fill(0, torch.tensor(gone, dtype=torch.long), -1e9)
+    router.weight.data = torch.cat([router.weight, barred], 1)
+    router.hidden_dim = router.weight.shape[1]
+    router.register_forward_pre_hook(
+        lambda _, inputs: (torch.nn.functional.pad(inputs[0], (0, 1), value=1), *inputs[1:])
+    )

@@ -1,0 +1,185 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from masking import mask
+from quantizers import FORMATS, TILE, decode_model, quantize_model
+from tiny import (
+    change_json,
+    kept_of,
+    load_stock,
+    random_rows,
+    read_json,
+    read_tensors,
+    same_bytes,
+    stock_kl,
+    stock_log_probs,
+)
+
+import trimtab
+from trimtab.checkpoint.quantization import Renumbering
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.weight import group
+from trimtab.commands.inputs import open_model
+from trimtab.corpus.files import read_data
+from trimtab.corpus.splits import deal, gate_rows
+
+ROWS = random_rows([50, 31], seed=1)
+SOURCES = [
+    *(("qwen3_moe", name) for name in ("fp8-block", "nvfp4-modelopt", "int4-asymmetric")),
+    *(("llama", name) for name in ("fp8-channel", "nvfp4", "int4")),
+    *(("mixtral", "mxfp4"), ("deepseek_v4", "mxfp4-deepseek"), ("gpt_oss", "mxfp4-gpt-oss")),
+]
+
+
+def weight_of(parts):
+    [weight] = group({f"matrix{ending}": Stored.of(tensor) for ending, tensor in parts.items()}, tuple(TILE))
+    return weight
+
+
+def by_library(name, weight):
+    return FORMATS[name].decode({ending: part.read() for ending, part in weight.parts.items()})
+
+
+def assert_decoded_alike(name, actual, expected):
+    rounding = 2**-7 if "nvfp4" in name else 1e-6  # the library multiplies in bfloat16
+    torch.testing.assert_close(actual, expected, rtol=rounding, atol=0)
+
+
+@pytest.fixture
+def quantized(model, tmp_path):
+    return lambda family, name: quantize_model(shutil.copytree(model(family), tmp_path / "source"), name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=8)
+@given(st.integers(0, 1000), st.integers(1, 3), st.integers(2, 4))
+def test_decoding_cutting_and_encoding_agree_with_the_formats_library(name, seed, down, across):
+    torch.manual_seed(seed)
+    matrix = torch.randn(32 * down, 32 * across) * torch.randn(32 * down, 1).exp() / 50
+    weight = weight_of(FORMATS[name].encode(matrix))
+    values = weight.decode()
+    assert_decoded_alike(name, values, by_library(name, weight))
+
+    for axis, size in enumerate(matrix.shape):
+        runs = torch.randperm(size // 32)[: max(1, size // 32 - 1)].sort().values
+        indices = (runs[:, None] * 32 + torch.arange(32)).flatten()
+        taken = weight.take(indices, axis)
+        assert torch.equal(taken.decode(), values.index_select(axis, indices))
+        assert_decoded_alike(name, taken.decode(), by_library(name, taken))
+
+    torch.testing.assert_close(weight.with_values(values).decode(), values, rtol=1e-5, atol=0)
+    changed = matrix * (1 + 0.3 * torch.randn_like(matrix))
+    ours, theirs = weight.with_values(changed), FORMATS[name].decode(FORMATS[name].encode(changed))
+    assert_decoded_alike(name, ours.decode(), by_library(name, ours))
+    assert (ours.decode() - changed).norm() < 1.3 * (theirs - changed).norm()
+    assert {ending: (one.dtype, one.shape) for ending, one in ours.parts.items()} == {
+        ending: (one.dtype, one.shape) for ending, one in weight.parts.items()
+    }
+
+
+def test_blocks_at_the_edges_may_be_partial():
+    weight = weight_of(FORMATS["fp8-block-ct"].encode(torch.randn(36, 40)))
+    assert_decoded_alike("fp8-block-ct", weight.decode(), by_library("fp8-block-ct", weight))
+    torch.testing.assert_close(weight.with_values(0.7 * weight.decode()).decode(), 0.7 * weight.decode())
+
+
+@pytest.mark.parametrize(("family", "name"), SOURCES)
+def test_a_plain_cut_keeps_its_bytes_and_equals_the_masked_original(quantized, shrink, tmp_path, family, name):
+    source, experts = quantized(family, name), {} if family == "llama" else {"experts": 5}
+    result = shrink(source, neurons=32, layers=5, score="block-influence", no_repair=True, tokens=256, **experts)
+    small, original = (
+        load_stock(decode_model(folder, name, tmp_path / into)) for folder, into in ((result.out, "a"), (source, "b"))
+    )
+    expected = stock_log_probs(mask(original, kept_of(result), small), ROWS)
+    torch.testing.assert_close(stock_log_probs(small, ROWS), expected, atol=1e-4, rtol=0)
+    assert read_json(result.out)["quantization_config"] == read_json(source)["quantization_config"]
+    if experts:
+        result, before = shrink(source, no_repair=True, tokens=256, **experts), read_tensors(source)
+        for key, tensor in read_tensors(result.out).items():
+            if ".experts." in key:
+                start, _, rest = key.partition(".experts.")
+                kept = kept_of(result)[int(key.split("layers.")[1].split(".")[0])]["experts"]
+                number, _, rest = rest.partition(".")
+                assert same_bytes(
+                    tensor, before[f"{start}.experts.{kept[int(number)]}.{rest}"] if rest else before[key][kept]
+                )
+
+
+@pytest.mark.parametrize(("family", "name"), SOURCES)
+def test_repair_stays_in_the_format_and_the_gate_measures_what_was_written(
+    quantized, shrink, data, tmp_path, family, name
+):
+    source = quantized(family, name)
+    plain, mended = (shrink(source, neurons=32, no_repair=flag, tokens=1024) for flag in (True, False))
+    assert mended.kl < 0.9 * plain.kl
+    before, after = read_tensors(plain.out), read_tensors(mended.out)
+    assert {key: (one.dtype, one.shape) for key, one in before.items()} == {
+        key: (one.dtype, one.shape) for key, one in after.items()
+    }
+    assert all(same_bytes(before[key], after[key]) for key in before if "attn" in key)
+
+    rows = gate_rows(deal(read_data([str(data)]))["gate"], set(), open_model(str(source), "cpu").row_maker, 512)
+    decoded = (decode_model(folder, name, tmp_path / into) for folder, into in ((source, "a"), (mended.out, "b")))
+    assert mended.kl == pytest.approx(stock_kl(*decoded, rows), rel=0.02)
+
+
+def test_a_layer_keeps_its_bytes_where_encoding_would_lose_the_gain(quantized, shrink, monkeypatch):
+    source = quantized("qwen3_moe", "int4")
+    # A grid so coarse that encoding ruins whatever it is given.
+    monkeypatch.setattr("trimtab.checkpoint.quantized.Quantized._stored", lambda self, steps, up: self.scales * 50)
+    plain, mended = (shrink(source, experts=7, no_repair=flag, tokens=1024) for flag in (True, False))
+    assert Path(mended.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
+
+
+def test_size_counts_a_quantized_models_real_bytes(quantized, shrink):
+    source = quantized("qwen3_moe", "nvfp4")
+    limit = int(0.7 * (source / "model.safetensors").stat().st_size)
+    result = shrink(source, size=f"{limit}B", layers=6, no_repair=True, tokens=256)
+    assert 0.7 * limit < Path(result.out, "model.safetensors").stat().st_size <= limit
+
+
+def test_a_width_that_splits_blocks_is_refused(quantized, shrink):
+    with pytest.raises(trimtab.InputError, match="multiples of 16; keep 32"):
+        shrink(quantized("llama", "int4"), neurons=40)
+
+
+def test_lists_of_modules_follow_the_layers_in_both_files(quantized, shrink):
+    source, routers = quantized("qwen3_moe", "nvfp4-modelopt"), [f"model.layers.{index}.mlp.gate" for index in range(6)]
+    change_json(source, {"quantization_config": FORMATS["nvfp4-modelopt"].config | {"ignore": [*routers, "lm_head"]}})
+    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": {"exclude_modules": ["model.layers.5*"]}}))
+    out = shrink(source, layers=4, score="block-influence", no_repair=True, tokens=256).out
+    assert read_json(out)["quantization_config"]["ignore"] == [*routers[:4], "lm_head"]
+    excluded = read_json(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert set(excluded) == {key.rpartition(".")[0] for key in read_tensors(out) if key.startswith("model.layers.3.")}
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ("model.layers.2", ["model.layers.1"]),
+        ("model.layers.1.mlp.gate", []),
+        ("model.layers.2.self_attn*", ["model.layers.1.self_attn*"]),
+        ("model.layers.2.mlp.experts.1.w1", ["model.layers.1.mlp.experts.0.w1"]),
+        ("model.layers.2.mlp.experts.0.w1", []),
+        ("vision_tower.encoder.layers.2.mlp", None),
+        ("re:.*experts.*w1$", None),
+        (r"re:.*layers\.0\..*", None),
+        (r"re:.*layers\.[12]\..*", None),
+        (r"re:.*layers\.2\..*", ["model.layers.1.mlp.experts.0.w1"]),
+    ],
+)
+def test_names_and_patterns_still_mean_the_same_modules(entry, expected):
+    names = [f"model.layers.{layer}.mlp.experts.{expert}.w1.weight" for layer in range(3) for expert in range(2)]
+    renumbering, expected = (
+        Renumbering({0: 0, 2: 1}, {0: [0], 2: [1]}, names),
+        [entry] if expected is None else expected,
+    )
+    assert renumbering.apply({"ignore": [entry], "by_name": {entry: 4}}) == {
+        "ignore": expected,
+        "by_name": dict.fromkeys(expected, 4),
+    }
