@@ -21,6 +21,7 @@ from tiny import (
 )
 
 import trimtab
+from trimtab.checkpoint.packings import one_byte
 from trimtab.checkpoint.quantization import Renumbering
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import group
@@ -74,12 +75,23 @@ def test_decoding_cutting_and_encoding_agree_with_the_formats_library(name, seed
 
     torch.testing.assert_close(weight.with_values(values).decode(), values, rtol=1e-5, atol=0)
     changed = matrix * (1 + 0.3 * torch.randn_like(matrix))
-    ours, theirs = weight.with_values(changed), FORMATS[name].decode(FORMATS[name].encode(changed))
+    ours, theirs = weight.with_values(changed, alone=True), FORMATS[name].decode(FORMATS[name].encode(changed))
     assert_decoded_alike(name, ours.decode(), by_library(name, ours))
     assert (ours.decode() - changed).norm() < 1.3 * (theirs - changed).norm()
     assert {ending: (one.dtype, one.shape) for ending, one in ours.parts.items()} == {
         ending: (one.dtype, one.shape) for ending, one in weight.parts.items()
     }
+
+
+def test_every_fp8_byte_decodes_as_torch_casts_it():
+    for symbols in (
+        torch.arange(256).byte(),
+        torch.arange(256).byte().clamp(max=254).masked_fill(torch.arange(256) == 127, 0),
+    ):
+        expected = symbols.view(torch.float8_e4m3fn).float()
+        torch.testing.assert_close(
+            one_byte(torch.float8_e4m3fn).values(symbols), expected, atol=0, rtol=0, equal_nan=True
+        )
 
 
 def test_blocks_at_the_edges_may_be_partial():

@@ -3,6 +3,7 @@
 There is one scale and one zero for each block, and one factor for the matrix. Blocks at the edges may be partial.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -38,6 +39,12 @@ class Quantized:
             scales=self.scales.index_select(axis, blocks),
             zeros=self.zeros.index_select(axis, blocks),
         )
+
+    def with_room_for(self, values: torch.Tensor) -> Self:
+        """The same symbols under a factor that is doubled until the highest scale that can be stored spans `values`."""
+        reach = self.packing.limits[1] * torch.finfo(self.scales.dtype).max * self.factor
+        excess = float(values.abs().max().nan_to_num(0, 0)) / reach
+        return replace(self, factor=self.factor * 2 ** math.ceil(math.log2(excess))) if excess > 1.01 else self
 
     def encode(self, values: torch.Tensor) -> Self:
         """The nearest that this matrix's format, zeros and factor come to `values`.

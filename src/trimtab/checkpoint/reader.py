@@ -33,6 +33,7 @@ class Checkpoint:
         self.layers = layers_of(self.skeleton)
         self.parameters: int = self.skeleton.num_parameters()
         self._inner_names: dict[str, str] = {}
+        self._parsed: dict[str, Layer] = {}
 
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
@@ -47,11 +48,13 @@ class Checkpoint:
 
     def block(self, prefix: str) -> Layer:
         """The layer, or the part of a draft head, whose names on disk start so."""
-        weights = group(self._blocks.get(prefix, {}), self.quantization.tile)
-        try:
-            return Layer.of(self.family, {self._name_inside(weight.name): weight for weight in weights})
-        except KeyError as error:
-            raise InputError(f"{self.source.name}: {prefix} lacks {error.args[0]}; {RESTORE}") from None
+        if prefix not in self._parsed:
+            weights = group(self._blocks.get(prefix, {}), self.quantization.tile)
+            try:
+                self._parsed[prefix] = Layer.of(self.family, {self._name_inside(one.name): one for one in weights})
+            except KeyError as error:
+                raise InputError(f"{self.source.name}: {prefix} lacks {error.args[0]}; {RESTORE}") from None
+        return self._parsed[prefix]
 
     def outer_weight(self, name: str) -> Weight | None:
         """A parameter outside the layers, by transformers' name. A tied one may be stored under its twin's."""

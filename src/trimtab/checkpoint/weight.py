@@ -75,12 +75,20 @@ class Weight:
             return taken
         return taken.with_values(self.decode().index_select(axis, indices))
 
-    def with_values(self, values: torch.Tensor) -> Self:
-        """The nearest to `values` that this weight's format comes."""
+    def with_values(self, values: torch.Tensor, *, alone: bool = False) -> Self:
+        """The nearest to `values` that this weight's format comes.
+
+        Runtimes fuse gate and up, and need NVFP4's global scale to be the same in both. So it may change only in a
+        matrix that runs `alone`; in another, values past its reach are clipped.
+        """
         values = values.T if self.transposed else values
-        if self.quantized:
-            return self._pack(self._unpack(values.device).encode(values.float()))
-        return self._with({self._codes: values.to(self.codes.dtype)})
+        if not self.quantized:
+            return self._with({self._codes: values.to(self.codes.dtype)})
+        matrix, global_scales = self._unpack(values.device), self.parts.keys() & {MULTIPLIER, DIVISOR}
+        roomy = matrix.with_room_for(values) if alone and global_scales else matrix
+        growth = {MULTIPLIER: roomy.factor / matrix.factor, DIVISOR: matrix.factor / roomy.factor}
+        grown = self._with({ending: self.parts[ending].read() * growth[ending] for ending in global_scales})
+        return grown._pack(roomy.encode(values.float()))
 
     @cached_property
     def _codes(self) -> str:

@@ -1,5 +1,7 @@
 """The `trimtab` command. Its flags are made from the options' fields; torch is imported only once work starts."""
 
+import atexit
+import gc
 import inspect
 import os
 import re
@@ -36,6 +38,9 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that spilled states are removed
+    # torch and transformers make a million objects that live to the end. Scanning them for garbage takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="trimtab")
 
 

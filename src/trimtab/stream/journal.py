@@ -38,7 +38,11 @@ class Walk:
     def __iter__(self) -> Iterator[int]:
         if self._done:
             note(f"{self._label}: resuming after {self._done} of {len(self._steps)} layers")
-        return progress(self._steps[self._done :], self._label) if self._done < len(self._steps) else iter(())
+        return progress(self._steps[self._done :], self._label) if self.remaining else iter(())
+
+    @property
+    def remaining(self) -> int:
+        return len(self._steps) - self._done
 
     def finish(self, result: Any = None, **carried: Column) -> None:
         """Store a step's result, made of tensors and plain data, and the columns that the next step starts from."""

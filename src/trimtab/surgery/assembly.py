@@ -1,6 +1,7 @@
 """Writes a plan's model: its layers as they are cut, its draft head, and a config that matches them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,39 @@ from trimtab.checkpoint.writer import Shards, write_companions
 from trimtab.errors import InputError
 from trimtab.hub.source import QUANTIZATION
 from trimtab.stream import ranks
-from trimtab.surgery.cut import KeptLayer, cut, pad, padded_order
+from trimtab.surgery.cut import CutLayer, KeptLayer, cut, pad, padded_order
 from trimtab.surgery.plan import Plan
 from trimtab.surgery.selection import select, statistics_from_weights
 from trimtab.surgery.shapes import Anatomy
 from trimtab.surgery.surgeon import Surgeon
+from trimtab.terminal import progress
+
+COPYING_THREADS = 4
 
 
 def write_model(surgeon: Surgeon, plan: Plan, folder: Path, most_bytes: int) -> list[KeptLayer]:
     """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest."""
     checkpoint, groups, writes = surgeon.checkpoint, surgeon.anatomy.groups, ranks.rank() == 0
     shards, walk = Shards(folder, plan.layers.kept + 1, most_bytes), surgeon.walk(plan, "model")
-    for layer, carried in surgeon.layers(plan, walk, surgeon.calibration):
+
+    def write(layer: CutLayer) -> dict[str, Any]:
         if writes:
             place = plan.kept_layers.index(layer.kept.layer)
             shards.write(
                 place, pad(layer.layer, plan.padding_experts, groups).tensors(f"{checkpoint.layer_prefix}.{place}")
             )
-        walk.finish(layer.kept.model_dump(), **carried)
-        del layer, carried
+        return layer.kept.model_dump()
+
+    layers = surgeon.layers(plan, walk, surgeon.calibration)
+    if (plan.repair and plan.cuts) or plan.neurons.score or plan.padding_experts:
+        for layer, carried in layers:
+            walk.finish(write(layer), **carried)
+            del layer, carried
+    else:  # there is nothing to compute or hold, and one thread cannot keep a fast disk busy
+        with ThreadPoolExecutor(COPYING_THREADS) as pool:
+            results = pool.map(write, [layer for layer, _ in layers])
+            for _ in progress(range(walk.remaining), "Copying"):
+                walk.finish(next(results))
     kept = [KeptLayer(**walk.result(index)) for index in plan.kept_layers]
     if writes:
         rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}

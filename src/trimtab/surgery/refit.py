@@ -94,7 +94,7 @@ class Refit:
 
 
 def _with_down(decoded: Decoded, gain: float, change: torch.Tensor) -> Mlp:
-    mlp = replace(decoded.mlp, down=decoded.mlp.down.with_values(change.add(decoded.down, alpha=gain)))
+    mlp = replace(decoded.mlp, down=decoded.mlp.down.with_values(change.add(decoded.down, alpha=gain), alone=True))
     if mlp.down_bias is None or decoded.down_bias is None:
         return mlp
     return replace(mlp, down_bias=mlp.down_bias.with_values(gain * decoded.down_bias))
