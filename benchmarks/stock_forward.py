@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM
 from trimtab.commands.inputs import open_model
 from trimtab.corpus.files import read_data
 from trimtab.corpus.splits import calibration_rows, deal
-from trimtab.stream.batches import batch_rows
+from trimtab.stream.batches import chunk_rows
 
 
 def main(name: str, data: str, tokens: str) -> None:
     rows = calibration_rows(deal(read_data([data])), open_model(name, "cpu").row_maker, int(tokens)).rows
-    ids = torch.tensor([token for row in rows for token in row.ids])
-    batches = [batch.pad(ids[batch.tokens]) for batch in batch_rows(rows, torch.device("cpu"))]
+    chunks = chunk_rows(sorted(rows, key=lambda row: len(row.ids)), torch.device("cpu"))
+    batches = [batch.ids for chunk in chunks for batch in chunk.batches]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.inference_mode():
         model(batches[-1][:1, :32])

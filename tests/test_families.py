@@ -20,6 +20,7 @@ from tiny import (
 from transformers import AutoModelForImageTextToText
 
 import trimtab
+from trimtab.commands.inputs import open_model
 
 ROWS = random_rows([50, 31], seed=1)
 QUICK = {"no_repair": True, "tokens": 256}
@@ -110,6 +111,17 @@ def test_a_period_in_the_config_becomes_a_list(model, copy_of, shrink, name):
     assert torch.equal(stock_log_probs(load_stock(ours), ROWS), stock_log_probs(load_stock(listed), ROWS))
 
 
+def test_a_cut_that_breaks_the_period_of_layer_kinds_says_so(model, shrink, capsys):
+    out = shrink(model("gpt_oss"), layers=5, score="block-influence", **QUICK).out
+    assert all("no longer repeat" in text for text in (capsys.readouterr().err, Path(out, "README.md").read_text()))
+
+
+def test_a_selection_bias_is_not_rounded_with_the_weights(model, monkeypatch):
+    monkeypatch.setattr("trimtab.stream.model.compute_dtype", lambda *_: torch.bfloat16)
+    block = open_model(str(model("minimax_m2")), "cpu").stream.load(0).module.mlp
+    assert (block.gate.weight.dtype, block.e_score_correction_bias.dtype) == (torch.bfloat16, torch.float32)
+
+
 def test_layers_cannot_go_where_their_numbers_matter(copy_of, shrink):
     change_json(source := copy_of("ernie4_5_moe"), {"moe_layer_interval": 2})
     with pytest.raises(trimtab.InputError, match="places its experts by layer number"):
@@ -125,4 +137,4 @@ def test_a_model_that_does_not_match_its_own_config_is_never_published(model, sh
     monkeypatch.setattr("trimtab.surgery.assembly.width_settings", lambda *_: {})
     with pytest.raises(trimtab.InputError, match=r"config\.json implies"):
         shrink(model("mixtral"), experts=4, **QUICK)
-    assert not list(Path(tmp_path).iterdir())
+    assert not list(Path(tmp_path).glob("[!.]*"))

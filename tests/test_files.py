@@ -77,6 +77,10 @@ def test_each_record_shape_gives_the_same_chat(shape):
 def test_domain_system_input_and_tool_calls_are_kept():
     alpaca = parse_record({"system": "s", "instruction": "i", "input": "x", "output": "o", "domain": "d"}, "", "")
     assert ([turn["content"] for turn in alpaca.content], alpaca.domain) == (["s", "i\n\nx", "o"], "d")
+    earlier = parse_record({"history": [["q", "a"]], "context": "c", "question": "q", "answer": "a"}, "", "")
+    assert [turn["content"] for turn in earlier.content] == ["q", "a", "c\n\nq", "a"]
+    shared = parse_record([{"from": "function_call", "value": '{"name": "f"}', "thinking": "t"}], "", "").content[0]
+    assert (shared["tool_calls"][0]["function"]["name"], shared["reasoning_content"]) == ("f", "t")
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     turns = [
         {"role": "assistant", "content": None, "tool_calls": [call]},
@@ -195,7 +199,14 @@ def test_any_damage_to_a_file_gives_records_or_a_clear_error(tmp_path_factory, n
 
 def test_a_folder_reads_its_text_and_says_what_it_left_out(tmp_path, capsys):
     (tmp_path / ".git").mkdir()
-    files = {"a.md": b"prose", "b.py": b"code", "c.png": b"\x89PNG\0", ".git/config": b"x", "package.json": b'{"a": 1}'}
+    files = {
+        "a.md": b"prose",
+        "b.py": b"code",
+        "c.png": b"\x89PNG\0",
+        ".git/config": b"x",
+        "package.json": b'{"a": 1}',
+        "sizes.json": b"[1]",
+    }
     for name, content in (files | {"d.jsonl": b'{"text": " "}'}).items():
         (tmp_path / name).write_bytes(content)
     domains = {record.content: record.domain for record in records(tmp_path)}

@@ -22,7 +22,7 @@ from tiny import (
 
 import trimtab
 from trimtab.checkpoint.packings import one_byte
-from trimtab.checkpoint.quantization import Renumbering
+from trimtab.checkpoint.quantization import Quantization, Renumbering
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import group
 from trimtab.commands.inputs import open_model
@@ -37,8 +37,11 @@ SOURCES = [
 ]
 
 
-def weight_of(parts):
-    [weight] = group({f"matrix{ending}": Stored.of(tensor) for ending, tensor in parts.items()}, tuple(TILE))
+def weight_of(parts, powers_of_two=False):
+    [weight] = group(
+        {f"matrix{ending}": Stored.of(tensor) for ending, tensor in parts.items()},
+        Quantization("fp8", tuple(TILE), powers_of_two),
+    )
     return weight
 
 
@@ -92,6 +95,22 @@ def test_every_fp8_byte_decodes_as_torch_casts_it():
         torch.testing.assert_close(
             one_byte(torch.float8_e4m3fn).values(symbols), expected, atol=0, rtol=0, equal_nan=True
         )
+
+
+def test_scales_that_must_be_powers_of_two_stay_so_in_float32():
+    parts = FORMATS["fp8-block-ue8m0"].encode(matrix := torch.randn(32, 48))
+    weight = weight_of(
+        parts | {".weight_scale_inv": parts[".weight_scale_inv"].float()}, powers_of_two=True
+    ).with_values(0.7 * matrix)
+    assert not weight.parts[".weight_scale_inv"].read().log2().frac().any()
+    assert (weight.decode() - 0.7 * matrix).norm() < 0.03 * matrix.norm()
+
+
+def test_modelopts_block_scales_keep_their_four_axes():
+    parts = FORMATS["fp8-block"].encode(torch.randn(32, 48))
+    weight = weight_of({".weight": parts[".weight"], ".weight_scale": parts[".weight_scale_inv"].view(2, 1, 3, 1)})
+    assert torch.equal(weight.decode(), weight_of(parts).decode())
+    assert weight.take(torch.arange(16), 1).parts[".weight_scale"].shape == (2, 1, 1, 1)
 
 
 def test_blocks_at_the_edges_may_be_partial():

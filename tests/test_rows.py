@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tiny import TEMPLATE, chats, sentence, write_lines
 from transformers import AutoTokenizer
 
+from trimtab import InputError
 from trimtab.corpus.files import Dataset, read_data
 from trimtab.corpus.records import Record
 from trimtab.corpus.rows import RowMaker, count_tokens
@@ -46,7 +47,7 @@ def test_parts_share_no_record_and_ignore_order(texts, held, rng):
 def test_the_budget_is_met_exactly_and_shared_among_domains(tokenizer, tmp_path):
     (tmp_path / "prose.txt").write_text(sentence(random.Random(0), 40_000))
     datasets = read_data([str(tmp_path / "prose.txt"), str(write_lines(tmp_path / "chats.jsonl", chats(200)))])
-    calibration = calibration_rows(deal(datasets), RowMaker(tokenizer, 64), 4000)
+    calibration = calibration_rows(deal(datasets), RowMaker(tokenizer, 64, 320), 4000)
     assert calibration.tokens == 4000
     assert max(len(row.ids) for row in calibration.rows) == 64
     assert count_tokens(row for row in calibration.rows if row.domain == "prose.txt") == pytest.approx(2000, abs=130)
@@ -57,7 +58,7 @@ def test_a_long_chat_scores_each_answer_token_once_with_context(tokenizer, turns
     rng = random.Random(0)
     roles = [(role, words) for turn in turns for role, words in zip(("user", "assistant"), turn, strict=True)]
     messages = [{"role": role, "content": sentence(rng, words)} for role, words in roles]
-    rows = RowMaker(tokenizer, 32).take([Record(messages, "d", "")], 10**6)
+    rows = RowMaker(tokenizer, 32, 320).take([Record(messages, "d", "")], 10**6)
     scored = [token for row in rows for token, flag in zip(row.ids, row.scored, strict=True) if flag]
     assert tokenizer.decode(scored) == scored_text(tokenizer, messages)
     assert all(len(row.ids) <= 32 for row in rows)
@@ -65,7 +66,7 @@ def test_a_long_chat_scores_each_answer_token_once_with_context(tokenizer, turns
 
 
 def test_no_record_or_prompt_can_take_an_unbounded_share(tokenizer):
-    rng, maker = random.Random(0), RowMaker(tokenizer, 256)
+    rng, maker = random.Random(0), RowMaker(tokenizer, 256, 320)
     articles = [Record(sentence(rng, 5000), "d", "") for _ in range(4)]
     assert len({row.record for row in maker.take(articles, 1000)}) == 4
     asked = [Record([{"role": "user", "content": sentence(rng, 150)}, CHAT[1]], "d", "") for _ in range(200)]
@@ -132,6 +133,52 @@ def test_tool_calls_encode_as_in_transformers(model, tmp_path):
     assert Tokenizer(find_model(str(folder))).encode_chat(CALLING, TOOLS)[0] == stock
 
 
-def test_tool_calls_are_not_lost_under_a_template_that_knows_none(tokenizer):
-    assert scored_text(tokenizer, CALLING) == json.dumps(CALL["function"]) + "<|end|>a stone.<|end|>"
-    assert json.dumps(TOOLS) in tokenizer.decode(tokenizer.encode_chat(CALLING, TOOLS)[0])
+def with_template(model, folder, template):
+    shutil.copytree(model("llama"), folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return Tokenizer(find_model(str(folder)))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        TEMPLATE.replace(
+            "{{ m.content }}",
+            "{% if m.content is none %}{% for c in m.tool_calls %}"
+            "{{ c.function.name + c.function.arguments }}{% endfor %}{% else %}{{ m.content }}{% endif %}",
+        ),
+        TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"),
+        TEMPLATE.replace(
+            "{{ m.role }}", "{{ m.role if m.role == loop.cycle('user', 'assistant') else raise_exception('no') }}"
+        ),
+    ],
+    ids=["knows no calls", "takes them as on the wire", "omits results", "takes two speakers"],
+)
+def test_nothing_is_lost_under_a_template_that_has_no_place_for_it(model, tmp_path, template):
+    tokenizer = with_template(model, tmp_path / "model", template)
+    chat = [{"role": "system", "content": "quiet"}, *CALLING[:-1], CHAT[1] | {"reasoning_content": "seven"}]
+    assert all(part in scored_text(tokenizer, chat) for part in ("lamp", '{"near": "river"}', "seven\na stone.<|end|>"))
+    assert all(
+        part in tokenizer.decode(tokenizer.encode_chat(chat, TOOLS)[0]) for part in (json.dumps(TOOLS), "quiet", "old")
+    )
+
+
+def test_answers_are_found_where_earlier_turns_change_as_the_chat_goes_on(model, tmp_path):
+    """Like Qwen's, it shows thoughts only after the last question and needs one. Like GPT-OSS's, it has inner tags."""
+    template = (
+        "{% set ns = namespace(last=-1) %}{% for m in messages %}{% if m.role == 'user' %}"
+        "{% set ns.last = loop.index %}{% endif %}{% endfor %}{{ raise_exception('no user') if ns.last < 0 }}"
+        "{% for m in messages %}<|turn|>{{ m.role }}:{% if m.role == 'assistant' %}"
+        "{{ '(think)' if loop.index > ns.last }}<|turn|>{% endif %}{{ m.content }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}<|end|>{% endfor %}"
+        "{{ '<|turn|>assistant:' if add_generation_prompt }}"
+    )
+    scored = scored_text(with_template(model, tmp_path / "model", template), [CHAT[1], *CALLING, *CHAT])
+    assert scored == "a stone.<|end|><|turn|>lamp<|end|><|turn|>a stone.<|end|>(think)<|turn|>a stone.<|end|>"
+
+
+def test_only_a_token_that_is_used_must_have_an_embedding(tokenizer):
+    assert RowMaker(tokenizer, 32, 258).take([Record("xyz", "d", "here")], 10)
+    with pytest.raises(InputError, match="here: the model has no embedding"):
+        RowMaker(tokenizer, 32, 258).take([Record("the river", "d", "here")], 10)

@@ -20,6 +20,10 @@ WITHOUT_DRAFTS: dict[str, Any] = {
     **dict.fromkeys(DRAFT_COUNT_KEYS, 0),
     **{"use_mtp": False, "mtp_layer_types": [], "mtp_mlp_layer_types": []},
 }
+BROKEN_PERIOD = (
+    "The kinds of layer no longer repeat as the original's did. transformers reads them from the config, but a runtime "
+    "that goes by the layer's number, as vLLM does for GPT-OSS, would run this model wrongly."
+)
 
 
 def changed_config(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +79,11 @@ def draftless_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     if had_one and not settings and any(getattr(checkpoint.config, key, None) for key in DRAFT_COUNT_KEYS):
         settings[DRAFT_COUNT_KEYS[0]] = 0
     return settings
+
+
+def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
+    lists = filter(None, (getattr(checkpoint.config, key, None) for key in ("layer_types", "no_rope_layers")))
+    return any([kinds[index] for index in kept] != kinds[: len(kept)] for kinds in lists)
 
 
 def fixed_depth(checkpoint: Checkpoint) -> str | None:

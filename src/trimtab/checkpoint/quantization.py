@@ -19,7 +19,8 @@ PATTERN = re.compile(r"^re:|[\[(|?]|\d\*")  # in these, a number need not mean o
 @dataclass(frozen=True)
 class Quantization:
     method: str | None
-    tile: tuple[int, int]
+    tile: tuple[int, int]  # the block size, which shapes cannot tell where blocks are partial
+    powers_of_two: bool = False  # scales must be, whatever type they are stored in
 
 
 def read_quantization(source: Source) -> Quantization:
@@ -41,7 +42,7 @@ def read_quantization(source: Source) -> Quantization:
     schemes = [scheme.get("weights") or {} for scheme in (settings.get("config_groups") or {}).values()]
     tiles = [settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes), (128, 128)]
     rows, columns = next(filter(None, tiles))
-    return Quantization(method, (rows, columns))
+    return Quantization(method, (rows, columns), settings.get("scale_fmt") == "ue8m0")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Quantized:
     zeros: torch.Tensor  # [row blocks, column blocks], whole numbers in float32
     factor: float
     block: tuple[int, int]
+    powers_of_two: bool
 
     def decode(self) -> torch.Tensor:
         blocks = self._to_blocks(self.packing.values(self.symbols))
@@ -80,11 +81,13 @@ class Quantized:
     def _stored(self, steps: torch.Tensor, up: torch.Tensor | bool) -> torch.Tensor:
         """Steps as scales of the stored type. A power of two is the nearest one, or with `up` the next."""
         dtype, scales = self.scales.dtype, (steps / self.factor).clamp(min=1e-30)
-        if dtype in EXPONENTS:
+        if dtype in EXPONENTS or self.powers_of_two:
             exponents = torch.where(
                 torch.as_tensor(up, device=steps.device), scales.log2().ceil(), scales.log2().round()
             )
-            return (exponents + 127).clamp(0, 254).byte().view(dtype)
+            if dtype in EXPONENTS:
+                return (exponents + 127).clamp(0, 254).byte().view(dtype)
+            scales = exponents.exp2()
         limits = torch.finfo(dtype)
         return scales.clamp(limits.tiny * limits.eps, limits.max).to(dtype)
 

@@ -41,7 +41,7 @@ class Checkpoint:
     def blueprint(self, index: int) -> Layer:
         """A layer's parameters as the config implies them. They have shapes and no bytes."""
         empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in self.layers[index].named_parameters()}
-        return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization.tile)})
+        return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization)})
 
     def layer(self, index: int) -> Layer:
         return self.block(f"{self.layer_prefix}.{index}")
@@ -49,7 +49,7 @@ class Checkpoint:
     def block(self, prefix: str) -> Layer:
         """The layer, or the part of a draft head, whose names on disk start so."""
         if prefix not in self._parsed:
-            weights = group(self._blocks.get(prefix, {}), self.quantization.tile)
+            weights = group(self._blocks.get(prefix, {}), self.quantization)
             try:
                 self._parsed[prefix] = Layer.of(self.family, {self._name_inside(one.name): one for one in weights})
             except KeyError as error:
@@ -138,7 +138,7 @@ class Checkpoint:
 
     @cached_property
     def _outer_weights(self) -> dict[str, Weight]:
-        return {self._stock_name(weight.name): weight for weight in group(self.outer, self.quantization.tile)}
+        return {self._stock_name(weight.name): weight for weight in group(self.outer, self.quantization)}
 
     @cached_property
     def _blocks(self) -> Mapping[str, Mapping[str, Stored]]:

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 
 from trimtab.checkpoint import packings
+from trimtab.checkpoint.quantization import Quantization
 from trimtab.checkpoint.quantized import Quantized
 from trimtab.checkpoint.stored import Stored
 from trimtab.errors import InputError
@@ -28,7 +29,7 @@ CPU = torch.device("cpu")
 class Weight:
     stem: str
     parts: Mapping[str, Stored]  # by the ending that follows the stem on disk
-    tile: tuple[int, int]  # the config's block size, which shapes cannot tell where blocks are partial
+    settings: Quantization
     transposed: bool = False  # stored as [inputs, outputs]. The methods speak of [outputs, inputs] either way
 
     @property
@@ -123,13 +124,14 @@ class Weight:
 
     @property
     def _grid(self) -> tuple[int, int]:
-        rows, columns = (*self.parts[self._scales].shape, 1, 1)[:2]
+        shape = self.parts[self._scales].shape
+        rows, columns = shape[::2] if len(shape) == 4 else (*shape, 1, 1)[:2]  # ModelOpt has [rows, 1, columns, 1]
         return rows, columns
 
     @cached_property
     def _block(self) -> tuple[int, int]:
         sides = []
-        for size, count, tile in zip(self._stored_shape, self._grid, self.tile, strict=True):
+        for size, count, tile in zip(self._stored_shape, self._grid, self.settings.tile, strict=True):
             if count > 1 and math.ceil(size / tile) == count and self._grid[0] < self._stored_shape[0]:
                 sides.append(tile)
             elif size % count == 0:
@@ -153,14 +155,15 @@ class Weight:
             zeros=zeros.float().view(self._grid),
             factor=float(parts.get(MULTIPLIER, 1)) / float(parts.get(DIVISOR, 1)),
             block=self._block,
+            powers_of_two=self.settings.powers_of_two,
         )
 
     def _pack(self, matrix: Quantized) -> Self:
-        packing, scales = matrix.packing, self.parts[self._scales]
+        packing, rank, (rows, columns) = matrix.packing, len(self.parts[self._scales].shape), matrix.scales.shape
         codes = packing.pack(matrix.symbols)
         tensors = {
             self._codes: codes.unflatten(1, (-1, MX_BLOCK_BYTES)) if len(self.codes.shape) == 3 else codes,
-            self._scales: matrix.scales.view(matrix.scales.shape[: len(scales.shape)]),
+            self._scales: matrix.scales.view((rows, 1, columns, 1) if rank == 4 else (rows, columns)[:rank]),
         }
         if SHAPE in self.parts:
             tensors[SHAPE] = torch.tensor(matrix.symbols.shape, dtype=self.parts[SHAPE].dtype)
@@ -174,7 +177,7 @@ class Weight:
         return replace(self, parts={**self.parts, **{ending: Stored.of(tensor) for ending, tensor in tensors.items()}})
 
 
-def group(tensors: Mapping[str, Stored], tile: tuple[int, int]) -> list[Weight]:
+def group(tensors: Mapping[str, Stored], settings: Quantization) -> list[Weight]:
     """Tensors by their names on disk, gathered into parameters."""
     parts: dict[str, dict[str, Stored]] = {}
     for name, tensor in tensors.items():
@@ -183,4 +186,4 @@ def group(tensors: Mapping[str, Stored], tile: tuple[int, int]) -> list[Weight]:
         if ending in COMPANIONS and not any(stem + codes in tensors for codes in CODES):
             stem, ending = name, ""  # a parameter that only happens to be called "scale"
         parts.setdefault(stem, {})[ending] = tensor
-    return [Weight(stem, members, tile) for stem, members in parts.items()]
+    return [Weight(stem, members, settings) for stem, members in parts.items()]

@@ -7,7 +7,7 @@ from trimtab.commands.options import GateOptions, GatingOptions
 from trimtab.commands.record import seen_records
 from trimtab.commands.workspace import scratch, state_budget
 from trimtab.corpus.files import read_data
-from trimtab.corpus.rows import Row, RowMaker
+from trimtab.corpus.rows import Row
 from trimtab.corpus.splits import distinct, gate_rows, prompt_rows
 from trimtab.errors import InputError
 from trimtab.outputs import check_free, publish_text
@@ -34,7 +34,7 @@ def run(options: GateOptions) -> GateResult:
         raise InputError(
             "The two models have different vocabularies; name a candidate that was made from the original."
         )
-    maker = RowMaker(original.tokenizer, min(original.row_maker.context, candidate.row_maker.context))
+    maker = min(original.row_maker, candidate.row_maker, key=lambda maker: maker.context)
     seen = seen_records(second.source)
     if left_out := sum(record.key in seen for record in records):
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")

@@ -9,7 +9,6 @@ import torch
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.commands.options import CalibrationOptions
 from trimtab.corpus.rows import RowMaker
-from trimtab.errors import InputError
 from trimtab.hub.source import find_model
 from trimtab.stream.devices import find_device
 from trimtab.stream.model import Stream
@@ -31,14 +30,12 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        source, tokenizer = self.checkpoint.source, Tokenizer(self.checkpoint.source)
-        if max(tokenizer.vocabulary.values()) >= self.checkpoint.config.vocab_size:
-            raise InputError(f"{source.name}'s tokenizer has more tokens than its embedding; restore the model's own.")
-        return tokenizer
+        return Tokenizer(self.checkpoint.source)
 
     @property
     def row_maker(self) -> RowMaker:
-        return RowMaker(self.tokenizer, self.checkpoint.config.max_position_embeddings)
+        config = self.checkpoint.config
+        return RowMaker(self.tokenizer, config.max_position_embeddings, config.vocab_size)
 
     @cached_property
     def stream(self) -> Stream:

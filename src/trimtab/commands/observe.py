@@ -21,8 +21,8 @@ def run(options: ObserveOptions) -> ObserveResult:
     check_free(out, source.folder)
     calibration = calibration_rows(parts, model.row_maker, token_budget(options, model))
     stream, needed = model.stream, working_bytes(model.checkpoint, calibration.tokens, repair=False)
-    identity = ["observe", source.identity, calibration.digest, str(stream.dtype)]
-    with ranks.joined(model.device), workspace(out, identity, state_budget(options, model.device), needed) as work:
+    job = ["observe", calibration.digest, str(stream.dtype)]
+    with ranks.joined(model.device), workspace(out, source, job, state_budget(options, model.device), needed) as work:
         observations = observe(stream, calibration, Journal(work))
         if ranks.rank() == 0:
             observations.save(work / "observations")

@@ -1,13 +1,15 @@
 """`trimtab.json` and the model card: where a shrunk model came from, what it kept and what it lost."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
+from trimtab.checkpoint.reader import Checkpoint
 from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.results import UNMEASURED, CutResult, ShrinkResult
 from trimtab.corpus.files import Dataset, file_sha256
@@ -33,7 +35,7 @@ def write_record(
     options: ShrinkOptions,
     datasets: dict[str, list[Dataset]],
     seen: Sequence[str],
-    kept: Sequence[KeptLayer],
+    kept: Iterator[dict[str, Any]],
     result: ShrinkResult | CutResult,
 ) -> None:
     """The record holds hashes of the user's text and never the text, so it can travel with the model."""
@@ -49,7 +51,7 @@ def write_record(
         "observations_sha256": options.observations and file_sha256(options.observations),
         **result.model_dump(mode="json", include={"plan", "parameters_kept", "calibration_tokens"}),
         "gate": json.loads(result.model_dump_json(include=GATE_KEYS)) if isinstance(result, GateResult) else None,
-        "kept": [layer.model_dump() for layer in kept],
+        "kept": kept,
         "calibration_records": list(seen),
     }
     _write_by_key(record, folder / RECORD)
@@ -86,7 +88,8 @@ def seen_records(source: Source) -> set[str]:
     return set(map(str, seen))
 
 
-def write_card(folder: Path, source: Source, result: ShrinkResult | CutResult) -> None:
+def write_card(folder: Path, checkpoint: Checkpoint, result: ShrinkResult | CutResult) -> None:
+    source, caveat = checkpoint.source, f" {BROKEN_PERIOD}" * breaks_period(checkpoint, result.plan.kept_layers)
     metadata = ModelCardData(
         base_model=source.name if source.revision else None,
         library_name="transformers",
@@ -100,7 +103,7 @@ def write_card(folder: Path, source: Source, result: ShrinkResult | CutResult) -
 
 # {source.public_name}, shrunk with trimtab
 
-{result.plan.describe()} The original's licence applies.
+{result.plan.describe()} The original's licence applies.{caveat}
 
 {_measurements(result) if isinstance(result, ShrinkResult) else UNMEASURED}
 
@@ -121,9 +124,17 @@ def _measurements(result: ShrinkResult) -> str:
 
 
 def _write_by_key(content: dict[str, Any], path: Path) -> None:
-    """JSON with one line for each key, because its lists are long."""
-    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    """JSON with one line for each key, because its lists are long. An iterator is written as it goes."""
+    with path.open("w") as file:
+        for number, (key, value) in enumerate(content.items()):
+            file.write(f"{',' if number else '{'}\n  {json.dumps(key)}: ")
+            if isinstance(value, Iterator):
+                file.write("[")
+                file.writelines(f"{',' * bool(place)}\n    {json.dumps(one)}" for place, one in enumerate(value))
+                file.write("]")
+            else:
+                file.write(json.dumps(value))
+        file.write("\n}\n")
 
 
 def _inherited_metadata(source: Source) -> dict[str, Any]:

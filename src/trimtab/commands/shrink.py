@@ -1,5 +1,6 @@
 """`trimtab shrink`."""
 
+import os
 import time
 from dataclasses import dataclass, field
 
@@ -28,7 +29,7 @@ FEWEST_GATE_TOKENS = 512
 GATE_SHARE = 1 / 4  # of the calibration budget
 REPORT = "report.html"
 # These do not change the weights, or do so only through what `run` puts in their place.
-NOT_IDENTITY = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", "device"}
+NOT_THE_JOB = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", "device"}
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,13 @@ def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
     tokens = saved.origin.calibration_tokens if saved and not repair else rows.calibration.tokens
 
     stream, most_bytes, budget = model.stream, target.most_bytes, state_budget(options, model.device)
-    identity = [options.model_dump(mode="json", exclude=NOT_IDENTITY), source.identity, str(stream.dtype)]
-    identity += [
-        rows.calibration.digest,
-        digest(rows.gate),
-        file_sha256(options.observations) if options.observations else "",
-    ]
+    job = [options.model_dump(mode="json", exclude=NOT_THE_JOB), rows.calibration.digest, digest(rows.gate)]
+    job += [str(stream.dtype), file_sha256(options.observations) if options.observations else ""]
     with ranks.joined(model.device):
         first = ranks.rank() == 0
-        needed = first * most_bytes + working_bytes(checkpoint, rows.calibration.tokens // ranks.count(), repair)
-        with workspace(out, identity, budget, needed) if out else scratch(budget) as work:
+        working = working_bytes(checkpoint, rows.calibration.tokens // ranks.count(), repair) if rows.gate else 0
+        needed = first * most_bytes + working * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        with workspace(out, source, job, budget, needed) if out else scratch(budget) as work:
             surgeon = Surgeon(stream, target.anatomy, rows.calibration, target.scores, repair, Journal(work), saved)
             plan = target.plan(surgeon)
             if reference:
@@ -76,7 +74,7 @@ def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
                 return planned
             note(f"Plan: {plan.describe()}")
             folder = work / "unfinished"
-            kept = write_model(surgeon, plan, folder, most_bytes)
+            kept, in_full = write_model(surgeon, plan, folder, most_bytes)
             if not first:
                 return planned
 
@@ -92,9 +90,9 @@ def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
                     result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
                     return result
                 (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-            write_record(folder, source, options, datasets, sorted(rows.seen), kept, result)
+            write_record(folder, source, options, datasets, sorted(rows.seen), in_full, result)
             write_selection(folder, source, options, plan, kept, target.anatomy.narrowable)
-            write_card(folder, source, result)
+            write_card(folder, checkpoint, result)
             result.out = str(published := publish(folder, out))
     if isinstance(result, ShrinkResult):
         result.report = str(published / REPORT)

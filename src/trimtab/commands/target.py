@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
+from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
 from trimtab.commands.options import ShrinkOptions, bytes_of, count_of
 from trimtab.errors import InputError
@@ -43,6 +44,8 @@ class Target:
                 note("The multi-token prediction head is dropped; --keep-mtp would cut it to match.")
         if plan.repair and plan.cuts and not checkpoint.family.adds_mlp:
             note("In this family repair can mend each MLP's own output, but not drift or the loss of whole layers.")
+        if breaks_period(checkpoint, plan.kept_layers):
+            note(BROKEN_PERIOD)
         saved, groups = surgeon.saved_observations, self.anatomy.groups
         if saved and saved.imported and groups > 1 and not options.balance_groups:
             for index in plan.kept_layers:
@@ -72,7 +75,7 @@ def read_target(options: ShrinkOptions, checkpoint: Checkpoint, saved: Observati
     if options.keep_mtp:
         if not checkpoint.drafts:
             raise InputError(f"--keep-mtp: {checkpoint.source.name} has no multi-token prediction head; leave it out.")
-        check_drafts(checkpoint, anatomy)
+        check_drafts(checkpoint, anatomy, choices["layers"][0] if options.searches else choices["layers"][-1])
 
     budget = _budget(options, anatomy)
     if budget and budget[0](smallest := search.smallest(choices)) > budget[1]:

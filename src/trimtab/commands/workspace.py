@@ -16,7 +16,8 @@ from filelock import FileLock, Timeout
 
 from trimtab.checkpoint.spill import spilling
 from trimtab.commands.options import Options, bytes_of
-from trimtab.errors import InputError
+from trimtab.errors import CheckFailed, InputError
+from trimtab.hub.source import Source
 from trimtab.stream import ranks
 from trimtab.stream.devices import free_bytes
 from trimtab.terminal import note
@@ -39,10 +40,12 @@ def scratch(budget: int) -> Iterator[Path]:
 
 
 @contextmanager
-def workspace(out: Path, identity: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
-    """`identity` is everything that decides the output's bytes. Only a run with the same one finds this folder."""
-    identity = [*identity, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
+    """`job` is everything besides the source that decides the output's bytes. Only the same job finds this folder."""
+    job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
+    if any(other != job for other in ranks.everyones(job)):
+        raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
+    key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
     folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
     _check_room(out, folder, bytes_needed)
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,9 +62,12 @@ def workspace(out: Path, identity: list[Any], budget: int, bytes_needed: int) ->
         try:
             with spilling(folder, budget):
                 yield folder
-        except InputError:  # the same command would fail in the same way
-            shutil.rmtree(folder)
-            raise
+            ranks.everyones(None)  # a run resumes only from what every rank still has
+        except InputError as error:
+            if isinstance(error, CheckFailed) or not any(folder.glob("*/*.result")):
+                shutil.rmtree(folder)
+                raise
+            raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -12,6 +12,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
 }
+REASONING = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 Fields = dict[str, Any]
@@ -63,6 +64,9 @@ def _turn(fields: Fields) -> Message:
         raise InputError(f"the role {speaker[:40]!r} is unknown; use system, user, assistant or tool.")
     calls = fields.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else [])
     content = fields.get("content", fields.get("value", fields.get("refusal", "" if calls else None)))
+    if speaker == "function_call" and isinstance(called := structured(content), dict | list):
+        content, calls = "", called if isinstance(called, list) else [called]
+    fields = fields | {"reasoning_content": next(filter(None, map(fields.get, REASONING)), None)}
     message = Message(role=ROLES[speaker], content=_content(content))
     if not isinstance(calls := structured(calls), list):
         raise InputError('"tool_calls" is not a list; make it one.')

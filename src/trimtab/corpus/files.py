@@ -99,8 +99,9 @@ def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Recor
         records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, field)
         try:
             first = next(records, None)
-        except NotData as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
-            if _reader_suffix(file) in (".jsonl", ".ndjson"):
+        except InputError as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
+            suffix = _reader_suffix(file)
+            if READERS.get(suffix) is read_json_lines or not (isinstance(error, NotData) or suffix == ".json"):
                 raise
             skipped.append(str(error))
             continue

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.corpus.lines import read_lines
-from trimtab.corpus.records import NotData, known_names, too_deep
+from trimtab.corpus.records import known_names, too_deep
 from trimtab.errors import InputError
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
@@ -112,4 +112,4 @@ class _Text:
         return f"{self.path}, line {self._line}"
 
     def _broken(self, place: int, problem: str) -> InputError:
-        return NotData(f"{self._origin(place)}: not valid JSON ({problem}); mend the record, or remove it.")
+        return InputError(f"{self._origin(place)}: not valid JSON ({problem}); mend the record, or remove it.")

@@ -106,13 +106,26 @@ def _content(fields: Fields, field: str | None) -> Content:
 
 
 def _pair(fields: Fields, asked: str, answered: str) -> list[Message]:
-    def turns(name: str, role: str) -> list[Message]:
+    """A `context` goes before the question and an `input` after it. A `history` is a list of earlier pairs."""
+
+    def turns(name: str, role: str, *parts: str) -> list[Message]:
         if isinstance(fields[name], list):
             return parse_turns(fields[name], name)
-        extras = [text_of(fields.get(key, ""), key) for key in ("input", "context") if name == "instruction"]
-        return [Message(role=role, content="\n\n".join([text_of(fields[name], name), *filter(None, extras)]))]
+        return [
+            Message(
+                role=role, content="\n\n".join(filter(None, (text_of(fields.get(part, ""), part) for part in parts)))
+            )
+        ]
 
-    return turns(asked, "user") + turns(answered, "assistant")
+    history = structured(fields.get("history")) or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise InputError('"history" is not a list of [question, answer] pairs; make it one.')
+    earlier = [
+        Message(role=role, content=text_of(text, "history"))
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return earlier + turns(asked, "user", "context", asked, "input") + turns(answered, "assistant", answered)
 
 
 def _chat(fields: Fields, turns: list[Message]) -> list[Message]:

@@ -39,6 +39,7 @@ class Row:
 class RowMaker:
     tokenizer: Tokenizer
     context: int  # the most tokens that the model takes
+    vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
 
     def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
         """Rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
@@ -73,6 +74,11 @@ class RowMaker:
 
     def _record_rows(self, record: Record) -> Iterator[Row]:
         for ids, scored in self._encode(record):
+            if (highest := max(ids, default=0)) >= self.vocabulary:
+                raise InputError(
+                    f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
+                    "remove it from the text, or restore the model's own tokenizer."
+                )
             for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
                 yield Row(window_ids, window_scored, record.domain, record.key)
 

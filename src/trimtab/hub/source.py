@@ -24,6 +24,7 @@ COMPANIONS = (
     *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
     *("*processor_config.json", QUANTIZATION, "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
+    "encoding/*.py",  # what DeepSeek V4 has in place of a chat template
     *("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*"),
 )
 
@@ -93,13 +94,9 @@ class Source:
         return digest.hexdigest()
 
     @property
-    def identity(self) -> list[Any]:
-        """Changes whenever the files do, even in bytes that the fingerprint does not sample."""
-        return [
-            self.config,
-            self.revision or [(file.name, file.stat().st_mtime_ns) for file in self.weight_files],
-            self.fingerprint,
-        ]
+    def stamp(self) -> str | list[int]:
+        """Changes whenever the weights do, even in bytes that the fingerprint does not sample."""
+        return self.revision or [file.stat().st_mtime_ns for file in self.weight_files]
 
 
 def find_model(model: str) -> Source:

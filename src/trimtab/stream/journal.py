@@ -84,4 +84,4 @@ def _load(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, FileNotFoundError, pickle.UnpicklingError):
-        raise InputError(f"{path} is damaged, as by a power cut; run the command again to start afresh.") from None
+        raise InputError(f"{path} is damaged, as by a power cut, so the run cannot resume.") from None

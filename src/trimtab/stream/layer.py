@@ -116,8 +116,15 @@ class Running:
         site, hole = skeleton.get_submodule(layer.family.mlp + ".experts" * bool(layer.experts)), Hole()
         module = copy.deepcopy(skeleton, memo={id(site): hole})
         compute_buffers(module, model.get_decoder(), device)
+        # Rounding a selection bias, which is a buffer, would send tokens to other experts.
+        exact = {*model._keep_in_fp32_modules_strict, *(name.rpartition(".")[2] for name, _ in module.named_buffers())}
         types = {
-            name: dtype if empty.dtype == torch.bfloat16 else empty.dtype for name, empty in module.state_dict().items()
+            name: empty.dtype
+            if empty.dtype != torch.bfloat16
+            else torch.float32
+            if exact & set(name.split("."))
+            else dtype
+            for name, empty in module.state_dict().items()
         }
         as_stored = {name: replace(layer.weights[name], transposed=False) for name in types}
         module.load_state_dict({name: as_stored[name].decode(types[name], device) for name in types}, assign=True)

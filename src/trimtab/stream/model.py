@@ -98,6 +98,18 @@ class Pass:
         halfway = self.attend(layer, states)
         return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
 
+    def run_each(self, layer: Running, variants: Sequence[Column]) -> list[Column]:
+        """`run` for several states of these rows, with each expert decoded once for all of them."""
+        if not variants:
+            return []
+        count, repeated = len(self.chunks), replace(self, chunks=self.chunks * len(variants))
+        after = repeated.run(
+            layer, replace(variants[0], chunks=[one for variant in variants for one in variant.chunks])
+        )
+        return [
+            replace(after, chunks=after.chunks[start : start + count]) for start in range(0, len(after.chunks), count)
+        ]
+
     def attend(self, layer: Running, states: Column) -> Halfway:
         """The first half. Padding is in none of what it returns."""
         held = [[Held(part) for part in self._attend(layer, *pair)] for pair in zip(self.chunks, states, strict=True)]

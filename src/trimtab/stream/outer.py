@@ -1,6 +1,6 @@
 """The parts of a model around its layers: the embedding, masks and rotary angles, and the head.
 
-No architecture's forward pass is written here. The stock model runs with stand-ins for its layers, which catch what it
+The stock model runs with stand-ins for its layers, which catch what it
 would have passed to one, or hand it finished states for its head.
 """
 

@@ -9,9 +9,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from trimtab.errors import InputError
+
 T = TypeVar("T")
 
-PATIENCE = timedelta(hours=2)  # one rank may be writing a layer of many gigabytes
+PATIENCE = timedelta(days=7)  # the others wait while the first rank runs the gate; torchrun notices one that dies
 
 
 @contextmanager
@@ -24,6 +26,10 @@ def joined(device: torch.device) -> Iterator[None]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     try:
         yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        raise InputError("Another rank stopped; see its message, and run the same command to resume.") from None
     finally:
         dist.destroy_process_group()
 

@@ -1,6 +1,6 @@
 """Writes a plan's model: its layers as they are cut, its draft head, and a config that matches them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,16 @@ from trimtab.surgery.surgeon import Surgeon
 from trimtab.terminal import progress
 
 COPYING_THREADS = 4
+DSPARK = "dspark_"  # the config keys of a draft head that reads the states of certain layers
 
 
-def write_model(surgeon: Surgeon, plan: Plan, folder: Path, most_bytes: int) -> list[KeptLayer]:
-    """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest."""
+def write_model(
+    surgeon: Surgeon, plan: Plan, folder: Path, most_bytes: int
+) -> tuple[list[KeptLayer], Iterator[dict[str, Any]]]:
+    """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest.
+
+    Returns what each layer kept: without its neurons, which can be millions, and in full, to be read one at a time.
+    """
     checkpoint, groups, writes = surgeon.checkpoint, surgeon.anatomy.groups, ranks.rank() == 0
     shards, walk = Shards(folder, plan.layers.kept + 1, most_bytes), surgeon.walk(plan, "model")
 
@@ -46,18 +52,20 @@ def write_model(surgeon: Surgeon, plan: Plan, folder: Path, most_bytes: int) -> 
             results = pool.map(write, [layer for layer, _ in layers])
             for _ in progress(range(walk.remaining), "Copying"):
                 walk.finish(next(results))
-    kept = [KeptLayer(**walk.result(index)) for index in plan.kept_layers]
+    kept = [KeptLayer(**walk.result(index) | {"neurons": None}) for index in plan.kept_layers]
     if writes:
         rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}
         drafts, kept_drafts = _cut_drafts(checkpoint, plan, groups)
         shards.write(plan.layers.kept, rest | drafts)
         shards.finish()
         write_companions(checkpoint.source, _configs(checkpoint, plan, kept + kept_drafts, groups), folder)
-    return kept
+    return kept, map(walk.result, plan.kept_layers)
 
 
-def check_drafts(checkpoint: Checkpoint, anatomy: Anatomy) -> None:
+def check_drafts(checkpoint: Checkpoint, anatomy: Anatomy, fewest_layers: int) -> None:
     """A draft head takes its counts from the model's config, so it can be cut to match only if it matches now."""
+    if fewest_layers < anatomy.full.layers and any(key.startswith(DSPARK) for key in checkpoint.source.config):
+        raise InputError("--keep-mtp: this draft head reads certain layers, so none can go; give --layers 100%.")
     for prefix in checkpoint.drafts:
         layer = checkpoint.block(prefix)
         counts = (
@@ -103,6 +111,8 @@ def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], grou
     renumbering = Renumbering({one.layer: place for place, one in enumerate(kept)}, order, list(source.headers))
     config = changed_config(checkpoint, settings)
     for section in (config, config.get("text_config") or {}):
+        for key in [] if plan.keeps_mtp else [key for key in section if key.startswith(DSPARK)]:
+            del section[key]
         if "quantization_config" in section:
             section["quantization_config"] = renumbering.apply(section["quantization_config"])
     return {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}

@@ -34,7 +34,7 @@ def removal_losses(
     variants = {index: found for index in candidates if (found := walk.carried(f"without-{index}", states.choose))}
     for index in walk:
         layer = stream.load(index)
-        variants = {removed: forward.choose.run(layer, variant) for removed, variant in variants.items()}
+        variants = dict(zip(variants, forward.choose.run_each(layer, list(variants.values())), strict=True))
         before, states = states, forward.run(layer, states)
         if index in candidates:
             variants[index] = _linear_guess(before, states, weights) if repair else before.choose

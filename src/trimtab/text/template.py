@@ -27,6 +27,7 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
     reasoning_content: NotRequired[str]
+    thinking: NotRequired[str]  # the same, as some templates name it
 
 
 class ChatTemplate:
@@ -36,25 +37,11 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TODAY.strftime)
-        self._source = template
+        self.source = template
         try:
             self._template = environment.from_string(template)
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
-
-    def spelled_out(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:
-        """The chat, with whatever the template would pass over written into its turns' text."""
-        turns = []
-        for number, turn in enumerate(messages):
-            schemas = [_to_json(tools)] if tools and number == 0 and "tools" not in self._source else []
-            thoughts = [] if "reasoning_content" in self._source else [turn.get("reasoning_content", "")]
-            calls = (
-                []
-                if "tool_calls" in self._source
-                else [_to_json(call["function"]) for call in turn.get("tool_calls", [])]
-            )
-            turns.append(turn | {"content": "\n".join(filter(None, [*schemas, *thoughts, turn["content"], *calls]))})
-        return turns
 
     def render(self, messages: Sequence[Message], tools: Tools | None = None, *, open_answer: bool = False) -> str:
         try:

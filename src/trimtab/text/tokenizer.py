@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template: text or turns in, token ids out."""
 
+import functools
 import itertools
 import os
 import re
@@ -10,6 +11,8 @@ import tokenizers
 
 from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
+from trimtab.terminal import note
+from trimtab.text.forms import fitted
 from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
 
 # A Unicode noncharacter. Put inside a special token that a message spells out, it keeps that token as text.
@@ -38,7 +41,9 @@ class Tokenizer:
             if key.endswith("_token") and isinstance(token, str | dict)
         }
         opening = self.decode(self.encode("")[:1])
-        self._template = ChatTemplate(_read_template(source, settings.get("chat_template")) or opening + PLAIN, named)
+        template = _read_template(source, settings.get("chat_template"))
+        self._template, self._templateless = ChatTemplate(template or opening + PLAIN, named), not template
+        self._note_once = functools.cache(note)
         ends = source.read_json("generation_config.json").get("eos_token_id", source.config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
@@ -56,12 +61,19 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """A chat's ids, and for each whether the assistant wrote it. Its end-of-turn token is the assistant's."""
-        turns, tools = self._guard([self._template.spelled_out(messages, tools), tools])
+        turns, plainer = fitted(self._template, messages, tools)
+        if self._templateless:
+            self._note_once(
+                "The model has no chat template, so turns become paragraphs; if it should, add a chat_template.jinja."
+            )
+        elif plainer:
+            self._note_once(
+                "The chat template has no place for some system turns or tool calls, so they become plain text."
+            )
+        turns, tools = self._guard([turns, tools])
         text = self._template.render(turns, tools)
         answers = [
-            self._answer_span(turns[: n + 1], tools, text)
-            for n, turn in enumerate(turns)
-            if turn["role"] == "assistant"
+            self._answer_span(turns, n, tools, text) for n, turn in enumerate(turns) if turn["role"] == "assistant"
         ]
         ids, ends = self._encode_guarded(text)
         return ids, [any(start < end <= stop for start, stop in answers) for end in ends]
@@ -73,16 +85,35 @@ class Tokenizer:
             return {key: self._guard(inner) for key, inner in value.items()}
         return list(map(self._guard, value)) if isinstance(value, list) else value
 
-    def _answer_span(self, turns: Sequence[Message], tools: Tools | None, text: str) -> tuple[int, int]:
-        """Where in the whole chat's `text` the last of `turns` stands."""
-        asked = self._template.render(turns[:-1], tools, open_answer=True) if turns[:-1] else ""
-        start = len(os.path.commonprefix([asked, text]))  # noqa: RUF071 (characters, not paths)
-        answered = self._template.render(turns, tools).rstrip()
-        if text.startswith(answered):
-            return start, len(answered)
-        # Reasoning templates render a turn differently once another follows it.
-        closing = [found for found in self._special.finditer(text, start) if found.start() > start]
-        return start, closing[0].end() if closing else len(text)
+    def _answer_span(self, turns: list[Message], number: int, tools: Tools | None, text: str) -> tuple[int, int]:
+        """Where in the whole chat's `text` turn `number` stands."""
+
+        def render(some: Sequence[Message], open_answer: bool = False) -> str:
+            try:
+                return self._template.render(some, tools, open_answer=open_answer) if some else ""
+            except InputError:  # a template may refuse the start of a chat that it takes whole
+                return ""
+
+        def place(some: list[Message], which: int, content: str, open_answer: bool = False) -> int:
+            """Where the rendering first changes when a turn has this content."""
+            changed = [*some[:which], some[which] | {"content": content}, *some[which + 1 :]]
+            return _shared(render(some, open_answer), render(changed, open_answer))
+
+        before, content = turns[:number], turns[number]["content"]
+        asked, answered = render(before, open_answer=True), render(turns[: number + 1]).rstrip()
+        if answered and text.startswith(answered) and (asked or not before):
+            return _shared(asked, text), len(answered)
+        # Reasoning templates render turns differently once others follow, so each end is found from a turn's text.
+        if asked:
+            longer = (before[-1]["content"] or "").rstrip() + GUARD
+            start = place(turns, number - 1, longer)
+            start += _shared(asked[place(before, number - 1, longer, open_answer=True) :], text[start:])
+        else:
+            start = place(turns, number, GUARD)
+        said = max(start, place(turns, number, content.rstrip() + GUARD)) if content else start
+        closers = list(self._special.finditer(text, said))
+        usual = [found for found in closers if answered.endswith(found[0])]
+        return start, (usual or closers)[0].end() if closers else len(text)
 
     def _encode_guarded(self, text: str) -> tuple[list[int], list[int]]:
         """Ids, and the offset in `text` at which each ends."""
@@ -96,6 +127,10 @@ class Tokenizer:
             ends += [start + end for _, end in encoding.offsets]
         self._backend.encode_special_tokens = False
         return ids, ends
+
+
+def _shared(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters, not paths)
 
 
 def _read_template(source: Source, configured: str | list[dict[str, str]] | None) -> str | None:
