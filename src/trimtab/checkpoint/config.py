@@ -105,8 +105,5 @@ def _spellings(checkpoint: Checkpoint, keys: Iterable[str]) -> list[str]:
     real = [aliases.get(key, key) for key in keys]
     written = [key for key in checkpoint.source.config | _written(checkpoint) if aliases.get(key, key) in real]
     read = [key for key in dict.fromkeys(real) if hasattr(checkpoint.config, key)]
-    return (
-        written
-        if any(aliases.get(key, key) in read and key in _written(checkpoint) for key in written)
-        else written + read
-    )
+    is_read = any(aliases.get(key, key) in read and key in _written(checkpoint) for key in written)
+    return written if is_read else written + read

@@ -9,6 +9,7 @@ import torch
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.commands.options import CalibrationOptions
 from trimtab.corpus.rows import RowMaker
+from trimtab.errors import InputError
 from trimtab.hub.source import find_model
 from trimtab.stream.devices import find_device
 from trimtab.stream.model import Stream
@@ -49,6 +50,8 @@ def open_model(name: str, device: str) -> Model:
 
 
 def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
+    if not path.is_file():
+        raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
     return load_reap(path, checkpoint) if is_torch_file(path) else load_observations(path, checkpoint.source)
 
 

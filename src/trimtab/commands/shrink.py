@@ -2,16 +2,18 @@
 
 import os
 import time
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
 
 from trimtab.commands.gate import measure
-from trimtab.commands.inputs import Model, open_model, open_observations, token_budget, working_bytes
+from trimtab.commands.inputs import open_model, open_observations, token_budget, working_bytes
 from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.record import seen_records, write_card, write_record, write_selection
 from trimtab.commands.results import CutResult, PlanResult, ShrinkResult
 from trimtab.commands.target import read_target
 from trimtab.commands.workspace import scratch, state_budget, workspace
-from trimtab.corpus.files import Dataset, file_sha256, read_data
+from trimtab.corpus.files import file_sha256, read_data
 from trimtab.corpus.rows import Row, digest
 from trimtab.corpus.splits import Calibration, calibration_rows, deal, gate_rows, prompt_rows
 from trimtab.outputs import check_free, publish, publish_text
@@ -28,88 +30,108 @@ from trimtab.terminal import note
 FEWEST_GATE_TOKENS = 512
 GATE_SHARE = 1 / 4  # of the calibration budget
 REPORT = "report.html"
-# These do not change the weights, or do so only through what `run` puts in their place.
+# These do not change the weights, or do so only through what `work_folder` puts in their place.
 NOT_THE_JOB = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", "device"}
 
 
-@dataclass(frozen=True)
-class _Rows:
-    seen: set[str]  # the keys of the records that this or an earlier calibration saw
-    calibration: Calibration = field(default_factory=lambda: Calibration([], []))
-    gate: list[Row] = field(default_factory=list)
-    prompts: list[Row] = field(default_factory=list)
-
-
 def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
-    started, out, repair = time.monotonic(), None if options.dry_run else options.out, not options.no_repair
-    if options.out:
-        check_free(options.out)
-    datasets = {flag: read_data(getattr(options, flag), options.field) for flag in ("data", "holdout")}
-    model = open_model(options.model, options.device)
-    checkpoint, source = model.checkpoint, model.checkpoint.source
-    if out:
-        check_free(out, source.folder)
-    saved = open_observations(options.observations, checkpoint) if options.observations else None
-    target = read_target(options, checkpoint, saved)
-    reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
-    rows = _rows(options, model, datasets, saved)
-    tokens = saved.origin.calibration_tokens if saved and not repair else rows.calibration.tokens
-
-    stream, most_bytes, budget = model.stream, target.most_bytes, state_budget(options, model.device)
-    job = [options.model_dump(mode="json", exclude=NOT_THE_JOB), rows.calibration.digest, digest(rows.gate)]
-    job += [str(stream.dtype), file_sha256(options.observations) if options.observations else ""]
-    with ranks.joined(model.device):
-        first = ranks.rank() == 0
-        working = working_bytes(checkpoint, rows.calibration.tokens // ranks.count(), repair) if rows.gate else 0
-        needed = first * most_bytes + working * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        with workspace(out, source, job, budget, needed) if out else scratch(budget) as work:
-            surgeon = Surgeon(stream, target.anatomy, rows.calibration, target.scores, repair, Journal(work), saved)
-            plan = target.plan(surgeon)
-            if reference:
-                check_reference(checkpoint, reference, [surgeon.select(plan, index) for index in plan.kept_layers])
-                note(f"Every layer keeps the same experts as {options.reference}.")
-            share = plan.parameters / plan.parameters_original
-            planned = PlanResult(plan=plan, parameters_kept=share, calibration_tokens=tokens)
-            if out is None:
-                return planned
-            note(f"Plan: {plan.describe()}")
-            folder = work / "unfinished"
-            kept, in_full = write_model(surgeon, plan, folder, most_bytes)
-            if not first:
-                return planned
-
-            written, seconds = open_model(str(folder), options.device), time.monotonic() - started
-            written.checkpoint.check()
-            result: ShrinkResult | CutResult = CutResult(**dict(planned), out=None, seconds_before_gate=seconds)
-            if rows.gate:
-                gated, passages = measure(model, written, rows.gate, rows.prompts, options, work)
-                result = ShrinkResult(**dict(planned), **dict(gated), out=None, seconds_before_gate=seconds)
-                views = _views(surgeon.observations, kept)
-                report = render_report(f"{source.public_name}, shrunk", plan.describe(), result, passages, views)
-                if result.passed is False:
-                    result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
-                    return result
-                (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-            write_record(folder, source, options, datasets, sorted(rows.seen), in_full, result)
-            write_selection(folder, source, options, plan, kept, target.anatomy.narrowable)
-            write_card(folder, checkpoint, result)
-            result.out = str(published := publish(folder, out))
+    job = _Shrink(options)
+    with ranks.joined(job.model.device), job.work_folder() as work:
+        surgeon = job.surgeon(work)
+        planned = job.plan(surgeon)
+        if job.out is None:
+            return planned
+        note(f"Plan: {planned.plan.describe()}")
+        folder = work / "unfinished"
+        kept, in_full = write_model(surgeon, planned.plan, folder, job.target.most_bytes)
+        if ranks.rank():
+            return planned
+        result, report = job.measure(folder, planned, _views(surgeon.observations, kept))
+        if isinstance(result, ShrinkResult) and result.passed is False:
+            result.report = str(publish_text(report, job.out.with_name(f"{job.out.name}-{REPORT}")))
+            return result
+        if report:
+            (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
+        write_record(folder, job.source, options, job.datasets, sorted(job.seen), in_full, result)
+        write_selection(folder, job.source, options, planned.plan, kept, job.target.anatomy.narrowable)
+        write_card(folder, surgeon.checkpoint, result)
+        result.out = str(publish(folder, job.out))
     if isinstance(result, ShrinkResult):
-        result.report = str(published / REPORT)
+        result.report = str(Path(result.out, REPORT))
     return result
 
 
-def _rows(
-    options: ShrinkOptions, model: Model, datasets: dict[str, list[Dataset]], saved: Observations | None
-) -> _Rows:
-    seen = seen_records(model.checkpoint.source).union(saved.origin.calibration_records if saved else ())
-    if not (options.data or options.holdout):
-        return _Rows(seen)
-    parts, budget, maker = deal(datasets["data"], datasets["holdout"]), token_budget(options, model), model.row_maker
-    calibration = calibration_rows(parts, maker, budget) if options.data else Calibration([], [])
-    seen.update(calibration.records)
-    gate = gate_rows(parts["gate"], seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
-    return _Rows(seen, calibration, gate, prompt_rows(parts["gate"], seen, maker, options.generate))
+class _Shrink:
+    """Making one reads every input, and refuses all that can be refused before long work."""
+
+    def __init__(self, options: ShrinkOptions) -> None:
+        self.started, self.options, self.repair = time.monotonic(), options, not options.no_repair
+        self.out = None if options.dry_run else options.out
+        if options.out:
+            check_free(options.out)
+        self.datasets = {flag: read_data(getattr(options, flag), options.field) for flag in ("data", "holdout")}
+        self.model = open_model(options.model, options.device)
+        checkpoint, self.source = self.model.checkpoint, self.model.checkpoint.source
+        if self.out:
+            check_free(self.out, self.source.folder)
+        self.saved = open_observations(options.observations, checkpoint) if options.observations else None
+        self.target = read_target(options, checkpoint, self.saved)
+        self.reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
+        # The keys of the records that this or an earlier calibration saw.
+        self.seen = seen_records(self.source).union(self.saved.origin.calibration_records if self.saved else ())
+        self.calibration, self.gate_rows, self.prompts = Calibration([], []), list[Row](), list[Row]()
+        if options.data or options.holdout:
+            self._make_rows()
+
+    def work_folder(self) -> AbstractContextManager[Path]:
+        options, budget = self.options, state_budget(self.options, self.model.device)
+        if self.out is None:
+            return scratch(budget)
+        job = [options.model_dump(mode="json", exclude=NOT_THE_JOB), self.calibration.digest, digest(self.gate_rows)]
+        job += [str(self.model.stream.dtype), file_sha256(options.observations) if options.observations else ""]
+        working = working_bytes(self.model.checkpoint, self.calibration.tokens // ranks.count(), self.repair)
+        needed = working * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + (0 if ranks.rank() else self.target.most_bytes)
+        return workspace(self.out, self.source, job, budget, needed)
+
+    def surgeon(self, work: Path) -> Surgeon:
+        anatomy, scores = self.target.anatomy, self.target.scores
+        return Surgeon(self.model.stream, anatomy, self.calibration, scores, self.repair, Journal(work), self.saved)
+
+    def plan(self, surgeon: Surgeon) -> PlanResult:
+        plan = self.target.plan(surgeon)
+        if self.reference:
+            check_reference(
+                surgeon.checkpoint, self.reference, [surgeon.select(plan, index) for index in plan.kept_layers]
+            )
+            note(f"Every layer keeps the same experts as {self.options.reference}.")
+        tokens = self.saved.origin.calibration_tokens if self.saved and not self.repair else self.calibration.tokens
+        return PlanResult(
+            plan=plan, parameters_kept=plan.parameters / plan.parameters_original, calibration_tokens=tokens
+        )
+
+    def measure(
+        self, folder: Path, planned: PlanResult, views: list[LayerView]
+    ) -> tuple[ShrinkResult | CutResult, str]:
+        """Check the written model against its config and, if there is text, gate it. Returns the report too."""
+        written = open_model(str(folder), self.options.device)
+        written.checkpoint.check()
+        so_far: dict[str, Any] = dict(planned, out=None, seconds_before_gate=time.monotonic() - self.started)
+        if not self.gate_rows:
+            return CutResult(**so_far), ""
+        gated, passages = measure(self.model, written, self.gate_rows, self.prompts, self.options, folder.parent)
+        result = ShrinkResult(**so_far, **dict(gated))
+        return result, render_report(
+            f"{self.source.public_name}, shrunk", planned.plan.describe(), result, passages, views
+        )
+
+    def _make_rows(self) -> None:
+        parts, maker = deal(self.datasets["data"], self.datasets["holdout"]), self.model.row_maker
+        budget = token_budget(self.options, self.model)
+        if self.options.data:
+            self.calibration = calibration_rows(parts, maker, budget)
+        self.seen.update(self.calibration.records)
+        self.gate_rows = gate_rows(parts["gate"], self.seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
+        self.prompts = prompt_rows(parts["gate"], self.seen, maker, self.options.generate)
 
 
 def _views(observations: Observations, kept: list[KeptLayer]) -> list[LayerView]:

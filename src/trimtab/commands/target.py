@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
@@ -28,7 +29,7 @@ class Target:
     scores: dict[str, str]
     budget: tuple[Sizes, int] | None  # how shapes are weighed and the most that one may, under --keep or --size
 
-    @property
+    @cached_property
     def most_bytes(self) -> int:
         """What the weights will take at most; under `--keep`, an estimate."""
         largest, weigh = search.largest(self.choices), self.anatomy.bytes(self.options.keep_mtp)

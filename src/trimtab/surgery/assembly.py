@@ -37,9 +37,8 @@ def write_model(
     def write(layer: CutLayer) -> dict[str, Any]:
         if writes:
             place = plan.kept_layers.index(layer.kept.layer)
-            shards.write(
-                place, pad(layer.layer, plan.padding_experts, groups).tensors(f"{checkpoint.layer_prefix}.{place}")
-            )
+            padded = pad(layer.layer, plan.padding_experts, groups)
+            shards.write(place, padded.tensors(f"{checkpoint.layer_prefix}.{place}"))
         return layer.kept.model_dump()
 
     layers = surgeon.layers(plan, walk, surgeon.calibration)
@@ -68,12 +67,8 @@ def check_drafts(checkpoint: Checkpoint, anatomy: Anatomy, fewest_layers: int) -
         raise InputError("--keep-mtp: this draft head reads certain layers, so none can go; give --layers 100%.")
     for prefix in checkpoint.drafts:
         layer = checkpoint.block(prefix)
-        counts = (
-            (len(layer.mlps), layer.mlps[0].width)
-            if layer.mlps and bool(layer.experts) == anatomy.has_experts
-            else None
-        )
-        if counts not in (None, anatomy.full[1:]):
+        is_cut = layer.mlps and bool(layer.experts) == anatomy.has_experts
+        if is_cut and (len(layer.mlps), layer.mlps[0].width) != (anatomy.full.experts, anatomy.full.neurons):
             raise InputError(
                 f"--keep-mtp: {prefix} does not have the counts in the model's config; leave the flag out to drop it."
             )
@@ -103,9 +98,8 @@ def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], grou
         experts = len(places)
         order = {one.layer: [one.experts[place] for place in places] if one.experts else places for one in kept}
     settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
-    settings |= layer_settings(checkpoint, plan.kept_layers) | (
-        {} if plan.keeps_mtp else draftless_settings(checkpoint)
-    )
+    settings |= layer_settings(checkpoint, plan.kept_layers)
+    settings |= {} if plan.keeps_mtp else draftless_settings(checkpoint)
 
     source = checkpoint.source
     renumbering = Renumbering({one.layer: place for place, one in enumerate(kept)}, order, list(source.headers))

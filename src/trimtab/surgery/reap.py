@@ -1,6 +1,5 @@
 """Meets Cerebras REAP: reads its observations, and checks a selection against a checkpoint that it pruned."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from trimtab.errors import CheckFailed, InputError, reason
 from trimtab.surgery.cut import KeptLayer
 from trimtab.surgery.observations import Observations, Origin, Statistics
 
+ZIP = b"PK\x03\x04"  # how what torch.save writes begins
 # REAP's keys, to our statistics.
 KEYS = {
     "expert_frequency": "expert_frequency",
@@ -26,7 +26,8 @@ KEYS = {
 
 
 def is_torch_file(path: Path) -> bool:
-    return zipfile.is_zipfile(path)
+    with path.open("rb") as file:
+        return file.read(len(ZIP)) == ZIP
 
 
 def load_reap(path: Path, checkpoint: Checkpoint) -> Observations:

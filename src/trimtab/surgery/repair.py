@@ -57,11 +57,8 @@ class Repairer:
 
         def run(layer: CutLayer, choosing: bool = False) -> Column:
             running = self.stream.load(layer.kept.layer, layer.layer, skeleton)
-            return (
-                self.forward.choose.run(running, self.shrunk.choose)
-                if choosing
-                else self.forward.run(running, self.shrunk)
-            )
+            forward, states = (self.forward.choose, self.shrunk.choose) if choosing else (self.forward, self.shrunk)
+            return forward.run(running, states)
 
         if self.shrunk is self.original and len(stands_for) == 1 and not (plain.kept.experts or plain.kept.neurons):
             self.shrunk = self.original = run(plain)

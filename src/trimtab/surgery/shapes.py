@@ -95,11 +95,8 @@ class Anatomy:
         if value > full:
             raise InputError(f"--{axis} {value}: the model has only {full}; keep that many or fewer.")
         if axis == "neurons" and value < full and (value % (step := self.width_step)):
-            why = (
-                "quantized neurons share scales, and go"
-                if self._checkpoint.quantization.method
-                else "transformers runs experts"
-            )
+            quantized = self._checkpoint.quantization.method
+            why = "quantized neurons share scales, and go" if quantized else "transformers runs experts"
             raise InputError(
                 f"--neurons {value}: {why} only at multiples of {step}; keep {max(step, value - value % step)}."
             )
@@ -111,11 +108,8 @@ class Anatomy:
         if value >= least:
             return
         if axis == "experts":
-            why = (
-                f"the router's groups need {least}"
-                if least != self._checkpoint.config.num_experts_per_tok
-                else f"each token uses {least}"
-            )
+            active = self._checkpoint.config.num_experts_per_tok
+            why = f"each token uses {least}" if least == active else f"the router's groups need {least}"
             raise InputError(f"--experts {value}: {why} experts; keep at least {least}.")
         if axis == "layers" and (fixed := fixed_depth(self._checkpoint)):
             raise InputError(f"--layers: this model {fixed}, so none can go; cut another axis.")
