@@ -3,7 +3,9 @@ import itertools
 
 import pytest
 import torch
+from ggufs import export
 from hypothesis import settings
+from oracles import LlamaCpp
 from tiny import chats, save_model, write_lines
 
 import trimtab
@@ -41,3 +43,21 @@ def shrink(data, tmp_path):
         return trimtab.shrink(trimtab.ShrinkOptions(model=folder, **defaults | options))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def exported(model, tmp_path_factory):
+    """`exported(name, quant)` is a tiny model's GGUF."""
+    return functools.cache(
+        lambda name, quant="f16": export(model(name), tmp_path_factory.mktemp(name) / "m.gguf", quant)
+    )
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(tmp_path_factory):
+    return LlamaCpp(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny import chats, load_stock, write_lines
 
 import trimtab
-from trimtab.commands.options import bytes_of, count_of
+from trimtab.commands.values import bytes_of, count_of
 from trimtab.surgery import search
 from trimtab.surgery.sizes import Shape
 

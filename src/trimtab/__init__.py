@@ -1,25 +1,61 @@
-"""Shrink an open LLM to your own work, and measure what it kept.
+"""Shrink an open LLM to your own work, measure what it kept, and run it.
 
-The names in `__all__` are the public interface. The functions import torch only when they are called.
+The names in `__all__` are the public interface. A function imports torch only when it is called, and only if it needs it.
 """
 
-from trimtab.commands.options import GateOptions, ObserveOptions, ShrinkOptions
-from trimtab.commands.results import CutResult, ObserveResult, PlanResult, ShrinkResult
+from collections.abc import Callable, Iterable
+
+from trimtab.commands.options import (
+    BenchOptions,
+    ChatOptions,
+    ExportOptions,
+    FitOptions,
+    GateOptions,
+    ObserveOptions,
+    RunOptions,
+    ShrinkOptions,
+)
+from trimtab.commands.results import (
+    BenchResult,
+    ChatResult,
+    CutResult,
+    ExportResult,
+    FitResult,
+    ObserveResult,
+    PlanResult,
+    RunResult,
+    ShrinkResult,
+)
 from trimtab.errors import InputError
 from trimtab.parity.verdict import GateResult
 
 __all__ = [
+    "BenchOptions",
+    "BenchResult",
+    "ChatOptions",
+    "ChatResult",
     "CutResult",
+    "ExportOptions",
+    "ExportResult",
+    "FitOptions",
+    "FitResult",
     "GateOptions",
     "GateResult",
     "InputError",
     "ObserveOptions",
     "ObserveResult",
     "PlanResult",
+    "RunOptions",
+    "RunResult",
     "ShrinkOptions",
     "ShrinkResult",
+    "bench",
+    "chat",
+    "export",
+    "fit",
     "gate",
     "observe",
+    "run",
     "shrink",
 ]
 
@@ -45,5 +81,42 @@ def observe(options: ObserveOptions) -> ObserveResult:
 def gate(options: GateOptions) -> GateResult:
     """Measure how far the candidate is from the original, on records that it was not calibrated on."""
     from trimtab.commands.gate import run
+
+    return run(options)
+
+
+def export(options: ExportOptions) -> ExportResult:
+    """Write a checkpoint as a GGUF."""
+    from trimtab.commands.export import run
+
+    return run(options)
+
+
+def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: None) -> RunResult:
+    """Answer one prompt. `on_text` gets the answer piece by piece."""
+    from trimtab.commands.run import run
+
+    return run(options, on_text)
+
+
+def chat(
+    options: ChatOptions, turns: Iterable[str], on_text: Callable[[str], object] = lambda text: None
+) -> ChatResult:
+    """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
+    from trimtab.commands.run import chat
+
+    return chat(options, turns, on_text)
+
+
+def fit(options: FitOptions) -> FitResult:
+    """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
+    from trimtab.commands.fit import run
+
+    return run(options)
+
+
+def bench(options: BenchOptions) -> BenchResult:
+    """Measure prefill, decoding and peak memory."""
+    from trimtab.commands.bench import run
 
     return run(options)

@@ -13,20 +13,23 @@ import typer
 from pydantic.fields import FieldInfo
 
 import trimtab
+from trimtab.cli.dialogue import Dialogue
 from trimtab.cli.show import show
-from trimtab.commands.options import GateOptions, ObserveOptions, Options, ShrinkOptions
+from trimtab.commands.options import Options
 from trimtab.errors import CheckFailed, InputError
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
 ARGUMENTS = ("model", "original", "candidate")
 METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
-METAVARS |= {"reference": "MODEL", "state_memory": "SIZE"}
+METAVARS |= {"reference": "MODEL", "state_memory": "SIZE", "memory": "SIZE"}
 METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
-METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to"), "N")
+METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to", "context", "threads", "repeats", "seed", "top_k"), "N")
+METAVARS |= dict.fromkeys(("max_tokens", "prompt_tokens"), "N") | dict.fromkeys(("temperature", "top_p", "min_p"), "X")
+METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
 
 app = typer.Typer(
-    help="Shrink an open LLM to your own work, and measure what it kept.",
+    help="Shrink an open LLM to your own work, measure what it kept, and run it.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -48,7 +51,11 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
     def command(json: bool, **flags: Any) -> None:
         try:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
-            result = getattr(trimtab, name)(chosen)
+            with Dialogue(silent=json) as dialogue:
+                streams = {"run": [dialogue.say], "chat": [dialogue.turns(), dialogue.say]}
+                result = getattr(trimtab, name)(chosen, *streams.get(name, []))
+        except BrokenPipeError:  # the reader has had enough, which typer takes quietly
+            raise
         except (InputError, OSError) as error:
             note("Error: " + " ".join(str(error).splitlines()), from_any_rank=True)
             raise typer.Exit(FAILED if isinstance(error, CheckFailed) else BAD_INPUT) from None
@@ -87,6 +94,11 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
 
-_add_command("shrink", ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
-_add_command("observe", ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
-_add_command("gate", GateOptions, "Measure how far a candidate is from its original.")
+_add_command("shrink", trimtab.ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
+_add_command("observe", trimtab.ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
+_add_command("gate", trimtab.GateOptions, "Measure how far a candidate is from its original.")
+_add_command("export", trimtab.ExportOptions, "Write a checkpoint as a GGUF.")
+_add_command("fit", trimtab.FitOptions, "Estimate whether a model fits this machine, and how fast it would decode.")
+_add_command("run", trimtab.RunOptions, "Answer one prompt.")
+_add_command("chat", trimtab.ChatOptions, "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.")
+_add_command("bench", trimtab.BenchOptions, "Measure prefill, decoding and peak memory.")

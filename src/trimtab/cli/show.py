@@ -1,18 +1,29 @@
 """Results as people read them in a terminal."""
 
+from pydantic import BaseModel
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.commands.results import UNMEASURED, CutResult, ObserveResult, PlanResult, ShrinkResult
+from trimtab.commands.results import (
+    UNMEASURED,
+    BenchResult,
+    CutResult,
+    ExportResult,
+    FitResult,
+    ObserveResult,
+    PlanResult,
+    RunResult,
+    ShrinkResult,
+)
 from trimtab.parity.answers import Answer, Generation
 from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
 from trimtab.surgery.plan import Plan
-from trimtab.terminal import printable
+from trimtab.terminal import note, printable
 
 
-def show(result: ObserveResult | PlanResult | GateResult) -> None:
+def show(result: BaseModel) -> None:
     lines: list[str | Table] = []
     if isinstance(result, ObserveResult):
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
@@ -28,9 +39,42 @@ def show(result: ObserveResult | PlanResult | GateResult) -> None:
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
         if result.report:
             lines.append(f"Report: {result.report}")
+    if isinstance(result, ExportResult):
+        lines.append(f"Wrote {result.bytes / 1e9:.2f} GB of {result.quant}: {result.out}")
+    if isinstance(result, RunResult) and result.ending == "context":
+        note("The answer ends here because the context is full.")
+    if isinstance(result, BenchResult):
+        lines += _bench(result)
+    if isinstance(result, FitResult):
+        lines += _fit(result)
     console = Console(markup=False, highlight=False, emoji=False)
     for line in lines:
         console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
+
+
+def _bench(result: BenchResult) -> list[str]:
+    return [
+        f"Medians on {result.threads} threads, with the {result.kernels} kernels:",
+        f"  prefill of {result.prompt_tokens} tokens: {result.prefill_tokens_per_second:.1f} tokens/s",
+        f"  decoding {result.decoded_tokens} more: {result.decode_tokens_per_second:.1f} tokens/s, "
+        f"{result.decode_bytes_per_second / 1e9:.1f} GB/s, "
+        f"{result.bandwidth_share:.0%} of the {result.bandwidth_bytes_per_second / 1e9:.1f} GB/s of a plain read",
+        f"Peak memory: {result.peak_bytes / 1e9:.2f} GB",
+    ]
+
+
+def _fit(result: FitResult) -> list[str | Table]:
+    machine, table = result.machine, _table("", "Memory", "Fits", "Tokens/s at first", "With the context full")
+    for quant, one in result.quants.items():
+        speeds = (f"{speed:.1f}" for speed in (one.decode_tokens_per_second, one.full_context_tokens_per_second))
+        table.add_row(quant, f"{one.bytes_needed / 1e9:.2f} GB", "yes" if one.fits else "no", *speeds)
+    return [
+        f"{machine.threads} threads, {machine.memory_bytes / 1e9:.2f} GB of memory, the {machine.kernels[0]} kernels, "
+        f"and a measured {machine.bandwidth_bytes_per_second / 1e9:.1f} GB/s.",
+        f"Estimates for a context of {result.context:,} tokens; `trimtab bench` measures:",
+        table,
+        *result.advice,
+    ]
 
 
 def _plan(plan: Plan) -> list[str]:

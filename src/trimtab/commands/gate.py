@@ -1,6 +1,10 @@
 """`trimtab gate`."""
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from trimtab.commands.inputs import Model, open_model
 from trimtab.commands.options import GateOptions, GatingOptions
@@ -9,62 +13,107 @@ from trimtab.commands.workspace import scratch, state_budget
 from trimtab.corpus.files import read_data
 from trimtab.corpus.rows import Row
 from trimtab.corpus.splits import distinct, gate_rows, prompt_rows
+from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.model import Engine, choose_context
+from trimtab.engine.predictor import EnginePredictor
 from trimtab.errors import InputError
+from trimtab.hub.gguf_file import is_gguf, read_gguf
 from trimtab.outputs import check_free, publish_text
 from trimtab.parity.answers import ANSWER_TOKENS, Generation, pair_answers, prompt_of
+from trimtab.parity.predictor import Generator
 from trimtab.parity.report import Passage, render_report, worst_passages
 from trimtab.parity.verdict import GateResult, run_gate
 from trimtab.stream.journal import Journal
 from trimtab.stream.predictor import StreamPredictor
 from trimtab.terminal import note
+from trimtab.text.pieces import SPACE
+
+OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
+
+
+class Candidate(NamedTuple):
+    name: str
+    parameters: int
+    context: int
+    seen: set[str]
+    predictor: Callable[[Journal], Generator]  # it loads the weights, so it is called after all that can be refused
 
 
 def run(options: GateOptions) -> GateResult:
     if options.out:
         check_free(options.out)
     records = distinct(read_data(options.data, options.field))
-    original, candidate = open_model(options.original, options.device), open_model(options.candidate, options.device)
-    first, second = original.checkpoint, candidate.checkpoint
+    original = open_model(options.original, options.device)
+    candidate = (_open_gguf if is_gguf(options.candidate) else _open_checkpoint)(options, original)
     if options.out:
-        check_free(options.out, first.source.folder, second.source.folder)
-    if (
-        original.tokenizer.vocabulary != candidate.tokenizer.vocabulary
-        or first.config.vocab_size != second.config.vocab_size
-    ):
-        raise InputError(
-            "The two models have different vocabularies; name a candidate that was made from the original."
-        )
-    maker = min(original.row_maker, candidate.row_maker, key=lambda maker: maker.context)
-    seen = seen_records(second.source)
+        check_free(options.out, original.checkpoint.source.folder)
+    maker, seen = (
+        replace(original.row_maker, context=min(original.row_maker.context, candidate.context)),
+        candidate.seen,
+    )
     if left_out := sum(record.key in seen for record in records):
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")
     rows = gate_rows(records, seen, maker, options.tokens)
     prompts = prompt_rows(records, seen, maker, options.generate)
 
     with scratch(state_budget(options, original.device)) as work:
-        result, passages = measure(original, candidate, rows, prompts, options, work)
+        result, passages = measure(original, candidate.predictor, rows, prompts, options, work)
     if options.out:
-        title = f"{second.source.public_name} against {first.source.public_name}"
-        summary = f"The candidate has {second.parameters:,} parameters, and the original {first.parameters:,}."
+        first = original.checkpoint
+        title = f"{candidate.name} against {first.source.public_name}"
+        summary = f"The candidate has {candidate.parameters:,} parameters, and the original {first.parameters:,}."
         result.report = str(publish_text(render_report(title, summary, result, passages), options.out))
     return result
 
 
+def streamed(model: Model) -> Callable[[Journal], Generator]:
+    return lambda journal: StreamPredictor(model.stream, "candidate", journal)
+
+
 def measure(
-    original: Model, candidate: Model, rows: list[Row], prompts: list[Row], options: GatingOptions, work: Path
+    original: Model,
+    candidate: Callable[[Journal], Generator],
+    rows: list[Row],
+    prompts: list[Row],
+    options: GatingOptions,
+    work: Path,
 ) -> tuple[GateResult, list[Passage]]:
     journal = Journal(work, together=False)
-    predictors = (
-        StreamPredictor(original.stream, "original", journal),
-        StreamPredictor(candidate.stream, "candidate", journal),
-    )
+    predictors = StreamPredictor(original.stream, "original", journal), candidate(journal)
     result, scored_rows = run_gate(*predictors, rows, original.tokenizer.decode, options.max_kl)
     if prompts:
         result.generation = _generate(predictors, prompts, original)
     return result, worst_passages(scored_rows, original.tokenizer.decode)
 
 
-def _generate(predictors: tuple[StreamPredictor, StreamPredictor], rows: list[Row], model: Model) -> Generation | None:
+def _open_checkpoint(options: GateOptions, original: Model) -> Candidate:
+    model = open_model(options.candidate, options.device)
+    checkpoint, source = model.checkpoint, model.checkpoint.source
+    if options.out:
+        check_free(options.out, source.folder)
+    rows = original.checkpoint.config.vocab_size
+    if model.tokenizer.vocabulary != original.tokenizer.vocabulary or checkpoint.config.vocab_size != rows:
+        raise InputError(OTHER_VOCABULARY)
+    return Candidate(
+        source.public_name, checkpoint.parameters, model.row_maker.context, seen_records(source), streamed(model)
+    )
+
+
+def _open_gguf(options: GateOptions, original: Model) -> Candidate:
+    file = read_gguf(Path(options.candidate).expanduser())
+    plan, rows = Blueprint(file), original.checkpoint.config.vocab_size
+    tokens = [token.replace(" ", SPACE) for token in file.array("tokenizer.ggml.tokens", str)]
+    for text, number in original.tokenizer.vocabulary.items():
+        if number < rows and tokens[number : number + 1] != [text.replace(" ", SPACE)]:
+            raise InputError(OTHER_VOCABULARY)
+    parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+    context = choose_context(plan.settings, None)
+    return Candidate(
+        file.path.name, parameters, context, seen_records(file), lambda _: EnginePredictor(Engine(plan), rows)
+    )
+
+
+def _generate(predictors: tuple[Generator, Generator], rows: list[Row], model: Model) -> Generation | None:
     if why := predictors[0].why_not_generate() or predictors[1].why_not_generate():
         note(f"--generate is left out: it loads each model whole, and {why}.")
         return None

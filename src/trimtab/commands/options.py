@@ -1,80 +1,23 @@
 """Each command's options, defined once for Python and for the command line. Bad values are refused on construction."""
 
-import math
-import os
-import re
 from collections.abc import Callable
-from fractions import Fraction
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
+from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Size
 from trimtab.corpus.splits import FEWEST_TOKENS
 from trimtab.errors import InputError, reason
+from trimtab.hub.gguf_types import Quant
 
-NUMBER = r"\d+(?:\.\d+)?"
-UNITS = {"B": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("KMGT", 1)
-    for suffix, base in (("B", 1000), ("IB", 1024))
-}
-
-
-def count_of(amount: str, total: int, rounding: Callable[[Fraction], int] = math.floor) -> int:
-    """What a count or a share comes to. By default a share rounds down, so that it is never exceeded."""
-    return rounding(Fraction(amount[:-1]) * total / 100) if amount.endswith("%") else int(amount)
-
-
-def bytes_of(size: str) -> int:
-    found = re.fullmatch(rf"({NUMBER}) ?([A-Z]+)", size.upper())
-    if not found or found[2] not in UNITS:
-        raise ValueError(f"{size!r} is not a size; write it with a unit, like 1.5GB or 800MiB")
-    return int(Fraction(found[1]) * UNITS[found[2]])
-
-
-def _amount(value: Any) -> str:
-    text = str(value).strip()
-    if not re.fullmatch(rf"\d+|{NUMBER}%", text):
-        raise ValueError(f"{text!r} is ambiguous; write a count like 16 or a share like 50%")
-    if text.endswith("%") and Fraction(text[:-1]) > 100:
-        raise ValueError(f"{text} is more than the model has; write a share up to 100%")
-    return text
-
-
-def _size(size: str) -> str:
-    bytes_of(size)
-    return size
-
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise ValueError(f"{name!r} is not a device; use cpu, cuda or cuda:N")
-    return name
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Names = Annotated[list[Name], BeforeValidator(_listed)]
-Amount = Annotated[str, BeforeValidator(_amount)]
-Size = Annotated[str, AfterValidator(_size)]
-Location = Annotated[Path, AfterValidator(Path.expanduser)]
 MODEL = "A folder or a hub name."
+RUNNABLE = "A GGUF, a checkpoint's folder or a hub name."
+MOST_THREADS = 1024
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    data: Names = Field(min_length=1, description=DATA)
-    field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
-    device: Annotated[str, AfterValidator(_device)] = Field(default="cpu", description="cpu, cuda or cuda:N.")
-    state_memory: Size | None = Field(
-        default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -86,7 +29,16 @@ class Options(BaseModel):
             raise InputError(f"--{name.replace('_', '-')}: {problem}.") from None
 
 
-class CalibrationOptions(Options):
+class DataOptions(Options):
+    data: Names = Field(min_length=1, description=DATA)
+    field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
+    device: Device = Field(default="cpu", description="cpu, cuda or cuda:N.")
+    state_memory: Size | None = Field(
+        default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
+    )
+
+
+class CalibrationOptions(DataOptions):
     model: Name = Field(description=MODEL)
     holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
     tokens: int | None = Field(
@@ -94,7 +46,7 @@ class CalibrationOptions(Options):
     )
 
 
-class GatingOptions(Options):
+class GatingOptions(DataOptions):
     max_kl: float | None = Field(default=None, ge=0, description="Fail if the mean KL, in nats, is above this.")
     generate: int = Field(default=0, ge=0, description="Also answer this many held-out prompts with each model.")
 
@@ -105,7 +57,7 @@ class ObserveOptions(CalibrationOptions):
 
 class GateOptions(GatingOptions):
     original: Name = Field(description=MODEL)
-    candidate: Name = Field(description=MODEL)
+    candidate: Name = Field(description=RUNNABLE)
     tokens: int = Field(default=4096, ge=1, description="Tokens to score.")
     out: Location | None = Field(default=None, description="The HTML report to write.")
 
@@ -162,3 +114,66 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the folder to write.")
         return self
+
+
+class ExportOptions(CalibrationOptions):
+    data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
+    to: Literal["gguf"] = Field(default="gguf", description="The format: gguf.")
+    quant: Quant = Field(default="q8_0", description="f16, q8_0 or q4_0.")
+    out: Location | None = Field(default=None, description="The file to write. By default NAME-QUANT.gguf, here.")
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data and self.quant == "f16":
+            raise InputError("--data guides rounding, and f16 needs none; leave it out, or use q8_0 or q4_0.")
+        if not self.data and (self.tokens or self.field or self.holdout):
+            raise InputError("--tokens, --field and --holdout are for calibration; give --data too.")
+        return self
+
+
+class EngineOptions(Options):
+    model: Name = Field(description=RUNNABLE)
+    quant: Quant | None = Field(default=None, description="For a checkpoint: f16, q8_0 (the default) or q4_0.")
+    context: int | None = Field(
+        default=None, ge=1, description="Tokens to make room for. By default the model's own limit, up to 8192."
+    )
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+
+
+class SamplingOptions(EngineOptions):
+    system: str | None = Field(default=None, description="A system message.")
+    max_tokens: int | None = Field(default=None, ge=1, description="An answer's most tokens. By default, the context.")
+    temperature: float = Field(default=0.7, ge=0, description="0 always takes the likeliest token.")
+    top_k: int = Field(default=0, ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")
+    top_p: float = Field(default=1, gt=0, le=1, description="Keep the likeliest tokens that hold this probability.")
+    min_p: float = Field(default=0.05, ge=0, le=1, description="Keep tokens this likely, against the likeliest.")
+    seed: int | None = Field(default=None, description="By default a new one, which the result states.")
+    stop: Annotated[list[Annotated[str, StringConstraints(min_length=1)]], OneOrMore] = Field(
+        default=[], description="End an answer before this text. Repeats."
+    )
+
+
+class RunOptions(SamplingOptions):
+    prompt: str = Field(description="The user's message, or with --raw the text to continue.")
+    raw: bool = Field(default=False, description="Use no chat template.")
+
+    @model_validator(mode="after")
+    def _check_raw(self) -> Self:
+        if self.raw and self.system is not None:
+            raise InputError("--system needs the chat template, which --raw turns off; give one of them.")
+        return self
+
+
+class ChatOptions(SamplingOptions):
+    pass
+
+
+class BenchOptions(EngineOptions):
+    prompt_tokens: int | None = Field(default=None, ge=1, description="Tokens to prefill. By default 512.")
+    max_tokens: int | None = Field(default=None, ge=1, description="Tokens to decode after them. By default 128.")
+    repeats: int = Field(default=5, ge=1, description="Timed runs, after one to warm up.")
+
+
+class FitOptions(EngineOptions):
+    quant: Quant | None = Field(default=None, description="The one to judge. By default q8_0, or a GGUF as it is.")
+    memory: Size | None = Field(default=None, description="Judge against this much memory, and not what is free here.")

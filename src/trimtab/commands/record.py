@@ -14,6 +14,7 @@ from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.results import UNMEASURED, CutResult, ShrinkResult
 from trimtab.corpus.files import Dataset, file_sha256
 from trimtab.errors import InputError
+from trimtab.hub.gguf_file import Gguf
 from trimtab.hub.source import Source
 from trimtab.parity.verdict import GateResult, meaning, verdict
 from trimtab.surgery.cut import KeptLayer
@@ -22,6 +23,7 @@ from trimtab.surgery.scores import REAP_SPELLINGS
 
 RECORD = "trimtab.json"
 FORMAT_VERSION = 1
+GGUF_PREFIX = "trimtab."
 SELECTION = "reap_selection.json"
 SELECTION_VERSION = 1
 NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "dry_run", "generate"}
@@ -77,14 +79,29 @@ def write_selection(
     _write_by_key(selection, folder / SELECTION)
 
 
-def seen_records(source: Source) -> set[str]:
-    """The keys of the records that a shrunk model was calibrated on."""
-    record = source.read_json(RECORD)
+def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
+    """The part of the record that a GGUF carries as metadata. `seen` includes what its checkpoint was shrunk on."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "trimtab_version": version("trimtab"),
+        "source_fingerprint": source.fingerprint,
+        "calibration_tokens": tokens,
+        "calibration_records": sorted(seen),
+    }
+    return {GGUF_PREFIX + key: value for key, value in record.items()}
+
+
+def seen_records(source: Source | Gguf) -> set[str]:
+    """The keys of the records that a shrunk or exported model was calibrated on."""
+    if isinstance(source, Gguf):
+        path, record = source.path, {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
+    else:
+        path, record = source.folder / RECORD, source.read_json(RECORD)
     found, seen = record.get("format_version", FORMAT_VERSION), record.get("calibration_records", [])
     if not isinstance(found, int) or not isinstance(seen, list):
-        raise InputError(f"{source.folder / RECORD} is damaged; restore it, or remove it.")
+        raise InputError(f"{path} is damaged; restore it, or make it again.")
     if found > FORMAT_VERSION:
-        raise InputError(f"{source.folder / RECORD} has format version {found}, from a newer trimtab; upgrade trimtab.")
+        raise InputError(f"{path} has format version {found}, from a newer trimtab; upgrade trimtab.")
     return set(map(str, seen))
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from trimtab.commands.gate import measure
+from trimtab.commands.gate import measure, streamed
 from trimtab.commands.inputs import open_model, open_observations, token_budget, working_bytes
 from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.record import seen_records, write_card, write_record, write_selection
@@ -118,7 +118,9 @@ class _Shrink:
         so_far: dict[str, Any] = dict(planned, out=None, seconds_before_gate=time.monotonic() - self.started)
         if not self.gate_rows:
             return CutResult(**so_far), ""
-        gated, passages = measure(self.model, written, self.gate_rows, self.prompts, self.options, folder.parent)
+        gated, passages = measure(
+            self.model, streamed(written), self.gate_rows, self.prompts, self.options, folder.parent
+        )
         result = ShrinkResult(**so_far, **dict(gated))
         return result, render_report(
             f"{self.source.public_name}, shrunk", planned.plan.describe(), result, passages, views

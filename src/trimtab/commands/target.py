@@ -7,7 +7,8 @@ from functools import cached_property
 
 from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
-from trimtab.commands.options import ShrinkOptions, bytes_of, count_of
+from trimtab.commands.options import ShrinkOptions
+from trimtab.commands.values import bytes_of, count_of
 from trimtab.errors import InputError
 from trimtab.surgery import search
 from trimtab.surgery.assembly import check_drafts

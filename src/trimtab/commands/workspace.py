@@ -15,7 +15,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from trimtab.checkpoint.spill import spilling
-from trimtab.commands.options import Options, bytes_of
+from trimtab.commands.options import DataOptions
+from trimtab.commands.values import bytes_of
 from trimtab.errors import CheckFailed, InputError
 from trimtab.hub.source import Source
 from trimtab.stream import ranks
@@ -26,7 +27,7 @@ CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
 
 
-def state_budget(options: Options, device: torch.device) -> int:
+def state_budget(options: DataOptions, device: torch.device) -> int:
     if options.state_memory:
         return bytes_of(options.state_memory)
     return int(free_bytes(device) * GPU_STATE_SHARE) if device.type == "cuda" else CPU_STATE_BYTES

@@ -8,9 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import IncompleteSnapshotError
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
@@ -113,6 +110,11 @@ def find_model(model: str) -> Source:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None, quiet: bool = True) -> Path:
+    # These take a fifth of a second to import, which running a GGUF should not pay.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     try:
         with disable_progress_bars() if quiet else nullcontext():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))

@@ -21,3 +21,12 @@ class Prediction:
 class Predictor(Protocol):
     def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
         """Predictions of the rows' scored tokens, in order, `BLOCK` at a time."""
+
+
+class Generator(Predictor, Protocol):
+    """What `--generate` needs besides."""
+
+    def why_not_generate(self) -> str | None: ...
+
+    def generate(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: set[int]) -> list[list[int]]:
+        """Greedy answers. One that stopped ends with its stop token."""

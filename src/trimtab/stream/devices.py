@@ -1,12 +1,11 @@
 """Where the stream computes, and in which precision."""
 
 import os
-from pathlib import Path
 
-import psutil
 import torch
 
 from trimtab.errors import InputError
+from trimtab.machine import free_memory
 
 
 def find_device(name: str) -> torch.device:
@@ -28,10 +27,4 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 def free_bytes(device: torch.device) -> int:
     """Memory that could still be taken, within a container's limit."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free: int = psutil.virtual_memory().available
-    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()

@@ -1,4 +1,4 @@
-"""Renders a chat template as transformers does, but on a fixed date, so that runs do not differ by day."""
+"""Renders a chat template as transformers does, but by default on a fixed date, so that runs do not differ by day."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -31,12 +31,12 @@ class Message(TypedDict):
 
 
 class ChatTemplate:
-    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, template: str, special_tokens: Mapping[str, str], today: datetime = TODAY) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TODAY.strftime)
+        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=today.strftime)
         self.source = template
         try:
             self._template = environment.from_string(template)

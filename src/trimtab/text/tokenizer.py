@@ -3,9 +3,7 @@
 import functools
 import itertools
 import os
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import tokenizers
 
@@ -13,10 +11,8 @@ from trimtab.errors import InputError, reason
 from trimtab.hub.source import Source
 from trimtab.terminal import note
 from trimtab.text.forms import fitted
+from trimtab.text.guard import GUARD, any_of, guarded
 from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
-
-# A Unicode noncharacter. Put inside a special token that a message spells out, it keeps that token as text.
-GUARD = "\ufdd0"
 
 
 class Tokenizer:
@@ -31,18 +27,17 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         added = self._backend.get_added_tokens_decoder().values()
-        special = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+        self._special = any_of(token.content for token in added if token.special)
 
         settings = source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
-        named = {
+        self.named = named = {
             key: token["content"] if isinstance(token, dict) else token
             for key, token in settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
         opening = self.decode(self.encode("")[:1])
         template = _read_template(source, settings.get("chat_template"))
-        self._template, self._templateless = ChatTemplate(template or opening + PLAIN, named), not template
+        self.chat_template, self._template = template, ChatTemplate(template or opening + PLAIN, named)
         self._note_once = functools.cache(note)
         ends = source.read_json("generation_config.json").get("eos_token_id", source.config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._backend.token_to_id(named.get("eos_token", ""))]
@@ -62,7 +57,7 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """A chat's ids, and for each whether the assistant wrote it. Its end-of-turn token is the assistant's."""
         turns, plainer = fitted(self._template, messages, tools)
-        if self._templateless:
+        if not self.chat_template:
             self._note_once(
                 "The model has no chat template, so turns become paragraphs; if it should, add a chat_template.jinja."
             )
@@ -70,20 +65,13 @@ class Tokenizer:
             self._note_once(
                 "The chat template has no place for some system turns or tool calls, so they become plain text."
             )
-        turns, tools = self._guard([turns, tools])
+        turns, tools = guarded([turns, tools], self._special)
         text = self._template.render(turns, tools)
         answers = [
             self._answer_span(turns, n, tools, text) for n, turn in enumerate(turns) if turn["role"] == "assistant"
         ]
         ids, ends = self._encode_guarded(text)
         return ids, [any(start < end <= stop for start, stop in answers) for end in ends]
-
-    def _guard(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
-        if isinstance(value, dict):
-            return {key: self._guard(inner) for key, inner in value.items()}
-        return list(map(self._guard, value)) if isinstance(value, list) else value
 
     def _answer_span(self, turns: list[Message], number: int, tools: Tools | None, text: str) -> tuple[int, int]:
         """Where in the whole chat's `text` turn `number` stands."""

@@ -1,0 +1,48 @@
+"""Answers as they are written, and the user's turns as they are typed."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Self
+
+from trimtab.terminal import note, printable
+
+
+class Dialogue:
+    def __init__(self, silent: bool) -> None:
+        self._silent, self._line_is_open = silent, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_line()
+
+    def say(self, text: str) -> None:
+        if not self._silent:
+            encoding = sys.stdout.encoding or "utf-8"
+            self._line_is_open = not text.endswith("\n")
+            print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+    def turns(self) -> Iterator[str]:
+        """Lines, until the input ends. Ctrl-C drops the line being typed."""
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="replace")
+        if prompt := "> " * (sys.stdin.isatty() and not self._silent):
+            with suppress(ImportError):
+                import readline  # noqa: F401 (it gives `input` editing and history)
+        while True:
+            try:
+                self._close_line()
+                if (line := input(prompt)).strip():
+                    yield line
+            except KeyboardInterrupt:
+                note("\nCtrl-D leaves.")
+            except EOFError:
+                self._line_is_open = bool(prompt)
+                return
+
+    def _close_line(self) -> None:
+        if self._line_is_open:
+            self.say("\n")

@@ -1,0 +1,70 @@
+"""`trimtab run` and `trimtab chat`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from trimtab.commands.options import ChatOptions, RunOptions, SamplingOptions
+from trimtab.commands.results import ChatResult, RunResult
+from trimtab.commands.runtime import load, sampler_of
+from trimtab.engine.answer import Answer
+from trimtab.engine.history import trim
+from trimtab.errors import InputError
+from trimtab.terminal import note
+from trimtab.text.template import Message
+
+Listener = Callable[[str], object]
+
+
+def run(options: RunOptions, on_text: Listener) -> RunResult:
+    engine, tokenizer = load(options)
+    if not options.raw and not tokenizer.template and options.system is None:
+        note("The model has no chat template, so it continues the prompt as text.")
+    if options.raw or (not tokenizer.template and options.system is None):
+        prompt = tokenizer.encode(options.prompt)
+    else:
+        prompt = tokenizer.encode_chat([*_opening(options), Message(role="user", content=options.prompt)])
+    answer, sampler = Answer(engine, tokenizer, prompt), sampler_of(options)
+    for text in answer.stream(sampler, options.max_tokens, options.stop):
+        on_text(text)
+    return _result(answer, sampler.seed)
+
+
+def chat(options: ChatOptions, turns: Iterable[str], on_text: Listener) -> ChatResult:
+    engine, tokenizer = load(options)
+    tokenizer.require_template()
+    messages, sampler, answers = _opening(options), sampler_of(options), []
+    for turn in turns:
+        asked = [*messages, Message(role="user", content=turn)]
+        kept, prompt = trim(asked, tokenizer, engine.context, options.max_tokens)
+        try:
+            engine.check_room(len(prompt))
+        except InputError as error:
+            note(f"{error} That message is left out.")
+            continue
+        if dropped := (len(asked) - len(kept)) // 2:
+            note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
+        answer = Answer(engine, tokenizer, prompt)
+        with suppress(KeyboardInterrupt):
+            for text in answer.stream(sampler, options.max_tokens, options.stop):
+                on_text(text)
+        messages = [*kept, Message(role="assistant", content=answer.text)]
+        answers.append(_result(answer, sampler.seed))
+    return ChatResult(answers=answers)
+
+
+def _opening(options: SamplingOptions) -> list[Message]:
+    return [] if options.system is None else [Message(role="system", content=options.system)]
+
+
+def _result(answer: Answer, seed: int) -> RunResult:
+    read, decoded = len(answer.prompt) - answer.cached_tokens, len(answer.token_ids) - 1
+    return RunResult(
+        text=answer.text,
+        token_ids=answer.token_ids,
+        ending=answer.ending,
+        seed=seed,
+        prompt_tokens=len(answer.prompt),
+        cached_tokens=answer.cached_tokens,
+        prefill_tokens_per_second=read / answer.prefill_seconds if answer.prefill_seconds else None,
+        decode_tokens_per_second=decoded / answer.decode_seconds if answer.decode_seconds else None,
+    )

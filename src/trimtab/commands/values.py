@@ -1,0 +1,63 @@
+"""The kinds of value that options take: counts and shares, sizes, devices and paths."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+NUMBER = r"\d+(?:\.\d+)?"
+UNITS = {"B": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for suffix, base in (("B", 1000), ("IB", 1024))
+}
+
+
+def count_of(amount: str, total: int, rounding: Callable[[Fraction], int] = math.floor) -> int:
+    """What a count or a share comes to. By default a share rounds down, so that it is never exceeded."""
+    return rounding(Fraction(amount[:-1]) * total / 100) if amount.endswith("%") else int(amount)
+
+
+def bytes_of(size: str) -> int:
+    found = re.fullmatch(rf"({NUMBER}) ?([A-Z]+)", size.upper())
+    if not found or found[2] not in UNITS:
+        raise ValueError(f"{size!r} is not a size; write it with a unit, like 1.5GB or 800MiB")
+    return int(Fraction(found[1]) * UNITS[found[2]])
+
+
+def _amount(value: Any) -> str:
+    text = str(value).strip()
+    if not re.fullmatch(rf"\d+|{NUMBER}%", text):
+        raise ValueError(f"{text!r} is ambiguous; write a count like 16 or a share like 50%")
+    if text.endswith("%") and Fraction(text[:-1]) > 100:
+        raise ValueError(f"{text} is more than the model has; write a share up to 100%")
+    return text
+
+
+def _size(size: str) -> str:
+    bytes_of(size)
+    return size
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ValueError(f"{name!r} is not a device; use cpu, cuda or cuda:N")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+OneOrMore = BeforeValidator(_listed)
+Names = Annotated[list[Name], OneOrMore]
+Amount = Annotated[str, BeforeValidator(_amount)]
+Size = Annotated[str, AfterValidator(_size)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+Device = Annotated[str, AfterValidator(_device)]

@@ -1,0 +1,1 @@
+"""Runs a GGUF on the CPU, without torch: token ids in, logits and final states out."""

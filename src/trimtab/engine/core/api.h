@@ -1,0 +1,65 @@
+// What Python sees of the core. cffi parses this file too, so it has no preprocessor lines; include core.h instead.
+// Nothing here checks its arguments: the Python side validates every shape, token and position first.
+
+// ggml's numbers for the types that have kernels.
+typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 } Type;
+enum { STRIP = 64, BATCH = 256 };  // outputs that are packed together; the most tokens in one call
+
+// Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h has the bytes.
+typedef struct {
+    uint8_t *data;
+    Type type;
+    int inputs, first, width;  // the last two count outputs, and are multiples of STRIP
+} Panel;
+
+// Fused parts, such as Q, K and V, each start at a multiple of STRIP.
+typedef struct {
+    const Panel *panels;
+    int count, outputs;
+    const float *bias;  // or NULL
+} Matrix;
+
+typedef struct {
+    Matrix gate_up, down;
+} Expert;
+
+typedef struct {
+    const float *attention_norm, *mlp_norm;
+    const float *q_norm, *k_norm, *post_attention_norm, *post_mlp_norm;  // each may be NULL
+    Matrix qkv, out, router;                                             // a dense layer's router has no panels
+    const Expert *experts;                                               // and its MLP is its one expert
+    bool local;                                                          // attends within the window only
+} Layer;
+
+typedef struct {
+    int depth, hidden, heads, kv_heads, head_size, rotated, neurons, experts, active, vocabulary, window;
+    float epsilon, embedding_scale, attention_scale, residual_scale, logit_scale, rope_gain;
+    bool rotates_halves, norms_heads_apart, renormalizes, gelu;
+    const double *frequencies;  // [2][rotated / 2]: for global layers, then for local ones
+    const float *final_norm;
+    const Layer *layers;
+    Matrix embedding, head;
+} Model;
+
+typedef struct Kernels Kernels;
+typedef struct Engine Engine;
+
+// "avx2", "neon" or "plain"; NULL if this CPU cannot run them.
+const Kernels *find_kernels(const char *name);
+
+size_t panel_bytes(const Panel *panel);
+// Packs `count` rows as GGUF stores them into a zeroed panel, from its output `first`, a multiple of STRIP.
+void pack(const Panel *panel, int first, const uint8_t *rows, int count);
+
+// `context` is a multiple of STRIP. Returns NULL without the memory or the threads.
+Engine *engine_new(const Model *model, const Kernels *kernels, int threads, int context);
+void engine_free(Engine *engine);
+size_t cache_bytes(const Model *model, int context);
+size_t scratch_bytes(const Model *model, int tokens);
+// Runs tokens from `position` on, and writes their states after the final norm: [count][hidden].
+void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count, float *states);
+// Writes [count][head.outputs].
+void project(Engine *engine, const float *states, int count, float *logits);
+
+// Reads every word, for measuring bandwidth.
+uint64_t read_memory(const Kernels *kernels, const uint64_t *words, size_t count);

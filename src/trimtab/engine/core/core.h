@@ -1,0 +1,56 @@
+// What the core's files share.
+//
+// Every sum runs in one fixed order, and a multiply-add is fused only where the source says so. So a result has the
+// same bits for any batch, thread count, panel width and set of kernels. Build with -ffp-contract=off to keep that.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "api.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum {
+    BLOCK = 32,  // inputs that share a scale
+    BAND = 32,   // outputs of a float matrix that are stored together
+    TILE = 3,    // rows that `weigh` takes at once
+    LANES = 8,   // partial sums in a reduction
+};
+
+// BLOCK inputs as int8. Each neighbouring pair is stored twice, because broadcasting 32 bits is a plain load.
+typedef struct {
+    int8_t pairs[BLOCK / 2][4];
+    float scale;
+    int16_t sums[2];  // of each half
+} Block;
+
+// One token's inputs to a matrix, in both forms. Both are padded with zeros to a whole block.
+typedef struct {
+    float *values;
+    Block *blocks;
+} Row;
+
+struct Kernels {
+    // out[row * stride + output], for a quantized panel.
+    void (*multiply)(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
+    // The same for one band of floats, [inputs][BAND], and up to TILE rows.
+    void (*weigh)(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride);
+    // These are in rowwise.h.
+    void (*quantize)(Row row, int size);
+    void (*normalize)(float *out, const float *values, const float *gains, int size, float epsilon);
+    void (*softmax)(float *scores, int size, float scale);
+    void (*activate)(float *out, const float *gate, const float *up, int size, bool gelu);
+    void (*narrow)(uint16_t *halves, const float *values, int size);
+    uint64_t (*read)(const uint64_t *words, size_t count);
+};
+
+extern const Kernels AVX2, NEON, PLAIN;
+
+// One output's weights, as floats.
+void read_weights(const Panel *panel, int output, float *weights);
+
+INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int padded(int size, int step) { return (size + step - 1) / step * step; }

@@ -1,0 +1,99 @@
+// The steps between the matrix products. They are plain C, which each set of kernels compiles for its own CPU.
+#pragma once
+
+#include <math.h>
+
+#include "numbers.h"
+
+#define ROUNDER 0x1.8p23f  // adding it rounds to an integer, which is then in the low bits
+
+INLINE float total(const float lanes[LANES]) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    return sum;
+}
+
+// Within 3e-7 of exp(x). The clamp keeps whatever is multiplied by it clear of subnormals, which are slow.
+INLINE float exponential(float x) {
+    x = x < -60 ? -60 : x;
+    x = x > 60 ? 60 : x;
+    float rounded = x * 1.44269504f + ROUNDER, twos = rounded - ROUNDER;
+    float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
+    float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return series * from_bits((to_bits(rounded) + 127) << 23);
+}
+
+static void quantize(Row row, int size) {
+    for (int first = 0; first < size; first += BLOCK) {
+        const float *restrict values = row.values + first;
+        Block *restrict block = row.blocks + first / BLOCK;
+        uint32_t largest = 0;  // compared as bits, so that a NaN wins and is not lost
+        for (int i = 0; i < BLOCK; i++) {
+            uint32_t magnitude = to_bits(values[i]) & 0x7fffffffu;
+            largest = magnitude > largest ? magnitude : largest;
+        }
+        float inverse = from_bits(largest) > 1e-30f ? 127 / from_bits(largest) : 0;
+        int8_t codes[BLOCK];
+        for (int i = 0; i < BLOCK; i++) codes[i] = (int8_t)to_bits(values[i] * inverse + ROUNDER);
+        uint16_t pairs[BLOCK / 2];
+        uint32_t doubled[BLOCK / 2];
+        memcpy(pairs, codes, sizeof pairs);
+        for (int i = 0; i < BLOCK / 2; i++) doubled[i] = pairs[i] * 0x10001u;
+        memcpy(block->pairs, doubled, sizeof doubled);
+        for (int half = 0; half < 2; half++) {
+            int16_t sum = 0;
+            for (int i = 0; i < 16; i++) sum += codes[16 * half + i];
+            block->sums[half] = sum;
+        }
+        block->scale = from_bits(largest) / 127;
+    }
+}
+
+// RMSNorm. `out` may be `values`.
+static void normalize(float *out, const float *values, const float *gains, int size, float epsilon) {
+    float squares[LANES] = {0};
+    int whole = size - size % LANES;
+    for (int i = 0; i < whole; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) squares[lane] += values[i + lane] * values[i + lane];
+    for (int i = whole; i < size; i++) squares[0] += values[i] * values[i];
+    float scale = 1 / sqrtf(total(squares) / size + epsilon);
+    for (int i = 0; i < size; i++) out[i] = values[i] * scale * gains[i];
+}
+
+// In place, with room for LANES more scores after the last.
+static void softmax(float *scores, int size, float scale) {
+    int whole = padded(size, LANES);
+    for (int i = size; i < whole; i++) scores[i] = -INFINITY;
+    int32_t best = INT32_MIN;  // as integers that sort like the floats, because only their maximum vectorizes
+    for (int i = 0; i < whole; i++) {
+        int32_t bits = (int32_t)to_bits(scores[i]), ordered = bits < 0 ? bits ^ INT32_MAX : bits;
+        best = ordered > best ? ordered : best;
+    }
+    float largest = from_bits(best < 0 ? best ^ INT32_MAX : best), sums[LANES] = {0};
+    for (int i = 0; i < whole; i++) scores[i] = exponential((scores[i] - largest) * scale);
+    for (int i = 0; i < whole; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) sums[lane] += scores[i + lane];
+    float share = 1 / total(sums);
+    for (int i = 0; i < whole; i++) scores[i] *= share;
+}
+
+// SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(a * x + b * x^3).
+static void activate(float *restrict out, const float *gate, const float *up, int size, bool gelu) {
+    float linear = gelu ? 1.59576912f : 1, cubic = gelu ? 0.0713548163f : 0;
+    for (int i = 0; i < size; i++) {
+        float x = gate[i];
+        out[i] = x / (1 + exponential(-x * (linear + cubic * x * x))) * up[i];
+    }
+}
+
+static void narrow(uint16_t *halves, const float *values, int size) {
+    for (int i = 0; i < size; i++) halves[i] = to_half(values[i]);
+}
+
+static uint64_t read_words(const uint64_t *words, size_t count) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < count; i++) sum += words[i];
+    return sum;
+}
+
+#define KERNELS {multiply, weigh, quantize, normalize, softmax, activate, narrow, read_words}

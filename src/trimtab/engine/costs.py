@@ -1,0 +1,61 @@
+"""What a model takes of memory and of its bandwidth, from the header alone; and the bandwidth that there is."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from trimtab import machine
+from trimtab.engine._core import ffi, lib
+from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
+from trimtab.engine.packing import packed_bytes, zeroed
+
+# These three were fitted to real runs; benchmarks/fit.py checks them.
+PYTHON_BYTES = 55_000_000
+BYTES_PER_TOKEN = 900  # of the vocabulary
+BANDWIDTH_SHARE = 0.8
+
+PROBE_BYTES = 768_000_000  # more than any cache holds
+PROBES = 7
+
+
+def memory_needed(plan: Blueprint, context: int) -> int:
+    """An estimate of the process's peak, with the context full. It counts every expert."""
+    model = describe(plan.settings)
+    buffers = lib.cache_bytes(model, context) + lib.scratch_bytes(model, min(context, BATCH))
+    states = 4 * context * plan.settings.hidden
+    return weight_bytes(plan) + buffers + states + PYTHON_BYTES + BYTES_PER_TOKEN * plan.settings.vocabulary
+
+
+def bytes_per_token(plan: Blueprint, position: int) -> int:
+    """What decoding one token reads: the active experts, the other weights, and the cache so far."""
+    settings = plan.settings
+    seen = sum(min(position, settings.window) if local else position for local in settings.local)
+    return (
+        sum(map(packed_bytes, plan.matrices(settings.active)))
+        + lib.cache_bytes(describe(settings), 1) * seen // settings.depth
+    )
+
+
+def expected_speed(plan: Blueprint, position: int, bandwidth: float) -> float:
+    """An estimate of tokens per second."""
+    return BANDWIDTH_SHARE * bandwidth / bytes_per_token(plan, position)
+
+
+def measure_bandwidth(threads: int) -> float:
+    """Bytes per second, in the best of several plain reads."""
+    words = np.frombuffer(zeroed(min(PROBE_BYTES, machine.free_memory() // 2) // 8 * 8, huge=True), np.uint64)
+    words.fill(1)
+    kernels, shares = lib.find_kernels(kernel_sets()[0].encode()), np.array_split(words, threads)
+    seconds = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(PROBES):
+            started = time.perf_counter()
+            list(
+                pool.map(
+                    lambda share: lib.read_memory(kernels, ffi.from_buffer("uint64_t[]", share), len(share)), shares
+                )
+            )
+            seconds.append(time.perf_counter() - started)
+    return words.nbytes / min(seconds)

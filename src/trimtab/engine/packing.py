@@ -1,0 +1,154 @@
+"""Reads a GGUF's matrices into the core's panels. core/layout.h describes a panel's bytes."""
+
+import itertools
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.engine._core import ffi, lib
+from trimtab.engine.blueprint import Fused
+from trimtab.errors import InputError
+from trimtab.hub.gguf_file import Gguf, Tensor
+from trimtab.hub.gguf_types import NATIVE
+from trimtab.terminal import counted
+
+STRIP: int = lib.STRIP
+WIDEST = 4096  # a panel's outputs. Its sums and the group being read should stay in a core's own cache
+READ_ROWS = 4 * STRIP
+WIDENED = "Q8_0"  # what a type with no kernel becomes
+
+
+class Piece(NamedTuple):
+    """Some of a tensor's rows, and where in a panel they go."""
+
+    panel: Any
+    first: int
+    rows: Tensor
+
+
+def padded(size: int) -> int:
+    return size + -size % STRIP
+
+
+def packed_bytes(fused: Fused) -> int:
+    return sum(lib.panel_bytes([_panel(part.weight, 0, padded(part.weight.shape[0]))]) for part in fused)
+
+
+def zeroed(size: int, *, huge: bool) -> mmap.mmap:
+    """Memory that takes no room until it is touched. Huge pages are faster, and are touched 2 MB at a time."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise InputError(
+            f"{size / 1e9:.1f} GB of memory cannot be had; lower --context, or see `trimtab fit`."
+        ) from None
+    with suppress(AttributeError, OSError):  # only some Linux kernels take this advice
+        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
+class Packer:
+    """It owns all the memory that the structures it returns point to. They are empty until `fill`."""
+
+    def __init__(self, file: Gguf, size: int) -> None:
+        self._file, self._reader = file, file.path.open("rb")
+        self._memory, self._used = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True)), 0
+        self._pieces: list[Piece] = []
+        self._kept: list[Any] = []
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def array(self, ctype: str, values: Any) -> Any:
+        """A C array, from a list of initializers or from numpy."""
+        make = ffi.from_buffer if isinstance(values, np.ndarray) else ffi.new
+        self._kept.append(make(f"{ctype}[]", values))
+        return self._kept[-1]
+
+    def floats(self, tensor: Tensor) -> NDArray[np.float32]:
+        stored = self._read(tensor)
+        return stored.view(np.float32) if tensor.type == "F32" else self._decode(stored, tensor).reshape(-1)
+
+    def matrix(self, fused: Fused, tasks: int) -> dict[str, Any]:
+        """A `Matrix`, in a multiple of `tasks` panels where its size allows."""
+        starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
+        placed = [(start, part.weight) for start, part in zip(starts, fused, strict=False)]
+        panels = self.array("Panel", list(_divide(placed, tasks)))
+        for panel in panels:
+            panel.data = self._memory + self._used
+            self._used += lib.panel_bytes(ffi.addressof(panel))
+            for start, weight in placed:
+                first, stop = max(start, panel.first), min(start + weight.shape[0], panel.first + panel.width)
+                for at in range(first, stop, READ_ROWS):
+                    rows = weight.rows(at - start, min(READ_ROWS, stop - at))
+                    self._pieces.append(Piece(ffi.addressof(panel), at - panel.first, rows))
+        bias = np.zeros(starts[-1], np.float32)
+        for start, part in zip(starts, fused, strict=False):
+            if part.bias:
+                bias[start : start + part.bias.shape[0]] = self.floats(part.bias)
+        pointer = self.array("float", bias) if bias.any() else ffi.NULL
+        return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": pointer}
+
+    def fill(self, threads: int) -> None:
+        if self._used > len(self._memory):
+            raise RuntimeError("The panels outgrew their memory")
+        step = math.ceil(len(self._pieces) / (8 * threads))
+        shares = [self._pieces[first : first + step] for first in range(0, len(self._pieces), step)]
+        with ThreadPoolExecutor(threads) as pool:
+            for _ in counted(pool.map(self._pack, shares), "Loading", f"/{len(shares)}"):
+                pass
+        self._pieces.clear()
+
+    def _pack(self, pieces: list[Piece]) -> None:
+        for panel, first, rows in pieces:
+            stored = self._read(rows)
+            if rows.type not in NATIVE:
+                import gguf
+
+                with np.errstate(all="ignore"):
+                    stored = gguf.quantize(self._decode(stored, rows), gguf.GGMLQuantizationType[WIDENED])
+            lib.pack(panel, first, ffi.from_buffer("uint8_t[]", stored), rows.shape[0])
+
+    def _read(self, tensor: Tensor) -> NDArray[np.uint8]:
+        stored = np.empty(tensor.size, np.uint8)
+        if os.preadv(self._reader.fileno(), [stored.data], tensor.start) != len(stored):
+            raise self._file.damaged("it shrank while it was read")
+        return stored
+
+    def _decode(self, stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.float32]:
+        import gguf
+
+        try:
+            return gguf.dequantize(stored.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[tensor.type])
+        except NotImplementedError:
+            raise _unreadable(tensor) from None
+
+
+def _divide(placed: list[tuple[int, Tensor]], tasks: int) -> Iterator[dict[str, int]]:
+    """Even panels, cut again wherever the type changes."""
+    if not placed:
+        return
+    strips = (placed[-1][0] + padded(placed[-1][1].shape[0])) // STRIP
+    count = tasks * math.ceil(strips * STRIP / (tasks * WIDEST))
+    cuts = {strips * number // count * STRIP for number in range(count + 1)}
+    cuts |= {start for (_, before), (start, weight) in itertools.pairwise(placed) if weight.type != before.type}
+    for first, stop in itertools.pairwise(sorted(cuts)):
+        yield _panel(next(weight for start, weight in reversed(placed) if start <= first), first, stop - first)
+
+
+def _panel(weight: Tensor, first: int, width: int) -> dict[str, int]:
+    block, inputs = NATIVE.get(weight.type, NATIVE[WIDENED]), weight.shape[1]
+    if inputs % block.weights:
+        raise _unreadable(weight)
+    return {"type": block.number, "inputs": inputs, "first": first, "width": width}
+
+
+def _unreadable(tensor: Tensor) -> InputError:
+    return InputError(f"{tensor.name} is of type {tensor.type}, which is not read; use another quantization.")

@@ -1,0 +1,50 @@
+"""GGUF's tensor types, and which one each tensor gets under each `--quant`."""
+
+from typing import Literal, NamedTuple
+
+Quant = Literal["f16", "q8_0", "q4_0"]
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
+
+class Block(NamedTuple):
+    type: str
+    number: int
+    weights: int
+    size: int
+
+
+# The types that the engine has kernels for. Importing `gguf`, which knows the rest, would delay the first token.
+NATIVE = {
+    block.type: block
+    for block in (
+        *(Block("F32", 0, 1, 4), Block("F16", 1, 1, 2), Block("BF16", 30, 1, 2)),
+        *(Block("Q4_0", 2, 32, 18), Block("Q5_0", 6, 32, 22), Block("Q8_0", 8, 32, 34)),
+        *(Block("Q4_K", 12, 256, 144), Block("Q6_K", 14, 256, 210)),
+    )
+}
+
+
+def block_of(name_or_number: str | int) -> Block:
+    for block in NATIVE.values():
+        if name_or_number in (block.type, block.number):
+            return block
+    from gguf import GGML_QUANT_SIZES
+
+    for known, sizes in GGML_QUANT_SIZES.items():
+        if name_or_number in (known.name, known.value):
+            return Block(known.name, known.value, *sizes)
+    raise ValueError(f"it has a tensor of the unknown type {name_or_number}")
+
+
+def stored_bytes(type: str, weights: int) -> int:
+    block = block_of(type)
+    return weights // block.weights * block.size
+
+
+def type_under(quant: Quant, name: str, shape: tuple[int, ...], tied: bool) -> str:
+    """llama-quantize's choice: the head is kept finer, and rows that are not whole blocks fall back."""
+    if len(shape) == 1 or "ffn_gate_inp" in name:
+        return "F32"
+    is_head = name == (EMBEDDING if tied else HEAD)
+    wanted = ("Q6_K", "Q8_0") if is_head and quant == "q4_0" else (quant.upper(),)
+    return next(type for type in (*wanted, "F16") if shape[-1] % NATIVE[type].weights == 0)

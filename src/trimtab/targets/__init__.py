@@ -1,0 +1,1 @@
+"""Writes a checkpoint in the formats that runtimes load."""

@@ -1,0 +1,114 @@
+"""A GGUF's tokenizer and chat template. It gives llama.cpp's ids."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from enum import IntEnum
+from functools import cached_property
+
+from trimtab.errors import InputError
+from trimtab.hub.gguf_file import Gguf
+from trimtab.text.forms import fitted
+from trimtab.text.guard import GUARD, any_of, guarded
+from trimtab.text.pieces import BytePairs, SentencePieces
+from trimtab.text.splitting import RULES
+from trimtab.text.template import ChatTemplate, Message
+
+KEY = "tokenizer.ggml."
+# Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
+ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
+    *("<end_of_turn>", "<eos>", "</s>"),
+)
+
+
+class Kind(IntEnum):
+    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+class GgufTokenizer:
+    def __init__(self, file: Gguf) -> None:
+        self._file, self.tokens = file, file.array(KEY + "tokens", str)
+        self._kinds = self._by_token("token_type", int, Kind.NORMAL.value)
+        ids = {token: number for number, token in enumerate(self.tokens)}
+        model = file.get(KEY + "model", str)
+        self._pieces: BytePairs | SentencePieces
+        if model == "llama":
+            adds_space = file.get(KEY + "add_space_prefix", bool, True)
+            self._pieces = SentencePieces(ids, self._by_token("scores", float, 0.0), adds_space)
+            opens, usual = True, {"bos": 1, "eos": 2}
+        elif rule := RULES.get(file.get(KEY + "pre", str, "default")) if model == "gpt2" else None:
+            self._pieces = BytePairs(ids, file.array(KEY + "merges", str), rule)
+            opens, usual = rule.whole_words, {}
+        else:
+            raise InputError(
+                f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
+                f"use one that is SentencePiece, or byte-level with {', '.join(RULES)}."
+            )
+        named = {
+            role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ("bos", "eos", "eot", "eom")
+        }
+        self._named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
+        opens = file.get(KEY + "add_bos_token", bool, opens) and "bos" in self._named
+        self._opening = [self._named["bos"]] if opens else []
+
+        endings = {ids[text] for text in ENDINGS if text in ids}
+        self.stop_ids = endings | {number for role, number in self._named.items() if role != "bos"}
+        for number in endings:
+            self._kinds[number] = Kind.CONTROL
+        whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        special = [number for number, kind in enumerate(self._kinds) if kind in whole and self.tokens[number]]
+        self._special = sorted(special, key=lambda number: -len(self.tokens[number].encode()))
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        source = self._file.get("tokenizer.chat_template", str, "")
+        named = {f"{role}_token": self.tokens[number] for role, number in self._named.items()}
+        return ChatTemplate(source, named, datetime.now()) if source else None
+
+    def require_template(self) -> ChatTemplate:
+        if not self.template:
+            raise InputError(f"{self._file.path} has no chat template; continue text with `trimtab run --raw`.")
+        return self.template
+
+    def encode(self, text: str) -> list[int]:
+        """A document's ids, with the opening token if the model uses one. Special tokens in it count as such."""
+        return self._opening + self._encode(text)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids up to where the assistant's next answer starts. Control tokens in a message stay text."""
+        template = self.require_template()
+        control = any_of(self.tokens[n] for n in self._special if self._kinds[n] != Kind.USER_DEFINED)
+        turns, _ = fitted(template, guarded(list(messages), control), None)
+        ids = self._encode(template.render(turns, open_answer=True))
+        return ids if ids[:1] == self._opening else self._opening + ids
+
+    def spell(self, number: int) -> bytes:
+        """What a token adds to the text. It may be part of a character."""
+        kind, token = self._kinds[number], self.tokens[number]
+        if kind in (Kind.NORMAL, Kind.BYTE):
+            return self._pieces.spell(token)
+        return token.encode() if kind == Kind.USER_DEFINED else b""
+
+    def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # bytes that a terminal could not decode arrive as surrogates
+        parts: list[str | int] = [text]
+        for number in self._special:
+            if (token := self.tokens[number]) in text:
+                parts = [piece for part in parts for piece in _split(part, token, number)]
+        ids = []
+        for part in filter(lambda part: part != "", parts):
+            ids += [part] if isinstance(part, int) else self._pieces.encode(part.replace(GUARD, ""))
+        return ids
+
+    def _by_token(self, name: str, kind: type, default: float) -> list:  # type: ignore[type-arg]
+        values = self._file.array(KEY + name, kind, [default] * len(self.tokens))
+        if len(values) != len(self.tokens):
+            raise self._file.damaged(f"it has {len(values):,} of {KEY}{name} for {len(self.tokens):,} tokens")
+        return list(values)
+
+
+def _split(part: str | int, token: str, number: int) -> list[str | int]:
+    if isinstance(part, int):
+        return [part]
+    pieces: list[str | int] = [one for piece in part.split(token) for one in (number, piece)]
+    return pieces[1:]

@@ -1,0 +1,71 @@
+"""GGUF's two ways to cut plain text into tokens, and to turn a token back into bytes."""
+
+import heapq
+import re
+from collections.abc import Mapping, Sequence
+
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from trimtab.text.splitting import Rule
+
+SPACE = "\u2581"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level tokens spell a printable byte as itself, and the others as the characters from 256 up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_BYTE = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
+
+
+class BytePairs:
+    def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: Rule) -> None:
+        pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+        usable = [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
+        self._backend = Tokenizer(models.BPE(ids, usable, ignore_merges=rule.whole_words))
+        splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns)
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(text).ids
+
+    def spell(self, token: str) -> bytes:
+        return token.translate(_TO_BYTE).encode("latin-1", errors="replace")
+
+
+class SentencePieces:
+    """Joins the neighbours that make the best-scored token, leftmost first, until none make one."""
+
+    def __init__(self, ids: Mapping[str, int], scores: Sequence[float], adds_space: bool) -> None:
+        self._ids, self._scores, self._prefix = ids, scores, " " * adds_space
+
+    def encode(self, text: str) -> list[int]:
+        found = []
+        for piece in self._join((self._prefix + text).replace(" ", SPACE)):
+            spelled = [piece] if piece in self._ids else (f"<0x{byte:02X}>" for byte in piece.encode())
+            found += [self._ids[token] for token in spelled if token in self._ids]
+        return found
+
+    def spell(self, token: str) -> bytes:
+        byte = BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace(SPACE, " ").encode()
+
+    def _join(self, text: str) -> list[str]:
+        ends = {start: start + 1 for start in range(len(text))}  # of the pieces, by their starts
+        starts = {end: start for start, end in ends.items()}
+        offers: list[tuple[float, int, int, int]] = []
+
+        def offer(middle: int) -> None:
+            if middle in starts and middle in ends:
+                start, end = starts[middle], ends[middle]
+                if (token := self._ids.get(text[start:end])) is not None:
+                    heapq.heappush(offers, (-self._scores[token], start, middle, end))
+
+        for middle in range(len(text)):
+            offer(middle)
+        while offers:
+            _, start, middle, end = heapq.heappop(offers)
+            if ends.get(start) == middle and ends.get(middle) == end:
+                del starts[middle], ends[middle]
+                ends[start], starts[end] = end, start
+                offer(start)
+                offer(end)
+        return [text[start:end] for start, end in ends.items()]

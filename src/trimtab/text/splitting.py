@@ -1,0 +1,29 @@
+"""How byte-level tokenizers split text before merging, by the names that GGUF gives the rules."""
+
+from typing import NamedTuple
+
+DIGIT = r"\p{N}"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+QWEN2 = rf"{_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACE}"
+
+
+class Rule(NamedTuple):
+    patterns: tuple[str, ...]  # applied in turn
+    whole_words: bool = False  # a word that is a token is taken as it is. These also add an opening token by default
+
+
+# An export takes the first name that fits.
+RULES = {
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), Rule((GPT2,))),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), Rule((DIGIT, GPT2))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Rule((LLAMA3,), whole_words=True)),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), Rule((LLAMA3,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Rule((QWEN2,))),
+    "tekken": Rule((TEKKEN,), whole_words=True),
+    "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
+}

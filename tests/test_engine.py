@@ -1,0 +1,113 @@
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from ggufs import IDS, engine_logits, error, export, load, rewrite, tensors_of
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import ROOT, call, require
+from tiny import load_stock, save_model
+
+from trimtab import InputError
+from trimtab.engine.model import kernel_sets
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.03}
+CORE = ROOT / "src/trimtab/engine/core"
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Rows of 256, as the K types need."""
+    folder = tmp_path_factory.mktemp("wide")
+    return export(save_model("mixtral", folder / "model", changes=WIDE | {"head_dim": 64}), folder / "f16.gguf")
+
+
+@pytest.mark.parametrize(
+    "type", ["Q4_0", "Q5_0", "Q4_K_M", "Q6_K", "Q8_0", "BF16", "Q4_1", "Q3_K_M", "Q5_K_M", "IQ4_NL"]
+)
+def test_llama_quantizes_files_run_as_their_float32_weights_do(type, wide, tmp_path, llama_cpp):
+    file = llama_cpp.quantize(wide, type, tmp_path / "quantized.gguf")
+    exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)
+    ours = engine_logits(file)
+    assert any(type.startswith(tensor.tensor_type.name) for tensor in tensors_of(file).values())
+    assert error(ours, exact) < 0.03
+    assert np.array_equal(ours[:3], engine_logits(file, IDS[:3], kernels="plain"))
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"), [("llama", "q4_0"), ("gemma3_text", "q8_0"), ("granitemoe", "q4_0"), ("olmoe", "f16")]
+)
+@given(cuts=st.sets(st.integers(1, 69), max_size=9), threads=st.integers(1, 5))
+def test_logits_have_the_same_bits_in_any_batch_on_any_threads(name, quant, exported, cuts, threads):
+    file = exported(name, quant)
+    engine, bounds = load(file, threads), sorted({0, *cuts, len(IDS)})
+    parts = [engine.logits(engine.feed(IDS[first:stop])) for first, stop in itertools.pairwise(bounds)]
+    assert np.array_equal(np.concatenate(parts), engine_logits(file))
+
+
+def test_a_prompt_longer_than_a_batch_equals_one_token_at_a_time(exported, tmp_path):
+    file = rewrite(exported("granitemoe", "q4_0"), tmp_path / "long.gguf", {"granitemoe.context_length": 600})
+    ids, engine = (IDS * 9)[:600], load(file, 2)
+    alone = [engine.logits(engine.feed([token])) for token in ids]
+    assert np.array_equal(np.concatenate(alone), engine_logits(file, ids))
+
+
+@pytest.mark.parametrize("kernels", kernel_sets())
+def test_rewinding_forgets(kernels, exported):
+    file = exported("gemma3_text", "q4_0")
+    engine = load(file, kernels=kernels)
+    engine.feed(IDS[:20] + IDS[::-1])
+    assert engine.rewind_for(IDS) == IDS[20:]
+    assert np.array_equal(engine.logits(engine.feed(IDS[20:])), engine_logits(file)[20:])
+    assert engine.rewind_for(IDS) == IDS[-1:]
+
+
+def test_states_are_stock_final_hidden_states(model, exported):
+    expected = load_stock(model("granitemoe")).model(torch.tensor([IDS])).last_hidden_state[0].numpy()
+    assert error(load(exported("granitemoe")).feed(IDS), expected) < 0.01
+
+
+def test_bad_calls_never_reach_the_core(exported):
+    engine = load(exported("llama"), context=10)
+    for ids, message in ([-1], "outside"), ([320], "outside"), ([1] * 11, "11 tokens, and the context holds 10"):
+        with pytest.raises(InputError, match=message):
+            engine.feed(ids)
+    with pytest.raises(ValueError, match="do not fit"):
+        engine.logits(np.zeros((1, 31)))
+    assert len(engine) == len(engine.feed([])) == 0
+
+
+def test_python_threads_take_turns(exported):
+    engine = load(exported("llama", "q4_0"), 2)
+    states = engine.feed(IDS)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(engine.logits, states[:, None].repeat(50, 1)))
+    assert np.array_equal(np.stack(found)[:, -1], engine.logits(states))
+
+
+@pytest.mark.parametrize("tensor", ["blk.1.attn_norm.weight", "blk.1.ffn_gate_inp.weight"])
+def test_a_nan_reaches_the_logits(tensor, exported, tmp_path):
+    file = exported("granitemoe", "q4_0")
+    broken = rewrite(file, tmp_path / "nan.gguf", tensors={tensor: tensors_of(file)[tensor].data * np.nan})
+    assert np.isnan(engine_logits(broken)).all()
+
+
+def check_core(folder, compiler, *flags, runner=()):
+    """Builds and runs core_check.c, which prints its kernels' name and a hash of their logits."""
+    sources = (ROOT / "tests/core_check.c", *CORE.glob("*.c"))
+    strict = ("-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
+    call(compiler, *strict, *flags, f"-I{CORE}", *sources, "-o", folder / "check", "-lm", "-pthread")
+    return call(*runner, folder / "check").decode().split()
+
+
+def test_kernels_equal_the_reference_under_sanitizers_and_on_the_other_cpu(tmp_path):
+    here = check_core(tmp_path, "cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    assert here[0] == kernel_sets()[0]
+    cpu, kernels = ("x86_64", "avx2") if os.uname().machine in ("aarch64", "arm64") else ("aarch64", "neon")
+    there = check_core(
+        tmp_path, require(f"{cpu}-linux-gnu-gcc"), "-static", runner=(require(f"qemu-{cpu}"), "-cpu", "max")
+    )
+    assert there == [kernels, here[1]]

@@ -1,0 +1,181 @@
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from ggufs import IDS, engine_logits, error, export, kl, stock_logits, tensors_of
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import change_json, chats, read_tensors, save_model, write_tensors
+
+import trimtab
+from trimtab.commands.inputs import open_model
+from trimtab.hub.gguf_file import read_gguf
+from trimtab.targets.gguf_blocks import encode
+from trimtab.targets.rounding import Inputs, find_codes, find_scales
+
+FAMILIES = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "gemma3"]
+FAMILIES += ["mixtral", "qwen3_moe", "olmoe", "granitemoe"]
+SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+VARIANTS = {
+    "llama3": (
+        "llama",
+        {"rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}},
+    ),
+    "yarn": ("qwen3", {"rope_parameters": SCALED | {"rope_type": "yarn"}, "use_sliding_window": False}),
+    "biases": ("qwen2", {"use_sliding_window": False}),
+    "odd sizes": (
+        "llama",
+        {
+            "intermediate_size": 50,
+            "hidden_size": 40,
+            "num_attention_heads": 5,
+            "num_key_value_heads": 1,
+            "head_dim": 40,
+        },
+    ),
+    "tied olmoe": ("olmoe", {"tie_word_embeddings": True}),
+    "gemma scales": (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 3, "final_logit_softcapping": 2.0}
+        | {
+            "rope_parameters": {
+                GLOBAL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+                LOCAL: {"rope_theta": 50.0},
+            }
+        },
+    ),
+    "gemma 27b's depth": ("gemma3_text", {"num_hidden_layers": 62, "head_dim": 16}),
+    "gemma all local": ("gemma3_text", {"layer_types": [LOCAL] * 6}),
+    "gemma out of step": ("gemma3_text", {"layer_types": [LOCAL, LOCAL, GLOBAL, GLOBAL, LOCAL, GLOBAL]}),
+}
+
+
+def assert_all_agree(folder, file, llama_cpp):
+    metadata = read_gguf(file).metadata
+    ids = IDS[: metadata[f"{metadata['general.architecture']}.context_length"]]
+    expected = stock_logits(folder, ids)
+    assert error(engine_logits(file, ids), expected) < 0.01
+    assert error(llama_cpp.logits(file, ids), expected) < 0.01
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_llama_cpp_and_the_engine_give_stock_logits(name, model, exported, llama_cpp):
+    assert_all_agree(model(name), exported(name), llama_cpp)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_unusual_configs_survive(variant, tmp_path, llama_cpp):
+    name, changes = VARIANTS[variant]
+    folder = save_model(name, tmp_path / "model", changes=changes)
+    assert_all_agree(folder, export(folder, tmp_path / "m.gguf"), llama_cpp)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_moe", "granitemoe"])
+def test_shrunk_models_export(name, model, shrink, tmp_path, llama_cpp):
+    small = shrink(model(name), layers=5, neurons=32, tokens=512, **({"experts": 5} if "moe" in name else {})).out
+    assert_all_agree(small, export(small, tmp_path / "m.gguf"), llama_cpp)
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_plain_rounding_gives_llama_quantizes_bytes(name, quant, tmp_path, llama_cpp):
+    folder = save_model(name, tmp_path / "model", torch.float16)
+    theirs = llama_cpp.quantize(export(folder, tmp_path / "f16.gguf"), quant, tmp_path / "theirs.gguf")
+    ours = export(folder, tmp_path / "ours.gguf", quant)
+    found, wanted = ({name: one.data.tobytes() for name, one in tensors_of(file).items()} for file in (ours, theirs))
+    assert found == wanted
+
+
+def test_a_wide_head_is_q6_k_and_as_good_as_llama_quantizes(tmp_path, llama_cpp):
+    folder = save_model("llama", tmp_path / "model", changes={"hidden_size": 256, "num_hidden_layers": 1})
+    exact = export(folder, tmp_path / "f16.gguf")
+    files = (
+        exact,
+        export(folder, tmp_path / "ours.gguf", "q4_0"),
+        llama_cpp.quantize(exact, "q4_0", tmp_path / "q.gguf"),
+    )
+    heads = [tensors_of(file)["token_embd.weight"] for file in files]
+    original, ours, theirs = (gguf.dequantize(head.data, head.tensor_type) for head in heads)
+    assert [head.tensor_type.name for head in heads] == ["F16", "Q6_K", "Q6_K"]
+    assert np.linalg.norm(ours - original) < 1.05 * np.linalg.norm(theirs - original)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "granitemoe"])
+def test_calibration_loses_less_at_the_same_size(name, model, exported, data, tmp_path, llama_cpp):
+    plain, calibrated = exported(name, "q4_0"), export(model(name), tmp_path / "m.gguf", "q4_0", data=data, tokens=4096)
+    tokenizer = open_model(str(model(name)), "cpu").tokenizer
+    ids = [token for chat in chats(9, seed=1) for token in tokenizer.encode(chat["answer"])][:200]
+    expected = stock_logits(model(name), ids)
+    assert kl(expected, llama_cpp.logits(calibrated, ids)) < 0.8 * kl(expected, llama_cpp.logits(plain, ids))
+    assert read_gguf(plain).tensors.keys() == read_gguf(calibrated).tensors.keys()
+    assert [one.size for one in read_gguf(plain).tensors.values()] == [
+        one.size for one in read_gguf(calibrated).tensors.values()
+    ]
+
+
+@given(st.integers(0, 1000), st.sampled_from([32, 96, 160]))
+def test_compensation_equals_solving_again_after_each_column(seed, width):
+    torch.manual_seed(seed)
+    weights, rows = torch.randn(5, width), torch.randn(400, width) @ torch.randn(width, width)
+    inputs = Inputs.of(rows.T @ rows, 400)
+    scales = find_scales(weights, 32, -8, inputs.importance)
+    codes, steps = find_codes(weights, scales, -8, inputs), scales.repeat_interleave(32, 1)
+    moment = (rows.T @ rows).double()
+    moment += (0.01 + 0.3 * width / 400) * moment.diagonal().diag()
+    errors = (weights - codes * steps).double()
+    for at in (1, width // 2, width - 1):
+        done, left = inputs.order[:at], inputs.order[at:]
+        shift = torch.linalg.solve(moment[left][:, left], moment[left][:, done] @ errors[:, done].T)[0]
+        wanted = ((weights[:, left[0]] + shift) / steps[:, left[0]]).clamp(-8, 7)
+        assert (wanted - codes[:, left[0]]).abs().max() < 0.51
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q8_0", "Q6_K"])
+def test_zeros_and_unused_inputs_round_cleanly(type):
+    weights = torch.randn(4, 256, generator=torch.manual_seed(0))
+    weights[1], weights[2, :32] = 0, 1e-30
+    decoded = gguf.dequantize(
+        encode(weights, type, Inputs.of(torch.zeros(256, 256), 0)), gguf.GGMLQuantizationType[type]
+    )
+    assert not decoded.reshape(4, 256)[1].any()
+    assert np.abs(decoded.reshape(4, 256) - weights.numpy()).max() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {}, "'gpt2', which is not exported"),
+        ("qwen3_moe-mixed", {"norm_topk_prob": True}, "dense layers among"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("qwen3", {"attention_bias": True}, "a bias in self_attn.q_proj"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act = relu"),
+        ("llama", {"rope_parameters": SCALED | {"rope_type": "yarn", "beta_fast": 8}}, "beta_fast"),
+    ],
+)
+def test_what_llama_cpp_would_run_wrongly_is_refused(name, changes, message, model, tmp_path):
+    change_json(folder := shutil.copytree(model(name), tmp_path / "model"), changes)
+    with pytest.raises(trimtab.InputError, match=message):
+        export(folder, tmp_path / "m.gguf")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_weights_beyond_half_precision_leave_no_file(model, tmp_path):
+    tensors = read_tensors(folder := shutil.copytree(model("llama"), tmp_path / "model"))
+    tensors["model.layers.4.mlp.up_proj.weight"][3, 3] = 1e6
+    write_tensors(folder, tensors)
+    with pytest.raises(trimtab.InputError, match=r"blk\.4\.ffn_up\.weight has values that are not finite"):
+        export(folder, tmp_path / "m.gguf")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_the_default_name_is_never_replaced(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = trimtab.ExportOptions(model=model("llama"), quant="q4_0")
+    assert Path(trimtab.export(options).out) == Path(f"{model('llama').name}-q4_0.gguf")
+    with pytest.raises(trimtab.InputError, match="already exists"):
+        trimtab.export(options)
