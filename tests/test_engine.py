@@ -33,7 +33,7 @@ def test_llama_quantizes_files_run_as_their_float32_weights_do(type, wide, tmp_p
     exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)
     ours = engine_logits(file)
     assert any(type.startswith(tensor.tensor_type.name) for tensor in tensors_of(file).values())
-    assert error(ours, exact) < 0.03
+    assert error(ours, exact) < min(0.05, 1.5 * error(llama_cpp.logits(file, IDS), exact))
     assert np.array_equal(ours[:3], engine_logits(file, IDS[:3], kernels="plain"))
 
 

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from ggufs import IDS, engine_logits, error, export, kl, stock_logits, tensors_of
+from ggufs import IDS, engine_logits, error, export, kl, rewrite, stock_logits, tensors_of
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import change_json, chats, read_tensors, save_model, write_tensors
@@ -49,8 +49,6 @@ VARIANTS = {
         },
     ),
     "gemma 27b's depth": ("gemma3_text", {"num_hidden_layers": 62, "head_dim": 16}),
-    "gemma all local": ("gemma3_text", {"layer_types": [LOCAL] * 6}),
-    "gemma out of step": ("gemma3_text", {"layer_types": [LOCAL, LOCAL, GLOBAL, GLOBAL, LOCAL, GLOBAL]}),
 }
 
 
@@ -74,20 +72,39 @@ def test_unusual_configs_survive(variant, tmp_path, llama_cpp):
     assert_all_agree(folder, export(folder, tmp_path / "m.gguf"), llama_cpp)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_moe", "granitemoe"])
-def test_shrunk_models_export(name, model, shrink, tmp_path, llama_cpp):
-    small = shrink(model(name), layers=5, neurons=32, tokens=512, **({"experts": 5} if "moe" in name else {})).out
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("llama", {"layers": 5}),
+        ("gemma3_text", {}),
+        ("qwen3_moe", {"experts": 5}),
+        ("granitemoe", {"layers": 5, "experts": 4}),
+    ],
+)
+def test_shrunk_models_export(name, target, model, shrink, tmp_path, llama_cpp):
+    small = shrink(model(name), neurons=32, tokens=512, **target).out
     assert_all_agree(small, export(small, tmp_path / "m.gguf"), llama_cpp)
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
 def test_plain_rounding_gives_llama_quantizes_bytes(name, quant, tmp_path, llama_cpp):
-    folder = save_model(name, tmp_path / "model", torch.float16)
+    # With exactly 8 experts, llama-quantize widens K and V, for Mixtral's sake.
+    folder = save_model(name, tmp_path / "model", torch.float16, {"num_local_experts": 6} if "moe" in name else {})
     theirs = llama_cpp.quantize(export(folder, tmp_path / "f16.gguf"), quant, tmp_path / "theirs.gguf")
     ours = export(folder, tmp_path / "ours.gguf", quant)
     found, wanted = ({name: one.data.tobytes() for name, one in tensors_of(file).items()} for file in (ours, theirs))
     assert found == wanted
+
+
+def test_the_engine_reads_gemmas_layer_kinds_from_a_list(model, exported, tmp_path):
+    kinds = [LOCAL, GLOBAL, GLOBAL, LOCAL, LOCAL, GLOBAL]
+    change_json(folder := shutil.copytree(model("gemma3_text"), tmp_path / "model"), {"layer_types": kinds})
+    pattern = {"gemma3.attention.sliding_window_pattern": [kind == LOCAL for kind in kinds]}
+    assert (
+        error(engine_logits(rewrite(exported("gemma3_text"), tmp_path / "m.gguf", pattern)), stock_logits(folder))
+        < 0.01
+    )
 
 
 def test_a_wide_head_is_q6_k_and_as_good_as_llama_quantizes(tmp_path, llama_cpp):
@@ -151,6 +168,9 @@ def test_zeros_and_unused_inputs_round_cleanly(type):
         ("gpt2", {}, "'gpt2', which is not exported"),
         ("qwen3_moe-mixed", {"norm_topk_prob": True}, "dense layers among"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False"),
+        ("gemma3_text", {"layer_types": [LOCAL] * 6}, "fixed period"),
+        ("gemma3_text", {"layer_types": [LOCAL, LOCAL, GLOBAL, GLOBAL, LOCAL, GLOBAL]}, "fixed period"),
+        ("olmoe", {"num_key_value_heads": 2}, "num_key_value_heads x head_dim"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("qwen3", {"attention_bias": True}, "a bias in self_attn.q_proj"),
         ("llama", {"hidden_act": "relu"}, "hidden_act = relu"),

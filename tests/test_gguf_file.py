@@ -32,7 +32,7 @@ def test_block_sizes_equal_the_libraries():
 def test_a_truncated_file_is_refused(exported, tmp_path_factory, share):
     content, path = exported("llama", "q4_0").read_bytes(), tmp_path_factory.mktemp("cut") / "m.gguf"
     path.write_bytes(content[: int(share**3 * (len(content) - 32))])
-    with pytest.raises(InputError, match="cut short|is not a GGUF"):
+    with pytest.raises(InputError, match=r"cut short|is not a GGUF"):
         read_gguf(path)
 
 

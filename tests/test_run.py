@@ -4,7 +4,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -130,11 +132,13 @@ def test_an_interrupted_answer_is_kept_and_the_chat_goes_on(exported):
 
 
 def test_the_chat_command_survives_a_real_ctrl_c(exported):
-    command = [sys.executable, "-m", "trimtab", "chat", exported("llama"), "--max-tokens", "9", "--seed", "1"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+    command = [sys.executable, "-m", "trimtab", "chat", exported("llama"), "--max-tokens", "1", "--seed", "1"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
         process.stdin.write(b"a river\n")
         assert process.stdout.readline()
+        time.sleep(0.5)  # until it waits for the next line
         process.send_signal(signal.SIGINT)
+        assert b"Ctrl-D leaves" in process.stderr.readline() + process.stderr.readline()
         assert process.communicate(b"a lamp \xff\n", timeout=60)[0].strip()
     assert process.returncode == 0
 

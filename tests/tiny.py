@@ -70,7 +70,7 @@ ROUTED_MODELS = {
     "qwen3_next": SHARING | LINEAR,
     "qwen3_5_moe_text": SHARING | LINEAR,
     "qwen3_5_moe": {"text_config": SHARING | LINEAR, "vision_config": QWEN_VISION},
-    "olmoe": ROUTED | {"num_experts": 8},
+    "olmoe": ROUTED | {"num_experts": 8, "num_key_value_heads": 4},
     "granitemoe": ROUTED
     | {"num_local_experts": 8, "residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "deepseek_v2": GROUPED | LATENT | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},

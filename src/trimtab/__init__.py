@@ -1,6 +1,6 @@
 """Shrink an open LLM to your own work, measure what it kept, and run it.
 
-The names in `__all__` are the public interface. A function imports torch only when it is called, and only if it needs it.
+The names in `__all__` are the public interface. Only a function that needs torch imports it, when it is called.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,14 +1,13 @@
 """`trimtab run` and `trimtab chat`."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from trimtab.commands.options import ChatOptions, RunOptions, SamplingOptions
 from trimtab.commands.results import ChatResult, RunResult
 from trimtab.commands.runtime import load, sampler_of
 from trimtab.engine.answer import Answer
 from trimtab.engine.history import trim
-from trimtab.errors import InputError
+from trimtab.engine.model import TooLong
 from trimtab.terminal import note
 from trimtab.text.template import Message
 
@@ -34,21 +33,24 @@ def chat(options: ChatOptions, turns: Iterable[str], on_text: Listener) -> ChatR
     tokenizer.require_template()
     messages, sampler, answers = _opening(options), sampler_of(options), []
     for turn in turns:
-        asked = [*messages, Message(role="user", content=turn)]
-        kept, prompt = trim(asked, tokenizer, engine.context, options.max_tokens)
+        answer = None
         try:
+            kept, prompt = trim(
+                [*messages, Message(role="user", content=turn)], tokenizer, engine.context, options.max_tokens
+            )
             engine.check_room(len(prompt))
-        except InputError as error:
-            note(f"{error} That message is left out.")
-            continue
-        if dropped := (len(asked) - len(kept)) // 2:
-            note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
-        answer = Answer(engine, tokenizer, prompt)
-        with suppress(KeyboardInterrupt):
+            if dropped := (len(messages) + 1 - len(kept)) // 2:
+                note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
+            answer = Answer(engine, tokenizer, prompt)
             for text in answer.stream(sampler, options.max_tokens, options.stop):
                 on_text(text)
-        messages = [*kept, Message(role="assistant", content=answer.text)]
-        answers.append(_result(answer, sampler.seed))
+        except TooLong as error:
+            note(f"{error} That message is left out.")
+        except KeyboardInterrupt:
+            pass
+        if answer:
+            messages = [*kept, Message(role="assistant", content=answer.text)]
+            answers.append(_result(answer, sampler.seed))
     return ChatResult(answers=answers)
 
 

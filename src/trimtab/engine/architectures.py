@@ -103,7 +103,8 @@ def read_settings(file: Gguf) -> Settings:
     keys = _Keys(file)
     if not (architecture := ARCHITECTURES.get(keys.name)):
         raise InputError(
-            f"{file.path} has the architecture {keys.name[:40]!r}, which is not supported; use {', '.join(ARCHITECTURES)}."
+            f"{file.path} has the architecture {keys.name[:40]!r}, which is not supported; "
+            f"use {', '.join(ARCHITECTURES)}."
         )
     depth, hidden, heads = map(keys.count, ("block_count", "embedding_length", "attention.head_count"))
     head_size, experts = keys.count("attention.key_length", hidden // heads), keys.count("expert_count", 0, least=0)

@@ -23,6 +23,10 @@ BATCH: int = lib.BATCH
 DEFAULT_CONTEXT = 8192
 
 
+class TooLong(InputError):
+    """The tokens do not fit in the context."""
+
+
 def kernel_sets() -> list[str]:
     """Those that this CPU runs, fastest first."""
     return [name for name in ("avx2", "neon", "plain") if lib.find_kernels(name.encode())]
@@ -116,9 +120,7 @@ class Engine:
         if tokens > self.context:
             most = self.settings.trained_context
             cure = f", or raise --context, which can be up to {most:,}" * (self.context < most)
-            raise InputError(
-                f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}."
-            )
+            raise TooLong(f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}.")
 
     def _load(self, plan: Blueprint) -> None:
         model, packer, frequencies = self._model, self._packer, plan.settings.frequencies.copy()

@@ -20,7 +20,6 @@ from trimtab.hub.gguf_types import NATIVE
 from trimtab.terminal import counted
 
 STRIP: int = lib.STRIP
-WIDEST = 4096  # a panel's outputs. Its sums and the group being read should stay in a core's own cache
 READ_ROWS = 4 * STRIP
 WIDENED = "Q8_0"  # what a type with no kernel becomes
 
@@ -136,7 +135,7 @@ def _divide(placed: list[tuple[int, Tensor]], tasks: int) -> Iterator[dict[str, 
     if not placed:
         return
     strips = (placed[-1][0] + padded(placed[-1][1].shape[0])) // STRIP
-    count = tasks * math.ceil(strips * STRIP / (tasks * WIDEST))
+    count = tasks * math.ceil(strips * STRIP / (tasks * lib.WIDEST))
     cuts = {strips * number // count * STRIP for number in range(count + 1)}
     cuts |= {start for (_, before), (start, weight) in itertools.pairwise(placed) if weight.type != before.type}
     for first, stop in itertools.pairwise(sorted(cuts)):

@@ -14,7 +14,9 @@ def encode(values: torch.Tensor, type: str, inputs: Inputs | None = None) -> NDA
     """Without `inputs`, Q4_0 and Q8_0 have the bytes that llama-quantize gives."""
     if type == "Q6_K":
         return _q6_k(values)
-    if inputs is None or type not in LOWEST_CODES:
+    if type not in LOWEST_CODES:
+        return (values.half() if type == "F16" else values).cpu().numpy()
+    if inputs is None:
         with np.errstate(all="ignore"):
             return gguf.quantize(values.contiguous().cpu().numpy(), gguf.GGMLQuantizationType[type])
     # Q8_0 leaves -128 unused, because llama.cpp's kernels negate its codes.

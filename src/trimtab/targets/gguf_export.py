@@ -1,6 +1,5 @@
 """Streams a checkpoint into a GGUF: the header first, then one matrix at a time into its place."""
 
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -72,10 +71,7 @@ class Export:
 
             def put(name: str, first_row: int, values: torch.Tensor, inputs: Inputs | None = None) -> None:
                 tensor = tensors[name]
-                if (
-                    not values.abs().max() <= (math.inf if tensor.type == "F32" else LARGEST_HALF)
-                    or values.isinf().any()
-                ):
+                if not all(abs(extreme) <= LARGEST_HALF for extreme in values.aminmax()):
                     raise InputError(f"{name} has values that are not finite in half precision; restore the model.")
                 file.seek(tensor.start + stored_bytes(tensor.type, first_row * tensor.shape[-1]))
                 file.write(encode(values, tensor.type, inputs).tobytes())

@@ -10,6 +10,7 @@ from trimtab.errors import InputError
 
 GEMMA_27B_LAYERS = 62
 YARN_DEFAULTS = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None, "truncate": True}
+HEADS, KV_HEADS = "num_attention_heads", "num_key_value_heads"
 QKV_BIASES = ("attn_q", "attn_k", "attn_v")
 ANY_BIASES = (*QKV_BIASES, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 
@@ -19,7 +20,7 @@ class Target(NamedTuple):
     interleaves: bool = False  # each head's halves, because llama.cpp rotates neighbours here
     biases: tuple[str, ...] = ()  # those that its loader takes
     assumes: tuple[tuple[str, Any], ...] = ()  # config values that it cannot be told
-    square: bool = False  # it assumes that the heads together are as wide as the model
+    full_width: tuple[str, ...] = ()  # counts of heads that it assumes to be, together, as wide as the model
     gemma: bool = False
 
 
@@ -30,8 +31,8 @@ TARGETS = {
     **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA),
     "granite": LLAMA._replace(architecture="granite"),
     "granitemoe": LLAMA._replace(architecture="granitemoe"),
-    "olmoe": Target("olmoe", assumes=(("norm_topk_prob", False), ("clip_qkv", None)), square=True),
-    "qwen2": Target("qwen2", biases=QKV_BIASES, square=True),
+    "olmoe": Target("olmoe", assumes=(("norm_topk_prob", False), ("clip_qkv", None)), full_width=(HEADS, KV_HEADS)),
+    "qwen2": Target("qwen2", biases=QKV_BIASES, full_width=(HEADS,)),
     "qwen3": Target("qwen3"),
     "qwen3_moe": Target("qwen3moe", assumes=(("norm_topk_prob", True),)),
 }
@@ -39,7 +40,7 @@ TARGETS = {
 COUNTS = {
     **{"block_count": "num_hidden_layers", "embedding_length": "hidden_size", "vocab_size": "vocab_size"},
     **{"feed_forward_length": "intermediate_size", "expert_feed_forward_length": "moe_intermediate_size"},
-    **{"attention.head_count": "num_attention_heads", "attention.head_count_kv": "num_key_value_heads"},
+    **{"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS},
     **{"expert_used_count": "num_experts_per_tok", "context_length": "max_position_embeddings"},
 }
 SCALES = {
@@ -64,8 +65,9 @@ def target_of(checkpoint: Checkpoint) -> Target:
     for key, assumed in (activation, *target.assumes):
         if (getattr(config, key, None) or None) != (assumed or None):
             raise refusal(checkpoint, f"{key} = {getattr(config, key, None)}")
-    if target.square and head_size(config) * config.num_attention_heads != config.hidden_size:
-        raise refusal(checkpoint, f"head_dim = {head_size(config)}")
+    for key in target.full_width:
+        if head_size(config) * getattr(config, key) != config.hidden_size:
+            raise refusal(checkpoint, f"{key} x head_dim other than hidden_size")
     if len(set(map(checkpoint.has_experts, range(len(checkpoint.layers))))) > 1:
         raise refusal(checkpoint, "dense layers among its routed ones")
     return target
@@ -131,20 +133,19 @@ def _rope_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _gemma_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config
-    local, rope = (
-        [kind == "sliding_attention" for kind in config.layer_types],
-        config.rope_parameters["sliding_attention"],
-    )
+    if not any(local := [kind == "sliding_attention" for kind in config.layer_types]):
+        return {}
+    rope, period = config.rope_parameters["sliding_attention"], [*local, False].index(False) + 1
     if rope.get("rope_type", "default") != "default":
         raise refusal(checkpoint, "rotary scaling in its local layers")
-    period = [*local, False].index(False) + 1
-    periodic = local == [index % period < period - 1 for index in range(len(local))]
-    return (
-        {
-            "attention.sliding_window": config.sliding_window,
-            "attention.sliding_window_pattern": period if periodic else local,
-            "rope.freq_base_swa": float(rope["rope_theta"]),
-        }
-        if any(local)
-        else {}
-    )
+    # llama.cpp b9222 passes over a list of kinds without a word, and aborts if no layer is global.
+    if all(local) or local != [index % period < period - 1 for index in range(len(local))]:
+        raise InputError(
+            f"{checkpoint.source.name}'s local and global layers do not repeat in a fixed period, so llama.cpp would "
+            "run it wrongly; shrink the original again with --layers 100%."
+        )
+    return {
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": period,
+        "rope.freq_base_swa": float(rope["rope_theta"]),
+    }

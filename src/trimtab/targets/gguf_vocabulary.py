@@ -49,7 +49,8 @@ def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], tokens: list[str]) -> 
     opening = [
         number for number in tokenizer.encode("")[:1] if number != named.get("eos") or number == named.get("bos")
     ]
-    named |= {"bos": number for number in opening}
+    if opening:
+        named["bos"] = opening[0]
     # Only three end tokens can be named, so those that llama.cpp does not know by their text come first.
     stops = [number for number in tokenizer.stop_ids if number < len(tokens) and number != named.get("eos")]
     stops.sort(key=lambda number: (tokens[number] in ENDINGS, -number))

@@ -40,7 +40,7 @@ class Inputs:
 
 
 def find_scales(weights: torch.Tensor, block: int, lowest: int, importance: torch.Tensor | None = None) -> torch.Tensor:
-    """[rows, blocks], for codes from `lowest` to -lowest - 1. A scale's sign puts the largest weight on the long side."""
+    """[rows, blocks], for codes from `lowest` to -lowest - 1. The sign puts the largest weight on the long side."""
     costs = (torch.ones_like(weights[0]) if importance is None else importance).view(-1, block)
 
     def search(blocks: torch.Tensor) -> torch.Tensor:

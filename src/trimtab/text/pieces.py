@@ -20,7 +20,7 @@ class BytePairs:
         pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
         usable = [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
         self._backend = Tokenizer(models.BPE(ids, usable, ignore_merges=rule.whole_words))
-        splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns)
+        splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.as_run or rule.patterns)
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
 

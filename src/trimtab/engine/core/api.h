@@ -3,7 +3,11 @@
 
 // ggml's numbers for the types that have kernels.
 typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 } Type;
-enum { STRIP = 64, BATCH = 256 };  // outputs that are packed together; the most tokens in one call
+enum {
+    STRIP = 64,     // outputs that are packed together
+    WIDEST = 2560,  // the most outputs in a panel, whose sums should stay in the nearest cache
+    BATCH = 256,    // the most tokens in one call
+};
 
 // Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h has the bytes.
 typedef struct {

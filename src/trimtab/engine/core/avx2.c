@@ -12,7 +12,8 @@
 #endif
 
 typedef __m256 Floats;
-typedef __m256i Codes, Pair, Sums;
+typedef __m256i Codes, Pair;
+typedef uint16_t Sums __attribute__((vector_size(32)));  // as __m256i, GCC would copy each one on every pass of a loop
 
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE Floats load(const float *at) { return _mm256_loadu_ps(at); }
@@ -41,18 +42,26 @@ INLINE void load_codes(Codes codes[4], const uint8_t *at, size_t run, int bits) 
     codes[3] = _mm256_and_si256(_mm256_srli_epi16(high, 4), mask);
 }
 
+// Keeps the compiler from loading them again for each use.
+INLINE Codes in_register(Codes codes) {
+    __asm__("" : "+x"(codes));
+    return codes;
+}
+
 INLINE Pair load_pair(const int8_t twice[4]) {
     int32_t word;
     memcpy(&word, twice, sizeof word);
     return _mm256_set1_epi32(word);
 }
 
-INLINE Sums splat_sums(int value) { return _mm256_set1_epi16((int16_t)value); }
+INLINE Sums splat_sums(int value) { return (Sums)_mm256_set1_epi16((int16_t)value); }
 INLINE Sums add_products(Sums sums, Codes codes, Pair pair) {
-    return _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, pair));
+    sums += (Sums)_mm256_maddubs_epi16(codes, pair);
+    __asm__("" : "+x"(sums));  // or GCC regroups a chain of these into a tree, and runs out of registers
+    return sums;
 }
 
-INLINE __m256i interleave(Sums a, Sums b, int half) { return half ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b); }
+INLINE __m256i interleave(Sums a, Sums b, int half) { return half ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
 INLINE Floats widen(Sums sums, int half) { return _mm256_cvtepi32_ps(_mm256_srai_epi32(interleave(sums, sums, half), 16)); }
 
 // low + 16 * high + extra

@@ -36,6 +36,7 @@ INLINE void load_codes(Codes codes[4], const uint8_t *at, size_t run, int bits) 
         codes[quarter] = (Codes){load_quarter(at, bits, quarter), load_quarter(at + run, bits, quarter)};
 }
 
+INLINE Codes in_register(Codes codes) { return codes; }
 INLINE Pair load_pair(const int8_t twice[4]) { return (Pair){vld1q_dup_s8(twice), vld1q_dup_s8(twice + 1)}; }
 INLINE Sums splat_sums(int value) { return (Sums){vdupq_n_s16((int16_t)value), vdupq_n_s16((int16_t)value)}; }
 
