@@ -12,17 +12,20 @@ from dataclasses import dataclass
 class Run:
     lines: list[dict]
     seconds: float
+    first_seconds: float  # until it printed
     peak_bytes: int
 
 
 def python(*arguments: object) -> Run:
     started = time.monotonic()
     with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as process:
+        process.stdout.peek(1)
+        printed = time.monotonic()
         lines = [json.loads(line) for line in process.stdout]
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"Failed: {arguments}")
-    return Run(lines, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    return Run(lines, time.monotonic() - started, printed - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def report(**figures: object) -> None:
