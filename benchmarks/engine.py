@@ -15,7 +15,7 @@ import gguf
 import llama_cpp
 import numpy as np
 from engines import CONTEXT, THREADS, Ours, Peer
-from runs import python, report
+from runs import peak_bytes, python, report
 
 from trimtab.hub.gguf_file import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -57,15 +57,15 @@ def speed(file: Path, ids: list[int], work: str) -> None:
     alternate(work, file, [partial(tokens_per_second, engine, start, batches) for engine in engines])
 
 
-def one_token(file: Path, prompt: str) -> list[partial]:
+def one_token(file: Path, prompt: str) -> list[tuple]:
     flags = ("--raw", "--max-tokens", 1, "--threads", THREADS, "--context", CONTEXT, "--json")
-    ours = partial(python, "-m", "trimtab", "run", file, f"--prompt={prompt}", *flags)
-    return [ours, partial(python, "-c", ONE_TOKEN, file, prompt)]
+    return [("-m", "trimtab", "run", file, f"--prompt={prompt}", *flags), ("-c", ONE_TOKEN, file, prompt)]
 
 
 def start_up(file: Path, text: str) -> None:
-    alternate("first token", file, [lambda run=run: run().first_seconds for run in one_token(file, "The sky is")], min)
-    ours, peer = (run().peak_bytes for run in one_token(file, text[: 4 * PREFILL]))
+    timers = [lambda program=program: python(*program).first_seconds for program in one_token(file, "The sky is")]
+    alternate("first token", file, timers, min)
+    ours, peer = (peak_bytes(*program) for program in one_token(file, text[: 4 * PREFILL]))
     report(file=file.name, work="peak memory", ours=ours, peer=peer, ratio=ours / peer)
 
 
@@ -125,13 +125,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--work", nargs="+", required=True, choices=("decode", "prefill", "deep", "start", "accuracy", "fit"))
+    parser.add_argument(
+        "--work", nargs="+", required=True, choices=("decode", "prefill", "deep", "start", "accuracy", "fit")
+    )
     args = parser.parse_args()
     report(peer=llama_cpp.__version__, features=llama_cpp.llama_print_system_info().decode())
     text = args.text.read_text()[:20_000]
     for file in args.files:
         ids = GgufTokenizer(read_gguf(file)).encode(text)
-        others = {"start": partial(start_up, file, text), "accuracy": partial(accuracy, file, ids), "fit": partial(check_fit, file)}
+        others = {
+            "start": partial(start_up, file, text),
+            "accuracy": partial(accuracy, file, ids),
+            "fit": partial(check_fit, file),
+        }
         for work in args.work:
             others.get(work, partial(speed, file, ids, work))()
 

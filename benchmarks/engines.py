@@ -29,7 +29,12 @@ class Peer:
 
         self.c, self.length = llama_cpp, 0
         self.model = llama_cpp.Llama(
-            str(file), n_ctx=CONTEXT, n_threads=THREADS, n_threads_batch=THREADS, flash_attn=flash_attention, verbose=False
+            str(file),
+            n_ctx=CONTEXT,
+            n_threads=THREADS,
+            n_threads_batch=THREADS,
+            flash_attn=flash_attention,
+            verbose=False,
         )
         self.batch = llama_cpp.llama_batch_init(self.model.n_batch, 0, 1)
 

@@ -25,8 +25,22 @@ def python(*arguments: object) -> Run:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"Failed: {arguments}")
-    return Run(lines, time.monotonic() - started, printed - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    return Run(
+        lines,
+        time.monotonic() - started,
+        printed - started,
+        usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    )
 
 
 def report(**figures: object) -> None:
     print(json.dumps(figures), flush=True)
+
+
+def peak_bytes(*arguments: object) -> int:
+    """A process's peak counts its parent's, so a large parent measures through a small one."""
+    return python(__file__, *arguments).lines[0]["peak_bytes"]
+
+
+if __name__ == "__main__":
+    report(peak_bytes=python(*sys.argv[1:]).peak_bytes)

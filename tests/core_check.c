@@ -12,7 +12,9 @@ static uint64_t seed = 1, hash;
 static void *owned[4096];
 static int owned_count;
 
-static uint32_t draw(uint32_t limit) { return ((seed = seed * 6364136223846793005u + 1442695040888963407u) >> 33) % limit; }
+static uint32_t draw(uint32_t limit) {
+    return ((seed = seed * 6364136223846793005u + 1442695040888963407u) >> 33) % limit;
+}
 static float signed_unit(void) { return draw(2001) / 1000.f - 1; }
 static void *own(size_t size) { return owned[owned_count++] = calloc(size, 1); }
 static void release(void) {
@@ -28,7 +30,12 @@ static float *floats(int count, float centre) {
 // Rows as GGUF stores them. Every code byte is `fill`, or random if that is negative.
 static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
     int weights = is_float(type) ? 1 : type == Q4_K || type == Q6_K ? 256 : 32, blocks = count * inputs / weights;
-    int size = is_float(type) ? (int)float_bytes(type) : type == Q4_0 ? 18 : type == Q5_0 ? 22 : type == Q8_0 ? 34 : type == Q4_K ? 144 : 210;
+    int size = is_float(type) ? (int)float_bytes(type)
+               : type == Q4_0 ? 18
+               : type == Q5_0 ? 22
+               : type == Q8_0 ? 34
+               : type == Q4_K ? 144
+                              : 210;
     uint8_t *rows = own(blocks * size);
     for (uint8_t *block = rows; block < rows + blocks * size; block += size) {
         for (int i = 0; i < size; i++) block[i] = fill < 0 ? (int)draw(256) : fill;
@@ -100,7 +107,8 @@ static Layer make_layer(const Model *m, bool local) {
     return layer;
 }
 
-static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count, int batch) {
+static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count,
+                  int batch) {
     Engine *engine = engine_new(model, kernels, threads, padded(count, STRIP));
     uint16_t *cache = own(cache_bytes(model, padded(count, STRIP)));
     float *states = floats(batch * model->hidden, 0), *logits = own(count * model->head.outputs * sizeof(float));
@@ -112,15 +120,34 @@ static float *run(const Model *model, const Kernels *kernels, int threads, const
     return logits;
 }
 
-static void check_model(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts, int count) {
+static void check_model(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts,
+                        int count) {
     static const double frequencies[64] = {1, 0.5, 0.1, 0.02, 0.3, 0.004};
     bool odd = heads % 2;
     Model model = {
-        .depth = 2, .hidden = hidden, .heads = heads, .kv_heads = odd ? 1 : 2, .head_size = head_size,
-        .rotated = head_size - 2 * odd, .neurons = neurons, .experts = experts, .active = least(experts, 3),
-        .vocabulary = 70, .window = 37, .epsilon = 1e-5f, .embedding_scale = 2, .attention_scale = 0.2f,
-        .residual_scale = 0.5f, .logit_scale = 3, .rope_gain = 1.1f, .rotates_halves = odd, .norms_heads_apart = odd,
-        .renormalizes = odd, .gelu = odd, .frequencies = frequencies, .final_norm = floats(hidden, 1),
+        .depth = 2,
+        .hidden = hidden,
+        .heads = heads,
+        .kv_heads = odd ? 1 : 2,
+        .head_size = head_size,
+        .rotated = head_size - 2 * odd,
+        .neurons = neurons,
+        .experts = experts,
+        .active = least(experts, 3),
+        .vocabulary = 70,
+        .window = 37,
+        .epsilon = 1e-5f,
+        .embedding_scale = 2,
+        .attention_scale = 0.2f,
+        .residual_scale = 0.5f,
+        .logit_scale = 3,
+        .rope_gain = 1.1f,
+        .rotates_halves = odd,
+        .norms_heads_apart = odd,
+        .renormalizes = odd,
+        .gelu = odd,
+        .frequencies = frequencies,
+        .final_norm = floats(hidden, 1),
     };
     Layer layers[2];
     for (int i = 0; i < 2; i++) layers[i] = make_layer(&model, i);
@@ -156,7 +183,8 @@ int main(void) {
     check_numbers(fast);
     for (int type = 0; type < 5; type++)
         for (int fill = 0; fill < 5; fill++)
-            for (int sign = -1; sign <= 1; sign++) check_multiply(fast, TYPES[type], (int[]){-1, 0, 127, 128, 255}[fill], sign);
+            for (int sign = -1; sign <= 1; sign++)
+                check_multiply(fast, TYPES[type], (int[]){-1, 0, 127, 128, 255}[fill], sign);
     check_model(fast, 256, 4, 64, 256, 1, 64);
     check_model(fast, 96, 5, 40, 50, 5, 70);
     check_model(fast, 33, 8, 6, 32, 3, 320);

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 
 BATCH: int = lib.BATCH
 DEFAULT_CONTEXT = 8192
+TASKS_PER_THREAD = 2  # so that a fast thread can take over from a slow one
 
 
 class TooLong(InputError):
@@ -130,18 +131,19 @@ class Engine:
         model.frequencies = packer.array("double", frequencies)
         model.final_norm = packer.array("float", packer.floats(plan.final_norm))
         model.layers = packer.array("Layer", list(map(self._layer, plan.layers, plan.settings.local)))
-        model.head = packer.matrix(plan.head, self.threads)
+        model.head = packer.matrix(plan.head, TASKS_PER_THREAD * self.threads)
         model.embedding = model.head if plan.embedding is plan.head else packer.matrix(plan.embedding, 1)
         packer.fill(self.threads)
 
     def _layer(self, plan: LayerPlan, local: bool) -> dict[str, Any]:
-        packer, tasks = self._packer, self.threads // math.gcd(self.threads, self.settings.active)
+        packer, tasks = self._packer, TASKS_PER_THREAD * self.threads
+        each = tasks // math.gcd(tasks, self.settings.active)
         return {
             **{name: packer.array("float", packer.floats(tensor)) for name, tensor in plan.norms.items()},
-            "qkv": packer.matrix(plan.qkv, self.threads),
-            "out": packer.matrix(plan.out, self.threads),
+            "qkv": packer.matrix(plan.qkv, tasks),
+            "out": packer.matrix(plan.out, tasks),
             "router": packer.matrix(plan.router, 1),
-            "experts": packer.array("Expert", [[packer.matrix(one, tasks) for one in pair] for pair in plan.experts]),
+            "experts": packer.array("Expert", [[packer.matrix(one, each) for one in pair] for pair in plan.experts]),
             "local": local,
         }
 

@@ -28,7 +28,8 @@ static uint16_t *keys_at(const Engine *engine, int head, int position) {
 }
 
 static uint16_t *values_at(const Engine *engine, int head, int position, int first) {
-    return keys_at(engine, head, 0) + (size_t)engine->context * (engine->model->head_size + first) + (size_t)position * BAND;
+    return keys_at(engine, head, 0) + (size_t)engine->context * (engine->model->head_size + first) +
+           (size_t)position * BAND;
 }
 
 // A token's cosines and then its sines, for global layers or for local ones.
@@ -68,7 +69,6 @@ static void norm_and_rotate(const Engine *engine, int token, float *heads, int c
     }
 }
 
-
 typedef struct {
     Engine *engine;
     int count;
@@ -95,7 +95,8 @@ static void remember_token(const Engine *engine, int token) {
 // A task is BAND neighbouring tokens, whose keys share cache lines.
 static void remember(void *context, int band, int thread) {
     const Batch *batch = context;
-    for (int token = band * BAND; token < least(batch->count, (band + 1) * BAND); token++) remember_token(batch->engine, token);
+    for (int token = band * BAND; token < least(batch->count, (band + 1) * BAND); token++)
+        remember_token(batch->engine, token);
 }
 
 static int tiles_per_head(const Model *model) { return padded(model->heads / model->kv_heads, TILE) / TILE; }
@@ -108,7 +109,8 @@ static void look_back(void *context, int task, int thread) {
     int token = task % batch->count, tile = task / batch->count, tiles = tiles_per_head(model), size = model->head_size;
     int kv_head = tile / tiles, sharing = model->heads / model->kv_heads;
     int head = kv_head * sharing + tile % tiles * TILE, count = least(TILE, (kv_head + 1) * sharing - head);
-    int end = engine->position + token + 1, start = engine->layer->local && end > model->window ? end - model->window : 0;
+    int end = engine->position + token + 1,
+        start = engine->layer->local && end > model->window ? end - model->window : 0;
     size_t stride = scores_size(engine->context);
     float *scores = engine->scores + thread * TILE * stride, mixed[TILE][BAND];
 
@@ -121,9 +123,11 @@ static void look_back(void *context, int task, int thread) {
         engine->kernels->weigh(F16, keys_at(engine, kv_head, first), size, queries, count, scores + first, stride);
     for (int i = 0; i < count; i++) engine->kernels->softmax(weights[i].values, end - start, model->attention_scale);
     for (int first = 0; first < size; first += BAND) {
-        engine->kernels->weigh(F16, values_at(engine, kv_head, start, first), end - start, weights, count, mixed[0], BAND);
+        engine->kernels->weigh(F16, values_at(engine, kv_head, start, first), end - start, weights, count, mixed[0],
+                               BAND);
         for (int i = 0; i < count; i++)
-            memcpy(engine->attended[token].values + (head + i) * size + first, mixed[i], least(BAND, size - first) * sizeof(float));
+            memcpy(engine->attended[token].values + (head + i) * size + first, mixed[i],
+                   least(BAND, size - first) * sizeof(float));
     }
 }
 

@@ -61,8 +61,12 @@ INLINE Sums add_products(Sums sums, Codes codes, Pair pair) {
     return sums;
 }
 
-INLINE __m256i interleave(Sums a, Sums b, int half) { return half ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
-INLINE Floats widen(Sums sums, int half) { return _mm256_cvtepi32_ps(_mm256_srai_epi32(interleave(sums, sums, half), 16)); }
+INLINE __m256i interleave(Sums a, Sums b, int half) {
+    return half ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
+}
+INLINE Floats widen(Sums sums, int half) {
+    return _mm256_cvtepi32_ps(_mm256_srai_epi32(interleave(sums, sums, half), 16));
+}
 
 // low + 16 * high + extra
 INLINE Floats join(Sums low, Sums high, int half, int extra) {

@@ -37,12 +37,15 @@ static void multiply_experts(Engine *engine, bool down, const Row *rows, float *
         const Expert *expert = engine->layer->experts + number;
         const Matrix *matrix = down ? &expert->down : &expert->gate_up;
         if (engine->ends[number] > start)
-            *product++ = (Product){matrix, rows + start, engine->ends[number] - start, out + (size_t)start * matrix->outputs};
+            *product++ =
+                (Product){matrix, rows + start, engine->ends[number] - start, out + (size_t)start * matrix->outputs};
     }
     pool_run(engine->pool, multiply_task, engine, (int)(product - engine->products) * engine->products->matrix->count);
 }
 
-static float *residual_of(const Engine *engine, int token) { return engine->residual + (size_t)token * engine->model->hidden; }
+static float *residual_of(const Engine *engine, int token) {
+    return engine->residual + (size_t)token * engine->model->hidden;
+}
 static float *written_at(const Engine *engine, int slot) {
     return engine->written + (size_t)slot * padded(engine->model->hidden, STRIP);
 }
@@ -59,7 +62,8 @@ static void add_to_residual(const Engine *engine, int token, float *values, cons
 
 static void read_residual(const Engine *engine, int token, const float *gains) {
     const Model *model = engine->model;
-    engine->kernels->normalize(engine->normed[token].values, residual_of(engine, token), gains, model->hidden, model->epsilon);
+    engine->kernels->normalize(engine->normed[token].values, residual_of(engine, token), gains, model->hidden,
+                               model->epsilon);
     engine->kernels->quantize(engine->normed[token], model->hidden);
 }
 
@@ -131,7 +135,8 @@ static void after_mlp(void *context, int token, int thread) {
     const Choice *choices = engine->choices + (size_t)token * model->active;
     float *mixed = engine->normed[token].values;  // free until the next layer
     memset(mixed, 0, model->hidden * sizeof(float));
-    for (int i = 0; i < model->active; i++) add_scaled(mixed, written_at(engine, choices[i].slot), choices[i].gate, model->hidden);
+    for (int i = 0; i < model->active; i++)
+        add_scaled(mixed, written_at(engine, choices[i].slot), choices[i].gate, model->hidden);
     add_to_residual(engine, token, mixed, engine->layer->post_mlp_norm);
     bool last = engine->layer == model->layers + model->depth - 1;
     read_residual(engine, token, last ? model->final_norm : engine->layer[1].attention_norm);

@@ -4,9 +4,15 @@
 
 #include "layout.h"
 
-typedef struct { float32x4_t a, b; } Floats;
-typedef struct { int8x16_t first, second; } Codes, Pair;  // one register for each input
-typedef struct { int16x8_t a, b; } Sums;
+typedef struct {
+    float32x4_t a, b;
+} Floats;
+typedef struct {
+    int8x16_t first, second;
+} Codes, Pair;  // one register for each input
+typedef struct {
+    int16x8_t a, b;
+} Sums;
 
 INLINE Floats splat(float value) { return (Floats){vdupq_n_f32(value), vdupq_n_f32(value)}; }
 INLINE Floats load(const float *at) { return (Floats){vld1q_f32(at), vld1q_f32(at + 4)}; }
@@ -21,7 +27,9 @@ INLINE Floats load_bfloats(const uint16_t *at) {
 }
 INLINE void store(float *at, Floats values) { vst1q_f32(at, values.a), vst1q_f32(at + 4, values.b); }
 INLINE Floats times(Floats x, Floats y) { return (Floats){vmulq_f32(x.a, y.a), vmulq_f32(x.b, y.b)}; }
-INLINE Floats fused(Floats x, Floats y, Floats sum) { return (Floats){vfmaq_f32(sum.a, x.a, y.a), vfmaq_f32(sum.b, x.b, y.b)}; }
+INLINE Floats fused(Floats x, Floats y, Floats sum) {
+    return (Floats){vfmaq_f32(sum.a, x.a, y.a), vfmaq_f32(sum.b, x.b, y.b)};
+}
 
 // One input's codes for one quarter of a strip: eight bytes from each half of the plane.
 INLINE int8x16_t load_quarter(const uint8_t *at, int bits, int quarter) {
@@ -32,7 +40,8 @@ INLINE int8x16_t load_quarter(const uint8_t *at, int bits, int quarter) {
 }
 
 INLINE void load_codes(Codes codes[4], const uint8_t *at, size_t run, int bits) {
-    _Pragma("GCC unroll 4") for (int quarter = 0; quarter < 4; quarter++)
+#pragma GCC unroll 4
+    for (int quarter = 0; quarter < 4; quarter++)
         codes[quarter] = (Codes){load_quarter(at, bits, quarter), load_quarter(at + run, bits, quarter)};
 }
 

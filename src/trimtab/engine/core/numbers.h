@@ -17,7 +17,8 @@ INLINE float from_bits(uint32_t bits) {
 
 INLINE float from_half(uint16_t half) {
     uint32_t size = half & 0x7fffu, sign = (uint32_t)(half & 0x8000u) << 16;
-    float value = size < 0x400u ? (float)size * 0x1p-24f : from_bits((size << 13) + ((size < 0x7c00u ? 112u : 224u) << 23));
+    float value =
+        size < 0x400u ? (float)size * 0x1p-24f : from_bits((size << 13) + ((size < 0x7c00u ? 112u : 224u) << 23));
     return from_bits(to_bits(value) | sign);
 }
 

@@ -110,7 +110,8 @@ INLINE void pack_floats(size_t size, const Panel *panel, int first, const uint8_
         uint8_t *band = band_at(panel, first + done);
         for (size_t input = 0; input < (size_t)panel->inputs; input++)
             for (size_t output = 0; output < (size_t)least(BAND, count - done); output++)
-                memcpy(band + (input * BAND + output) * size, rows + ((done + output) * panel->inputs + input) * size, size);
+                memcpy(band + (input * BAND + output) * size, rows + ((done + output) * panel->inputs + input) * size,
+                       size);
     }
 }
 

@@ -49,4 +49,6 @@ const Kernels *find_kernels(const char *name) {
     return strcmp(name, "plain") ? NULL : &PLAIN;
 }
 
-uint64_t read_memory(const Kernels *kernels, const uint64_t *words, size_t count) { return kernels->read(words, count); }
+uint64_t read_memory(const Kernels *kernels, const uint64_t *words, size_t count) {
+    return kernels->read(words, count);
+}

@@ -13,13 +13,14 @@
 #include "rowwise.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 enum {
     QUARTERS = STRIP / 16,
     SWEEP = 4,    // inputs whose runs are read side by side, for one row
     LEAD = 2048,  // bytes by which prefetching leads them
-    DEPTH = 4,  // groups unpacked at once for many rows, so that their outputs are fetched less often
-    FEW = 8,    // up to this many rows, reading the weights is what takes the time
+    DEPTH = 4,    // groups unpacked at once for many rows, so that their outputs are fetched less often
+    FEW = 8,      // up to this many rows, reading the weights is what takes the time
     LINE = 64,
 };
 
@@ -41,7 +42,8 @@ INLINE Inputs inputs_of(Format format, Row row, int group) {
 // The hardware's prefetcher alone reaches half the bandwidth. So for each byte that a kernel reads, it asks for one at
 // `ahead`, which runs straight through the panel. It is an integer because it runs past the end.
 INLINE uintptr_t look_ahead(uintptr_t ahead, size_t bytes) {
-    UNROLLED for (size_t at = 0; at < bytes; at += LINE) __builtin_prefetch((const void *)(ahead + at));
+    UNROLLED for (size_t at = 0; at < bytes; at += LINE)
+        __builtin_prefetch((const void *)(ahead + at));
     return ahead + bytes;
 }
 
@@ -54,12 +56,16 @@ INLINE Sums start_sums(Format format, int plane, Inputs inputs) {
 }
 
 // Scales a strip's sums, and adds them to its outputs.
-INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, float *out) {
+INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, int group, float *out) {
+    static const float ZEROS[STRIP];
+    const float *before = group ? out : ZEROS;
     UNROLLED for (int i = 0; i < STRIP / 8; i++) {
         Floats products = format.high_bits ? join(sums[0][i / 2], sums[1][i / 2], i % 2, 8 * inputs.sum)
                                            : widen(sums[0][i / 2], i % 2);
-        Floats result = fused(products, times(load_halves(strip.scales + 8 * i), splat(inputs.scale)), load(out + 8 * i));
-        if (format.has_offsets) result = fused(load_halves(strip.offsets + 8 * i), splat(inputs.sum * inputs.scale), result);
+        Floats result =
+            fused(products, times(load_halves(strip.scales + 8 * i), splat(inputs.scale)), load(before + 8 * i));
+        if (format.has_offsets)
+            result = fused(load_halves(strip.offsets + 8 * i), splat(inputs.sum * inputs.scale), result);
         store(out + 8 * i, result);
     }
 }
@@ -69,7 +75,8 @@ INLINE uintptr_t sweep(Format format, Panel panel, int group, int input, Inputs 
                        float *out) {
     int planes = format.high_bits ? 2 : 1;
     Pair pairs[SWEEP / 2];
-    UNROLLED for (int i = 0; i < SWEEP / 2; i++) pairs[i] = load_pair(inputs.pairs[input / 2 + i]);
+    UNROLLED for (int i = 0; i < SWEEP / 2; i++)
+        pairs[i] = load_pair(inputs.pairs[input / 2 + i]);
     for (int first = 0; first < panel.width; first += STRIP, kept++) {
         Strip strip = strip_at(&panel, format, group, first);
         Partial sums;
@@ -80,12 +87,13 @@ INLINE uintptr_t sweep(Format format, Panel panel, int group, int input, Inputs 
             UNROLLED for (int i = 0; i < SWEEP / 2; i++) {
                 Codes codes[QUARTERS];
                 load_plane_pair(codes, format, strip, plane, input / 2 + i);
-                UNROLLED for (int q = 0; q < QUARTERS; q++) sums[plane][q] = add_products(sums[plane][q], codes[q], pairs[i]);
+                UNROLLED for (int q = 0; q < QUARTERS; q++)
+                    sums[plane][q] = add_products(sums[plane][q], codes[q], pairs[i]);
             }
             UNROLLED for (int q = 0; q < QUARTERS; q++)
                 if (input + SWEEP < format.group) (*kept)[plane][q] = sums[plane][q];
         }
-        if (input + SWEEP == format.group) finish(format, strip, sums, inputs, out + first);
+        if (input + SWEEP == format.group) finish(format, strip, sums, inputs, group, out + first);
     }
     return ahead;
 }
@@ -122,9 +130,9 @@ INLINE void apply(Format format, const Tile *tile, int group, const Row *rows, i
     Inputs inputs[2] = {inputs_of(format, rows[0], group), inputs_of(format, rows[count - 1], group)};
     Partial sums[2];
     UNROLLED for (int plane = 0; plane < planes; plane++) {
-        UNROLLED for (int row = 0; row < count; row++) 
-            UNROLLED for (int q = 0; q < QUARTERS; q++) sums[row][plane][q] = start_sums(format, plane, inputs[row]);
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < format.group / 2; pair++) {
+        UNROLLED for (int row = 0; row < count; row++) UNROLLED
+            for (int q = 0; q < QUARTERS; q++) sums[row][plane][q] = start_sums(format, plane, inputs[row]);
+        ROLLED for (int pair = 0; pair < format.group / 2; pair++) {
             Pair pairs[2] = {load_pair(inputs[0].pairs[pair]), load_pair(inputs[1].pairs[pair])};
             UNROLLED for (int q = 0; q < QUARTERS; q++) {
                 Codes codes = in_register(tile->codes[plane][pair][q]);
@@ -133,7 +141,8 @@ INLINE void apply(Format format, const Tile *tile, int group, const Row *rows, i
             }
         }
     }
-    UNROLLED for (int row = 0; row < count; row++) finish(format, tile->strip, sums[row], inputs[row], out + row * stride);
+    UNROLLED for (int row = 0; row < count; row++)
+        finish(format, tile->strip, sums[row], inputs[row], group, out + row * stride);
 }
 
 INLINE void multiply_many(Format format, Panel panel, const Row *rows, int count, float *out, size_t stride) {
@@ -157,7 +166,6 @@ INLINE void multiply_many(Format format, Panel panel, const Row *rows, int count
 }
 
 INLINE void multiply_as(Type type, const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    for (int row = 0; row < count; row++) memset(out + row * stride, 0, panel->width * sizeof(float));
     if (count == 1) multiply_one(format_of(type), *panel, *rows, out);
     else multiply_many(format_of(type), *panel, rows, count, out, stride);
 }
@@ -174,8 +182,8 @@ static void multiply(const Panel *panel, const Row *rows, int count, float *out,
 
 INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {
     Floats sums[TILE][BAND / 8];
-    UNROLLED for (int row = 0; row < count; row++)
-        UNROLLED for (int i = 0; i < BAND / 8; i++) sums[row][i] = splat(0);
+    UNROLLED for (int row = 0; row < count; row++) UNROLLED
+        for (int i = 0; i < BAND / 8; i++) sums[row][i] = splat(0);
     for (size_t input = 0; input < (size_t)inputs; input++) {
         __builtin_prefetch((const void *)((uintptr_t)band + (input + 32) * BAND * float_bytes(type)));
         UNROLLED for (int i = 0; i < BAND / 8; i++) {
@@ -187,8 +195,8 @@ INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows,
                 sums[row][i] = fused(weights, splat(rows[row].values[input]), sums[row][i]);
         }
     }
-    UNROLLED for (int row = 0; row < count; row++)
-        UNROLLED for (int i = 0; i < BAND / 8; i++) store(out + row * stride + 8 * i, sums[row][i]);
+    UNROLLED for (int row = 0; row < count; row++) UNROLLED
+        for (int i = 0; i < BAND / 8; i++) store(out + row * stride + 8 * i, sums[row][i]);
 }
 
 INLINE void weigh_as(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {
