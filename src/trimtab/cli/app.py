@@ -52,7 +52,7 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
         try:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
             with Dialogue(silent=json) as dialogue:
-                streams = {"run": [dialogue.say], "chat": [dialogue.turns(), dialogue.say]}
+                streams: dict[str, list[object]] = {"run": [dialogue.say], "chat": [dialogue.turns(), dialogue.say]}
                 result = getattr(trimtab, name)(chosen, *streams.get(name, []))
         except BrokenPipeError:  # the reader has had enough, which typer takes quietly
             raise

@@ -4,7 +4,6 @@ import itertools
 import statistics
 import time
 
-from trimtab import machine
 from trimtab.commands.options import BenchOptions
 from trimtab.commands.results import BenchResult
 from trimtab.commands.runtime import open_plan
@@ -15,6 +14,7 @@ from trimtab.engine.costs import bytes_per_token, measure_bandwidth
 from trimtab.engine.model import Engine, choose_context, kernel_sets
 from trimtab.engine.sampling import Sampler
 from trimtab.errors import InputError
+from trimtab.machine import cores, peak_memory
 from trimtab.terminal import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -22,7 +22,7 @@ PROMPT_TOKENS, DECODED_TOKENS = 512, 128
 
 
 def run(options: BenchOptions) -> BenchResult:
-    plan, threads = open_plan(options), options.threads or machine.cores()
+    plan, threads = open_plan(options), options.threads or cores()
     context = choose_context(plan.settings, options.context)
     read = options.prompt_tokens or min(PROMPT_TOKENS, max(1, context // 2))
     decoded = options.max_tokens or min(DECODED_TOKENS, max(1, context // 4))
@@ -59,4 +59,4 @@ def _measure(
         times = [time.perf_counter() for _ in itertools.islice(decode(engine, prompt, Sampler()), 1 + decoded)]
         prefills.append(read / (times[0] - started))
         speeds.append(decoded / (times[-1] - times[0]))
-    return statistics.median(prefills[1:]), statistics.median(speeds[1:]), machine.peak_memory()
+    return statistics.median(prefills[1:]), statistics.median(speeds[1:]), peak_memory()

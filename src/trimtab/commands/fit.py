@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from trimtab import machine
 from trimtab.commands.options import FitOptions
 from trimtab.commands.results import Estimate, FitResult, Machine
 from trimtab.commands.runtime import DEFAULT_QUANT
@@ -18,6 +17,7 @@ from trimtab.engine.model import choose_context, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes
 from trimtab.hub.gguf_file import Gguf, is_gguf, read_gguf
 from trimtab.hub.gguf_types import HEAD, Quant, type_under
+from trimtab.machine import cores, free_memory
 
 STORED = "stored"
 SMALLEST: Quant = "q4_0"
@@ -27,8 +27,8 @@ MARGIN = 1.05  # of the cut, since some of what goes is not worth its share of b
 
 def run(options: FitOptions) -> FitResult:
     plans, asked = _plans(options.model), options.quant or (STORED if is_gguf(options.model) else DEFAULT_QUANT)
-    context, threads = choose_context(plans[asked].settings, options.context), options.threads or machine.cores()
-    memory = bytes_of(options.memory) if options.memory else machine.free_memory(without_us=True)
+    context, threads = choose_context(plans[asked].settings, options.context), options.threads or cores()
+    memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
     bandwidth = measure_bandwidth(threads)
     estimates = {
         name: Estimate(

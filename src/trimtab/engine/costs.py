@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from trimtab import machine
-from trimtab.engine._core import ffi, lib
 from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.core import ffi, lib
 from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
+from trimtab.machine import free_memory
 
 # These three were fitted to real runs; benchmarks/fit.py checks them.
 PYTHON_BYTES = 55_000_000
@@ -45,7 +45,7 @@ def expected_speed(plan: Blueprint, position: int, bandwidth: float) -> float:
 
 def measure_bandwidth(threads: int) -> float:
     """Bytes per second, in the best of several plain reads."""
-    words = np.frombuffer(zeroed(min(PROBE_BYTES, machine.free_memory() // 2) // 8 * 8, huge=True), np.uint64)
+    words = np.frombuffer(zeroed(min(PROBE_BYTES, free_memory() // 2) // 8 * 8, huge=True), np.uint64)
     words.fill(1)
     kernels, shares = lib.find_kernels(kernel_sets()[0].encode()), np.array_split(words, threads)
     seconds = []

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab import machine
-from trimtab.engine._core import ffi, lib
 from trimtab.engine.architectures import Settings
 from trimtab.engine.blueprint import Blueprint, LayerPlan
+from trimtab.engine.core import ffi, lib
 from trimtab.engine.packing import Packer, packed_bytes, padded, zeroed
 from trimtab.errors import InputError
+from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
 
 Floats = NDArray[np.float32]
@@ -56,10 +56,10 @@ class Engine:
         self, plan: Blueprint, threads: int | None = None, context: int | None = None, kernels: str | None = None
     ) -> None:
         self.settings, self.context = plan.settings, choose_context(plan.settings, context)
-        self.threads, self.kernels = threads or machine.cores(), kernels or kernel_sets()[0]
+        self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
-        if (needed := weight_bytes(plan)) > (free := machine.free_memory()):
+        if (needed := weight_bytes(plan)) > (free := free_memory()):
             raise InputError(
                 f"{plan.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
                 "`trimtab fit` says what would fit."
@@ -104,7 +104,7 @@ class Engine:
                 batch = states[first : first + BATCH]
                 lib.project(self._core, _pointer(batch), len(batch), _pointer(logits[first:]))
         logits, cap = logits[:, : self.settings.vocabulary], self.settings.logit_cap
-        return np.tanh(logits / cap) * cap if cap else logits
+        return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens."""

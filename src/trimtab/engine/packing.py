@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine._core import ffi, lib
 from trimtab.engine.blueprint import Fused
+from trimtab.engine.core import ffi, lib
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, Tensor
 from trimtab.hub.gguf_types import NATIVE

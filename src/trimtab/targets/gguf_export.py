@@ -116,8 +116,8 @@ def _write_header(path: Path, header: Gguf, notes: Mapping[str, Any]) -> None:
         if value != []:  # the library refuses an empty array
             writer.add_key_value(key, value, kind)
     for tensor in header.tensors.values():
-        kind = gguf.GGMLQuantizationType[tensor.type]
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, kind)
+        stored = gguf.GGMLQuantizationType[tensor.type]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

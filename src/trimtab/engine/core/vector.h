@@ -130,8 +130,10 @@ INLINE void apply(Format format, const Tile *tile, int group, const Row *rows, i
     Inputs inputs[2] = {inputs_of(format, rows[0], group), inputs_of(format, rows[count - 1], group)};
     Partial sums[2];
     UNROLLED for (int plane = 0; plane < planes; plane++) {
-        UNROLLED for (int row = 0; row < count; row++) UNROLLED
-            for (int q = 0; q < QUARTERS; q++) sums[row][plane][q] = start_sums(format, plane, inputs[row]);
+        UNROLLED for (int row = 0; row < count; row++) {
+            UNROLLED for (int q = 0; q < QUARTERS; q++)
+                sums[row][plane][q] = start_sums(format, plane, inputs[row]);
+        }
         ROLLED for (int pair = 0; pair < format.group / 2; pair++) {
             Pair pairs[2] = {load_pair(inputs[0].pairs[pair]), load_pair(inputs[1].pairs[pair])};
             UNROLLED for (int q = 0; q < QUARTERS; q++) {
@@ -182,8 +184,10 @@ static void multiply(const Panel *panel, const Row *rows, int count, float *out,
 
 INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {
     Floats sums[TILE][BAND / 8];
-    UNROLLED for (int row = 0; row < count; row++) UNROLLED
-        for (int i = 0; i < BAND / 8; i++) sums[row][i] = splat(0);
+    UNROLLED for (int row = 0; row < count; row++) {
+        UNROLLED for (int i = 0; i < BAND / 8; i++)
+            sums[row][i] = splat(0);
+    }
     for (size_t input = 0; input < (size_t)inputs; input++) {
         __builtin_prefetch((const void *)((uintptr_t)band + (input + 32) * BAND * float_bytes(type)));
         UNROLLED for (int i = 0; i < BAND / 8; i++) {
@@ -195,8 +199,10 @@ INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows,
                 sums[row][i] = fused(weights, splat(rows[row].values[input]), sums[row][i]);
         }
     }
-    UNROLLED for (int row = 0; row < count; row++) UNROLLED
-        for (int i = 0; i < BAND / 8; i++) store(out + row * stride + 8 * i, sums[row][i]);
+    UNROLLED for (int row = 0; row < count; row++) {
+        UNROLLED for (int i = 0; i < BAND / 8; i++)
+            store(out + row * stride + 8 * i, sums[row][i]);
+    }
 }
 
 INLINE void weigh_as(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {

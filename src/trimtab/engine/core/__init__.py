@@ -1,0 +1,5 @@
+"""The compiled core. api.h declares what `lib` holds."""
+
+from trimtab.engine import _core  # type: ignore[attr-defined]
+
+ffi, lib = _core.ffi, _core.lib
