@@ -65,6 +65,19 @@ def test_rewinding_forgets(kernels, exported):
     assert engine.rewind_for(IDS) == IDS[-1:]
 
 
+def test_fused_q_k_and_v_are_the_same_model(exported, tmp_path):
+    file, changes = exported("llama-biased"), {}
+    for kind in "weight", "bias":
+        parts = {name: tensors_of(file)[name].data for name in (f"blk.2.attn_{x}.{kind}" for x in "qkv")}
+        changes |= dict.fromkeys(parts) | {f"blk.2.attn_qkv.{kind}": np.concatenate(list(parts.values()))}
+    assert np.array_equal(engine_logits(rewrite(file, tmp_path / "m.gguf", tensors=changes)), engine_logits(file))
+
+
+def test_ollamas_own_gemma_is_refused(exported, tmp_path):
+    with pytest.raises(InputError, match="Ollama's own layout"):
+        load(rewrite(exported("gemma3_text"), tmp_path / "m.gguf", {"gemma3.rope.global.freq_base": 1e6}))
+
+
 def test_states_are_stock_final_hidden_states(model, exported):
     expected = load_stock(model("granitemoe")).model(torch.tensor([IDS])).last_hidden_state[0].numpy()
     assert error(load(exported("granitemoe")).feed(IDS), expected) < 0.01

@@ -86,6 +86,7 @@ def test_byte_level_ids_are_llama_cpps_and_the_checkpoints(name, with_tokenizer,
         "tokenizer.ggml.pre": name,
         "tokenizer.ggml.add_bos_token": None,
         "tokenizer.ggml.bos_token_id": 5,
+        "tokenizer.ggml.add_eos_token": name == "olmo",
     }
     file = rewrite(file, tmp_path / "named.gguf", as_others_write)
     assert list(map(GgufTokenizer(read_gguf(file)).encode, given)) == llama_cpp.ids(file, given)

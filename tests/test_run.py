@@ -121,6 +121,11 @@ def test_chat_reuses_its_cache_and_trims_old_turns(exported, capsys):
     assert "That message is left out" in notes
 
 
+def test_a_turn_that_the_template_fails_on_is_left_out(exported, tmp_path):
+    picky = {"tokenizer.chat_template": "{{ messages[-1].content.index('river') }}"}
+    assert len(chat(rewrite(exported("llama"), tmp_path / "m.gguf", picky), ["a lamp", "a river"])) == 1
+
+
 def test_an_interrupted_answer_is_kept_and_the_chat_goes_on(exported):
     def interrupt(text):
         raise KeyboardInterrupt
@@ -171,7 +176,7 @@ def test_running_imports_no_torch_even_when_it_exports(model, tmp_path):
     change_json(folder, {"hidden_act": "relu"})
     with pytest.raises(trimtab.InputError, match="hidden_act = relu"):
         run(folder)
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert len(list((tmp_path / "cache").glob("*.gguf*"))) == 1
 
 
 def test_control_characters_do_not_reach_the_terminal(exported):
@@ -199,7 +204,7 @@ def test_bad_flags_get_one_line(flags, message, exported):
 @pytest.mark.parametrize("command", ["chat", "bench", "fit"])
 def test_a_foreign_file_gets_one_line(command, data, tmp_path):
     assert_refused(cli(command, data), "is not a GGUF")
-    assert_refused(cli(command, tmp_path / "absent.gguf"), "is not a file")
+    assert_refused(cli(command, "~nobody-at-all/absent.gguf"), "is not a file")
 
 
 def test_bench_reports_what_it_ran(exported):
@@ -214,7 +219,9 @@ def fit(model, **options):
 
 
 def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exported, tmp_path):
-    folder = shutil.copytree(model("mixtral"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = shutil.copytree(
+        model("mixtral"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "tokenizer*")
+    )
     few = fit(folder, quant="q4_0")
     assert few.bytes_needed == fit(exported("mixtral", "q4_0")).bytes_needed
     change_json(folder, {"num_local_experts": 64})
@@ -246,11 +253,12 @@ def test_container_limits_count(tmp_path, monkeypatch):
         "pod/cpu.max": "50000 100000",
         "pod/box/cpu.max": "max 100000",
         "pod/memory.max": "12345",
+        "pod/memory.stat": "anon 345\nfile 9000",
     }.items():
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "self")
-    assert (machine.cores(), machine.free_memory(without_us=True)) == (1, 12345)
+    assert (machine.cores(), machine.free_memory()) == (1, 12000)
 
 
 def test_the_gate_takes_a_gguf_and_leaves_out_its_calibration(model, exported, data, tmp_path, capsys):

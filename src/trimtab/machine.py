@@ -16,19 +16,25 @@ def cores() -> int:
     """Physical ones: a second thread on a core reads memory no faster."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [
-        *(limit.split() for limit in _limits("cpu.max")),
-        *zip(_limits("cpu/cpu.cfs_quota_us"), _limits("cpu/cpu.cfs_period_us"), strict=False),
+        _read(group, "cpu.max") or _read(group, "cpu.cfs_quota_us") + _read(group, "cpu.cfs_period_us")
+        for group in _groups("cpu")
     ]
-    shares = (math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())
+    shares = (math.ceil(int(quota) / int(period)) for quota, period in filter(None, quotas) if quota.isdigit())
     return min(allowed, psutil.cpu_count(logical=False) or allowed, *shares)
 
 
 def free_memory(*, without_us: bool = False) -> int:
     """Bytes that could still be taken; or `without_us`, that could be if this process were gone."""
-    own = psutil.Process().memory_info().rss
-    limits = (*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes"))
-    room = min([psutil.virtual_memory().available + own, *(int(limit) for limit in limits if limit.isdigit())])
-    return room if without_us else room - own
+    free = psutil.virtual_memory().available
+    for group in _groups("memory"):
+        limit, words = (
+            "".join(_read(group, "memory.max") or _read(group, "memory.limit_in_bytes")),
+            _read(group, "memory.stat"),
+        )
+        used = dict(zip(words[::2], words[1::2], strict=True))  # cached files are left out: they give way
+        if limit.isdigit():
+            free = min(free, int(limit) - int(used.get("anon") or used.get("total_rss") or 0))
+    return max(free, 0) + psutil.Process().memory_info().rss * without_us
 
 
 def peak_memory() -> int:
@@ -39,10 +45,14 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _limits(name: str) -> Iterator[str]:
-    """The file's content in this process's control group and in those above it."""
-    lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    for group in (own, *own.parents):
-        if (path := CGROUPS / group / name).exists():
-            yield path.read_text().strip()
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, in either version's tree."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _read(group: Path, name: str) -> list[str]:
+    return (group / name).read_text().split() if (group / name).exists() else []

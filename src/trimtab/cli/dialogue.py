@@ -27,6 +27,8 @@ class Dialogue:
 
     def turns(self) -> Iterator[str]:
         """Lines, until the input ends. Ctrl-C drops the line being typed."""
+        if not sys.stdin:
+            return
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="replace")
         if prompt := "> " * (sys.stdin.isatty() and not self._silent):

@@ -4,7 +4,6 @@ import math
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import get_args
 
 from trimtab.commands.options import FitOptions
@@ -18,6 +17,7 @@ from trimtab.engine.packing import packed_bytes
 from trimtab.hub.gguf_file import Gguf, is_gguf, read_gguf
 from trimtab.hub.gguf_types import HEAD, Quant, type_under
 from trimtab.machine import cores, free_memory
+from trimtab.paths import expanded
 
 STORED = "stored"
 SMALLEST: Quant = "q4_0"
@@ -55,14 +55,16 @@ def _plans(model: str) -> dict[str, Blueprint]:
     """From the finest quantization down."""
     header: Callable[[Quant], Gguf]
     if is_gguf(model):
-        file = read_gguf(Path(model).expanduser())
+        file = read_gguf(expanded(model))
         plans, header = {STORED: Blueprint(file)}, lambda quant: _requantized(file, quant)
     else:
         from trimtab.checkpoint.reader import Checkpoint
         from trimtab.hub.source import find_model
         from trimtab.targets.gguf_export import Export
 
-        plans, header = {}, Export(Checkpoint(find_model(model))).header
+        export = Export(Checkpoint(find_model(model)))
+        blanks = {"tokenizer.ggml.tokens": [""] * export.checkpoint.config.vocab_size}  # only their count matters
+        plans, header = {}, lambda quant: export.header(quant, blanks)
     return plans | {quant: Blueprint(header(quant)) for quant in get_args(Quant)}
 
 
@@ -85,8 +87,9 @@ def _advice(model: str, estimates: dict[str, Estimate], smallest: Blueprint, mem
         ]
     removed = cut * sum(math.prod(part.weight.shape) for fused in mlps for part in fused)
     share = math.floor(100 * (1 - removed / sum(math.prod(one.shape) for one in smallest.file.tensors.values())))
+    layers = " --layers 100%" * bool(smallest.settings.window)  # a GGUF needs Gemma's layers in their period
     return [
         f"Quantizing comes first, but even {SMALLEST} does not fit. Shrink it on your own text, and then quantize:",
-        f"  trimtab shrink {source} --data YOUR_TEXT --keep {share}% --out small",
+        f"  trimtab shrink {source} --data YOUR_TEXT --keep {share}%{layers} --out small",
         f"  trimtab export small --to gguf --quant {SMALLEST} --data YOUR_TEXT",
     ]

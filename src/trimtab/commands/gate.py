@@ -23,11 +23,13 @@ from trimtab.parity.answers import ANSWER_TOKENS, Generation, pair_answers, prom
 from trimtab.parity.predictor import Generator
 from trimtab.parity.report import Passage, render_report, worst_passages
 from trimtab.parity.verdict import GateResult, run_gate
+from trimtab.paths import expanded
 from trimtab.stream.journal import Journal
 from trimtab.stream.predictor import StreamPredictor
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 
+LEAST_SHARED = 0.99  # of the original's tokens
 OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
 
 
@@ -47,10 +49,8 @@ def run(options: GateOptions) -> GateResult:
     candidate = (_open_gguf if is_gguf(options.candidate) else _open_checkpoint)(options, original)
     if options.out:
         check_free(options.out, original.checkpoint.source.folder)
-    maker, seen = (
-        replace(original.row_maker, context=min(original.row_maker.context, candidate.context)),
-        candidate.seen,
-    )
+    maker, seen = original.row_maker, candidate.seen
+    maker = replace(maker, context=min(maker.context, candidate.context))
     if left_out := sum(record.key in seen for record in records):
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")
     rows = gate_rows(records, seen, maker, options.tokens)
@@ -100,12 +100,15 @@ def _open_checkpoint(options: GateOptions, original: Model) -> Candidate:
 
 
 def _open_gguf(options: GateOptions, original: Model) -> Candidate:
-    file = read_gguf(Path(options.candidate).expanduser())
+    file = read_gguf(expanded(options.candidate))
     plan, rows = Blueprint(file), original.checkpoint.config.vocab_size
     tokens = [token.replace(" ", SPACE) for token in file.array("tokenizer.ggml.tokens", str)]
-    for text, number in original.tokenizer.vocabulary.items():
-        if number < rows and tokens[number : number + 1] != [text.replace(" ", SPACE)]:
-            raise InputError(OTHER_VOCABULARY)
+    # Converters drop the tokens for images, which come last.
+    ours = {number: text.replace(" ", SPACE) for text, number in original.tokenizer.vocabulary.items()}
+    if len(tokens) < LEAST_SHARED * len(ours) or any(
+        ours.get(number, text) != text for number, text in enumerate(tokens)
+    ):
+        raise InputError(OTHER_VOCABULARY)
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
     context = choose_context(plan.settings, None)
     return Candidate(

@@ -7,7 +7,7 @@ from trimtab.commands.results import ChatResult, RunResult
 from trimtab.commands.runtime import load, sampler_of
 from trimtab.engine.answer import Answer
 from trimtab.engine.history import trim
-from trimtab.engine.model import TooLong
+from trimtab.errors import InputError
 from trimtab.terminal import note
 from trimtab.text.template import Message
 
@@ -23,8 +23,7 @@ def run(options: RunOptions, on_text: Listener) -> RunResult:
     else:
         prompt = tokenizer.encode_chat([*_opening(options), Message(role="user", content=options.prompt)])
     answer, sampler = Answer(engine, tokenizer, prompt), sampler_of(options)
-    for text in answer.stream(sampler, options.max_tokens, options.stop):
-        on_text(text)
+    answer.write(sampler, options.max_tokens, options.stop, on_text)
     return _result(answer, sampler.seed)
 
 
@@ -33,19 +32,18 @@ def chat(options: ChatOptions, turns: Iterable[str], on_text: Listener) -> ChatR
     tokenizer.require_template()
     messages, sampler, answers = _opening(options), sampler_of(options), []
     for turn in turns:
-        answer = None
+        answer, asked = None, [*messages, Message(role="user", content=turn)]
         try:
-            kept, prompt = trim(
-                [*messages, Message(role="user", content=turn)], tokenizer, engine.context, options.max_tokens
-            )
+            kept, prompt = trim(asked, tokenizer, engine.context, options.max_tokens)
             engine.check_room(len(prompt))
-            if dropped := (len(messages) + 1 - len(kept)) // 2:
+            if dropped := (len(asked) - len(kept)) // 2:
                 note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
             answer = Answer(engine, tokenizer, prompt)
-            for text in answer.stream(sampler, options.max_tokens, options.stop):
-                on_text(text)
-        except TooLong as error:
-            note(f"{error} That message is left out.")
+            answer.write(sampler, options.max_tokens, options.stop, on_text)
+        except InputError as error:
+            if answer:
+                raise
+            note(f"That message is left out. {error}")
         except KeyboardInterrupt:
             pass
         if answer:

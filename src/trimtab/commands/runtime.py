@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trimtab.commands.options import EngineOptions, SamplingOptions
@@ -16,6 +15,7 @@ from trimtab.errors import InputError
 from trimtab.hub.gguf_file import is_gguf, read_gguf
 from trimtab.hub.gguf_types import Quant
 from trimtab.hub.source import COMPANIONS, find_model
+from trimtab.paths import expanded
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -28,14 +28,13 @@ def open_plan(options: EngineOptions) -> Blueprint:
         return Blueprint(read_gguf(_cached_export(options.model, options.quant or DEFAULT_QUANT)))
     if options.quant:
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
-    return Blueprint(read_gguf(Path(options.model).expanduser()))
+    return Blueprint(read_gguf(expanded(options.model)))
 
 
 def load(options: EngineOptions) -> tuple[Engine, GgufTokenizer]:
     plan = open_plan(options)
-    with ThreadPoolExecutor(1) as pool:
-        tokenizer = pool.submit(GgufTokenizer, plan.file)
-        return Engine(plan, options.threads, options.context), tokenizer.result()
+    tokenizer = GgufTokenizer(plan.file)
+    return Engine(plan, options.threads, options.context), tokenizer
 
 
 def sampler_of(options: SamplingOptions) -> Sampler:
@@ -45,10 +44,12 @@ def sampler_of(options: SamplingOptions) -> Sampler:
 
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").expanduser().absolute()
+    return expanded(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").absolute()
 
 
 def _cached_export(model: str, quant: Quant) -> Path:
+    from filelock import FileLock  # slow to import
+
     source = find_model(model)
     identity = source.revision or [source.fingerprint, source.stamp]
     digest = hashlib.sha256(json.dumps([EXPORT_VERSION, identity, source.config]).encode())
@@ -56,8 +57,11 @@ def _cached_export(model: str, quant: Quant) -> Path:
         digest.update(companion.read_bytes())
     path = cache_folder() / f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
     if not path.exists():
-        note(f"Exporting {source.public_name} once, to {path}")
-        _export_apart(model, quant, path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(".lock")):
+            if not path.exists():  # another run may have made it meanwhile
+                note(f"Exporting {source.public_name} once, to {path}")
+                _export_apart(model, quant, path)
     return path
 
 

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from trimtab.paths import expanded
+
 NUMBER = r"\d+(?:\.\d+)?"
 UNITS = {"B": 1} | {
     prefix + suffix: base**power
@@ -59,5 +61,5 @@ OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[Name], OneOrMore]
 Amount = Annotated[str, BeforeValidator(_amount)]
 Size = Annotated[str, AfterValidator(_size)]
-Location = Annotated[Path, AfterValidator(Path.expanduser)]
+Location = Annotated[Path, AfterValidator(expanded)]
 Device = Annotated[str, AfterValidator(_device)]

@@ -23,6 +23,7 @@ from trimtab.stream import ranks
 from trimtab.stream.devices import free_bytes
 from trimtab.terminal import note
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
 
@@ -41,6 +42,20 @@ def scratch(budget: int) -> Iterator[Path]:
 
 
 @contextmanager
+def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
+    """A hidden folder on the output's disk, for work that does not resume."""
+    _check_room(out, bytes_needed)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder, spilling(Path(folder), budget):
+        try:
+            yield Path(folder)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            raise InputError(f"The disk of {out} is full; make room, and run the same command again.") from None
+
+
+@contextmanager
 def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
     """`job` is everything besides the source that decides the output's bytes. Only the same job finds this folder."""
     job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
@@ -48,7 +63,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
     key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
     folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
-    _check_room(out, folder, bytes_needed)
+    _check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
     folder.mkdir(parents=True, exist_ok=True)
     for other in out.parent.iterdir():
         if other.name.startswith(f".{out.name}.") and other.suffix == ".partial" and key not in other.name:
@@ -70,7 +85,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
                 raise
             raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in DISK_FULL:
                 raise
             raise InputError(
                 f"The disk is full. The finished layers are safe in {folder}; "
@@ -79,8 +94,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
     shutil.rmtree(folder)
 
 
-def _check_room(out: Path, folder: Path, bytes_needed: int) -> None:
-    needed = bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def _check_room(out: Path, needed: int) -> None:
     free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
     if free < needed:
         raise InputError(

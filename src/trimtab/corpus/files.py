@@ -13,6 +13,7 @@ from trimtab.corpus.records import NotData, Record, parse_record
 from trimtab.corpus.sample import python_sample
 from trimtab.corpus.tables import read_delimited, read_hub, read_parquet
 from trimtab.errors import InputError
+from trimtab.paths import expanded
 from trimtab.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
@@ -36,7 +37,7 @@ class Dataset:
     @property
     def sha256(self) -> str:
         """Of the file's bytes, or of the records' keys where the data is not one file."""
-        if (path := Path(self.name).expanduser()).is_file():
+        if (path := expanded(self.name)).is_file():
             return file_sha256(path)
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
@@ -75,7 +76,7 @@ def _sample(name: str, records: Iterable[Record]) -> Dataset:
 
 
 def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
-    path = Path(name).expanduser()
+    path = expanded(name)
     if name == "sample:python":
         for kind, text in python_sample():
             yield from (Record(passage, kind, name) for passage in passages(text))

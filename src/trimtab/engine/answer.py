@@ -2,7 +2,7 @@
 
 import codecs
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,16 +14,14 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 Ending = Literal["end", "stop", "max_tokens", "context", "interrupted"]
 
 
-def decode(engine: Engine, prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
-    """Tokens, until the context is full. Only what the cache lacks of the prompt is run."""
-    if not prompt:
-        raise InputError("The prompt has no tokens; give some text.")
-    engine.check_room(len(prompt))
-    unread = engine.rewind_for(prompt)
-    while len(engine) + len(unread) <= engine.context:
+def decode(engine: Engine, unread: Sequence[int], sampler: Sampler) -> Iterator[int]:
+    """The tokens that follow the cache's and then these, until the context is full."""
+    while True:
         [logits] = engine.logits(engine.feed(unread)[-1:])
         unread = [sampler.pick(logits, len(engine))]
         yield unread[0]
+        if len(engine) == engine.context:
+            return
 
 
 @dataclass
@@ -40,38 +38,41 @@ class Answer:
     prefill_seconds: float = 0
     decode_seconds: float = 0
 
-    def stream(self, sampler: Sampler, max_tokens: int | None, stops: Collection[str]) -> Iterator[str]:
-        """Text that could be the start of a stop string is held back until it is known not to be."""
-        decoder, held = codecs.getincrementaldecoder("utf-8")(errors="replace"), ""
+    def write(
+        self, sampler: Sampler, max_tokens: int | None, stops: Collection[str], on_text: Callable[[str], object]
+    ) -> None:
+        """Text that could be the start of a stop string is not shown until it is known not to be."""
+        decoder, shown = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         ending: Ending = "context"
         for token in self._timed_tokens(sampler):
             if token in self.tokenizer.stop_ids:
                 ending = "end"
                 break
-            held += decoder.decode(self.tokenizer.spell(token))
-            if found := [held.index(stop) for stop in stops if stop in held]:
-                held, ending = held[: min(found)], "stop"
+            self.text += decoder.decode(self.tokenizer.spell(token))
+            if found := [at for stop in stops if (at := self.text.find(stop, shown)) >= 0]:
+                self.text, ending = self.text[: min(found)], "stop"
                 decoder.reset()
                 break
-            doubtful = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-            safe = next(doubtful, len(held))
-            yield from self._say(held[:safe])
-            held = held[safe:]
+            doubtful = (
+                at for at in range(shown, len(self.text)) if any(stop.startswith(self.text[at:]) for stop in stops)
+            )
+            if (safe := next(doubtful, len(self.text))) > shown:
+                on_text(self.text[shown:safe])
+                shown = safe
             if len(self.token_ids) == max_tokens:
                 ending = "max_tokens"
                 break
-        yield from self._say(held + decoder.decode(b"", final=True))
-        self.ending = ending
-
-    def _say(self, text: str) -> Iterator[str]:
-        self.text += text
-        if text:
-            yield text
+        self.text, self.ending = self.text + decoder.decode(b"", final=True), ending
+        if self.text[shown:]:
+            on_text(self.text[shown:])
 
     def _timed_tokens(self, sampler: Sampler) -> Iterator[int]:
-        self.cached_tokens = len(self.prompt) - len(self.engine.rewind_for(self.prompt))
+        if not self.prompt:
+            raise InputError("The prompt has no tokens; give some text.")
+        unread = self.engine.rewind_for(self.prompt)
+        self.cached_tokens = len(self.engine)
         started = time.perf_counter()
-        for token in decode(self.engine, self.prompt, sampler):
+        for token in decode(self.engine, unread, sampler):
             if self.token_ids:
                 self.decode_seconds += time.perf_counter() - started
             else:

@@ -155,6 +155,8 @@ def read_settings(file: Gguf) -> Settings:
 
 
 def _as_gemma(keys: _Keys, settings: Settings) -> Settings:
+    if keys.raw("rope.global.freq_base") or any(name.startswith(("v.", "mm.")) for name in keys.file.tensors):
+        raise InputError(f"{keys.file.path} is Gemma 3 in Ollama's own layout; use a GGUF that was made for llama.cpp.")
     window, depth = keys.count("attention.sliding_window", 0, least=0), settings.depth
     local = keys.raw("attention.sliding_window_pattern")
     if not isinstance(local, list):

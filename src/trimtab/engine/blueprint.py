@@ -55,11 +55,8 @@ class Blueprint:
 
     def _layer(self, prefix: str) -> LayerPlan:
         settings = self.settings
-        hidden, queries, keys = (
-            settings.hidden,
-            settings.heads * settings.head_size,
-            settings.kv_heads * settings.head_size,
-        )
+        hidden = settings.hidden
+        queries, keys = (heads * settings.head_size for heads in (settings.heads, settings.kv_heads))
         sizes = {"q_norm": queries, "k_norm": keys}
         sizes = dict.fromkeys(sizes, settings.head_size) if settings.norms_heads_apart else sizes
         gates, ups = (self._experts(prefix + name, settings.neurons, hidden) for name in ("ffn_gate", "ffn_up"))
@@ -69,11 +66,19 @@ class Blueprint:
                 name: self._take(f"{prefix}{NORMS[name]}.weight", sizes.get(name, hidden))
                 for name in ("attention_norm", "mlp_norm", *settings.norms)
             },
-            qkv=tuple(self._part(f"{prefix}attn_{x}", keys if x != "q" else queries, hidden) for x in "qkv"),
+            qkv=self._qkv(prefix, queries, keys),
             out=(self._part(prefix + "attn_output", hidden, queries),),
             router=(self._part(prefix + "ffn_gate_inp", settings.experts, hidden),) if settings.routed else (),
             experts=[((gate, up), (down,)) for gate, up, down in zip(gates, ups, downs, strict=True)],
         )
+
+    def _qkv(self, prefix: str, queries: int, keys: int) -> Fused:
+        if f"{prefix}attn_qkv.weight" in self._left:
+            whole = self._part(prefix + "attn_qkv", queries + 2 * keys, self.settings.hidden)
+            spans = (0, queries), (queries, keys), (queries + keys, keys)
+            return tuple(Part(whole.weight.rows(*span), whole.bias and whole.bias.rows(*span)) for span in spans)
+        sizes = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        return tuple(self._part(prefix + name, size, self.settings.hidden) for name, size in sizes.items())
 
     def _experts(self, stem: str, outputs: int, inputs: int) -> list[Part]:
         if not self.settings.routed:
@@ -92,5 +97,8 @@ class Blueprint:
         # Writers may leave out leading ones.
         if tensor is None or (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
             found = "missing" if tensor is None else list(tensor.shape)
-            raise self.file.damaged(f"{name} is {found}, but its metadata implies {list(shape)}")
+            raise InputError(
+                f"{self.file.path}: {name} is {found}, but its metadata implies {list(shape)}; "
+                "it is damaged or in an old layout, so export it again."
+            )
         return Tensor(name, shape, tensor.type, tensor.start)

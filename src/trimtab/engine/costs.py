@@ -11,7 +11,7 @@ from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
 from trimtab.machine import free_memory
 
-# These three were fitted to real runs; benchmarks/fit.py checks them.
+# These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
 BYTES_PER_TOKEN = 900  # of the vocabulary
 BANDWIDTH_SHARE = 0.8

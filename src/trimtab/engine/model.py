@@ -24,10 +24,6 @@ DEFAULT_CONTEXT = 8192
 TASKS_PER_THREAD = 2  # so that a fast thread can take over from a slow one
 
 
-class TooLong(InputError):
-    """The tokens do not fit in the context."""
-
-
 def kernel_sets() -> list[str]:
     """Those that this CPU runs, fastest first."""
     return [name for name in ("avx2", "neon", "plain") if lib.find_kernels(name.encode())]
@@ -121,7 +117,9 @@ class Engine:
         if tokens > self.context:
             most = self.settings.trained_context
             cure = f", or raise --context, which can be up to {most:,}" * (self.context < most)
-            raise TooLong(f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}.")
+            raise InputError(
+                f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}."
+            )
 
     def _load(self, plan: Blueprint) -> None:
         model, packer, frequencies = self._model, self._packer, plan.settings.frequencies.copy()

@@ -38,7 +38,8 @@ class EnginePredictor:
         answers: list[list[int]] = []
         for prompt in progress(prompts, "Generating with the candidate"):
             answers.append([])
-            for token in itertools.islice(decode(self.engine, prompt, Sampler()), limit):
+            unread = self.engine.rewind_for(prompt)
+            for token in itertools.islice(decode(self.engine, unread, Sampler()), limit):
                 answers[-1].append(token)
                 if token in stop_ids:
                     break

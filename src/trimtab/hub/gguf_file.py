@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from trimtab.errors import InputError
 from trimtab.hub.gguf_types import block_of, stored_bytes
+from trimtab.paths import expanded
 
 T = TypeVar("T")
 
@@ -35,9 +36,9 @@ class Tensor:
         return stored_bytes(self.type, math.prod(self.shape))
 
     def rows(self, first: int, count: int) -> "Tensor":
-        """As a matrix, with any experts one after another."""
-        width = self.shape[-1]
-        return Tensor(self.name, (count, width), self.type, self.start + stored_bytes(self.type, first * width))
+        """As a matrix, with any experts one after another. A vector's rows are its numbers."""
+        row = self.shape[1:][-1:]
+        return Tensor(self.name, (count, *row), self.type, self.start + stored_bytes(self.type, first * math.prod(row)))
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Gguf:
 
 def is_gguf(model: str) -> bool:
     """Whether a MODEL argument means a GGUF. Any file does: Ollama's have no suffix."""
-    path = Path(model).expanduser()
+    path = expanded(model)
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
@@ -81,7 +82,7 @@ def read_gguf(path: Path) -> Gguf:
             except (struct.error, OverflowError):
                 raise InputError(f"{path} is cut short, inside its header; {AGAIN}") from None
             except ValueError as error:
-                raise InputError(f"{path} is damaged: {error}; {AGAIN}") from None
+                raise InputError(f"{path} cannot be read: {error}; {AGAIN}") from None
 
 
 class _Cursor:

@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
+from trimtab.paths import expanded
 from trimtab.terminal import note
 
 WEIGHTS = "model.safetensors"
@@ -98,7 +99,7 @@ class Source:
 
 def find_model(model: str) -> Source:
     """A folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
-    path = Path(model).expanduser()
+    path = expanded(model)
     if path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
         source = Source(model, path)
     else:

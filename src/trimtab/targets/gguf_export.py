@@ -1,8 +1,9 @@
 """Streams a checkpoint into a GGUF: the header first, then one matrix at a time into its place."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -12,12 +13,11 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import path_of
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import ALIGNMENT, Gguf, Tensor, read_gguf
-from trimtab.hub.gguf_types import EMBEDDING, HEAD, Quant, stored_bytes, type_under
+from trimtab.hub.gguf_types import EMBEDDING, HEAD, Quant, type_under
 from trimtab.targets.calibration import Calibrator
 from trimtab.targets.gguf_blocks import encode
 from trimtab.targets.gguf_metadata import model_keys, rope_divisors, target_of
 from trimtab.targets.gguf_tensors import Converter, Piece
-from trimtab.targets.gguf_vocabulary import vocabulary_keys
 from trimtab.targets.rounding import Inputs
 from trimtab.terminal import progress
 
@@ -26,19 +26,25 @@ SLAB_ROWS = 8192
 LARGEST_HALF = 65504
 
 
+class Rows(NamedTuple):
+    """Some of a tensor's, ready to be rounded."""
+
+    name: str
+    first: int
+    values: torch.Tensor
+    inputs: Inputs | None = None
+
+
 class Export:
-    """Making one reads only the config and the tokenizer, and refuses what cannot be exported."""
+    """Making one reads only the config, and refuses what cannot be exported."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.target, config = checkpoint, target_of(checkpoint), checkpoint.config
         self._converter, skeleton = Converter(checkpoint, self.target), checkpoint.skeleton
-        self._metadata = model_keys(checkpoint, self.target) | vocabulary_keys(checkpoint.source, config.vocab_size)
+        self._metadata = model_keys(checkpoint, self.target)
         modules = {EMBEDDING: skeleton.get_input_embeddings(), FINAL_NORM: skeleton.get_decoder().norm}
-        # llama.cpp's OLMoE needs a head of its own.
-        if (
-            skeleton.get_output_embeddings().weight is not modules[EMBEDDING].weight
-            or self.target.architecture == "olmoe"
-        ):
+        tied = skeleton.get_output_embeddings().weight is modules[EMBEDDING].weight
+        if not tied or self.target.architecture == "olmoe":  # llama.cpp's OLMoE needs a head of its own
             modules[HEAD] = skeleton.get_output_embeddings()
         self._outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
         self._shapes = {name: tuple(module.weight.shape) for name, module in modules.items()}
@@ -47,8 +53,8 @@ class Export:
         for index in range(len(checkpoint.layers)):
             self._shapes |= {one.name: one.shape for one in self._converter.pieces(index, checkpoint.blueprint(index))}
 
-    def header(self, quant: Quant) -> Gguf:
-        """What the file would hold."""
+    def header(self, quant: Quant, more_keys: Mapping[str, Any]) -> Gguf:
+        """What the file would hold. `more_keys` has the vocabulary."""
         general = {
             "general.architecture": self.target.architecture,
             "general.name": self.checkpoint.source.public_name,
@@ -59,48 +65,46 @@ class Export:
         tensors = {
             name: Tensor(name, shape, type_under(quant, name, shape, tied)) for name, shape in self._shapes.items()
         }
-        return Gguf(Path(self.checkpoint.source.name), general | self._metadata, tensors)
+        return Gguf(Path(self.checkpoint.source.name), {**general, **self._metadata, **more_keys}, tensors)
 
-    def write(
-        self, path: Path, quant: Quant, notes: Mapping[str, Any], calibrator: Calibrator | None, device: torch.device
-    ) -> None:
+    def write(self, path: Path, header: Gguf, calibrator: Calibrator | None, device: torch.device) -> None:
         self.checkpoint.check()
-        _write_header(path, self.header(quant), notes)
+        _write_header(path, header)
         tensors = read_gguf(path).tensors
         with path.open("r+b") as file:
+            for rows in itertools.chain(self._outer_rows(device), self._layer_rows(calibrator, device)):
+                tensor = tensors[rows.name]
+                if not all(abs(extreme) <= LARGEST_HALF for extreme in rows.values.aminmax()):
+                    raise InputError(
+                        f"{rows.name} has values that are not finite in half precision; restore the model."
+                    )
+                file.seek(tensor.rows(rows.first, 0).start)
+                file.write(encode(rows.values, tensor.type, rows.inputs).tobytes())
 
-            def put(name: str, first_row: int, values: torch.Tensor, inputs: Inputs | None = None) -> None:
-                tensor = tensors[name]
-                if not all(abs(extreme) <= LARGEST_HALF for extreme in values.aminmax()):
-                    raise InputError(f"{name} has values that are not finite in half precision; restore the model.")
-                file.seek(tensor.start + stored_bytes(tensor.type, first_row * tensor.shape[-1]))
-                file.write(encode(values, tensor.type, inputs).tobytes())
-
-            for name, first_row, values in self._outer_values(device):
-                put(name, first_row, values)
-            for index in progress(range(len(self.checkpoint.layers)), "Rounding" if calibrator else "Writing"):
-                lookup = calibrator and calibrator.run_layer(index)
-                for piece in self._converter.pieces(index, self.checkpoint.layer(index)):
-                    if piece.name in tensors:  # a stored bias that the config does not use is not
-                        values, rounds = self._converter.values(piece, device), tensors[piece.name].type.startswith("Q")
-                        inputs = lookup(piece.role, piece.expert) if lookup and rounds else None
-                        put(piece.name, piece.expert * len(values), values, inputs)
-
-    def _outer_values(self, device: torch.device) -> Iterator[tuple[str, int, torch.Tensor]]:
+    def _outer_rows(self, device: torch.device) -> Iterator[Rows]:
         for name, stock_name in self._outer.items():
             weight = self.checkpoint.outer_weight(stock_name)
             assert weight, "the checkpoint was checked"
             if name == FINAL_NORM:
-                yield (
-                    name,
-                    0,
-                    self._converter.values(Piece(name, weight.shape, "output_norm", weight, slice(None)), device),
-                )
-                continue
-            for rows in torch.arange(weight.shape[0]).split(SLAB_ROWS):
-                yield name, int(rows[0]), weight.take(rows, 0).decode(torch.float32, device)
+                yield Rows(name, 0, self._converter.values(Piece(name, weight.shape, "output_norm", weight), device))
+            else:
+                for slab in torch.arange(weight.shape[0]).split(SLAB_ROWS):
+                    yield Rows(name, int(slab[0]), weight.take(slab, 0).decode(torch.float32, device))
         if (divisors := rope_divisors(self.checkpoint.config)) is not None:
-            yield ROPE, 0, divisors
+            yield Rows(ROPE, 0, divisors)
+
+    def _layer_rows(self, calibrator: Calibrator | None, device: torch.device) -> Iterator[Rows]:
+        for index in progress(range(len(self.checkpoint.layers)), "Rounding" if calibrator else "Writing"):
+            layer = self.checkpoint.layer(index)
+            # A checkpoint may store a bias that its config does not use.
+            pieces = (piece for piece in self._converter.pieces(index, layer) if piece.name in self._shapes)
+            measured = calibrator.run_layer(index) if calibrator else ({} for _ in layer.mlps)
+            for inputs, (expert, group) in zip(
+                measured, itertools.groupby(pieces, lambda one: one.expert), strict=True
+            ):
+                for piece in group:
+                    values = self._converter.values(piece, device)
+                    yield Rows(piece.name, expert * len(values), values, inputs.get(piece.role))
 
 
 def file_bytes(header: Gguf) -> int:
@@ -108,8 +112,8 @@ def file_bytes(header: Gguf) -> int:
     return sum(tensor.size + -tensor.size % ALIGNMENT for tensor in header.tensors.values())
 
 
-def _write_header(path: Path, header: Gguf, notes: Mapping[str, Any]) -> None:
-    metadata = {**header.metadata, **notes}
+def _write_header(path: Path, header: Gguf) -> None:
+    metadata = dict(header.metadata)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -23,15 +24,14 @@ GEMMA_NAMES = NAMES | {
 }
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """A tensor, or one expert's part of it."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
     role: str  # its name inside a layer: "attn_q"
     weight: Weight
-    rows: slice
+    rows: slice = slice(None)
     expert: int = 0
 
 
@@ -49,7 +49,7 @@ class Converter:
             if kind == "bias" and role not in self.target.biases:
                 raise refusal(self.checkpoint, f"a bias in {module}")
             if kind in ("weight", "bias"):
-                yield Piece(f"blk.{index}.{role}.{kind}", weight.shape, role, weight, slice(None))
+                yield Piece(f"blk.{index}.{role}.{kind}", weight.shape, role, weight)
         for number, expert in enumerate(layer.experts):
             count, (hidden, width) = len(layer.experts), expert.down.shape
             for role, weight, rows, shape in (

@@ -51,10 +51,12 @@ def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], tokens: list[str]) -> 
     ]
     if opening:
         named["bos"] = opening[0]
-    # Only three end tokens can be named, so those that llama.cpp does not know by their text come first.
-    stops = [number for number in tokenizer.stop_ids if number < len(tokens) and number != named.get("eos")]
-    stops.sort(key=lambda number: (tokens[number] in ENDINGS, -number))
-    named |= dict(zip([role for role in ("eos", "eot", "eom") if role not in named], stops, strict=False))
+    stops = sorted(number for number in tokenizer.stop_ids if number < len(tokens))
+    if stops:
+        named.setdefault("eos", stops[0])
+    # llama.cpp finds the usual end tokens by their text, and knows which of them ends a turn.
+    unusual = (number for number in stops if number != named["eos"] and tokens[number] not in ENDINGS)
+    named |= dict(zip(("eom", "eot"), unusual, strict=False))
     return {f"{role}_token_id": number for role, number in named.items()} | {"add_bos_token": bool(opening)}
 
 

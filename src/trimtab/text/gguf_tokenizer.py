@@ -18,7 +18,9 @@ KEY = "tokenizer.ggml."
 ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
     *("<end_of_turn>", "<eos>", "</s>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"),
 )
+ROLES = ("bos", "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # all but the first end an answer
 
 
 class Kind(IntEnum):
@@ -44,12 +46,12 @@ class GgufTokenizer:
                 f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
                 f"use one that is SentencePiece, or byte-level with {', '.join(RULES)}."
             )
-        named = {
-            role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ("bos", "eos", "eot", "eom")
-        }
+        named = {role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ROLES}
         self._named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
         opens = file.get(KEY + "add_bos_token", bool, opens) and "bos" in self._named
         self._opening = [self._named["bos"]] if opens else []
+        closes = file.get(KEY + "add_eos_token", bool, False) and "eos" in self._named
+        self._closing = [self._named["eos"]] if closes else []
 
         endings = {ids[text] for text in ENDINGS if text in ids}
         self.stop_ids = endings | {number for role, number in self._named.items() if role != "bos"}
@@ -71,8 +73,8 @@ class GgufTokenizer:
         return self.template
 
     def encode(self, text: str) -> list[int]:
-        """A document's ids, with the opening token if the model uses one. Special tokens in it count as such."""
-        return self._opening + self._encode(text)
+        """A document's ids, with the tokens that the model puts around one. Special tokens in it count as such."""
+        return self._opening + self._encode(text) + self._closing
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids up to where the assistant's next answer starts. Control tokens in a message stay text."""

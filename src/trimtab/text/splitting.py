@@ -21,6 +21,11 @@ class Rule(NamedTuple):
     as_run: tuple[str, ...] = ()  # what llama.cpp runs instead, if it cannot run the patterns
 
 
+TEKKEN = Rule(
+    _tekken(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
+    whole_words=True,
+    as_run=_tekken(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
+)
 # An export takes the first name that fits.
 RULES = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), Rule((GPT2,))),
@@ -28,10 +33,6 @@ RULES = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Rule((LLAMA3,), whole_words=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Rule((LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Rule((QWEN2,))),
-    "tekken": Rule(
-        _tekken(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
-        whole_words=True,
-        as_run=_tekken(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
-    ),
+    **dict.fromkeys(("tekken", "pixtral"), TEKKEN),
     "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
 }

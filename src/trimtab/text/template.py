@@ -48,7 +48,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, add_generation_prompt=open_answer, tools=tools, documents=None
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template can call any method of its strings and lists
             raise InputError(
                 f"the model's chat template refuses this chat ({reason(error)}); mend its turns."
             ) from None

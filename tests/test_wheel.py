@@ -1,0 +1,32 @@
+import shutil
+import sys
+
+from oracles import ROOT, call
+
+
+def test_a_wheel_built_from_the_source_package_runs_outside_the_checkout(exported, tmp_path, monkeypatch):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
+    for name in "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, project)
+    monkeypatch.chdir(project)
+    call(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('..')")
+    monkeypatch.chdir(tmp_path)
+    [package] = tmp_path.glob("*.tar.gz")
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        site,
+        package,
+    )
+
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    assert str(site) in call(sys.executable, "-c", "from trimtab.engine import _core; print(_core.__file__)").decode()
+    assert b"token_ids" in call(sys.executable, "-m", "trimtab", "run", exported("llama"), "--prompt=a", "--json")
+    assert (site / "trimtab/parity/templates/report.html.jinja").exists()
