@@ -33,6 +33,6 @@ RULES = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Rule((LLAMA3,), whole_words=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Rule((LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Rule((QWEN2,))),
-    **dict.fromkeys(("tekken", "pixtral"), TEKKEN),
+    "tekken": TEKKEN,
     "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
 }
