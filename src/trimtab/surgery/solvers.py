@@ -11,7 +11,8 @@ from trimtab.stream.columns import Column
 from trimtab.surgery.objective import Objective
 
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
-SWEEPS = 2
+MOST_SWEEPS = 8
+LEAST_GAIN = 0.01  # of the choosing rows' loss, for another sweep to be worth its time
 SEARCH_DIRECTIONS = 32
 NEWTON_RIDGE = 0.3
 
@@ -46,12 +47,13 @@ class Block:
 def ridge(blocks: Sequence[Block], residual: Column, objective: Objective, start: float) -> list[Held]:
     """For each block a matrix C, [outputs, width], such that the sum of `features @ C.T` explains the residual.
 
-    What is explained is taken off `residual` in place. Each feature's penalty is its own energy times one
-    strength, which is found by walking `STRENGTHS` from `start` while the choosing rows' loss falls.
+    What is explained is taken off `residual` in place. Each feature's penalty is its energy, plus a floor, times
+    one strength, which is found by walking `STRENGTHS` from `start` while the choosing rows' loss falls.
     """
     grams = [Held(block.gram()) for block in blocks]
     energies = [gram.get().diagonal().clone() for gram in grams]
-    floor = 0.01 * torch.cat(energies).median() + 1e-6 * torch.cat(energies).mean() + 1e-30
+    # An expert's quiet neurons may be loud on other text, so they get no cheaper penalty than the typical one.
+    floor = (1 if len(blocks) > 1 else 0.01) * torch.cat(energies).median() + 1e-6 * torch.cat(energies).mean() + 1e-30
 
     def solve(remaining: Column, strength: float) -> list[Held]:
         """Blocks are fitted in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
@@ -61,12 +63,17 @@ def ridge(blocks: Sequence[Block], residual: Column, objective: Objective, start
             for gram, row in zip(grams, penalties, strict=True)
         ]
         changes: dict[int, Held] = {}
-        for n in list(range(len(blocks))) * (SWEEPS if len(blocks) > 1 else 1):
-            pull = blocks[n].features.fit.total(lambda features, rows: rows.T @ features, blocks[n].rows(remaining))
-            so_far = changes.pop(n).get() if n in changes else torch.zeros_like(penalties[n])
-            step = torch.cholesky_solve(pull.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
-            blocks[n].take_off(remaining, step)
-            changes[n] = Held(step.add_(so_far))
+        loss = float(remaining.choose.total(_energy))
+        for sweep in range(MOST_SWEEPS if len(blocks) > 1 else 1):
+            for n, block in enumerate(blocks):
+                pull = block.features.fit.total(lambda features, rows: rows.T @ features, block.rows(remaining))
+                so_far = changes.pop(n).get() if n in changes else torch.zeros_like(penalties[n])
+                step = torch.cholesky_solve(pull.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
+                block.take_off(remaining, step)
+                changes[n] = Held(step.add_(so_far))
+            before, loss = loss, float(remaining.choose.total(_energy))
+            if sweep and not loss < (1 - LEAST_GAIN) * before:
+                break
         return list(changes.values())
 
     sketched = residual.map(lambda chunk: chunk @ objective.sketch[:, :SEARCH_DIRECTIONS])
