@@ -14,7 +14,7 @@ from trimtab.machine import free_memory
 # These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
 BYTES_PER_TOKEN = 900  # of the vocabulary
-BANDWIDTH_SHARE = 0.8
+BANDWIDTH_SHARE = 0.72
 
 PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
