@@ -150,3 +150,16 @@ def test_the_neuron_dropped_is_the_one_whose_loss_a_refit_best_makes_up(seed):
 
     best = min(error(list(kept)) for kept in itertools.combinations(range(7), 6))
     assert error(hardest_to_replace(values.T @ values, down, 6)) <= 1.05 * best
+
+
+def test_an_experts_quiet_neuron_takes_no_large_change():
+    def column(tensor):
+        return Column([Held(part.clone()) for part in tensor.chunk(2)], fitted=1, shared=False)
+
+    torch.manual_seed(0)
+    features, ones = torch.randn(2, 800, 16), column(torch.ones(800, 1))
+    wanted = features[:, :, 1:].sum(0) @ torch.randn(15, 8) + 3 * torch.randn(800, 8)
+    features[:, :, 0] *= 0.02  # it explains nothing, so what it is given is noise over its size
+    blocks = [Block.whole(column(one), ones) for one in features]
+    for change in ridge(blocks, column(wanted), Objective(ones, torch.eye(8)), start=1.0):
+        assert change.get()[:, 0].norm() < 0.5 * change.get()[:, 1:].norm(dim=0).median()

@@ -27,10 +27,8 @@ def free_memory(*, without_us: bool = False) -> int:
     """Bytes that could still be taken; or `without_us`, that could be if this process were gone."""
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
-        limit, words = (
-            "".join(_read(group, "memory.max") or _read(group, "memory.limit_in_bytes")),
-            _read(group, "memory.stat"),
-        )
+        limit = "".join(_read(group, "memory.max") or _read(group, "memory.limit_in_bytes"))
+        words = _read(group, "memory.stat")
         used = dict(zip(words[::2], words[1::2], strict=True))  # cached files are left out: they give way
         if limit.isdigit():
             free = min(free, int(limit) - int(used.get("anon") or used.get("total_rss") or 0))
