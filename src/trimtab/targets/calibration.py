@@ -24,7 +24,7 @@ class Calibrator:
         """For each expert in turn, the inputs of its matrices and of attention's. Take all, and layers in order."""
         layer = self._stream.load(index)
         halfway, moments = self._attend(layer)
-        attention = {}
+        attention: dict[str, Inputs] = {}
         for name, roles in WATCHED.items():
             attention |= dict.fromkeys(roles, self._inputs(moments.pop(name), self._tokens))
         prior = halfway.inputs.total(_moment) * (PRIOR_TOKENS / self._tokens)
