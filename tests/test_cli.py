@@ -158,7 +158,7 @@ def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):
 def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, data, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "trimtab.hub.source.snapshot_download",
+        "huggingface_hub.snapshot_download",
         lambda _, allow_patterns, **__: asked.extend(allow_patterns) or model("llama"),
     )
     assert_refused(trimtab("shrink", "some/model", "--data", data, "--experts", 2, "--dry-run"), "dense")

@@ -1,3 +1,4 @@
+import functools
 import json
 import shlex
 import shutil
@@ -138,7 +139,8 @@ def test_an_interrupted_answer_is_kept_and_the_chat_goes_on(exported):
 
 def test_the_chat_command_survives_a_real_ctrl_c(exported):
     command = [sys.executable, "-m", "trimtab", "chat", exported("llama"), "--max-tokens", "1", "--seed", "1"]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits ignoring it
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0, preexec_fn=listen) as process:
         process.stdin.write(b"a river\n")
         assert process.stdout.readline()
         time.sleep(0.5)  # until it waits for the next line
