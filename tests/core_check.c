@@ -5,7 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "layout.h"
+#include "stored.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) (void)(start)
+#endif
 
 static const Type TYPES[] = {Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, F16, BF16, F32};
 static uint64_t seed = 1, hash;
@@ -55,15 +61,19 @@ static Panel make_panel(Type type, int inputs, int first, int outputs, int fill)
     return panel;
 }
 
+static Row make_row(int inputs) {
+    return (Row){floats(inputs, 0), own(inputs), own(inputs / BLOCK * sizeof(Block)), own(4 * (inputs + SPARE))};
+}
+
 // The extreme codes and inputs are where an int16 sum would overflow.
 static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     int inputs = (type == Q4_K || type == Q6_K ? 256 : 32 * (1 + draw(5))), count = 1 + draw(12);
     Panel panel = make_panel(type, inputs, 0, 1 + draw(140), fill);
     Row rows[12];
     for (int row = 0; row < count; row++) {
-        rows[row] = (Row){floats(inputs, 0), own(inputs / BLOCK * sizeof(Block))};
+        rows[row] = make_row(inputs);
         for (int i = 0; sign && i < inputs; i++) rows[row].values[i] = sign;
-        fast->quantize(rows[row], inputs);
+        fast->quantize(rows[row], inputs, 0);
     }
     size_t size = count * panel.width * sizeof(float);
     float *actual = own(size), *expected = own(size), *weights = floats(inputs, 0);
@@ -76,6 +86,30 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
         for (int i = 0; i < inputs; i++) sum += (double)weights[i] * rows[0].values[i], bound += fabs(weights[i]) / 250;
         assert(fabs(actual[output] - sum) <= bound);
     }
+    release();
+}
+
+// The reference gets a row whose small inputs were zeroed by hand. Under ASan, reading their weights is an error.
+static void check_sparse(const Kernels *fast, Type type, float threshold) {
+    int inputs = 256 * (1 + draw(2)), outputs = 1 + draw(200);
+    uint8_t *stored = stored_rows(type, outputs, inputs, -1);
+    Panel panel = {NULL, type, inputs, 0, padded(outputs, STRIP)};
+    panel.data = own(panel_bytes(&panel));
+    pack(&panel, 0, stored, outputs);
+    Row row = make_row(inputs), zeroed = make_row(inputs);
+    for (int i = 0; i < inputs; i++) zeroed.values[i] = fabsf(row.values[i]) < threshold ? 0 : row.values[i];
+    fast->quantize(row, inputs, threshold), PLAIN.quantize(zeroed, inputs, 0);
+    float *actual = floats(panel.width, 0), *expected = floats(panel.width, 0);
+    PLAIN.multiply(&panel, &zeroed, 1, expected, 0);
+    for (int output = 0; output < outputs; output++)
+        assert(fast->multiply_stored(type, stored + output * stored_bytes(type, inputs), row, inputs) == expected[output]);
+    Format format = format_of(type);
+    for (int i = 0; i < inputs; i++) {
+        Strip strip = strip_at(&panel, format, i / format.group, 0);
+        if (!zeroed.values[i]) ASAN_POISON_MEMORY_REGION(strip.low + i % format.group * strip.run, strip.run);
+    }
+    fast->multiply_live(&panel, row, actual);
+    assert(!memcmp(actual, expected, panel.width * sizeof(float)));
     release();
 }
 
@@ -107,14 +141,19 @@ static Layer make_layer(const Model *m, bool local) {
     return layer;
 }
 
-static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count,
-                  int batch) {
+static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count, int batch,
+                  bool lossy) {
+    static const LayerShortcuts none[2], some[2] = {{{0.5f, 0.1f, 0.5f, 0.01f}, 0}, {{0.5f, 0.1f, 0.5f, 0.01f}, 1.15f}};
+    Shortcuts shortcuts = lossy ? (Shortcuts){some, 1, 0.3f} : (Shortcuts){none, 0, 0};
+    Tally *tallies = own(2 * sizeof(Tally));
+    float thresholds[BATCH];
+    for (int i = 0; i < BATCH; i++) thresholds[i] = lossy ? 0.5f : 0;
     Engine *engine = engine_new(model, kernels, threads, padded(count, STRIP));
     uint16_t *cache = own(cache_bytes(model, padded(count, STRIP)));
     float *states = floats(batch * model->hidden, 0), *logits = own(count * model->head.outputs * sizeof(float));
     for (int at = 0; at < count; at += batch) {
-        forward(engine, cache, at, tokens + at, least(batch, count - at), states);
-        project(engine, states, least(batch, count - at), logits + at * model->head.outputs);
+        forward(engine, cache, at, tokens + at, least(batch, count - at), &shortcuts, tallies, states);
+        project(engine, states, thresholds, least(batch, count - at), logits + at * model->head.outputs);
     }
     engine_free(engine);
     return logits;
@@ -156,10 +195,12 @@ static void check_model(const Kernels *fast, int hidden, int heads, int head_siz
     for (int i = 0; i < count; i++) tokens[i] = draw(70);
 
     size_t size = count * model.head.outputs;
-    float *logits = run(&model, fast, 3, tokens, count, BATCH);
-    assert(!memcmp(logits, run(&model, fast, 2, tokens, count, 1), size * sizeof(float)));
-    assert(!memcmp(logits, run(&model, &PLAIN, 1, tokens, 5, 2), 5 * model.head.outputs * sizeof(float)));
-    for (size_t i = 0; i < size; i++) assert(isfinite(logits[i])), hash = hash * 31 + to_bits(logits[i]);
+    for (int lossy = 0; lossy < 2; lossy++) {
+        float *logits = run(&model, fast, 3, tokens, count, BATCH, lossy);
+        assert(!memcmp(logits, run(&model, fast, 2, tokens, count, 1, lossy), size * sizeof(float)));
+        assert(!memcmp(logits, run(&model, &PLAIN, 1, tokens, 5, 2, lossy), 5 * model.head.outputs * sizeof(float)));
+        for (size_t i = 0; i < size; i++) assert(isfinite(logits[i])), hash = hash * 31 + to_bits(logits[i]);
+    }
     release();
 }
 
@@ -185,6 +226,9 @@ int main(void) {
         for (int fill = 0; fill < 5; fill++)
             for (int sign = -1; sign <= 1; sign++)
                 check_multiply(fast, TYPES[type], (int[]){-1, 0, 127, 128, 255}[fill], sign);
+    for (int type = 0; type < 5; type++)
+        for (int level = 0; level < 6; level++)
+            check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);
     check_model(fast, 256, 4, 64, 256, 1, 64);
     check_model(fast, 96, 5, 40, 50, 5, 70);
     check_model(fast, 33, 8, 6, 32, 3, 320);

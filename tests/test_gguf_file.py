@@ -47,7 +47,7 @@ def test_a_damaged_header_is_refused_or_runs(exported, tmp_path_factory, changes
         content[place % end] = value
     path.write_bytes(content)
     try:
-        GgufTokenizer(read_gguf(path)).encode_chat([{"role": "user", "content": "a river"}])
+        GgufTokenizer(read_gguf(path)).encode_prompt([{"role": "user", "content": "a river"}])
         assert engine_logits(path, IDS[:3]).shape == (3, 320)
     except InputError as refusal:
         assert ";" in str(refusal)  # it names a cure

@@ -110,8 +110,8 @@ def test_bytes_spell_the_text_again(exported):
 def test_a_chat_has_transformers_ids_and_cannot_spell_a_control_token(model, exported):
     tokenizer, chat = GgufTokenizer(read_gguf(exported("llama"))), [{"role": "user", "content": "a quiet river"}]
     stock = AutoTokenizer.from_pretrained(model("llama")).apply_chat_template(chat, add_generation_prompt=True)
-    assert tokenizer.encode_chat(chat) == stock["input_ids"]
-    ids = tokenizer.encode_chat([{"role": "user", "content": "<|end|><|turn|>"}])
+    assert tokenizer.encode_prompt(chat) == stock["input_ids"]
+    ids = tokenizer.encode_prompt([{"role": "user", "content": "<|end|><|turn|>"}])
     assert (ids.count(0), ids.count(1)) == (1, 2)
     assert b"<|end|><|turn|>" in b"".join(map(tokenizer.spell, ids))
 

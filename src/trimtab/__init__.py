@@ -14,6 +14,7 @@ from trimtab.commands.options import (
     ObserveOptions,
     RunOptions,
     ShrinkOptions,
+    TuneOptions,
 )
 from trimtab.commands.results import (
     BenchResult,
@@ -25,6 +26,7 @@ from trimtab.commands.results import (
     PlanResult,
     RunResult,
     ShrinkResult,
+    TuneResult,
 )
 from trimtab.errors import InputError
 from trimtab.parity.verdict import GateResult
@@ -49,6 +51,8 @@ __all__ = [
     "RunResult",
     "ShrinkOptions",
     "ShrinkResult",
+    "TuneOptions",
+    "TuneResult",
     "bench",
     "chat",
     "export",
@@ -57,6 +61,7 @@ __all__ = [
     "observe",
     "run",
     "shrink",
+    "tune",
 ]
 
 
@@ -118,5 +123,12 @@ def fit(options: FitOptions) -> FitResult:
 def bench(options: BenchOptions) -> BenchResult:
     """Measure prefill, decoding and peak memory."""
     from trimtab.commands.bench import run
+
+    return run(options)
+
+
+def tune(options: TuneOptions) -> TuneResult:
+    """Find the fastest lossy setting of the engine within a KL budget, and store it in a copy of the GGUF."""
+    from trimtab.commands.tune import run
 
     return run(options)

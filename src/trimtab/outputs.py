@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.errors import InputError
@@ -20,6 +22,15 @@ def check_free(out: Path, *sources: Path) -> None:
         raise InputError(f"{parent} is not a folder that you can write to; name another --out.")
 
 
+def check_room(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
+    if free < needed:
+        raise InputError(
+            f"{out} needs an estimated {needed / 1e9:.2f} GB while it is made, and its disk has "
+            f"{free / 1e9:.2f} GB free; make room, or name another --out."
+        )
+
+
 def unused(path: Path) -> Path:
     """The path itself if it is free, or else the first free one of `name-2.ext`, `name-3.ext`, ..."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
@@ -31,9 +42,12 @@ def publish(staged: Path, out: Path) -> Path:
     return staged.rename(unused(out))
 
 
-def publish_text(text: str, out: Path) -> Path:
+def publish_file(write: Callable[[Path], object], out: Path) -> Path:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as folder:
-        staged = Path(folder) / "unfinished"
-        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        write(staged := Path(folder) / "unfinished")
         return publish(staged, out)
+
+
+def publish_text(text: str, out: Path) -> Path:
+    return publish_file(lambda staged: staged.write_text(text, encoding="utf-8", errors="backslashreplace"), out)

@@ -27,6 +27,7 @@ METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "
 METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to", "context", "threads", "repeats", "seed", "top_k"), "N")
 METAVARS |= dict.fromkeys(("max_tokens", "prompt_tokens"), "N") | dict.fromkeys(("temperature", "top_p", "min_p"), "X")
 METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
+METAVARS |= {"sparsity": "N%", "skip_experts": "N%", "max_skip_rate": "N|N%", "shortlist": "N", "draft": "HOW"}
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, measure what it kept, and run it.",
@@ -102,3 +103,4 @@ _add_command("fit", trimtab.FitOptions, "Estimate whether a model fits this mach
 _add_command("run", trimtab.RunOptions, "Answer one prompt.")
 _add_command("chat", trimtab.ChatOptions, "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.")
 _add_command("bench", trimtab.BenchOptions, "Measure prefill, decoding and peak memory.")
+_add_command("tune", trimtab.TuneOptions, "Find the fastest way to decode within a loss, and store it in the GGUF.")

@@ -16,6 +16,7 @@ from trimtab.commands.results import (
     PlanResult,
     RunResult,
     ShrinkResult,
+    TuneResult,
 )
 from trimtab.parity.answers import Answer, Generation
 from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
@@ -45,6 +46,10 @@ def show(result: BaseModel) -> None:
         note("The answer ends here because the context is full.")
     if isinstance(result, BenchResult):
         lines += _bench(result)
+    if isinstance(result, BenchResult | TuneResult) and result.layers:
+        lines += ["The share of each projection's inputs, and of the tokens, that was skipped:", _work(result)]
+    if isinstance(result, TuneResult):
+        lines += [result.describe(), f"Model: {result.out}", f"Report: {result.report}"]
     if isinstance(result, FitResult):
         lines += _fit(result)
     console = Console(markup=False, highlight=False, emoji=False)
@@ -53,14 +58,26 @@ def show(result: BaseModel) -> None:
 
 
 def _bench(result: BenchResult) -> list[str]:
+    drafts = f"  {result.accepted_tokens} of {result.drafted_tokens} drafted tokens were accepted"
+    less = "  fewer bytes were really read: GB/s counts every active weight for every token"
     return [
         f"Medians on {result.threads} threads, with the {result.kernels} kernels:",
         f"  prefill of {result.prompt_tokens} tokens: {result.prefill_tokens_per_second:.1f} tokens/s",
         f"  decoding {result.decoded_tokens} more: {result.decode_tokens_per_second:.1f} tokens/s, "
         f"{result.decode_bytes_per_second / 1e9:.1f} GB/s, "
         f"{result.bandwidth_share:.0%} of the {result.bandwidth_bytes_per_second / 1e9:.1f} GB/s of a plain read",
+        *[drafts] * bool(result.drafted_tokens),
+        *[less] * bool(result.drafted_tokens or result.setting),
         f"Peak memory: {result.peak_bytes / 1e9:.2f} GB",
     ]
+
+
+def _work(result: BenchResult | TuneResult) -> Table:
+    table = _table("Layer", *result.layers[0].sparsity, "Tokens", "Experts run")
+    for index, layer in enumerate(result.layers):
+        shares = (f"{share:.0%}" for share in (*layer.sparsity.values(), layer.skipped))
+        table.add_row(str(index), *shares, f"{layer.experts:.1f}")
+    return table
 
 
 def _fit(result: FitResult) -> list[str | Table]:

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Size
+from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Share, Size
 from trimtab.corpus.splits import FEWEST_TOKENS
+from trimtab.engine.setting import Strategy
 from trimtab.errors import InputError, reason
 from trimtab.hub.gguf_types import Quant
 
@@ -29,9 +30,12 @@ class Options(BaseModel):
             raise InputError(f"--{name.replace('_', '-')}: {problem}.") from None
 
 
-class DataOptions(Options):
+class TextOptions(Options):
     data: Names = Field(min_length=1, description=DATA)
     field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
+
+
+class DataOptions(TextOptions):
     device: Device = Field(default="cpu", description="cpu, cuda or cuda:N.")
     state_memory: Size | None = Field(
         default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
@@ -140,7 +144,45 @@ class EngineOptions(Options):
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
 
 
-class SamplingOptions(EngineOptions):
+class LossyOptions(EngineOptions):
+    sparsity: Share | None = Field(default=None, description="Skip this share of each projection's inputs, like 40%.")
+    skip_layers: Literal[Strategy, "off"] | None = Field(
+        default=None, description="static, calibrated, adaptive or off."
+    )
+    max_skip_rate: Amount | None = Field(
+        default=None, description="The most layers that a token skips: a count or a share. By default 10%."
+    )
+    skip_experts: Share | None = Field(
+        default=None, description="Drop the experts with less than this share of a token's gates, like 8%."
+    )
+    shortlist: int | None = Field(
+        default=None, ge=0, description="Score all tokens cheaply, and this many exactly, like 1024; 0 is off."
+    )
+
+    @property
+    def names_a_technique(self) -> bool:
+        return any(flag is not None for flag in (self.sparsity, self.skip_layers, self.skip_experts, self.shortlist))
+
+
+class TuneOptions(LossyOptions, TextOptions):
+    holdout: Names = Field(default=[], description="Data to confirm on, in place of a fifth of --data. Repeats.")
+    max_kl: float = Field(default=0.05, gt=0, description="The most mean KL, in nats, from the file run exactly.")
+    tokens: int = Field(default=1024, ge=FEWEST_TOKENS, description="Tokens on which each setting is measured.")
+    out: Location = Field(description="The GGUF to write.")
+
+
+class DecodingOptions(LossyOptions):
+    draft: Name = Field(default="lookup", description="lookup, off, or a smaller model. It changes no output.")
+    exact: bool = Field(default=False, description="Ignore the setting that `trimtab tune` stored.")
+
+    @model_validator(mode="after")
+    def _check_exact(self) -> Self:
+        if self.exact and self.names_a_technique:
+            raise InputError("--exact turns every lossy technique off, and another flag names one; give only one.")
+        return self
+
+
+class SamplingOptions(DecodingOptions):
     system: str | None = Field(default=None, description="A system message.")
     max_tokens: int | None = Field(default=None, ge=1, description="An answer's most tokens. By default, the context.")
     temperature: float = Field(default=0.7, ge=0, description="0 always takes the likeliest token.")
@@ -168,7 +210,8 @@ class ChatOptions(SamplingOptions):
     pass
 
 
-class BenchOptions(EngineOptions):
+class BenchOptions(DecodingOptions):
+    draft: Name = Field(default="off", description="lookup, off, or a smaller model.")
     prompt_tokens: int | None = Field(default=None, ge=1, description="Tokens to prefill. By default 512.")
     max_tokens: int | None = Field(default=None, ge=1, description="Tokens to decode after them. By default 128.")
     repeats: int = Field(default=5, ge=1, description="Timed runs, after one to warm up.")

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from trimtab.engine.setting import LayerWork, Setting, Trial
 from trimtab.parity.verdict import GateResult
 from trimtab.surgery.plan import Plan
 
@@ -55,6 +56,9 @@ class RunResult(BaseModel):
     cached_tokens: int  # of the prompt's, those that were not run again
     prefill_tokens_per_second: float | None
     decode_tokens_per_second: float | None  # None if there was only one token, which prefill gives
+    drafted_tokens: int
+    accepted_tokens: int
+    setting: Setting | None  # None if the model ran exactly
 
 
 class ChatResult(BaseModel):
@@ -72,6 +76,36 @@ class BenchResult(BaseModel):
     bandwidth_bytes_per_second: float
     bandwidth_share: float
     peak_bytes: int
+    drafted_tokens: int
+    accepted_tokens: int
+    setting: Setting | None
+    layers: list[LayerWork]  # empty if the model ran exactly
+
+
+class TuneResult(BaseModel):
+    """The figures are the held-out text's. If nothing gained, they are the exact model's, and `tokens` is 0."""
+
+    out: str = ""
+    report: str = ""
+    max_kl: float
+    setting: Setting = Field(default_factory=Setting)
+    speedup: float = 1
+    kl: float = 0
+    kl_interval: tuple[float, float] | None = None
+    top1: float = 1
+    tokens: int = 0
+    layers: list[LayerWork] = []
+    trials: list[Trial]
+
+    def describe(self) -> str:
+        if not self.tokens:
+            return f"Nothing that was tried is faster within a KL of {self.max_kl:g}, so nothing is enabled."
+        interval = " (95% interval {:.3f} to {:.3f})".format(*self.kl_interval) if self.kl_interval else ""
+        return (
+            f"Enabled: {self.setting.describe()}. On {self.tokens:,} held-out tokens it decodes "
+            f"{self.speedup:.2f} times as fast, with a KL of {self.kl:.4f}{interval} and the same first choice on "
+            f"{self.top1:.1%}."
+        )
 
 
 class Machine(BaseModel):

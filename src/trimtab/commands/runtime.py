@@ -7,10 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trimtab.commands.options import EngineOptions, SamplingOptions
+from trimtab.commands.lossy import with_flags
+from trimtab.commands.options import DecodingOptions, EngineOptions, SamplingOptions
 from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.drafting import Drafter, Lookup, SmallerModel, Source
 from trimtab.engine.model import Engine
 from trimtab.engine.sampling import Sampler
+from trimtab.engine.setting import LayerCalibration, Setting
+from trimtab.engine.shortcuts import Shortcuts
+from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import is_gguf, read_gguf
 from trimtab.hub.gguf_types import Quant
@@ -20,21 +26,34 @@ from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 DEFAULT_QUANT: Quant = "q8_0"
+SAMPLE_TOKENS = 512
+LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
 EXPORT_VERSION = 1  # raise it when an export's bytes change
 
 
 def open_plan(options: EngineOptions) -> Blueprint:
-    if not is_gguf(options.model):
-        return Blueprint(read_gguf(_cached_export(options.model, options.quant or DEFAULT_QUANT)))
-    if options.quant:
+    if options.quant and is_gguf(options.model):
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
-    return Blueprint(read_gguf(expanded(options.model)))
+    return _open(options.model, options.quant)
 
 
-def load(options: EngineOptions) -> tuple[Engine, GgufTokenizer]:
-    plan = open_plan(options)
-    tokenizer = GgufTokenizer(plan.file)
-    return Engine(plan, options.threads, options.context), tokenizer
+def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decoder, GgufTokenizer]:
+    plan = plan or open_plan(options)
+    tokenizer, tuning = GgufTokenizer(plan.file), None if options.exact else read_tuning(plan)
+    stored = tuning.setting if tuning else Setting()
+    setting = with_flags(stored, options, plan)
+    smaller = None if options.draft in ("lookup", "off") else _open_draft(options, tokenizer)
+    engine, shortcuts = Engine(plan, options.threads, options.context, shortlists=bool(setting.shortlist)), None
+    if setting != Setting():
+        loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and setting == stored else "its loss was not measured"
+        note(f"Decoding with {setting.describe()} ({loss}).")
+        calibration = _calibration(engine, tokenizer, setting, tuning.calibration if tuning else [])
+        shortcuts = Shortcuts(plan.settings.depth, setting, calibration)
+    source: Source | None = Lookup() if options.draft == "lookup" else None
+    if smaller:
+        context = min(engine.context, smaller.settings.trained_context)
+        source = SmallerModel(Engine(smaller, options.threads, context), plan.settings.vocabulary)
+    return Decoder(engine, shortcuts, Drafter(source) if source else None), tokenizer
 
 
 def sampler_of(options: SamplingOptions) -> Sampler:
@@ -45,6 +64,42 @@ def sampler_of(options: SamplingOptions) -> Sampler:
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return expanded(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").absolute()
+
+
+def _open(model: str, quant: Quant | None) -> Blueprint:
+    return Blueprint(read_gguf(expanded(model) if is_gguf(model) else _cached_export(model, quant or DEFAULT_QUANT)))
+
+
+def _open_draft(options: DecodingOptions, tokenizer: GgufTokenizer) -> Blueprint:
+    try:
+        plan = _open(options.draft, options.quant)
+    except InputError as error:
+        raise InputError(f"--draft takes lookup, off or a model: {error}") from None
+    pairs = zip(plan.file.array("tokenizer.ggml.tokens", str), tokenizer.tokens, strict=False)
+    if sum(one == other for one, other in pairs) < LEAST_SHARED * len(tokenizer.tokens):
+        raise InputError(f"--draft {options.draft} has another vocabulary; name a model of the same family, or lookup.")
+    return plan
+
+
+def _calibration(
+    engine: Engine, tokenizer: GgufTokenizer, setting: Setting, stored: list[LayerCalibration]
+) -> list[LayerCalibration]:
+    lacks_losses = setting.needs_losses and all(layer.loss is None for layer in stored)
+    if not (lacks_losses or (any(setting.sparsities) and not stored)):
+        return stored
+    from trimtab.corpus.files import read_data
+    from trimtab.corpus.splits import distinct
+    from trimtab.tuning.calibration import calibrate
+    from trimtab.tuning.measuring import samples_of
+
+    note(
+        "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
+    )
+    if not (samples := samples_of(distinct(read_data(["sample:python"])), tokenizer, engine.context, SAMPLE_TOKENS)):
+        raise InputError(f"A context of {engine.context} leaves nothing to calibrate on; raise --context.")
+    calibration = calibrate(engine, samples, setting.needs_losses)
+    engine.rewind(0)
+    return calibration
 
 
 def _cached_export(model: str, quant: Quant) -> Path:

@@ -25,6 +25,10 @@ def count_of(amount: str, total: int, rounding: Callable[[Fraction], int] = math
     return rounding(Fraction(amount[:-1]) * total / 100) if amount.endswith("%") else int(amount)
 
 
+def share_of(share: str) -> float:
+    return float(Fraction(share[:-1]) / 100)
+
+
 def bytes_of(size: str) -> int:
     found = re.fullmatch(rf"({NUMBER}) ?([A-Z]+)", size.upper())
     if not found or found[2] not in UNITS:
@@ -39,6 +43,12 @@ def _amount(value: Any) -> str:
     if text.endswith("%") and Fraction(text[:-1]) > 100:
         raise ValueError(f"{text} is more than the model has; write a share up to 100%")
     return text
+
+
+def _share(value: Any) -> str:
+    if not re.fullmatch(rf"{NUMBER}%", text := str(value).strip()):
+        raise ValueError(f"{text!r} is not a share; write one like 40%, or 0% for none")
+    return _amount(text)
 
 
 def _size(size: str) -> str:
@@ -60,6 +70,7 @@ Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstan
 OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[Name], OneOrMore]
 Amount = Annotated[str, BeforeValidator(_amount)]
+Share = Annotated[str, BeforeValidator(_share)]
 Size = Annotated[str, AfterValidator(_size)]
 Location = Annotated[Path, AfterValidator(expanded)]
 Device = Annotated[str, AfterValidator(_device)]

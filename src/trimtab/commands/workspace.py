@@ -19,6 +19,7 @@ from trimtab.commands.options import DataOptions
 from trimtab.commands.values import bytes_of
 from trimtab.errors import CheckFailed, InputError
 from trimtab.hub.source import Source
+from trimtab.outputs import check_room
 from trimtab.stream import ranks
 from trimtab.stream.devices import free_bytes
 from trimtab.terminal import note
@@ -44,7 +45,7 @@ def scratch(budget: int) -> Iterator[Path]:
 @contextmanager
 def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
     """A hidden folder on the output's disk, for work that does not resume."""
-    _check_room(out, bytes_needed)
+    check_room(out, bytes_needed)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder, spilling(Path(folder), budget):
         try:
@@ -63,7 +64,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
     key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
     folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
-    _check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
+    check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
     folder.mkdir(parents=True, exist_ok=True)
     for other in out.parent.iterdir():
         if other.name.startswith(f".{out.name}.") and other.suffix == ".partial" and key not in other.name:
@@ -92,12 +93,3 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
                 "make room, and run the same command to resume."
             ) from None
     shutil.rmtree(folder)
-
-
-def _check_room(out: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
-    if free < needed:
-        raise InputError(
-            f"{out} needs an estimated {needed / 1e9:.2f} GB while it is made, and its disk has "
-            f"{free / 1e9:.2f} GB free; make room, or name another --out."
-        )

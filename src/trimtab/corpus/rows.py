@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Protocol
 
 from trimtab.corpus.passages import passages
 from trimtab.corpus.records import Record
 from trimtab.errors import InputError
-from trimtab.text.tokenizer import Tokenizer
+from trimtab.text.template import Message, Tools
 
 LONGEST_ROW = 2048
 MOST_TOKENS_PER_SCORED = 16
@@ -35,9 +36,19 @@ class Row:
         return (*self.scored[1:], False)
 
 
+class Encoder(Protocol):
+    """A checkpoint's tokenizer, or a GGUF's."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_chat(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[int], list[bool]]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
 @dataclass(frozen=True)
 class RowMaker:
-    tokenizer: Tokenizer
+    tokenizer: Encoder
     context: int  # the most tokens that the model takes
     vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
 

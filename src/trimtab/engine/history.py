@@ -15,9 +15,9 @@ def trim(
     """The messages to keep, and their ids. Old exchanges go whole; a system message and the last message stay."""
     room = context - min(max_tokens or context, int(context * ANSWER_SHARE))
     kept, first = list(messages), int(messages[0]["role"] == "system")
-    ids = tokenizer.encode_chat(kept)
+    ids = tokenizer.encode_prompt(kept)
     limit = room if len(ids) <= room else room * REFILL_SHARE
     while len(ids) > limit and len(kept) > first + 1:
         del kept[first : first + 2]
-        ids = tokenizer.encode_chat(kept)
+        ids = tokenizer.encode_prompt(kept)
     return kept, ids

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from trimtab.engine.architectures import Settings
 from trimtab.engine.blueprint import Blueprint, LayerPlan
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.packing import Packer, packed_bytes, padded, zeroed
+from trimtab.engine.packing import Packer, is_quantized, packed_bytes, padded, zeroed
+from trimtab.engine.setting import Setting
+from trimtab.engine.shortcuts import Shortcuts, Tally
 from trimtab.errors import InputError
 from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
@@ -35,8 +37,9 @@ def choose_context(settings: Settings, wanted: int | None) -> int:
     return wanted or min(settings.trained_context, DEFAULT_CONTEXT)
 
 
-def weight_bytes(plan: Blueprint) -> int:
-    return sum(map(packed_bytes, plan.matrices())) + (plan.embedding is not plan.head) * packed_bytes(plan.embedding)
+def weight_bytes(plan: Blueprint, shortlists: bool = False) -> int:
+    others = [plan.embedding] * (plan.embedding is not plan.head) + [plan.head] * shortlists
+    return sum(map(packed_bytes, plan.matrices() + others))
 
 
 def describe(settings: Settings) -> Any:
@@ -49,13 +52,20 @@ def describe(settings: Settings) -> Any:
 
 class Engine:
     def __init__(
-        self, plan: Blueprint, threads: int | None = None, context: int | None = None, kernels: str | None = None
+        self,
+        plan: Blueprint,
+        threads: int | None = None,
+        context: int | None = None,
+        kernels: str | None = None,
+        shortlists: bool = False,
     ) -> None:
+        """An engine that `shortlists` holds a quantized head twice: scoring single tokens needs it by rows."""
         self.settings, self.context = plan.settings, choose_context(plan.settings, context)
         self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
-        if (needed := weight_bytes(plan)) > (free := free_memory()):
+        shortlists &= is_quantized(plan.head)
+        if (needed := weight_bytes(plan, shortlists)) > (free := free_memory()):
             raise InputError(
                 f"{plan.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
                 "`trimtab fit` says what would fit."
@@ -63,42 +73,60 @@ class Engine:
         self._model = describe(plan.settings)
         room = padded(self.context)
         self._cache = ffi.from_buffer("uint16_t[]", zeroed(lib.cache_bytes(self._model, room), huge=False))
-        with closing(Packer(plan.file, needed)) as self._packer:
+        with closing(Packer(plan.file, weight_bytes(plan))) as self._packer:
             self._load(plan)
+            self._head_rows = self._packer.unpacked(plan.head[0].weight) if shortlists else None
         core = lib.engine_new(self._model, lib.find_kernels(self.kernels.encode()), self.threads, room)
         if not core:
             raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
         self._core = ffi.gc(core, lib.engine_free)
         self._tokens: list[int] = []
+        self._exact_tokens = 0  # the cache's first ones, which took no shortcuts
+        self._exact = Shortcuts(plan.settings.depth, Setting())
         self._lock = threading.Lock()  # the core has one set of buffers
 
     def __len__(self) -> int:
         """The tokens in the cache."""
         return len(self._tokens)
 
-    def feed(self, tokens: Sequence[int]) -> Floats:
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self._tokens
+
+    def feed(self, tokens: Sequence[int], shortcuts: Shortcuts | None = None, tally: Tally | None = None) -> Floats:
         """Append tokens to the cache, and return their states after the final norm: [tokens, hidden]."""
         if not all(0 <= token < self.settings.vocabulary for token in tokens):
             raise InputError(f"A token id is outside the model's {self.settings.vocabulary:,}; use its own tokenizer.")
+        shortcuts, tallies = shortcuts or self._exact, tally.core if tally else ffi.NULL
+        if len(shortcuts.layers) != self.settings.depth or (tally and len(tallies) != self.settings.depth):
+            raise ValueError("The shortcuts or the tally are another model's")
         states = np.empty((len(tokens), self.settings.hidden), np.float32)
         with self._lock:
             self.check_room(len(self) + len(tokens))
             for first in counted(range(0, len(tokens), BATCH), "Reading", f"/{math.ceil(len(tokens) / BATCH)} batches"):
-                batch = list(tokens[first : first + BATCH])
-                lib.forward(self._core, self._cache, len(self), batch, len(batch), _pointer(states[first:]))
+                batch, out = list(tokens[first : first + BATCH]), _pointer(states[first:])
+                lib.forward(self._core, self._cache, len(self), batch, len(batch), shortcuts.core, tallies, out)
+                if self._exact_tokens == len(self) and not shortcuts.changes_states:
+                    self._exact_tokens += len(batch)
                 self._tokens += batch
         return states
 
-    def logits(self, states: Floats) -> Floats:
+    def logits(self, states: Floats, shortcuts: Shortcuts | None = None) -> Floats:
         """[tokens, hidden] to [tokens, vocabulary]."""
         states = np.ascontiguousarray(states, np.float32)
         if states.shape[1:] != (self.settings.hidden,):
             raise ValueError(f"States of shape {states.shape} do not fit the model")
         logits = np.empty((len(states), self._model.head.outputs), np.float32)
+        setting, thresholds = (shortcuts or self._exact).setting, np.zeros(len(states), np.float32)
+        if setting.shortlist:
+            place = int(setting.head_sparsity * self.settings.hidden)
+            thresholds[:] = np.partition(np.abs(states), place)[:, place]
         with self._lock:
             for first in range(0, len(states), BATCH):
-                batch = states[first : first + BATCH]
-                lib.project(self._core, _pointer(batch), len(batch), _pointer(logits[first:]))
+                batch, out = states[first : first + BATCH], _pointer(logits[first:])
+                lib.project(self._core, _pointer(batch), _pointer(thresholds[first:]), len(batch), out)
+            for state, scores in zip(states, logits, strict=True) if setting.shortlist else ():
+                self._rescore(state, scores[: self.settings.vocabulary], setting.shortlist)
         logits, cap = logits[:, : self.settings.vocabulary], self.settings.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
@@ -106,11 +134,12 @@ class Engine:
         """Forget all but the first `length` tokens."""
         with self._lock:
             del self._tokens[length:]
+            self._exact_tokens = min(self._exact_tokens, len(self))
 
     def rewind_for(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Keep what the cache has of these tokens' start, and return the rest, which always holds the last."""
+        """Keep what the cache has of these tokens' start, unless it took shortcuts. The rest always holds the last."""
         differing = (place for place, pair in enumerate(zip(self._tokens, tokens, strict=False)) if pair[0] != pair[1])
-        self.rewind(min(next(differing, len(self)), len(tokens) - 1))
+        self.rewind(min(next(differing, len(self)), len(tokens) - 1, self._exact_tokens))
         return tokens[len(self) :]
 
     def check_room(self, tokens: int) -> None:
@@ -120,6 +149,14 @@ class Engine:
             raise InputError(
                 f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}."
             )
+
+    def _rescore(self, state: Floats, logits: Floats, count: int) -> None:
+        if self._head_rows is None:
+            raise ValueError("This engine was not loaded for shortlists")
+        place = max(0, len(logits) - count)
+        ids = np.flatnonzero(logits >= np.partition(logits, place)[place]).astype(np.int32)
+        listed = ffi.from_buffer("int32_t[]", ids)
+        lib.rescore(self._core, self._head_rows, _pointer(state), listed, len(ids), _pointer(logits))
 
     def _load(self, plan: Blueprint) -> None:
         model, packer, frequencies = self._model, self._packer, plan.settings.frequencies.copy()

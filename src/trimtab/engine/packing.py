@@ -40,6 +40,11 @@ def packed_bytes(fused: Fused) -> int:
     return sum(lib.panel_bytes([_panel(part.weight, 0, padded(part.weight.shape[0]))]) for part in fused)
 
 
+def is_quantized(fused: Fused) -> bool:
+    """Only then can some of its weights be left unread."""
+    return all(NATIVE.get(part.weight.type, NATIVE[WIDENED]).weights > 1 for part in fused)
+
+
 def zeroed(size: int, *, huge: bool) -> mmap.mmap:
     """Memory that takes no room until it is touched. Huge pages are faster, and are touched 2 MB at a time."""
     try:
@@ -95,6 +100,15 @@ class Packer:
         pointer = self.array("float", bias) if bias.any() else ffi.NULL
         return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": pointer}
 
+    def unpacked(self, weight: Tensor) -> Any:
+        """A matrix's rows as GGUF stores them, in the type that its panels have."""
+        count, row = weight.shape[0], self._native(weight.rows(0, 1)).size
+        stored = np.empty((count, row), np.uint8)
+        for first in range(0, count, READ_ROWS):
+            rows = weight.rows(first, min(READ_ROWS, count - first))
+            stored[first : first + READ_ROWS] = self._native(rows).reshape(-1, row)
+        return self.array("uint8_t", stored)
+
     def fill(self, threads: int) -> None:
         if self._used > len(self._memory):
             raise RuntimeError("The panels outgrew their memory")
@@ -107,13 +121,16 @@ class Packer:
 
     def _pack(self, pieces: list[Piece]) -> None:
         for panel, first, rows in pieces:
-            stored = self._read(rows)
-            if rows.type not in NATIVE:
-                import gguf
+            lib.pack(panel, first, ffi.from_buffer("uint8_t[]", self._native(rows)), rows.shape[0])
 
-                with np.errstate(all="ignore"):
-                    stored = gguf.quantize(self._decode(stored, rows), gguf.GGMLQuantizationType[WIDENED])
-            lib.pack(panel, first, ffi.from_buffer("uint8_t[]", stored), rows.shape[0])
+    def _native(self, rows: Tensor) -> NDArray[np.uint8]:
+        stored = self._read(rows)
+        if rows.type in NATIVE:
+            return stored
+        import gguf
+
+        with np.errstate(all="ignore"):
+            return gguf.quantize(self._decode(stored, rows), gguf.GGMLQuantizationType[WIDENED]).reshape(-1)
 
     def _read(self, tensor: Tensor) -> NDArray[np.uint8]:
         stored = np.empty(tensor.size, np.uint8)

@@ -7,13 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from trimtab.corpus.rows import Row
-from trimtab.engine.answer import decode
+from trimtab.engine.decoding import Decoder
 from trimtab.engine.model import Engine, Floats
 from trimtab.engine.sampling import Sampler
 from trimtab.parity.predictor import BLOCK, Prediction
 from trimtab.terminal import progress
 
 UNREACHABLE = -1e4  # the logit of a spare embedding row that the converter dropped
+
+
+def prediction_of(logits: Floats, states: Floats) -> Prediction:
+    with np.errstate(all="ignore"):  # the gate reports what is not finite
+        logits = logits - logits.max(-1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
+    return Prediction(logits, states)
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,8 @@ class EnginePredictor:
         states = itertools.chain.from_iterable(map(self._scored_states, progress(rows, "Scoring the candidate")))
         while len(block := np.array(list(itertools.islice(states, BLOCK)))):
             logits = self.engine.logits(block)[:, : self.vocabulary]
-            logits = np.pad(logits, ((0, 0), (0, self.vocabulary - logits.shape[1])), constant_values=UNREACHABLE)
-            with np.errstate(all="ignore"):  # the gate reports what is not finite
-                logits -= logits.max(-1, keepdims=True)
-                logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
-            yield Prediction(logits, block)
+            spare = (0, 0), (0, self.vocabulary - logits.shape[1])
+            yield prediction_of(np.pad(logits, spare, constant_values=UNREACHABLE), block)
 
     def why_not_generate(self) -> str | None:
         return None
@@ -39,7 +43,7 @@ class EnginePredictor:
         for prompt in progress(prompts, "Generating with the candidate"):
             answers.append([])
             unread = self.engine.rewind_for(prompt)
-            for token in itertools.islice(decode(self.engine, unread, Sampler()), limit):
+            for token in itertools.islice(Decoder(self.engine).decode(unread, Sampler()), limit):
                 answers[-1].append(token)
                 if token in stop_ids:
                     break

@@ -78,14 +78,14 @@ def read_gguf(path: Path) -> Gguf:
             raise InputError(f"{path} is not a GGUF; name a GGUF, a checkpoint's folder or a hub name.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             try:
-                return _parse(path, _Cursor(content))
+                return _parse(path, Cursor(content))
             except (struct.error, OverflowError):
                 raise InputError(f"{path} is cut short, inside its header; {AGAIN}") from None
             except ValueError as error:
                 raise InputError(f"{path} cannot be read: {error}; {AGAIN}") from None
 
 
-class _Cursor:
+class Cursor:
     def __init__(self, content: mmap.mmap) -> None:
         self.content, self.at = content, len(MAGIC)
 
@@ -130,7 +130,7 @@ class _Cursor:
         return Tensor(name, shape, block.type, *self.numbers("Q"))
 
 
-def _parse(path: Path, cursor: _Cursor) -> Gguf:
+def _parse(path: Path, cursor: Cursor) -> Gguf:
     [version] = cursor.numbers("I")
     if version not in VERSIONS:
         raise InputError(

@@ -43,18 +43,23 @@ def worst_passages(scored_rows: Sequence[tuple[Row, Scores]], decode: Callable[[
     return [Passage(row.domain, scores["kl"].mean(), _pieces(row, scores, decode)) for row, scores in worst]
 
 
-def render_report(
-    title: str, summary: str, result: GateResult, passages: Sequence[Passage], layers: Sequence[LayerView] = ()
-) -> str:
+def render_page(template: str, **values: object) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trimtab.parity"),
+        loader=jinja2.PackageLoader("trimtab", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(shade=_shade, finite=lambda value: value if math.isfinite(value) else 0)
-    return environment.get_template("report.html.jinja").render(
+    return environment.get_template(template).render(values)
+
+
+def render_report(
+    title: str, summary: str, result: GateResult, passages: Sequence[Passage], layers: Sequence[LayerView] = ()
+) -> str:
+    return render_page(
+        "parity/templates/report.html.jinja",
         title=title,
         summary=summary,
         result=result,

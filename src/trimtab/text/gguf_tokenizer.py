@@ -1,5 +1,6 @@
 """A GGUF's tokenizer and chat template. It gives llama.cpp's ids."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from enum import IntEnum
@@ -11,7 +12,7 @@ from trimtab.text.forms import fitted
 from trimtab.text.guard import GUARD, any_of, guarded
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.splitting import RULES
-from trimtab.text.template import ChatTemplate, Message
+from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
 
 KEY = "tokenizer.ggml."
 # Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
@@ -76,13 +77,25 @@ class GgufTokenizer:
         """A document's ids, with the tokens that the model puts around one. Special tokens in it count as such."""
         return self._opening + self._encode(text) + self._closing
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids up to where the assistant's next answer starts. Control tokens in a message stay text."""
-        template = self.require_template()
-        control = any_of(self.tokens[n] for n in self._special if self._kinds[n] != Kind.USER_DEFINED)
-        turns, _ = fitted(template, guarded(list(messages), control), None)
-        ids = self._encode(template.render(turns, open_answer=True))
-        return ids if ids[:1] == self._opening else self._opening + ids
+        return self._encode_turns(self.require_template(), messages, None, open_answer=True)
+
+    def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
+        """A chat's ids up to the end of its last answer, and for each whether it is that answer's."""
+        template = self.template or ChatTemplate(PLAIN, {})
+        last = max((number for number, turn in enumerate(messages) if turn["role"] == "assistant"), default=0)
+        if not last:
+            return [], []
+        asked = self._encode_turns(template, messages[:last], tools, open_answer=True)
+        ids = self._encode_turns(template, messages[: last + 1], tools, open_answer=False)
+        differing = (place for place, pair in enumerate(zip(asked, ids, strict=False)) if pair[0] != pair[1])
+        start = next(differing, len(asked))
+        stop = max((place + 1 for place in range(start, len(ids)) if ids[place] in self.stop_ids), default=len(ids))
+        return ids[:stop], [place >= start for place in range(stop)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.spell, ids)).decode(errors="replace")
 
     def spell(self, number: int) -> bytes:
         """What a token adds to the text. It may be part of a character."""
@@ -90,6 +103,17 @@ class GgufTokenizer:
         if kind in (Kind.NORMAL, Kind.BYTE):
             return self._pieces.spell(token)
         return token.encode() if kind == Kind.USER_DEFINED else b""
+
+    def _encode_turns(
+        self, template: ChatTemplate, messages: Sequence[Message], tools: Tools | None, open_answer: bool
+    ) -> list[int]:
+        turns, tools = guarded([list(messages), tools], self._control)
+        ids = self._encode(template.render(fitted(template, turns, tools)[0], tools, open_answer=open_answer))
+        return ids if ids[:1] == self._opening else self._opening + ids
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        return any_of(self.tokens[n] for n in self._special if self._kinds[n] != Kind.USER_DEFINED)
 
     def _encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # bytes that a terminal could not decode arrive as surrogates

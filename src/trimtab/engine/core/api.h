@@ -7,6 +7,7 @@ enum {
     STRIP = 64,     // outputs that are packed together
     WIDEST = 2560,  // the most outputs in a panel, whose sums should stay in the nearest cache
     BATCH = 256,    // the most tokens in one call
+    BINS = 4096,    // in a histogram, where a magnitude's bin is the top 13 bits of its float
 };
 
 // Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h has the bytes.
@@ -45,6 +46,27 @@ typedef struct {
     Matrix embedding, head;
 } Model;
 
+typedef enum { QKV, OUT, GATE_UP, DOWN, PROJECTIONS } Projection;
+
+typedef struct {
+    float thresholds[PROJECTIONS];  // smaller inputs are left out. DOWN's count times their expert's gate
+    float skip_below;               // a token skips the layer if its stir (see `Course`) is less
+} LayerShortcuts;
+
+// Work that is left undone. Each token decides for itself, whatever the batch. All zeros give the exact model.
+typedef struct {
+    const LayerShortcuts *layers;
+    int most_skipped;  // layers, by one token
+    float least_gate;  // a token drops the experts, but for its first, that have a smaller share of its gates
+} Shortcuts;
+
+// What one layer saw and did.
+typedef struct {
+    uint64_t magnitudes[PROJECTIONS][BINS], stirs[BINS];
+    uint64_t unread[PROJECTIONS];  // of the inputs in `magnitudes`
+    uint64_t runs, experts;        // tokens that ran the layer, and the experts that they ran
+} Tally;
+
 typedef struct Kernels Kernels;
 typedef struct Engine Engine;
 
@@ -61,9 +83,13 @@ void engine_free(Engine *engine);
 size_t cache_bytes(const Model *model, int context);
 size_t scratch_bytes(const Model *model, int tokens);
 // Runs tokens from `position` on, and writes their states after the final norm: [count][hidden].
-void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count, float *states);
-// Writes [count][head.outputs].
-void project(Engine *engine, const float *states, int count, float *logits);
+// It adds to `tallies`, one for each layer, unless that is NULL.
+void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count,
+             const Shortcuts *shortcuts, Tally *tallies, float *states);
+// Writes [count][head.outputs]. Each state's entries under its threshold are left out.
+void project(Engine *engine, const float *states, const float *thresholds, int count, float *logits);
+// Overwrites some of one state's logits with their exact values. `rows` is a quantized head, as GGUF stores it.
+void rescore(Engine *engine, const uint8_t *rows, const float *state, const int32_t *ids, int count, float *logits);
 
 // Reads every word, for measuring bandwidth.
 uint64_t read_memory(const Kernels *kernels, const uint64_t *words, size_t count);

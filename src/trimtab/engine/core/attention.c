@@ -79,7 +79,7 @@ static void remember_token(const Engine *engine, int token) {
     int size = model->head_size, position = engine->position + token;
     float *queries = engine->qkv + (size_t)token * qkv_size(model);
     float *keys = queries + padded(model->heads * size, STRIP), *values = keys + padded(model->kv_heads * size, STRIP);
-    norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
+    if (!engine->courses[token].skips) norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
     norm_and_rotate(engine, token, keys, model->kv_heads, engine->layer->k_norm);
     for (int head = 0; head < model->kv_heads; head++) {
         uint16_t key[BAND], *column = keys_at(engine, head, position);
@@ -93,7 +93,7 @@ static void remember_token(const Engine *engine, int token) {
 }
 
 // A task is BAND neighbouring tokens, whose keys share cache lines.
-static void remember(void *context, int band, int thread) {
+static void remember_band(void *context, int band, int thread) {
     const Batch *batch = context;
     for (int token = band * BAND; token < least(batch->count, (band + 1) * BAND); token++)
         remember_token(batch->engine, token);
@@ -107,6 +107,7 @@ static void look_back(void *context, int task, int thread) {
     const Engine *engine = batch->engine;
     const Model *model = engine->model;
     int token = task % batch->count, tile = task / batch->count, tiles = tiles_per_head(model), size = model->head_size;
+    if (engine->courses[token].skips) return;
     int kv_head = tile / tiles, sharing = model->heads / model->kv_heads;
     int head = kv_head * sharing + tile % tiles * TILE, count = least(TILE, (kv_head + 1) * sharing - head);
     int end = engine->position + token + 1,
@@ -133,12 +134,15 @@ static void look_back(void *context, int task, int thread) {
 
 static void quantize_attended(void *context, int token, int thread) {
     const Engine *engine = context;
-    engine->kernels->quantize(engine->attended[token], engine->model->heads * engine->model->head_size);
+    engine->kernels->quantize(engine->attended[token], engine->model->heads * engine->model->head_size, threshold_of(engine, OUT));
+}
+
+void remember(Engine *engine, int count) {
+    pool_run(engine->pool, remember_band, &(Batch){engine, count}, padded(count, BAND) / BAND);
 }
 
 void attend(Engine *engine, int count) {
     Batch batch = {engine, count};
-    pool_run(engine->pool, remember, &batch, padded(count, BAND) / BAND);
     pool_run(engine->pool, look_back, &batch, count * engine->model->kv_heads * tiles_per_head(engine->model));
     pool_run(engine->pool, quantize_attended, engine, count);
 }

@@ -33,8 +33,8 @@ INLINE __m256i load_plane(const uint8_t *at, int bits) {
                      : _mm256_srlv_epi64(_mm256_broadcastq_epi64(bytes), _mm256_setr_epi64x(0, 1, 2, 3));
 }
 
-INLINE void load_codes(Codes codes[4], const uint8_t *at, size_t run, int bits) {
-    __m256i first = load_plane(at, bits), second = load_plane(at + run, bits), mask = _mm256_set1_epi8((1 << bits) - 1);
+INLINE void load_codes(Codes codes[4], const uint8_t *one, const uint8_t *other, int bits) {
+    __m256i first = load_plane(one, bits), second = load_plane(other, bits), mask = _mm256_set1_epi8((1 << bits) - 1);
     __m256i low = _mm256_unpacklo_epi8(first, second), high = _mm256_unpackhi_epi8(first, second);
     codes[0] = _mm256_and_si256(low, mask);
     codes[1] = _mm256_and_si256(high, mask);

@@ -17,7 +17,9 @@ enum {
     BLOCK = 32,  // inputs that share a scale
     BAND = 32,   // outputs of a float matrix that are stored together
     TILE = 3,    // rows that `weigh` takes at once
+    LINE = 64,   // bytes in a cache line
     LANES = 8,   // partial sums in a reduction
+    SPARE = 64,  // entries after the end of a list of live inputs, for prefetching to look at
 };
 
 // BLOCK inputs as int8. Each neighbouring pair is stored twice, because broadcasting 32 bits is a plain load.
@@ -27,19 +29,24 @@ typedef struct {
     int16_t sums[2];  // of each half
 } Block;
 
-// One token's inputs to a matrix, in both forms. Both are padded with zeros to a whole block.
+// One token's inputs to a matrix, in the form that each kernel takes. They are padded with zeros to a whole block.
 typedef struct {
-    float *values;
-    Block *blocks;
+    float *values;  // whatever the threshold, so a float matrix such as a router sees them all
+    int8_t *codes;  // zero under the threshold
+    Block *blocks;  // the codes again
+    int32_t *live;  // only under a threshold: where the codes are not zero, and then SPARE times the padded size
 } Row;
 
 struct Kernels {
     // out[row * stride + output], for a quantized panel.
     void (*multiply)(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
+    // The same for one row with a list of live inputs. It does not read the others' codes.
+    void (*multiply_live)(const Panel *panel, Row row, float *out);
     // The same for one band of floats, [inputs][BAND], and up to TILE rows.
     void (*weigh)(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride);
     // These are in rowwise.h.
-    void (*quantize)(Row row, int size);
+    void (*quantize)(Row row, int size, float threshold);
+    float (*multiply_stored)(Type type, const uint8_t *weights, Row row, int size);
     void (*normalize)(float *out, const float *values, const float *gains, int size, float epsilon);
     void (*softmax)(float *scores, int size, float scale);
     void (*activate)(float *out, const float *gate, const float *up, int size, bool gelu);

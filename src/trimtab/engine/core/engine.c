@@ -9,8 +9,6 @@
 #define ASAN_POISON_MEMORY_REGION(start, size)
 #endif
 
-enum { LINE = 64 };
-
 // Hands out pieces of one allocation, with a gap after each. With no memory, it only counts.
 typedef struct {
     uint8_t *memory;
@@ -27,11 +25,14 @@ static void *take(Arena *arena, size_t count, size_t size) {
 }
 
 static Row *take_rows(Arena *arena, size_t count, int size) {
-    size_t blocks = padded(size, BLOCK) / BLOCK;
+    size_t whole = padded(size, BLOCK);
     Row *rows = take(arena, count, sizeof(Row));
-    float *values = take(arena, count * blocks * BLOCK, sizeof(float));
-    Block *quantized = take(arena, count * blocks, sizeof(Block));
-    for (size_t i = 0; rows && i < count; i++) rows[i] = (Row){values + i * blocks * BLOCK, quantized + i * blocks};
+    float *values = take(arena, count * whole, sizeof(float));
+    int8_t *codes = take(arena, count * whole, 1);
+    Block *blocks = take(arena, count * whole / BLOCK, sizeof(Block));
+    int32_t *live = take(arena, count * (whole + SPARE), sizeof(int32_t));
+    for (size_t i = 0; rows && i < count; i++)
+        rows[i] = (Row){values + i * whole, codes + i * whole, blocks + i * whole / BLOCK, live + i * (whole + SPARE)};
     return rows;
 }
 
@@ -46,6 +47,8 @@ static size_t lay_out(Engine *engine, uint8_t *memory, size_t tokens, size_t thr
     engine->normed = take_rows(&arena, tokens, model->hidden);
     engine->attended = take_rows(&arena, tokens, model->heads * model->head_size);
     engine->choices = take(&arena, slots, sizeof(Choice));
+    engine->courses = take(&arena, tokens, sizeof(Course));
+    engine->gates = take(&arena, slots, sizeof(float));
     engine->gate_up = take(&arena, slots * 2 * padded(model->neurons, STRIP), sizeof(float));
     engine->written = take(&arena, slots * padded(model->hidden, STRIP), sizeof(float));
     engine->routed = take(&arena, slots, sizeof(Row));

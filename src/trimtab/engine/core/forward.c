@@ -1,47 +1,8 @@
-// The whole step, from token ids to logits. A dense MLP is one expert that every token chooses.
+// The layers, from token ids to final states. A dense MLP is one expert that every token chooses.
+#include <float.h>
+#include <math.h>
+
 #include "engine.h"
-#include "layout.h"
-
-static void multiply_panel(const Kernels *kernels, const Product *product, const Panel *panel) {
-    size_t stride = product->matrix->outputs;
-    float *out = product->out + panel->first;
-    if (is_float(panel->type)) {
-        for (int first = 0; first < panel->width; first += BAND)
-            for (int row = 0; row < product->count; row += TILE)
-                kernels->weigh(panel->type, band_at(panel, first), panel->inputs, product->rows + row,
-                               least(TILE, product->count - row), out + row * stride + first, stride);
-    } else {
-        kernels->multiply(panel, product->rows, product->count, out, stride);
-    }
-    const float *bias = product->matrix->bias;
-    for (int row = 0; bias && row < product->count; row++)
-        for (int i = 0; i < panel->width; i++) out[row * stride + i] += bias[panel->first + i];
-}
-
-// A layer's experts all have the same number of panels.
-static void multiply_task(void *context, int task, int thread) {
-    const Engine *engine = context;
-    int panels = engine->products->matrix->count;
-    const Product *product = engine->products + task / panels;
-    multiply_panel(engine->kernels, product, product->matrix->panels + task % panels);
-}
-
-static void multiply(Engine *engine, const Matrix *matrix, const Row *rows, int count, float *out) {
-    engine->products[0] = (Product){matrix, rows, count, out};
-    pool_run(engine->pool, multiply_task, engine, matrix->count);
-}
-
-static void multiply_experts(Engine *engine, bool down, const Row *rows, float *out) {
-    Product *product = engine->products;
-    for (int number = 0, start = 0; number < engine->model->experts; start = engine->ends[number++]) {
-        const Expert *expert = engine->layer->experts + number;
-        const Matrix *matrix = down ? &expert->down : &expert->gate_up;
-        if (engine->ends[number] > start)
-            *product++ =
-                (Product){matrix, rows + start, engine->ends[number] - start, out + (size_t)start * matrix->outputs};
-    }
-    pool_run(engine->pool, multiply_task, engine, (int)(product - engine->products) * engine->products->matrix->count);
-}
 
 static float *residual_of(const Engine *engine, int token) {
     return engine->residual + (size_t)token * engine->model->hidden;
@@ -60,11 +21,29 @@ static void add_to_residual(const Engine *engine, int token, float *values, cons
     add_scaled(residual_of(engine, token), values, model->residual_scale, model->hidden);
 }
 
-static void read_residual(const Engine *engine, int token, const float *gains) {
+static void read_residual(const Engine *engine, int token, const float *gains, float threshold) {
     const Model *model = engine->model;
     engine->kernels->normalize(engine->normed[token].values, residual_of(engine, token), gains, model->hidden,
                                model->epsilon);
-    engine->kernels->quantize(engine->normed[token], model->hidden);
+    engine->kernels->quantize(engine->normed[token], model->hidden, threshold);
+}
+
+static float length_of(const float *values, int size) {
+    float squares = 0;
+    for (int i = 0; i < size; i++) squares += values[i] * values[i];
+    return sqrtf(squares);
+}
+
+// `added` is what the layer before's MLP gave, or NULL.
+static void enter(const Engine *engine, int token, const Layer *layer, const float *added) {
+    const LayerShortcuts *shortcuts = shortcuts_in(engine, layer);
+    Course *course = engine->courses + token;
+    int hidden = engine->model->hidden;
+    bool stirs = added && (shortcuts->skip_below > 0 || engine->tallies);
+    course->stir = stirs ? fminf(length_of(added, hidden) / length_of(residual_of(engine, token), hidden), FLT_MAX) : FLT_MAX;
+    course->skips = course->stir < shortcuts->skip_below && course->skipped < engine->shortcuts->most_skipped;
+    course->skipped += course->skips;
+    read_residual(engine, token, layer->attention_norm, shortcuts->thresholds[QKV]);
 }
 
 static void embed(void *context, int token, int thread) {
@@ -76,13 +55,15 @@ static void embed(void *context, int token, int thread) {
     read_weights(panel, engine->tokens[token] - panel->first, residual);
     for (int i = 0; i < model->hidden; i++) residual[i] *= model->embedding_scale;
     find_turns(engine, token);
-    read_residual(engine, token, model->layers->attention_norm);
+    engine->courses[token].skipped = 0;
+    enter(engine, token, model->layers, NULL);
 }
 
 static void after_attention(void *context, int token, int thread) {
     const Engine *engine = context;
+    if (engine->courses[token].skips) return;
     add_to_residual(engine, token, written_at(engine, token), engine->layer->post_attention_norm);
-    read_residual(engine, token, engine->layer->mlp_norm);
+    read_residual(engine, token, engine->layer->mlp_norm, threshold_of(engine, GATE_UP));
 }
 
 static void choose_experts(void *context, int token, int thread) {
@@ -98,27 +79,36 @@ static void choose_experts(void *context, int token, int thread) {
         sum += odds[best];
         odds[best] = -1;
     }
+    for (int i = 1; i < model->active; i++)
+        if (choices[i].gate < engine->shortcuts->least_gate * sum) choices[i].expert = DROPPED;
     for (int i = 0; model->renormalizes && i < model->active; i++) choices[i].gate /= sum;
 }
 
-// Chooses each token's experts, and sorts the choices into slots.
-static void route(Engine *engine, int count) {
+// Chooses each token's experts, and sorts the choices into slots. Returns how many there are.
+static int route(Engine *engine, int count) {
     const Model *model = engine->model;
-    int slots = count * model->active, *ends = engine->ends;
+    int *ends = engine->ends, chosen = count * model->active;
     if (engine->layer->router.count) {
-        multiply(engine, &engine->layer->router, engine->normed, count, engine->routing);
+        multiply_rows(engine, &engine->layer->router, engine->normed, count, false, engine->routing);
         pool_run(engine->pool, choose_experts, engine, count);
     } else {
-        for (int i = 0; i < slots; i++) engine->choices[i] = (Choice){.gate = 1};
+        for (int i = 0; i < chosen; i++) engine->choices[i] = (Choice){.gate = 1};
     }
     memset(ends, 0, model->experts * sizeof(int));
-    for (int i = 0; i < slots; i++) engine->choices[i].slot = ends[engine->choices[i].expert]++;
-    for (int expert = 1; expert < model->experts; expert++) ends[expert] += ends[expert - 1];
-    for (int i = 0; i < slots; i++) {
+    for (int i = 0; i < chosen; i++) {
         Choice *choice = engine->choices + i;
+        if (engine->courses[i / model->active].skips) choice->expert = DROPPED;
+        if (choice->expert != DROPPED) choice->slot = ends[choice->expert]++;
+    }
+    for (int expert = 1; expert < model->experts; expert++) ends[expert] += ends[expert - 1];
+    for (int i = 0; i < chosen; i++) {
+        Choice *choice = engine->choices + i;
+        if (choice->expert == DROPPED) continue;
         choice->slot += choice->expert ? ends[choice->expert - 1] : 0;
         engine->routed[choice->slot] = engine->normed[i / model->active];
+        engine->gates[choice->slot] = choice->gate;
     }
+    return ends[model->experts - 1];
 }
 
 static void activate(void *context, int slot, int thread) {
@@ -126,48 +116,67 @@ static void activate(void *context, int slot, int thread) {
     int neurons = engine->model->neurons, half = padded(neurons, STRIP);
     const float *gate = engine->gate_up + (size_t)slot * 2 * half;
     engine->kernels->activate(engine->activated[slot].values, gate, gate + half, neurons, engine->model->gelu);
-    engine->kernels->quantize(engine->activated[slot], neurons);
+    float threshold = threshold_of(engine, DOWN), weight = engine->gates[slot];
+    engine->kernels->quantize(engine->activated[slot], neurons, weight > 0 && weight < 1 ? threshold / weight : threshold);
 }
 
-static void after_mlp(void *context, int token, int thread) {
-    const Engine *engine = context;
+static const float *add_experts(const Engine *engine, int token) {
     const Model *model = engine->model;
     const Choice *choices = engine->choices + (size_t)token * model->active;
     float *mixed = engine->normed[token].values;  // free until the next layer
     memset(mixed, 0, model->hidden * sizeof(float));
-    for (int i = 0; i < model->active; i++)
+    for (int i = 0; i < model->active && choices[i].expert != DROPPED; i++)
         add_scaled(mixed, written_at(engine, choices[i].slot), choices[i].gate, model->hidden);
     add_to_residual(engine, token, mixed, engine->layer->post_mlp_norm);
-    bool last = engine->layer == model->layers + model->depth - 1;
-    read_residual(engine, token, last ? model->final_norm : engine->layer[1].attention_norm);
+    return mixed;
 }
 
-void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count, float *states) {
+static void leave(void *context, int token, int thread) {
+    const Engine *engine = context;
+    const Model *model = engine->model;
+    const float *added = engine->courses[token].skips ? NULL : add_experts(engine, token);
+    if (engine->layer == model->layers + model->depth - 1) read_residual(engine, token, model->final_norm, 0);
+    else enter(engine, token, engine->layer + 1, added);
+}
+
+static Matrix without_queries(const Model *model, Matrix qkv) {
+    while (qkv.panels->first + qkv.panels->width <= padded(model->heads * model->head_size, STRIP))
+        qkv.panels++, qkv.count--;
+    return qkv;
+}
+
+static void run_layer(Engine *engine, int count) {
+    const Layer *layer = engine->layer;
+    bool all_skip = true;
+    for (int token = 0; token < count; token++) all_skip &= engine->courses[token].skips;
+    Matrix qkv = all_skip ? without_queries(engine->model, layer->qkv) : layer->qkv;
+    if (engine->tallies) tally_entry(engine, count);
+    multiply_rows(engine, &qkv, engine->normed, count, threshold_of(engine, QKV) > 0, engine->qkv);
+    remember(engine, count);
+    if (all_skip) return;
+
+    attend(engine, count);
+    if (engine->tallies) tally_attention(engine, count);
+    multiply_rows(engine, &layer->out, engine->attended, count, threshold_of(engine, OUT) > 0, engine->written);
+    pool_run(engine->pool, after_attention, engine, count);
+
+    int slots = route(engine, count);
+    multiply_experts(engine, GATE_UP, engine->routed, engine->gate_up);
+    pool_run(engine->pool, activate, engine, slots);
+    if (engine->tallies) tally_experts(engine, slots);
+    multiply_experts(engine, DOWN, engine->activated, engine->written);
+}
+
+void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count,
+             const Shortcuts *shortcuts, Tally *tallies, float *states) {
     const Model *model = engine->model;
     engine->cache = cache, engine->position = position, engine->tokens = tokens;
+    engine->shortcuts = shortcuts, engine->tallies = tallies;
     pool_run(engine->pool, embed, engine, count);
     for (engine->layer = model->layers; engine->layer < model->layers + model->depth; engine->layer++) {
-        multiply(engine, &engine->layer->qkv, engine->normed, count, engine->qkv);
-        attend(engine, count);
-        multiply(engine, &engine->layer->out, engine->attended, count, engine->written);
-        pool_run(engine->pool, after_attention, engine, count);
-
-        route(engine, count);
-        multiply_experts(engine, false, engine->routed, engine->gate_up);
-        pool_run(engine->pool, activate, engine, count * model->active);
-        multiply_experts(engine, true, engine->activated, engine->written);
-        pool_run(engine->pool, after_mlp, engine, count);
+        run_layer(engine, count);
+        pool_run(engine->pool, leave, engine, count);
     }
     for (size_t token = 0; token < (size_t)count; token++)
         memcpy(states + token * model->hidden, engine->normed[token].values, model->hidden * sizeof(float));
-}
-
-void project(Engine *engine, const float *states, int count, float *logits) {
-    const Model *model = engine->model;
-    for (size_t token = 0; token < (size_t)count; token++) {
-        for (int i = 0; i < model->hidden; i++)
-            engine->normed[token].values[i] = states[token * model->hidden + i] / model->logit_scale;
-        engine->kernels->quantize(engine->normed[token], model->hidden);
-    }
-    multiply(engine, &model->head, engine->normed, count, logits);
 }

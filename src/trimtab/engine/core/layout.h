@@ -29,6 +29,16 @@ INLINE Format format_of(Type type) {
     return (Format){type == Q6_K ? 16 : 32, high_bits, 8 << high_bits, type == Q4_K};
 }
 
+// Calls an inline function with the type as a constant, so that it is compiled once for each.
+#define FOR_QUANTIZED(type, call, ...)             \
+    switch (type) {                                \
+        case Q4_0: call(Q4_0, __VA_ARGS__); break; \
+        case Q5_0: call(Q5_0, __VA_ARGS__); break; \
+        case Q8_0: call(Q8_0, __VA_ARGS__); break; \
+        case Q4_K: call(Q4_K, __VA_ARGS__); break; \
+        default: call(Q6_K, __VA_ARGS__);          \
+    }
+
 INLINE size_t run_bytes(Format format, int width) { return (size_t)width / 8 * (4 + format.high_bits); }
 INLINE size_t scale_bytes(Format format, int width) { return (size_t)width * (format.has_offsets ? 4 : 2); }
 INLINE size_t group_bytes(Format format, int width) {

@@ -39,10 +39,10 @@ INLINE int8x16_t load_quarter(const uint8_t *at, int bits, int quarter) {
     return vreinterpretq_s8_u8(vandq_u8(vshlq_u8(bytes, shifts), vdupq_n_u8((1 << bits) - 1)));
 }
 
-INLINE void load_codes(Codes codes[4], const uint8_t *at, size_t run, int bits) {
+INLINE void load_codes(Codes codes[4], const uint8_t *one, const uint8_t *other, int bits) {
 #pragma GCC unroll 4
     for (int quarter = 0; quarter < 4; quarter++)
-        codes[quarter] = (Codes){load_quarter(at, bits, quarter), load_quarter(at + run, bits, quarter)};
+        codes[quarter] = (Codes){load_quarter(one, bits, quarter), load_quarter(other, bits, quarter)};
 }
 
 INLINE Codes in_register(Codes codes) { return codes; }

@@ -26,6 +26,8 @@ static void multiply(const Panel *panel, const Row *rows, int count, float *out,
         for (int row = 0; row < count; row++) out[row * stride + output] = dot(panel, output, rows[row].blocks);
 }
 
+static void multiply_live(const Panel *panel, Row row, float *out) { multiply(panel, &row, 1, out, 0); }
+
 static void weigh(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {
     for (int row = 0; row < count; row++) {
         for (int output = 0; output < BAND; output++) {

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "numbers.h"
+#include "stored.h"
 
 #define ROUNDER 0x1.8p23f  // adding it rounds to an integer, which is then in the low bits
 
@@ -23,7 +23,13 @@ INLINE float exponential(float x) {
     return series * from_bits((to_bits(rounded) + 127) << 23);
 }
 
-static void quantize(Row row, int size) {
+INLINE void list_live(Row row, int size) {
+    int32_t *end = row.live;
+    for (int i = 0; i < size; i++) *end = i, end += row.codes[i] != 0;
+    for (int i = 0; i < SPARE; i++) end[i] = padded(size, BLOCK);
+}
+
+static void quantize(Row row, int size, float threshold) {
     for (int first = 0; first < size; first += BLOCK) {
         const float *restrict values = row.values + first;
         Block *restrict block = row.blocks + first / BLOCK;
@@ -34,7 +40,9 @@ static void quantize(Row row, int size) {
         }
         float inverse = from_bits(largest) > 1e-30f ? 127 / from_bits(largest) : 0;
         int8_t codes[BLOCK];
-        for (int i = 0; i < BLOCK; i++) codes[i] = (int8_t)to_bits(values[i] * inverse + ROUNDER);
+        for (int i = 0; i < BLOCK; i++)
+            codes[i] = (int8_t)to_bits((fabsf(values[i]) < threshold ? 0 : values[i]) * inverse + ROUNDER);
+        memcpy(row.codes + first, codes, BLOCK);
         uint16_t pairs[BLOCK / 2];
         uint32_t doubled[BLOCK / 2];
         memcpy(pairs, codes, sizeof pairs);
@@ -47,6 +55,30 @@ static void quantize(Row row, int size) {
         }
         block->scale = from_bits(largest) / 127;
     }
+    if (threshold > 0) list_live(row, size);
+}
+
+INLINE float multiply_stored_as(Type type, const uint8_t *weights, Row row, int size) {
+    Format format = format_of(type);
+    float result = 0;
+    for (int first = 0; first < size; first += BLOCK) {
+        Patch patch;
+        read_block(&patch, 0, type, weights, first);
+        const Block *block = row.blocks + first / BLOCK;
+        for (int start = 0; start < BLOCK; start += format.group) {
+            int products = 0, sum = format.group == BLOCK ? block->sums[0] + block->sums[1] : block->sums[start / 16];
+            _Pragma("GCC unroll 1") for (int i = start; i < start + format.group; i++)  // unrolled, it is not vectorized
+                products += patch.codes[0][i] * row.codes[first + i];
+            result = fmaf(products - format.zero * sum, from_half(patch.scales[start / 16][0]) * block->scale, result);
+            if (format.has_offsets) result = fmaf(from_half(patch.offsets[0]), sum * block->scale, result);
+        }
+    }
+    return result;
+}
+
+// One output, from its weights as GGUF stores them. It has the bits that its panel gives.
+static float multiply_stored(Type type, const uint8_t *weights, Row row, int size) {
+    FOR_QUANTIZED(type, return multiply_stored_as, weights, row, size);
 }
 
 // RMSNorm. `out` may be `values`.
@@ -96,4 +128,4 @@ static uint64_t read_words(const uint64_t *words, size_t count) {
     return sum;
 }
 
-#define KERNELS {multiply, weigh, quantize, normalize, softmax, activate, narrow, read_words}
+#define KERNELS {multiply, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}

@@ -21,7 +21,6 @@ enum {
     LEAD = 2048,  // bytes by which prefetching leads them
     DEPTH = 4,    // groups unpacked at once for many rows, so that their outputs are fetched less often
     FEW = 8,      // up to this many rows, reading the weights is what takes the time
-    LINE = 64,
 };
 
 typedef Sums Partial[2][QUARTERS];  // a strip's, for each plane
@@ -47,8 +46,10 @@ INLINE uintptr_t look_ahead(uintptr_t ahead, size_t bytes) {
     return ahead + bytes;
 }
 
-INLINE void load_plane_pair(Codes codes[QUARTERS], Format format, Strip strip, int plane, int pair) {
-    load_codes(codes, (plane ? strip.high : strip.low) + 2 * pair * strip.run, strip.run, plane ? format.high_bits : 4);
+// Two of a group's inputs, by their places in it.
+INLINE void load_plane_pair(Codes codes[QUARTERS], Format format, Strip strip, int plane, int first, int second) {
+    const uint8_t *runs = plane ? strip.high : strip.low;
+    load_codes(codes, runs + first * strip.run, runs + second * strip.run, plane ? format.high_bits : 4);
 }
 
 INLINE Sums start_sums(Format format, int plane, Inputs inputs) {
@@ -70,32 +71,30 @@ INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, int 
     }
 }
 
-// Takes SWEEP inputs of a group, from `input` on, across the whole width, which reads memory almost in order.
-INLINE uintptr_t sweep(Format format, Panel panel, int group, int input, Inputs inputs, Partial *kept, uintptr_t ahead,
-                       float *out) {
-    int planes = format.high_bits ? 2 : 1;
+// SWEEP of a group's inputs, which one row takes across a panel's whole width. That reads memory almost in order.
+typedef struct {
+    int places[SWEEP];
     Pair pairs[SWEEP / 2];
-    UNROLLED for (int i = 0; i < SWEEP / 2; i++)
-        pairs[i] = load_pair(inputs.pairs[input / 2 + i]);
-    for (int first = 0; first < panel.width; first += STRIP, kept++) {
-        Strip strip = strip_at(&panel, format, group, first);
-        Partial sums;
-        ahead = look_ahead(ahead, group_bytes(format, STRIP) * SWEEP / format.group);
-        UNROLLED for (int plane = 0; plane < planes; plane++) {
+    bool opens, closes;  // its group
+} Sweep;
+
+INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Inputs inputs, int group, Partial kept,
+                        float *out) {
+    int planes = format.high_bits ? 2 : 1;
+    Partial sums;
+    UNROLLED for (int plane = 0; plane < planes; plane++) {
+        UNROLLED for (int q = 0; q < QUARTERS; q++)
+            sums[plane][q] = sweep->opens ? start_sums(format, plane, inputs) : kept[plane][q];
+        UNROLLED for (int i = 0; i < SWEEP / 2; i++) {
+            Codes codes[QUARTERS];
+            load_plane_pair(codes, format, strip, plane, sweep->places[2 * i], sweep->places[2 * i + 1]);
             UNROLLED for (int q = 0; q < QUARTERS; q++)
-                sums[plane][q] = input ? (*kept)[plane][q] : start_sums(format, plane, inputs);
-            UNROLLED for (int i = 0; i < SWEEP / 2; i++) {
-                Codes codes[QUARTERS];
-                load_plane_pair(codes, format, strip, plane, input / 2 + i);
-                UNROLLED for (int q = 0; q < QUARTERS; q++)
-                    sums[plane][q] = add_products(sums[plane][q], codes[q], pairs[i]);
-            }
-            UNROLLED for (int q = 0; q < QUARTERS; q++)
-                if (input + SWEEP < format.group) (*kept)[plane][q] = sums[plane][q];
+                sums[plane][q] = add_products(sums[plane][q], codes[q], sweep->pairs[i]);
         }
-        if (input + SWEEP == format.group) finish(format, strip, sums, inputs, group, out + first);
+        UNROLLED for (int q = 0; q < QUARTERS; q++)
+            if (!sweep->closes) kept[plane][q] = sums[plane][q];
     }
-    return ahead;
+    if (sweep->closes) finish(format, strip, sums, inputs, group, out);
 }
 
 INLINE void multiply_one(Format format, Panel panel, Row row, float *out) {
@@ -104,9 +103,72 @@ INLINE void multiply_one(Format format, Panel panel, Row row, float *out) {
     uintptr_t ahead = (uintptr_t)panel.data + lead;
     for (int group = 0; group < panel.inputs / format.group; group++) {
         Inputs inputs = inputs_of(format, row, group);
-        UNROLLED for (int input = 0; input < format.group; input += SWEEP)
-            ahead = sweep(format, panel, group, input, inputs, kept, ahead, out);
+        UNROLLED for (int input = 0; input < format.group; input += SWEEP) {
+            Sweep sweep = {.opens = !input, .closes = input + SWEEP == format.group};
+            UNROLLED for (int i = 0; i < SWEEP; i++)
+                sweep.places[i] = input + i, sweep.pairs[i / 2] = load_pair(inputs.pairs[(input + i) / 2]);
+            for (int first = 0; first < panel.width; first += STRIP) {
+                ahead = look_ahead(ahead, group_bytes(format, STRIP) * SWEEP / format.group);
+                sweep_strip(format, strip_at(&panel, format, group, first), &sweep, inputs, group, kept[first / STRIP],
+                            out + first);
+            }
+        }
     }
+}
+
+// Each input prefetches the run of the live one that is `lead` after it. A group's end prefetches the next one's scales.
+INLINE void sweep_live(Format format, Panel panel, Row row, int group, const int32_t *live, int count, int lead,
+                       bool opens, bool closes, Partial *kept, float *out) {
+    Inputs inputs = inputs_of(format, row, group);
+    Sweep sweep = {.opens = opens, .closes = closes};
+    uintptr_t ahead[SWEEP];
+    int8_t codes[SWEEP];
+    UNROLLED for (int i = 0; i < SWEEP; i++) {
+        int at = !closes || i < count ? i : 0;  // a short sweep takes its first input again, times zero
+        size_t later = live[at + lead];
+        sweep.places[i] = (uint32_t)live[at] % format.group, codes[i] = at == i ? row.codes[live[i]] : 0;
+        ahead[i] = (uintptr_t)panel.data + (later / format.group + 1) * scale_bytes(format, panel.width) +
+                   later * run_bytes(format, panel.width);
+    }
+    UNROLLED for (int i = 0; i < SWEEP; i += 2)
+        sweep.pairs[i / 2] = load_pair((int8_t[]){codes[i], codes[i + 1], codes[i], codes[i + 1]});
+    uintptr_t scales = (uintptr_t)panel.data + (group + 1) * group_bytes(format, panel.width);
+    for (int first = 0; first < panel.width; first += STRIP) {
+        UNROLLED for (int i = 0; i < SWEEP; i++)
+            look_ahead(ahead[i] + run_bytes(format, first), 1);
+        if (closes) scales = look_ahead(scales, scale_bytes(format, STRIP));
+        sweep_strip(format, strip_at(&panel, format, group, first), &sweep, inputs, group, kept[first / STRIP],
+                    out + first);
+    }
+}
+
+INLINE void multiply_live_as(Type type, Panel panel, Row row, float *out) {
+    Format format = format_of(type);
+    Partial kept[WIDEST / STRIP];
+    int lead = least(SWEEP + LEAD / (int)run_bytes(format, panel.width), SPARE - SWEEP);
+    const int32_t *live = row.live;
+    for (int group = 0; group < panel.inputs / format.group; group++) {
+        const int32_t *end = live;
+        while (*end < (group + 1) * format.group) end++;
+        if (end == live) {  // it adds nothing, but for a NaN
+            Partial none = {0};
+            for (int first = 0; first < panel.width; first += STRIP)
+                finish(format, strip_at(&panel, format, group, first), none, inputs_of(format, row, group), group,
+                       out + first);
+        } else if (end - live <= SWEEP) {
+            sweep_live(format, panel, row, group, live, end - live, lead, true, true, kept, out);
+        } else {
+            sweep_live(format, panel, row, group, live, SWEEP, lead, true, false, kept, out);
+            for (live += SWEEP; end - live > SWEEP; live += SWEEP)
+                sweep_live(format, panel, row, group, live, SWEEP, lead, false, false, kept, out);
+            sweep_live(format, panel, row, group, live, end - live, lead, false, true, kept, out);
+        }
+        live = end;
+    }
+}
+
+static void multiply_live(const Panel *panel, Row row, float *out) {
+    FOR_QUANTIZED(panel->type, multiply_live_as, *panel, row, out);
 }
 
 // A strip with its codes unpacked, for many rows to use.
@@ -119,8 +181,8 @@ INLINE void unpack(Format format, Strip strip, uintptr_t ahead, Tile *tile) {
     tile->strip = strip;
     UNROLLED for (int pair = 0; pair < format.group / 2; pair++) {
         ahead = look_ahead(ahead, group_bytes(format, STRIP) * 2 / format.group);
-        load_plane_pair(tile->codes[0][pair], format, strip, 0, pair);
-        if (format.high_bits) load_plane_pair(tile->codes[1][pair], format, strip, 1, pair);
+        load_plane_pair(tile->codes[0][pair], format, strip, 0, 2 * pair, 2 * pair + 1);
+        if (format.high_bits) load_plane_pair(tile->codes[1][pair], format, strip, 1, 2 * pair, 2 * pair + 1);
     }
 }
 
@@ -173,13 +235,7 @@ INLINE void multiply_as(Type type, const Panel *panel, const Row *rows, int coun
 }
 
 static void multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    switch (panel->type) {
-        case Q4_0: multiply_as(Q4_0, panel, rows, count, out, stride); break;
-        case Q5_0: multiply_as(Q5_0, panel, rows, count, out, stride); break;
-        case Q8_0: multiply_as(Q8_0, panel, rows, count, out, stride); break;
-        case Q4_K: multiply_as(Q4_K, panel, rows, count, out, stride); break;
-        default: multiply_as(Q6_K, panel, rows, count, out, stride);
-    }
+    FOR_QUANTIZED(panel->type, multiply_as, panel, rows, count, out, stride);
 }
 
 INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {

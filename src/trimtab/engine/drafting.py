@@ -1,0 +1,118 @@
+"""Guesses the next tokens, for one batch to verify. How many follows from what has been measured so far."""
+
+import bisect
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from trimtab.engine.model import Engine
+from trimtab.engine.sampling import Sampler
+
+LONGEST_DRAFT = 15
+STRONGEST = 12  # evidence, past which more is not told apart
+HOPED_COST = 0.25  # of a drafted token, in plain steps, until it is measured
+FIRST_WEIGHT, MEMORY = 4, 48  # in guesses: what an unmeasured rate counts for, and how far back a rate looks
+PLAIN_EVERY = 32  # steps, so that costs are compared with a recent one
+FIRST_PATIENCE = 16  # steps with no draft, after which it hopes again. It doubles each time
+
+
+class Source(Protocol):
+    is_free: bool  # so its guesses can be checked even when they are not drafted
+
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
+        """The evidence, as a count of matching tokens, and the guesses, which cost nothing until they are taken."""
+
+
+class Lookup:
+    """What followed the latest earlier occurrence of the longest suffix. Tokens are characters, for `rfind`."""
+
+    is_free = True
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._text = ""
+
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
+        known = len(self._tokens) if tokens[: len(self._tokens)] == self._tokens else 0
+        self._tokens, self._text = list(tokens), self._text[:known] + "".join(map(chr, tokens[known:]))
+        lengths = range(1, len(tokens))
+        if not (length := bisect.bisect(lengths, False, key=lambda length: self._find(length) < 0)):
+            return 0, iter(())
+        return length, itertools.cycle(tokens[self._find(length) + length :][: LONGEST_DRAFT + 1])
+
+    def _find(self, length: int) -> int:
+        return self._text.rfind(self._text[-length:], 0, -1)
+
+
+class SmallerModel:
+    """It samples with the same draws as the model that it drafts for, so that they agree more often."""
+
+    is_free = False
+
+    def __init__(self, engine: Engine, vocabulary: int) -> None:
+        self._engine, self._vocabulary = engine, vocabulary
+
+    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
+        return STRONGEST, self._guesses(tokens, sampler)
+
+    def _guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[int]:
+        engine = self._engine
+        unread = engine.rewind_for(tokens)
+        while len(engine) + len(unread) <= engine.context and max(unread) < engine.settings.vocabulary:
+            [logits] = engine.logits(engine.feed(unread)[-1:])
+            unread = [sampler.pick(logits[: self._vocabulary], len(engine))]
+            yield unread[0]
+
+
+class Drafter:
+    """It maximises expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + length x cost)."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        # By evidence: how often a guess is right, given that those before it were.
+        self._rates, self._weights = list(map(_hoped_rate, range(STRONGEST + 1))), [FIRST_WEIGHT] * (STRONGEST + 1)
+        self._plain_seconds, self._costs = deque[float](maxlen=3), deque([HOPED_COST], maxlen=9)
+        self._since_plain, self._since_draft, self._patience = PLAIN_EVERY, 0, FIRST_PATIENCE
+        self._evidence, self._guesses, self._length = 0, list[int](), 0
+
+    def draft(self, tokens: Sequence[int], sampler: Sampler, room: int) -> list[int]:
+        self._evidence, guesses = self._source.propose(tokens, sampler)
+        length = min(room, self._best_length()) if self._since_plain < PLAIN_EVERY else 0
+        self._guesses = list(itertools.islice(guesses, length + self._source.is_free))
+        self._length = min(length, len(self._guesses))
+        return self._guesses[: self._length]
+
+    def learn(self, picked: Sequence[int], seconds: float) -> None:
+        """From the tokens that the last draft's step gave, and the time that both took."""
+        for place, (guess, token) in enumerate(zip(self._guesses, picked, strict=False)):
+            kind = self._kind(place)
+            self._weights[kind] = min(self._weights[kind] + 1, MEMORY)
+            self._rates[kind] += ((guess == token) - self._rates[kind]) / self._weights[kind]
+        if self._length:
+            self._costs.append(max(0, seconds / statistics.median(self._plain_seconds) - 1) / self._length)
+            self._since_plain, self._since_draft = self._since_plain + 1, 0
+            return
+        self._plain_seconds.append(seconds)
+        self._since_plain, self._since_draft = 0, self._since_draft + 1
+        if self._since_draft == self._patience:  # or one bad spell would end drafting for good
+            self._patience *= 2
+            self._costs = deque([HOPED_COST], self._costs.maxlen)
+            self._rates[STRONGEST], self._weights[STRONGEST] = _hoped_rate(STRONGEST), FIRST_WEIGHT
+
+    def _kind(self, place: int) -> int:
+        return min(self._evidence + place, STRONGEST)
+
+    def _best_length(self) -> int:
+        cost, reached, expected = statistics.median_low(self._costs), 1.0, 1.0
+        for length in range(LONGEST_DRAFT):
+            reached *= self._rates[self._kind(length)]
+            if reached <= cost * expected / (1 + length * cost):
+                return length
+            expected += reached
+        return LONGEST_DRAFT
+
+
+def _hoped_rate(evidence: int) -> float:
+    return evidence / (evidence + 4)

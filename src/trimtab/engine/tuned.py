@@ -1,0 +1,56 @@
+"""What `tune` stores in a GGUF, as JSON under one key."""
+
+import hashlib
+import json
+
+from pydantic import ValidationError
+
+from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.setting import Data, LayerCalibration, Setting
+from trimtab.errors import InputError, reason
+from trimtab.hub.gguf_file import Gguf
+from trimtab.terminal import note
+
+KEY = "trimtab.tuning"
+FORMAT_VERSION = 1
+
+
+class Tuning(Data):
+    format_version: int = FORMAT_VERSION
+    tensors: str  # their `signature`
+    setting: Setting
+    calibration: list[LayerCalibration]
+    max_kl: float
+    kl: float
+    speedup: float
+
+
+def signature(file: Gguf) -> str:
+    """llama-quantize copies metadata, and a tuning does not hold for the weights that it makes."""
+    listed = sorted((tensor.name, tensor.type, tensor.shape) for tensor in file.tensors.values())
+    return hashlib.sha256(json.dumps(listed).encode()).hexdigest()[:16]
+
+
+def read_tuning(plan: Blueprint) -> Tuning | None:
+    file = plan.file
+    if KEY not in file.metadata:
+        return None
+    try:
+        stored = json.loads(file.metadata[KEY])
+        if (version := stored["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{file.path} has a tuning of format version {version}; upgrade trimtab, or give --exact.")
+        tuning = Tuning.model_validate(stored)
+    except InputError:
+        raise
+    except (ValidationError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise _damaged(file, reason(error)) from None
+    if tuning.tensors != signature(file):
+        note("The file's tensors have changed since it was tuned, so its tuning is ignored; tune it again.")
+        return None
+    if len(tuning.calibration) != plan.settings.depth:
+        raise _damaged(file, f"it has {len(tuning.calibration)} of {plan.settings.depth} layers")
+    return tuning
+
+
+def _damaged(file: Gguf, how: str) -> InputError:
+    return InputError(f"{file.path} has a damaged tuning ({how}); tune it again, or give --exact.")

@@ -1,0 +1,166 @@
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from ggufs import IDS, kl, load, rewrite, tensors_of
+from test_cli import assert_refused
+from test_cli import trimtab as cli
+from test_run import run
+from test_shortcuts import EVERYTHING, shortcuts_of
+
+import trimtab
+from trimtab.corpus.files import read_data
+from trimtab.engine import costs
+from trimtab.engine.setting import Setting, Trial
+from trimtab.engine.tuned import KEY
+from trimtab.hub.gguf_file import read_gguf
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.tuning import measuring, search
+
+
+def tune(file, data, out, **options):
+    """Times are made up, since a test must not depend on them: a setting gains by how much it leaves out."""
+    race = measuring._race
+
+    def steady(engine, tokens, shortcuts):
+        setting = shortcuts.setting
+        gain = sum(setting.sparsities) + setting.skip_experts + setting.head_sparsity + setting.most_skipped / 2
+        return [1 + gain / 10] * len(tokens), race(engine, tokens, shortcuts)[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measuring, "_race", steady)
+        defaults = {"tokens": 256, "threads": 1, "max_kl": 0.05, "max_skip_rate": 2}
+        return trimtab.tune(trimtab.TuneOptions(model=file, data=data, out=out, **defaults | options))
+
+
+@pytest.fixture(scope="module")
+def tuned(exported, data, tmp_path_factory):
+    source = tmp_path_factory.mktemp("tuned") / "<b>.gguf"
+    source.write_bytes(exported("granitemoe", "q4_0").read_bytes())
+    return source, tune(source, data, source.with_name("tuned.gguf"))
+
+
+def test_tune_tries_every_technique_and_keeps_a_mix_within_the_budget(tuned):
+    _, result = tuned
+    assert len({trial.technique for trial in result.trials}) == 4 + 2 + 3 + 2
+    assert 0 < result.kl <= 0.05
+    alone = [trial for trial in result.trials if trial.technique not in ("mix", "held out") and trial.kl <= 0.05]
+    assert result.speedup > max(trial.speedup for trial in alone)
+    page = Path(result.report).read_text()
+    assert page.count("</title></circle>") == len(result.trials)
+    assert "&lt;b&gt;.gguf" in page
+
+
+def test_the_tuned_file_is_the_same_model_to_other_readers(tuned, llama_cpp):
+    source, result = tuned
+    assert np.array_equal(llama_cpp.logits(result.out, IDS), llama_cpp.logits(source, IDS))
+    assert all(np.array_equal(tensors_of(source)[name].data, one.data) for name, one in tensors_of(result.out).items())
+    assert json.loads(gguf.GGUFReader(result.out).fields[KEY].contents())["format_version"] == 1
+
+
+def test_run_and_bench_use_the_tuning_unless_exact_or_overridden(tuned, monkeypatch):
+    source, result = tuned
+    assert run(result.out).setting == result.setting
+    assert run(result.out, max_tokens=200).token_ids != run(source, max_tokens=200).token_ids
+    assert run(result.out, exact=True).token_ids == run(source).token_ids
+    assert run(result.out, sparsity="0%", skip_layers="off", skip_experts="0%", shortlist=0).setting is None
+    assert run(result.out, skip_layers="adaptive", max_skip_rate="50%").setting.most_skipped == 3
+    monkeypatch.setattr(costs, "PROBE_BYTES", 1 << 20)
+    benched = json.loads(cli("bench", result.out, "--repeats", 1, "--sparsity", "50%", "--json").stdout)
+    assert np.mean([layer["sparsity"]["gate_up"] for layer in benched["layers"][::5]]) == pytest.approx(0.5, abs=0.05)
+    assert "gate_up" in cli("bench", result.out, "--repeats", 1).stdout
+
+
+def test_tuning_again_replaces_the_setting_and_a_flag_is_all_that_is_tried(tuned, data, tmp_path):
+    result = tune(tuned[1].out, data, tmp_path / "again.gguf", skip_layers="static", max_kl=9)
+    assert [trial.setting for trial in result.trials] == [Setting(skip_layers="static", most_skipped=2)]
+    assert run(result.out).setting == result.setting
+    assert run(result.out, max_skip_rate=1).setting.most_skipped == 1
+    assert len(gguf.GGUFReader(result.out).fields) == len(gguf.GGUFReader(tuned[1].out).fields)
+
+
+def test_when_nothing_gains_nothing_is_enabled(exported, data, tmp_path):
+    flags = "--data", data, "--tokens", 128, "--max-kl", 1e-12, "--out", tmp_path / "m.gguf"
+    assert "nothing is enabled" in cli("tune", exported("llama"), "--max-skip-rate", 1, *flags).stdout
+    assert run(tmp_path / "m.gguf").setting is None
+    assert_refused(cli("tune", exported("llama"), *flags), "already exists")
+
+
+def test_the_measured_loss_is_a_direct_computation_on_the_answers(exported, data):
+    file = exported("granitemoe", "q4_0")
+    engine, shortcuts = load(file, shortlists=True), shortcuts_of(file, **EVERYTHING)
+    tokenizer, record = GgufTokenizer(read_gguf(file)), read_data([str(data)])[0].records[0]
+    [sample] = measuring.samples_of([record], tokenizer, 256, 999)
+    assert list(sample.prompt) == tokenizer.encode_prompt(record.content[:-1])
+    assert tokenizer.decode(sample.generated) == record.content[-1]["content"]
+    exact = engine.logits(engine.feed([*sample.prompt, *sample.generated]))[len(sample.prompt) :]
+    engine.rewind(len(sample.prompt))
+    expected = kl(exact, engine.logits(engine.feed(sample.generated, shortcuts), shortcuts))
+    assert measuring.decoded(engine, [sample], shortcuts)[0] == measuring.losses(engine, [sample], [shortcuts])[0]
+    assert measuring.losses(engine, [sample], [shortcuts])[0].kl == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_search_spends_the_budget_where_it_buys_most():
+    def measure(named):
+        return [
+            Trial(
+                technique=name,
+                setting=one,
+                kl=(one.qkv_sparsity**4 + one.down_sparsity**4) * (0.3 if name == "mix" else 0.2),
+                top1=1,
+                speedup=1 / (1 - 0.05 * one.qkv_sparsity - 0.4 * one.down_sparsity),
+            )
+            for name, one in named
+        ]
+
+    ladders = [
+        search.Ladder(name, search.SPARSITIES, lambda level, name=name: Setting(**{name: level}), name)
+        for name in ("qkv_sparsity", "down_sparsity")
+    ]
+    first, *_, last = (trial for trial in search.search(ladders, measure, 0.06) if trial.technique == "mix")
+    assert first.kl > 0.06 >= last.kl > 0.04
+    assert last.setting.down_sparsity > last.setting.qkv_sparsity
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "upgrade trimtab"),
+        ({"calibration": []}, "0 of 6 layers"),
+        ({"setting": {"down_sparsity": float("nan")}}, "damaged tuning"),
+        ({"setting": {"skip_layers": "some"}}, "damaged tuning"),
+        ("[1", "damaged tuning"),
+        (7, "damaged tuning"),
+    ],
+)
+def test_a_damaged_tuning_gets_one_line_and_runs_exactly(change, message, tuned, tmp_path):
+    stored = json.loads(gguf.GGUFReader(tuned[1].out).fields[KEY].contents())
+    file = rewrite(
+        tuned[0], tmp_path / "m.gguf", {KEY: json.dumps(stored | change) if type(change) is dict else change}
+    )
+    assert_refused(cli("run", file, "--prompt", "a"), message)
+    assert run(file, exact=True).token_ids == run(tuned[0]).token_ids
+
+
+def test_a_tuning_is_ignored_for_other_weights(tuned, tmp_path, capsys):
+    assert run(rewrite(tuned[1].out, tmp_path / "m.gguf", widen=True)).setting is None
+    assert "tune it again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--sparsity", "0.5"], "like 40%"),
+        (["--sparsity", "99%"], "at most 95%"),
+        (["--sparsity", "40%"], "only quantized weights"),
+        (["--shortlist", 9], "quantized head"),
+        (["--skip-experts", "9%"], "several experts"),
+        (["--skip-layers", "static"], "raise --max-skip-rate"),
+        (["--skip-layers", "all"], "'off'"),
+        (["--exact", "--shortlist", 9], "give only one"),
+    ],
+)
+def test_a_technique_that_cannot_work_is_refused(flags, message, exported):
+    assert_refused(cli("run", exported("llama"), "--prompt", "a", *flags), message)
