@@ -1,0 +1,77 @@
+"""Measures activation sparsity on random Q4_0 layers of Llama-3-8B's shape, against the same run dense. Prints JSON."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from runs import report
+
+from trimtab.corpus.rows import Row
+from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.model import Engine
+from trimtab.engine.setting import PROJECTIONS, Setting
+from trimtab.engine.shortcuts import Shortcuts
+from trimtab.hub.gguf_file import read_gguf
+from trimtab.tuning.measuring import Sample, speedup, tally_of
+
+THREADS, TOKENS = 2, 96
+LAYERS, HIDDEN, NEURONS, HEADS, KV_HEADS, VOCABULARY = 4, 4096, 14336, 32, 8, 256
+KEYS = HIDDEN // HEADS * KV_HEADS
+MATRICES = {"attn_q": (HIDDEN, HIDDEN), "attn_k": (KEYS, HIDDEN), "attn_v": (KEYS, HIDDEN)}
+MATRICES |= {"attn_output": (HIDDEN, HIDDEN), "ffn_down": (HIDDEN, NEURONS)}
+MATRICES |= dict.fromkeys(("ffn_gate", "ffn_up"), (NEURONS, HIDDEN))
+
+
+def generate(path: Path) -> None:
+    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "llama")
+
+    def matrix(name: str, rows: int, inputs: int) -> None:
+        blocks = random.integers(0, 256, (rows, inputs // 32, 18), np.uint8)
+        blocks.view(np.float16)[..., 0] = random.choice([-1, 1], blocks.shape[:2]) / (4.6 * inputs**0.5)
+        writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+
+    writer.add_block_count(LAYERS)
+    writer.add_context_length(1024)
+    writer.add_embedding_length(HIDDEN)
+    writer.add_feed_forward_length(NEURONS)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KV_HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_token_list(list(map(str, range(VOCABULARY))))
+    matrix("token_embd", VOCABULARY, HIDDEN)
+    for name in "output_norm", *(f"blk.{layer}.{kind}_norm" for layer in range(LAYERS) for kind in ("attn", "ffn")):
+        writer.add_tensor(f"{name}.weight", np.ones(HIDDEN, np.float32))
+    for layer in range(LAYERS):
+        for name, shape in MATRICES.items():
+            matrix(f"blk.{layer}.{name}", *shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--percents", nargs="+", type=int, default=[25, 40, 50, 65, 80])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        generate(file := Path(folder) / "layers.gguf")
+        engine = Engine(Blueprint(read_gguf(file)), THREADS)
+    first, second = (
+        [Sample(Row((), ()), ids[:16], ids[16:])]
+        for ids in np.random.default_rng(1).integers(VOCABULARY, size=(2, 16 + TOKENS)).tolist()
+    )
+    calibration = tally_of(engine, first).calibration()
+    for percent in args.percents:
+        setting = Setting(**{f"{name}_sparsity": percent / 100 for name in PROJECTIONS})
+        shortcuts = Shortcuts(LAYERS, setting, calibration)
+        work = tally_of(engine, second, shortcuts).work()
+        measured = {name: round(statistics.mean(layer.sparsity[name] for layer in work), 3) for name in PROJECTIONS}
+        report(percent=percent, ratio=speedup(engine, second, shortcuts, TOKENS), measured=measured)
+
+
+if __name__ == "__main__":
+    main()
