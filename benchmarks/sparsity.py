@@ -59,7 +59,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         generate(file := Path(folder) / "layers.gguf")
-        engine = Engine(Blueprint(read_gguf(file)), THREADS)
+        engine = Engine(Blueprint(read_gguf(file)), THREADS, sparse=True)
     first, second = (
         [Sample(Row((), ()), ids[:16], ids[16:])]
         for ids in np.random.default_rng(1).integers(VOCABULARY, size=(2, 16 + TOKENS)).tolist()

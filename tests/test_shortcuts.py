@@ -63,7 +63,10 @@ def test_a_threshold_of_zero_and_an_empty_skip_set_give_the_dense_bits(name, exp
 def test_shortcuts_give_the_same_bits_in_any_batch(name, quant, exported, cuts, threads):
     file = exported(name, quant)
     shortcuts = shortcuts_of(file, **EVERYTHING)
-    (alone, work), (batched, batched_work) = lossy(file, shortcuts, range(60)), lossy(file, shortcuts, cuts, threads)
+    (alone, work), (batched, batched_work) = (
+        lossy(file, shortcuts, range(60), sparse=True),
+        lossy(file, shortcuts, cuts, threads),
+    )
     assert np.array_equal(alone, batched)
     assert work == batched_work
     assert any(0 < layer.skipped < 1 for layer in work)

@@ -14,6 +14,7 @@ from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.costs import expected_speed, measure_bandwidth, memory_needed
 from trimtab.engine.model import choose_context, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes
+from trimtab.engine.tuned import read_tuning
 from trimtab.hub.gguf_file import Gguf, is_gguf, read_gguf
 from trimtab.hub.gguf_types import HEAD, Quant, type_under
 from trimtab.machine import cores, free_memory
@@ -29,10 +30,11 @@ def run(options: FitOptions) -> FitResult:
     plans, asked = _plans(options.model), options.quant or (STORED if is_gguf(options.model) else DEFAULT_QUANT)
     context, threads = choose_context(plans[asked].settings, options.context), options.threads or cores()
     memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
-    bandwidth = measure_bandwidth(threads)
+    tuning = read_tuning(plans[STORED]) if STORED in plans else None
+    shortlists, bandwidth = bool(tuning and tuning.setting.shortlist), measure_bandwidth(threads)
     estimates = {
         name: Estimate(
-            bytes_needed=(needed := memory_needed(plan, context)),
+            bytes_needed=(needed := memory_needed(plan, context, shortlists and name == STORED)),
             fits=needed <= memory,
             decode_tokens_per_second=expected_speed(plan, 0, bandwidth),
             full_context_tokens_per_second=expected_speed(plan, context, bandwidth),

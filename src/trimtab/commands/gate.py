@@ -16,6 +16,7 @@ from trimtab.corpus.splits import distinct, gate_rows, prompt_rows
 from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.model import Engine, choose_context
 from trimtab.engine.predictor import EnginePredictor
+from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import is_gguf, read_gguf
 from trimtab.outputs import check_free, publish_text
@@ -109,6 +110,8 @@ def _open_gguf(options: GateOptions, original: Model) -> Candidate:
         ours.get(number, text) != text for number, text in enumerate(tokens)
     ):
         raise InputError(OTHER_VOCABULARY)
+    if TUNING in file.metadata:
+        note("The gate runs the candidate exactly; what its tuning loses besides is in the report of `trimtab tune`.")
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
     context = choose_context(plan.settings, None)
     return Candidate(

@@ -43,7 +43,8 @@ def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decod
     stored = tuning.setting if tuning else Setting()
     setting = with_flags(stored, options, plan)
     smaller = None if options.draft in ("lookup", "off") else _open_draft(options, tokenizer)
-    engine, shortcuts = Engine(plan, options.threads, options.context, shortlists=bool(setting.shortlist)), None
+    engine = Engine(plan, options.threads, options.context, shortlists=setting.shortlist > 0, sparse=setting.is_sparse)
+    shortcuts = None
     if setting != Setting():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and setting == stored else "its loss was not measured"
         note(f"Decoding with {setting.describe()} ({loss}).")

@@ -17,6 +17,7 @@ from trimtab.errors import InputError
 from trimtab.hub.gguf_copy import copy_with_text
 from trimtab.outputs import check_free, check_room, publish_file, publish_text
 from trimtab.parity.figures import Figures
+from trimtab.paths import expanded
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.tuning import measuring
@@ -30,7 +31,7 @@ CONFIRMATIONS = 3  # settings that the held-out text may turn down
 
 
 def run(options: TuneOptions) -> TuneResult:
-    check_free(options.out, *filter(Path.is_dir, [Path(options.model)]))
+    check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
     parts = deal(read_data(options.data, options.field), read_data(options.holdout, options.field))
     plan = open_plan(options)
     check_room(options.out, plan.file.path.stat().st_size)
@@ -43,7 +44,8 @@ def run(options: TuneOptions) -> TuneResult:
     if not (fit and held_out):
         raise InputError("Too little text: give --data at least 5 different records, or 8 KB of text.")
 
-    engine, most = Engine(plan, options.threads, context, shortlists=True), most_skipped(options, plan.settings.depth)
+    engine = Engine(plan, options.threads, context, shortlists=True, sparse=True)
+    most = most_skipped(options, plan.settings.depth)
     tuner = _Tuner(engine, calibrate(engine, fit, given.needs_losses if given else most > 0), options)
     if given:
         tuner.confirm(given, held_out)

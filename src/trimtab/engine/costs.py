@@ -20,12 +20,13 @@ PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 
 
-def memory_needed(plan: Blueprint, context: int) -> int:
+def memory_needed(plan: Blueprint, context: int, shortlists: bool) -> int:
     """An estimate of the process's peak, with the context full. It counts every expert."""
     model = describe(plan.settings)
     buffers = lib.cache_bytes(model, context) + lib.scratch_bytes(model, min(context, BATCH))
     states = 4 * context * plan.settings.hidden
-    return weight_bytes(plan) + buffers + states + PYTHON_BYTES + BYTES_PER_TOKEN * plan.settings.vocabulary
+    python = PYTHON_BYTES + BYTES_PER_TOKEN * plan.settings.vocabulary
+    return weight_bytes(plan, shortlists) + buffers + states + python
 
 
 def bytes_per_token(plan: Blueprint, position: int) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trimtab.engine.architectures import Settings
 from trimtab.engine.blueprint import Blueprint, LayerPlan
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.packing import Packer, is_quantized, packed_bytes, padded, zeroed
+from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded, zeroed
 from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts, Tally
 from trimtab.errors import InputError
@@ -23,7 +23,6 @@ Floats = NDArray[np.float32]
 
 BATCH: int = lib.BATCH
 DEFAULT_CONTEXT = 8192
-TASKS_PER_THREAD = 2  # so that a fast thread can take over from a slow one
 
 
 def kernel_sets() -> list[str]:
@@ -38,7 +37,8 @@ def choose_context(settings: Settings, wanted: int | None) -> int:
 
 
 def weight_bytes(plan: Blueprint, shortlists: bool = False) -> int:
-    others = [plan.embedding] * (plan.embedding is not plan.head) + [plan.head] * shortlists
+    others = [plan.embedding] * (plan.embedding is not plan.head)
+    others += [plan.head] * (shortlists and is_quantized(plan.head))
     return sum(map(packed_bytes, plan.matrices() + others))
 
 
@@ -58,8 +58,12 @@ class Engine:
         context: int | None = None,
         kernels: str | None = None,
         shortlists: bool = False,
+        sparse: bool = False,
     ) -> None:
-        """An engine that `shortlists` holds a quantized head twice: scoring single tokens needs it by rows."""
+        """An engine that `shortlists` holds a quantized head twice: scoring single tokens needs it by rows.
+
+        A `sparse` one is laid out for leaving inputs out. Any other can too, and gains less.
+        """
         self.settings, self.context = plan.settings, choose_context(plan.settings, context)
         self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
@@ -73,7 +77,9 @@ class Engine:
         self._model = describe(plan.settings)
         room = padded(self.context)
         self._cache = ffi.from_buffer("uint16_t[]", zeroed(lib.cache_bytes(self._model, room), huge=False))
-        with closing(Packer(plan.file, weight_bytes(plan))) as self._packer:
+        layout = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
+        self._tasks = layout.tasks_per_thread * self.threads
+        with closing(Packer(plan.file, weight_bytes(plan), layout.widest)) as self._packer:
             self._load(plan)
             self._head_rows = self._packer.unpacked(plan.head[0].weight) if shortlists else None
         core = lib.engine_new(self._model, lib.find_kernels(self.kernels.encode()), self.threads, room)
@@ -166,12 +172,12 @@ class Engine:
         model.frequencies = packer.array("double", frequencies)
         model.final_norm = packer.array("float", packer.floats(plan.final_norm))
         model.layers = packer.array("Layer", list(map(self._layer, plan.layers, plan.settings.local)))
-        model.head = packer.matrix(plan.head, TASKS_PER_THREAD * self.threads)
+        model.head = packer.matrix(plan.head, self._tasks)
         model.embedding = model.head if plan.embedding is plan.head else packer.matrix(plan.embedding, 1)
         packer.fill(self.threads)
 
     def _layer(self, plan: LayerPlan, local: bool) -> dict[str, Any]:
-        packer, tasks = self._packer, TASKS_PER_THREAD * self.threads
+        packer, tasks = self._packer, self._tasks
         each = tasks // math.gcd(tasks, self.settings.active)
         return {
             **{name: packer.array("float", packer.floats(tensor)) for name, tensor in plan.norms.items()},

@@ -32,6 +32,19 @@ class Piece(NamedTuple):
     rows: Tensor
 
 
+class Layout(NamedTuple):
+    """How matrices are cut into panels. It changes speed, and never a result."""
+
+    tasks_per_thread: int
+    widest: int
+
+
+# A fast thread can take over from a slow one, and a panel's sums stay in the nearest cache.
+DENSE_LAYOUT = Layout(2, 2560)
+# Leaving an input's weights unread saves time only when they are a long run.
+SPARSE_LAYOUT = Layout(1, lib.WIDEST)
+
+
 def padded(size: int) -> int:
     return size + -size % STRIP
 
@@ -61,8 +74,8 @@ def zeroed(size: int, *, huge: bool) -> mmap.mmap:
 class Packer:
     """It owns all the memory that the structures it returns point to. They are empty until `fill`."""
 
-    def __init__(self, file: Gguf, size: int) -> None:
-        self._file, self._reader = file, file.path.open("rb")
+    def __init__(self, file: Gguf, size: int, widest: int) -> None:
+        self._file, self._reader, self._widest = file, file.path.open("rb"), widest
         self._memory, self._used = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True)), 0
         self._pieces: list[Piece] = []
         self._kept: list[Any] = []
@@ -84,7 +97,7 @@ class Packer:
         """A `Matrix`, in a multiple of `tasks` panels where its size allows."""
         starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
         placed = [(start, part.weight) for start, part in zip(starts, fused, strict=False)]
-        panels = self.array("Panel", list(_divide(placed, tasks)))
+        panels = self.array("Panel", list(_divide(placed, tasks, self._widest)))
         for panel in panels:
             panel.data = self._memory + self._used
             self._used += lib.panel_bytes(ffi.addressof(panel))
@@ -147,12 +160,12 @@ class Packer:
             raise _unreadable(tensor) from None
 
 
-def _divide(placed: list[tuple[int, Tensor]], tasks: int) -> Iterator[dict[str, int]]:
+def _divide(placed: list[tuple[int, Tensor]], tasks: int, widest: int) -> Iterator[dict[str, int]]:
     """Even panels, cut again wherever the type changes."""
     if not placed:
         return
     strips = (placed[-1][0] + padded(placed[-1][1].shape[0])) // STRIP
-    count = tasks * math.ceil(strips * STRIP / (tasks * lib.WIDEST))
+    count = tasks * math.ceil(strips * STRIP / (tasks * widest))
     cuts = {strips * number // count * STRIP for number in range(count + 1)}
     cuts |= {start for (_, before), (start, weight) in itertools.pairwise(placed) if weight.type != before.type}
     for first, stop in itertools.pairwise(sorted(cuts)):

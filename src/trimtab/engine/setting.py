@@ -35,6 +35,10 @@ class Setting(Data):
         return [getattr(self, f"{name}_sparsity") for name in PROJECTIONS]
 
     @property
+    def is_sparse(self) -> bool:
+        return any(self.sparsities) or bool(self.head_sparsity)
+
+    @property
     def needs_losses(self) -> bool:
         return self.skip_layers in ("calibrated", "adaptive")
 

@@ -4,10 +4,10 @@
 // ggml's numbers for the types that have kernels.
 typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 } Type;
 enum {
-    STRIP = 64,     // outputs that are packed together
-    WIDEST = 16384, // the most outputs in a panel, whose sums should stay in the nearest cache
-    BATCH = 256,    // the most tokens in one call
-    BINS = 4096,    // in a histogram, where a magnitude's bin is the top 13 bits of its float
+    STRIP = 64,      // outputs that are packed together
+    WIDEST = 16384,  // the most outputs in a panel
+    BATCH = 256,     // the most tokens in one call
+    BINS = 4096,     // in a histogram, where a magnitude's bin is the top 13 bits of its float
 };
 
 // Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h has the bytes.
