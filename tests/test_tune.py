@@ -77,7 +77,7 @@ def test_fit_counts_a_shortlists_second_head(tuned, data, tmp_path, monkeypatch)
     monkeypatch.setattr(costs, "PROBE_BYTES", 1 << 20)
     listed = tune(tuned[0], data, tmp_path / "m.gguf", shortlist=99, max_kl=9).out
     plain, more = (trimtab.fit(trimtab.FitOptions(model=file)).bytes_needed for file in (tuned[0], listed))
-    assert more - plain == pytest.approx(read_gguf(tuned[0]).tensors["token_embd.weight"].size, rel=0.2)
+    assert more - plain == read_gguf(tuned[0]).tensors["output.weight"].size
 
 
 def test_tuning_again_replaces_the_setting_and_a_flag_is_all_that_is_tried(tuned, data, tmp_path):
