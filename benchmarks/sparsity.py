@@ -1,8 +1,9 @@
-"""Measures activation sparsity on random Q4_0 layers of Llama-3-8B's shape, against the same run dense. Prints JSON."""
+"""Measures activation sparsity on random Q4_0 layers of Llama-3-8B's shape, against the dense engine. Prints JSON."""
 
 import argparse
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import gguf
@@ -15,7 +16,7 @@ from trimtab.engine.model import Engine
 from trimtab.engine.setting import PROJECTIONS, Setting
 from trimtab.engine.shortcuts import Shortcuts
 from trimtab.hub.gguf_file import read_gguf
-from trimtab.tuning.measuring import Sample, speedup, tally_of
+from trimtab.tuning.measuring import TURN, Sample, tally_of
 
 THREADS, TOKENS = 2, 96
 LAYERS, HIDDEN, NEURONS, HEADS, KV_HEADS, VOCABULARY = 4, 4096, 14336, 32, 8, 256
@@ -53,13 +54,29 @@ def generate(path: Path) -> None:
     writer.close()
 
 
+def speedup(dense: Engine, sparse: Engine, sample: Sample, shortcuts: Shortcuts) -> float:
+    """The two take turns, each with its weights laid out as `run` would have them."""
+    ratios = []
+    for engine in dense, sparse:
+        engine.feed(engine.rewind_for(sample.prompt))
+    for first in range(0, TOKENS, TURN):
+        seconds = []
+        for engine, side in (dense, None), (sparse, shortcuts):
+            started = time.perf_counter()
+            for token in sample.generated[first : first + TURN]:
+                engine.logits(engine.feed([token], side))
+            seconds.append(time.perf_counter() - started)
+        ratios.append(seconds[0] / seconds[1])
+    return statistics.median(ratios)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--percents", nargs="+", type=int, default=[25, 40, 50, 65, 80])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         generate(file := Path(folder) / "layers.gguf")
-        engine = Engine(Blueprint(read_gguf(file)), THREADS, sparse=True)
+        dense, engine = (Engine(Blueprint(read_gguf(file)), THREADS, sparse=sparse) for sparse in (False, True))
     first, second = (
         [Sample(Row((), ()), ids[:16], ids[16:])]
         for ids in np.random.default_rng(1).integers(VOCABULARY, size=(2, 16 + TOKENS)).tolist()
@@ -70,7 +87,7 @@ def main() -> None:
         shortcuts = Shortcuts(LAYERS, setting, calibration)
         work = tally_of(engine, second, shortcuts).work()
         measured = {name: round(statistics.mean(layer.sparsity[name] for layer in work), 3) for name in PROJECTIONS}
-        report(percent=percent, ratio=speedup(engine, second, shortcuts, TOKENS), measured=measured)
+        report(percent=percent, ratio=speedup(dense, engine, second[0], shortcuts), measured=measured)
 
 
 if __name__ == "__main__":

@@ -67,14 +67,14 @@ class Zeros:
 
 
 def lengths(drafter, acceptance, cost, steps=300):
-    """On a made-up clock, where a plain step takes 1 and each drafted token adds `cost`."""
+    """On a made-up clock, where a plain step takes 1 and each token of a batch adds `cost`."""
     draws, found = random.Random(0), []
     for _ in range(steps):
         found.append(len(drafter.draft([0], Sampler(), 99)))
         picked = []
         while len(picked) <= found[-1] and 1 not in picked:
             picked.append(int(draws.random() >= acceptance))
-        drafter.learn(picked, 1 + cost * found[-1])
+        drafter.learn(picked, 1 + cost * (found[-1] + bool(found[-1])))
     return found
 
 
@@ -84,7 +84,7 @@ def test_draft_length_follows_acceptance_and_cost_down_to_zero_and_back(is_free)
         return sorted(lengths(Drafter(Zeros(is_free)), acceptance, cost))[150]
 
     assert usual(1, 0.3) == LONGEST_DRAFT
-    assert usual(0.85, 0.05) > usual(0.85, 0.4) > usual(0.2, 0.4) == usual(1, 1.1) == 0
+    assert usual(0.85, 0.05) > usual(0.85, 0.3) > usual(0.2, 0.3) == usual(1, 1.1) == 0
     drafter = Drafter(Zeros(is_free))
     assert sum(lengths(drafter, 0, 0.5, 1000)) < 60
     assert max(lengths(drafter, 1, 0.3, 2000)[-2:]) == LONGEST_DRAFT
@@ -95,6 +95,7 @@ def test_run_and_chat_say_the_same_with_any_draft(exported):
     plain, drafted = run(file, draft="off"), run(file, draft=smaller)
     assert plain.token_ids == drafted.token_ids == run(file).token_ids
     assert drafted.drafted_tokens > plain.drafted_tokens == 0
+    assert all(run(file, draft=file, max_tokens=most).accepted_tokens < most for most in range(2, 7))
     first, second = (chat(file, ["a river", "a lamp"], draft=draft, sparsity="30%") for draft in ("off", smaller))
     assert [answer.token_ids for answer in first] == [answer.token_ids for answer in second]
 

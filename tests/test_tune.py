@@ -11,6 +11,7 @@ from test_run import run
 from test_shortcuts import EVERYTHING, shortcuts_of
 
 import trimtab
+from trimtab.commands import runtime
 from trimtab.corpus.files import read_data
 from trimtab.engine import costs
 from trimtab.engine.setting import Setting, Trial
@@ -88,6 +89,22 @@ def test_tuning_again_replaces_the_setting_and_a_flag_is_all_that_is_tried(tuned
     assert len(gguf.GGUFReader(result.out).fields) == len(gguf.GGUFReader(tuned[1].out).fields)
 
 
+def test_a_technique_that_is_turned_off_is_left_out_of_the_search(tuned, data, tmp_path):
+    result = tune(tuned[0], data, tmp_path / "m.gguf", sparsity="0%", skip_layers="off")
+    assert {trial.technique for trial in result.trials} - {"mix"} == {"shortlist", "experts", "held out"}
+    assert run(result.out, exact=True, shortlist=0).setting is None
+
+
+def test_measuring_a_files_missing_losses_keeps_its_thresholds(tuned, data, tmp_path):
+    file = tune(tuned[0], data, tmp_path / "m.gguf", sparsity="30%", max_kl=9).out
+    stored, more = (
+        runtime.load(trimtab.RunOptions(model=file, prompt="", **flags))[0].shortcuts.layers
+        for flags in ({}, {"skip_layers": "calibrated", "max_skip_rate": 1})
+    )
+    assert [list(layer.thresholds) for layer in more] == [list(layer.thresholds) for layer in stored]
+    assert sum(layer.skip_below > 0 for layer in more) == 1
+
+
 def test_when_nothing_gains_nothing_is_enabled(exported, data, tmp_path):
     flags = "--data", data, "--tokens", 128, "--max-kl", 1e-12, "--out", tmp_path / "m.gguf"
     assert "nothing is enabled" in cli("tune", exported("llama"), "--max-skip-rate", 1, *flags).stdout
@@ -142,13 +159,15 @@ def test_the_search_spends_the_budget_where_it_buys_most():
         (7, "damaged tuning"),
     ],
 )
-def test_a_damaged_tuning_gets_one_line_and_runs_exactly(change, message, tuned, tmp_path):
+def test_a_damaged_tuning_gets_one_line_and_runs_exactly(change, message, tuned, tmp_path, monkeypatch):
     stored = json.loads(gguf.GGUFReader(tuned[1].out).fields[KEY].contents())
     file = rewrite(
         tuned[0], tmp_path / "m.gguf", {KEY: json.dumps(stored | change) if type(change) is dict else change}
     )
     assert_refused(cli("run", file, "--prompt", "a"), message)
     assert run(file, exact=True).token_ids == run(tuned[0]).token_ids
+    monkeypatch.setattr(costs, "PROBE_BYTES", 1 << 20)
+    assert trimtab.fit(trimtab.FitOptions(model=file)).fits
 
 
 def test_a_tuning_is_ignored_for_other_weights(tuned, tmp_path, capsys):

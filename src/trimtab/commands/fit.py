@@ -15,10 +15,12 @@ from trimtab.engine.costs import expected_speed, measure_bandwidth, memory_neede
 from trimtab.engine.model import choose_context, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes
 from trimtab.engine.tuned import read_tuning
+from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, is_gguf, read_gguf
 from trimtab.hub.gguf_types import HEAD, Quant, type_under
 from trimtab.machine import cores, free_memory
 from trimtab.paths import expanded
+from trimtab.terminal import note
 
 STORED = "stored"
 SMALLEST: Quant = "q4_0"
@@ -30,8 +32,7 @@ def run(options: FitOptions) -> FitResult:
     plans, asked = _plans(options.model), options.quant or (STORED if is_gguf(options.model) else DEFAULT_QUANT)
     context, threads = choose_context(plans[asked].settings, options.context), options.threads or cores()
     memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
-    tuning = read_tuning(plans[STORED]) if STORED in plans else None
-    shortlists, bandwidth = bool(tuning and tuning.setting.shortlist), measure_bandwidth(threads)
+    shortlists, bandwidth = STORED in plans and _shortlists(plans[STORED]), measure_bandwidth(threads)
     estimates = {
         name: Estimate(
             bytes_needed=(needed := memory_needed(plan, context, shortlists and name == STORED)),
@@ -51,6 +52,15 @@ def run(options: FitOptions) -> FitResult:
         quants=estimates,
         advice=[] if estimates[asked].fits else _advice(options.model, estimates, plans[SMALLEST], memory),
     )
+
+
+def _shortlists(plan: Blueprint) -> bool:
+    try:
+        tuning = read_tuning(plan)
+    except InputError:
+        note("The file's tuning cannot be read, so this is the estimate for running it with --exact.")
+        return False
+    return bool(tuning and tuning.setting.shortlist)
 
 
 def _plans(model: str) -> dict[str, Blueprint]:

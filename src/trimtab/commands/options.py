@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Share, Size
+from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Share, Size, share_of
 from trimtab.corpus.splits import FEWEST_TOKENS
 from trimtab.engine.setting import Strategy
 from trimtab.errors import InputError, reason
@@ -160,8 +160,9 @@ class LossyOptions(EngineOptions):
     )
 
     @property
-    def names_a_technique(self) -> bool:
-        return any(flag is not None for flag in (self.sparsity, self.skip_layers, self.skip_experts, self.shortlist))
+    def turns_a_technique_on(self) -> bool:
+        shares = (share_of(share) for share in (self.sparsity, self.skip_experts) if share)
+        return any(shares) or bool(self.shortlist) or self.skip_layers not in (None, "off")
 
 
 class TuneOptions(LossyOptions, TextOptions):
@@ -177,8 +178,8 @@ class DecodingOptions(LossyOptions):
 
     @model_validator(mode="after")
     def _check_exact(self) -> Self:
-        if self.exact and self.names_a_technique:
-            raise InputError("--exact turns every lossy technique off, and another flag names one; give only one.")
+        if self.exact and self.turns_a_technique_on:
+            raise InputError("--exact turns every lossy technique off, and another flag turns one on; give only one.")
         return self
 
 

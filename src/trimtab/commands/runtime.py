@@ -42,6 +42,8 @@ def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decod
     tokenizer, tuning = GgufTokenizer(plan.file), None if options.exact else read_tuning(plan)
     stored = tuning.setting if tuning else Setting()
     setting = with_flags(stored, options, plan)
+    if options.max_skip_rate and not (options.skip_layers or stored.skip_layers):
+        note("No layers are skipped, so --max-skip-rate has nothing to cap; --skip-layers turns that on.")
     smaller = None if options.draft in ("lookup", "off") else _open_draft(options, tokenizer)
     engine = Engine(plan, options.threads, options.context, shortlists=setting.shortlist > 0, sparse=setting.is_sparse)
     shortcuts = None
@@ -100,7 +102,8 @@ def _calibration(
         raise InputError(f"A context of {engine.context} leaves nothing to calibrate on; raise --context.")
     calibration = calibrate(engine, samples, setting.needs_losses)
     engine.rewind(0)
-    return calibration
+    kept = [layer.model_copy(update={"loss": new.loss}) for layer, new in zip(stored, calibration, strict=False)]
+    return kept or calibration
 
 
 def _cached_export(model: str, quant: Quant) -> Path:

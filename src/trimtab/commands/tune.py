@@ -35,7 +35,7 @@ def run(options: TuneOptions) -> TuneResult:
     parts = deal(read_data(options.data, options.field), read_data(options.holdout, options.field))
     plan = open_plan(options)
     check_room(options.out, plan.file.path.stat().st_size)
-    given = with_flags(Setting(), options, plan) if options.names_a_technique else None
+    given = with_flags(Setting(), options, plan) if options.turns_a_technique_on else None
     tokenizer, context = GgufTokenizer(plan.file), choose_context(plan.settings, options.context)
     fit, choose, held_out = (
         measuring.samples_of(records, tokenizer, context, options.tokens)
@@ -45,12 +45,15 @@ def run(options: TuneOptions) -> TuneResult:
         raise InputError("Too little text: give --data at least 5 different records, or 8 KB of text.")
 
     engine = Engine(plan, options.threads, context, shortlists=True, sparse=True)
-    most = most_skipped(options, plan.settings.depth)
+    most = 0 if options.skip_layers == "off" else most_skipped(options, plan.settings.depth)
     tuner = _Tuner(engine, calibrate(engine, fit, given.needs_losses if given else most > 0), options)
     if given:
         tuner.confirm(given, held_out)
     else:
-        tuner.trials += search(list(ladders(plan, most)), lambda named: tuner.measure(named, choose), options.max_kl)
+        left_on = [
+            one for one in ladders(plan, most) if with_flags(one.setting(one.levels[0]), options, plan) != Setting()
+        ]
+        tuner.trials += search(left_on, lambda named: tuner.measure(named, choose), options.max_kl)
         tuner.confirm_the_fastest(held_out)
 
     result = tuner.result(held_out)

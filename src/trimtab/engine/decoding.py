@@ -29,7 +29,7 @@ class Decoder:
 
     def decode(self, unread: Sequence[int], sampler: Sampler, counts: Drafts | None = None) -> Iterator[int]:
         """The tokens that follow the cache's and then these, which are run exactly, until the context is full."""
-        engine, drafter = self.engine, self.drafter
+        engine, drafter, counts = self.engine, self.drafter, counts or Drafts()
         [logits] = engine.logits(engine.feed(unread)[-1:])
         picked = [sampler.pick(logits, len(engine))]
         yield from picked
@@ -39,9 +39,11 @@ class Decoder:
             picked = self._verify(picked[-1], draft, sampler)
             if drafter:
                 drafter.learn(picked, time.perf_counter() - started)
-            if counts:
-                counts.drafted, counts.accepted = counts.drafted + len(draft), counts.accepted + len(picked) - 1
-            yield from picked
+            counts.drafted += len(draft)
+            for token in picked[:-1]:
+                counts.accepted += 1  # only now, since the reader may stop at any token
+                yield token
+            yield picked[-1]
 
     def _verify(self, last: int, draft: list[int], sampler: Sampler) -> list[int]:
         """The model's own picks, up to the first that differs from the draft, or one past its end."""

@@ -12,7 +12,7 @@ from trimtab.engine.sampling import Sampler
 
 LONGEST_DRAFT = 15
 STRONGEST = 12  # evidence, past which more is not told apart
-HOPED_COST = 0.25  # of a drafted token, in plain steps, until it is measured
+HOPED_COST = 0.25  # in plain steps, until it is measured
 FIRST_WEIGHT, MEMORY = 4, 48  # in guesses: what an unmeasured rate counts for, and how far back a rate looks
 PLAIN_EVERY = 32  # steps, so that costs are compared with a recent one
 FIRST_PATIENCE = 16  # steps with no draft, after which it hopes again. It doubles each time
@@ -67,7 +67,11 @@ class SmallerModel:
 
 
 class Drafter:
-    """It maximises expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + length x cost)."""
+    """It maximises expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + batch x cost).
+
+    A batch is the draft and the token before it. That one costs too: only alone does its arithmetic hide behind reading
+    the weights.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -91,7 +95,7 @@ class Drafter:
             self._weights[kind] = min(self._weights[kind] + 1, MEMORY)
             self._rates[kind] += ((guess == token) - self._rates[kind]) / self._weights[kind]
         if self._length:
-            self._costs.append(max(0, seconds / statistics.median(self._plain_seconds) - 1) / self._length)
+            self._costs.append(max(0, seconds / statistics.median(self._plain_seconds) - 1) / (self._length + 1))
             self._since_plain, self._since_draft = self._since_plain + 1, 0
             return
         self._plain_seconds.append(seconds)
@@ -105,13 +109,12 @@ class Drafter:
         return min(self._evidence + place, STRONGEST)
 
     def _best_length(self) -> int:
-        cost, reached, expected = statistics.median_low(self._costs), 1.0, 1.0
-        for length in range(LONGEST_DRAFT):
-            reached *= self._rates[self._kind(length)]
-            if reached <= cost * expected / (1 + length * cost):
-                return length
+        cost, reached, expected, speeds = statistics.median_low(self._costs), 1.0, 1.0, [1.0]
+        for place in range(LONGEST_DRAFT):
+            reached *= self._rates[self._kind(place)]
             expected += reached
-        return LONGEST_DRAFT
+            speeds.append(expected / (1 + (place + 2) * cost))
+        return speeds.index(max(speeds))
 
 
 def _hoped_rate(evidence: int) -> float:
