@@ -1,6 +1,7 @@
 """Picks a token from logits. Its randomness depends only on the seed and the position, so any token can be replayed."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,14 +34,14 @@ class Sampler:
 
     def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens that may be picked, and their odds against the likeliest."""
-        limited = 0 < self.top_k < len(logits)
-        ids = (
-            np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-            if limited
-            else np.arange(len(logits))
-        )
+        best, least = float(logits.max()), -math.inf
+        if 0 < self.top_k < len(logits):
+            least = np.partition(logits, -self.top_k)[-self.top_k]
+        if self.min_p and self.top_p == 1:  # which needs no total, so most tokens' odds are never computed
+            least = max(least, best + self.temperature * math.log(self.min_p))
+        ids = np.flatnonzero(logits >= np.float64(least))
         with np.errstate(over="ignore"):
-            odds = np.exp((logits[ids].astype(float) - logits.max()) / self.temperature)
+            odds = np.exp((logits[ids].astype(float) - best) / self.temperature)
         total = odds.sum()
         # All the tokens under the second bound together hold less than top-p leaves out, so they need no sorting.
         likely = odds >= min(1, max(self.min_p, (1 - self.top_p) * total / len(odds)))
