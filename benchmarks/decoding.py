@@ -1,6 +1,7 @@
-"""Measures drafting and tuning against the engine's plain decoding, with runs alternating. Prints JSON lines."""
+"""Measures drafting and tuning against the engine's plain decoding, with the two taking turns. Prints JSON lines."""
 
 import argparse
+import fnmatch
 import inspect
 import itertools
 import statistics
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from runs import python, report
 
@@ -20,8 +22,9 @@ from trimtab.engine.decoding import Decoder, Drafts
 from trimtab.engine.drafting import Drafter, Lookup
 from trimtab.engine.sampling import Sampler
 
-THREADS, DECODED, ROUNDS = 2, 128, 3
+THREADS, DECODED, TURN, ROUNDS = 2, 128, 16, 3
 SAMPLER = Sampler(temperature=0.7, min_p=0.05)  # `run`'s defaults
+PROSE = topics["objects"]  # of Python's manual
 FREE_WRITING = (
     "Write a short story about a lighthouse keeper.",
     "Explain why the seasons change.",
@@ -29,12 +32,13 @@ FREE_WRITING = (
 )
 
 
-def repeating(text: str) -> list[str]:
+def repeating(text: str, function: Callable) -> list[str]:
     first, second = (" ".join(passage.split())[:700] for passage in itertools.islice(passages(text), 1, 3))
+    name = next(iter(inspect.signature(function).parameters))
     return [
         f"Repeat this text word for word:\n\n{first}",
         f"Correct the punctuation of this text, and change nothing else:\n\n{second}",
-        f"Rename `text` to `source` in this function, and print all of it:\n\n{inspect.getsource(textwrap.indent)}",
+        f"Rename `{name}` to `source` in this function, and print all of it:\n\n{inspect.getsource(function)}",
     ]
 
 
@@ -43,25 +47,46 @@ def open_decoder(file: Path, **options: object):
 
 
 def race(work: str, plain: Decoder, other: Callable[[], Decoder], tokenizer, prompts) -> None:
-    """A ratio is of tokens per second after the prefill. Each run has a new drafter, which has learnt nothing."""
-    ratios, counts = [], Drafts()
+    """Each run has a new drafter, which has learnt nothing. `copied` is the share of 4-grams that the prompt has."""
+    ratios, copied, counts = [], [], Drafts()
     for seed, prompt in itertools.product(range(ROUNDS), prompts):
-        ids, speeds = tokenizer.encode_prompt([{"role": "user", "content": prompt}]), []
-        for decoder in plain, other():
-            tokens = decoder.decode(decoder.engine.rewind_for(ids), replace(SAMPLER, seed=seed), counts)
-            next(tokens)
-            started = time.perf_counter()
-            answer = itertools.takewhile(lambda token: token not in tokenizer.stop_ids, tokens)
-            speeds.append(len(list(itertools.islice(answer, DECODED))) / (time.perf_counter() - started))
-        ratios.append(speeds[1] / speeds[0])
+        ids, sampler = tokenizer.encode_prompt([{"role": "user", "content": prompt}]), replace(SAMPLER, seed=seed)
+        streams = [side.decode(side.engine.rewind_for(ids), sampler, counts) for side in (plain, other())]
+        answers, seconds = in_turns(streams, tokenizer.stop_ids)
+        ratios.append(len(answers[1]) / seconds[1] / (len(answers[0]) / seconds[0]))
+        known = set(four_grams(ids))
+        copied += [gram in known for gram in four_grams(answers[1])]
     by_prompt = [round(statistics.median(ratios[number :: len(prompts)]), 2) for number in range(len(prompts))]
-    report(work=work, ratio=statistics.median(ratios), by_prompt=by_prompt, **vars(counts))
+    figures = {"ratio": statistics.median(ratios), "by_prompt": by_prompt, "copied": statistics.mean(copied)}
+    report(work=work, **figures, **vars(counts))
+
+
+def in_turns(streams, stop_ids) -> tuple[list[list[int]], list[float]]:
+    """Each one's tokens after the prefill, and their time. The turns are short, since a machine's speed drifts."""
+    for stream in streams:
+        next(stream)
+    streams = [itertools.takewhile(lambda token: token not in stop_ids, stream) for stream in streams]
+    answers, seconds = [[] for _ in streams], [0.0 for _ in streams]
+    for _, side in itertools.product(range(DECODED // TURN), range(len(streams))):
+        started = time.perf_counter()
+        answers[side] += itertools.islice(streams[side], TURN)
+        seconds[side] += time.perf_counter() - started
+    return answers, seconds
+
+
+def four_grams(ids: list[int]) -> list[tuple[int, ...]]:
+    return [tuple(ids[first : first + 4]) for first in range(len(ids) - 3)]
 
 
 def lookup(file: Path, args: argparse.Namespace) -> None:
-    plain, tokenizer = open_decoder(file, draft="off")
-    for work, prompts in ("repeating", repeating(args.text.read_text())), ("free writing", FREE_WRITING):
-        race(f"lookup, {work}", plain, lambda: replace(plain, drafter=Drafter(Lookup())), tokenizer, prompts)
+    (plain, tokenizer), (other, _) = (open_decoder(file, draft="off") for _ in range(2))
+    works = {
+        "repeating --text": repeating(args.text.read_text(), textwrap.indent),
+        "repeating plain prose": repeating(PROSE, fnmatch.filter),
+        "free writing": FREE_WRITING,
+    }
+    for work, prompts in works.items():
+        race(f"lookup, {work}", plain, lambda: replace(other, drafter=Drafter(Lookup())), tokenizer, prompts)
 
 
 def smaller(file: Path, args: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ Neuron masks run in stock transformers: their loss rules them out before a kerne
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -64,11 +65,13 @@ class SkippedLayers:
 
 
 def self_drafts(file: Path) -> None:
+    def drafting(skipping):
+        return replace(skipping, shortcuts=None, drafter=Drafter(SkippedLayers(skipping)))
+
+    plain, _ = open_decoder(file, draft="off")
     for rate in "25%", "50%":
         skipping, tokenizer = open_decoder(file, draft="off", skip_layers="calibrated", max_skip_rate=rate)
-        plain, source = replace(skipping, shortcuts=None), SkippedLayers(skipping)
-        drafting = lambda plain=plain, source=source: replace(plain, drafter=Drafter(source))  # noqa: E731
-        race(f"drafts with {rate} of layers skipped", plain, drafting, tokenizer, FREE_WRITING[:1])
+        race(f"drafts with {rate} of layers skipped", plain, partial(drafting, skipping), tokenizer, FREE_WRITING[:1])
 
 
 def main() -> None:

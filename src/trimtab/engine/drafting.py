@@ -69,8 +69,7 @@ class SmallerModel:
 class Drafter:
     """It maximises expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + batch x cost).
 
-    A batch is the draft and the token before it. That one costs too: only alone does its arithmetic hide behind reading
-    the weights.
+    A batch is the draft and the token before it. That one counts too, because the first drafted token costs the most.
     """
 
     def __init__(self, source: Source) -> None:

@@ -17,7 +17,7 @@
 
 enum {
     QUARTERS = STRIP / 16,
-    SWEEP = 4,    // inputs whose runs are read side by side, for one row
+    SWEEP = 4,    // inputs whose runs are read side by side
     LEAD = 2048,  // bytes by which prefetching leads them
     DEPTH = 4,    // groups unpacked at once for many rows, so that their outputs are fetched less often
     FEW = 8,      // up to this many rows, reading the weights is what takes the time
@@ -71,46 +71,54 @@ INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, int 
     }
 }
 
-// SWEEP of a group's inputs, which one row takes across a panel's whole width. That reads memory almost in order.
+// SWEEP of a group's inputs, which a few rows take across a panel's whole width. That reads memory almost in order.
 typedef struct {
-    int places[SWEEP];
-    Pair pairs[SWEEP / 2];
+    int places[SWEEP], group, count;
     bool opens, closes;  // its group
+    Inputs inputs[FEW];
+    Pair pairs[FEW][SWEEP / 2];
 } Sweep;
 
-INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Inputs inputs, int group, Partial kept,
-                        float *out) {
+INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Partial *kept, float *out, size_t stride) {
     int planes = format.high_bits ? 2 : 1;
-    Partial sums;
+    Partial sums[FEW];
     UNROLLED for (int plane = 0; plane < planes; plane++) {
-        UNROLLED for (int q = 0; q < QUARTERS; q++)
-            sums[plane][q] = sweep->opens ? start_sums(format, plane, inputs) : kept[plane][q];
-        UNROLLED for (int i = 0; i < SWEEP / 2; i++) {
-            Codes codes[QUARTERS];
-            load_plane_pair(codes, format, strip, plane, sweep->places[2 * i], sweep->places[2 * i + 1]);
-            UNROLLED for (int q = 0; q < QUARTERS; q++)
-                sums[plane][q] = add_products(sums[plane][q], codes[q], sweep->pairs[i]);
+        Codes codes[SWEEP / 2][QUARTERS];
+        UNROLLED for (int i = 0; i < SWEEP / 2; i++)
+            load_plane_pair(codes[i], format, strip, plane, sweep->places[2 * i], sweep->places[2 * i + 1]);
+        ROLLED for (int row = 0; row < sweep->count; row++) {
+            UNROLLED for (int q = 0; q < QUARTERS; q++) {
+                Sums sum = sweep->opens ? start_sums(format, plane, sweep->inputs[row]) : kept[row][plane][q];
+                UNROLLED for (int i = 0; i < SWEEP / 2; i++)
+                    sum = add_products(sum, codes[i][q], sweep->pairs[row][i]);
+                (sweep->closes ? sums : kept)[row][plane][q] = sum;
+            }
         }
-        UNROLLED for (int q = 0; q < QUARTERS; q++)
-            if (!sweep->closes) kept[plane][q] = sums[plane][q];
     }
-    if (sweep->closes) finish(format, strip, sums, inputs, group, out);
+    ROLLED for (int row = 0; row < sweep->count; row++)
+        if (sweep->closes) finish(format, strip, sums[row], sweep->inputs[row], sweep->group, out + row * stride);
 }
 
-INLINE void multiply_one(Format format, Panel panel, Row row, float *out) {
+INLINE void multiply_few(Format format, Panel panel, const Row *rows, int count, float *out, size_t stride) {
     Partial kept[WIDEST / STRIP];
     size_t lead = scale_bytes(format, panel.width) + SWEEP * run_bytes(format, panel.width) + LEAD;
     uintptr_t ahead = (uintptr_t)panel.data + lead;
     for (int group = 0; group < panel.inputs / format.group; group++) {
-        Inputs inputs = inputs_of(format, row, group);
+        Sweep sweep = {.group = group, .count = count};
+        ROLLED for (int row = 0; row < count; row++)
+            sweep.inputs[row] = inputs_of(format, rows[row], group);
         UNROLLED for (int input = 0; input < format.group; input += SWEEP) {
-            Sweep sweep = {.opens = !input, .closes = input + SWEEP == format.group};
+            sweep.opens = !input, sweep.closes = input + SWEEP == format.group;
             UNROLLED for (int i = 0; i < SWEEP; i++)
-                sweep.places[i] = input + i, sweep.pairs[i / 2] = load_pair(inputs.pairs[(input + i) / 2]);
+                sweep.places[i] = input + i;
+            ROLLED for (int row = 0; row < count; row++) {
+                UNROLLED for (int i = 0; i < SWEEP / 2; i++)
+                    sweep.pairs[row][i] = load_pair(sweep.inputs[row].pairs[input / 2 + i]);
+            }
             for (int first = 0; first < panel.width; first += STRIP) {
                 ahead = look_ahead(ahead, group_bytes(format, STRIP) * SWEEP / format.group);
-                sweep_strip(format, strip_at(&panel, format, group, first), &sweep, inputs, group, kept[first / STRIP],
-                            out + first);
+                sweep_strip(format, strip_at(&panel, format, group, first), &sweep, kept + first / STRIP * count,
+                            out + first, stride);
             }
         }
     }
@@ -119,8 +127,8 @@ INLINE void multiply_one(Format format, Panel panel, Row row, float *out) {
 // Each input prefetches the run of the live one that is `lead` after it. A group's end prefetches the next one's scales.
 INLINE void sweep_live(Format format, Panel panel, Row row, int group, const int32_t *live, int count, int lead,
                        bool opens, bool closes, Partial *kept, float *out) {
-    Inputs inputs = inputs_of(format, row, group);
-    Sweep sweep = {.opens = opens, .closes = closes};
+    Sweep sweep = {.group = group, .count = 1, .opens = opens, .closes = closes};
+    sweep.inputs[0] = inputs_of(format, row, group);
     uintptr_t ahead[SWEEP];
     int8_t codes[SWEEP];
     UNROLLED for (int i = 0; i < SWEEP; i++) {
@@ -131,14 +139,13 @@ INLINE void sweep_live(Format format, Panel panel, Row row, int group, const int
                    later * run_bytes(format, panel.width);
     }
     UNROLLED for (int i = 0; i < SWEEP; i += 2)
-        sweep.pairs[i / 2] = load_pair((int8_t[]){codes[i], codes[i + 1], codes[i], codes[i + 1]});
+        sweep.pairs[0][i / 2] = load_pair((int8_t[]){codes[i], codes[i + 1], codes[i], codes[i + 1]});
     uintptr_t scales = (uintptr_t)panel.data + (group + 1) * group_bytes(format, panel.width);
     for (int first = 0; first < panel.width; first += STRIP) {
         UNROLLED for (int i = 0; i < SWEEP; i++)
             look_ahead(ahead[i] + run_bytes(format, first), 1);
         if (closes) scales = look_ahead(scales, scale_bytes(format, STRIP));
-        sweep_strip(format, strip_at(&panel, format, group, first), &sweep, inputs, group, kept[first / STRIP],
-                    out + first);
+        sweep_strip(format, strip_at(&panel, format, group, first), &sweep, kept + first / STRIP, out + first, 0);
     }
 }
 
@@ -230,7 +237,9 @@ INLINE void multiply_many(Format format, Panel panel, const Row *rows, int count
 }
 
 INLINE void multiply_as(Type type, const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    if (count == 1) multiply_one(format_of(type), *panel, *rows, out);
+    if (count == 1) multiply_few(format_of(type), *panel, rows, 1, out, stride);  // compiled apart
+    else if (count <= FEW && count * panel->width <= WIDEST)
+        multiply_few(format_of(type), *panel, rows, count, out, stride);
     else multiply_many(format_of(type), *panel, rows, count, out, stride);
 }
 
