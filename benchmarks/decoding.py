@@ -1,6 +1,7 @@
 """Measures drafting and tuning against the engine's plain decoding, with the two taking turns. Prints JSON lines."""
 
 import argparse
+import copy
 import fnmatch
 import inspect
 import itertools
@@ -18,8 +19,10 @@ from runs import python, report
 import trimtab
 from trimtab.commands.runtime import load
 from trimtab.corpus.passages import passages
+from trimtab.engine.core import ffi
 from trimtab.engine.decoding import Decoder, Drafts
-from trimtab.engine.drafting import Drafter, Lookup
+from trimtab.engine.drafting import Drafter
+from trimtab.engine.packing import zeroed
 from trimtab.engine.sampling import Sampler
 
 THREADS, DECODED, TURN, ROUNDS = 2, 128, 16, 3
@@ -46,12 +49,25 @@ def open_decoder(file: Path, **options: object):
     return load(trimtab.RunOptions(model=file, prompt="", threads=THREADS, context=1024, **options))
 
 
-def race(work: str, plain: Decoder, other: Callable[[], Decoder], tokenizer, prompts) -> None:
-    """Each run has a new drafter, which has learnt nothing. `copied` is the share of 4-grams that the prompt has."""
+def plain_twin(decoder: Decoder) -> Decoder:
+    """On the same weights, since two copies in a virtual machine's memory can differ in speed by a seventh."""
+    twin = copy.copy(decoder.engine)
+    twin._cache, twin._tokens = ffi.from_buffer("uint16_t[]", zeroed(2 * len(twin._cache), huge=False)), []
+    twin.rewind(0)
+    return Decoder(twin)
+
+
+def afresh(decoder: Decoder) -> Decoder:
+    """With a drafter that has learnt nothing."""
+    return replace(decoder, drafter=Drafter(decoder.drafter._source)) if decoder.drafter else decoder
+
+
+def race(work: str, plain: Decoder, other: Decoder, tokenizer, prompts) -> None:
+    """`copied` is the share of the answers' 4-grams that the prompt has."""
     ratios, copied, counts = [], [], Drafts()
     for seed, prompt in itertools.product(range(ROUNDS), prompts):
         ids, sampler = tokenizer.encode_prompt([{"role": "user", "content": prompt}]), replace(SAMPLER, seed=seed)
-        streams = [side.decode(side.engine.rewind_for(ids), sampler, counts) for side in (plain, other())]
+        streams = [side.decode(side.engine.rewind_for(ids), sampler, counts) for side in (plain, afresh(other))]
         answers, seconds = in_turns(streams, tokenizer.stop_ids)
         ratios.append(len(answers[1]) / seconds[1] / (len(answers[0]) / seconds[0]))
         known = set(four_grams(ids))
@@ -79,19 +95,19 @@ def four_grams(ids: list[int]) -> list[tuple[int, ...]]:
 
 
 def lookup(file: Path, args: argparse.Namespace) -> None:
-    (plain, tokenizer), (other, _) = (open_decoder(file, draft="off") for _ in range(2))
+    drafting, tokenizer = open_decoder(file)
     works = {
         "repeating --text": repeating(args.text.read_text(), textwrap.indent),
         "repeating plain prose": repeating(PROSE, fnmatch.filter),
         "free writing": FREE_WRITING,
     }
     for work, prompts in works.items():
-        race(f"lookup, {work}", plain, lambda: replace(other, drafter=Drafter(Lookup())), tokenizer, prompts)
+        race(f"lookup, {work}", plain_twin(drafting), drafting, tokenizer, prompts)
 
 
 def smaller(file: Path, args: argparse.Namespace) -> None:
-    plain, tokenizer = open_decoder(file, draft="off")
-    race("a smaller model", plain, lambda: open_decoder(file, draft=args.draft)[0], tokenizer, FREE_WRITING)
+    drafting, tokenizer = open_decoder(file, draft=args.draft)
+    race("a smaller model", plain_twin(drafting), drafting, tokenizer, FREE_WRITING)
 
 
 def tune(file: Path, args: argparse.Namespace) -> None:
@@ -104,7 +120,7 @@ def tune(file: Path, args: argparse.Namespace) -> None:
             report(**trial | {"setting": {name: value for name, value in trial["setting"].items() if value}})
         report(work="tune", seconds=run.seconds, kl=result["kl"], speedup=result["speedup"])
         (plain, tokenizer), (tuned, _) = (open_decoder(one, draft="off") for one in (file, out))
-        race("tuned, free writing", plain, lambda: tuned, tokenizer, FREE_WRITING)
+        race("tuned, free writing", plain, tuned, tokenizer, FREE_WRITING)
 
 
 def main() -> None:

@@ -5,11 +5,10 @@ Neuron masks run in stock transformers: their loss rules them out before a kerne
 
 import argparse
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
-from decoding import FREE_WRITING, open_decoder, race
+from decoding import FREE_WRITING, open_decoder, plain_twin, race
 from runs import report
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -65,13 +64,10 @@ class SkippedLayers:
 
 
 def self_drafts(file: Path) -> None:
-    def drafting(skipping):
-        return replace(skipping, shortcuts=None, drafter=Drafter(SkippedLayers(skipping)))
-
-    plain, _ = open_decoder(file, draft="off")
     for rate in "25%", "50%":
         skipping, tokenizer = open_decoder(file, draft="off", skip_layers="calibrated", max_skip_rate=rate)
-        race(f"drafts with {rate} of layers skipped", plain, partial(drafting, skipping), tokenizer, FREE_WRITING[:1])
+        drafting = replace(skipping, shortcuts=None, drafter=Drafter(SkippedLayers(skipping)))
+        race(f"drafts with {rate} of layers skipped", plain_twin(drafting), drafting, tokenizer, FREE_WRITING[:1])
 
 
 def main() -> None:
