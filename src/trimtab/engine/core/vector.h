@@ -75,8 +75,8 @@ INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, int 
 typedef struct {
     int places[SWEEP], group, count;
     bool opens, closes;  // its group
-    Inputs inputs[FEW];
-    Pair pairs[FEW][SWEEP / 2];
+    const Inputs *inputs;  // for each row
+    Pair (*pairs)[SWEEP / 2];
 } Sweep;
 
 INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Partial *kept, float *out, size_t stride) {
@@ -104,16 +104,18 @@ INLINE void multiply_few(Format format, Panel panel, const Row *rows, int count,
     size_t lead = scale_bytes(format, panel.width) + SWEEP * run_bytes(format, panel.width) + LEAD;
     uintptr_t ahead = (uintptr_t)panel.data + lead;
     for (int group = 0; group < panel.inputs / format.group; group++) {
-        Sweep sweep = {.group = group, .count = count};
+        Inputs inputs[FEW];
+        Pair pairs[FEW][SWEEP / 2];
+        Sweep sweep = {.group = group, .count = count, .inputs = inputs, .pairs = pairs};
         ROLLED for (int row = 0; row < count; row++)
-            sweep.inputs[row] = inputs_of(format, rows[row], group);
+            inputs[row] = inputs_of(format, rows[row], group);
         UNROLLED for (int input = 0; input < format.group; input += SWEEP) {
             sweep.opens = !input, sweep.closes = input + SWEEP == format.group;
             UNROLLED for (int i = 0; i < SWEEP; i++)
                 sweep.places[i] = input + i;
             ROLLED for (int row = 0; row < count; row++) {
                 UNROLLED for (int i = 0; i < SWEEP / 2; i++)
-                    sweep.pairs[row][i] = load_pair(sweep.inputs[row].pairs[input / 2 + i]);
+                    pairs[row][i] = load_pair(inputs[row].pairs[input / 2 + i]);
             }
             for (int first = 0; first < panel.width; first += STRIP) {
                 ahead = look_ahead(ahead, group_bytes(format, STRIP) * SWEEP / format.group);
@@ -127,8 +129,9 @@ INLINE void multiply_few(Format format, Panel panel, const Row *rows, int count,
 // Each input prefetches the run of the live one that is `lead` after it. A group's end prefetches the next one's scales.
 INLINE void sweep_live(Format format, Panel panel, Row row, int group, const int32_t *live, int count, int lead,
                        bool opens, bool closes, Partial *kept, float *out) {
-    Sweep sweep = {.group = group, .count = 1, .opens = opens, .closes = closes};
-    sweep.inputs[0] = inputs_of(format, row, group);
+    Inputs inputs = inputs_of(format, row, group);
+    Pair pairs[SWEEP / 2];
+    Sweep sweep = {.group = group, .count = 1, .opens = opens, .closes = closes, .inputs = &inputs, .pairs = &pairs};
     uintptr_t ahead[SWEEP];
     int8_t codes[SWEEP];
     UNROLLED for (int i = 0; i < SWEEP; i++) {
@@ -139,7 +142,7 @@ INLINE void sweep_live(Format format, Panel panel, Row row, int group, const int
                    later * run_bytes(format, panel.width);
     }
     UNROLLED for (int i = 0; i < SWEEP; i += 2)
-        sweep.pairs[0][i / 2] = load_pair((int8_t[]){codes[i], codes[i + 1], codes[i], codes[i + 1]});
+        pairs[i / 2] = load_pair((int8_t[]){codes[i], codes[i + 1], codes[i], codes[i + 1]});
     uintptr_t scales = (uintptr_t)panel.data + (group + 1) * group_bytes(format, panel.width);
     for (int first = 0; first < panel.width; first += STRIP) {
         UNROLLED for (int i = 0; i < SWEEP; i++)
