@@ -25,7 +25,7 @@ from trimtab.tuning.calibration import calibrate
 from trimtab.tuning.report import render_tuning
 from trimtab.tuning.search import ladders, search
 
-TIMED_SHARE = 1 / 8  # of the tokens, in each trial
+TIMED_SHARE = 1 / 4  # of the tokens, in each trial
 LEAST_GAIN = 1.02  # less than this is the timing's noise
 CONFIRMATIONS = 3  # settings that the held-out text may turn down
 

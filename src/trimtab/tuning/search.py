@@ -101,8 +101,11 @@ def _promises(ladder: Ladder, trials: Sequence[Trial]) -> Iterator[Promise]:
     """Between two levels, the loss is taken to grow geometrically and the saving evenly."""
     own = [trial for trial in trials if trial.technique == ladder.name and np.isfinite(trial.kl)]
     rungs, steps = range(len(own)), BETWEEN if ladder.is_continuous else 1
+    levels, savings = ladder.levels[: len(own)], [1 - 1 / trial.speedup for trial in own]
+    if len(own) > 2:  # a line through them evens out the timing's noise
+        savings = list(np.polyval(np.polyfit(levels, savings, 1), levels))
     for place in np.arange(steps * (len(own) - 1) + 1) / steps:
-        saving = np.interp(place, rungs, [1 - 1 / trial.speedup for trial in own])
+        saving = np.interp(place, rungs, savings)
         kl = np.exp(np.interp(place, rungs, [np.log(trial.kl + 1e-9) for trial in own]))
         if saving >= LEAST_SAVING:
-            yield Promise(kl, saving, ladder.setting(round(np.interp(place, rungs, ladder.levels[: len(own)]), 4)))
+            yield Promise(kl, saving, ladder.setting(round(np.interp(place, rungs, levels), 4)))
