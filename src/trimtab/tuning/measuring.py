@@ -104,13 +104,14 @@ def _race(
     """Each turn's exact time over its time with the shortcuts; and each token's logits and state with them."""
     ratios, results = [], []
     for first in range(0, len(tokens), TURN):
-        start, seconds = len(engine), []
-        for side in (None, shortcuts):
+        start, seconds = len(engine), [0.0, 0.0]
+        for number, side in enumerate((None, shortcuts)):
             engine.rewind(start)
-            started = time.perf_counter()
-            states = (engine.feed([token], side) for token in tokens[first : first + TURN])
-            steps = [(engine.logits(state, side), state) for state in states]
-            seconds.append(time.perf_counter() - started)
+            for token in tokens[first : first + TURN]:
+                started = time.perf_counter()
+                logits = engine.logits(state := engine.feed([token], side), side)
+                seconds[number] += time.perf_counter() - started
+                if side:  # a copy, or this side alone would be timed on fresh pages
+                    results.append((logits.copy(), state))
         ratios.append(seconds[0] / seconds[1])
-        results += steps
     return ratios, results
