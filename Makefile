@@ -20,4 +20,4 @@ test: install
 # Each run gets a folder of its own, because trimtab never replaces an output.
 demo: install
 	$(BIN)/trimtab shrink HuggingFaceTB/SmolLM2-135M-Instruct --data sample:python \
-		--neurons 1280 --tokens 8192 --generate 2 --out demo/$$(date +%Y%m%d-%H%M%S)
+		--neurons 1280 --tokens 3072 --out demo/$$(date +%Y%m%d-%H%M%S)
