@@ -1,5 +1,6 @@
 import functools
 import itertools
+import os
 
 import pytest
 import torch
@@ -13,14 +14,9 @@ import trimtab
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-
-@pytest.fixture(autouse=True)
-def one_thread(request):
-    """Tiny tensors run faster on one thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(threads if "real_model" in request.node.name else 1)
-    yield
-    torch.set_num_threads(threads)
+# Tests run side by side, and torch's threads spin when they share cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
