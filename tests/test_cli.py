@@ -93,6 +93,7 @@ def test_a_dry_run_of_named_widths_prints_the_plan_at_once(model, data):
         ("llama", "--keep 70% --size 1GB", "one of them"),
         ("llama", "", "no target"),
         ("llama", "--max-kl nan", "--max-kl"),
+        ("llama", "--max-kl 0.1 --tokens 256", "several records to choose on"),
         ("llama", "--layers 5 --tokens 3", "--tokens"),
         ("llama", "--layers 5 --score best", "unknown"),
         ("llama", "--layers 5 --score reap", "ranks experts"),

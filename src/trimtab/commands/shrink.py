@@ -15,7 +15,8 @@ from trimtab.commands.target import read_target
 from trimtab.commands.workspace import scratch, state_budget, workspace
 from trimtab.corpus.files import file_sha256, read_data
 from trimtab.corpus.rows import Row, digest
-from trimtab.corpus.splits import Calibration, calibration_rows, deal, gate_rows, prompt_rows
+from trimtab.corpus.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, deal, gate_rows, prompt_rows
+from trimtab.errors import InputError
 from trimtab.outputs import check_free, publish, publish_text
 from trimtab.parity.report import LayerView, render_report
 from trimtab.stream import ranks
@@ -131,6 +132,12 @@ class _Shrink:
         budget = token_budget(self.options, self.model)
         if self.options.data:
             self.calibration = calibration_rows(parts, maker, budget)
+        choosing = {row.record for row in self.calibration.choose if any(row.scored)}
+        if self.options.searches and not self.target.budget and len(choosing) < FEWEST_GATE_RECORDS:
+            raise InputError(
+                "--max-kl alone needs several records to choose on, and an eighth of the tokens holds only one; "
+                "raise --tokens, or give more records."
+            )
         self.seen.update(self.calibration.records)
         self.gate_rows = gate_rows(parts["gate"], self.seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
         self.prompts = prompt_rows(parts["gate"], self.seen, maker, self.options.generate)
