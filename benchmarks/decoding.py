@@ -19,10 +19,8 @@ from runs import python, report
 import trimtab
 from trimtab.commands.runtime import load
 from trimtab.corpus.passages import passages
-from trimtab.engine.core import ffi
 from trimtab.engine.decoding import Decoder, Drafts
 from trimtab.engine.drafting import Drafter
-from trimtab.engine.packing import zeroed
 from trimtab.engine.sampling import Sampler
 
 THREADS, DECODED, TURN, ROUNDS = 2, 128, 16, 3
@@ -52,8 +50,7 @@ def open_decoder(file: Path, **options: object):
 def plain_twin(decoder: Decoder) -> Decoder:
     """On the same weights, since two copies in a virtual machine's memory can differ in speed by a seventh."""
     twin = copy.copy(decoder.engine)
-    twin._cache, twin._tokens = ffi.from_buffer("uint16_t[]", zeroed(2 * len(twin._cache), huge=False)), []
-    twin.rewind(0)
+    twin.cache = twin.new_cache()
     return Decoder(twin)
 
 
@@ -67,7 +64,7 @@ def race(work: str, plain: Decoder, other: Decoder, tokenizer, prompts) -> None:
     ratios, copied, counts = [], [], Drafts()
     for seed, prompt in itertools.product(range(ROUNDS), prompts):
         ids, sampler = tokenizer.encode_prompt([{"role": "user", "content": prompt}]), replace(SAMPLER, seed=seed)
-        streams = [side.decode(side.engine.rewind_for(ids), sampler, counts) for side in (plain, afresh(other))]
+        streams = [side.decode(side.engine.cache.rewind_for(ids), sampler, counts) for side in (plain, afresh(other))]
         answers, seconds = in_turns(streams, tokenizer.stop_ids)
         ratios.append(len(answers[1]) / seconds[1] / (len(answers[0]) / seconds[0]))
         known = set(four_grams(ids))

@@ -18,7 +18,7 @@ class Ours:
         return self.engine.logits(self.engine.feed(ids)[0 if every else -1 :])
 
     def rewind(self, length: int) -> None:
-        self.engine.rewind(length)
+        self.engine.cache.rewind(length)
 
 
 class Peer:

@@ -60,7 +60,7 @@ class SkippedLayers:
                 [logits] = self.engine.logits(self.engine.feed([token], self.shortcuts))
                 yield (token := sampler.pick(logits, len(self.engine)))
         finally:  # when the drafter lets go of it
-            self.engine.rewind(start)
+            self.engine.cache.rewind(start)
 
 
 def self_drafts(file: Path) -> None:

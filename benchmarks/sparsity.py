@@ -58,7 +58,7 @@ def speedup(dense: Engine, sparse: Engine, sample: Sample, shortcuts: Shortcuts)
     """The two take turns, each with its weights laid out as `run` would have them."""
     ratios = []
     for engine in dense, sparse:
-        engine.feed(engine.rewind_for(sample.prompt))
+        engine.feed(engine.cache.rewind_for(sample.prompt))
     for first in range(0, TOKENS, TURN):
         seconds = []
         for engine, side in (dense, None), (sparse, shortcuts):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from ggufs import export
+from ggufs import export, rewrite
 from hypothesis import settings
 from oracles import LlamaCpp
 from tiny import chats, save_model, write_lines
@@ -46,6 +46,14 @@ def exported(model, tmp_path_factory):
     """`exported(name, quant)` is a tiny model's GGUF."""
     return functools.cache(
         lambda name, quant="f16": export(model(name), tmp_path_factory.mktemp(name) / "m.gguf", quant)
+    )
+
+
+@pytest.fixture(scope="session")
+def roomy(exported, tmp_path_factory):
+    """A GGUF whose context holds a list of tools."""
+    return rewrite(
+        exported("llama", "q8_0"), tmp_path_factory.mktemp("roomy") / "m.gguf", {"llama.context_length": 999}
     )
 
 

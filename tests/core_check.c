@@ -152,9 +152,12 @@ static float *run(const Model *model, const Kernels *kernels, int threads, const
     uint16_t *cache = own(cache_bytes(model, padded(count, STRIP)));
     float *states = floats(batch * model->hidden, 0), *logits = own(count * model->head.outputs * sizeof(float));
     for (int at = 0; at < count; at += batch) {
-        forward(engine, cache, at, tokens + at, least(batch, count - at), &shortcuts, tallies, states);
+        Token placed[BATCH];
+        for (int i = 0; i < least(batch, count - at); i++) placed[i] = (Token){tokens[at + i], at + i, cache};
+        forward(engine, placed, least(batch, count - at), &shortcuts, tallies, states);
         project(engine, states, thresholds, least(batch, count - at), logits + at * model->head.outputs);
     }
+    copy_cache(model, padded(count, STRIP), own(cache_bytes(model, padded(count, STRIP))), cache, count);
     engine_free(engine);
     return logits;
 }

@@ -38,7 +38,7 @@ def test_drafted_output_equals_plain_output(name, exported, seed, temperature, l
     engine, counts = load(file, context=50, shortlists=True), Drafts()
 
     def decode(drafter):
-        return list(Decoder(engine, shortcuts, drafter).decode(engine.rewind_for(prompt), sampler, counts))
+        return list(Decoder(engine, shortcuts, drafter).decode(engine.cache.rewind_for(prompt), sampler, counts))
 
     plain, smaller = decode(None), SmallerModel(load(exported(name, "q8_0"), context=40), 320)
     assert len(plain) == 39

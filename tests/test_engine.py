@@ -56,14 +56,26 @@ def test_a_prompt_longer_than_a_batch_equals_one_token_at_a_time(exported, tmp_p
     assert np.array_equal(np.concatenate(alone), engine_logits(file, ids))
 
 
+@pytest.mark.parametrize("name", ["granitemoe", "gemma3_text"])
+def test_sequences_in_one_batch_and_copied_prefixes_give_the_bits_of_each_alone(name, exported):
+    engine = load(file := exported(name, "q8_0"), threads=2)
+    first, second, third = (engine.new_cache(keeps_states=True) for _ in range(3))
+    engine.feed_each({first: IDS[:45], third: IDS[::-1]})
+    branch = IDS[:37] + IDS[:9]
+    assert third.rewind_for(branch, first) == IDS[:9]
+    engine.feed_each({second: IDS[::-1], first: IDS[45:], third: IDS[:9]})
+    for cache, ids in ((first, IDS), (second, IDS[::-1]), (third, branch)):
+        assert np.array_equal(engine.logits(cache.states), engine_logits(file, ids))
+
+
 @pytest.mark.parametrize("kernels", kernel_sets())
 def test_rewinding_forgets(kernels, exported):
     file = exported("gemma3_text", "q4_0")
     engine = load(file, kernels=kernels)
     engine.feed(IDS[:20] + IDS[::-1])
-    assert engine.rewind_for(IDS) == IDS[20:]
+    assert engine.cache.rewind_for(IDS) == IDS[20:]
     assert np.array_equal(engine.logits(engine.feed(IDS[20:])), engine_logits(file)[20:])
-    assert engine.rewind_for(IDS) == IDS[-1:]
+    assert engine.cache.rewind_for(IDS) == IDS[-1:]
 
 
 def test_fused_q_k_and_v_are_the_same_model(exported, tmp_path):
@@ -91,7 +103,7 @@ def test_bad_calls_never_reach_the_core(exported):
             engine.feed(ids)
     with pytest.raises(ValueError, match="do not fit"):
         engine.logits(np.zeros((1, 31)))
-    assert len(engine) == len(engine.feed([])) == 0
+    assert len(engine.cache) == len(engine.feed([])) == 0
 
 
 def test_python_threads_take_turns(exported):

@@ -65,14 +65,17 @@ def test_the_sampler_keeps_what_transformers_keeps(seed, temperature, top_k, top
         MinPLogitsWarper(min_p),
     ):
         scores = warper(None, scores)
-    ids, odds = Sampler(temperature, top_k, top_p, min_p).candidates(logits[0].numpy())
-    assert np.bincount(ids, odds / odds.sum(), 200) == pytest.approx(scores.softmax(-1)[0].numpy(), abs=1e-5)
+    ids = Sampler(temperature, top_k, top_p, min_p).candidates(logits[0].numpy())
+    assert ids.tolist() == scores[0].isfinite().nonzero()[:, 0].tolist()
 
 
-def test_draws_follow_the_probabilities():
+@pytest.mark.parametrize(
+    ("sampler", "expected"), [(Sampler(1, seed=3), [0.6, 0.1, 0.3]), (Sampler(0.5, top_k=2, seed=-1), [0.8, 0, 0.2])]
+)
+def test_draws_follow_the_probabilities(sampler, expected):
     logits = np.log(np.array([0.6, 0.1, 0.3], np.float32))
-    counts = Counter(Sampler(1, seed=3).pick(logits, position) for position in range(3000))
-    assert [counts[token] / 3000 for token in range(3)] == pytest.approx([0.6, 0.1, 0.3], abs=0.03)
+    counts = Counter(sampler.pick(logits, position) for position in range(3000))
+    assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.03)
 
 
 def test_a_seed_repeats_an_answer_on_any_threads(exported):

@@ -148,9 +148,9 @@ def test_a_cached_prefix_is_kept_only_up_to_where_shortcuts_began(exported):
     engine.feed(IDS[10:20], shortcuts_of(file, shortlist=5))  # which leaves the cache exact
     engine.feed(IDS[20:30], shortcuts_of(file, **SPARSE))
     engine.feed(IDS[30:40])
-    assert engine.rewind_for(IDS) == IDS[20:]
+    assert engine.cache.rewind_for(IDS) == IDS[20:]
     assert np.array_equal(engine.logits(engine.feed(IDS[20:])), engine_logits(file)[20:])
-    assert engine.rewind_for(IDS) == IDS[-1:]
+    assert engine.cache.rewind_for(IDS) == IDS[-1:]
 
 
 @pytest.mark.parametrize("tensor", ["blk.1.attn_norm.weight", "blk.0.ffn_gate_inp.weight"])

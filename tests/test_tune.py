@@ -120,7 +120,7 @@ def test_the_measured_loss_is_a_direct_computation_on_the_answers(exported, data
     assert list(sample.prompt) == tokenizer.encode_prompt(record.content[:-1])
     assert tokenizer.decode(sample.generated) == record.content[-1]["content"]
     exact = engine.logits(engine.feed([*sample.prompt, *sample.generated]))[len(sample.prompt) :]
-    engine.rewind(len(sample.prompt))
+    engine.cache.rewind(len(sample.prompt))
     expected = kl(exact, engine.logits(engine.feed(sample.generated, shortcuts), shortcuts))
     assert measuring.decoded(engine, [sample], shortcuts)[0] == measuring.losses(engine, [sample], [shortcuts])[0]
     assert measuring.losses(engine, [sample], [shortcuts])[0].kl == pytest.approx(expected, rel=1e-3)

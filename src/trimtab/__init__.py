@@ -13,8 +13,10 @@ from trimtab.commands.options import (
     GateOptions,
     ObserveOptions,
     RunOptions,
+    ServeOptions,
     ShrinkOptions,
     TuneOptions,
+    VerifyOptions,
 )
 from trimtab.commands.results import (
     BenchResult,
@@ -25,8 +27,10 @@ from trimtab.commands.results import (
     ObserveResult,
     PlanResult,
     RunResult,
+    ServeResult,
     ShrinkResult,
     TuneResult,
+    VerifyResult,
 )
 from trimtab.errors import InputError
 from trimtab.parity.verdict import GateResult
@@ -49,10 +53,14 @@ __all__ = [
     "PlanResult",
     "RunOptions",
     "RunResult",
+    "ServeOptions",
+    "ServeResult",
     "ShrinkOptions",
     "ShrinkResult",
     "TuneOptions",
     "TuneResult",
+    "VerifyOptions",
+    "VerifyResult",
     "bench",
     "chat",
     "export",
@@ -60,8 +68,10 @@ __all__ = [
     "gate",
     "observe",
     "run",
+    "serve",
     "shrink",
     "tune",
+    "verify",
 ]
 
 
@@ -130,5 +140,19 @@ def bench(options: BenchOptions) -> BenchResult:
 def tune(options: TuneOptions) -> TuneResult:
     """Find the fastest lossy setting of the engine within a KL budget, and store it in a copy of the GGUF."""
     from trimtab.commands.tune import run
+
+    return run(options)
+
+
+def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
+    """Answer OpenAI's API until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
+    from trimtab.commands.serve import run
+
+    return run(options, on_ready)
+
+
+def verify(options: VerifyOptions) -> VerifyResult:
+    """Replay the answers that a server gave, and judge by their receipts whether this model wrote them."""
+    from trimtab.commands.verify import run
 
     return run(options)

@@ -1,5 +1,8 @@
 """The errors that users are meant to see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 
@@ -9,6 +12,23 @@ class InputError(Exception):
 
 class CheckFailed(InputError):
     """The input was sound, and a check that the user asked for found a difference."""
+
+
+class TooLong(InputError):
+    """Text that does not fit the context."""
+
+
+class MissingExtra(InputError):
+    """A package is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the imports of packages that are not installed by default."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(f"This needs the package {error.name}; install trimtab[{extra}].") from None
 
 
 def reason(error: BaseException) -> str:

@@ -20,7 +20,7 @@ from trimtab.errors import CheckFailed, InputError
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
-ARGUMENTS = ("model", "original", "candidate")
+ARGUMENTS = ("model", "original", "candidate", "response")
 METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
 METAVARS |= {"reference": "MODEL", "state_memory": "SIZE", "memory": "SIZE"}
 METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
@@ -28,6 +28,8 @@ METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to", "context", "threads",
 METAVARS |= dict.fromkeys(("max_tokens", "prompt_tokens"), "N") | dict.fromkeys(("temperature", "top_p", "min_p"), "X")
 METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
 METAVARS |= {"sparsity": "N%", "skip_experts": "N%", "max_skip_rate": "N|N%", "shortlist": "N", "draft": "HOW"}
+METAVARS |= dict.fromkeys(("port", "parallel", "max_queue", "toploc_verification_topk"), "N")
+METAVARS |= {"max_body": "SIZE", "request": "PATH", "api_key": "KEY"}
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, measure what it kept, and run it.",
@@ -104,3 +106,5 @@ _add_command("run", trimtab.RunOptions, "Answer one prompt.")
 _add_command("chat", trimtab.ChatOptions, "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.")
 _add_command("bench", trimtab.BenchOptions, "Measure prefill, decoding and peak memory.")
 _add_command("tune", trimtab.TuneOptions, "Find the fastest way to decode within a loss, and store it in the GGUF.")
+_add_command("serve", trimtab.ServeOptions, "Answer OpenAI's API, with proofs if you ask for them.")
+_add_command("verify", trimtab.VerifyOptions, "Check by its receipt that this model wrote a response.")

@@ -17,6 +17,7 @@ from trimtab.commands.results import (
     RunResult,
     ShrinkResult,
     TuneResult,
+    VerifyResult,
 )
 from trimtab.parity.answers import Answer, Generation
 from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
@@ -52,6 +53,8 @@ def show(result: BaseModel) -> None:
         lines += [result.describe(), f"Model: {result.out}", f"Report: {result.report}"]
     if isinstance(result, FitResult):
         lines += _fit(result)
+    if isinstance(result, VerifyResult):
+        lines += _verdicts(result)
     console = Console(markup=False, highlight=False, emoji=False)
     for line in lines:
         console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
@@ -70,6 +73,12 @@ def _bench(result: BenchResult) -> list[str]:
         *[less] * bool(result.drafted_tokens or result.setting),
         f"Peak memory: {result.peak_bytes / 1e9:.2f} GB",
     ]
+
+
+def _verdicts(result: VerifyResult) -> list[str]:
+    failed = [f"{one.origin}, answer {one.index}: {one.reason}" for one in result.verdicts if not one.passed]
+    count = f"{len(result.verdicts) - len(failed):,} of {len(result.verdicts):,} answers verified."
+    return [*failed, *result.unchecked, f"{'Failed' if failed else 'Passed'}: {count}"]
 
 
 def _work(result: BenchResult | TuneResult) -> Table:

@@ -66,7 +66,7 @@ def run(options: BenchOptions) -> BenchResult:
 
 
 def _timed(decoder: Decoder, prompt: list[int], decoded: int) -> _Run:
-    decoder.engine.rewind(0)
+    decoder.engine.cache.rewind(0)
     tokens, started = decoder.decode(prompt, Sampler(), drafts := Drafts()), time.perf_counter()
     first, prefilled = next(tokens), time.perf_counter()
     rest = list(itertools.islice(tokens, decoded))
@@ -78,6 +78,6 @@ def _work(decoder: Decoder, run: _Run) -> list[LayerWork]:
     """Counting takes time, so it has a pass of its own."""
     if not decoder.shortcuts:
         return []
-    decoder.engine.rewind(len(run.prompt))
+    decoder.engine.cache.rewind(len(run.prompt))
     decoder.engine.feed(run.generated, decoder.shortcuts, tally := Tally(decoder.engine.settings.depth))
     return tally.work()

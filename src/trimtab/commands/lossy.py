@@ -38,10 +38,10 @@ def with_flags(setting: Setting, options: LossyOptions, plan: Blueprint) -> Sett
     if options.shortlist is not None:
         sparsity = setting.head_sparsity or HEAD_SPARSITY
         changes |= {"shortlist": options.shortlist, "head_sparsity": sparsity if options.shortlist else 0}
-    return _checked(setting | Setting(**changes), plan)
+    return checked(setting | Setting(**changes), plan)
 
 
-def _checked(setting: Setting, plan: Blueprint) -> Setting:
+def checked(setting: Setting, plan: Blueprint) -> Setting:
     if any(setting.sparsities) and not can_be_sparse(plan):
         raise InputError("--sparsity skips only quantized weights, and this file's are floats; use q8_0 or q4_0.")
     if setting.shortlist and not is_quantized(plan.head):

@@ -218,6 +218,43 @@ class BenchOptions(DecodingOptions):
     repeats: int = Field(default=5, ge=1, description="Timed runs, after one to warm up.")
 
 
+class ServeOptions(DecodingOptions):
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free one.")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="Demand this bearer token. By default $TRIMTAB_API_KEY."
+    )
+    parallel: int = Field(default=8, ge=1, le=256, description="Answers that are decoded together.")
+    max_queue: int = Field(default=64, ge=0, description="Answers that may wait besides. More get a 429.")
+    max_body: Size = Field(default="2MB", description="A request's largest body. A larger one gets a 413.")
+    toploc_verification: bool = Field(default=False, description="Add a receipt and fingerprints to each answer.")
+    toploc_verification_topk: int | None = Field(
+        default=None, ge=1, description="Values in a fingerprint. By default 128, which receipts always take."
+    )
+
+    @model_validator(mode="after")
+    def _check_topk(self) -> Self:
+        if self.toploc_verification_topk and not self.toploc_verification:
+            raise InputError("--toploc-verification-topk is for fingerprints; give --toploc-verification too.")
+        return self
+
+
+class VerifyOptions(Options):
+    model: Name = Field(description=RUNNABLE)
+    response: Location = Field(description="A response with its receipt, a saved stream, or a JSON Lines log of them.")
+    request: Location | None = Field(default=None, description="The body that was sent, or one for each response.")
+    tolerant: bool = Field(default=False, description="Use the TOPLOC paper's limits, for answers of other engines.")
+    allow_lossy: bool = Field(default=False, description="Accept a lossy engine setting that a receipt names.")
+    quant: Quant | None = Field(default=None, description="What a checkpoint was served as: f16, q8_0 or q4_0.")
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+
+    @model_validator(mode="after")
+    def _check_quant(self) -> Self:
+        if self.quant and self.tolerant:
+            raise InputError("--tolerant runs a model as it is stored; leave --quant out.")
+        return self
+
+
 class FitOptions(EngineOptions):
     quant: Quant | None = Field(default=None, description="The one to judge. By default q8_0, or a GGUF as it is.")
     memory: Size | None = Field(default=None, description="Judge against this much memory, and not what is free here.")

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from trimtab.engine.setting import LayerWork, Setting, Trial
 from trimtab.parity.verdict import GateResult
+from trimtab.proofs.verdict import Verdict
 from trimtab.surgery.plan import Plan
 
 UNMEASURED = "What it lost was not measured, because there was no data; `trimtab gate` measures it."
@@ -106,6 +107,16 @@ class TuneResult(BaseModel):
             f"{self.speedup:.2f} times as fast, with a KL of {self.kl:.4f}{interval} and the same first choice on "
             f"{self.top1:.1%}."
         )
+
+
+class ServeResult(BaseModel):
+    url: str
+
+
+class VerifyResult(BaseModel):
+    passed: bool
+    verdicts: list[Verdict]  # one for each answer
+    unchecked: list[str]  # what was taken on trust, in sentences
 
 
 class Machine(BaseModel):

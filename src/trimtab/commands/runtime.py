@@ -13,10 +13,10 @@ from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.drafting import Drafter, Lookup, SmallerModel, Source
 from trimtab.engine.model import Engine
-from trimtab.engine.sampling import Sampler
-from trimtab.engine.setting import LayerCalibration, Setting
+from trimtab.engine.sampling import Sampler, new_seed
+from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts
-from trimtab.engine.tuned import read_tuning
+from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import is_gguf, read_gguf
 from trimtab.hub.gguf_types import Quant
@@ -50,8 +50,7 @@ def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decod
     if setting != Setting():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and setting == stored else "its loss was not measured"
         note(f"Decoding with {setting.describe()} ({loss}).")
-        calibration = _calibration(engine, tokenizer, setting, tuning.calibration if tuning else [])
-        shortcuts = Shortcuts(plan.settings.depth, setting, calibration)
+        shortcuts = calibrated(setting, tuning, engine, tokenizer, engine.context)
     source: Source | None = Lookup() if options.draft == "lookup" else None
     if smaller:
         context = min(engine.context, smaller.settings.trained_context)
@@ -60,7 +59,7 @@ def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decod
 
 
 def sampler_of(options: SamplingOptions) -> Sampler:
-    seed = int.from_bytes(os.urandom(4)) if options.seed is None else options.seed
+    seed = new_seed() if options.seed is None else options.seed
     return Sampler(options.temperature, options.top_k, options.top_p, options.min_p, seed)
 
 
@@ -84,12 +83,13 @@ def _open_draft(options: DecodingOptions, tokenizer: GgufTokenizer) -> Blueprint
     return plan
 
 
-def _calibration(
-    engine: Engine, tokenizer: GgufTokenizer, setting: Setting, stored: list[LayerCalibration]
-) -> list[LayerCalibration]:
+def calibrated(
+    setting: Setting, tuning: Tuning | None, engine: Engine, tokenizer: GgufTokenizer, context: int
+) -> Shortcuts:
+    stored = tuning.calibration if tuning else []
     lacks_losses = setting.needs_losses and all(layer.loss is None for layer in stored)
     if not (lacks_losses or (any(setting.sparsities) and not stored)):
-        return stored
+        return Shortcuts(engine.settings.depth, setting, stored)
     from trimtab.corpus.files import read_data
     from trimtab.corpus.splits import distinct
     from trimtab.tuning.calibration import calibrate
@@ -98,12 +98,12 @@ def _calibration(
     note(
         "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
     )
-    if not (samples := samples_of(distinct(read_data(["sample:python"])), tokenizer, engine.context, SAMPLE_TOKENS)):
-        raise InputError(f"A context of {engine.context} leaves nothing to calibrate on; raise --context.")
+    if not (samples := samples_of(distinct(read_data(["sample:python"])), tokenizer, context, SAMPLE_TOKENS)):
+        raise InputError(f"A context of {context} leaves nothing to calibrate on; raise --context.")
     calibration = calibrate(engine, samples, setting.needs_losses)
-    engine.rewind(0)
+    engine.cache.rewind(0)
     kept = [layer.model_copy(update={"loss": new.loss}) for layer, new in zip(stored, calibration, strict=False)]
-    return kept or calibration
+    return Shortcuts(engine.settings.depth, setting, kept or calibration)
 
 
 def _cached_export(model: str, quant: Quant) -> Path:

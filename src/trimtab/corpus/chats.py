@@ -89,9 +89,7 @@ def _content(content: Any) -> str:
             else fields_of(part, "a content part is not an object; make it one.")
         )
         if (kind := fields.get("type", "text")) not in TEXT_PARTS:
-            raise InputError(
-                f"a content part is of type {str(kind)[:40]!r}, and only text is calibrated on; remove it."
-            )
+            raise InputError(f"a content part is of type {str(kind)[:40]!r}, and only text is read; remove it.")
         texts.append(text_of(fields.get("text", fields.get("refusal")), "text"))
     return "".join(texts)
 

@@ -12,6 +12,7 @@ from trimtab.errors import InputError
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
 SPACE = re.compile(r"\s*")
+EVENT_SYNTAX = re.compile(r"^data: ?(?:\[DONE\])?", re.MULTILINE)
 
 Values = Iterator[tuple[str, Any]]  # each with its origin
 
@@ -28,13 +29,7 @@ def read_json_lines(path: Path, field: str | None) -> Values:
 
 def read_json(path: Path, field: str | None) -> Values:
     """A list of records; an object that holds one such list; or records one after another."""
-    lines, size = [], 0
-    for line in read_lines(path, whole=False):
-        if (size := size + len(line)) > MOST_JSON_CHARACTERS:
-            raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; save it as JSON Lines.")
-        lines.append(line)
-    text = _Text(path, "".join(lines))
-    del lines
+    text = _Text(path, _read_whole(path, "save it as JSON Lines"))
     while opening := text.peek():
         start = text.place
         if opening == "[":
@@ -50,6 +45,24 @@ def read_json(path: Path, field: str | None) -> Values:
             yield from ((next(origins, origin), element) for element in value[key])
         else:
             yield origin, value
+
+
+def read_values(path: Path) -> Values:
+    """Values one after another, in lists, or as server-sent events. None is looked into."""
+    if path.is_dir() or not path.exists():
+        raise InputError(f"{path} is not a file; name one that holds JSON.")
+    text = _Text(path, EVENT_SYNTAX.sub("", _read_whole(path, "split it")))
+    while opening := text.peek():
+        yield from text.elements() if opening == "[" else [text.value()]
+
+
+def _read_whole(path: Path, cure: str) -> str:
+    lines, size = [], 0
+    for line in read_lines(path, whole=False):
+        if (size := size + len(line)) > MOST_JSON_CHARACTERS:
+            raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; {cure}.")
+        lines.append(line)
+    return "".join(lines)
 
 
 def _list_key(wrapper: dict[str, Any], origin: str, field: str | None) -> str | None:

@@ -59,10 +59,10 @@ class SmallerModel:
 
     def _guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[int]:
         engine = self._engine
-        unread = engine.rewind_for(tokens)
-        while len(engine) + len(unread) <= engine.context and max(unread) < engine.settings.vocabulary:
+        unread = engine.cache.rewind_for(tokens)
+        while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.settings.vocabulary:
             [logits] = engine.logits(engine.feed(unread)[-1:])
-            unread = [sampler.pick(logits[: self._vocabulary], len(engine))]
+            unread = [sampler.pick(logits[: self._vocabulary], len(engine.cache))]
             yield unread[0]
 
 

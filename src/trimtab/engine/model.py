@@ -1,8 +1,8 @@
-"""A loaded model and its KV cache. A token's results are the same bits in any batch and on any number of threads."""
+"""A loaded model. A token's results are the same bits in any batch and on any number of threads."""
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from trimtab.engine.architectures import Settings
 from trimtab.engine.blueprint import Blueprint, LayerPlan
+from trimtab.engine.cache import Cache
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded, zeroed
+from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded
 from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts, Tally
-from trimtab.errors import InputError
+from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
 
@@ -75,46 +76,47 @@ class Engine:
                 "`trimtab fit` says what would fit."
             )
         self._model = describe(plan.settings)
-        room = padded(self.context)
-        self._cache = ffi.from_buffer("uint16_t[]", zeroed(lib.cache_bytes(self._model, room), huge=False))
+        self.cache = self.new_cache()  # for those who have only one sequence
         layout = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
         self._tasks = layout.tasks_per_thread * self.threads
         with closing(Packer(plan.file, weight_bytes(plan), layout.widest)) as self._packer:
             self._load(plan)
             self._head_rows = self._packer.unpacked(plan.head[0].weight) if shortlists else None
-        core = lib.engine_new(self._model, lib.find_kernels(self.kernels.encode()), self.threads, room)
+        core = lib.engine_new(self._model, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
         if not core:
             raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
         self._core = ffi.gc(core, lib.engine_free)
-        self._tokens: list[int] = []
-        self._exact_tokens = 0  # the cache's first ones, which took no shortcuts
         self._exact = Shortcuts(plan.settings.depth, Setting())
         self._lock = threading.Lock()  # the core has one set of buffers
 
-    def __len__(self) -> int:
-        """The tokens in the cache."""
-        return len(self._tokens)
-
-    @property
-    def tokens(self) -> Sequence[int]:
-        return self._tokens
+    def new_cache(self, keeps_states: bool = False) -> Cache:
+        return Cache(self._model, padded(self.context), keeps_states)
 
     def feed(self, tokens: Sequence[int], shortcuts: Shortcuts | None = None, tally: Tally | None = None) -> Floats:
-        """Append tokens to the cache, and return their states after the final norm: [tokens, hidden]."""
-        if not all(0 <= token < self.settings.vocabulary for token in tokens):
-            raise InputError(f"A token id is outside the model's {self.settings.vocabulary:,}; use its own tokenizer.")
+        """Append tokens to the engine's own cache, and return their states after the final norm: [tokens, hidden]."""
+        return self.feed_each({self.cache: tokens}, shortcuts, tally)
+
+    def feed_each(
+        self, runs: Mapping[Cache, Sequence[int]], shortcuts: Shortcuts | None = None, tally: Tally | None = None
+    ) -> Floats:
+        """The same for several caches, in one batch. Their states come one after another."""
         shortcuts, tallies = shortcuts or self._exact, tally.core if tally else ffi.NULL
         if len(shortcuts.layers) != self.settings.depth or (tally and len(tallies) != self.settings.depth):
             raise ValueError("The shortcuts or the tally are another model's")
-        states = np.empty((len(tokens), self.settings.hidden), np.float32)
         with self._lock:
-            self.check_room(len(self) + len(tokens))
-            for first in counted(range(0, len(tokens), BATCH), "Reading", f"/{math.ceil(len(tokens) / BATCH)} batches"):
-                batch, out = list(tokens[first : first + BATCH]), _pointer(states[first:])
-                lib.forward(self._core, self._cache, len(self), batch, len(batch), shortcuts.core, tallies, out)
-                if self._exact_tokens == len(self) and not shortcuts.changes_states:
-                    self._exact_tokens += len(batch)
-                self._tokens += batch
+            placed = []
+            for cache, tokens in runs.items():
+                self.check_ids(tokens)
+                self.check_room(len(cache) + len(tokens))
+                placed += [(token, position, cache.core) for position, token in enumerate(tokens, len(cache))]
+            states = np.empty((len(placed), self.settings.hidden), np.float32)
+            for first in counted(range(0, len(placed), BATCH), "Reading", f"/{math.ceil(len(placed) / BATCH)} batches"):
+                batch = placed[first : first + BATCH]
+                lib.forward(self._core, batch, len(batch), shortcuts.core, tallies, _pointer(states[first:]))
+            first = 0
+            for cache, tokens in runs.items():
+                cache.extend(tokens, states[first : first + len(tokens)], exact=not shortcuts.changes_states)
+                first += len(tokens)
         return states
 
     def logits(self, states: Floats, shortcuts: Shortcuts | None = None) -> Floats:
@@ -136,25 +138,15 @@ class Engine:
         logits, cap = logits[:, : self.settings.vocabulary], self.settings.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
-    def rewind(self, length: int) -> None:
-        """Forget all but the first `length` tokens."""
-        with self._lock:
-            del self._tokens[length:]
-            self._exact_tokens = min(self._exact_tokens, len(self))
-
-    def rewind_for(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Keep what the cache has of these tokens' start, unless it took shortcuts. The rest always holds the last."""
-        differing = (place for place, pair in enumerate(zip(self._tokens, tokens, strict=False)) if pair[0] != pair[1])
-        self.rewind(min(next(differing, len(self)), len(tokens) - 1, self._exact_tokens))
-        return tokens[len(self) :]
+    def check_ids(self, tokens: Iterable[int]) -> None:
+        if not all(0 <= token < self.settings.vocabulary for token in tokens):
+            raise InputError(f"A token id is outside the model's {self.settings.vocabulary:,}; use its own tokenizer.")
 
     def check_room(self, tokens: int) -> None:
         if tokens > self.context:
             most = self.settings.trained_context
             cure = f", or raise --context, which can be up to {most:,}" * (self.context < most)
-            raise InputError(
-                f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}."
-            )
+            raise TooLong(f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}.")
 
     def _rescore(self, state: Floats, logits: Floats, count: int) -> None:
         if self._head_rows is None:

@@ -42,7 +42,7 @@ class EnginePredictor:
         answers: list[list[int]] = []
         for prompt in progress(prompts, "Generating with the candidate"):
             answers.append([])
-            unread = self.engine.rewind_for(prompt)
+            unread = self.engine.cache.rewind_for(prompt)
             for token in itertools.islice(Decoder(self.engine).decode(unread, Sampler()), limit):
                 answers[-1].append(token)
                 if token in stop_ids:
@@ -50,5 +50,5 @@ class EnginePredictor:
         return answers
 
     def _scored_states(self, row: Row) -> Floats:
-        self.engine.rewind(0)
+        self.engine.cache.rewind(0)
         return self.engine.feed(row.ids)[np.array(row.predicting)]

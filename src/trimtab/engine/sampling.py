@@ -1,23 +1,35 @@
-"""Picks a token from logits. Its randomness depends only on the seed and the position, so any token can be replayed."""
+"""Picks a token from logits. Its randomness depends only on the seed and the position, so any token can be replayed.
 
-import hashlib
+The pick is the candidate with the largest logit + temperature x noise, where each token has Gumbel noise of its own.
+That draws from the softmax, and logits that differ a little nearly always give the same pick.
+"""
+
 import math
+import os
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from trimtab.errors import InputError
+
+HOTTEST = 1e30  # so that float32 does not overflow
+
+
+def new_seed() -> int:
+    return int.from_bytes(os.urandom(4))
 
 
 @dataclass(frozen=True)
 class Sampler:
     """Temperature comes first, then top-k, top-p and min-p, as in transformers."""
 
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
+    temperature: Annotated[float, Field(ge=0)] = 0
+    top_k: Annotated[int, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
     seed: int = 0
 
     def pick(self, logits: NDArray[np.float32], position: int) -> int:
@@ -28,31 +40,48 @@ class Sampler:
             )
         if not self.temperature:
             return best
-        ids, odds = self.candidates(logits)
-        bounds = odds.cumsum()
-        return int(ids[bounds[:-1].searchsorted(self._draw(position) * bounds[-1], side="right")])
+        words = self._random_words(position, len(logits))
+        if not (self.top_k or self.min_p or self.top_p < 1):
+            return self._winner(logits, words)
+        ids = self.candidates(logits)
+        return int(ids[self._winner(logits[ids], words[ids])])
 
-    def candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens that may be picked, and their odds against the likeliest."""
+    def could_pick(self, logits: NDArray[np.float32], position: int, token: int, slack: float) -> bool:
+        """Whether the token is picked once it gains `slack`, and each token that still beats it loses as much."""
+        nudged, lowered = logits.copy(), set()
+        nudged[token] += slack
+        while (rival := self.pick(nudged, position)) != token:
+            if rival in lowered:
+                return False
+            nudged[rival] -= slack
+            lowered.add(rival)
+        return True
+
+    def candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The tokens that may be picked."""
         best, least = float(logits.max()), -math.inf
         if 0 < self.top_k < len(logits):
-            least = np.partition(logits, -self.top_k)[-self.top_k]
-        if self.min_p and self.top_p == 1:  # which needs no total, so most tokens' odds are never computed
-            least = max(least, best + self.temperature * math.log(self.min_p))
-        ids = np.flatnonzero(logits >= np.float64(least))
-        with np.errstate(over="ignore"):
-            odds = np.exp((logits[ids].astype(float) - best) / self.temperature)
-        total = odds.sum()
-        # All the tokens under the second bound together hold less than top-p leaves out, so they need no sorting.
-        likely = odds >= min(1, max(self.min_p, (1 - self.top_p) * total / len(odds)))
-        ids, odds = ids[likely], odds[likely]
-        if self.top_p == 1:
-            return ids, odds
-        order = np.argsort(-odds, kind="stable")
-        order = order[: odds[order].cumsum().searchsorted(self.top_p * total) + 1]
-        return ids[order], odds[order]
+            least = float(np.partition(logits, -self.top_k)[-self.top_k])
+        if self.top_p < 1:
+            least = max(least, self._least_of_nucleus(logits[logits >= least] if self.top_k else logits, best))
+        if self.min_p:
+            least = max(least, best + min(self.temperature, HOTTEST) * math.log(self.min_p))
+        return np.flatnonzero(logits >= np.float32(least))
 
-    def _draw(self, position: int) -> float:
-        """Uniform in [0, 1)."""
-        digest = hashlib.sha256(f"{self.seed} {position}".encode()).digest()
-        return (int.from_bytes(digest[:8], "little") >> 11) / (1 << 53)
+    def _least_of_nucleus(self, logits: NDArray[np.float32], best: float) -> float:
+        with np.errstate(over="ignore"):
+            odds = np.exp((logits - best) / min(max(self.temperature, 1 / HOTTEST), HOTTEST))
+        total = odds.sum(dtype=float)
+        # All the tokens under this bound together hold less than top-p leaves out, so they need no sorting.
+        likely = odds >= min(1, (1 - self.top_p) * total / len(odds))
+        ranked, held = np.sort(logits[likely])[::-1], np.sort(odds[likely])[::-1].cumsum(dtype=float)
+        return float(ranked[held[:-1].searchsorted(self.top_p * total)])
+
+    def _winner(self, logits: NDArray[np.float32], words: NDArray[np.uint32]) -> int:
+        uniform = ((words >> 9).view(np.int32).astype(np.float32) + 0.5) / (1 << 23)
+        return int((logits - min(self.temperature, HOTTEST) * np.log(-np.log(uniform))).argmax())
+
+    def _random_words(self, position: int, count: int) -> NDArray[np.uint32]:
+        """NumPy promises that a bit generator's raw stream never changes."""
+        generator = np.random.Philox(key=position << 64 | self.seed % (1 << 64))
+        return generator.random_raw((count + 1) // 2).view(np.uint32)[:count]

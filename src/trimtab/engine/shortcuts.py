@@ -1,5 +1,6 @@
 """A setting, as the thresholds that the core takes; and the core's counts of what they did."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 
@@ -36,6 +37,11 @@ class Shortcuts:
         for index, below in _skipped_below(depth, setting, most, calibration).items():
             self.layers[index].skip_below = below
         self.core = ffi.new("Shortcuts *", [self.layers, most, setting.skip_experts])
+
+    @property
+    def digest(self) -> str:
+        """Of the thresholds, which come from a calibration."""
+        return hashlib.sha256(ffi.buffer(self.layers)).hexdigest()[:16]
 
     @property
     def changes_states(self) -> bool:

@@ -54,13 +54,20 @@ def load_head(
     model, stand_ins = _outer_model(checkpoint, device, torch.float32)
     path = path_of(model, model.get_output_embeddings())
     model.set_submodule(path, _Slabs(_weight(checkpoint, f"{path}.weight"), device))
+    return lambda states: _finish(model, stand_ins[-1], states, state_shape).logits[:, 0]
 
-    def head(states: torch.Tensor) -> torch.Tensor:
-        stand_ins[-1].reply = states.float().view(len(states), 1, *state_shape)
-        unused = torch.zeros(len(states), 1, state_shape[-1], device=device)
-        return model(inputs_embeds=unused, use_cache=False).logits[:, 0]
 
-    return head
+def load_final_norm(
+    checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from the last layer's states to what the head's matrix takes."""
+    model, stand_ins = _outer_model(checkpoint, device, torch.float32)
+    return lambda states: _finish(model.base_model, stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
+
+
+def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tuple[int, ...]) -> Any:
+    last.reply = states.float().view(len(states), 1, *state_shape)
+    return model(inputs_embeds=torch.zeros(len(states), 1, state_shape[-1], device=states.device), use_cache=False)
 
 
 def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import date
 from enum import IntEnum
 from functools import cached_property
 
@@ -66,7 +66,7 @@ class GgufTokenizer:
     def template(self) -> ChatTemplate | None:
         source = self._file.get("tokenizer.chat_template", str, "")
         named = {f"{role}_token": self.tokens[number] for role, number in self._named.items()}
-        return ChatTemplate(source, named, datetime.now()) if source else None
+        return ChatTemplate(source, named, date.today()) if source else None
 
     def require_template(self) -> ChatTemplate:
         if not self.template:
@@ -77,9 +77,15 @@ class GgufTokenizer:
         """A document's ids, with the tokens that the model puts around one. Special tokens in it count as such."""
         return self._opening + self._encode(text) + self._closing
 
-    def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
+    def encode_answer(self, text: str) -> list[int]:
+        """The usual ids of text that continues a prompt, with no special token."""
+        return self._pieces.encode(text.encode(errors="replace").decode(), opens=False)
+
+    def encode_prompt(
+        self, messages: Sequence[Message], tools: Tools | None = None, day: date | None = None
+    ) -> list[int]:
         """The ids up to where the assistant's next answer starts. Control tokens in a message stay text."""
-        return self._encode_turns(self.require_template(), messages, None, open_answer=True)
+        return self._encode_turns(self.require_template().on(day or date.today()), messages, tools, open_answer=True)
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """A chat's ids up to the end of its last answer, and for each whether it is that answer's."""

@@ -24,10 +24,11 @@ class BytePairs:
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, opens: bool = True) -> list[int]:
         return self._backend.encode(text).ids
 
-    def spell(self, token: str) -> bytes:
+    @staticmethod
+    def spell(token: str) -> bytes:
         return token.translate(_TO_BYTE).encode("latin-1", errors="replace")
 
 
@@ -37,14 +38,15 @@ class SentencePieces:
     def __init__(self, ids: Mapping[str, int], scores: Sequence[float], adds_space: bool) -> None:
         self._ids, self._scores, self._prefix = ids, scores, " " * adds_space
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, opens: bool = True) -> list[int]:
         found = []
-        for piece in self._join((self._prefix + text).replace(" ", SPACE)):
+        for piece in self._join((self._prefix * opens + text).replace(" ", SPACE)):
             spelled = [piece] if piece in self._ids else (f"<0x{byte:02X}>" for byte in piece.encode())
             found += [self._ids[token] for token in spelled if token in self._ids]
         return found
 
-    def spell(self, token: str) -> bytes:
+    @staticmethod
+    def spell(token: str) -> bytes:
         byte = BYTE_TOKEN.fullmatch(token)
         return bytes.fromhex(byte[1]) if byte else token.replace(SPACE, " ").encode()
 

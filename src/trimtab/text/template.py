@@ -1,9 +1,10 @@
 """Renders a chat template as transformers does, but by default on a fixed date, so that runs do not differ by day."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn, NotRequired, TypedDict
+from datetime import date
+from typing import Any, NoReturn, NotRequired, Self, TypedDict
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -12,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trimtab.errors import InputError, reason
 
-TODAY = datetime(2026, 1, 1)
+TODAY = date(2026, 1, 1)
 # For a model that has no template: each turn is a paragraph.
 PLAIN = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
 
@@ -31,22 +32,32 @@ class Message(TypedDict):
 
 
 class ChatTemplate:
-    def __init__(self, template: str, special_tokens: Mapping[str, str], today: datetime = TODAY) -> None:
+    def __init__(self, template: str, special_tokens: Mapping[str, str], today: date = TODAY) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=today.strftime)
-        self.source = template
+        environment.globals.update(special_tokens, raise_exception=_refuse)
+        self.source, self._today = template, today
         try:
             self._template = environment.from_string(template)
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
 
+    def on(self, day: date) -> Self:
+        """The same template, with that day as today."""
+        dated = copy.copy(self)
+        dated._today = day
+        return dated
+
     def render(self, messages: Sequence[Message], tools: Tools | None = None, *, open_answer: bool = False) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=open_answer, tools=tools, documents=None
+                messages=messages,
+                add_generation_prompt=open_answer,
+                tools=tools,
+                documents=None,
+                strftime_now=self._today.strftime,
             )
         except Exception as error:  # a template can call any method of its strings and lists
             raise InputError(

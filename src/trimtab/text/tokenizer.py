@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
+from datetime import date
 
 import tokenizers
 
@@ -12,7 +13,10 @@ from trimtab.hub.source import Source
 from trimtab.terminal import note
 from trimtab.text.forms import fitted
 from trimtab.text.guard import GUARD, any_of, guarded
+from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
+
+LONER = "\x02"
 
 
 class Tokenizer:
@@ -26,8 +30,9 @@ class Tokenizer:
             ) from None
         self._backend.no_padding()
         self._backend.no_truncation()
-        added = self._backend.get_added_tokens_decoder().values()
-        self._special = any_of(token.content for token in added if token.special)
+        self._added = self._backend.get_added_tokens_decoder()
+        self._special = any_of(token.content for token in self._added.values() if token.special)
+        self._pieces = BytePairs if "ByteLevel" in repr(self._backend.decoder) else SentencePieces
 
         settings = source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
         self.named = named = {
@@ -53,6 +58,26 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """A document's ids, with the opening token if the model uses one."""
         return self._backend.encode(text).ids
+
+    @functools.cached_property
+    def tokens(self) -> list[str]:
+        return [self._backend.id_to_token(number) or "" for number in range(max(self.vocabulary.values()) + 1)]
+
+    def spell(self, number: int) -> bytes:
+        """What a token adds to the text. It may be part of a character."""
+        if added := self._added.get(number):
+            return b"" if added.special else added.content.encode()
+        return self._pieces.spell(self._backend.id_to_token(number) or "")
+
+    def encode_answer(self, text: str) -> list[int]:
+        """The usual ids of text that continues a prompt. A character that joins with none takes any opening space."""
+        alone, both = (self._backend.encode(LONER + one, add_special_tokens=False).ids for one in ("", text))
+        return both[len(alone) :]
+
+    def encode_prompt(self, messages: Sequence[Message], tools: Tools | None, day: date) -> list[int]:
+        """The ids up to where the assistant's next answer starts."""
+        turns, tools = guarded([fitted(self._template, messages, tools)[0], tools], self._special)
+        return self._encode_guarded(self._template.on(day).render(turns, tools, open_answer=True))[0]
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """A chat's ids, and for each whether the assistant wrote it. Its end-of-turn token is the assistant's."""

@@ -57,7 +57,7 @@ def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[Short
         exact = _exact(engine, sample)
         label = f"Scoring row {number}/{len(samples)}"
         for shortcuts, found in counted(zip(candidates, scored, strict=True), label, f"/{len(candidates)} settings"):
-            engine.rewind(len(sample.prompt))
+            engine.cache.rewind(len(sample.prompt))
             states = engine.feed(sample.generated, shortcuts) if shortcuts.changes_states else exact.states
             found.append(_scored(sample, exact, prediction_of(engine.logits(states, shortcuts), states)))
     return list(map(summarize, scored))
@@ -77,7 +77,7 @@ def decoded(engine: Engine, samples: Sequence[Sample], shortcuts: Shortcuts) -> 
     scored, ratios = [], []
     for sample in counted(samples, "Decoding", f"/{len(samples)} rows"):
         exact = _exact(engine, sample)
-        engine.rewind(len(sample.prompt))
+        engine.cache.rewind(len(sample.prompt))
         row_ratios, actual = _race(engine, sample.generated, shortcuts)
         ratios += row_ratios
         scored.append(_scored(sample, exact, prediction_of(*map(np.concatenate, zip(*actual, strict=True)))))
@@ -85,7 +85,7 @@ def decoded(engine: Engine, samples: Sequence[Sample], shortcuts: Shortcuts) -> 
 
 
 def _read_prompt(engine: Engine, sample: Sample) -> None:
-    engine.feed(engine.rewind_for(sample.prompt))
+    engine.feed(engine.cache.rewind_for(sample.prompt))
 
 
 def _exact(engine: Engine, sample: Sample) -> Prediction:
@@ -104,9 +104,9 @@ def _race(
     """Each turn's exact time over its time with the shortcuts; and each token's logits and state with them."""
     ratios, results = [], []
     for first in range(0, len(tokens), TURN):
-        start, seconds = len(engine), [0.0, 0.0]
+        start, seconds = len(engine.cache), [0.0, 0.0]
         for number, side in enumerate((None, shortcuts)):
-            engine.rewind(start)
+            engine.cache.rewind(start)
             for token in tokens[first : first + TURN]:
                 started = time.perf_counter()
                 logits = engine.logits(state := engine.feed([token], side), side)

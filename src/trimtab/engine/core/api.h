@@ -67,6 +67,12 @@ typedef struct {
     uint64_t runs, experts;        // tokens that ran the layer, and the experts that they ran
 } Tally;
 
+// A token, and where it stands. A batch may mix sequences, each with a cache of its own.
+typedef struct {
+    int id, position;
+    uint16_t *cache;
+} Token;
+
 typedef struct Kernels Kernels;
 typedef struct Engine Engine;
 
@@ -81,11 +87,12 @@ void pack(const Panel *panel, int first, const uint8_t *rows, int count);
 Engine *engine_new(const Model *model, const Kernels *kernels, int threads, int context);
 void engine_free(Engine *engine);
 size_t cache_bytes(const Model *model, int context);
+// Copies at least the first `count` positions.
+void copy_cache(const Model *model, int context, uint16_t *to, const uint16_t *from, int count);
 size_t scratch_bytes(const Model *model, int tokens);
-// Runs tokens from `position` on, and writes their states after the final norm: [count][hidden].
+// Runs tokens, and writes their states after the final norm: [count][hidden].
 // It adds to `tallies`, one for each layer, unless that is NULL.
-void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count,
-             const Shortcuts *shortcuts, Tally *tallies, float *states);
+void forward(Engine *engine, const Token *tokens, int count, const Shortcuts *shortcuts, Tally *tallies, float *states);
 // Writes [count][head.outputs]. Each state's entries under its threshold are left out.
 void project(Engine *engine, const float *states, const float *thresholds, int count, float *logits);
 // Overwrites some of one state's logits with their exact values. `rows` is a quantized head, as GGUF stores it.

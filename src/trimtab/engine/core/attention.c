@@ -20,15 +20,27 @@ size_t cache_bytes(const Model *model, int context) {
     return (size_t)model->depth * model->kv_heads * head_entries(model, context) * sizeof(uint16_t);
 }
 
-static uint16_t *keys_at(const Engine *engine, int head, int position) {
+void copy_cache(const Model *model, int context, uint16_t *to, const uint16_t *from, int count) {
+    size_t size = model->head_size, positions = padded(count, BAND);
+    for (size_t head = 0; head < (size_t)model->depth * model->kv_heads; head++) {
+        size_t keys = head * head_entries(model, context);
+        memcpy(to + keys, from + keys, positions * size * sizeof(uint16_t));
+        for (size_t first = 0; first < size; first += BAND) {
+            size_t values = keys + context * (size + first);
+            memcpy(to + values, from + values, positions * BAND * sizeof(uint16_t));
+        }
+    }
+}
+
+static uint16_t *keys_at(const Engine *engine, int token, int head, int position) {
     const Model *model = engine->model;
     size_t heads_before = (size_t)(engine->layer - model->layers) * model->kv_heads + head;
-    uint16_t *keys = engine->cache + heads_before * head_entries(model, engine->context);
+    uint16_t *keys = engine->tokens[token].cache + heads_before * head_entries(model, engine->context);
     return keys + (size_t)(position - position % BAND) * model->head_size + position % BAND;
 }
 
-static uint16_t *values_at(const Engine *engine, int head, int position, int first) {
-    return keys_at(engine, head, 0) + (size_t)engine->context * (engine->model->head_size + first) +
+static uint16_t *values_at(const Engine *engine, int token, int head, int position, int first) {
+    return keys_at(engine, token, head, 0) + (size_t)engine->context * (engine->model->head_size + first) +
            (size_t)position * BAND;
 }
 
@@ -43,7 +55,7 @@ void find_turns(Engine *engine, int token) {
     for (int local = 0; local < (model->window ? 2 : 1); local++) {
         float *turns = turns_of(engine, token, local), gain = local ? 1 : model->rope_gain;
         for (int i = 0; i < pairs; i++) {
-            double angle = (engine->position + token) * model->frequencies[local * pairs + i];
+            double angle = engine->tokens[token].position * model->frequencies[local * pairs + i];
             turns[i] = (float)cos(angle) * gain, turns[pairs + i] = (float)sin(angle) * gain;
         }
     }
@@ -76,16 +88,16 @@ typedef struct {
 
 static void remember_token(const Engine *engine, int token) {
     const Model *model = engine->model;
-    int size = model->head_size, position = engine->position + token;
+    int size = model->head_size, position = engine->tokens[token].position;
     float *queries = engine->qkv + (size_t)token * qkv_size(model);
     float *keys = queries + padded(model->heads * size, STRIP), *values = keys + padded(model->kv_heads * size, STRIP);
     if (!engine->courses[token].skips) norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
     norm_and_rotate(engine, token, keys, model->kv_heads, engine->layer->k_norm);
     for (int head = 0; head < model->kv_heads; head++) {
-        uint16_t key[BAND], *column = keys_at(engine, head, position);
+        uint16_t key[BAND], *column = keys_at(engine, token, head, position);
         for (int first = 0; first < size; first += BAND) {
             int some = least(BAND, size - first);
-            engine->kernels->narrow(values_at(engine, head, position, first), values + head * size + first, some);
+            engine->kernels->narrow(values_at(engine, token, head, position, first), values + head * size + first, some);
             engine->kernels->narrow(key, keys + head * size + first, some);
             for (int i = 0; i < some; i++) column[(first + i) * BAND] = key[i];
         }
@@ -110,7 +122,7 @@ static void look_back(void *context, int task, int thread) {
     if (engine->courses[token].skips) return;
     int kv_head = tile / tiles, sharing = model->heads / model->kv_heads;
     int head = kv_head * sharing + tile % tiles * TILE, count = least(TILE, (kv_head + 1) * sharing - head);
-    int end = engine->position + token + 1,
+    int end = engine->tokens[token].position + 1,
         start = engine->layer->local && end > model->window ? end - model->window : 0;
     size_t stride = scores_size(engine->context);
     float *scores = engine->scores + thread * TILE * stride, mixed[TILE][BAND];
@@ -121,11 +133,12 @@ static void look_back(void *context, int task, int thread) {
         weights[i].values = scores + i * stride + start;
     }
     for (int first = start - start % BAND; first < end; first += BAND)
-        engine->kernels->weigh(F16, keys_at(engine, kv_head, first), size, queries, count, scores + first, stride);
+        engine->kernels->weigh(F16, keys_at(engine, token, kv_head, first), size, queries, count, scores + first,
+                               stride);
     for (int i = 0; i < count; i++) engine->kernels->softmax(weights[i].values, end - start, model->attention_scale);
     for (int first = 0; first < size; first += BAND) {
-        engine->kernels->weigh(F16, values_at(engine, kv_head, start, first), end - start, weights, count, mixed[0],
-                               BAND);
+        engine->kernels->weigh(F16, values_at(engine, token, kv_head, start, first), end - start, weights, count,
+                               mixed[0], BAND);
         for (int i = 0; i < count; i++)
             memcpy(engine->attended[token].values + (head + i) * size + first, mixed[i],
                    least(BAND, size - first) * sizeof(float));

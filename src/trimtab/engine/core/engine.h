@@ -34,9 +34,7 @@ struct Engine {
     int context;
 
     const Layer *layer;
-    const int32_t *tokens;
-    uint16_t *cache;
-    int position;
+    const Token *tokens;
     const Shortcuts *shortcuts;
     Tally *tallies;
 

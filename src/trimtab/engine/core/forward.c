@@ -50,9 +50,9 @@ static void embed(void *context, int token, int thread) {
     Engine *engine = context;
     const Model *model = engine->model;
     const Panel *panel = model->embedding.panels;
-    while (engine->tokens[token] >= panel->first + panel->width) panel++;
+    while (engine->tokens[token].id >= panel->first + panel->width) panel++;
     float *residual = residual_of(engine, token);
-    read_weights(panel, engine->tokens[token] - panel->first, residual);
+    read_weights(panel, engine->tokens[token].id - panel->first, residual);
     for (int i = 0; i < model->hidden; i++) residual[i] *= model->embedding_scale;
     find_turns(engine, token);
     engine->courses[token].skipped = 0;
@@ -167,11 +167,9 @@ static void run_layer(Engine *engine, int count) {
     multiply_experts(engine, DOWN, engine->activated, engine->written);
 }
 
-void forward(Engine *engine, uint16_t *cache, int position, const int32_t *tokens, int count,
-             const Shortcuts *shortcuts, Tally *tallies, float *states) {
+void forward(Engine *engine, const Token *tokens, int count, const Shortcuts *shortcuts, Tally *tallies, float *states) {
     const Model *model = engine->model;
-    engine->cache = cache, engine->position = position, engine->tokens = tokens;
-    engine->shortcuts = shortcuts, engine->tallies = tallies;
+    engine->tokens = tokens, engine->shortcuts = shortcuts, engine->tallies = tallies;
     pool_run(engine->pool, embed, engine, count);
     for (engine->layer = model->layers; engine->layer < model->layers + model->depth; engine->layer++) {
         run_layer(engine, count);

@@ -1,0 +1,64 @@
+"""`trimtab serve`."""
+
+import ipaddress
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from trimtab.commands.options import ServeOptions
+from trimtab.commands.results import ServeResult
+from trimtab.commands.runtime import load, open_plan
+from trimtab.commands.values import bytes_of
+from trimtab.engine.decoding import Decoder
+from trimtab.errors import needs_extra
+from trimtab.paths import expanded
+from trimtab.proofs.receipt import EngineRecord, file_sha256
+from trimtab.proofs.toploc import TOPK
+from trimtab.server.scheduler import Scheduler
+from trimtab.server.service import Prover, Service
+from trimtab.terminal import note
+
+
+def run(options: ServeOptions, on_ready: Callable[[str], object] | None) -> ServeResult:
+    with needs_extra("serve"):
+        from trimtab.server.app import make_app
+        from trimtab.server.hosting import hosting, listen
+    api_key = options.api_key or os.environ.get("TRIMTAB_API_KEY")
+    with listen(options.host, options.port) as listener:
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            note("Anyone who can reach this address can use the model; --api-key demands a key.")
+        plan = open_plan(options)
+        decoder, tokenizer = load(options, plan)
+        prover = _prover(options, plan.file.path, decoder) if options.toploc_verification else None
+        name = path.absolute().name if (path := expanded(options.model)).exists() else options.model
+        with Scheduler(decoder, options.parallel, keeps_states=bool(prover)) as scheduler:
+            service = Service(name, decoder.engine, tokenizer, scheduler, options.parallel + options.max_queue, prover)
+            with hosting(make_app(service, api_key, bytes_of(options.max_body)), listener) as url:
+                note(f"Serving {name} at {url}")
+                (on_ready or _wait_for_ctrl_c)(url)
+    return ServeResult(url=url)
+
+
+def _prover(options: ServeOptions, file: Path, decoder: Decoder) -> Prover:
+    engine, topk = decoder.engine, options.toploc_verification_topk or TOPK
+    if topk > engine.settings.hidden:
+        note(f"A state has only {engine.settings.hidden} values, so a fingerprint takes them all.")
+    record = EngineRecord(
+        name="trimtab",
+        context=engine.context,
+        setting=decoder.setting,
+        thresholds=decoder.shortcuts.digest if decoder.shortcuts else None,
+        version=version("trimtab"),
+        kernels=engine.kernels,
+        threads=engine.threads,
+        drafts=bool(decoder.drafter),
+    )
+    return Prover(file_sha256(file), record, topk)
+
+
+def _wait_for_ctrl_c(url: str) -> None:
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()

@@ -1,0 +1,144 @@
+"""Reads what a server said from saved responses. A whole response is read as a stream of one piece."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from trimtab.corpus.json_files import read_values
+from trimtab.errors import InputError, reason
+from trimtab.text.calls import Call
+
+
+@dataclass
+class Claim:
+    """One answer."""
+
+    origin: str
+    text: str = ""
+    calls: dict[int, Call] = field(default_factory=dict)
+    finish_reason: str | None = None
+    ids: dict[str, list[int]] = field(default_factory=dict)  # any that stand outside the receipt, by its names
+    receipt: Any = None
+
+
+@dataclass
+class Response:
+    claims: dict[int, Claim] = field(default_factory=dict)
+    billed: dict[int | None, "_Usage"] = field(default_factory=dict)  # for each answer, or under None for all
+
+
+def read_responses(path: Path) -> list[Response]:
+    responses: list[Response] = []
+    latest: dict[str | None, Response] = {}
+    for origin, piece in _pieces(path):
+        response = latest.get(piece.id)
+        # An answer that starts again belongs to another response with the same id.
+        if not response or any(response.claims.get(one.index, Claim("")).finish_reason for one in piece.choices):
+            responses.append(response := Response())
+            latest[piece.id] = response
+        if piece.usage:
+            response.billed[piece.choices[0].index if isinstance(piece.usage, _Meta) else None] = piece.usage
+        for choice in piece.choices:
+            _extend(response.claims.setdefault(choice.index, Claim(origin)), choice, piece)
+    if not responses or not all(response.claims for response in responses):
+        raise InputError(f"{path} holds no answer, or a response without one; save each response's whole JSON.")
+    return responses
+
+
+class _Function(BaseModel):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Call(BaseModel):
+    index: int | None = None
+    function: _Function
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    index: int = 0
+    text: str | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
+    finish_reason: str | None = None
+    receipt: Any = None
+
+    @model_validator(mode="after")
+    def _check_one_text(self) -> Self:
+        """Or the text that a client shows could be a part of what is verified."""
+        if [self.text, self.message, self.delta].count(None) < 2:
+            raise ValueError("a choice has more than one of text, message and delta")
+        return self
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Piece(BaseModel):
+    id: str | None = None
+    choices: list[_Choice]
+    usage: _Usage | None = None
+    input_ids: list[int] | None = None
+    output_ids: list[int] | None = None
+    receipt: Any = None
+
+
+class _Finish(BaseModel):
+    type: str
+
+
+class _Meta(_Usage):
+    id: str | None = None
+    finish_reason: _Finish | None = None
+    origin_input_ids: list[int] | None = None
+    output_token_ids: list[int] | None = None
+
+
+class _Generated(BaseModel):
+    """From `/generate`, where each piece of a stream repeats the text so far."""
+
+    text: str
+    index: int = 0
+    meta_info: _Meta
+    receipt: Any = None
+
+    def as_piece(self) -> _Piece:
+        meta, choice = self.meta_info, _Choice(index=self.index, receipt=self.receipt)
+        if meta.finish_reason:
+            choice.text, choice.finish_reason = self.text, meta.finish_reason.type
+        return _Piece(
+            id=meta.id, choices=[choice], usage=meta, input_ids=meta.origin_input_ids, output_ids=meta.output_token_ids
+        )
+
+
+def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
+    for origin, value in read_values(path):
+        try:
+            is_native = isinstance(value, dict) and "meta_info" in value and "choices" not in value
+            yield origin, _Generated.model_validate(value).as_piece() if is_native else _Piece.model_validate(value)
+        except ValidationError as error:
+            raise InputError(f"{origin}: not a response ({reason(error)}); save the server's JSON as it is.") from None
+
+
+def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
+    claim.text += choice.text or ""
+    if message := choice.message or choice.delta:
+        claim.text += message.content or ""
+        for number, call in enumerate(message.tool_calls or []):
+            name, arguments = claim.calls.get(key := number if call.index is None else call.index, ("", ""))
+            claim.calls[key] = Call(name + (call.function.name or ""), arguments + (call.function.arguments or ""))
+    claim.finish_reason = choice.finish_reason
+    claim.receipt = choice.receipt or piece.receipt
+    if choice is piece.choices[0]:
+        listed = {"prompt_ids": piece.input_ids, "output_ids": piece.output_ids}
+        claim.ids |= {name: ids for name, ids in listed.items() if ids is not None}

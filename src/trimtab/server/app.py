@@ -1,0 +1,90 @@
+"""The routes."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from datetime import date
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from trimtab.errors import InputError
+from trimtab.server import requests
+from trimtab.server.replies import ChatReply, CompletionReply, GenerateReply, Json, Reply
+from trimtab.server.service import Service, Update
+from trimtab.server.wire import WhileConnected, as_json, check_key, read_body, refusal, send_events
+
+ReplyMaker = Callable[[Service, Any, Any], Reply]
+
+ROUTES: dict[str, tuple[type[requests.Request], ReplyMaker]] = {
+    "/v1/chat/completions": (requests.ChatRequest, ChatReply),
+    "/v1/completions": (requests.CompletionRequest, CompletionReply),
+    "/generate": (requests.GenerateRequest, GenerateReply),
+}
+
+
+def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
+    async def authorize(request: Request) -> None:
+        check_key(request, api_key)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return Response(status_code=400) if isinstance(error, ClientDisconnect) else refusal(error)
+
+    handled = dict.fromkeys((HTTPException, ValidationError, InputError, ClientDisconnect), refuse)
+    app, guarded = FastAPI(openapi_url=None, exception_handlers=handled), APIRouter(dependencies=[Depends(authorize)])  # type: ignore[arg-type]
+    model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "trimtab"}
+    model["max_model_len"] = service.engine.context
+
+    @app.get("/health")
+    async def health() -> Response:
+        running = service.scheduler.running
+        return as_json({"status": "ok", "running": running, "waiting": max(0, service.held - running)})
+
+    @guarded.get("/v1/models")
+    async def models() -> Response:
+        return as_json({"object": "list", "data": [model]})
+
+    @guarded.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name != service.name:
+            raise HTTPException(404, f"There is no such model; this server has {service.name}.")
+        return as_json(model)
+
+    def add(path: str, kind: type[requests.Request], reply: ReplyMaker) -> None:
+        @guarded.post(path)
+        async def generate(request: Request) -> Response:
+            body = kind.model_validate_json(await read_body(request, most_bytes))
+            return WhileConnected(partial(_answer, service, body, reply))
+
+    for path, (kind, reply) in ROUTES.items():
+        add(path, kind, reply)
+    app.include_router(guarded)
+    return app
+
+
+async def _answer(service: Service, request: requests.Request, make_reply: ReplyMaker, send: Send) -> Response | None:
+    with service.room_for(request):
+        jobs = await run_in_threadpool(service.prepare, request, day := date.today())
+        reply = make_reply(service, jobs, request)
+        async with aclosing(service.updates(request, jobs, day)) as updates:
+            if request.stream:
+                await send_events(_pieces(reply, updates), send)
+                return None
+            lasts = [update async for update in updates if update.is_last]
+    return as_json(reply.whole(sorted(lasts, key=lambda update: update.number)))
+
+
+async def _pieces(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator[Json]:
+    for opening in reply.opening():
+        yield opening
+    async for update in updates:
+        if piece := reply.piece(update):
+            yield piece
+    for closing in reply.closing():
+        yield closing

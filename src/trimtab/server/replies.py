@@ -1,0 +1,197 @@
+"""Answers as JSON, whole or in the pieces of a stream. An object that ends exactly one answer carries its receipt."""
+
+import itertools
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from trimtab.engine.order import Finish, finish_of
+from trimtab.server.job import Job, Logprob
+from trimtab.server.requests import ChatRequest, CompletionRequest, GenerateRequest, OpenAiRequest
+from trimtab.server.service import Evidence, Service, Update
+from trimtab.text.calls import surely_text
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    prefix = ""
+
+    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
+        self.service, self.jobs, self.id = service, jobs, self.prefix + uuid.uuid4().hex
+        self._characters, self._logprobs = [0] * len(jobs), [0] * len(jobs)  # sent so far
+
+    @abstractmethod
+    def whole(self, updates: Sequence[Update]) -> Json | list[Json]: ...
+
+    @abstractmethod
+    def piece(self, update: Update) -> Json | None: ...
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def closing(self) -> list[Json]:
+        return []
+
+    def _news(self, update: Update) -> tuple[str, list[Logprob], Finish | None]:
+        """What the answer has gained since it was last asked."""
+        number, job = update.number, update.job
+        finish = finish_of(job.order, job.transcript) if update.is_last else None
+        text = (
+            finish.text if finish else surely_text(job.transcript.text) if job.order.functions else job.transcript.text
+        )
+        text, logprobs = text[self._characters[number] :], job.logprobs[self._logprobs[number] :]
+        self._characters[number] += len(text)
+        self._logprobs[number] += len(logprobs)
+        return text, logprobs, finish
+
+
+class OpenAiReply(Reply):
+    kinds: tuple[str, str]  # of a whole response, and of a piece
+
+    def __init__(self, service: Service, jobs: Sequence[Job], request: OpenAiRequest) -> None:
+        super().__init__(service, jobs)
+        self.request = request
+        kind = self.kinds[request.stream]
+        self._heading = {"id": self.id, "object": kind, "created": int(time.time()), "model": service.name}
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        choices = [self._choice(update, *self._news(update)) for update in updates]
+        response = self._heading | {"choices": choices, "usage": self._usage()} | self._extras(updates[0])
+        for holder, update in zip(choices if len(choices) > 1 else [response], updates, strict=True):
+            holder |= _receipt(update.evidence)
+        return response
+
+    def piece(self, update: Update) -> Json | None:
+        if not any(news := self._news(update)):
+            return None
+        piece = self._heading | {"choices": [self._choice(update, *news)]}
+        return piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece
+
+    def closing(self) -> list[Json]:
+        return [self._heading | {"choices": [], "usage": self._usage()}] * self.request.stream_options.include_usage
+
+    def _choice(self, update: Update, text: str, logprobs: list[Logprob], finish: Finish | None) -> Json:
+        listed = None if update.job.top_logprobs is None else self._listed(update.number, logprobs)
+        fields = {"index": update.number, "logprobs": listed, "finish_reason": finish.reason if finish else None}
+        return fields | self._said(text, finish, update.evidence)
+
+    @abstractmethod
+    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json: ...
+
+    @abstractmethod
+    def _listed(self, number: int, logprobs: list[Logprob]) -> Json: ...
+
+    def _extras(self, update: Update) -> Json:
+        return {}
+
+    def _usage(self) -> Json:
+        firsts = self.jobs[:: self.request.n]  # a prompt counts once
+        read = sum(len(job.order.prompt_ids) for job in firsts)
+        written = sum(len(job.transcript.token_ids) for job in self.jobs)
+        details = {"prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in firsts)}}
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written} | details
+
+    def _token(self, token: int) -> str:
+        tokenizer = self.service.tokenizer
+        return tokenizer.decode([token]) or tokenizer.tokens[token]
+
+
+class ChatReply(OpenAiReply):
+    prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    request: ChatRequest
+
+    def opening(self) -> list[Json]:
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._heading | {"choices": [{"index": number} | choice]} for number in range(len(self.jobs))]
+
+    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+        message: Json = {"content": text}
+        if finish and finish.calls:
+            message["content"] = text or None
+            message["tool_calls"] = [
+                # Mistral's template takes back only ids of nine letters and digits.
+                {"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()}
+                | ({"index": number} if self.request.stream else {})
+                for number, call in enumerate(finish.calls)
+            ]
+        if evidence:
+            message |= _fork_fields(list(filter(None, evidence.fingerprints)), evidence)
+        return {"delta": message} if self.request.stream else {"message": {"role": "assistant"} | message}
+
+    def _listed(self, number: int, logprobs: list[Logprob]) -> Json:
+        def entry(token: int, value: float) -> Json:
+            return {"token": self._token(token), "logprob": value, "bytes": list(self.service.tokenizer.spell(token))}
+
+        said = (one for one in logprobs if one.token not in self.service.tokenizer.stop_ids)
+        return {
+            "content": [
+                entry(token, value) | {"top_logprobs": list(itertools.starmap(entry, likeliest))}
+                for token, value, likeliest in said
+            ]
+        }
+
+    def _extras(self, update: Update) -> Json:
+        listed = {"input_ids": update.job.order.prompt_ids, "output_ids": update.job.transcript.token_ids}
+        return {name: ids for name, ids in listed.items() if getattr(self.request, f"return_{name}")}
+
+
+class CompletionReply(OpenAiReply):
+    prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+
+    def __init__(self, service: Service, jobs: Sequence[Job], request: CompletionRequest) -> None:
+        super().__init__(service, jobs, request)
+        self._offsets = [0] * len(jobs)
+
+    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+        return {"text": text}
+
+    def _listed(self, number: int, logprobs: list[Logprob]) -> Json:
+        tokens = [self._token(one.token) for one in logprobs]
+        *offsets, self._offsets[number] = itertools.accumulate(map(len, tokens), initial=self._offsets[number])
+        return {
+            "tokens": tokens,
+            "token_logprobs": [one.value for one in logprobs],
+            "top_logprobs": [{self._token(token): value for token, value in one.likeliest} for one in logprobs],
+            "text_offset": offsets,
+        }
+
+
+class GenerateReply(Reply):
+    def __init__(self, service: Service, jobs: Sequence[Job], request: GenerateRequest) -> None:
+        super().__init__(service, jobs)
+        self._is_batch = request.is_batch
+
+    def whole(self, updates: Sequence[Update]) -> Json | list[Json]:
+        return list(map(self._so_far, updates)) if self._is_batch else self._so_far(updates[0])
+
+    def piece(self, update: Update) -> Json | None:
+        return self._so_far(update) if any(self._news(update)) else None
+
+    def _so_far(self, update: Update) -> Json:
+        job, transcript = update.job, update.job.transcript
+        meta: Json = {"id": self.id, "finish_reason": None, "cached_tokens": job.cached_tokens}
+        meta |= {"prompt_tokens": len(job.order.prompt_ids), "completion_tokens": len(transcript.token_ids)}
+        if update.is_last:
+            meta["finish_reason"] = (
+                {"type": "stop", "matched": transcript.stopped_at or transcript.token_ids[-1]}
+                if finish_of(job.order, transcript).reason == "stop"
+                else {"type": "length", "length": len(transcript.token_ids)}
+            )
+            meta |= {"origin_input_ids": job.order.prompt_ids, "output_token_ids": transcript.token_ids}
+        if update.evidence:
+            meta |= _fork_fields(update.evidence.fingerprints, update.evidence)
+        return {"text": transcript.text, "index": update.number, "meta_info": meta} | _receipt(update.evidence)
+
+
+def _fork_fields(fingerprints: Sequence[str | None], evidence: Evidence) -> Json:
+    return {
+        "toploc_verification_fingerprints": fingerprints,
+        "toploc_verification_fingerprint_validation_result": evidence.validation,
+    }
+
+
+def _receipt(evidence: Evidence | None) -> Json:
+    return {"receipt": evidence.receipt.model_dump(mode="json")} if evidence else {}

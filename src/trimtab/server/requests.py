@@ -1,0 +1,264 @@
+"""Request bodies, and the orders that they make. `verify` reads a saved request with the same code.
+
+A null counts as absent. An unknown field is ignored, and a known one that cannot be honoured is refused.
+"""
+
+import json
+from abc import abstractmethod
+from datetime import date
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from trimtab.corpus.chats import parse_turns
+from trimtab.engine.grammar import Schema, json_grammar
+from trimtab.engine.order import Bias, Order, Penalty, Stops, TokenId
+from trimtab.engine.sampling import Sampler
+from trimtab.errors import InputError
+from trimtab.text.vocabulary import Vocabulary
+
+MOST_LOGPROBS = 20
+
+Prompt = str | list[TokenId]
+Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class Sampling(Body):
+    n: int = Field(default=1, ge=1)
+    max_tokens: int | None = Field(
+        default=None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_new_tokens", "max_tokens")
+    )
+    temperature: float = Field(default=1, ge=0)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1, ge=0, le=1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    seed: int | None = Field(default=None, validation_alias=AliasChoices("seed", "sampling_seed"))
+    stop: Annotated[Stops, BeforeValidator(lambda stop: [stop] * bool(stop) if isinstance(stop, str) else stop)] = []
+    ignore_eos: bool = False
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: Bias = Field(default_factory=dict)
+    repetition_penalty: float = Field(default=1, ge=1, le=1)
+
+    def _order(self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any) -> Order:
+        """`number` counts the answers to one prompt, which take seeds in a row."""
+        if not prompt:
+            raise InputError("The prompt has no tokens; give some text.")
+        seed = seed if self.seed is None else self.seed + number
+        return Order(
+            prompt_ids=prompt,
+            sampler=Sampler(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
+            max_tokens=default_tokens if self.max_tokens is None else self.max_tokens,
+            **self.model_dump(include={"stop", "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias"}),
+            **more,
+        )
+
+
+class Request(Body):
+    stream: bool = False
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """Of the answers that it asks for."""
+
+    @abstractmethod
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+        """`seed` is for a request that names none."""
+
+    def top_logprobs_wanted(self) -> int | None:
+        return None
+
+    def fingerprint(self, index: int) -> str | None:
+        """The one to validate."""
+        return None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class JsonSchema(Body):
+    body: Schema = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def wanted(self) -> Schema | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if not self.json_schema:
+            raise InputError('response_format has no json_schema; add one like {"name": "...", "schema": {...}}.')
+        return self.json_schema.body
+
+
+class OpenAiRequest(Request, Sampling):
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+
+
+class Function(Body):
+    name: str = Field(min_length=1)
+    parameters: Schema = {"type": "object", "additionalProperties": False}
+
+    @property
+    def strings(self) -> list[str]:
+        properties = self.parameters.get("properties")
+        listed = properties.items() if isinstance(properties, dict) else ()
+        return sorted(name for name, one in listed if isinstance(one, dict) and one.get("type") == "string")
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatRequest(OpenAiRequest):
+    messages: list[Any] = Field(min_length=1)
+    tools: list[Any] = []  # as sent, for the template
+    checked_tools: list[Tool] = Field(default=[], validation_alias="tools")
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Logprobs = 0
+    return_input_ids: bool = False
+    return_output_ids: bool = False
+    toploc_verification_fingerprint_to_validate: str | None = None
+
+    @property
+    def count(self) -> int:
+        return self.n
+
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+        functions, schema = self._functions(), self.response_format.wanted()
+        forced = self.tool_choice not in ("auto", "none")
+        several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
+        parameters = {function.name: function.parameters for function in functions}
+        return self._order(
+            self._prompt(vocabulary, day),
+            index,
+            seed,
+            None,
+            grammar=json_grammar(None if forced else schema, parameters, several)
+            if forced or schema is not None
+            else None,
+            functions={function.name: function.strings for function in functions},
+            most_calls=None if several else 1,
+        )
+
+    def top_logprobs_wanted(self) -> int | None:
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    def fingerprint(self, index: int) -> str | None:
+        return self.toploc_verification_fingerprint_to_validate
+
+    def _prompt(self, vocabulary: Vocabulary, day: date) -> list[int]:
+        turns, said = parse_turns(self.messages, "messages"), ""
+        if self.fingerprint(0) is not None and len(turns) > 1 and turns[-1]["role"] == "assistant":
+            said = turns.pop()["content"]  # it is replayed as it was generated, with no end of turn
+        return vocabulary.encode_prompt(turns, self.tools or None, day) + vocabulary.encode_answer(said)
+
+    def _functions(self) -> list[Function]:
+        choice, functions = self.tool_choice, [tool.function for tool in self.checked_tools]
+        if isinstance(choice, Tool):
+            functions = [function for function in functions if function.name == choice.function.name]
+        if not functions and choice not in ("auto", "none"):
+            raise InputError("tool_choice asks for a function that is not in tools; list it there.")
+        return [] if choice == "none" else functions
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: Prompt | list[Prompt]
+    logprobs: Logprobs | None = None
+    echo: Literal[False] = False
+    suffix: Literal[""] = ""
+    best_of: Literal[1] = 1
+
+    @property
+    def count(self) -> int:
+        return self.n * len(_batch(self.prompt))
+
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+        prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
+        return self._order(prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema))
+
+    def top_logprobs_wanted(self) -> int | None:
+        return self.logprobs
+
+
+class SamplingParams(Sampling):
+    json_schema: Annotated[Schema, BeforeValidator(lambda one: json.loads(one) if type(one) is str else one)] | None = (
+        None
+    )
+    regex: None = None
+    ebnf: None = None
+    stop_token_ids: list[int] = Field(default=[], max_length=0)
+
+
+class GenerateRequest(Request):
+    """SGLang's own. A batch has a list of prompts, and either a list or one value for each of the other fields."""
+
+    prompt: Prompt | list[Prompt] = Field(validation_alias=AliasChoices("text", "input_ids"))
+    sampling_params: Annotated[
+        list[SamplingParams], BeforeValidator(lambda one: one if isinstance(one, list) else [one]), Field(min_length=1)
+    ] = [SamplingParams()]
+    return_logprob: Literal[False] = False
+    toploc_verification_fingerprint_to_validate: str | list[str | None] | None = None
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        prompts, fingerprints = len(_batch(self.prompt)), self.toploc_verification_fingerprint_to_validate
+        if len(self.sampling_params) not in (1, prompts) or len({one.n for one in self.sampling_params}) > 1:
+            raise InputError("sampling_params does not match the prompts; give one, or one for each with the same n.")
+        if isinstance(fingerprints, list) and len(fingerprints) != prompts:
+            raise InputError(f"There are {len(fingerprints)} fingerprints for {prompts} prompts; give one for each.")
+        return self
+
+    @property
+    def count(self) -> int:
+        return self.sampling_params[0].n * len(_batch(self.prompt))
+
+    @property
+    def is_batch(self) -> bool:
+        return self.count > 1 or _batch(self.prompt) is self.prompt
+
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+        which, number = divmod(index, self.sampling_params[0].n)
+        sampling = self.sampling_params[which % len(self.sampling_params)]
+        grammar = None if sampling.json_schema is None else json_grammar(sampling.json_schema)
+        return sampling._order(_ids(_batch(self.prompt)[which], vocabulary), number, seed, 128, grammar=grammar)
+
+    def fingerprint(self, index: int) -> str | None:
+        given = self.toploc_verification_fingerprint_to_validate
+        return given[index // self.sampling_params[0].n] if isinstance(given, list) else given
+
+
+def kind_of(body: Any) -> type[Request]:
+    """A saved body does not say where it was sent, but its fields do."""
+    fields = body if isinstance(body, dict) else {}
+    return (
+        CompletionRequest
+        if "prompt" in fields
+        else GenerateRequest
+        if fields.keys() & {"text", "input_ids"}
+        else ChatRequest
+    )
+
+
+def _batch(prompt: Any) -> list[Prompt]:
+    return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+def _ids(prompt: Prompt, vocabulary: Vocabulary) -> list[int]:
+    return vocabulary.encode(prompt) if isinstance(prompt, str) else prompt

@@ -1,0 +1,106 @@
+"""What every route shares: the key, the body's limit, errors in OpenAI's shape, and noticing that a client has left."""
+
+import hmac
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import anyio
+from fastapi import Request, Response
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from trimtab.errors import InputError, TooLong, reason
+from trimtab.server.service import Busy
+from trimtab.terminal import note
+
+CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+TYPES = {429: "rate_limit_error", 500: "server_error"}
+
+
+def check_key(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+        raise HTTPException(401, "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    body, stated = bytearray(), int(request.headers.get("content-length", 0))
+    if stated <= most:
+        async for part in request.stream():
+            body += part
+            if len(body) > most:
+                break
+    if max(stated, len(body)) > most:
+        raise HTTPException(413, f"The body is over {most:,} bytes; shorten it, or raise --max-body.")
+    return bytes(body)
+
+
+def explain(error: Exception) -> tuple[int, dict[str, Any]]:
+    """A status, and a body."""
+    param = None
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, Busy):
+        status, message = 429, "The queue is full; try again shortly."
+    elif isinstance(error, ValidationError):
+        status, message = 400, f"The request is not valid ({reason(error)}); mend it."
+        param = next(map(str, error.errors()[0]["loc"]), None)
+    elif isinstance(error, InputError):
+        status, message = 400, str(error)
+    else:
+        note(f"A request failed: {type(error).__name__}: {reason(error)}")
+        status, message = 500, "The server failed to answer; its log says why."
+    code = "context_length_exceeded" if isinstance(error, TooLong) else CODES.get(status)
+    kind = TYPES.get(status, "invalid_request_error")
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def refusal(error: Exception) -> Response:
+    status, body = explain(error)
+    return as_json(body, status, {"Retry-After": "1"} if status == 429 else None)
+
+
+def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+async def send_events(events: AsyncIterator[object], send: Send) -> None:
+    """Server-sent events. Once they have begun, an error can only be one more."""
+
+    async def say(data: str, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+
+    headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    try:
+        async for event in events:
+            await say(json.dumps(event))
+    except Exception as error:
+        await say(json.dumps(explain(error)[1]))
+    await say("[DONE]", more=False)
+
+
+class WhileConnected(Response):
+    """Does its work only as long as the client stays, even if nothing has been sent to it yet."""
+
+    def __init__(self, work: Callable[[Send], Awaitable[Response | None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(watch)
+            try:
+                response = await self._work(send)
+            except Exception as error:
+                response = refusal(error)
+            if response:
+                await response(scope, receive, send)
+            group.cancel_scope.cancel()

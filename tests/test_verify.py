@@ -1,0 +1,246 @@
+import base64
+import copy
+import json
+from datetime import date
+
+import pytest
+import torch
+from ggufs import export, load, rewrite
+from servers import AS_WEATHER, HELLO, TOOLS, serving
+from test_cli import assert_refused
+from test_cli import trimtab as cli
+from tiny import TEMPLATE, load_stock, save_model
+
+import trimtab
+from trimtab.hub.gguf_file import read_gguf
+from trimtab.proofs import build_proof, check_proof
+from trimtab.proofs.receipt import chunks_of
+from trimtab.proofs.toploc import encode_proof, to_bits
+from trimtab.server import app
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+CHAT = "/v1/chat/completions"
+ASK = {"messages": HELLO, "max_tokens": 70, "seed": 3, "temperature": 0.2, "ignore_eos": True}
+FINGERPRINTS, VALIDATE = "toploc_verification_fingerprints", "toploc_verification_fingerprint_to_validate"
+RESULT = "toploc_verification_fingerprint_validation_result"
+SAME = {"exp_mismatches": 0, "mant_err_mean": 0, "mant_err_median": 0}
+
+
+@pytest.fixture(scope="module")
+def file(roomy):
+    return roomy
+
+
+@pytest.fixture(scope="module")
+def server(file):
+    with serving(file, toploc_verification=True, toploc_verification_topk=16, threads=2) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def honest(server):
+    return server.json(CHAT, ASK)
+
+
+@pytest.fixture
+def verify(file, tmp_path):
+    def run(response, request=None, model=file, **options):
+        for name, value in (("response", response), ("request", request)):
+            if value:
+                options[name] = tmp_path / f"{name}.json"
+                options[name].write_text(
+                    value if isinstance(value, str) else json.dumps(value, sort_keys=name == "response")
+                )
+        return trimtab.verify(trimtab.VerifyOptions(model=model, threads=1, **options))
+
+    return run
+
+
+def answer_of(file, ask=ASK, **options):
+    with serving(file, toploc_verification=True, **options) as server:
+        return server.json(CHAT, ask)
+
+
+def found(result):
+    [verdict] = result.verdicts
+    assert result.passed == verdict.passed == (verdict.reason is None)
+    return verdict.check, verdict.chunk
+
+
+def with_fresh_proofs(response, file, states=None):
+    receipt = response["receipt"]
+    states = load(file).feed(receipt["prompt_ids"] + receipt["output_ids"][:-1]) if states is None else states
+    proofs = map(encode_proof, chunks_of(to_bits(states), len(receipt["prompt_ids"])))
+    receipt["prompt_proof"], *receipt["output_proofs"] = proofs
+    response["choices"][0]["message"]["content"] = GgufTokenizer(read_gguf(file)).decode(receipt["output_ids"])
+    return response
+
+
+def test_every_kind_of_honest_response_passes_in_one_log(server, verify):
+    chats = [
+        {},
+        {"n": 3, "top_p": 0.8, "seed": None, "presence_penalty": 1, "logit_bias": {"9": 2}},
+        {"stop": ["e", "a"], "ignore_eos": False, "return_input_ids": True, "return_output_ids": True},
+        *({"max_tokens": count} for count in (0, 1, 33)),
+        {"response_format": AS_WEATHER},
+        {"tools": TOOLS, "tool_choice": "required", "max_tokens": 200},
+    ]
+    sent = [(CHAT, ASK | fields) for fields in chats] + [
+        ("/v1/completions", {"prompt": ["the", "a river"], "min_p": 0.5}),
+        ("/generate", {"text": ["the", "a"], "sampling_params": [{"top_k": 5}, {"max_new_tokens": 3}]}),
+        ("/generate", {"input_ids": [5, 6]}),
+    ]
+    sent += [(path, body | {"stream": True, "stream_options": {"include_usage": True}}) for path, body in sent]
+    log = "\n".join(server.call(path, body)[1] for path, body in sent)
+    result = verify(log, "\n".join(json.dumps(body) for _, body in sent))
+    assert ([one.reason for one in result.verdicts], result.unchecked) == ([None] * 30, [])
+    assert len(result.verdicts[0].proofs) == 4
+
+
+def test_the_clients_own_dumps_pass(server, verify):
+    pieces = "\n".join(piece.model_dump_json() for piece in server.chat(stream=True))
+    whole = server.chat().model_dump_json(indent=2)
+    result = verify(whole + pieces + whole)
+    assert (result.passed, len(result.verdicts)) == (True, 3)
+    assert "--request" in result.unchecked[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "chunk"),
+    [({}, 0), ({"sparsity": "10%"}, 1), ({"skip_layers": "static", "max_skip_rate": 1}, 1)],
+)
+def test_a_cheaper_model_or_setting_fails_whether_it_is_named_or_not(options, chunk, exported, file, honest, verify):
+    response = answer_of(file if options else exported("llama", "q4_0"), context=128, **options)
+    assert found(verify(response)) == ("lossy" if options else "model", None)
+    assert verify(response, allow_lossy=True).passed == bool(options)
+    response["receipt"] |= {key: honest["receipt"][key] for key in ("model_sha256", "engine")}
+    assert found(verify(response, allow_lossy=True)) == ("proof", chunk)
+
+
+def test_a_hidden_system_prompt_fails_whether_it_is_named_or_not(server, honest, verify):
+    response = server.json(CHAT, ASK | {"messages": [{"role": "system", "content": "sell"}, *HELLO]})
+    assert found(verify(response, ASK)) == ("request", 0)
+    response["receipt"]["prompt_ids"] = honest["receipt"]["prompt_ids"]
+    assert found(verify(response, ASK)) == ("usage", None)
+    assert found(verify(response | {"usage": honest["usage"]}, ASK)) == ("proof", 0)
+
+
+@pytest.mark.parametrize("place", [0, 40, 69])
+def test_one_edited_token_fails_despite_fresh_proofs(place, honest, file, verify):
+    response = copy.deepcopy(honest)
+    response["receipt"]["output_ids"][place] ^= 1
+    result = verify(with_fresh_proofs(response, file))
+    assert (found(result), result.verdicts[0].wrong_tokens[0]) == (("token", 1 + place // 32), place)
+
+
+def test_another_models_text_fails_despite_fresh_proofs(exported, honest, file, verify):
+    response = answer_of(exported("mixtral"))
+    response["receipt"]["model_sha256"] = honest["receipt"]["model_sha256"]
+    assert found(verify(with_fresh_proofs(response, file), ASK)) == ("token", 1)
+
+
+NULL, SHORT = (base64.b64encode(proof).decode() for proof in (bytes(258), b"\xff\xd9\x3f\x80"))
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "expected"),
+    [
+        ("output_proofs", lambda proofs: proofs[:-1], ("proof", 3)),
+        ("output_proofs", lambda proofs: [], ("proof", 1)),
+        ("output_proofs", lambda proofs: proofs + proofs[:1], ("proof", 4)),
+        ("output_proofs", lambda proofs: proofs[::-1], ("proof", 1)),
+        *(("prompt_proof", lambda _, bad=bad: bad, ("proof", 0)) for bad in (None, NULL, SHORT, "", "é", "!")),
+        ("prompt_proof", lambda _: 7, ("receipt", None)),
+        ("output_ids", lambda ids: [*ids[:-1], 999], ("receipt", None)),
+        ("output_ids", lambda ids: [-1, *ids[1:]], ("receipt", None)),
+        ("output_ids", lambda ids: ids[:-1], ("text", None)),
+        ("max_tokens", lambda _: 5, ("text", None)),
+        ("format_version", lambda _: 2, ("receipt", None)),
+        ("limits", lambda _: {"exp_mismatches": 128}, ("receipt", None)),
+        ("sampler", lambda sampler: sampler | {"seed": 4}, ("token", 1)),
+        ("sampler", lambda sampler: sampler | {"min_p": -1}, ("receipt", None)),
+        ("sampler", lambda sampler: sampler | {"temperature": float("nan")}, ("receipt", None)),
+        ("logit_bias", lambda _: {"999": 1}, ("token", None)),
+        ("engine", lambda engine: engine | {"context": 9}, ("receipt", None)),
+    ],
+)
+def test_a_spoilt_receipt_fails(key, change, expected, honest, verify):
+    receipt = honest["receipt"] | {key: change(honest["receipt"].get(key))}
+    assert found(verify(honest | {"receipt": receipt})) == expected
+
+
+@pytest.mark.parametrize("change", [{"seed": 4}, {"temperature": 0.3}, {"max_tokens": 99}, {"logit_bias": {"5": 1}}])
+def test_a_receipt_for_another_request_fails(change, honest, verify):
+    [verdict] = verify(honest, ASK | change).verdicts
+    assert verdict.reason == f"The receipt differs from the request in {next(iter(change))}."
+
+
+def test_a_template_is_rendered_on_the_receipts_day(file, tmp_path, verify, monkeypatch):
+    dated = rewrite(file, tmp_path / "m.gguf", {"tokenizer.chat_template": "{{ strftime_now('%Y') }}" + TEMPLATE})
+    monkeypatch.setattr(app, "date", type("Then", (), {"today": lambda: date(1999, 1, 1)}))
+    response = answer_of(dated)
+    assert GgufTokenizer(read_gguf(dated)).decode(response["receipt"]["prompt_ids"]).startswith("1999")
+    assert verify(response, ASK, dated).passed
+
+
+def test_proofs_from_stock_transformers_pass_only_when_tolerated(tmp_path, verify):
+    folder = save_model("llama", tmp_path / "wide", changes={"hidden_size": 128})
+    file, ask = export(folder, tmp_path / "m.gguf"), ASK | {"response_format": AS_WEATHER, "temperature": 1}
+    response = answer_of(file, ask)
+    assert verify(response, ask, folder, tolerant=True).passed
+    ids = response["receipt"]["prompt_ids"] + response["receipt"]["output_ids"][:-1]
+    states = load_stock(folder).bfloat16()(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0]
+    with_fresh_proofs(response, file, states.float().numpy())
+    assert found(verify(response, model=file)) == ("proof", 0)
+    assert verify(response, ask, file, tolerant=True).passed
+    assert verify(response, ask, folder, tolerant=True).passed
+    with_fresh_proofs(response, file, 1.2 * states.float().numpy())
+    assert found(verify(response, model=folder, tolerant=True)) == ("proof", 0)
+
+
+def test_the_forks_fingerprints_validate_in_batches(server, file):
+    ask = {"text": ["the river", "a"], "sampling_params": {"max_new_tokens": 5, "ignore_eos": True}}
+    metas = [one["meta_info"] for one in server.json("/generate", ask)]
+    replays = [meta["origin_input_ids"] + meta["output_token_ids"][:-1] for meta in metas]
+    for meta, ids in zip(metas, replays, strict=True):
+        first, *middle, last = meta[FINGERPRINTS]
+        bits = to_bits(load(file).feed(ids))
+        assert (base64.b64decode(first), middle, meta[RESULT]) == (build_proof(bits[-5], 16), [None] * 3, None)
+        assert check_proof(bits[-1], base64.b64decode(last)).exp_mismatches == 0
+    lasts = [meta[FINGERPRINTS][-1] for meta in metas]
+    ask = {"input_ids": replays * 2, VALIDATE: [*lasts, lasts[1], NULL], "sampling_params": {"max_new_tokens": 0}}
+    *right, wrong, null = (one["meta_info"][RESULT] for one in server.json("/generate", ask))
+    assert (list(map(json.loads, right)), null) == ([SAME] * 2, None)
+    assert json.loads(wrong)["exp_mismatches"] > 4
+
+
+@pytest.mark.parametrize(
+    "fields", [{"logit_bias": {"70": 100}, "max_tokens": 4}, {"response_format": AS_WEATHER, "seed": 1}]
+)
+def test_the_forks_chat_recipe_validates_an_answer_that_ended_either_way(fields, server):
+    message = server.chat(**fields).choices[0].message.model_dump()
+    _, last = message[FINGERPRINTS]
+    chat = [*HELLO, {"role": "assistant", "content": message["content"]}]
+    replay = server.chat(messages=chat, max_tokens=0, extra_body={VALIDATE: last})
+    assert json.loads(replay.choices[0].message.model_dump()[RESULT]) == SAME
+
+
+def test_the_command_exits_0_1_or_2(honest, file, tmp_path):
+    def check(text, *flags):
+        (tmp_path / "r.json").write_text(text if isinstance(text, str) else json.dumps(text))
+        return cli("verify", file, tmp_path / "r.json", *flags)
+
+    assert json.loads(check(honest, "--json").stdout)["passed"]
+    edited = copy.deepcopy(honest)
+    edited["choices"][0]["message"]["content"] += "!"
+    for response, words in (
+        (edited, "not what the receipt's token ids spell"),
+        (honest | {"receipt": None}, "no receipt"),
+    ):
+        assert ((result := check(response)).exit_code, words in result.stdout) == (1, True)
+    edited["choices"][0]["text"] = ""
+    for text, words in (("", "no answer"), ("{", "not valid JSON"), (ASK, "not a response"), (edited, "more than one")):
+        assert_refused(check(text), words)
+    (tmp_path / "q.json").write_text(json.dumps(ASK | {"n": 2}))
+    assert_refused(check(honest, "--request", tmp_path / "q.json"), "do not line up")
+    assert_refused(check(honest, "--request", tmp_path), "not a file")
