@@ -61,7 +61,7 @@ def test_the_sampler_keeps_what_transformers_keeps(seed, temperature, top_k, top
     for warper in (
         TemperatureLogitsWarper(temperature),
         TopKLogitsWarper(top_k or 200),
-        TopPLogitsWarper(top_p),
+        *[TopPLogitsWarper(top_p)] * (top_p < 1),  # at 1 it drops what underflows
         MinPLogitsWarper(min_p),
     ):
         scores = warper(None, scores)
