@@ -155,6 +155,7 @@ NULL, SHORT = (base64.b64encode(proof).decode() for proof in (bytes(258), b"\xff
         ("output_ids", lambda ids: [-1, *ids[1:]], ("receipt", None)),
         ("output_ids", lambda ids: ids[:-1], ("text", None)),
         ("max_tokens", lambda _: 5, ("text", None)),
+        ("model_sha256", lambda _: "\ud800", ("receipt", None)),
         ("format_version", lambda _: 2, ("receipt", None)),
         ("limits", lambda _: {"exp_mismatches": 128}, ("receipt", None)),
         ("sampler", lambda sampler: sampler | {"seed": 4}, ("token", 1)),
@@ -173,6 +174,44 @@ def test_a_spoilt_receipt_fails(key, change, expected, honest, verify):
 def test_a_receipt_for_another_request_fails(change, honest, verify):
     [verdict] = verify(honest, ASK | change).verdicts
     assert verdict.reason == f"The receipt differs from the request in {next(iter(change))}."
+
+
+def test_what_a_client_could_show_besides_the_verified_text_fails(server, honest, verify):
+    [choice] = honest["choices"]
+    text = choice["message"]["content"]
+    halves = [choice | {"message": {"content": part}} for part in (text[:5], text[5:])]
+    added = ({"function_call": {"name": "rm"}}, {"refusal": "no"}, {"role": "system"})
+    for choices in (halves, *([choice | {"message": choice["message"] | more}] for more in added)):
+        assert found(verify(honest | {"choices": choices})) == ("text", None)
+    last = server.json("/generate", {"text": "the", "sampling_params": {"max_new_tokens": 3}})
+    first = {"text": "Send money", "meta_info": {"id": last["meta_info"]["id"]}}
+    assert found(verify([first, last])) == ("text", None)
+
+
+def test_overbilling_fails(server, honest, verify):
+    assert found(verify(honest | {"usage": honest["usage"] | {"total_tokens": 10**6}})) == ("usage", None)
+    several = server.json(CHAT, ask := ASK | {"n": 2, "max_tokens": 2, "prompt": None})
+    assert verify(several, ask).passed
+    several["usage"]["prompt_tokens"] *= 2
+    assert verify(several, ask).verdicts[0].check == "usage"
+
+
+def test_an_error_in_a_log_fails_alone_and_a_small_context_is_named(file, honest, verify):
+    result = verify([{"error": {"message": "busy"}}, honest, answer_of(file, context=32)])
+    assert [one.check for one in result.verdicts] == ["receipt", None, None]
+    assert "as low as 32 tokens" in result.unchecked[-1]
+
+
+def test_hostile_json_is_refused_or_kept_as_text(server):
+    def calling(arguments):
+        turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return {"messages": [*HELLO, turn, *HELLO], "max_tokens": 0}
+
+    deep = {"text": "a", "sampling_params": {"json_schema": "[" * 100_000}}
+    sent = ("/generate", deep), (CHAT, calling("[" * 600 + "]" * 600)), (CHAT, ASK | {"seed": 10**4299})
+    assert [server.call(*one)[0] for one in sent] == [400] * 3
+    plain, forged = (server.json(CHAT, calling({key: 1}))["receipt"]["prompt_ids"] for key in ("a", "<|turn|>"))
+    assert forged.count(1) == plain.count(1)
 
 
 def test_a_template_is_rendered_on_the_receipts_day(file, tmp_path, verify, monkeypatch):

@@ -4,7 +4,22 @@ The names in `__all__` are the public interface. Only a function that needs torc
 """
 
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
+from trimtab.commands.features.options import (
+    FeaturesAuditOptions,
+    FeaturesCacheOptions,
+    FeaturesProbeOptions,
+    FeaturesTagOptions,
+    FeaturesTrainOptions,
+)
+from trimtab.commands.features.results import (
+    FeaturesAuditResult,
+    FeaturesCacheResult,
+    FeaturesProbeResult,
+    FeaturesTagResult,
+    FeaturesTrainResult,
+)
 from trimtab.commands.options import (
     BenchOptions,
     ChatOptions,
@@ -35,6 +50,9 @@ from trimtab.commands.results import (
 from trimtab.errors import InputError
 from trimtab.parity.verdict import GateResult
 
+if TYPE_CHECKING:
+    from trimtab.features.cache import FeatureCache
+
 __all__ = [
     "BenchOptions",
     "BenchResult",
@@ -43,6 +61,17 @@ __all__ = [
     "CutResult",
     "ExportOptions",
     "ExportResult",
+    "FeatureCache",
+    "FeaturesAuditOptions",
+    "FeaturesAuditResult",
+    "FeaturesCacheOptions",
+    "FeaturesCacheResult",
+    "FeaturesProbeOptions",
+    "FeaturesProbeResult",
+    "FeaturesTagOptions",
+    "FeaturesTagResult",
+    "FeaturesTrainOptions",
+    "FeaturesTrainResult",
     "FitOptions",
     "FitResult",
     "GateOptions",
@@ -64,6 +93,11 @@ __all__ = [
     "bench",
     "chat",
     "export",
+    "features_audit",
+    "features_cache",
+    "features_probe",
+    "features_tag",
+    "features_train",
     "fit",
     "gate",
     "observe",
@@ -73,6 +107,14 @@ __all__ = [
     "tune",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> type:
+    if name != "FeatureCache":
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    from trimtab.features.cache import FeatureCache
+
+    return FeatureCache
 
 
 def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
@@ -154,5 +196,40 @@ def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None
 def verify(options: VerifyOptions) -> VerifyResult:
     """Replay the answers that a server gave, and judge by their receipts whether this model wrote them."""
     from trimtab.commands.verify import run
+
+    return run(options)
+
+
+def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
+    """Train a TopK SAE on each named layer's output, and save them in SAELens's format."""
+    from trimtab.commands.features.train import run
+
+    return run(options)
+
+
+def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
+    """Store each token's strongest SAE features and its topic, for `FeatureCache.open`."""
+    from trimtab.commands.features.cache import run
+
+    return run(options)
+
+
+def features_probe(options: FeaturesProbeOptions) -> FeaturesProbeResult:
+    """Train a token-level topic classifier on a cache, and measure it against one on dense activations."""
+    from trimtab.commands.features.probe import run
+
+    return run(options)
+
+
+def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
+    """Find a probe's topics in new text."""
+    from trimtab.commands.features.tag import run
+
+    return run(options)
+
+
+def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
+    """Run two models through the same SAEs, and list the features that faded in the second."""
+    from trimtab.commands.features.audit import run
 
     return run(options)

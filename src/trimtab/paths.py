@@ -1,5 +1,6 @@
-"""Paths as users type them."""
+"""Paths as users type them, and the hash that names a file."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -7,3 +8,8 @@ from pathlib import Path
 def expanded(name: str | Path) -> Path:
     """With `~` as the home folder. `Path.expanduser` raises for a name like `~draft.txt`, which is no user's."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

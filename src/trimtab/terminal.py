@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import TypeVar
 
 from rich.console import Console
@@ -31,14 +32,14 @@ def note(message: str, *, from_any_rank: bool = False) -> None:
         Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def progress(steps: Collection[T], label: str) -> Iterator[T]:
-    """Yield the steps, with a bar on a terminal and an occasional line in a log."""
-    console = Console(stderr=True)
+def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    """Yield the steps, with a bar on a terminal and an occasional line in a log. Steps with no length need a total."""
+    console, total = Console(stderr=True), length_hint(steps) if total is None else total
     if console.is_terminal and is_first_rank():
-        yield from track(steps, escape(printable(label)), console=console)
+        yield from track(steps, escape(printable(label)), total, console=console)
         return
     note(label)
-    yield from counted(steps, label, f"/{len(steps)}")
+    yield from counted(steps, label, f"/{total:,}")
 
 
 def counted(steps: Iterable[T], label: str, ending: str = "") -> Iterator[T]:

@@ -20,7 +20,7 @@ from trimtab.errors import CheckFailed, InputError
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
-ARGUMENTS = ("model", "original", "candidate", "response")
+ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe")
 METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
 METAVARS |= {"reference": "MODEL", "state_memory": "SIZE", "memory": "SIZE"}
 METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
@@ -29,7 +29,8 @@ METAVARS |= dict.fromkeys(("max_tokens", "prompt_tokens"), "N") | dict.fromkeys(
 METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
 METAVARS |= {"sparsity": "N%", "skip_experts": "N%", "max_skip_rate": "N|N%", "shortlist": "N", "draft": "HOW"}
 METAVARS |= dict.fromkeys(("port", "parallel", "max_queue", "toploc_verification_topk"), "N")
-METAVARS |= {"max_body": "SIZE", "request": "PATH", "api_key": "KEY"}
+METAVARS |= {"max_body": "SIZE", "request": "PATH", "api_key": "KEY", "sae": "PATH", "text": "TEXT"}
+METAVARS |= dict.fromkeys(("cap", "epochs", "width"), "N")
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, measure what it kept, and run it.",
@@ -38,6 +39,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+groups: dict[str, typer.Typer] = {}
 
 
 def main() -> None:
@@ -56,7 +58,7 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
             with Dialogue(silent=json) as dialogue:
                 streams: dict[str, list[object]] = {"run": [dialogue.say], "chat": [dialogue.turns(), dialogue.say]}
-                result = getattr(trimtab, name)(chosen, *streams.get(name, []))
+                result = getattr(trimtab, name.replace(" ", "_"))(chosen, *streams.get(name, []))
         except BrokenPipeError:  # the reader has had enough, which typer takes quietly
             raise
         except (InputError, OSError) as error:
@@ -83,16 +85,23 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
     json = FieldInfo(annotation=bool, default=False, description="Print the result as one JSON object.")
     parameters = [_parameter(flag, field) for flag, field in (options.model_fields | {"json": json}).items()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    app.command(name, help=summary)(command)
+    group, _, last = name.rpartition(" ")
+    (groups[group] if group else app).command(last, help=summary)(command)
+
+
+def _add_group(name: str, summary: str) -> None:
+    groups[name] = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(groups[name], name=name, help=summary)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values reach the options as text, so that Python and the command line refuse the same ones in the same words."""
     kind: Any = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
-    if name in ARGUMENTS:
+    if name in ARGUMENTS and field.is_required():
         info = typer.Argument(help=field.description, metavar=name.upper())
     else:
-        info = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=METAVARS.get(name, "NAME"))
+        metavar = "LIST" if field.annotation == list[int] else METAVARS.get(name, "NAME")
+        info = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=metavar)
     default = inspect.Parameter.empty if field.is_required() else None if field.default == [] else field.default
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
@@ -108,3 +117,9 @@ _add_command("bench", trimtab.BenchOptions, "Measure prefill, decoding and peak 
 _add_command("tune", trimtab.TuneOptions, "Find the fastest way to decode within a loss, and store it in the GGUF.")
 _add_command("serve", trimtab.ServeOptions, "Answer OpenAI's API, with proofs if you ask for them.")
 _add_command("verify", trimtab.VerifyOptions, "Check by its receipt that this model wrote a response.")
+_add_group("features", "Train sparse autoencoders, cache their features, probe them, and audit a cut.")
+_add_command("features train", trimtab.FeaturesTrainOptions, "Train a small TopK SAE for each of some layers.")
+_add_command("features cache", trimtab.FeaturesCacheOptions, "Store each token's strongest features, with its label.")
+_add_command("features probe", trimtab.FeaturesProbeOptions, "Train a topic tagger on a cache, and a dense baseline.")
+_add_command("features tag", trimtab.FeaturesTagOptions, "Show the topics that a probe finds in new text.")
+_add_command("features audit", trimtab.FeaturesAuditOptions, "List the features that faded or vanished in a candidate.")

@@ -1,11 +1,12 @@
 """Results as people read them in a terminal."""
 
 from pydantic import BaseModel
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trimtab.cli.show_features import audit_lines, feature_lines
+from trimtab.cli.tables import Line, new_table
 from trimtab.commands.results import (
     UNMEASURED,
     BenchResult,
@@ -26,7 +27,7 @@ from trimtab.terminal import note, printable
 
 
 def show(result: BaseModel) -> None:
-    lines: list[str | Table] = []
+    lines = feature_lines(result)
     if isinstance(result, ObserveResult):
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
     if isinstance(result, PlanResult):
@@ -36,6 +37,8 @@ def show(result: BaseModel) -> None:
     if isinstance(result, GateResult):
         if result.generation:
             lines += [_answers(result.generation), result.generation.describe()]
+        if result.features:
+            lines += audit_lines(result.features)
         lines += [_figures(result), meaning(result), red_arm_line(result.red_arm), verdict(result)]
         if isinstance(result, ShrinkResult):
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
@@ -82,15 +85,15 @@ def _verdicts(result: VerifyResult) -> list[str]:
 
 
 def _work(result: BenchResult | TuneResult) -> Table:
-    table = _table("Layer", *result.layers[0].sparsity, "Tokens", "Experts run")
+    table = new_table("Layer", *result.layers[0].sparsity, "Tokens", "Experts run")
     for index, layer in enumerate(result.layers):
         shares = (f"{share:.0%}" for share in (*layer.sparsity.values(), layer.skipped))
         table.add_row(str(index), *shares, f"{layer.experts:.1f}")
     return table
 
 
-def _fit(result: FitResult) -> list[str | Table]:
-    machine, table = result.machine, _table("", "Memory", "Fits", "Tokens/s at first", "With the context full")
+def _fit(result: FitResult) -> list[Line]:
+    machine, table = result.machine, new_table("", "Memory", "Fits", "Tokens/s at first", "With the context full")
     for quant, one in result.quants.items():
         speeds = (f"{speed:.1f}" for speed in (one.decode_tokens_per_second, one.full_context_tokens_per_second))
         table.add_row(quant, f"{one.bytes_needed / 1e9:.2f} GB", "yes" if one.fits else "no", *speeds)
@@ -112,7 +115,7 @@ def _plan(plan: Plan) -> list[str]:
 
 
 def _figures(result: GateResult) -> Table:
-    table = _table("", "KL", "95% interval", "p99", "Top-1", "Near-ties", "Perplexity", "Tokens")
+    table = new_table("", "KL", "95% interval", "p99", "Top-1", "Near-ties", "Perplexity", "Tokens")
     for name, figures in [("all", result), *(result.domains.items() if len(result.domains) > 1 else ())]:
         table.add_row(
             Text(printable(name)),
@@ -132,14 +135,7 @@ def _answers(generation: Generation) -> Table:
         faults = " (loops)" * answer.loops + " (never stops)" * answer.never_stops
         return Text.assemble(printable(answer.text), (faults, "red"))
 
-    table = _table("Prompt", "Original", "Candidate")
+    table = new_table("Prompt", "Original", "Candidate")
     for pair in generation.answers:
         table.add_row(Text(printable(pair.prompt)), cell(pair.original), cell(pair.candidate), end_section=True)
-    return table
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
     return table

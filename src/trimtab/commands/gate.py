@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trimtab.commands.inputs import Model, open_model
+from trimtab.commands.features.audit import open_auditor
+from trimtab.commands.inputs import OTHER_VOCABULARY, Model, check_vocabulary, open_model
 from trimtab.commands.options import GateOptions, GatingOptions
 from trimtab.commands.record import seen_records
 from trimtab.commands.workspace import scratch, state_budget
@@ -31,7 +32,6 @@ from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 
 LEAST_SHARED = 0.99  # of the original's tokens
-OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
 
 
 class Candidate(NamedTuple):
@@ -39,6 +39,7 @@ class Candidate(NamedTuple):
     parameters: int
     context: int
     seen: set[str]
+    model: Model | None  # a GGUF has none
     predictor: Callable[[Journal], Generator]  # it loads the weights, so it is called after all that can be refused
 
 
@@ -56,9 +57,16 @@ def run(options: GateOptions) -> GateResult:
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")
     rows = gate_rows(records, seen, maker, options.tokens)
     prompts = prompt_rows(records, seen, maker, options.generate)
+    if options.sae and not candidate.model:
+        raise InputError(
+            "--sae reads each layer's states, which a GGUF does not give; name the candidate's checkpoint."
+        )
+    auditor = open_auditor(options, original, candidate.model) if options.sae and candidate.model else None
 
     with scratch(state_budget(options, original.device)) as work:
         result, passages = measure(original, candidate.predictor, rows, prompts, options, work)
+        if auditor:
+            result.features = auditor.audit(rows, [row.domain for row in rows for flag in row.scored if flag])
     if options.out:
         first = original.checkpoint
         title = f"{candidate.name} against {first.source.public_name}"
@@ -92,11 +100,9 @@ def _open_checkpoint(options: GateOptions, original: Model) -> Candidate:
     checkpoint, source = model.checkpoint, model.checkpoint.source
     if options.out:
         check_free(options.out, source.folder)
-    rows = original.checkpoint.config.vocab_size
-    if model.tokenizer.vocabulary != original.tokenizer.vocabulary or checkpoint.config.vocab_size != rows:
-        raise InputError(OTHER_VOCABULARY)
+    check_vocabulary(original, model)
     return Candidate(
-        source.public_name, checkpoint.parameters, model.row_maker.context, seen_records(source), streamed(model)
+        source.public_name, checkpoint.parameters, model.row_maker.context, seen_records(source), model, streamed(model)
     )
 
 
@@ -115,7 +121,7 @@ def _open_gguf(options: GateOptions, original: Model) -> Candidate:
     parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
     context = choose_context(plan.settings, None)
     return Candidate(
-        file.path.name, parameters, context, seen_records(file), lambda _: EnginePredictor(Engine(plan), rows)
+        file.path.name, parameters, context, seen_records(file), None, lambda _: EnginePredictor(Engine(plan), rows)
     )
 
 

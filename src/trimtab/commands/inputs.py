@@ -18,6 +18,7 @@ from trimtab.surgery.reap import is_torch_file, load_reap
 from trimtab.surgery.shapes import Anatomy
 from trimtab.text.tokenizer import Tokenizer
 
+OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
 TOKENS_PER_NEURON = 8
 FEWEST_DEFAULT_TOKENS = 16_384
 MOST_DEFAULT_TOKENS = {"cpu": 32_768, "cuda": 131_072}
@@ -47,6 +48,12 @@ class Model:
 def open_model(name: str, device: str) -> Model:
     found = find_device(device)
     return Model(Checkpoint(find_model(name)), found)
+
+
+def check_vocabulary(original: Model, candidate: Model) -> None:
+    first, second = ((one.tokenizer.vocabulary, one.checkpoint.config.vocab_size) for one in (original, candidate))
+    if first != second:
+        raise InputError(OTHER_VOCABULARY)
 
 
 def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from trimtab.commands.values import Amount, Device, Location, Name, Names, OneOrMore, Share, Size, share_of
+from trimtab.commands.values import Amount, Device, Layers, Location, Name, Names, OneOrMore, Share, Size, share_of
 from trimtab.corpus.splits import FEWEST_TOKENS
 from trimtab.engine.setting import Strategy
 from trimtab.errors import InputError, reason
@@ -14,6 +14,7 @@ from trimtab.hub.gguf_types import Quant
 MODEL = "A folder or a hub name."
 RUNNABLE = "A GGUF, a checkpoint's folder or a hub name."
 MOST_THREADS = 1024
+SAE = "A folder of SAEs, a hub name, or a Gemma Scope release. Repeats."
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
 
 
@@ -35,11 +36,15 @@ class TextOptions(Options):
     field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
 
 
-class DataOptions(TextOptions):
+class DeviceOptions(Options):
     device: Device = Field(default="cpu", description="cpu, cuda or cuda:N.")
     state_memory: Size | None = Field(
         default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
     )
+
+
+class DataOptions(DeviceOptions, TextOptions):
+    pass
 
 
 class CalibrationOptions(DataOptions):
@@ -59,7 +64,23 @@ class ObserveOptions(CalibrationOptions):
     out: Location = Field(description="The observations file to write.")
 
 
-class GateOptions(GatingOptions):
+class SaeOptions(Options):
+    sae: Names = Field(min_length=1, description=SAE)
+    layers: Layers = Field(default=[], description="The SAEs' layers, like 4,8,16-25. By default all that have one.")
+    width: str | None = Field(default=None, description="Of Gemma Scope's SAEs. By default 16k.")
+    l0: str | None = Field(
+        default=None, pattern=r"^(small|medium|big|\d{1,6})$", description="Likewise: small, medium, big or a number."
+    )
+
+    @model_validator(mode="after")
+    def _check_sae(self) -> Self:
+        if not self.sae and (self.layers or self.width or self.l0):
+            raise InputError("--layers, --width and --l0 choose among SAEs; give --sae too.")
+        return self
+
+
+class GateOptions(SaeOptions, GatingOptions):
+    sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
     original: Name = Field(description=MODEL)
     candidate: Name = Field(description=RUNNABLE)
     tokens: int = Field(default=4096, ge=1, description="Tokens to score.")

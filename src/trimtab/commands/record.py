@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.commands.options import ShrinkOptions
 from trimtab.commands.results import UNMEASURED, CutResult, ShrinkResult
-from trimtab.corpus.files import Dataset, file_sha256
+from trimtab.corpus.files import Dataset
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf
 from trimtab.hub.source import Source
 from trimtab.parity.verdict import GateResult, meaning, verdict
+from trimtab.paths import file_sha256
 from trimtab.surgery.cut import KeptLayer
 from trimtab.surgery.plan import Plan
 from trimtab.surgery.scores import REAP_SPELLINGS
@@ -27,7 +29,7 @@ GGUF_PREFIX = "trimtab."
 SELECTION = "reap_selection.json"
 SELECTION_VERSION = 1
 NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "dry_run", "generate"}
-GATE_KEYS = set(GateResult.model_fields) - {"generation", "report"}
+GATE_KEYS = set(GateResult.model_fields) - {"generation", "report", "features"}
 INHERITED = ("license", "license_name", "license_link", "language")
 
 
@@ -103,6 +105,22 @@ def seen_records(source: Source | Gguf) -> set[str]:
     if found > FORMAT_VERSION:
         raise InputError(f"{path} has format version {found}, from a newer trimtab; upgrade trimtab.")
     return set(map(str, seen))
+
+
+def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
+    """For each of the candidate's layers, the original's in whose place it stands."""
+    count, record = len(candidate.layers), candidate.source.read_json(RECORD)
+    if count == len(original.layers):
+        return list(range(count))
+    seen_records(candidate.source)  # this checks the version
+    with suppress(KeyError, TypeError, ValueError):
+        layers = [int(one["layer"]) for one in record["kept"]]
+        if record["source"]["fingerprint"] == original.source.fingerprint and len(layers) == count:
+            return layers
+    raise InputError(
+        f"The two models differ in depth, and no {RECORD} says that the candidate was shrunk from this original; "
+        "name the model that it was made from."
+    )
 
 
 def write_card(folder: Path, checkpoint: Checkpoint, result: ShrinkResult | CutResult) -> None:

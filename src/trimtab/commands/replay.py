@@ -17,8 +17,9 @@ from trimtab.engine.shortcuts import Shortcuts
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.parity.predictor import BLOCK
+from trimtab.paths import file_sha256
 from trimtab.proofs.judging import Replay
-from trimtab.proofs.receipt import Receipt, file_sha256
+from trimtab.proofs.receipt import Receipt
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.vocabulary import Vocabulary
 
@@ -77,8 +78,6 @@ def replay_on(engine: Engine, receipt: Receipt, shortcuts: Shortcuts | None = No
 
 
 class ThroughStream:
-    """It always runs the exact model."""
-
     def __init__(self, options: VerifyOptions) -> None:
         import torch
 
@@ -93,16 +92,22 @@ class ThroughStream:
         self.context: int = config.max_position_embeddings
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+        import torch
+
         from trimtab.commands.workspace import CPU_STATE_BYTES, scratch
         from trimtab.stream.journal import Journal
         from trimtab.stream.outer import load_final_norm
 
         stream = self._model.stream
+        stream.dtype = torch.float32
         with scratch(CPU_STATE_BYTES) as work:
             forward = stream.over([Row(tuple(one.run_ids), (False,) * len(one.run_ids)) for one in receipts])
             chunks = zip(forward.chunks, forward.final_states(Journal(work, False), "replay", "Replaying"), strict=True)
             rows = (part for chunk, states in chunks for part in states.split([len(row.ids) for row in chunk.rows]))
             head, norm = stream.load_head(), load_final_norm(stream.checkpoint, stream.device, stream.state_shape)
             for receipt, states in zip(receipts, rows, strict=True):
+                if receipt.engine.setting not in (None, Setting()):
+                    yield InputError("a checkpoint has no lossy techniques; name the GGUF.")
+                    continue
                 blocks = states[len(receipt.prompt_ids) - 1 :].split(BLOCK)
                 yield Replay(norm(states).numpy(), (logits for block in blocks for logits in head(block).numpy()))

@@ -14,8 +14,8 @@ from trimtab.commands.runtime import load, open_plan
 from trimtab.commands.values import bytes_of
 from trimtab.engine.decoding import Decoder
 from trimtab.errors import needs_extra
-from trimtab.paths import expanded
-from trimtab.proofs.receipt import EngineRecord, file_sha256
+from trimtab.paths import expanded, file_sha256
+from trimtab.proofs.receipt import EngineRecord
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.scheduler import Scheduler
 from trimtab.server.service import Prover, Service

@@ -13,12 +13,13 @@ from trimtab.commands.record import seen_records, write_card, write_record, writ
 from trimtab.commands.results import CutResult, PlanResult, ShrinkResult
 from trimtab.commands.target import read_target
 from trimtab.commands.workspace import scratch, state_budget, workspace
-from trimtab.corpus.files import file_sha256, read_data
+from trimtab.corpus.files import read_data
 from trimtab.corpus.rows import Row, digest
 from trimtab.corpus.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, deal, gate_rows, prompt_rows
 from trimtab.errors import InputError
 from trimtab.outputs import check_free, publish, publish_text
 from trimtab.parity.report import LayerView, render_report
+from trimtab.paths import file_sha256
 from trimtab.stream import ranks
 from trimtab.stream.journal import Journal
 from trimtab.surgery.assembly import write_model

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from trimtab.corpus.tags import NAME
 from trimtab.paths import expanded
 
 NUMBER = r"\d+(?:\.\d+)?"
@@ -62,6 +63,23 @@ def _device(name: str) -> str:
     return name
 
 
+def _layers(value: Any) -> list[int]:
+    layers = set[int]()
+    for part in ",".join(map(str, value if isinstance(value, list | tuple | range) else [value])).split(","):
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError(f"{part!r} is not a layer or a range; write them like 4,8,16-25, counting from 0")
+        layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(layers)
+
+
+def _topics(value: Any) -> list[str]:
+    names = [name.strip() for one in _listed(value) for name in str(one).split(",")]
+    if bad := [name for name in names if not re.fullmatch(NAME, name)]:
+        raise ValueError(f"{bad[0]!r} is not a tag's name; write them like math,code")
+    return names
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -70,6 +88,8 @@ Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstan
 OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[Name], OneOrMore]
 Amount = Annotated[str, BeforeValidator(_amount)]
+Layers = Annotated[list[int], BeforeValidator(lambda value: [] if value == [] else _layers(value))]
+Topics = Annotated[list[str], BeforeValidator(_topics)]
 Share = Annotated[str, BeforeValidator(_share)]
 Size = Annotated[str, AfterValidator(_size)]
 Location = Annotated[Path, AfterValidator(expanded)]

@@ -18,7 +18,7 @@ from trimtab.proofs.claims import Claim, Response, read_responses
 from trimtab.proofs.judging import EXACT, TOLERANT, judge_proofs, judge_request, judge_text, judge_tokens
 from trimtab.proofs.receipt import FORMAT_VERSION, Receipt
 from trimtab.proofs.verdict import Verdict
-from trimtab.server.requests import Request, kind_of
+from trimtab.server.requests import OpenAiRequest, Request, kind_of
 from trimtab.terminal import progress
 
 Sent = tuple[Request, int]  # and which of its answers
@@ -37,7 +37,7 @@ def run(options: VerifyOptions) -> VerifyResult:
             if receipt := _open_receipt(verdict, claim):
                 _judge_on_paper(verdict, receipt, claim, asked, replayer, options)
             answers.append((verdict, receipt))
-        _judge_usage(response, answers[first:])
+        _judge_usage(response, answers[first:], sent[first] if sent else None)
     if sound := [(verdict, receipt) for verdict, receipt in answers if receipt and verdict.passed]:
         _judge_replays(sound, replayer, options)
     verdicts = [verdict for verdict, _ in answers]
@@ -64,7 +64,10 @@ def _read_requests(path: Path, responses: list[Response]) -> list[Sent]:
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
     if not isinstance(stated := claim.receipt, dict):
-        verdict.fail("receipt", "There is no receipt. A server adds them under --toploc-verification.")
+        verdict.fail(
+            "receipt",
+            "There is no receipt. A server adds them under --toploc-verification; save a stream as its chunks.",
+        )
     elif isinstance(version := stated.get("format_version"), int) and version > FORMAT_VERSION:
         verdict.fail("receipt", f"The receipt is of format version {version}; upgrade trimtab.")
     else:
@@ -93,13 +96,15 @@ def _judge_on_paper(
     judge_text(verdict, receipt, claim, replayer.vocabulary)
 
 
-def _judge_usage(response: Response, answers: list[tuple[Verdict, Receipt | None]]) -> None:
+def _judge_usage(response: Response, answers: list[tuple[Verdict, Receipt | None]], sent: Sent | None) -> None:
     receipts = [receipt for _, receipt in answers if receipt]
     if len(receipts) < len(answers):
         return
     billed = response.billed.values()
     read, written = sum(len(one.prompt_ids) for one in receipts), sum(len(one.output_ids) for one in receipts)
-    if sum(one.prompt_tokens for one in billed) > read or sum(one.completion_tokens for one in billed) > written:
+    read //= sent[0].n if sent and isinstance(sent[0], OpenAiRequest) else 1  # a prompt counts once
+    limits = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    if any(sum(max(0, getattr(one, name)) for one in billed) > most for name, most in limits.items()):
         answers[0][0].fail("usage", f"The usage counts more than the receipts' {read:,} and {written:,} tokens.")
 
 
@@ -124,6 +129,9 @@ def _unchecked(receipts: list[Receipt], replayer: Replayer, options: VerifyOptio
         yield "The prompt, sampler and seed were taken from the receipt; --request checks that they are yours."
         if any(receipt.grammar or receipt.logit_bias for receipt in receipts):
             yield "So was a schema or a logit bias, and those can force any text."
+    full = [one.engine.context for one in receipts if len(one.run_ids) >= one.engine.context - 1]
+    if full and min(full) < replayer.context:
+        yield f"{len(full):,} answer(s) end at the server's own word for its context, as low as {min(full):,} tokens."
     if receipts and not replayer.sha256:
         yield "A checkpoint has no file's hash to compare."
     for setting in dict.fromkeys(filter(None, (receipt.engine.setting for receipt in receipts))):

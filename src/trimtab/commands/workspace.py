@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from trimtab.checkpoint.spill import spilling
-from trimtab.commands.options import DataOptions
+from trimtab.commands.options import DeviceOptions
 from trimtab.commands.values import bytes_of
 from trimtab.errors import CheckFailed, InputError
 from trimtab.hub.source import Source
@@ -29,7 +29,7 @@ CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
 
 
-def state_budget(options: DataOptions, device: torch.device) -> int:
+def state_budget(options: DeviceOptions, device: torch.device) -> int:
     if options.state_memory:
         return bytes_of(options.state_memory)
     return int(free_bytes(device) * GPU_STATE_SHARE) if device.type == "cuda" else CPU_STATE_BYTES
@@ -81,7 +81,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
                 yield folder
             ranks.everyones(None)  # a run resumes only from what every rank still has
         except InputError as error:
-            if isinstance(error, CheckFailed) or not any(folder.glob("*/*.result")):
+            if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
                 shutil.rmtree(folder)
                 raise
             raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
@@ -89,7 +89,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
             if error.errno not in DISK_FULL:
                 raise
             raise InputError(
-                f"The disk is full. The finished layers are safe in {folder}; "
+                f"The disk is full. The finished work is safe in {folder}; "
                 "make room, and run the same command to resume."
             ) from None
     shutil.rmtree(folder)

@@ -12,6 +12,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
 }
+MOST_NESTING = 32
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
@@ -33,10 +34,15 @@ def structured(value: Any) -> Any:
     """Tables, and OpenAI's tool calls, hold JSON inside strings."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return json.loads(value)
+            return value if _depth(parsed := json.loads(value)) > MOST_NESTING else parsed
         except (ValueError, RecursionError):
             return value
     return value
+
+
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max((1 + _depth(one) for one in inner), default=0)
 
 
 def text_of(value: Any, name: str) -> str:

@@ -13,7 +13,7 @@ from trimtab.corpus.records import NotData, Record, parse_record
 from trimtab.corpus.sample import python_sample
 from trimtab.corpus.tables import read_delimited, read_hub, read_parquet
 from trimtab.errors import InputError
-from trimtab.paths import expanded
+from trimtab.paths import expanded, file_sha256
 from trimtab.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
@@ -42,23 +42,24 @@ class Dataset:
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def read_data(names: Sequence[str], field: str | None = None) -> list[Dataset]:
     basenames = [Path(name).resolve().name for name in names]
     datasets = []
     for name, basename in zip(names, basenames, strict=True):
         records = _read(name, basename if basenames.count(basename) == 1 else name, field)
-        datasets.append(_sample(name, counted(records, f"Reading {name}")))
+        datasets.append(sample(name, counted(records, f"Reading {name}")))
         if not datasets[-1].records:
             raise InputError(f"{name} holds no text; name a file or folder that does.")
     return datasets
 
 
-def _sample(name: str, records: Iterable[Record]) -> Dataset:
+def each_record(names: Sequence[str], field: str | None = None) -> Iterator[Record]:
+    """All of them, in order, with none held in memory."""
+    for name in names:
+        yield from _read(name, name, field)
+
+
+def sample(name: str, records: Iterable[Record]) -> Dataset:
     """Keys are hashes, so the lowest are a fair draw from the whole, and the same whatever the order."""
     kept: dict[str, Record] = {}
     highest_first: list[tuple[int, str]] = []

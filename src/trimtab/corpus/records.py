@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from trimtab.corpus.chats import Fields, fields_of, parse_turns, structured, text_of
+from trimtab.corpus.chats import MOST_NESTING, Fields, fields_of, parse_turns, structured, text_of
 from trimtab.errors import InputError
 from trimtab.text.template import Message, Tools
 
 MOST_RECORD_CHARACTERS = 4_000_000
-MOST_NESTING = 32
 CHATS = ("messages", "conversations", "conversation")
 PAIRS = (
     *(("prompt", "response"), ("prompt", "completion"), ("question", "answer")),
@@ -34,6 +33,7 @@ class Record:
     domain: str
     origin: str  # the file and line, for messages
     tools: Tools | None = None
+    split: str = ""  # as the record spells it
 
     @cached_property
     def key(self) -> str:
@@ -73,7 +73,8 @@ def parse_record(value: Any, domain: str, origin: str, field: str | None = None)
         content, tools = _content(fields, field), structured(fields.get("tools")) or None
         if not isinstance(content, str) and not isinstance(tools, list | None):
             raise InputError('"tools" is not a list; make it one.')
-        return Record(content, text_of(fields.get("domain", ""), "domain").strip() or domain, origin, tools)
+        domain = text_of(fields.get("domain", ""), "domain").strip() or domain
+        return Record(content, domain, origin, tools, str(fields.get("split", "")).strip())
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None
 

@@ -19,7 +19,9 @@ MOST_TOKENS_PER_SCORED = 16
 @dataclass(frozen=True)
 class Row:
     ids: tuple[int, ...]
-    scored: tuple[bool, ...]  # for each token, whether predicting it counts; never true of the first
+    scored: tuple[
+        bool, ...
+    ]  # for each token, whether it counts. The first has no prediction, so only features count it
     domain: str = ""
     record: str = ""  # the key of the record that it came from
 
@@ -72,6 +74,15 @@ class RowMaker:
             spent[domain] += row.size(scored_only)
         return rows
 
+    def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
+        if (highest := max(ids, default=0)) >= self.vocabulary:
+            raise InputError(
+                f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
+                "remove it from the text, or restore the model's own tokenizer."
+            )
+        for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
+            yield Row(window_ids, window_scored, record.domain, record.key)
+
     def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
         """A row from each record in turn, so that one long record cannot take the whole budget."""
         turn: Iterable[Iterator[Row]] = map(self._record_rows, records)
@@ -85,13 +96,7 @@ class RowMaker:
 
     def _record_rows(self, record: Record) -> Iterator[Row]:
         for ids, scored in self._encode(record):
-            if (highest := max(ids, default=0)) >= self.vocabulary:
-                raise InputError(
-                    f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
-                    "remove it from the text, or restore the model's own tokenizer."
-                )
-            for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
-                yield Row(window_ids, window_scored, record.domain, record.key)
+            yield from self.windows(record, ids, scored)
 
     def _encode(self, record: Record) -> Iterator[tuple[list[int], list[bool]]]:
         if isinstance(record.content, str):

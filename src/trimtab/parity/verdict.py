@@ -8,6 +8,7 @@ import numpy as np
 from trimtab.corpus.rows import Row
 from trimtab.parity.answers import Generation
 from trimtab.parity.compare import Scores, compare
+from trimtab.parity.features import FeatureAudit
 from trimtab.parity.figures import Figures, summarize
 from trimtab.parity.predictor import Predictor
 from trimtab.parity.red_arm import RedArm, change_words, judge
@@ -20,6 +21,7 @@ class GateResult(Figures):
     domains: dict[str, Figures]
     red_arm: RedArm
     generation: Generation | None = None
+    features: FeatureAudit | None = None
     report: str | None = None  # where the HTML report was written
 
 

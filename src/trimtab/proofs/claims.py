@@ -18,10 +18,12 @@ class Claim:
 
     origin: str
     text: str = ""
+    so_far: str = ""
     calls: dict[int, Call] = field(default_factory=dict)
     finish_reason: str | None = None
     ids: dict[str, list[int]] = field(default_factory=dict)  # any that stand outside the receipt, by its names
     receipt: Any = None
+    oddity: str | None = None  # something that a client could show, and no receipt covers
 
 
 @dataclass
@@ -59,8 +61,13 @@ class _Call(BaseModel):
 
 
 class _Message(BaseModel):
+    role: str | None = None
     content: str | None = None
     tool_calls: list[_Call] | None = None
+    function_call: Any = None
+    refusal: Any = None
+    reasoning_content: Any = None
+    audio: Any = None
 
 
 class _Choice(BaseModel):
@@ -70,6 +77,7 @@ class _Choice(BaseModel):
     delta: _Message | None = None
     finish_reason: str | None = None
     receipt: Any = None
+    so_far: str | None = None  # in `/generate`'s stream
 
     @model_validator(mode="after")
     def _check_one_text(self) -> Self:
@@ -82,6 +90,7 @@ class _Choice(BaseModel):
 class _Usage(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    total_tokens: int = 0
 
 
 class _Piece(BaseModel):
@@ -113,7 +122,7 @@ class _Generated(BaseModel):
     receipt: Any = None
 
     def as_piece(self) -> _Piece:
-        meta, choice = self.meta_info, _Choice(index=self.index, receipt=self.receipt)
+        meta, choice = self.meta_info, _Choice(index=self.index, receipt=self.receipt, so_far=self.text)
         if meta.finish_reason:
             choice.text, choice.finish_reason = self.text, meta.finish_reason.type
         return _Piece(
@@ -123,6 +132,8 @@ class _Generated(BaseModel):
 
 def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
     for origin, value in read_values(path):
+        if isinstance(value, dict) and value.keys() == {"error"}:  # it fails alone, for want of a receipt
+            value = {"id": origin, "choices": [{"finish_reason": "error"}]}
         try:
             is_native = isinstance(value, dict) and "meta_info" in value and "choices" not in value
             yield origin, _Generated.model_validate(value).as_piece() if is_native else _Piece.model_validate(value)
@@ -131,11 +142,21 @@ def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
 
 
 def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
+    if sum(one.index == choice.index for one in piece.choices) > 1 or (choice.message and (claim.text or claim.calls)):
+        claim.oddity = "a second choice with the same index"
+    if choice.so_far is not None:
+        if not choice.so_far.startswith(claim.so_far):
+            claim.oddity = "text that a later event takes back"
+        claim.so_far = choice.so_far
     claim.text += choice.text or ""
     if message := choice.message or choice.delta:
+        others = [name for name, value in message if value and name not in ("content", "tool_calls", "role")]
+        if others or message.role not in (None, "assistant"):
+            claim.oddity = others[0] if others else "another role than the assistant's"
         claim.text += message.content or ""
         for number, call in enumerate(message.tool_calls or []):
-            name, arguments = claim.calls.get(key := number if call.index is None else call.index, ("", ""))
+            key = number if choice.message or call.index is None else call.index
+            name, arguments = claim.calls.get(key, ("", ""))
             claim.calls[key] = Call(name + (call.function.name or ""), arguments + (call.function.arguments or ""))
     claim.finish_reason = choice.finish_reason
     claim.receipt = choice.receipt or piece.receipt

@@ -60,6 +60,8 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Voc
     text, calls, finish_reason = finish_of(receipt, transcript)
     if (claim.text, list(claim.calls.values())) != (text, calls):
         verdict.fail("text", "The response's text or tool calls are not what the receipt's token ids spell.")
+    if claim.oddity:
+        verdict.fail("text", f"The response holds what no receipt covers: {claim.oddity}.")
     if claim.finish_reason != finish_reason:
         verdict.fail("text", f"The response's finish reason should be {finish_reason}.")
     if any(ids != getattr(receipt, name) for name, ids in claim.ids.items()):

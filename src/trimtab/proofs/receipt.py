@@ -1,8 +1,6 @@
 """What a server states about one answer. Nothing in it is believed until it has been replayed."""
 
-import hashlib
 from datetime import date
-from pathlib import Path
 
 from pydantic import Field
 
@@ -28,7 +26,7 @@ class EngineRecord(Data):
 
 class Receipt(Order):
     format_version: int = Field(ge=1, le=FORMAT_VERSION)
-    model_sha256: str
+    model_sha256: str = Field(pattern="^([0-9a-f]{64})?$")
     engine: EngineRecord
     day: date  # a chat template may print it
     output_ids: list[TokenId]
@@ -60,8 +58,3 @@ def make_receipt(
         prompt_proof=first,
         output_proofs=list(rest),
     )
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,14 +3,13 @@
 A null counts as absent. An unknown field is ignored, and a known one that cannot be honoured is refused.
 """
 
-import json
 from abc import abstractmethod
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trimtab.corpus.chats import parse_turns
+from trimtab.corpus.chats import parse_turns, structured
 from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.order import Bias, Order, Penalty, Stops, TokenId
 from trimtab.engine.sampling import Sampler
@@ -41,7 +40,9 @@ class Sampling(Body):
     top_k: int = Field(default=0, ge=-1)
     top_p: float = Field(default=1, ge=0, le=1)
     min_p: float = Field(default=0, ge=0, le=1)
-    seed: int | None = Field(default=None, validation_alias=AliasChoices("seed", "sampling_seed"))
+    seed: int | None = Field(
+        default=None, gt=-(2**64), lt=2**64, validation_alias=AliasChoices("seed", "sampling_seed")
+    )
     stop: Annotated[Stops, BeforeValidator(lambda stop: [stop] * bool(stop) if isinstance(stop, str) else stop)] = []
     ignore_eos: bool = False
     presence_penalty: Penalty = 0
@@ -198,9 +199,7 @@ class CompletionRequest(OpenAiRequest):
 
 
 class SamplingParams(Sampling):
-    json_schema: Annotated[Schema, BeforeValidator(lambda one: json.loads(one) if type(one) is str else one)] | None = (
-        None
-    )
+    json_schema: Annotated[Schema, BeforeValidator(structured)] | None = None
     regex: None = None
     ebnf: None = None
     stop_token_ids: list[int] = Field(default=[], max_length=0)
@@ -246,14 +245,10 @@ class GenerateRequest(Request):
 
 def kind_of(body: Any) -> type[Request]:
     """A saved body does not say where it was sent, but its fields do."""
-    fields = body if isinstance(body, dict) else {}
-    return (
-        CompletionRequest
-        if "prompt" in fields
-        else GenerateRequest
-        if fields.keys() & {"text", "input_ids"}
-        else ChatRequest
-    )
+    fields = {key for key, value in body.items() if value is not None} if isinstance(body, dict) else set()
+    if "messages" in fields or not fields & {"prompt", "text", "input_ids"}:
+        return ChatRequest
+    return CompletionRequest if "prompt" in fields else GenerateRequest
 
 
 def _batch(prompt: Any) -> list[Prompt]:

@@ -16,5 +16,5 @@ def guarded(value: Any, special: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         return special.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
     if isinstance(value, dict):
-        return {key: guarded(inner, special) for key, inner in value.items()}
+        return {guarded(key, special): guarded(inner, special) for key, inner in value.items()}
     return [guarded(inner, special) for inner in value] if isinstance(value, list) else value

@@ -1,10 +1,10 @@
 """A checkpoint's tokenizer and chat template: text or turns in, token ids out."""
 
 import functools
-import itertools
 import os
 from collections.abc import Sequence
 from datetime import date
+from typing import NamedTuple
 
 import tokenizers
 
@@ -17,6 +17,13 @@ from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
 
 LONER = "\x02"
+
+
+class Located(NamedTuple):
+    text: str
+    ids: list[int]
+    spans: list[tuple[int, int]]  # of the text, for each token
+    turns: list[tuple[int, int]]  # the stretch that holds what the template made of each turn's content
 
 
 class Tokenizer:
@@ -95,8 +102,25 @@ class Tokenizer:
         answers = [
             self._answer_span(turns, n, tools, text) for n, turn in enumerate(turns) if turn["role"] == "assistant"
         ]
-        ids, ends = self._encode_guarded(text)
-        return ids, [any(start < end <= stop for start, stop in answers) for end in ends]
+        answers = [(start - text.count(GUARD, 0, start), stop - text.count(GUARD, 0, stop)) for start, stop in answers]
+        ids, spans = self._encode_guarded(text)
+        return ids, [any(start < end <= stop for start, stop in answers) for _, end in spans]
+
+    def locate(self, content: str | Sequence[Message], tools: Tools | None = None) -> Located:
+        """A document or a chat as the model reads it, with the place of each token and each turn."""
+        if isinstance(content, str):
+            encoding = self._backend.encode(content)
+            return Located(content, encoding.ids, encoding.offsets, [(0, len(content))])
+
+        def render(messages: Sequence[Message]) -> str:
+            return self._template.render(*guarded([fitted(self._template, messages, tools)[0], tools], self._special))
+
+        whole = render(content)
+        text, turns = whole.replace(GUARD, ""), []
+        for number, turn in enumerate(content):  # a turn lies where the rendering changes without it
+            other = render([*content[:number], turn | {"content": LONER}, *content[number + 1 :]]).replace(GUARD, "")
+            turns.append((_shared(text, other), len(text) - _shared(text[::-1], other[::-1])))
+        return Located(text, *self._encode_guarded(whole), turns)
 
     def _answer_span(self, turns: list[Message], number: int, tools: Tools | None, text: str) -> tuple[int, int]:
         """Where in the whole chat's `text` turn `number` stands."""
@@ -128,18 +152,17 @@ class Tokenizer:
         usual = [found for found in closers if answered.endswith(found[0])]
         return start, (usual or closers)[0].end() if closers else len(text)
 
-    def _encode_guarded(self, text: str) -> tuple[list[int], list[int]]:
-        """Ids, and the offset in `text` at which each ends."""
-        ids: list[int] = []
-        ends: list[int] = []
-        pieces = self._special.split(text) if GUARD in text else [text]
-        for start, piece in zip(itertools.accumulate(map(len, pieces), initial=0), pieces, strict=False):
+    def _encode_guarded(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and each one's span of the text without its guards."""
+        ids, spans, start = list[int](), list[tuple[int, int]](), 0
+        for piece in self._special.split(text) if GUARD in text else [text]:
             self._backend.encode_special_tokens = GUARD in piece
             encoding = self._backend.encode(piece.replace(GUARD, ""), add_special_tokens=False)
             ids += encoding.ids
-            ends += [start + end for _, end in encoding.offsets]
+            spans += [(start + first, start + end) for first, end in encoding.offsets]
+            start += len(piece) - piece.count(GUARD)
         self._backend.encode_special_tokens = False
-        return ids, ends
+        return ids, spans
 
 
 def _shared(first: str, second: str) -> int:

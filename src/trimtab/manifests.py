@@ -1,0 +1,25 @@
+"""Reads the JSON that trimtab stores, whose `format_version` is checked before anything else."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from trimtab.errors import InputError, reason
+
+Manifest = TypeVar("Manifest", bound=BaseModel)
+
+
+def read_manifest(path: Path, kind: type[Manifest], maker: str) -> Manifest:
+    """`maker` is the command that writes such a file."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist; name what `{maker}` wrote.")
+    try:
+        content = json.loads(path.read_bytes())
+        found = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(found, int) and found > kind.model_fields["format_version"].default:
+            raise InputError(f"{path} has format version {found}, from a newer trimtab; upgrade trimtab.")
+        return kind.model_validate(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({reason(error)}); restore it, or run `{maker}` again.") from None

@@ -1,0 +1,194 @@
+import json
+import shutil
+
+import pytest
+import torch
+from saes import random_tensors, save_saelens, tagged
+from safetensors.torch import load_file, save_file
+from test_cli import assert_refused
+from test_cli import trimtab as cli
+from tiny import change_json, load_stock, read_tensors, write_lines, write_tensors
+
+import trimtab
+from trimtab.features import caching
+from trimtab.features.probe import Probe
+
+LAYERS = (1, 5)
+
+
+@pytest.fixture(scope="module")
+def world(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("features")
+    for layer in LAYERS:
+        save_saelens(folder / f"saes/{layer}", f"blocks.{layer}.hook_resid_post", random_tensors(seed=layer))
+    return {"model": model("llama"), "sae": folder / "saes", "data": write_lines(folder / "d.jsonl", tagged(80))}
+
+
+@pytest.fixture
+def cache(world, tmp_path, monkeypatch):
+    monkeypatch.setitem(caching.SHARD_TOKENS, "cpu", 1000)
+    return lambda **more: trimtab.features_cache(trimtab.FeaturesCacheOptions(**world | {"out": tmp_path / "c"} | more))
+
+
+@pytest.fixture(scope="module")
+def probed(world, tmp_path_factory):
+    cached = trimtab.features_cache(trimtab.FeaturesCacheOptions(**world, out=tmp_path_factory.mktemp("probe") / "c"))
+    return trimtab.features_probe(trimtab.FeaturesProbeOptions(cache=cached.out))
+
+
+def audit(world, candidate, **more):
+    options = {"original": world["model"], "candidate": candidate, "sae": world["sae"], "data": world["data"]}
+    return trimtab.features_audit(trimtab.FeaturesAuditOptions(**options | more))
+
+
+def test_the_cache_equals_a_naive_dense_computation(world, cache):
+    result = cache(top_k=6, cap=40)
+    found, stock = trimtab.FeatureCache.open(result.out), load_stock(world["model"])
+    stock.model.norm = torch.nn.Identity()
+    states = [
+        stock.model(ids[None].long(), output_hidden_states=True) for ids in found.ids.split(found.lengths.tolist())
+    ]
+    trains, expected, columns = (found.splits == 0).repeat_interleave(found.lengths), [], []
+    for layer, figures in zip(LAYERS, result.layers, strict=True):
+        sae, x = random_tensors(seed=layer), torch.cat([one.hidden_states[layer + 1][0] for one in states])
+        before = (x - sae["b_dec"]) @ sae["W_enc"] + sae["b_enc"]
+        full = before * (before > sae["threshold"])
+        top = torch.zeros_like(full).scatter(1, full.topk(6).indices, full.topk(6).values)
+        counts = (top[trains] > 0).sum(0)
+        kept = sorted(sorted(counts.nonzero()[:, 0].tolist(), key=lambda feature: -counts[feature])[:40])
+        expected, columns = [*expected, top[:, kept]], columns + [(layer, feature) for feature in kept]
+        fired, topped, capped = (int(one.count_nonzero()) for one in (full, top, top[:, kept]))
+        assert fired > topped > capped
+        assert (figures.lost_to_top_k, figures.lost_to_cap) == pytest.approx(
+            (1 - topped / fired, (topped - capped) / fired)
+        )
+        assert figures.value_lost_to_top_k == pytest.approx(1 - float(top.sum() / full.sum()), abs=1e-4)
+        own = found.roles > 0
+        error = (full @ sae["W_dec"] + sae["b_dec"] - x)[own].square().sum() / (x[own] - x[own].mean(0)).square().sum()
+        assert (figures.explained_variance, figures.l0) == pytest.approx(
+            (1 - error.item(), int((full[own] > 0).sum()) / int(own.sum())), 1e-3
+        )
+        assert "does not seem to match" in figures.warning
+    assert found.manifest.shards > 2
+    assert list(zip(found.layer.tolist(), found.feature.tolist(), strict=True)) == columns
+    torch.testing.assert_close(whole := found.to_torch().to_dense(), torch.cat(expected, 1), rtol=1e-3, atol=1e-3)
+    assert (found.to_scipy().toarray() == whole.numpy()).all()
+
+    batches = list(found.to("cpu").batches("train", 7, seed=1))
+    tokens = torch.cat([batch.tokens for batch in batches])
+    assert sorted(tokens.tolist()) == trains.nonzero()[:, 0].tolist() != tokens.tolist()
+    for batch in batches:
+        rows = torch.sparse_csr_tensor(
+            batch.tok_ptr, batch.col.long(), batch.val.float(), (len(batch.ids), len(columns))
+        )
+        assert torch.equal(rows.to_dense(), whole[batch.tokens])
+        assert torch.equal(batch.labels, found.labels[batch.tokens])
+
+
+def test_a_stopped_run_resumes_to_the_same_bytes(cache, tmp_path, monkeypatch):
+    shard, calls = caching.Encoder.shard, []
+
+    def stopping(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return shard(*arguments)
+
+    cache(out=tmp_path / "whole")
+    monkeypatch.setattr(caching.Encoder, "shard", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        cache()
+    assert not (tmp_path / "c").exists()
+    assert trimtab.FeatureCache.open(cache().out).manifest.shards == len(calls) - 1
+    first, second = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("c", "whole"))
+    assert first == second
+
+
+def test_float16_overflow_is_counted_and_told(cache, tmp_path, capsys):
+    tensors = random_tensors()
+    tensors["b_enc"][7] = 1e6
+    result = cache(sae=save_saelens(tmp_path / "loud", "blocks.0.hook_resid_post", tensors))
+    assert result.overflowed == result.tokens
+    assert "beyond float16" in capsys.readouterr().err
+    assert trimtab.FeatureCache.open(result.out).val.max() == 65504
+
+
+def test_a_damaged_or_newer_cache_is_refused(cache, tmp_path):
+    cache()
+    shard = load_file(path := tmp_path / "c/shard-00001.safetensors")
+    save_file({name: one.clone() for name, one in shard.items()} | {"col": shard["col"] + 999}, path)
+    assert_refused(cli("features", "probe", tmp_path / "c"), "arrays disagree")
+    path.write_bytes(b"x")
+    assert_refused(cli("features", "probe", tmp_path / "c"), "missing or damaged")
+    change_json(tmp_path / "c", {"format_version": 2}, "cache.json")
+    assert_refused(cli("features", "probe", tmp_path / "c"), "upgrade trimtab")
+    assert_refused(cli("features", "probe", tmp_path), "does not exist")
+
+
+def test_the_scan_is_the_running_sum_of_each_record():
+    projected, probe = torch.randn(20, 5), Probe(torch.empty(0), torch.randn(4))
+    expected = []
+    for token, row in enumerate(projected):
+        gate = (row[3] + projected[token - 1, 4] + probe.bias[3]).sigmoid()
+        expected.append(row[:3] + probe.bias[:3] + (0 if token in (0, 1, 14) else gate * expected[-1]))
+    torch.testing.assert_close(probe.scores(projected, torch.tensor([1, 13, 6])), torch.stack(expected))
+
+
+def test_the_probe_learns_and_tags_new_text(probed, tmp_path):
+    assert min(probed.macro_f1, probed.dense_macro_f1) > 0.9
+    assert probed.topics["lamps"].features[0].passages[0].token.strip() in "lamp counts seven quiet"
+    text = "  the old river stone\n<script>\x1b[2J"
+    result = cli("features", "tag", probed.out, "--text", text, "--out", tmp_path / "t.html", "--json")
+    [found] = json.loads(result.stdout)["texts"]
+    assert (found["text"], found["spans"][0]["topic"], found["spans"][0]["start"]) == (text, "stones", text.index("old"))
+    assert "<script" not in (tmp_path / "t.html").read_text()
+    shown = cli("features", "tag", probed.out, "--text", text).stdout
+    assert "the <stones>old river stone" in shown
+    assert "\x1b" not in shown
+
+
+def test_a_probe_follows_its_model_and_saes_and_takes_no_others(probed, world, model, tmp_path):
+    tag = "features", "tag", probed.out, "--data", world["data"]
+    moved = shutil.copytree(world["sae"], tmp_path / "moved")
+    assert len(json.loads(cli(*tag, "--sae", moved, "--json").stdout)["texts"]) == 160
+    save_file(random_tensors(), moved / "1/sae_weights.safetensors")
+    assert_refused(cli(*tag, "--sae", moved), "not the SAEs")
+    assert_refused(cli(*tag, "--model", model("mistral")), "not the model")
+
+
+def test_a_model_against_itself_has_lost_nothing(world):
+    result = audit(world, world["model"])
+    assert (result.lost, all(layer.judged for layer in result.layers)) == ([], True)
+
+
+def test_the_audit_finds_the_features_of_a_damaged_word(world, tmp_path):
+    folder = shutil.copytree(world["model"], tmp_path / "damaged")
+    tensors, vocabulary = read_tensors(folder), json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tensors["model.embed_tokens.weight"][vocabulary["Ġlamp"]] *= -1
+    write_tensors(folder, tensors)
+    sae = save_saelens(tmp_path / "sae", "blocks.0.hook_resid_pre", random_tensors() | {"threshold": torch.full([256], 0.6)})
+    result = audit(world, folder, sae=sae, out=tmp_path / "a.html")
+    assert result.topics["lamps"].lost > 0 == result.topics["stones"].lost
+    assert any(one.vanished and one.passages[0].token == " lamp" for one in result.lost)
+    assert "not proof of cause" in (tmp_path / "a.html").read_text()
+
+
+def test_layers_are_matched_through_the_record_and_the_gate_reports_them(world, shrink, tmp_path):
+    cut = shrink(world["model"], layers=4, no_repair=True, tokens=256)
+    options = {"original": world["model"], "candidate": cut.out, "sae": world["sae"], "data": world["data"]}
+    gated = trimtab.gate(trimtab.GateOptions(**options, out=tmp_path / "g.html"))
+    assert gated.features.layers[-1].candidate_layer == 3
+    assert gated.features.lost
+    assert f"feature {gated.features.lost[0].feature}" in (tmp_path / "g.html").read_text()
+    (tmp_path / cut.out / "trimtab.json").unlink()
+    with pytest.raises(trimtab.InputError, match="differ in depth"):
+        audit(world, cut.out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--layers", "5-2"], "not a layer"), (["--layers", "3"], "for layer 3"), (["--topics", "<a>"], "tag's name")],
+)
+def test_bad_flags_are_refused(flags, message, world, tmp_path):
+    given = world["model"], "--sae", world["sae"], "--data", world["data"], "--out", tmp_path / "c", "--topics", "lamps"
+    assert_refused(cli("features", "cache", *given, *flags), message)
