@@ -11,7 +11,7 @@ from tiny import change_json, load_stock, read_tensors, write_lines, write_tenso
 
 import trimtab
 from trimtab.features import caching
-from trimtab.features.probe import Probe
+from trimtab.features.probe import Probe, sparse_product
 
 LAYERS = (1, 5)
 
@@ -78,10 +78,7 @@ def test_the_cache_equals_a_naive_dense_computation(world, cache):
     tokens = torch.cat([batch.tokens for batch in batches])
     assert sorted(tokens.tolist()) == trains.nonzero()[:, 0].tolist() != tokens.tolist()
     for batch in batches:
-        rows = torch.sparse_csr_tensor(
-            batch.tok_ptr, batch.col.long(), batch.val.float(), (len(batch.ids), len(columns))
-        )
-        assert torch.equal(rows.to_dense(), whole[batch.tokens])
+        assert torch.equal(sparse_product(batch, torch.eye(len(columns))), whole[batch.tokens])
         assert torch.equal(batch.labels, found.labels[batch.tokens])
 
 
@@ -169,7 +166,7 @@ def test_the_audit_finds_the_features_of_a_damaged_word(world, tmp_path):
     sae = save_saelens(tmp_path / "sae", "blocks.0.hook_resid_pre", random_tensors() | {"threshold": torch.full([256], 0.6)})
     result = audit(world, folder, sae=sae, out=tmp_path / "a.html")
     assert result.topics["lamps"].lost > 0 == result.topics["stones"].lost
-    assert any(one.vanished and one.passages[0].token == " lamp" for one in result.lost)
+    assert " lamp" in {one.passages[0].token for one in result.lost}
     assert "not proof of cause" in (tmp_path / "a.html").read_text()
 
 

@@ -19,6 +19,7 @@ from trimtab.features.finding import find_saes
 from trimtab.features.manifest import Choice
 from trimtab.features.sae import Fired, largest
 from trimtab.features.sites import Site, activations
+from trimtab.features.training import gradients
 
 pytestmark = pytest.mark.xdist_group("saes")  # the libraries are slow to import
 X = torch.randn(600, 32, generator=torch.Generator().manual_seed(1)) * 2 + 0.5
@@ -225,6 +226,16 @@ def test_each_site_is_what_a_hook_sees_in_the_last_block(name, model):
     found = activations(open_model(str(model(name)), "cpu").stream, rows, [Site(5, kind) for kind in seen])
     for (_, ours), theirs in zip(found, seen.values(), strict=True):
         torch.testing.assert_close(ours, torch.cat(theirs), rtol=1e-4, atol=1e-4)
+
+
+def test_the_trainers_gradients_are_autograds():
+    tensors = random_tensors()
+    weights = [one.clone().requires_grad_() for one in (tensors["W_enc"].T, *map(tensors.get, ("b_enc", "W_dec", "b_dec")))]
+    w_enc, b_enc, w_dec, b_dec = weights
+    best = ((X - b_dec) @ w_enc.T + b_enc).topk(5)
+    loss = (torch.zeros(len(X), 256).scatter(1, best.indices, best.values.relu()) @ w_dec + b_dec - X).square().mean()
+    ours = gradients(*(one.detach().contiguous() for one in (X - b_dec, w_enc, b_enc, w_dec)), 5)
+    torch.testing.assert_close(ours, torch.autograd.grad(loss, weights))
 
 
 @given(st.integers(1, 40), st.sampled_from([40, 41, 160, 1600]), st.integers(0, 99))

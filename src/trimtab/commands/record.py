@@ -125,16 +125,7 @@ def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
 
 def write_card(folder: Path, checkpoint: Checkpoint, result: ShrinkResult | CutResult) -> None:
     source, caveat = checkpoint.source, f" {BROKEN_PERIOD}" * breaks_period(checkpoint, result.plan.kept_layers)
-    metadata = ModelCardData(
-        base_model=source.name if source.revision else None,
-        library_name="transformers",
-        pipeline_tag="text-generation",
-        tags=["pruned", "trimtab"],
-        **_inherited_metadata(source),
-    )
-    card = f"""---
-{metadata.to_yaml()}
----
+    card = f"""{card_metadata(source, "transformers", "text-generation", "pruned")}
 
 # {source.public_name}, shrunk with trimtab
 
@@ -145,6 +136,17 @@ def write_card(folder: Path, checkpoint: Checkpoint, result: ShrinkResult | CutR
 `{RECORD}` has the settings and what was kept. Load the model with `AutoModelForCausalLM.from_pretrained`.
 """
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def card_metadata(source: Source, library: str, task: str, tag: str) -> str:
+    metadata = ModelCardData(
+        base_model=source.name if source.revision else None,
+        library_name=library,
+        pipeline_tag=task,
+        tags=[tag, "trimtab"],
+        **_inherited_metadata(source),
+    )
+    return f"---\n{metadata.to_yaml()}\n---"
 
 
 def _measurements(result: ShrinkResult) -> str:

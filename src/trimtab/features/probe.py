@@ -123,13 +123,16 @@ def macro(f1: list[float | None]) -> float:
 
 
 def contributions(cache: FeatureCache, probe: Probe) -> torch.Tensor:
-    """[topics, columns]: how much a column raises a topic above the mean class, summed over its training tokens."""
+    """[topics, columns]: how much more a column raises a topic's score on its own training tokens than on others."""
     sums = probe.weight.new_zeros(len(cache.topics) + 1, len(cache.layer))
+    counts = torch.zeros_like(sums[:, :1])
     for batch in cache.batches("train"):
-        classes = (batch.labels.long() + 1).repeat_interleave(batch.tok_ptr.diff())
-        sums.index_put_((classes, batch.col.long()), batch.val.float(), accumulate=True)
-    evidence = probe.weight[:, :-GATES].T
-    return (sums * (evidence - evidence.mean(0)).clamp(min=0))[1:]
+        classes, sizes = batch.labels.long() + 1, batch.tok_ptr.diff()
+        values = batch.val.float() * (batch.roles > 0).repeat_interleave(sizes)
+        sums.index_put_((classes.repeat_interleave(sizes), batch.col.long()), values, accumulate=True)
+        counts += classes[batch.roles > 0].bincount(minlength=len(sums))[:, None]
+    means, evidence = sums / counts.clamp(min=1), probe.weight[:, :-GATES].T
+    return ((means - sums.sum(0) / counts.sum()) * (evidence - evidence.mean(0)).clamp(min=0))[1:]
 
 
 def _counted(batch: Batch) -> torch.Tensor:

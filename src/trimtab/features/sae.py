@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch.nn.functional import embedding_bag
 
+from trimtab.stream.devices import linear
+
 BLOCK = 512  # tokens whose features are dense at once
 GROUP = 16
 Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
@@ -50,10 +52,10 @@ class Sae:
     centres: bool = False  # it was trained on a model whose states were made zero-mean
 
     def encode(self, inputs: torch.Tensor) -> Fired:
-        blocks = []
+        blocks, rows = [], self.w_enc.T.contiguous()
         for number, block in enumerate(inputs.split(BLOCK)):
             prepared = self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec
-            token, feature, value = self._fired(torch.addmm(self.b_enc, prepared, self.w_enc))
+            token, feature, value = self._fired(linear(prepared, rows, self.b_enc))
             blocks.append((token + number * BLOCK, feature, value))
         return Fired(*map(torch.cat, zip(*blocks, strict=True)))
 

@@ -5,10 +5,11 @@ import math
 from pathlib import Path
 
 import torch
-from torch.nn.functional import embedding, embedding_bag, normalize
+from torch.nn.functional import embedding_bag, normalize
 
 from trimtab.features.cache import write_tensors
 from trimtab.features.sae import Sae, largest
+from trimtab.stream.devices import linear
 from trimtab.terminal import progress
 
 BATCH = 512
@@ -27,23 +28,39 @@ def train_sae(inputs: torch.Tensor, features: int, k: int, epochs: int, label: s
     noise = torch.randn(sample.shape, generator=draw).to(inputs.device)
     w_dec = normalize((sample - mean) / scale + noise, dim=1)
     w_enc, b_enc, b_dec = w_dec / math.sqrt(k), w_dec.new_zeros(features), torch.zeros_like(mean)
-    weights = [one.requires_grad_() for one in (w_enc, b_enc, w_dec, b_dec)]
+    weights = [w_enc, b_enc, w_dec, b_dec]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs), generator=draw).split(BATCH)]
     for step, batch in enumerate(progress(batches, label)):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / 10, 3 * (1 - step / len(batches)))
-        with torch.enable_grad():
-            x = (inputs[batch] - mean) / scale - b_dec
-            with torch.no_grad():
-                chosen = largest(torch.addmm(b_enc, x, w_enc.T), k)
-            # Only the chosen features have a gradient, so they alone are computed again.
-            values = ((embedding(chosen, w_enc) @ x[:, :, None])[:, :, 0] + b_enc[chosen]).relu()
-            (embedding_bag(chosen, w_dec, per_sample_weights=values, mode="sum") - x).square().mean().backward()
+        x = (inputs[batch] - mean) / scale - b_dec
+        for weight, gradient in zip(weights, gradients(x, w_enc, b_enc, w_dec, k), strict=True):
+            weight.grad = gradient
         optimizer.step()
-        optimizer.zero_grad()
-        normalize(w_dec.detach(), dim=1, out=w_dec.detach())
-    w_enc, b_enc, w_dec, b_dec = (one.detach() for one in weights)
+        normalize(w_dec, dim=1, out=w_dec)
     return Sae(w_enc.T, b_enc * scale, w_dec, mean + b_dec * scale, torch.zeros_like(b_enc), subtracts_b_dec=True, k=k)
+
+
+def gradients(
+    x: torch.Tensor, w_enc: torch.Tensor, b_enc: torch.Tensor, w_dec: torch.Tensor, k: int
+) -> tuple[torch.Tensor, ...]:
+    """Of the mean squared error, for those three and for the `b_dec` that was taken from x. Both matrices are by feature.
+
+    Only k features of a token have a gradient, which autograd would not exploit.
+    """
+    dense = linear(x, w_enc, b_enc)
+    chosen = largest(dense, k)
+    values = dense.gather(1, chosen).relu()
+    error = (embedding_bag(chosen, w_dec, per_sample_weights=values, mode="sum") - x) * (2 / x.numel())
+    pull = linear(error, w_dec).gather(1, chosen) * (values > 0)
+    features, order = chosen.flatten().sort(stable=True)
+    starts = torch.searchsorted(features, torch.arange(len(w_enc), device=x.device))
+
+    def by_feature(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return embedding_bag(order // k, rows, starts, mode="sum", per_sample_weights=weights.flatten()[order])
+
+    bias = by_feature(torch.ones_like(x[:, :1]), pull)[:, 0]
+    return by_feature(x, pull), bias, by_feature(error, values), error.sum(0) - bias @ w_enc
 
 
 def save_sae(sae: Sae, folder: Path, model: str, layer: int, module: str) -> None:

@@ -17,6 +17,7 @@ from trimtab.terminal import note
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
+KEV_HEAD, KEV_ADAPTER = "head.pt", "adapter_model.safetensors"
 # The files that stay true of a model after it is cut.
 COMPANIONS = (
     *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
@@ -97,17 +98,21 @@ class Source:
         return self.revision or [file.stat().st_mtime_ns for file in self.weight_files]
 
 
-def find_model(model: str) -> Source:
+def find_model(model: str, revision: str | None = None) -> Source:
     """A folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
-    path = expanded(model)
-    if path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
-        source = Source(model, path)
-    else:
-        folder = _download(model, ["config.json", "README.md", *COMPANIONS])
-        source = Source(model, folder, revision=folder.name)
+    source = find_source(model, revision=revision)
     if not (source.folder / "config.json").is_file():
         raise InputError(f"{model} is not a folder with a config.json; name a Hugging Face model's folder or hub name.")
     return source
+
+
+def find_source(name: str, *patterns: str, revision: str | None = None) -> Source:
+    """From the hub, a model's small files and any that match the patterns."""
+    path = expanded(name)
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        return Source(name, path)
+    folder = _download(name, ["config.json", "README.md", "head.*", *COMPANIONS, *patterns], revision)
+    return Source(name, folder, revision=folder.name)
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None, quiet: bool = True) -> Path:

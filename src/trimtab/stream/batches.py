@@ -40,7 +40,7 @@ class Chunk:
         ids = torch.tensor([token for row in rows for token in row.ids])
         starts = torch.tensor(list(itertools.accumulate(lengths, initial=0)))
         self.rows, self.size, self.batches = rows, len(ids), []
-        for members in _similar_lengths(lengths):
+        for members in similar_lengths(lengths):
             positions = torch.arange(lengths[members[0]])
             real = positions < torch.tensor([lengths[member] for member in members])[:, None]
             places = (starts[members, None] + positions) * real
@@ -61,7 +61,7 @@ def chunk_rows(rows: Sequence[Row], device: torch.device) -> list[Chunk]:
     return [Chunk(group, device) for group in groups]
 
 
-def _similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
+def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
     """Groups of row numbers, each with its longest row first."""
     group: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):

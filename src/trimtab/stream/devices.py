@@ -25,6 +25,14 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if native and stored == torch.bfloat16 else torch.float32
 
 
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """torch's, with no gradient. Its own float32 product is MKL's, which on AMD's CPUs has half of oneDNN's speed."""
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and not inputs.requires_grad
+    if is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
 def free_bytes(device: torch.device) -> int:
     """Memory that could still be taken, within a container's limit."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()

@@ -38,6 +38,11 @@ class Inputs:
         importance = torch.empty_like(energy).index_put_((order,), upper.diagonal() ** -2)
         return cls(importance / importance.mean(), order, upper / upper.diagonal()[:, None])
 
+    def scaled(self, factors: torch.Tensor) -> "Inputs":
+        """The same for inputs that are multiplied by these."""
+        ordered = factors[self.order]
+        return Inputs(self.importance * factors**2, self.order, self.spread * ordered[:, None] / ordered)
+
 
 def find_scales(weights: torch.Tensor, block: int, lowest: int, importance: torch.Tensor | None = None) -> torch.Tensor:
     """[rows, blocks], for codes from `lowest` to -lowest - 1. The sign puts the largest weight on the long side."""

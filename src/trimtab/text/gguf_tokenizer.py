@@ -75,7 +75,7 @@ class GgufTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A document's ids, with the tokens that the model puts around one. Special tokens in it count as such."""
-        return self._opening + self._encode(text) + self._closing
+        return self._opening + self.encode_piece(text) + self._closing
 
     def encode_answer(self, text: str) -> list[int]:
         """The usual ids of text that continues a prompt, with no special token."""
@@ -114,14 +114,15 @@ class GgufTokenizer:
         self, template: ChatTemplate, messages: Sequence[Message], tools: Tools | None, open_answer: bool
     ) -> list[int]:
         turns, tools = guarded([list(messages), tools], self._control)
-        ids = self._encode(template.render(fitted(template, turns, tools)[0], tools, open_answer=open_answer))
+        ids = self.encode_piece(template.render(fitted(template, turns, tools)[0], tools, open_answer=open_answer))
         return ids if ids[:1] == self._opening else self._opening + ids
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
         return any_of(self.tokens[n] for n in self._special if self._kinds[n] != Kind.USER_DEFINED)
 
-    def _encode(self, text: str) -> list[int]:
+    def encode_piece(self, text: str) -> list[int]:
+        """With no token around it."""
         text = text.encode(errors="replace").decode()  # bytes that a terminal could not decode arrive as surrogates
         parts: list[str | int] = [text]
         for number in self._special:

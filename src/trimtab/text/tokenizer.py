@@ -38,7 +38,8 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         self._added = self._backend.get_added_tokens_decoder()
-        self._special = any_of(token.content for token in self._added.values() if token.special)
+        self.specials = {token.content for token in self._added.values() if token.special}
+        self._special = any_of(self.specials)
         self._pieces = BytePairs if "ByteLevel" in repr(self._backend.decoder) else SentencePieces
 
         settings = source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
@@ -66,6 +67,10 @@ class Tokenizer:
         """A document's ids, with the opening token if the model uses one."""
         return self._backend.encode(text).ids
 
+    def encode_piece(self, text: str) -> list[int]:
+        """With no token around it."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
     @functools.cached_property
     def tokens(self) -> list[str]:
         return [self._backend.id_to_token(number) or "" for number in range(max(self.vocabulary.values()) + 1)]
@@ -78,7 +83,7 @@ class Tokenizer:
 
     def encode_answer(self, text: str) -> list[int]:
         """The usual ids of text that continues a prompt. A character that joins with none takes any opening space."""
-        alone, both = (self._backend.encode(LONER + one, add_special_tokens=False).ids for one in ("", text))
+        alone, both = (self.encode_piece(LONER + one) for one in ("", text))
         return both[len(alone) :]
 
     def encode_prompt(self, messages: Sequence[Message], tools: Tools | None, day: date) -> list[int]:

@@ -90,7 +90,8 @@ def _behind(cache: FeatureCache, probe: Probe, decode: Callable[[Sequence[int]],
     def described(column: int) -> Behind:
         entries = torch.where(cache.col == column)[0]
         tokens = torch.searchsorted(cache.tok_ptr, entries, right=True) - 1
-        passages = reader.strongest(tokens.cpu(), cache.val[entries].float().cpu())
+        own = cache.roles[tokens] > 0
+        passages = reader.strongest(tokens[own].cpu(), cache.val[entries[own]].float().cpu())
         return Behind(layer=int(cache.layer[column]), feature=int(cache.feature[column]), passages=passages)
 
     return [

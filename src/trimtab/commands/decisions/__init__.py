@@ -1,0 +1,1 @@
+"""`trimtab decide` and `trimtab device`, and what `export`, `gate` and `serve` do with a decider."""

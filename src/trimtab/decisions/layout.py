@@ -1,0 +1,78 @@
+"""A question as a row of tokens: STATE state QUESTION instructions (OPEN option CLOSE)... DECIDE."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel, NonNegativeInt
+
+from trimtab.decisions.schema import Request, as_text
+
+T = TypeVar("T")
+SPECIAL_SHAPE = re.compile(r"<\|(\w+)\|>", re.ASCII)
+
+
+class Delimiters(BaseModel, Generic[T]):
+    state: T
+    question: T
+    option_start: T
+    option_end: T
+    decide: T
+
+    @property
+    def values(self) -> list[T]:
+        return [value for _, value in self]
+
+
+KEV_PAD = "<|endoftext|>"
+KEV_TOKENS = Delimiters[str](
+    state="<|fim_prefix|>",
+    question="<|fim_middle|>",
+    option_start="<|box_start|>",
+    option_end="<|box_end|>",
+    decide="<|fim_suffix|>",
+)
+
+
+class Row(BaseModel):
+    key: str  # "<request id>/<question id>"
+    ids: list[NonNegativeInt]
+    decide: NonNegativeInt  # the places that the head reads
+    opts: list[NonNegativeInt]
+
+
+@dataclass(frozen=True)
+class Layout:
+    encode: Callable[[str], list[int]]  # it adds no token of its own
+    ids: Delimiters[int]
+    spellings: Delimiters[str]
+
+    def rows(self, request: Request) -> list[Row]:
+        state, rows = [self.ids.state, *self.text(as_text(request.state))], []
+        for name, question in request.questions.items():
+            ids, opts = [*state, self.ids.question, *self.text(as_text(question.instructions))], []
+            for option in question.options:
+                ids += [self.ids.option_start, *self.text(option), self.ids.option_end]
+                opts.append(len(ids) - 1)
+            rows.append(Row(key=f"{request.id}/{name}", ids=[*ids, self.ids.decide], decide=len(ids), opts=opts))
+        return rows
+
+    def all_rows(self, requests: Iterable[Request]) -> list[Row]:
+        return [row for request in requests for row in self.rows(request)]
+
+    def state_length(self, row: Row) -> int:
+        return row.ids.index(self.ids.question)
+
+    def text(self, text: str) -> list[int]:
+        """A user's text, with no delimiter. Kev breaks the bars of `<|name|>`; any that is left is spelt out."""
+        ids = self.encode(SPECIAL_SHAPE.sub("<\u00a6\\1\u00a6>", text))
+        return [token for one in ids for token in self._spelt.get(one, [one])]
+
+    @cached_property
+    def _spelt(self) -> dict[int, list[int]]:
+        return {
+            number: [token for letter in spelling for token in self.encode(letter) if token not in self.ids.values]
+            for number, spelling in zip(self.ids.values, self.spellings.values, strict=True)
+        }

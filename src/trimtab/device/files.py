@@ -1,0 +1,99 @@
+"""What passes between a desktop and a phone: rows there, and results back."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+
+from trimtab.decisions.layout import Row
+from trimtab.parity.decisions import Outcome, RedArm
+
+MANIFEST, ORACLE, TIMING = "manifest.json", "oracle.json", "timing.json"
+ROWS_FILE = re.compile(r"(rows|cpu|precision)_L([1-9]\d{0,8})\.json")
+
+
+class Rows(BaseModel):
+    L: PositiveInt
+    pad_id: NonNegativeInt
+    rows: list[Row]
+
+    @model_validator(mode="after")
+    def _check_places(self) -> Self:
+        for row in self.rows:
+            if not row.opts or not max(row.decide, *row.opts) < len(row.ids) <= self.L:
+                raise ValueError(f"the row {row.key[:80]!r} does not fit")
+        return self
+
+
+class TimingRows(Rows):
+    """One call runs them all."""
+
+    name: str
+    synthetic: bool
+
+
+class TimingFile(BaseModel):
+    format_version: Literal[1] = 1
+    sets: list[TimingRows]
+
+
+class Oracle(BaseModel):
+    """Every row of the data, and last the red arm, with the float32 checkpoint's probabilities."""
+
+    format_version: Literal[1] = 1
+    fingerprint: str
+    rows: list[Row] = Field(min_length=2)
+    probabilities: dict[str, list[float]]
+    red_arm: RedArm
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        sizes = {key: len(one) for key, one in self.probabilities.items()}
+        if sizes != {row.key: len(row.opts) for row in self.rows} or not {self.red_arm.key, self.red_arm.edit_of} <= {*sizes}:
+            raise ValueError("its rows and probabilities disagree")
+        return self
+
+
+class Hashed(BaseModel):
+    bytes: int
+    sha256: str
+
+
+class RowsManifest(BaseModel):
+    format_version: Literal[1] = 1
+    trimtab_version: str
+    files: dict[str, Hashed]
+    sources: dict[str, dict[str, Hashed]]  # under `data`, `bundle`, `oracle` and `results`
+    fit_no_graph: list[str]
+
+
+class BundleManifest(BaseModel):
+    format_version: Literal[1] = 1
+    trimtab_version: str
+    source: str  # the checkpoint: a hub name, or its path from the bundle
+    source_fingerprint: str
+    lengths: list[int]
+    tensors: dict[str, str]  # each one's type
+    files: dict[str, Hashed]
+
+
+class Run(BaseModel):
+    file: str = Field(pattern=f"^{ROWS_FILE.pattern}$")
+    rows: list[Outcome]
+
+
+class Timing(BaseModel):
+    name: str
+    L: int
+    synthetic: bool
+    ms: float  # the median call, with the write and the read-back
+    run_only_ms: float  # on a GPU, this may end before the work does
+
+
+class Results(BaseModel):
+    format_version: Literal[1] = 1
+    device: str
+    accelerator: str
+    precision: str
+    runs: list[Run]
+    timings: list[Timing] = []

@@ -1,0 +1,110 @@
+"""The gate for a decider: a candidate's probabilities against a float32 oracle's, by the limits of Kev's releases."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, NonNegativeInt
+
+from trimtab.parity.compare import NEAR_TIE
+
+MOST_ERROR, MOST_MEAN_ERROR = 0.02, 0.002
+SHOWN = 3
+
+
+class Outcome(BaseModel):
+    """What one row gave."""
+
+    key: str
+    probabilities: list[float | None]  # None where it was not finite
+    non_finite: NonNegativeInt  # of the row's real tokens, those with any such number in their state
+    all_zero: NonNegativeInt
+
+    @classmethod
+    def of(cls, key: str, probabilities: NDArray[np.float64], states: NDArray[np.float32]) -> Self:
+        return cls(
+            key=key,
+            probabilities=[one if np.isfinite(one) else None for one in probabilities.tolist()],
+            non_finite=int((~np.isfinite(states).all(1)).sum()),
+            all_zero=int((~states.any(1)).sum()),
+        )
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.non_finite or self.all_zero) or not np.isfinite(np.array(self.probabilities, float)).all()
+
+    def errors(self, expected: Sequence[float]) -> NDArray[np.float64]:
+        """An answer that is no distribution over these options is as wrong as can be."""
+        found = np.array(self.probabilities, float)
+        return np.nan_to_num(abs(found - expected), nan=1, posinf=1) if len(found) == len(expected) else np.ones(len(expected))
+
+    def flips(self, expected: Sequence[float]) -> bool:
+        return not self.probabilities or np.array(self.probabilities, float).argmax() != np.argmax(expected)
+
+
+class RedArm(BaseModel):
+    """An edited row, whose answer must be far from the oracle's answer to the unedited one."""
+
+    key: str
+    edit_of: str
+    oracle_moves: float
+    moves: float | None = None  # None if it was not run
+    caught: bool = False
+
+
+class DecisionGateResult(BaseModel):
+    passed: bool | None  # None if nothing failed, and the rows had no red arm
+    failures: list[str]
+    rows: int
+    tokens: int
+    max_error: float
+    mean_error: float  # over all options of all rows
+    top1: float
+    near_ties: int
+    near_tie_flips: int
+    broken: list[str]  # the keys of the rows that are non-finite, all zero, flipped or over the limit
+    missing: list[str]
+    red_arm: RedArm
+
+
+def is_near_tie(expected: Sequence[float]) -> bool:
+    return len(expected) > 1 and np.ptp(sorted(expected)[-2:]) <= NEAR_TIE
+
+
+def judge(
+    oracle: Mapping[str, Sequence[float]], outcomes: Sequence[Outcome], missing: Collection[str], red: RedArm, tokens: int
+) -> DecisionGateResult:
+    """A key may have several outcomes, from graphs of different lengths."""
+    pairs = [(one, oracle[one.key]) for one in outcomes if one.key != red.key]
+    errors = np.concatenate([one.errors(expected) for one, expected in pairs] or [np.zeros(1)])
+    flipped = [(one.key, is_near_tie(expected)) for one, expected in pairs if one.flips(expected)]
+    faults = {
+        "non-finite or all zero": [one.key for one in outcomes if one.is_broken],
+        "with another top option": [key for key, is_tie in flipped if not is_tie],
+        f"off by over {MOST_ERROR}": [one.key for one, expected in pairs if one.errors(expected).max() > MOST_ERROR],
+    }
+    failures = [
+        f"{len(keys):,} row(s) {fault}, such as {', '.join(list(keys)[:SHOWN])}"
+        for fault, keys in (faults | {"missing": missing}).items()
+        if keys
+    ]
+    if errors.mean() > MOST_MEAN_ERROR:
+        failures.append(f"the mean error {errors.mean():.2g} is over {MOST_MEAN_ERROR}")
+    if moves := [float(one.errors(oracle[red.edit_of]).max()) for one in outcomes if one.key == red.key]:
+        red = red.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
+        failures += ["the red arm was missed, so the comparison does not see the text"] * (not red.caught)
+    return DecisionGateResult(
+        passed=False if failures else red.caught or None,
+        failures=failures,
+        rows=len(pairs),
+        tokens=tokens,
+        max_error=errors.max(),
+        mean_error=errors.mean(),
+        top1=1 - len(flipped) / max(len(pairs), 1),
+        near_ties=sum(is_near_tie(expected) for _, expected in pairs),
+        near_tie_flips=sum(is_tie for _, is_tie in flipped),
+        broken=list(dict.fromkeys(key for keys in faults.values() for key in keys)),
+        missing=list(missing),
+        red_arm=red,
+    )

@@ -1,0 +1,50 @@
+"""Rounds a decoder's matrices for LiteRT, whose integers have one scale for each row."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trimtab.errors import InputError
+from trimtab.targets.litert_graph import EMBEDDING
+from trimtab.targets.rounding import Inputs, find_codes
+from trimtab.targets.tflite import Stored
+
+BITS = {"int4": 4, "int8": 8, "float16": 16}
+LARGEST_HALF = 65504
+
+
+def matrices_of(decoder: Any) -> dict[str, nn.Parameter]:
+    linear = {name: module.weight for name, module in decoder.named_modules() if isinstance(module, nn.Linear)}
+    return {EMBEDDING: decoder.get_input_embeddings().weight, **linear}
+
+
+def plain(decoder: Any, type: str) -> dict[str, Stored]:
+    """The embedding is int8 whatever the type, since the GPU delegate takes no float16 table."""
+    return {name: rounded(name, one, "int8" if name == EMBEDDING else type) for name, one in matrices_of(decoder).items()}
+
+
+def rounded(name: str, weight: torch.Tensor, type: str, inputs: Inputs | None = None) -> Stored:
+    """Columns are first brought to one size, or a few large ones would set every row's step.
+
+    With `inputs`, a column that matters more is made larger, and each column's error is passed on to the others.
+    """
+    if not weight.abs().max() <= LARGEST_HALF:
+        raise InputError(f"{name} has values that are not finite in half precision; restore the model.")
+    if type == "float16":
+        return Stored(type, weight.half().cpu().numpy())
+    columns = weight.square().mean(0).sqrt().clamp(min=1e-6)
+    if inputs:
+        columns = (columns / inputs.importance.sqrt()).sqrt()
+    columns /= columns.log().mean().exp()
+    even, lowest = weight / columns, -(2 ** (BITS[type] - 1))
+    rows = (even.abs().amax(1, keepdim=True) / (-lowest - 1)).clamp(min=1e-12)
+    codes = find_codes(even, rows, lowest, inputs.scaled(columns) if inputs else None).clamp(min=-127)
+    return Stored(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))
+
+
+def values_of(stored: Stored) -> torch.Tensor:
+    values = torch.from_numpy(stored.values).float()
+    if stored.row_scales is None or stored.column_scales is None:
+        return values
+    return values * torch.from_numpy(stored.row_scales)[:, None] * torch.from_numpy(stored.column_scales)
