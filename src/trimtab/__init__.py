@@ -3,9 +3,11 @@
 The names in `__all__` are the public interface. Only a function that needs torch imports it, when it is called.
 """
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
+from trimtab.commands.decisions.options import DeciderOptions, DecideAskOptions, DecideEvalOptions, DecideTrainOptions, DeviceRowsOptions, DeviceRunOptions
+from trimtab.commands.decisions.results import DecideAskResult, DecideEvalResult, DecideTrainResult, DeviceRowsResult, DeviceRunResult
 from trimtab.commands.features.options import (
     FeaturesAuditOptions,
     FeaturesCacheOptions,
@@ -35,6 +37,7 @@ from trimtab.commands.options import (
 )
 from trimtab.commands.results import (
     BenchResult,
+    BundleResult,
     ChatResult,
     CutResult,
     ExportResult,
@@ -47,13 +50,33 @@ from trimtab.commands.results import (
     TuneResult,
     VerifyResult,
 )
-from trimtab.errors import InputError
+from trimtab.errors import InputError, needs_extra
+from trimtab.parity.decisions import DecisionGateResult
 from trimtab.parity.verdict import GateResult
 
 if TYPE_CHECKING:
     from trimtab.features.cache import FeatureCache
 
 __all__ = [
+    "DecideAskOptions",
+    "DecideAskResult",
+    "DecideEvalOptions",
+    "DecideEvalResult",
+    "DecideTrainOptions",
+    "DecideTrainResult",
+    "DeviceRowsOptions",
+    "DeviceRowsResult",
+    "DeviceRunOptions",
+    "DeviceRunResult",
+    "DeciderOptions",
+    "BundleResult",
+    "DecisionGateResult",
+    "decide_ask",
+    "decide_eval",
+    "decide_train",
+    "device_rows",
+    "device_run",
+    "open_decider",
     "BenchOptions",
     "BenchResult",
     "ChatOptions",
@@ -135,15 +158,26 @@ def observe(options: ObserveOptions) -> ObserveResult:
     return run(options)
 
 
-def gate(options: GateOptions) -> GateResult:
-    """Measure how far the candidate is from the original, on records that it was not calibrated on."""
+def gate(options: GateOptions) -> GateResult | DecisionGateResult:
+    """Measure how far the candidate is from the original, on records that it was not calibrated on.
+
+    Deciders are compared by their answers to requests, and give a `DecisionGateResult`.
+    """
+    from trimtab.commands.decisions import gate
+
+    if gate.applies(options):
+        return gate.run(options)
     from trimtab.commands.gate import run
 
     return run(options)
 
 
 def export(options: ExportOptions) -> ExportResult:
-    """Write a checkpoint as a GGUF."""
+    """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`."""
+    if options.to == "litert":
+        with needs_extra("litert"):
+            from trimtab.commands.decisions import export
+        return export.run(options)
     from trimtab.commands.export import run
 
     return run(options)
@@ -187,7 +221,7 @@ def tune(options: TuneOptions) -> TuneResult:
 
 
 def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
-    """Answer OpenAI's API until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
+    """Answer over HTTP until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
     from trimtab.commands.serve import run
 
     return run(options, on_ready)
@@ -233,3 +267,45 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
     from trimtab.commands.features.audit import run
 
     return run(options)
+
+
+def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
+    """Train a pointer head and a LoRA, fit the temperature, and save the merged model with its head."""
+    from trimtab.commands.decisions.train import run
+
+    return run(options)
+
+
+def decide_ask(options: DecideAskOptions) -> DecideAskResult:
+    """Answer the requests in some files."""
+    from trimtab.commands.decisions.ask import ask
+
+    return ask(options)
+
+
+def decide_eval(options: DecideEvalOptions) -> DecideEvalResult:
+    """Measure a decider's accuracy and calibration on labelled requests."""
+    from trimtab.commands.decisions.ask import evaluate
+
+    return evaluate(options)
+
+
+def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
+    """Cut the fixtures that a device runs, from the float32 checkpoint that the bundle was made from."""
+    from trimtab.commands.decisions.rows import run
+
+    return run(options)
+
+
+def device_run(options: DeviceRunOptions) -> DeviceRunResult:
+    """Run and time fixtures on this machine's CPU or GPU, and write the results that `gate` judges."""
+    from trimtab.commands.decisions.running import run
+
+    return run(options)
+
+
+def open_decider(options: DeciderOptions) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """Load a decider once. The function that is returned takes one request at a time, and gives its response."""
+    from trimtab.commands.decisions.opening import open_decider
+
+    return open_decider(options.decider, options.device, options.threads).answer

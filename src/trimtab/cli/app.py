@@ -20,7 +20,7 @@ from trimtab.errors import CheckFailed, InputError
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
-ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe")
+ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle")
 METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
 METAVARS |= {"reference": "MODEL", "state_memory": "SIZE", "memory": "SIZE"}
 METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
@@ -30,7 +30,7 @@ METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
 METAVARS |= {"sparsity": "N%", "skip_experts": "N%", "max_skip_rate": "N|N%", "shortlist": "N", "draft": "HOW"}
 METAVARS |= dict.fromkeys(("port", "parallel", "max_queue", "toploc_verification_topk"), "N")
 METAVARS |= {"max_body": "SIZE", "request": "PATH", "api_key": "KEY", "sae": "PATH", "text": "TEXT"}
-METAVARS |= dict.fromkeys(("cap", "epochs", "width"), "N")
+METAVARS |= dict.fromkeys(("cap", "epochs", "width", "rank"), "N") | {"learning_rate": "X", "results": "PATH"}
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, measure what it kept, and run it.",
@@ -109,13 +109,13 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 _add_command("shrink", trimtab.ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
 _add_command("observe", trimtab.ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
 _add_command("gate", trimtab.GateOptions, "Measure how far a candidate is from its original.")
-_add_command("export", trimtab.ExportOptions, "Write a checkpoint as a GGUF.")
+_add_command("export", trimtab.ExportOptions, "Write a checkpoint as a GGUF, or a decider as a LiteRT bundle.")
 _add_command("fit", trimtab.FitOptions, "Estimate whether a model fits this machine, and how fast it would decode.")
 _add_command("run", trimtab.RunOptions, "Answer one prompt.")
 _add_command("chat", trimtab.ChatOptions, "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.")
 _add_command("bench", trimtab.BenchOptions, "Measure prefill, decoding and peak memory.")
 _add_command("tune", trimtab.TuneOptions, "Find the fastest way to decode within a loss, and store it in the GGUF.")
-_add_command("serve", trimtab.ServeOptions, "Answer OpenAI's API, with proofs if you ask for them.")
+_add_command("serve", trimtab.ServeOptions, "Answer OpenAI's API, with proofs if you ask, or a decider's requests.")
 _add_command("verify", trimtab.VerifyOptions, "Check by its receipt that this model wrote a response.")
 _add_group("features", "Train sparse autoencoders, cache their features, probe them, and audit a cut.")
 _add_command("features train", trimtab.FeaturesTrainOptions, "Train a small TopK SAE for each of some layers.")
@@ -123,3 +123,10 @@ _add_command("features cache", trimtab.FeaturesCacheOptions, "Store each token's
 _add_command("features probe", trimtab.FeaturesProbeOptions, "Train a topic tagger on a cache, and a dense baseline.")
 _add_command("features tag", trimtab.FeaturesTagOptions, "Show the topics that a probe finds in new text.")
 _add_command("features audit", trimtab.FeaturesAuditOptions, "List the features that faded or vanished in a candidate.")
+_add_group("decide", "Train a model to choose among options, ask it, and measure it.")
+_add_command("decide train", trimtab.DecideTrainOptions, "Train a pointer head and a LoRA on labelled requests.")
+_add_command("decide ask", trimtab.DecideAskOptions, "Answer requests.")
+_add_command("decide eval", trimtab.DecideEvalOptions, "Measure accuracy and calibration on labelled requests.")
+_add_group("device", "Check that a phone computes what the desktop did.")
+_add_command("device rows", trimtab.DeviceRowsOptions, "Cut a device's fixtures from a float32 oracle.")
+_add_command("device run", trimtab.DeviceRunOptions, "Run and time the fixtures here, as a phone's app would.")

@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trimtab.cli.show_decisions import decision_lines
 from trimtab.cli.show_features import audit_lines, feature_lines
 from trimtab.cli.tables import Line, new_table
 from trimtab.commands.results import (
@@ -27,7 +28,7 @@ from trimtab.terminal import note, printable
 
 
 def show(result: BaseModel) -> None:
-    lines = feature_lines(result)
+    lines = feature_lines(result) + decision_lines(result)
     if isinstance(result, ObserveResult):
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
     if isinstance(result, PlanResult):

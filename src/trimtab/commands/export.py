@@ -1,14 +1,21 @@
-"""`trimtab export`."""
+"""`trimtab export --to gguf`."""
 
 from pathlib import Path
+from typing import cast
 
-from trimtab.commands.inputs import open_model, token_budget, working_bytes
+from trimtab.commands.inputs import Model, open_model, token_budget, working_bytes
 from trimtab.commands.options import ExportOptions
 from trimtab.commands.record import gguf_record, seen_records
 from trimtab.commands.results import ExportResult
 from trimtab.commands.workspace import scratch_beside, state_budget
 from trimtab.corpus.files import read_data
 from trimtab.corpus.splits import calibration_rows, deal
+from trimtab.corpus.rows import Row, count_tokens
+from trimtab.decisions.files import read_requests
+from trimtab.decisions.head import HEAD, Head
+from trimtab.decisions.layout import Layout, within
+from trimtab.device.fixtures import sorted_by_fit
+from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, is_gguf
 from trimtab.outputs import check_free, publish
@@ -24,31 +31,43 @@ def run(options: ExportOptions) -> ExportResult:
         raise InputError(f"{options.model} is not a checkpoint; name the folder or the hub name that it came from.")
     model = open_model(options.model, options.device)
     checkpoint, source = model.checkpoint, model.checkpoint.source
-    out = options.out or Path(f"{Path(source.public_name).name}-{options.quant}.gguf")
+    quant = cast(Quant, options.quant or DEFAULT_QUANT)
+    out = options.out or Path(f"{Path(source.public_name).name}-{quant}.gguf")
     check_free(out, source.folder)
     export, vocabulary = Export(checkpoint), vocabulary_keys(source, checkpoint.config.vocab_size)
-    seen, calibration = seen_records(source), None
-    if options.data:
+    head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
+    seen, rows = seen_records(source), []
+    if options.data and head:
+        rows = _request_rows(options, model, head)
+    elif options.data:
         parts = deal(read_data(options.data, options.field), read_data(options.holdout, options.field))
         calibration = calibration_rows(parts, model.row_maker, token_budget(options, model))
-        seen |= set(calibration.records)
-    tokens = calibration.tokens if calibration else 0
-    header = export.header(options.quant, vocabulary | gguf_record(source, tokens, seen))
-    _note_losses(export, header, options)
+        seen, rows = seen | set(calibration.records), calibration.rows
+    tokens = count_tokens(rows)
+    header = export.header(quant, vocabulary | gguf_record(source, tokens, seen) | (head.metadata if head else {}))
+    _note_losses(export, header, quant)
 
     needed = file_bytes(header) + working_bytes(checkpoint, tokens, repair=False)
     with scratch_beside(out, state_budget(options, model.device), needed) as work:
-        calibrator = Calibrator(model.stream, calibration.rows) if calibration else None
+        calibrator = Calibrator(model.stream, rows) if rows else None
         export.write(work / "unfinished", header, calibrator, model.device)
         out = publish(work / "unfinished", out)
-    return ExportResult(out=str(out), quant=options.quant, bytes=out.stat().st_size, calibration_tokens=tokens)
+    return ExportResult(out=str(out), quant=quant, bytes=out.stat().st_size, calibration_tokens=tokens)
 
 
-def _note_losses(export: Export, header: Gguf, options: ExportOptions) -> None:
+def _request_rows(options: ExportOptions, model: Model, head: Head) -> list[Row]:
+    options.refuse("A decider is calibrated on requests alone", "field", "holdout")
+    layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
+    fitting, _ = sorted_by_fit(layout.all_rows(read_requests(options.data)), model.row_maker.context)
+    rows = within(fitting, token_budget(options, model))
+    return [Row(tuple(row.ids), (True,) * len(row.ids)) for row in rows]
+
+
+def _note_losses(export: Export, header: Gguf, quant: Quant) -> None:
     if not export.target.gemma and (window := unexpressed_window(export.checkpoint.config)):
         note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {window:,} tokens.")
     if "vision_config" in export.checkpoint.source.config:
         note("Only the text model is exported.")
     wide = [one for one in header.tensors.values() if one.type == "F16"]
-    if wide and options.quant != "f16":
+    if wide and quant != "f16":
         note(f"{len(wide)} tensors stay F16, because rows of {wide[0].shape[-1]} are not a multiple of 32.")

@@ -31,6 +31,7 @@ from trimtab.stream.predictor import StreamPredictor
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 
+DEFAULT_TOKENS = 4096
 LEAST_SHARED = 0.99  # of the original's tokens
 
 
@@ -55,7 +56,7 @@ def run(options: GateOptions) -> GateResult:
     maker = replace(maker, context=min(maker.context, candidate.context))
     if left_out := sum(record.key in seen for record in records):
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")
-    rows = gate_rows(records, seen, maker, options.tokens)
+    rows = gate_rows(records, seen, maker, options.tokens or DEFAULT_TOKENS)
     prompts = prompt_rows(records, seen, maker, options.generate)
     if options.sae and not candidate.model:
         raise InputError(

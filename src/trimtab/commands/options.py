@@ -1,11 +1,11 @@
 """Each command's options, defined once for Python and for the command line. Bad values are refused on construction."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from trimtab.commands.values import Amount, Device, Layers, Location, Name, Names, OneOrMore, Share, Size, share_of
+from trimtab.commands.values import Amount, Device, Layers, Lengths, Location, Name, Names, OneOrMore, Share, Size, share_of
 from trimtab.corpus.splits import FEWEST_TOKENS
 from trimtab.engine.setting import Strategy
 from trimtab.errors import InputError, reason
@@ -29,6 +29,12 @@ class Options(BaseModel):
         except ValidationError as error:
             name, _, problem = reason(error).replace("Value error, ", "").partition(": ")
             raise InputError(f"--{name.replace('_', '-')}: {problem}.") from None
+
+    def refuse(self, why: str, *names: str) -> None:
+        """Options that would change nothing in this case."""
+        for name in sorted(names):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise InputError(f"{why}; leave --{name.replace('_', '-')} out.")
 
 
 class TextOptions(Options):
@@ -82,8 +88,8 @@ class SaeOptions(Options):
 class GateOptions(SaeOptions, GatingOptions):
     sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
     original: Name = Field(description=MODEL)
-    candidate: Name = Field(description=RUNNABLE)
-    tokens: int = Field(default=4096, ge=1, description="Tokens to score.")
+    candidate: Name = Field(description=f"{RUNNABLE} For a decider, also a LiteRT bundle or a device's results.")
+    tokens: int | None = Field(default=None, ge=1, description="Tokens to score. By default 4096, or a decider's all.")
     out: Location | None = Field(default=None, description="The HTML report to write.")
 
 
@@ -143,9 +149,24 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
 
 class ExportOptions(CalibrationOptions):
     data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
-    to: Literal["gguf"] = Field(default="gguf", description="The format: gguf.")
-    quant: Quant = Field(default="q8_0", description="f16, q8_0 or q4_0.")
-    out: Location | None = Field(default=None, description="The file to write. By default NAME-QUANT.gguf, here.")
+    to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
+    quant: Literal[Quant, "int8", "int4"] | None = Field(
+        default=None, description="For gguf: f16, q8_0 (the default) or q4_0. For litert: f16 (the default), int8 or int4."
+    )
+    lengths: Lengths = Field(default=[], description="For litert: the graphs' lengths. By default 512,1024,2048.")
+    out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        quants = get_args(Quant) if self.to == "gguf" else ("f16", "int8", "int4")
+        if self.quant not in (None, *quants):
+            raise InputError(f"--to {self.to} has no {self.quant}; give --quant one of {', '.join(quants)}.")
+        if self.to == "gguf":
+            self.refuse("A GGUF takes any length", "lengths")
+        else:
+            self.refuse("--to litert reads requests, and loads the model whole", "field", "state_memory")
+            self.refuse("--data chooses each matrix's precision", *["quant"] * bool(self.data))
+        return self
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:

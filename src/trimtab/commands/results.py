@@ -1,10 +1,12 @@
 """What the public functions return, and what `--json` prints."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from trimtab.engine.setting import LayerWork, Setting, Trial
+from trimtab.parity.decisions import DecisionGateResult
 from trimtab.parity.verdict import GateResult
 from trimtab.proofs.verdict import Verdict
 from trimtab.surgery.plan import Plan
@@ -46,6 +48,25 @@ class ExportResult(BaseModel):
     quant: str
     bytes: int
     calibration_tokens: int
+
+
+class BundleResult(ExportResult):
+    """`bytes` are the graphs'."""
+
+    lengths: list[int]
+    share_of_16_bit: float
+    matrices: dict[str, int]  # how many are of each type
+    unquantized: list[str]
+    gate: DecisionGateResult | None  # with --data
+
+    def describe(self) -> str:
+        kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in self.unquantized})
+        matrices = ", ".join(f"{count} {type}" for type, count in self.matrices.items())
+        return (
+            f"The graphs of {', '.join(map(str, self.lengths))} tokens take {self.bytes / 1e6:,.1f} MB, which is "
+            f"{self.share_of_16_bit:.0%} of the weights in 16 bits. Matrices: {matrices}. "
+            f"Left unquantized, in float32: {', '.join(kinds)}."
+        )
 
 
 class RunResult(BaseModel):

@@ -19,13 +19,12 @@ from trimtab.engine.shortcuts import Shortcuts
 from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import is_gguf, read_gguf
-from trimtab.hub.gguf_types import Quant
+from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
 from trimtab.hub.source import COMPANIONS, find_model
 from trimtab.paths import expanded
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-DEFAULT_QUANT: Quant = "q8_0"
 SAMPLE_TOKENS = 512
 LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
 EXPORT_VERSION = 1  # raise it when an export's bytes change

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from trimtab.corpus.tags import NAME
+from trimtab.device.files import LENGTH_STEP
 from trimtab.paths import expanded
 
 NUMBER = r"\d+(?:\.\d+)?"
@@ -73,6 +74,13 @@ def _layers(value: Any) -> list[int]:
     return sorted(layers)
 
 
+def _lengths(value: Any) -> list[int]:
+    parts = [part.strip() for one in (value if isinstance(value, list | tuple) else [value]) for part in str(one).split(",")]
+    if bad := [part for part in parts if not re.fullmatch(r"[1-9]\d{0,6}", part) or int(part) % LENGTH_STEP]:
+        raise ValueError(f"{bad[0]!r} is not a multiple of {LENGTH_STEP}; write lengths like 128,512")
+    return sorted(set(map(int, parts)))
+
+
 def _topics(value: Any) -> list[str]:
     names = [name.strip() for one in _listed(value) for name in str(one).split(",")]
     if bad := [name for name in names if not re.fullmatch(NAME, name)]:
@@ -89,6 +97,7 @@ OneOrMore = BeforeValidator(_listed)
 Names = Annotated[list[Name], OneOrMore]
 Amount = Annotated[str, BeforeValidator(_amount)]
 Layers = Annotated[list[int], BeforeValidator(lambda value: [] if value == [] else _layers(value))]
+Lengths = Annotated[list[int], BeforeValidator(_lengths)]
 Topics = Annotated[list[str], BeforeValidator(_topics)]
 Share = Annotated[str, BeforeValidator(_share)]
 Size = Annotated[str, AfterValidator(_size)]

@@ -44,10 +44,8 @@ class Decider:
 
     def respond(self, request: Request) -> Response:
         started, answers = time.perf_counter(), {}
-        # Before any row is made, as each holds a copy of the state.
-        shared = 1 + len(self.layout.text(as_text(request.state)))
-        self._check_length("The state", shared, min(MOST_STATE_TOKENS, self.backbone.context))
-        rows = self.checked(self.layout.rows(request))
+        rows = self.rows(request)
+        shared = self.layout.state_length(rows[0])
         states = self.backbone.states([row.ids for row in rows], shared)
         for (name, question), row, own in zip(request.questions.items(), rows, states, strict=True):
             answers[name] = question.answer(self._sound(self._outcome(row, own)))
@@ -62,6 +60,22 @@ class Decider:
 
     def probabilities(self, rows: Sequence[Row], label: str) -> list[Probabilities]:
         return list(map(self._sound, self.outcomes(rows, label)))
+
+    def rows(self, request: Request) -> Sequence[Row]:
+        """The state is measured before any row is made, as each holds a copy of it."""
+        state = 1 + len(self.layout.text(as_text(request.state)))
+        name = "The state" if request.id is None else f"The state of request {str(request.id)[:80]}"
+        self._check_length(name, state, min(MOST_STATE_TOKENS, self.backbone.context))
+        return self.checked(self.layout.rows(request))
+
+    def check_rows_match(self, original: "Decider", requests: Sequence[Request]) -> None:
+        """A gate gives both the original's token ids, so it would not see another tokenizer."""
+        for request in requests:
+            if self.layout.rows(request) != original.layout.rows(request):
+                raise InputError(
+                    f"The two deciders turn request {str(request.id)[:80]} into different tokens; "
+                    "name a candidate that was made from the original, with its tokenizer and its head."
+                )
 
     def checked(self, rows: Sequence[Row]) -> Sequence[Row]:
         for row in rows:

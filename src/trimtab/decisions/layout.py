@@ -1,9 +1,10 @@
 """A question as a row of tokens: STATE state QUESTION instructions (OPEN option CLOSE)... DECIDE."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt
@@ -41,6 +42,11 @@ class Row(BaseModel):
     ids: list[NonNegativeInt]
     decide: NonNegativeInt  # the places that the head reads
     opts: list[NonNegativeInt]
+
+
+def within(rows: Sequence[Row], tokens: int) -> list[Row]:
+    """The first rows that this many tokens pay for, and at least one."""
+    return list(rows[: max(1, sum(total <= tokens for total in accumulate(len(row.ids) for row in rows)))])
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,24 @@
 """What passes between a desktop and a phone: rows there, and results back."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from trimtab.decisions.layout import Row
 from trimtab.parity.decisions import Outcome, RedArm
+from trimtab.paths import file_sha256
 
 MANIFEST, ORACLE, TIMING = "manifest.json", "oracle.json", "timing.json"
 ROWS_FILE = re.compile(r"(rows|cpu|precision)_L([1-9]\d{0,8})\.json")
+LENGTH_STEP = 16  # a graph's length is a multiple of this
+
+
+def kind_and_length(file: str) -> tuple[str, int]:
+    kind, _, length = file.removesuffix(".json").partition("_L")
+    return kind, int(length)
 
 
 class Rows(BaseModel):
@@ -38,7 +47,7 @@ class TimingFile(BaseModel):
 
 
 class Oracle(BaseModel):
-    """Every row of the data, and last the red arm, with the float32 checkpoint's probabilities."""
+    """Every row that fits a graph, and last the red arm, with the float32 checkpoint's probabilities."""
 
     format_version: Literal[1] = 1
     fingerprint: str
@@ -57,6 +66,13 @@ class Oracle(BaseModel):
 class Hashed(BaseModel):
     bytes: int
     sha256: str
+
+
+def hashes(paths: Iterable[Path], within: Path | None = None) -> dict[str, Hashed]:
+    return {
+        path.relative_to(within or path.parent).as_posix(): Hashed(bytes=path.stat().st_size, sha256=file_sha256(path))
+        for path in paths
+    }
 
 
 class RowsManifest(BaseModel):

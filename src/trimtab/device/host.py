@@ -27,17 +27,41 @@ class Accelerator(NamedTuple):
 
 
 @dataclass
-class Graph:
+class File:
+    """The runtime compiles all of a file's graphs together."""
+
     path: Path
+    accelerator: Accelerator
+
+    @cached_property
+    def compiled(self) -> Any:
+        """The GPU alone is asked for, so a graph that it does not take whole is refused."""
+        options, on_gpu = Options(HardwareAccelerator[self.accelerator.name.upper()]), self.accelerator.name == "gpu"
+        if on_gpu:
+            options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
+        else:
+            options.cpu_options.num_threads = self.accelerator.threads
+        with _caught_log() as log:
+            try:
+                return CompiledModel.from_file(str(self.path), options=options)
+            except RuntimeError as error:
+                log.seek(0)
+                said = next((line for line in log if line.startswith("ERROR")), "").strip()[:200] or reason(error)
+                cure = "check the GPU's driver, or use --accelerator cpu" if on_gpu else "export it again"
+                raise InputError(f"LiteRT cannot compile {self.path} ({said}); {cure}.") from None
+
+
+@dataclass
+class Graph:
+    file: File
     signature: str
     length: int
     hidden: int
     vocabulary: int
-    accelerator: Accelerator
 
     def write(self, ids: Sequence[int], pad_id: int) -> None:
         if not 0 < len(ids) <= self.length or not all(0 <= one < self.vocabulary for one in (*ids, pad_id)):
-            raise InputError(f"A row's length or token ids do not fit {self.path}; use rows that were cut for it.")
+            raise InputError(f"A row's length or token ids do not fit {self.file.path}; use rows that were cut for it.")
         _, inputs, _ = self._compiled
         inputs["ids"].write(np.array([[*ids, *[pad_id] * (self.length - len(ids))]], np.int32))
         inputs["valid"].write((np.arange(self.length)[None] < len(ids)).astype(np.float32))
@@ -47,7 +71,7 @@ class Graph:
         try:
             model.run_by_name(self.signature, inputs, outputs)
         except RuntimeError as error:
-            raise InputError(f"LiteRT cannot run {self.path} ({reason(error)}); export it again.") from None
+            raise InputError(f"LiteRT cannot run {self.file.path} ({reason(error)}); export it again.") from None
 
     def read(self) -> States:
         flat = self._compiled[2]["hidden"].read(self.length * self.hidden, np.float32)
@@ -58,34 +82,18 @@ class Graph:
         self.run()
         return self.read()[: len(ids)]
 
-    def release(self) -> None:
-        vars(self).pop("_compiled", None)
-
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-        """The GPU alone is asked for, so a graph that it does not take whole is refused."""
-        options, on_gpu = Options(HardwareAccelerator[self.accelerator.name.upper()]), self.accelerator.name == "gpu"
-        if on_gpu:
-            options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
-        else:
-            options.cpu_options.num_threads = self.accelerator.threads
-        with _caught_log() as log:
-            try:
-                model = CompiledModel.from_file(str(self.path), options=options)
-                inputs = {name: model.create_input_buffer_by_name(self.signature, name) for name in ("ids", "valid")}
-                return model, inputs, {"hidden": model.create_output_buffer_by_name(self.signature, "hidden")}
-            except RuntimeError as error:
-                log.seek(0)
-                said = next((line for line in log if line.startswith("ERROR")), "").strip()[:200] or reason(error)
-                cure = "check the GPU's driver, or use --accelerator cpu" if on_gpu else "export it again"
-                raise InputError(f"LiteRT cannot compile {self.path} ({said}); {cure}.") from None
+        model = self.file.compiled
+        inputs = {name: model.create_input_buffer_by_name(self.signature, name) for name in ("ids", "valid")}
+        return model, inputs, {"hidden": model.create_output_buffer_by_name(self.signature, "hidden")}
 
 
 class Host:
-    """A decider's backbone. Each row takes the shortest graph that fits it, which is compiled when first used."""
+    """A decider's backbone. Each row takes the shortest graph that fits it."""
 
     def __init__(self, files: Sequence[Path], pad_id: int, accelerator: Accelerator) -> None:
-        found = [graph for path in files for graph in _graphs(path, accelerator)]
+        found = [graph for path in files for graph in _graphs(File(path, accelerator))]
         self.graphs, self.pad_id = {one.length: one for one in sorted(found, key=lambda one: one.length)}, pad_id
         if len(self.graphs) < len(found) or len({one.hidden for one in found}) != 1:
             raise InputError(
@@ -105,10 +113,10 @@ class Host:
         return (self.shortest(len(row)).states(row, self.pad_id) for row in rows)
 
 
-def _graphs(path: Path, accelerator: Accelerator) -> list[Graph]:
+def _graphs(file: File) -> list[Graph]:
     """The signatures of the right form, found without compiling anything."""
     try:
-        model, found = schema.Model.GetRootAs(np.memmap(path, mode="r").data), []
+        model, found = schema.Model.GetRootAs(np.memmap(file.path, mode="r").data), []
         for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
             graph = model.Subgraphs(signature.SubgraphIndex())
             ends = [*map(signature.Inputs, range(signature.InputsLength()))]
@@ -119,10 +127,10 @@ def _graphs(path: Path, accelerator: Accelerator) -> list[Graph]:
                 (length, hidden), whole, real = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
                 if forms == {"ids": (whole, 1, length), "valid": (real, 1, length), "hidden": (real, 1, length, hidden)}:
                     name = signature.SignatureKey().decode()
-                    found.append(Graph(path, name, length, hidden, _vocabulary(model, graph), accelerator))
+                    found.append(Graph(file, name, length, hidden, _vocabulary(model, graph)))
         return found
     except Exception as error:  # flatbuffers checks nothing, so it fails in any way
-        raise InputError(f"{path} is not a LiteRT file ({reason(error)}); download or export it again.") from None
+        raise InputError(f"{file.path} is not a LiteRT file ({reason(error)}); download or export it again.") from None
 
 
 def _vocabulary(model: Any, graph: Any) -> int:

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 Quant = Literal["f16", "q8_0", "q4_0"]
+DEFAULT_QUANT: Quant = "q8_0"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 

@@ -18,13 +18,14 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
 KEV_HEAD, KEV_ADAPTER = "head.pt", "adapter_model.safetensors"
+LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
 # The files that stay true of a model after it is cut.
 COMPANIONS = (
     *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
     *("*processor_config.json", QUANTIZATION, "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
     "encoding/*.py",  # what DeepSeek V4 has in place of a chat template
-    *("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*"),
+    *LICENCES,
 )
 
 

@@ -48,9 +48,14 @@ class RedArm(BaseModel):
 
     key: str
     edit_of: str
+    edit: str
     oracle_moves: float
     moves: float | None = None  # None if it was not run
     caught: bool = False
+
+    def describe(self) -> str:
+        moved = "" if self.moves is None else f", and the candidate by {self.moves:.3f}"
+        return f"The red arm, {self.edit_of} with {self.edit}, moves the oracle by {self.oracle_moves:.3f}{moved}."
 
 
 class DecisionGateResult(BaseModel):
@@ -66,6 +71,20 @@ class DecisionGateResult(BaseModel):
     broken: list[str]  # the keys of the rows that are non-finite, all zero, flipped or over the limit
     missing: list[str]
     red_arm: RedArm
+    report: str | None = None
+
+    def findings(self) -> list[str]:
+        return [
+            f"Over {self.rows:,} rows, probabilities are off by at most {self.max_error:.2g} (limit {MOST_ERROR}), "
+            f"and on average {self.mean_error:.2g} (limit {MOST_MEAN_ERROR}).",
+            f"The top option agrees on {self.top1:.1%}. Of {self.near_ties:,} near-ties, {self.near_tie_flips:,} flipped.",
+            self.red_arm.describe(),
+        ]
+
+    def verdict(self) -> str:
+        if self.passed is None:
+            return "No verdict: nothing failed, but these rows have no red arm."
+        return "Passed." if self.passed else f"Failed: {'; '.join(self.failures)}."
 
 
 def is_near_tie(expected: Sequence[float]) -> bool:

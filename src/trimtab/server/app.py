@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes that write text."""
 
 import time
 from collections.abc import AsyncIterator, Callable
@@ -16,6 +16,7 @@ from starlette.types import Send
 
 from trimtab.errors import InputError
 from trimtab.server import requests
+from trimtab.server.frame import frame
 from trimtab.server.replies import ChatReply, CompletionReply, GenerateReply, Json, Reply
 from trimtab.server.service import Service, Update
 from trimtab.server.wire import WhileConnected, as_json, check_key, read_body, refusal, send_events
@@ -30,42 +31,21 @@ ROUTES: dict[str, tuple[type[requests.Request], ReplyMaker]] = {
 
 
 def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
-    async def authorize(request: Request) -> None:
-        check_key(request, api_key)
+    routes = APIRouter()
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        return Response(status_code=400) if isinstance(error, ClientDisconnect) else refusal(error)
-
-    handled = dict.fromkeys((HTTPException, ValidationError, InputError, ClientDisconnect), refuse)
-    app, guarded = FastAPI(openapi_url=None, exception_handlers=handled), APIRouter(dependencies=[Depends(authorize)])  # type: ignore[arg-type]
-    model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "trimtab"}
-    model["max_model_len"] = service.engine.context
-
-    @app.get("/health")
-    async def health() -> Response:
+    def load() -> tuple[int, int]:
         running = service.scheduler.running
-        return as_json({"status": "ok", "running": running, "waiting": max(0, service.held - running)})
-
-    @guarded.get("/v1/models")
-    async def models() -> Response:
-        return as_json({"object": "list", "data": [model]})
-
-    @guarded.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        if name != service.name:
-            raise HTTPException(404, f"There is no such model; this server has {service.name}.")
-        return as_json(model)
+        return running, max(0, service.held - running)
 
     def add(path: str, kind: type[requests.Request], reply: ReplyMaker) -> None:
-        @guarded.post(path)
+        @routes.post(path)
         async def generate(request: Request) -> Response:
             body = kind.model_validate_json(await read_body(request, most_bytes))
             return WhileConnected(partial(_answer, service, body, reply))
 
     for path, (kind, reply) in ROUTES.items():
         add(path, kind, reply)
-    app.include_router(guarded)
-    return app
+    return frame(routes, service.name, service.engine.context, load, api_key)
 
 
 async def _answer(service: Service, request: requests.Request, make_reply: ReplyMaker, send: Send) -> Response | None:

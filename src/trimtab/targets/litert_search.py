@@ -31,10 +31,10 @@ Forward = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # rows of ids to th
 Choices = dict[str, dict[str, Stored]]  # by matrix, then by type
 
 
-def smallest(
+def smallest_first(
     decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], is_good: Callable[[], bool]
-) -> dict[str, Stored]:
-    """`is_good` judges the decoder as it then stands. The embedding stays int8."""
+) -> Iterator[dict[str, Stored]]:
+    """The smallest recipe that is good, then ever larger ones. `is_good` judges the decoder as it then stands."""
     weights = matrices_of(decoder)
     table = rounded(EMBEDDING, weights.pop(EMBEDDING), "int8")
     moments, tokens = _moments(decoder, forward, rows), sum(len(row.ids) for row in rows)
@@ -43,15 +43,20 @@ def smallest(
         inputs = Inputs.of(moments.pop(name), tokens)
         choices[name] = {type: rounded(name, weight, type, inputs) for type in BITS}
     ladder = _ladder(choices, _harms(decoder, forward, head, rows[:HARM_ROWS], choices))
+
+    def recipe(types: dict[str, str]) -> dict[str, Stored]:
+        return {EMBEDDING: table} | {name: choices[name][type] for name, type in types.items()}
+
     low, high = 0, len(ladder) - 1
     while low < high:
         types = ladder[middle := (low + high) // 2]
-        with _standing_in(decoder, {EMBEDDING: table} | {name: choices[name][type] for name, type in types.items()}):
+        with _standing_in(decoder, recipe(types)):
             good = is_good()
         bits = sum(BITS[type] * weights[name].numel() for name, type in types.items()) / sum(map(torch.numel, weights.values()))
         note(f"At {bits:.1f} bits a weight, the error is {'small enough' if good else 'too large'}.")
         low, high = (low, middle) if good else (middle + 1, high)
-    return {EMBEDDING: table} | {name: choices[name][type] for name, type in ladder[low].items()}
+    for rung in sorted({min(low + 2**step - 1, len(ladder) - 1) for step in range(RUNGS.bit_length() + 1)}):
+        yield recipe(ladder[rung])
 
 
 @contextmanager

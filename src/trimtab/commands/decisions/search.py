@@ -1,0 +1,55 @@
+"""`export --to litert --data`: requests are dealt to calibrate on, to choose on, and for the gate."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from trimtab.decisions.decider import Decider
+from trimtab.decisions.files import set_aside, state_key
+from trimtab.decisions.layout import within
+from trimtab.decisions.schema import Request
+from trimtab.device.bundle import Bundle
+from trimtab.device.fixtures import make_oracle, sorted_by_fit
+from trimtab.device.judging import judge_graphs, judge_outcomes
+from trimtab.parity.decisions import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
+from trimtab.targets.litert_search import smallest_first
+from trimtab.targets.tflite import Stored
+from trimtab.training.stock import StockBackbone
+
+CALIBRATION_TOKENS = 16_384
+HELD_SHARE, CHOOSING_SHARE = 0.2, 0.5
+CHOOSING_ROWS = 96
+MARGIN = 0.5  # of the limits, so that rows which were not tried pass too
+
+
+class Search:
+    def __init__(
+        self,
+        decider: Decider,
+        backbone: StockBackbone,
+        requests: Sequence[Request],
+        holdout: Sequence[Request],
+        longest: int,
+        tokens: int | None,
+    ) -> None:
+        rest, held = (requests, holdout) if holdout else set_aside(requests, HELD_SHARE)
+        held_keys = set(map(state_key, held))
+        parts = *set_aside([one for one in rest if state_key(one) not in held_keys], CHOOSING_SHARE), held
+        fit, choosing, gating = (sorted_by_fit(decider.layout.all_rows(part), longest)[0] for part in parts)
+        self._rows, self._decider, self._backbone = within(fit, tokens or CALIBRATION_TOKENS), decider, backbone
+        self.tokens = sum(len(row.ids) for row in self._rows)
+        self._gating, self._choosing = (make_oracle(decider, rows, "") for rows in (gating, choosing))
+
+    def recipes(self) -> Iterator[dict[str, Stored]]:
+        """The least sure rows are chosen on: rounding moves their probabilities most."""
+        oracle, backbone = self._choosing, self._backbone
+        unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:CHOOSING_ROWS]
+
+        def is_good() -> bool:
+            found = judge_outcomes(oracle, self._decider.outcomes(unsure, "Trying a size"))
+            share = len(unsure) / len(oracle.rows)
+            return found.max_error <= MARGIN * MOST_ERROR and found.mean_error * share <= MARGIN * MOST_MEAN_ERROR
+
+        return smallest_first(backbone.decoder, backbone.forward, self._decider.head, self._rows, is_good)
+
+    def judge(self, bundle: Bundle) -> DecisionGateResult:
+        return judge_graphs(self._gating, bundle.host, bundle.head)
