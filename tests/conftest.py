@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from deciders import requests, with_head
 from ggufs import export, rewrite
 from hypothesis import settings
 from oracles import LlamaCpp
@@ -65,3 +66,14 @@ def llama_cpp(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def decider(model, tmp_path_factory):
+    """`decider(name)` is a tiny model with a random head."""
+    return functools.cache(lambda name="llama": with_head(model(name), tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def asked(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("asked") / "requests.jsonl", requests(40))

@@ -10,14 +10,15 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", ROOT / ".tools/llama.cpp"))
+VULKAN = ROOT / ".tools/vulkan"
+
+
+def missing(name):
+    (pytest.fail if os.environ.get("REQUIRE_ORACLES") else pytest.skip)(f"{name} is missing; .ci/run installs it")
 
 
 def require(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("REQUIRE_ORACLES") else pytest.skip)(
-            f"{program} is missing; .ci/run installs it"
-        )
-    return program
+    return program if shutil.which(program) else missing(program)
 
 
 def call(*command, given=b""):
@@ -44,3 +45,9 @@ class LlamaCpp:
     def quantize(self, file, type, out):
         call(self._quantize, file, out, type, 1)
         return out
+
+
+def vulkan():
+    """The environment of a process whose GPU is Mesa's software one."""
+    driver = next(VULKAN.glob("share/vulkan/icd.d/lvp*.json"), None) or missing("mesa-lavapipe")
+    return os.environ | {"VK_ICD_FILENAMES": str(driver), "LD_LIBRARY_PATH": str(VULKAN / "lib")}

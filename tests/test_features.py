@@ -137,7 +137,11 @@ def test_the_probe_learns_and_tags_new_text(probed, tmp_path):
     text = "  the old river stone\n<script>\x1b[2J"
     result = cli("features", "tag", probed.out, "--text", text, "--out", tmp_path / "t.html", "--json")
     [found] = json.loads(result.stdout)["texts"]
-    assert (found["text"], found["spans"][0]["topic"], found["spans"][0]["start"]) == (text, "stones", text.index("old"))
+    assert (found["text"], found["spans"][0]["topic"], found["spans"][0]["start"]) == (
+        text,
+        "stones",
+        text.index("old"),
+    )
     assert "<script" not in (tmp_path / "t.html").read_text()
     shown = cli("features", "tag", probed.out, "--text", text).stdout
     assert "the <stones>old river stone" in shown
@@ -163,7 +167,9 @@ def test_the_audit_finds_the_features_of_a_damaged_word(world, tmp_path):
     tensors, vocabulary = read_tensors(folder), json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     tensors["model.embed_tokens.weight"][vocabulary["Ġlamp"]] *= -1
     write_tensors(folder, tensors)
-    sae = save_saelens(tmp_path / "sae", "blocks.0.hook_resid_pre", random_tensors() | {"threshold": torch.full([256], 0.6)})
+    sae = save_saelens(
+        tmp_path / "sae", "blocks.0.hook_resid_pre", random_tensors() | {"threshold": torch.full([256], 0.6)}
+    )
     result = audit(world, folder, sae=sae, out=tmp_path / "a.html")
     assert result.topics["lamps"].lost > 0 == result.topics["stones"].lost
     assert " lamp" in {one.passages[0].token for one in result.lost}

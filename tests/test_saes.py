@@ -230,7 +230,9 @@ def test_each_site_is_what_a_hook_sees_in_the_last_block(name, model):
 
 def test_the_trainers_gradients_are_autograds():
     tensors = random_tensors()
-    weights = [one.clone().requires_grad_() for one in (tensors["W_enc"].T, *map(tensors.get, ("b_enc", "W_dec", "b_dec")))]
+    weights = [
+        one.clone().requires_grad_() for one in (tensors["W_enc"].T, *map(tensors.get, ("b_enc", "W_dec", "b_dec")))
+    ]
     w_enc, b_enc, w_dec, b_dec = weights
     best = ((X - b_dec) @ w_enc.T + b_enc).topk(5)
     loss = (torch.zeros(len(X), 256).scatter(1, best.indices, best.values.relu()) @ w_dec + b_dec - X).square().mean()

@@ -6,8 +6,21 @@ The names in `__all__` are the public interface. Only a function that needs torc
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trimtab.commands.decisions.options import DeciderOptions, DecideAskOptions, DecideEvalOptions, DecideTrainOptions, DeviceRowsOptions, DeviceRunOptions
-from trimtab.commands.decisions.results import DecideAskResult, DecideEvalResult, DecideTrainResult, DeviceRowsResult, DeviceRunResult
+from trimtab.commands.decisions.options import (
+    DecideAskOptions,
+    DecideEvalOptions,
+    DeciderOptions,
+    DecideTrainOptions,
+    DeviceRowsOptions,
+    DeviceRunOptions,
+)
+from trimtab.commands.decisions.results import (
+    DecideAskResult,
+    DecideEvalResult,
+    DecideTrainResult,
+    DeviceRowsResult,
+    DeviceRunResult,
+)
 from trimtab.commands.features.options import (
     FeaturesAuditOptions,
     FeaturesCacheOptions,
@@ -58,30 +71,24 @@ if TYPE_CHECKING:
     from trimtab.features.cache import FeatureCache
 
 __all__ = [
+    "BenchOptions",
+    "BenchResult",
+    "BundleResult",
+    "ChatOptions",
+    "ChatResult",
+    "CutResult",
     "DecideAskOptions",
     "DecideAskResult",
     "DecideEvalOptions",
     "DecideEvalResult",
     "DecideTrainOptions",
     "DecideTrainResult",
+    "DeciderOptions",
+    "DecisionGateResult",
     "DeviceRowsOptions",
     "DeviceRowsResult",
     "DeviceRunOptions",
     "DeviceRunResult",
-    "DeciderOptions",
-    "BundleResult",
-    "DecisionGateResult",
-    "decide_ask",
-    "decide_eval",
-    "decide_train",
-    "device_rows",
-    "device_run",
-    "open_decider",
-    "BenchOptions",
-    "BenchResult",
-    "ChatOptions",
-    "ChatResult",
-    "CutResult",
     "ExportOptions",
     "ExportResult",
     "FeatureCache",
@@ -115,6 +122,11 @@ __all__ = [
     "VerifyResult",
     "bench",
     "chat",
+    "decide_ask",
+    "decide_eval",
+    "decide_train",
+    "device_rows",
+    "device_run",
     "export",
     "features_audit",
     "features_cache",
@@ -124,6 +136,7 @@ __all__ = [
     "fit",
     "gate",
     "observe",
+    "open_decider",
     "run",
     "serve",
     "shrink",

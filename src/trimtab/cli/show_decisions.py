@@ -39,7 +39,9 @@ def decision_lines(result: BaseModel) -> list[Line]:
 def _quality(result: DecideEvalResult) -> list[Line]:
     table = new_table("", "Questions", "Accuracy", "Calibration error", "Log loss")
     for name, one in [("all", result), *(result.types.items() if len(result.types) > 1 else ())]:
-        table.add_row(name, f"{one.questions:,}", f"{one.accuracy:.1%}", f"{one.calibration_error:.3f}", f"{one.log_loss:.3f}")
+        table.add_row(
+            name, f"{one.questions:,}", f"{one.accuracy:.1%}", f"{one.calibration_error:.3f}", f"{one.log_loss:.3f}"
+        )
     return [table, *[f"Probabilities: {result.out}"] * bool(result.out)]
 
 

@@ -9,15 +9,15 @@ from trimtab.commands.record import gguf_record, seen_records
 from trimtab.commands.results import ExportResult
 from trimtab.commands.workspace import scratch_beside, state_budget
 from trimtab.corpus.files import read_data
-from trimtab.corpus.splits import calibration_rows, deal
 from trimtab.corpus.rows import Row, count_tokens
+from trimtab.corpus.splits import calibration_rows, deal
 from trimtab.decisions.files import read_requests
 from trimtab.decisions.head import HEAD, Head
 from trimtab.decisions.layout import Layout, within
 from trimtab.device.fixtures import sorted_by_fit
-from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, is_gguf
+from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
 from trimtab.outputs import check_free, publish
 from trimtab.targets.calibration import Calibrator
 from trimtab.targets.gguf_export import Export, file_bytes

@@ -8,7 +8,6 @@ from typing import get_args
 
 from trimtab.commands.options import FitOptions
 from trimtab.commands.results import Estimate, FitResult, Machine
-from trimtab.commands.runtime import DEFAULT_QUANT
 from trimtab.commands.values import bytes_of
 from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.costs import expected_speed, measure_bandwidth, memory_needed
@@ -17,7 +16,7 @@ from trimtab.engine.packing import packed_bytes
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, is_gguf, read_gguf
-from trimtab.hub.gguf_types import HEAD, Quant, type_under
+from trimtab.hub.gguf_types import DEFAULT_QUANT, HEAD, Quant, type_under
 from trimtab.machine import cores, free_memory
 from trimtab.paths import expanded
 from trimtab.terminal import note

@@ -5,7 +5,19 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from trimtab.commands.values import Amount, Device, Layers, Lengths, Location, Name, Names, OneOrMore, Share, Size, share_of
+from trimtab.commands.values import (
+    Amount,
+    Device,
+    Layers,
+    Lengths,
+    Location,
+    Name,
+    Names,
+    OneOrMore,
+    Share,
+    Size,
+    share_of,
+)
 from trimtab.corpus.splits import FEWEST_TOKENS
 from trimtab.engine.setting import Strategy
 from trimtab.errors import InputError, reason
@@ -151,7 +163,8 @@ class ExportOptions(CalibrationOptions):
     data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
     to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
     quant: Literal[Quant, "int8", "int4"] | None = Field(
-        default=None, description="For gguf: f16, q8_0 (the default) or q4_0. For litert: f16 (the default), int8 or int4."
+        default=None,
+        description="For gguf: f16, q8_0 (the default) or q4_0. For litert: f16 (the default), int8 or int4.",
     )
     lengths: Lengths = Field(default=[], description="For litert: the graphs' lengths. By default 512,1024,2048.")
     out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")

@@ -16,6 +16,7 @@ from trimtab.commands.workspace import scratch, state_budget, workspace
 from trimtab.corpus.files import read_data
 from trimtab.corpus.rows import Row, digest
 from trimtab.corpus.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, deal, gate_rows, prompt_rows
+from trimtab.decisions.head import HEAD
 from trimtab.errors import InputError
 from trimtab.outputs import check_free, publish, publish_text
 from trimtab.parity.report import LayerView, render_report
@@ -38,6 +39,8 @@ NOT_THE_JOB = {"model", "data", "holdout", "observations", "reference", "out", "
 
 def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
     job = _Shrink(options)
+    if (job.source.folder / HEAD).exists():
+        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train` afterwards.")
     with ranks.joined(job.model.device), job.work_folder() as work:
         surgeon = job.surgeon(work)
         planned = job.plan(surgeon)

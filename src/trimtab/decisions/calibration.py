@@ -25,7 +25,9 @@ def quality(probabilities: Sequence[Probabilities], rights: Sequence[int]) -> Qu
     hits = np.array([one.argmax() for one in probabilities]) == rights
     gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), sure - hits)
     loss = -np.log([max(one[right], LEAST) for one, right in zip(probabilities, rights, strict=True)]).mean()
-    return Quality(questions=len(hits), accuracy=hits.mean(), calibration_error=abs(gaps).sum() / len(hits), log_loss=loss)
+    return Quality(
+        questions=len(hits), accuracy=hits.mean(), calibration_error=abs(gaps).sum() / len(hits), log_loss=loss
+    )
 
 
 def best_temperature(logits: Sequence[Probabilities], rights: Sequence[int]) -> float:

@@ -18,7 +18,9 @@ def read_requests(names: Sequence[str], *, labelled: bool = False) -> list[Reque
         try:
             request = Request.model_validate(value)
         except ValidationError as error:
-            raise InputError(f"{origin}: not a request with a state and questions ({reason(error)}); mend it.") from None
+            raise InputError(
+                f"{origin}: not a request with a state and questions ({reason(error)}); mend it."
+            ) from None
         request.id = str(len(requests) + 1 if request.id is None else request.id)
         if requests.setdefault(request.id, request) is not request:
             raise InputError(f"{origin}: the id {request.id[:40]!r} came before; give each request its own.")

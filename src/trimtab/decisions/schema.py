@@ -63,7 +63,7 @@ class _Question(BaseModel):
             raise ValueError(f"the label {str(self.label)[:40]!r} is not one of {', '.join(self.keys)[:80]}")
         return self
 
-    def _spread(self, probabilities: Probabilities, confidence: float) -> dict[str, Any]:
+    def _spread(self, probabilities: Probabilities, confidence: Any) -> dict[str, Any]:
         by_key = {key: round(float(one), 4) for key, one in zip(self.keys, probabilities, strict=True)}
         return {"probabilities": by_key, "confidence": round(float(max(0, confidence)), 4)}
 
@@ -99,8 +99,12 @@ class Choice(_Question):
 
     def answer(self, probabilities: Probabilities) -> dict[str, Any]:
         count = len(probabilities)
-        confidence = (count * probabilities.max() - 1) / (count - 1) if count > 1 else 1
-        return {"type": self.type, "choice": self.keys[probabilities.argmax()], **self._spread(probabilities, confidence)}
+        confidence = (count * float(probabilities.max()) - 1) / (count - 1) if count > 1 else 1
+        return {
+            "type": self.type,
+            "choice": self.keys[probabilities.argmax()],
+            **self._spread(probabilities, confidence),
+        }
 
 
 class Score(_Question):

@@ -58,7 +58,9 @@ class Oracle(BaseModel):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         sizes = {key: len(one) for key, one in self.probabilities.items()}
-        if sizes != {row.key: len(row.opts) for row in self.rows} or not {self.red_arm.key, self.red_arm.edit_of} <= {*sizes}:
+        if sizes != {row.key: len(row.opts) for row in self.rows} or not {self.red_arm.key, self.red_arm.edit_of} <= {
+            *sizes
+        }:
             raise ValueError("its rows and probabilities disagree")
         return self
 

@@ -125,7 +125,11 @@ def _graphs(file: File) -> list[Graph]:
             forms = {name: (one.Type(), *map(one.Shape, range(one.ShapeLength()))) for name, one in tensors.items()}
             if len(forms.get("hidden", ())) == 4:
                 (length, hidden), whole, real = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
-                if forms == {"ids": (whole, 1, length), "valid": (real, 1, length), "hidden": (real, 1, length, hidden)}:
+                if forms == {
+                    "ids": (whole, 1, length),
+                    "valid": (real, 1, length),
+                    "hidden": (real, 1, length, hidden),
+                }:
                     name = signature.SignatureKey().decode()
                     found.append(Graph(file, name, length, hidden, _vocabulary(model, graph)))
         return found

@@ -37,7 +37,11 @@ def find_red_arm(
         if enough:
             *_, move, number = min(enough)
             row, _, (edit, edited) = edits[number]
-            return RedArm(key=edited.key, edit_of=row.key, edit=edit, oracle_moves=-move), edited, answers[number].tolist()
+            return (
+                RedArm(key=edited.key, edit_of=row.key, edit=edit, oracle_moves=-move),
+                edited,
+                answers[number].tolist(),
+            )
     raise InputError(
         f"No edit moves this decider's answers by {LEAST_MOVE}, so a gate could not tell whether it reads the text; "
         "give requests of the kind that it was trained on, with two options or more."
@@ -53,7 +57,10 @@ def _edits(row: Row, layout: Layout, key: str) -> Iterator[tuple[str, Row]]:
         return Row(key=key, ids=ids, decide=len(ids) - 1, opts=ends)
 
     state, first = layout.state_length(row), row.ids.index(layout.ids.option_start)
-    options, middle = [row.ids[start + 1 : end + 1] for start, end in pairwise([first - 1, *row.opts])], (state + 1) // 2
+    options, middle = (
+        [row.ids[start + 1 : end + 1] for start, end in pairwise([first - 1, *row.opts])],
+        (state + 1) // 2,
+    )
     yield "one token of the state dropped", joined(row.ids[:middle] + row.ids[min(middle + 1, state) : first], options)
     yield "half of the state dropped", joined(row.ids[:middle] + row.ids[state:first], options)
     yield "the instructions dropped", joined(row.ids[: state + 1], options)

@@ -44,7 +44,7 @@ def train_sae(inputs: torch.Tensor, features: int, k: int, epochs: int, label: s
 def gradients(
     x: torch.Tensor, w_enc: torch.Tensor, b_enc: torch.Tensor, w_dec: torch.Tensor, k: int
 ) -> tuple[torch.Tensor, ...]:
-    """Of the mean squared error, for those three and for the `b_dec` that was taken from x. Both matrices are by feature.
+    """Of the mean squared error, for those three and the `b_dec` that was taken from x. Matrices are by feature.
 
     Only k features of a token have a gradient, which autograd would not exploit.
     """

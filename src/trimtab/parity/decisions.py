@@ -37,7 +37,11 @@ class Outcome(BaseModel):
     def errors(self, expected: Sequence[float]) -> NDArray[np.float64]:
         """An answer that is no distribution over these options is as wrong as can be."""
         found = np.array(self.probabilities, float)
-        return np.nan_to_num(abs(found - expected), nan=1, posinf=1) if len(found) == len(expected) else np.ones(len(expected))
+        return (
+            np.nan_to_num(abs(found - expected), nan=1, posinf=1)
+            if len(found) == len(expected)
+            else np.ones(len(expected))
+        )
 
     def flips(self, expected: Sequence[float]) -> bool:
         return not self.probabilities or np.array(self.probabilities, float).argmax() != np.argmax(expected)
@@ -77,7 +81,8 @@ class DecisionGateResult(BaseModel):
         return [
             f"Over {self.rows:,} rows, probabilities are off by at most {self.max_error:.2g} (limit {MOST_ERROR}), "
             f"and on average {self.mean_error:.2g} (limit {MOST_MEAN_ERROR}).",
-            f"The top option agrees on {self.top1:.1%}. Of {self.near_ties:,} near-ties, {self.near_tie_flips:,} flipped.",
+            f"The top option agrees on {self.top1:.1%}. "
+            f"Of {self.near_ties:,} near-ties, {self.near_tie_flips:,} flipped.",
             self.red_arm.describe(),
         ]
 
@@ -92,7 +97,11 @@ def is_near_tie(expected: Sequence[float]) -> bool:
 
 
 def judge(
-    oracle: Mapping[str, Sequence[float]], outcomes: Sequence[Outcome], missing: Collection[str], red: RedArm, tokens: int
+    oracle: Mapping[str, Sequence[float]],
+    outcomes: Sequence[Outcome],
+    missing: Collection[str],
+    red: RedArm,
+    tokens: int,
 ) -> DecisionGateResult:
     """A key may have several outcomes, from graphs of different lengths."""
     pairs = [(one, oracle[one.key]) for one in outcomes if one.key != red.key]

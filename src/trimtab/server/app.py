@@ -1,25 +1,20 @@
 """The routes that write text."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from datetime import date
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from pydantic import ValidationError
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from trimtab.errors import InputError
 from trimtab.server import requests
 from trimtab.server.frame import frame
 from trimtab.server.replies import ChatReply, CompletionReply, GenerateReply, Json, Reply
 from trimtab.server.service import Service, Update
-from trimtab.server.wire import WhileConnected, as_json, check_key, read_body, refusal, send_events
+from trimtab.server.wire import WhileConnected, as_json, read_body, send_events
 
 ReplyMaker = Callable[[Service, Any, Any], Reply]
 

@@ -12,7 +12,9 @@ from trimtab.errors import InputError
 from trimtab.server.wire import as_json, check_key, refusal
 
 
-def frame(routes: APIRouter, name: str, context: int, load: Callable[[], tuple[int, int]], api_key: str | None) -> FastAPI:
+def frame(
+    routes: APIRouter, name: str, context: int, load: Callable[[], tuple[int, int]], api_key: str | None
+) -> FastAPI:
     """`load` gives the answers that are running, and those that wait."""
 
     async def authorize(request: Request) -> None:
@@ -23,7 +25,13 @@ def frame(routes: APIRouter, name: str, context: int, load: Callable[[], tuple[i
 
     handled = dict.fromkeys((HTTPException, ValidationError, InputError, ClientDisconnect), refuse)
     app = FastAPI(openapi_url=None, exception_handlers=handled)  # type: ignore[arg-type]
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "trimtab", "max_model_len": context}
+    model = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "trimtab",
+        "max_model_len": context,
+    }
 
     @app.get("/health")
     async def health() -> Response:

@@ -63,8 +63,12 @@ class _Prefill:
     def attention(self, x: Node, module: Any) -> Node:
         width = module.head_dim
         query = self.by_head(self.linear(x, module.q_proj), self.config.num_attention_heads)
-        key, value = (self.by_head(self.linear(x, one), self.config.num_key_value_heads) for one in (module.k_proj, module.v_proj))
-        query, gate = (query.part(3, 0, width), query.part(3, width, width)) if query.shape[3] > width else (query, None)
+        key, value = (
+            self.by_head(self.linear(x, one), self.config.num_key_value_heads) for one in (module.k_proj, module.v_proj)
+        )
+        query, gate = (
+            (query.part(3, 0, width), query.part(3, width, width)) if query.shape[3] > width else (query, None)
+        )
         if hasattr(module, "q_norm"):
             query, key = self.norm(query, module.q_norm), self.norm(key, module.k_norm)
         window = getattr(module, "sliding_window", getattr(self.config, "sliding_window", None))
@@ -86,7 +90,9 @@ class _Prefill:
 
         decay = steps.softplus(self.linear(x, module.in_proj_a) + _array(module.dt_bias)) * _array(-module.A_log.exp())
         beta = self.linear(x, module.in_proj_b).apply("LOGISTIC")
-        value, decay, beta = (self.by_head(one, heads) for one in (mixed.part(3, 2 * width, module.value_dim), decay, beta))
+        value, decay, beta = (
+            self.by_head(one, heads) for one in (mixed.part(3, 2 * width, module.value_dim), decay, beta)
+        )
         output = steps.delta_rule(shared(0) * module.head_k_dim**-0.5, shared(width), value, decay, beta)
         normed = steps.rms_norm(output, _array(module.norm.weight), self.config.rms_norm_eps)
         return self.linear(self.merged(normed) * steps.silu(self.linear(x, module.in_proj_z)), module.out_proj)

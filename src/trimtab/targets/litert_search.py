@@ -52,7 +52,9 @@ def smallest_first(
         types = ladder[middle := (low + high) // 2]
         with _standing_in(decoder, recipe(types)):
             good = is_good()
-        bits = sum(BITS[type] * weights[name].numel() for name, type in types.items()) / sum(map(torch.numel, weights.values()))
+        bits = sum(BITS[type] * weights[name].numel() for name, type in types.items()) / sum(
+            map(torch.numel, weights.values())
+        )
         note(f"At {bits:.1f} bits a weight, the error is {'small enough' if good else 'too large'}.")
         low, high = (low, middle) if good else (middle + 1, high)
     for rung in sorted({min(low + 2**step - 1, len(ladder) - 1) for step in range(RUNGS.bit_length() + 1)}):
@@ -85,7 +87,9 @@ def _moments(decoder: Any, forward: Forward, rows: Sequence[Row]) -> dict[str, t
     return moments
 
 
-def _harms(decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], choices: Choices) -> dict[tuple[str, str], float]:
+def _harms(
+    decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], choices: Choices
+) -> dict[tuple[str, str], float]:
     harms: dict[tuple[str, str], float] = defaultdict(float)
     tensors = {name: torch.tensor(one, device=decoder.device) for name, one in head.tensors.items()}
 

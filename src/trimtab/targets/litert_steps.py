@@ -41,7 +41,9 @@ def attention_mask(valid: Node, window: int | None) -> Node:
     """
     length = valid.shape[1]
     zeros, ones = valid.reshape(1, 1, length, 1) * 0, np.ones((length, 1))
-    high, low = ((zeros + digits.reshape(1, 1, -1, 1)).linear(ones, -digits) for digits in np.divmod(np.arange(length), 64))
+    high, low = (
+        (zeros + digits.reshape(1, 1, -1, 1)).linear(ones, -digits) for digits in np.divmod(np.arange(length), 64)
+    )
     barred = (high * 64 + low).pair("MINIMUM", 0)
     if window and window < length:
         far, near = divmod(window - 1, 64)
@@ -53,7 +55,10 @@ def rotated(x: Node, cos: Array, sin: Array) -> Node:
     """x is [1, heads, L, width], and the tables [L, the part of that width that turns]."""
     half, rest = cos.shape[1] // 2, x.shape[3] - cos.shape[1]
     swapped = x.part(3, half, half).join(3, x.part(3, 0, half), *([x.part(3, 2 * half, rest)] if rest else []))
-    cos, sin = (np.pad(one, ((0, 0), (0, rest)), constant_values=n) for one, n in ((cos, 1), (sin * np.repeat([-1, 1], half), 0)))
+    cos, sin = (
+        np.pad(one, ((0, 0), (0, rest)), constant_values=n)
+        for one, n in ((cos, 1), (sin * np.repeat([-1, 1], half), 0))
+    )
     return x * cos[None, None] + swapped * sin[None, None]
 
 
@@ -76,7 +81,7 @@ def causal_convolution(x: Node, taps: Array) -> Node:
 def delta_rule(query: Node, key: Node, value: Node, decay: Node, beta: Node) -> Node:
     """The gated delta rule by chunks (Yang et al., 2024, arXiv:2412.06464). Each is [1, heads, L, its width].
 
-    S[t] = exp(decay[t]) S[t-1] + beta[t] key[t] (value[t] - key[t] exp(decay[t]) S[t-1]), and the output is query[t] S[t].
+    At each token S becomes exp(decay) S, and then S + beta key^T (value - key S). The output is query S.
     """
     _, heads, length, _ = query.shape
     size = math.gcd(length, CHUNK)

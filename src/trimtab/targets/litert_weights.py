@@ -21,7 +21,9 @@ def matrices_of(decoder: Any) -> dict[str, nn.Parameter]:
 
 def plain(decoder: Any, type: str) -> dict[str, Stored]:
     """The embedding is int8 whatever the type, since the GPU delegate takes no float16 table."""
-    return {name: rounded(name, one, "int8" if name == EMBEDDING else type) for name, one in matrices_of(decoder).items()}
+    return {
+        name: rounded(name, one, "int8" if name == EMBEDDING else type) for name, one in matrices_of(decoder).items()
+    }
 
 
 def rounded(name: str, weight: torch.Tensor, type: str, inputs: Inputs | None = None) -> Stored:

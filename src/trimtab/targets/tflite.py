@@ -109,7 +109,9 @@ class File:
     def operator(self, name: str) -> int:
         if name not in self._operators:
             self._operators[name], code = len(self._operators), getattr(schema.BuiltinOperator, name)
-            self._model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code))
+            self._model.operatorCodes.append(
+                schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code)
+            )
         return self._operators[name]
 
     def buffer(self, values: Array) -> int:
@@ -131,17 +133,17 @@ class File:
         self._model.subgraphs.append(schema.SubGraphT(graph.tensors, *ends, graph.operators, signature))
 
     def write(self, path: Path) -> None:
-        end = len(self._packed())  # the offsets' values change no size
+        end = len(self.packed())  # the offsets' values change no size
         for buffer, raw in self._large:
             buffer.offset = end + -end % ALIGNMENT
             end = buffer.offset + len(raw)
         with path.open("wb") as file:
-            file.write(self._packed())
+            file.write(self.packed())
             for buffer, raw in self._large:
                 file.seek(buffer.offset)
                 file.write(raw.data)
 
-    def _packed(self) -> bytes:
+    def packed(self) -> bytes:
         builder = flatbuffers.Builder()
         builder.Finish(self._model.Pack(builder), file_identifier=b"TFL3")
         return builder.Output()
@@ -173,7 +175,9 @@ class Graph:
         if stored.type == "int4":
             nibbles = np.pad(values.reshape(-1), (0, values.size % 2)).view(np.uint8) & 15
             values = nibbles[::2] | nibbles[1::2] << 4
-        return self.tensor(stored.values.shape, stored.type, name, buffer=self._file.buffer(values), quantization=quantization)
+        return self.tensor(
+            stored.values.shape, stored.type, name, buffer=self._file.buffer(values), quantization=quantization
+        )
 
     def add(self, operator: str, inputs: Sequence[Node], shape: Sequence[int], **options: Any) -> Node:
         is_ids = operator == "RESHAPE" and self.tensors[inputs[0].index].type == schema.TensorType.INT32

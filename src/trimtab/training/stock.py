@@ -55,14 +55,16 @@ class StockBackbone:
 
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
         if shared and len(rows) > 1:
-            cache = self.decoder(input_ids=padded([rows[0][:shared]], self.model.device), use_cache=True).past_key_values
+            cache = self.decoder(
+                input_ids=padded([rows[0][:shared]], self.model.device), use_cache=True
+            ).past_key_values
             for row in rows:
                 own = padded([row[shared:]], self.model.device)
                 output = self.decoder(input_ids=own, past_key_values=copy.deepcopy(cache), use_cache=True)
                 yield output.last_hidden_state[0].float().cpu().numpy()
             return
         for first in range(0, len(rows), SORTED_ROWS):
-            some, found = rows[first : first + SORTED_ROWS], {}
+            some, found = rows[first : first + SORTED_ROWS], dict[int, States]()
             for members in similar_lengths(list(map(len, some))):
                 with _QuickProducts():
                     states = self.forward([some[member] for member in members]).float().cpu().numpy()

@@ -46,7 +46,9 @@ def evaluate(options: DecideEvalOptions) -> DecideEvalResult:
         for row, question, answer in zip(rows, questions, answers, strict=True)
     )
     return DecideEvalResult(
-        **dict(quality_of(*types)), types={type: quality_of(type) for type in types}, out=_write_lines(lines, options.out)
+        **dict(quality_of(*types)),
+        types={type: quality_of(type) for type in types},
+        out=_write_lines(lines, options.out),
     )
 
 

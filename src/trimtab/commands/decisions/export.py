@@ -36,7 +36,8 @@ def run(options: ExportOptions) -> BundleResult:
     check_free(out, source.folder)
     requests, holdout = read_requests(options.data), read_requests(options.holdout)
     decider = opening.open_checkpoint(source, options.device)
-    assert isinstance(backbone := decider.backbone, StockBackbone)
+    backbone = decider.backbone
+    assert isinstance(backbone, StockBackbone)
     decoder, lengths = backbone.decoder, _lengths(options, backbone.context)
     check_family(source.name, decoder.config)
     search = Search(decider, backbone, requests, holdout, lengths[-1], options.tokens) if requests else None

@@ -1,7 +1,6 @@
 """`trimtab gate`, for a decider."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 
 from trimtab.commands.decisions import opening

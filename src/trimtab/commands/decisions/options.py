@@ -44,7 +44,9 @@ class DeviceRowsOptions(Options):
     bundle: Name = Field(description=BUNDLE)
     data: Names = Field(min_length=1, description=REQUESTS)
     model: Name | None = Field(default=None, description="The oracle. By default, the checkpoint that was exported.")
-    results: Location | None = Field(default=None, description="An fp16 run, whose broken rows join the precision subset.")
+    results: Location | None = Field(
+        default=None, description="An fp16 run, whose broken rows join the precision subset."
+    )
     device: Device = Field(default="cpu", description="The oracle's: cpu, cuda or cuda:N.")
     out: Location = Field(description="The folder to write.")
 
@@ -53,7 +55,9 @@ class DeviceRunOptions(Options):
     bundle: Name = Field(description=BUNDLE)
     data: Names = Field(min_length=1, description="The folder that `device rows` wrote, or a file in it. Repeats.")
     accelerator: Literal["cpu", "gpu"] = Field(default="cpu", description="cpu or gpu.")
-    precision: Literal["fp16", "fp32"] | None = Field(default=None, description="The GPU's: fp16, the default, or fp32.")
+    precision: Literal["fp16", "fp32"] | None = Field(
+        default=None, description="The GPU's: fp16, the default, or fp32."
+    )
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="The CPU's. By default, one a core.")
     out: Location = Field(description="The results file to write.")
 

@@ -44,7 +44,11 @@ def run(options: DeviceRowsOptions) -> DeviceRowsResult:
         for kind in FIRST_ROWS
         for length in host.graphs
     }
-    contents: dict[str, BaseModel] = {**cut, files.TIMING: _timing(bundle, decider.layout, requests), files.ORACLE: oracle}
+    contents: dict[str, BaseModel] = {
+        **cut,
+        files.TIMING: _timing(bundle, decider.layout, requests),
+        files.ORACLE: oracle,
+    }
     sources = {
         "data": files.hashes(map(expanded, options.data)),
         "bundle": bundle.hashes,

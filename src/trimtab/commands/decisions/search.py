@@ -1,7 +1,6 @@
 """`export --to litert --data`: requests are dealt to calibrate on, to choose on, and for the gate."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 from trimtab.decisions.decider import Decider
 from trimtab.decisions.files import set_aside, state_key

@@ -40,7 +40,9 @@ def run(options: DecideTrainOptions) -> DecideTrainResult:
     check_free(options.out, source.folder)
     backbone = StockBackbone(load_whole(checkpoint, model.device, model.stream.dtype))
     settings = choose_delimiters(model.tokenizer, backbone.vocabulary)
-    untrained = Head.of("", {name: one.numpy() for name, one in new_head(backbone.hidden).state_dict().items()}, settings)
+    untrained = Head.of(
+        "", {name: one.numpy() for name, one in new_head(backbone.hidden).state_dict().items()}, settings
+    )
     decider = Decider(options.model, backbone, untrained, model.tokenizer.encode_piece)
     trained, rows = (decider.checked(decider.layout.all_rows(part)) for part in (fit, held))
 
