@@ -16,7 +16,7 @@ from trimtab.training.delimiters import choose_delimiters
 THINGS = ("river", "stone", "lamp")
 
 
-def requests(count, seed=0, words=(1, 6)):
+def requests(count, seed=0, words=(1, 4)):
     """Each state ends with one of three things, which the questions ask about."""
     rng, made = random.Random(seed), []
     for _ in range(count):
@@ -49,7 +49,10 @@ def random_head(hidden=32):
 
 def with_head(model, folder):
     shutil.copytree(model, folder, dirs_exist_ok=True)
-    settings = choose_delimiters(Tokenizer(find_model(str(folder))), 310).model_copy(update={"temperature": 1.5})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(5)], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    settings = choose_delimiters(Tokenizer(find_model(str(folder))), 320).model_copy(update={"temperature": 1.5})
     Head.of("", {name: one.numpy() for name, one in random_head().items()}, settings).write(folder)
     return folder
 

@@ -18,7 +18,10 @@ import trimtab
 from trimtab.commands.decisions.opening import open_decider
 from trimtab.decisions.calibration import best_temperature, quality
 from trimtab.decisions.head import softmax
-from trimtab.decisions.layout import KEV_PAD, KEV_TOKENS
+from trimtab.decisions.layout import KEV_PAD, KEV_TOKENS, Layout
+from trimtab.hub.source import find_model
+from trimtab.text.tokenizer import Tokenizer
+from trimtab.training.delimiters import choose_delimiters
 from trimtab.decisions.schema import Request, as_text
 from trimtab.engine.model import Engine
 from trimtab.errors import InputError
@@ -57,9 +60,12 @@ def test_the_temperature_that_drew_the_labels_is_found():
     assert (figures.accuracy, figures.calibration_error) == pytest.approx((0.75, 0.2))
 
 
-@pytest.fixture(scope="module")
-def layout(decider):
-    return open_decider(str(decider())).layout
+@pytest.fixture(scope="module", params=[True, False])
+def layout(request, model, decider):
+    """The plain tokenizer has too few spare tokens, so ordinary ones are delimiters."""
+    tokenizer = Tokenizer(find_model(str(decider() if request.param else model("llama"))))
+    settings = choose_delimiters(tokenizer, 320)
+    return Layout(tokenizer.encode_piece, settings.delimiter_token_ids, settings.delimiter_tokens)
 
 
 @given(st.data())

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from deciders import every_kind, requests
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,12 +65,13 @@ def test_graphs_equal_stock_transformers_with_the_same_rounded_weights(model, tm
 
 
 @given(st.floats(-6, 4.5), st.integers(0, 99))
-def test_no_step_of_a_norm_leaves_half_precision(exponent, seed):
+def test_no_step_of_a_norm_leaves_half_precision(tmp_path_factory, exponent, seed):
     x = np.random.default_rng(seed).uniform(-1, 1, (1, 1, 2, 576)).astype(np.float32) * np.float32(10**exponent)
     graph = Graph(file := File(), "norm")
     given = graph.tensor(x.shape)
     file.add("norm", graph, {"x": given}, {"y": litert_steps.rms_norm(given, np.ones(576), 1e-5)})
-    runtime = Interpreter(model_content=bytes(file.packed()), experimental_preserve_all_tensors=True)
+    file.write(path := tmp_path_factory.mktemp("norm") / "m.tflite")
+    runtime = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True)
     np.testing.assert_allclose(
         runtime.get_signature_runner()(x=x)["y"], torch.rms_norm(torch.tensor(x), [576], eps=1e-5), 1e-4
     )

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,12 +44,14 @@ class File:
             options.cpu_options.num_threads = self.accelerator.threads
         with _caught_log() as log:
             try:
-                return CompiledModel.from_file(str(self.path), options=options)
+                model = CompiledModel.from_file(str(self.path), options=options)
             except RuntimeError as error:
                 log.seek(0)
                 said = next((line for line in log if line.startswith("ERROR")), "").strip()[:200] or reason(error)
                 cure = "check the GPU's driver, or use --accelerator cpu" if on_gpu else "export it again"
                 raise InputError(f"LiteRT cannot compile {self.path} ({said}); {cure}.") from None
+        weakref.finalize(self, _caught_log()(model.close))
+        return model
 
 
 @dataclass

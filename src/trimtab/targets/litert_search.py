@@ -5,6 +5,7 @@ promoted in order of harm undone for each byte, and bisection finds the fewest p
 """
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from trimtab.targets.tflite import Stored
 from trimtab.terminal import note, progress
 
 HARM_ROWS = 64
+ROOM = 0.5  # of what the largest recipe leaves under the limit, this much is kept for rows that were not tried
 RUNGS = 32  # sizes that are told apart, from all int4 to all float16
 
 Forward = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # rows of ids to their padded final states
@@ -32,9 +34,9 @@ Choices = dict[str, dict[str, Stored]]  # by matrix, then by type
 
 
 def smallest_first(
-    decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], is_good: Callable[[], bool]
+    decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], error: Callable[[], float]
 ) -> Iterator[dict[str, Stored]]:
-    """The smallest recipe that is good, then ever larger ones. `is_good` judges the decoder as it then stands."""
+    """The best recipe, then ever larger ones. `error` measures the decoder as it stands, as a share of the limit."""
     weights = matrices_of(decoder)
     table = rounded(EMBEDDING, weights.pop(EMBEDDING), "int8")
     moments, tokens = _moments(decoder, forward, rows), sum(len(row.ids) for row in rows)
@@ -47,16 +49,15 @@ def smallest_first(
     def recipe(types: dict[str, str]) -> dict[str, Stored]:
         return {EMBEDDING: table} | {name: choices[name][type] for name, type in types.items()}
 
-    low, high = 0, len(ladder) - 1
-    while low < high:
-        types = ladder[middle := (low + high) // 2]
+    def error_of(types: dict[str, str]) -> float:
         with _standing_in(decoder, recipe(types)):
-            good = is_good()
-        bits = sum(BITS[type] * weights[name].numel() for name, type in types.items()) / sum(
-            map(torch.numel, weights.values())
-        )
-        note(f"At {bits:.1f} bits a weight, the error is {'small enough' if good else 'too large'}.")
-        low, high = (low, middle) if good else (middle + 1, high)
+            found = error()
+        bits = sum(BITS[type] * weights[name].numel() for name, type in types.items())
+        note(f"At {bits / sum(map(torch.numel, weights.values())):.1f} bits a weight, the error is {found:.0%} of the limit.")
+        return found
+
+    allowed = 1 - ROOM * (1 - error_of(ladder[-1]))
+    low = bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda types: error_of(types) <= allowed)
     for rung in sorted({min(low + 2**step - 1, len(ladder) - 1) for step in range(RUNGS.bit_length() + 1)}):
         yield recipe(ladder[rung])
 

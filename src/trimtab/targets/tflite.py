@@ -133,17 +133,17 @@ class File:
         self._model.subgraphs.append(schema.SubGraphT(graph.tensors, *ends, graph.operators, signature))
 
     def write(self, path: Path) -> None:
-        end = len(self.packed())  # the offsets' values change no size
+        end = len(self._packed())  # the offsets' values change no size
         for buffer, raw in self._large:
             buffer.offset = end + -end % ALIGNMENT
             end = buffer.offset + len(raw)
         with path.open("wb") as file:
-            file.write(self.packed())
+            file.write(self._packed())
             for buffer, raw in self._large:
                 file.seek(buffer.offset)
                 file.write(raw.data)
 
-    def packed(self) -> bytes:
+    def _packed(self) -> bytes:
         builder = flatbuffers.Builder()
         builder.Finish(self._model.Pack(builder), file_identifier=b"TFL3")
         return builder.Output()

@@ -60,7 +60,7 @@ class StockBackbone:
             ).past_key_values
             for row in rows:
                 own = padded([row[shared:]], self.model.device)
-                output = self.decoder(input_ids=own, past_key_values=copy.deepcopy(cache), use_cache=True)
+                output = self.decoder(input_ids=own, cache=copy.deepcopy(cache), use_cache=True)
                 yield output.last_hidden_state[0].float().cpu().numpy()
             return
         for first in range(0, len(rows), SORTED_ROWS):

@@ -17,7 +17,6 @@ from trimtab.training.stock import StockBackbone
 CALIBRATION_TOKENS = 16_384
 HELD_SHARE, CHOOSING_SHARE = 0.2, 0.5
 CHOOSING_ROWS = 96
-MARGIN = 0.5  # of the limits, so that rows which were not tried pass too
 
 
 class Search:
@@ -43,12 +42,12 @@ class Search:
         oracle, backbone = self._choosing, self._backbone
         unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:CHOOSING_ROWS]
 
-        def is_good() -> bool:
+        def error() -> float:
             found = judge_outcomes(oracle, self._decider.outcomes(unsure, "Trying a size"))
-            share = len(unsure) / len(oracle.rows)
-            return found.max_error <= MARGIN * MOST_ERROR and found.mean_error * share <= MARGIN * MOST_MEAN_ERROR
+            mean = found.mean_error * len(unsure) / (len(oracle.rows) - 1)  # the surer rows add little
+            return max(found.max_error / MOST_ERROR, mean / MOST_MEAN_ERROR)
 
-        return smallest_first(backbone.decoder, backbone.forward, self._decider.head, self._rows, is_good)
+        return smallest_first(backbone.decoder, backbone.forward, self._decider.head, self._rows, error)
 
     def judge(self, bundle: Bundle) -> DecisionGateResult:
         return judge_graphs(self._gating, bundle.host, bundle.head)
