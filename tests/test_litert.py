@@ -71,7 +71,9 @@ def test_no_step_of_a_norm_leaves_half_precision(tmp_path_factory, exponent, see
     given = graph.tensor(x.shape)
     file.add("norm", graph, {"x": given}, {"y": litert_steps.rms_norm(given, np.ones(576), 1e-5)})
     file.write(path := tmp_path_factory.mktemp("norm") / "m.tflite")
-    runtime = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True)
+    runtime = Interpreter(
+        str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True
+    )
     np.testing.assert_allclose(
         runtime.get_signature_runner()(x=x)["y"], torch.rms_norm(torch.tensor(x), [576], eps=1e-5), 1e-4
     )

@@ -49,7 +49,15 @@ def main() -> None:
     # torch and transformers make a million objects that live to the end. Scanning them for garbage takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    atexit.register(_hush_litert)
     app(prog_name="trimtab")
+
+
+def _hush_litert() -> None:
+    """Its runtime logs each accelerator that it unloads, and has no log level."""
+    if "ai_edge_litert" in sys.modules:
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _add_command(name: str, options: type[Options], summary: str) -> None:

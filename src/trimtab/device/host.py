@@ -3,22 +3,25 @@
 import os
 import sys
 import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.environment import Environment
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 from ai_edge_litert.options import Options
 
 from trimtab.decisions.head import States
 from trimtab.errors import InputError, TooLong, reason
+
+# With a cache, a file's graphs share their weights in memory too. One that has no file needs Linux's memfd.
+WEIGHT_CACHE = ":memory" if sys.platform == "linux" else ""
 
 
 class Accelerator(NamedTuple):
@@ -42,16 +45,15 @@ class File:
             options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
         else:
             options.cpu_options.num_threads = self.accelerator.threads
+            options.cpu_options.xnnpack_weight_cache_path = WEIGHT_CACHE
         with _caught_log() as log:
             try:
-                model = CompiledModel.from_file(str(self.path), options=options)
+                return CompiledModel.from_file(str(self.path), options=options, environment=_environment())
             except RuntimeError as error:
                 log.seek(0)
                 said = next((line for line in log if line.startswith("ERROR")), "").strip()[:200] or reason(error)
                 cure = "check the GPU's driver, or use --accelerator cpu" if on_gpu else "export it again"
                 raise InputError(f"LiteRT cannot compile {self.path} ({said}); {cure}.") from None
-        weakref.finalize(self, _caught_log()(model.close))
-        return model
 
 
 @dataclass
@@ -88,8 +90,10 @@ class Graph:
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         model = self.file.compiled
-        inputs = {name: model.create_input_buffer_by_name(self.signature, name) for name in ("ids", "valid")}
-        return model, inputs, {"hidden": model.create_output_buffer_by_name(self.signature, "hidden")}
+        with _caught_log():
+            inputs = {name: model.create_input_buffer_by_name(self.signature, name) for name in ("ids", "valid")}
+            inputs["ids"].write(np.zeros((1, self.length), np.int32))  # the first write logs too
+            return model, inputs, {"hidden": model.create_output_buffer_by_name(self.signature, "hidden")}
 
 
 class Host:
@@ -146,6 +150,11 @@ def _vocabulary(model: Any, graph: Any) -> int:
         if model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.EMBEDDING_LOOKUP:
             return graph.Tensors(operator.Inputs(1)).Shape(0)
     return 2**31
+
+
+@cache
+def _environment() -> Environment:
+    return Environment.create()
 
 
 @contextmanager

@@ -53,7 +53,9 @@ def smallest_first(
         with _standing_in(decoder, recipe(types)):
             found = error()
         bits = sum(BITS[type] * weights[name].numel() for name, type in types.items())
-        note(f"At {bits / sum(map(torch.numel, weights.values())):.1f} bits a weight, the error is {found:.0%} of the limit.")
+        note(
+            f"At {bits / sum(map(torch.numel, weights.values())):.1f} bits a weight, the error is {found:.0%} of the limit."
+        )
         return found
 
     allowed = 1 - ROOM * (1 - error_of(ladder[-1]))

@@ -1,0 +1,82 @@
+"""Puts two bundles that the gate must catch through it, and ours on the GPU. Prints JSON lines.
+
+`stock_int4` needs ai-edge-quantizer, and `gpu` a Vulkan driver.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from runs import report
+
+import trimtab
+from trimtab.commands.decisions import export
+from trimtab.targets import litert_steps
+from trimtab.targets.litert_weights import matrices_of
+from trimtab.targets.tflite import Stored
+
+
+def bundle(args, name: str) -> Path:
+    trimtab.export(trimtab.ExportOptions(model=args.decider, to="litert", lengths=128, out=args.work / name))
+    return args.work / name
+
+
+def gate(args, name: str, candidate: Path, data: Path) -> None:
+    result = trimtab.gate(trimtab.GateOptions(original=args.decider, candidate=candidate, data=data))
+    report(work=name, **result.model_dump(include={"passed", "failures", "rows", "max_error", "mean_error", "top1"}))
+
+
+def head(args, count: int) -> Path:
+    (path := args.work / f"{count}.jsonl").write_text("\n".join(args.data.read_text().splitlines()[:count]))
+    return path
+
+
+def stock_int4(args) -> None:
+    """Google's own recipe, applied to our graph in float32."""
+    from ai_edge_quantizer import quantizer, recipe
+
+    def unrounded(decoder, type):
+        return {name: Stored("float32", np.asarray(one)) for name, one in matrices_of(decoder).items()}
+
+    with mock.patch.object(export, "plain", unrounded):
+        folder = bundle(args, "int4")
+    rounded = quantizer.Quantizer(str(folder / "model.tflite"), recipe.dynamic_wi4_afp32()).quantize()
+    rounded.export_model(str(args.work / "int4.tflite"))
+    (args.work / "int4.tflite").replace(folder / "model.tflite")
+    report(work="stock int4", bytes=(folder / "model.tflite").stat().st_size)
+    gate(args, "stock int4", folder, head(args, 40))
+
+
+def gpu(args) -> None:
+    with mock.patch.object(litert_steps, "unit", lambda x, eps: x * ((x * x).reduce("SUM") + eps).apply("RSQRT")):
+        unprotected = bundle(args, "unprotected")
+    ours, rows = bundle(args, "ours"), args.work / "rows"
+    trimtab.device_rows(trimtab.DeviceRowsOptions(bundle=ours, data=head(args, args.gpu_requests), out=rows))
+    for folder, precision in ((unprotected, "fp16"), (ours, "fp16"), (ours, "fp32")):
+        out, name = args.work / f"{folder.name}-{precision}.json", f"{folder.name}, {precision}"
+        flags = {"data": rows / "rows_L128.json", "accelerator": "gpu", "precision": precision, "out": out}
+        trimtab.device_run(trimtab.DeviceRunOptions(bundle=folder, **flags))
+        outcomes = json.loads(out.read_text())["runs"][0]["rows"]
+        report(work=name, **{fault: sum(one[fault] for one in outcomes) for fault in ("all_zero", "non_finite")})
+        gate(args, name, out, rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (stock_int4, gpu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("decider")
+    parser.add_argument("--data", type=Path, required=True, help="JSON Lines of requests")
+    parser.add_argument("--work", nargs="+", required=True, choices=parts)
+    parser.add_argument("--gpu-requests", type=int, default=2, help="few, as a software GPU is slow")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        names, args.work = args.work, Path(work)
+        for name in names:
+            parts[name](args)
+
+
+if __name__ == "__main__":
+    main()
