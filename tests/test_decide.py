@@ -50,6 +50,15 @@ def test_answers_follow_kevs_formulas():
     assert (answer["score"], answer["confidence"], answer["legend"]["2"]) == (1.6, 0.4, "seven")
 
 
+def test_labels_are_read_as_tools_write_them():
+    questions = {
+        "a": {"type": "score", "criteria": ["low", "high"], "label": 1.0},
+        "b": {"type": "choice", "criteria": {"False": None, "True": None}, "label": True},
+        "c": {"type": "noul", "label": True},
+    }
+    assert [one.right for one in Request(state="", questions=questions).questions.values()] == [1, 1, 1]
+
+
 def test_the_temperature_that_drew_the_labels_is_found():
     rng = np.random.default_rng(0)
     logits = 3 * rng.normal(size=(1500, 3))
@@ -174,6 +183,7 @@ def test_the_server_reads_the_state_once_and_refuses_with_422(decider, gguf, mon
         ([every_kind()], 'has no "label"'),
         ([{"state": "a", "questions": {"q": {"type": "noul", "label": "maybe"}}}], "not one of false, true"),
         ([one | {"id": 7} for one in requests(2)], "line 2: the id '7' came before"),
+        ([{"state": "a", "questions": {"q": {"type": "noul", "criteria": {"yes": "b"}}}}], "'false' or 'true'"),
         (requests(1), "Too few requests"),
         (requests(4, words=(300, 300)), "this decider takes 256"),
     ],

@@ -8,7 +8,7 @@ from deciders import requests, stock_probabilities, with_head
 from safetensors.torch import load_file
 from test_cli import assert_refused
 from test_cli import trimtab as command
-from tiny import load_stock, read_json, save_model, write_lines
+from tiny import change_json, load_stock, read_json, save_model, write_lines
 
 import trimtab
 from trimtab.device.host import Graph
@@ -98,11 +98,17 @@ def test_honest_results_pass(work, data):
     done = command("gate", work / "decider", work / "results.json", "--data", work / data, "--json")
     result = json.loads(done.stdout)
     assert (done.exit_code, result["passed"], result["rows"]) == (0, True, 284)
+    assert result["left_out"] == 2
     assert 0 < result["mean_error"] < result["max_error"] < 0.02
 
 
 def first_rows(results):
     return results["runs"][0]["rows"]
+
+
+def skew_one_run(results):
+    for row in first_rows(results):
+        row["probabilities"] = [one + 0.003 for one in row["probabilities"]]
 
 
 def echo_the_unedited_row(results):
@@ -116,11 +122,13 @@ def echo_the_unedited_row(results):
     [
         (lambda results: first_rows(results).pop(3), "1 row(s) missing, such as 2/wet"),
         (lambda results: first_rows(results).pop(), "missing, such as red-arm"),
-        (lambda results: results["runs"].clear(), "missing"),
+        (lambda results: results["runs"].clear(), "no row was compared"),
         (lambda results: first_rows(results)[0].update(all_zero=1), "non-finite or all zero"),
         (lambda results: first_rows(results)[1].update(probabilities=[None, 1]), "non-finite or all zero"),
         (lambda results: first_rows(results)[1].update(probabilities=[float("nan"), 1]), "non-finite or all zero"),
         (lambda results: first_rows(results)[0].update(probabilities=[]), "off by over"),
+        (lambda results: first_rows(results)[-1].update(probabilities=[7, -3]), "off by over"),
+        (skew_one_run, "the mean error of run 1 (rows_L32.json)"),
         (echo_the_unedited_row, "the red arm was missed"),
     ],
 )
@@ -141,10 +149,13 @@ def test_each_fault_fails(work, tmp_path, change, failure):
     ],
 )
 def test_the_limits(expected, found, others, passed):
-    oracle = {"row": [expected, 1 - expected], "exact": [1, 0]}
+    oracle = {"row": [expected, 1 - expected], "exact": [1, 0], "red": [0, 1]}
     answers = [("row", found), ("red", 0.0), *[("exact", 1.0)] * others]
     outcomes = [Outcome(key=key, probabilities=[one, 1 - one], non_finite=0, all_zero=0) for key, one in answers]
-    assert judge(oracle, outcomes, [], RedArm(key="red", edit_of="exact", edit="", oracle_moves=1), 0).passed is passed
+    assert (
+        judge(oracle, {"run": outcomes}, [], RedArm(key="red", edit_of="exact", edit="", oracle_moves=1), 0).passed
+        is passed
+    )
 
 
 def test_rows_that_broke_join_the_precision_subset(work, tmp_path):
@@ -152,6 +163,16 @@ def test_rows_that_broke_join_the_precision_subset(work, tmp_path):
     flags = "--data", work / "data.jsonl", "--results", tmp_path / "changed.json", "--out", tmp_path / "rows"
     assert command("device", "rows", work / "bundle", *flags).exit_code == 0
     assert keys(tmp_path, "rows/precision_L32.json")[39:] == ["20/wet", "51/which"]
+    results = read_json(work, "results.json")
+    results["runs"][0] |= {
+        "file": "precision_L32.json",
+        "rows": first_rows(results)[:40],
+    }
+    (tmp_path / "short.json").write_text(json.dumps(results))
+    assert (
+        "missing, such as 51/which"
+        in command("gate", work / "decider", tmp_path / "short.json", "--data", tmp_path / "rows").stdout
+    )
 
 
 def test_what_does_not_belong_together_is_refused(work, decider, tmp_path):
@@ -166,4 +187,9 @@ def test_what_does_not_belong_together_is_refused(work, decider, tmp_path):
     )
     assert_refused(command("device", "rows", moved, *flags), "name it with --model")
     assert_refused(command("device", "run", moved, *flags), "not what `trimtab device rows` writes")
+    shutil.copy(work / "model/tokenizer.json", moved)
+    change_json(
+        moved, {"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "o"}}, "tokenizer.json"
+    )
+    assert "into different tokens" in command("gate", work / "decider", moved, "--data", work / "rows").stderr
     assert not Path(tmp_path, "out").exists()

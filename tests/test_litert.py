@@ -51,6 +51,8 @@ def bundle(decider, tmp_path_factory):
 )
 def test_graphs_equal_stock_transformers_with_the_same_rounded_weights(model, tmp_path, name, type):
     decoder = load_stock(model(name)).get_decoder()
+    if name == "llama":
+        decoder.config.sliding_window = 4  # a stray key, which Llama ignores
     write_graphs(decoder, matrices := plain(decoder, type), [16, 192], tmp_path / "m.tflite")
     for key, stored in matrices.items():
         decoder.get_submodule(key).weight.data = values_of(stored)
@@ -77,7 +79,7 @@ def test_no_step_of_a_norm_leaves_half_precision(tmp_path_factory, exponent, see
     np.testing.assert_allclose(
         runtime.get_signature_runner()(x=x)["y"], torch.rms_norm(torch.tensor(x), [576], eps=1e-5), 1e-4
     )
-    assert all(abs(runtime.get_tensor(one["index"])).max() < 65504 for one in runtime.get_tensor_details())
+    assert all(abs(runtime.get_tensor(index)).max() < 65504 for index in range(len(graph.tensors)))
 
 
 def test_the_mask_hides_pads_wherever_they_are(bundle):

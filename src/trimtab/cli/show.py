@@ -46,7 +46,7 @@ def show(result: BaseModel) -> None:
         if result.report:
             lines.append(f"Report: {result.report}")
     if isinstance(result, ExportResult):
-        lines.append(f"Wrote {result.bytes / 1e9:.2f} GB of {result.quant}: {result.out}")
+        lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant}: {result.out}")
     if isinstance(result, RunResult) and result.ending == "context":
         note("The answer ends here because the context is full.")
     if isinstance(result, BenchResult):

@@ -18,6 +18,7 @@ from trimtab.device.fixtures import sorted_by_fit
 from trimtab.errors import InputError
 from trimtab.hub.gguf_file import Gguf, is_gguf
 from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
+from trimtab.hub.source import KEV_HEAD, find_source
 from trimtab.outputs import check_free, publish
 from trimtab.targets.calibration import Calibrator
 from trimtab.targets.gguf_export import Export, file_bytes
@@ -29,6 +30,8 @@ from trimtab.terminal import note
 def run(options: ExportOptions) -> ExportResult:
     if is_gguf(options.model):
         raise InputError(f"{options.model} is not a checkpoint; name the folder or the hub name that it came from.")
+    if (find_source(options.model).folder / KEV_HEAD).exists():
+        raise InputError(f"{options.model} is in Kev's own layout, which makes no GGUF; use --to litert.")
     model = open_model(options.model, options.device)
     checkpoint, source = model.checkpoint, model.checkpoint.source
     quant = cast(Quant, options.quant or DEFAULT_QUANT)

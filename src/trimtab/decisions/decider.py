@@ -15,7 +15,7 @@ from trimtab.errors import InputError, TooLong, reason
 from trimtab.parity.decisions import Outcome
 from trimtab.terminal import progress
 
-MOST_STATE_TOKENS = 65_536
+MOST_STATE_TOKENS, MOST_TOKENS = 65_536, 2**24
 
 
 class Backbone(Protocol):
@@ -34,6 +34,8 @@ class Decider:
         ids = self.layout.ids.values
         if head.hidden != backbone.hidden or len({one for one in ids if 0 <= one < backbone.vocabulary}) < len(ids):
             raise InputError(f"The head of {name} was made for another model; restore the model's own.")
+        if settings.pad_token_id >= backbone.vocabulary:
+            raise InputError(f"The head of {name} pads with a token that the model lacks; mend its pad_token_id.")
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Kev's response to a request."""
@@ -66,16 +68,8 @@ class Decider:
         state = 1 + len(self.layout.text(as_text(request.state)))
         name = "The state" if request.id is None else f"The state of request {str(request.id)[:80]}"
         self._check_length(name, state, min(MOST_STATE_TOKENS, self.backbone.context))
+        self._check_length(f"{name}, once for each question,", state * len(request.questions), MOST_TOKENS)
         return self.checked(self.layout.rows(request))
-
-    def check_rows_match(self, original: "Decider", requests: Sequence[Request]) -> None:
-        """A gate gives both the original's token ids, so it would not see another tokenizer."""
-        for request in requests:
-            if self.layout.rows(request) != original.layout.rows(request):
-                raise InputError(
-                    f"The two deciders turn request {str(request.id)[:80]} into different tokens; "
-                    "name a candidate that was made from the original, with its tokenizer and its head."
-                )
 
     def checked(self, rows: Sequence[Row]) -> Sequence[Row]:
         for row in rows:

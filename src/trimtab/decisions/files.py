@@ -23,7 +23,9 @@ def read_requests(names: Sequence[str], *, labelled: bool = False) -> list[Reque
             ) from None
         request.id = str(len(requests) + 1 if request.id is None else request.id)
         if requests.setdefault(request.id, request) is not request:
-            raise InputError(f"{origin}: the id {request.id[:40]!r} came before; give each request its own.")
+            raise InputError(
+                f"{origin}: the id {request.id[:40]!r} came before, perhaps as a number; give each its own."
+            )
         if labelled and (bare := [name for name, one in request.questions.items() if one.label is None]):
             raise InputError(f'{origin}: the question {bare[0][:40]!r} has no "label"; add the right answer.')
     if names and not requests:

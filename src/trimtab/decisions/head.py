@@ -47,6 +47,8 @@ class Head:
         shapes = [tuple(tensors[key].shape) if key in tensors else () for key in NAMES]
         if len(shapes[0]) != 2 or 0 in shapes[0] or shapes != [shapes[0], shapes[0][:1]] * 2:
             raise InputError(f"{name} is not a pointer head, with {', '.join(NAMES)} of one size; restore it.")
+        if not all(np.isfinite(tensors[key]).all() for key in NAMES):
+            raise InputError(f"{name} has values that are not finite; restore it.")
         return cls({key: np.ascontiguousarray(tensors[key], np.float32) for key in NAMES}, settings)
 
     @classmethod
@@ -96,4 +98,4 @@ def _tensors(name: object, content: bytes | str) -> dict[str, Any]:
     try:
         return load(content if isinstance(content, bytes) else base64.b64decode(content))
     except (SafetensorError, ValueError, KeyError) as error:
-        raise InputError(f"The head in {name} is damaged ({reason(error)}); restore it.") from None
+        raise InputError(f"The head in {name} is damaged, or not in float32 ({reason(error)}); restore it.") from None

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from pydantic import BaseModel, NonNegativeInt
 
 from trimtab.decisions.schema import Request, as_text
+from trimtab.errors import InputError
 
 T = TypeVar("T")
 SPECIAL_SHAPE = re.compile(r"<\|(\w+)\|>", re.ASCII)
@@ -44,6 +45,13 @@ class Row(BaseModel):
     opts: list[NonNegativeInt]
 
 
+class Sample(BaseModel):
+    """How a decider reads some requests. A gate gives its candidate token ids, and would not see another tokenizer."""
+
+    delimiters: Delimiters[int]
+    texts: dict[str, list[int]]
+
+
 def within(rows: Sequence[Row], tokens: int) -> list[Row]:
     """The first rows that this many tokens pay for, and at least one."""
     return list(rows[: max(1, sum(total <= tokens for total in accumulate(len(row.ids) for row in rows)))])
@@ -67,6 +75,22 @@ class Layout:
 
     def all_rows(self, requests: Iterable[Request]) -> list[Row]:
         return [row for request in requests for row in self.rows(request)]
+
+    def sample(self, requests: Iterable[Request]) -> Sample:
+        texts = set[str]()
+        for request in requests:
+            texts.add(as_text(request.state))
+            texts.update(
+                text for one in request.questions.values() for text in (as_text(one.instructions), *one.options)
+            )
+        return Sample(delimiters=self.ids, texts={text: self.text(text) for text in sorted(texts)})
+
+    def check(self, sample: Sample) -> None:
+        if sample.delimiters != self.ids or any(self.text(text) != ids for text, ids in sample.texts.items()):
+            raise InputError(
+                "The two deciders turn these requests into different tokens; "
+                "name one that was made from the other, with its tokenizer and its head."
+            )
 
     def state_length(self, row: Row) -> int:
         return row.ids.index(self.ids.question)

@@ -55,7 +55,9 @@ class _Question(BaseModel):
         return None if self.label is None else self.keys.index(self._label_key())
 
     def _label_key(self) -> str:
-        return str(self.label).lower() if isinstance(self.label, bool) else str(self.label)
+        """`true` and 1.0, as tools write them, stand for "true" and "1"."""
+        text = str(self.label)
+        return text if text in self.keys or isinstance(self.label, str) else text.lower().removesuffix(".0")
 
     @model_validator(mode="after")
     def _check_label(self) -> Self:
@@ -70,7 +72,7 @@ class _Question(BaseModel):
 
 class Noul(_Question):
     type: Literal["noul"]
-    criteria: dict[str, Content] | None = None
+    criteria: dict[Literal["false", "true"], Content] | None = None
 
     @property
     def keys(self) -> list[str]:

@@ -47,8 +47,8 @@ class Bundle:
 
     def check(self, *, strictly: bool) -> None:
         """A bundle that was changed may still be measured."""
-        listed = self.manifest.files if self.manifest else {}
-        if changed := [name for name, found in self.hashes.items() if listed.get(name, found) != found]:
+        listed = self.manifest.files if self.manifest else None
+        if listed and (changed := [name for name, found in self.hashes.items() if listed.get(name) != found]):
             problem = f"{changed[0]} in {self.source.name} does not match {MANIFEST}"
             if strictly:
                 raise InputError(f"{problem}; restore it, or remove {MANIFEST} if the change was meant.")

@@ -7,7 +7,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from trimtab.decisions.layout import Row
+from trimtab.decisions.layout import Row, Sample
+from trimtab.errors import InputError
+from trimtab.manifests import read_manifest
 from trimtab.parity.decisions import Outcome, RedArm
 from trimtab.paths import file_sha256
 
@@ -34,6 +36,13 @@ class Rows(BaseModel):
         return self
 
 
+def read_rows(path: Path) -> Rows:
+    rows = read_manifest(path, Rows, "trimtab device rows")
+    if kind_and_length(path.name)[1] != rows.L:
+        raise InputError(f"{path} holds rows for a length of {rows.L}; restore its name, or cut the rows again.")
+    return rows
+
+
 class TimingRows(Rows):
     """One call runs them all."""
 
@@ -50,7 +59,9 @@ class Oracle(BaseModel):
     """Every row that fits a graph, and last the red arm, with the float32 checkpoint's probabilities."""
 
     format_version: Literal[1] = 1
-    fingerprint: str
+    fingerprint: str = ""
+    sample: Sample
+    fit_no_graph: list[str]
     rows: list[Row] = Field(min_length=2)
     probabilities: dict[str, list[float]]
     red_arm: RedArm
@@ -58,9 +69,11 @@ class Oracle(BaseModel):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         sizes = {key: len(one) for key, one in self.probabilities.items()}
-        if sizes != {row.key: len(row.opts) for row in self.rows} or not {self.red_arm.key, self.red_arm.edit_of} <= {
-            *sizes
-        }:
+        if (
+            self.rows[-1].key != self.red_arm.key
+            or sizes != {row.key: len(row.opts) for row in self.rows}
+            or not {self.red_arm.key, self.red_arm.edit_of} <= {*sizes}
+        ):
             raise ValueError("its rows and probabilities disagree")
         return self
 
@@ -71,10 +84,11 @@ class Hashed(BaseModel):
 
 
 def hashes(paths: Iterable[Path], within: Path | None = None) -> dict[str, Hashed]:
-    return {
-        path.relative_to(within or path.parent).as_posix(): Hashed(bytes=path.stat().st_size, sha256=file_sha256(path))
-        for path in paths
-    }
+    found = {}
+    for path in paths:
+        name = path.relative_to(within or path.parent).as_posix()
+        found[str(path) if name in found else name] = Hashed(bytes=path.stat().st_size, sha256=file_sha256(path))
+    return found
 
 
 class RowsManifest(BaseModel):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import cycle, islice
 
 from trimtab.decisions.decider import Decider
-from trimtab.decisions.layout import Layout, Row
+from trimtab.decisions.layout import Layout, Row, within
 from trimtab.decisions.schema import Request
 from trimtab.device.files import Oracle
 from trimtab.device.red_arm import find_red_arm
@@ -26,12 +26,19 @@ def sorted_by_fit(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[st
     return fitting, [row.key for row in rows if len(row.ids) > longest]
 
 
-def make_oracle(decider: Decider, rows: Sequence[Row], fingerprint: str) -> Oracle:
-    answers = decider.probabilities(rows, "Running the oracle")
+def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tokens: int | None = None) -> Oracle:
+    """Of the rows that fit, or the first `tokens` of those."""
+    rows, too_long = sorted_by_fit(decider.layout.all_rows(requests), min(longest, decider.backbone.context))
+    answers = decider.probabilities(rows := within(rows, tokens) if tokens else rows, "Running the oracle")
     probabilities = {row.key: answer.tolist() for row, answer in zip(rows, answers, strict=True)}
     red_arm, red_row, answer = find_red_arm(decider, rows, probabilities)
-    probabilities[red_row.key] = answer
-    return Oracle(fingerprint=fingerprint, rows=[*rows, red_row], probabilities=probabilities, red_arm=red_arm)
+    return Oracle(
+        sample=decider.layout.sample(requests),
+        fit_no_graph=too_long,
+        rows=[*rows, red_row],
+        probabilities=probabilities | {red_row.key: answer},
+        red_arm=red_arm,
+    )
 
 
 def rows_of(oracle: Oracle, kind: str, length: int, broken: Collection[str] = ()) -> list[Row]:

@@ -1,10 +1,11 @@
 """Brings a bundle, or a device's results, before the gate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trimtab.decisions.head import Head
-from trimtab.device.files import Oracle, Results, kind_and_length
+from trimtab.device.files import Oracle, Results, kind_and_length, read_rows
 from trimtab.device.fixtures import rows_of
 from trimtab.device.runner import run_rows
 from trimtab.errors import InputError
@@ -14,37 +15,42 @@ from trimtab.terminal import note
 if TYPE_CHECKING:
     from trimtab.device.host import Host
 
-SPOT_ROWS = 4  # for a graph that is no row's shortest
+FEWEST_ROWS = 4
 
 
-def judge_outcomes(oracle: Oracle, outcomes: Sequence[Outcome], missing: Sequence[str] = ()) -> DecisionGateResult:
-    sizes = {row.key: len(row.ids) for row in oracle.rows}
-    tokens = sum(sizes[one.key] for one in outcomes if one.key != oracle.red_arm.key)
-    return judge(oracle.probabilities, outcomes, missing, oracle.red_arm, tokens)
+def judge_runs(
+    oracle: Oracle, runs: Mapping[str, Sequence[Outcome]], missing: Sequence[str] = ()
+) -> DecisionGateResult:
+    sizes = {row.key: len(row.ids) for row in oracle.rows[:-1]}
+    keys = [one.key for run in runs.values() for one in run]
+    result = judge(oracle.probabilities, runs, missing, oracle.red_arm, sum(sizes.get(key, 0) for key in keys))
+    result.left_out = len(sizes.keys() - {*keys, *missing}) + len(oracle.fit_no_graph)
+    return result
 
 
 def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult:
-    """Each row takes the graph that an app would give it. Every graph runs a few, and the red arm."""
+    """Each row takes the graph that an app would give it. A graph that few take runs some shorter ones too."""
     outcomes, shorter = [], 0
     for length, graph in host.graphs.items():
-        fitting = rows_of(oracle, "rows", length)
-        red = [row for row in fitting if row.key == oracle.red_arm.key]
-        plain = [row for row in fitting if row not in red]
-        rows = [row for row in plain if len(row.ids) > shorter] or plain[:SPOT_ROWS]
+        fitting = sorted((row for row in oracle.rows[:-1] if len(row.ids) <= length), key=lambda row: -len(row.ids))
+        rows = fitting[: max(FEWEST_ROWS, sum(len(row.ids) > shorter for row in fitting))]
+        if not rows:
+            note(f"No row fits the graph of {length} tokens, so it is not checked; add shorter requests to --data.")
+        red = [row for row in oracle.rows[-1:] if len(row.ids) <= length]
         outcomes += run_rows(graph, head, rows + red, host.pad_id)
         shorter = length
-    return judge_outcomes(oracle, outcomes, [row.key for row in oracle.rows if len(row.ids) > host.context])
+    return judge_runs(oracle, {"the bundle": outcomes}, [row.key for row in oracle.rows if len(row.ids) > host.context])
 
 
-def judge_results(oracle: Oracle, results: Results) -> DecisionGateResult:
-    """A run owes every row of the file that it names."""
-    outcomes = [one for run in results.runs for one in run.rows]
-    if strange := [one.key for one in outcomes if one.key not in oracle.probabilities]:
-        raise InputError(f"The results have a row {strange[0][:80]!r} that --data lacks; give the rows that were run.")
-    missing = [] if outcomes else [row.key for row in oracle.rows]
-    for run in results.runs:
-        found = {one.key for one in run.rows}
-        missing += [row.key for row in rows_of(oracle, *kind_and_length(run.file)) if row.key not in found]
-    if unrun := oracle.probabilities.keys() - {oracle.red_arm.key, *missing, *(one.key for one in outcomes)}:
-        note(f"{len(unrun):,} rows of the data are in none of the files that were run.")
-    return judge_outcomes(oracle, outcomes, list(dict.fromkeys(missing)))
+def judge_results(oracle: Oracle, results: Results, folder: Path | None = None) -> DecisionGateResult:
+    """A run owes every row of the file that it names, which is in `folder`, or else is cut again."""
+    runs, missing = dict[str, list[Outcome]](), dict[str, None]()
+    for number, run in enumerate(results.runs, 1):
+        if strange := [one.key for one in run.rows if one.key not in oracle.probabilities]:
+            raise InputError(
+                f"The results have a row {strange[0][:80]!r} that --data lacks; give the rows that were run."
+            )
+        owed = read_rows(folder / run.file).rows if folder else rows_of(oracle, *kind_and_length(run.file))
+        runs[f"run {number} ({run.file})"], found = run.rows, {one.key for one in run.rows}
+        missing |= {row.key: None for row in owed if row.key not in found}
+    return judge_runs(oracle, runs, list(missing))

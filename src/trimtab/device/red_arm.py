@@ -1,7 +1,7 @@
 """Finds an edit that really moves this decider. One that moves some models leaves others unmoved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
@@ -19,33 +19,28 @@ PREFIX = "red-arm-"
 def find_red_arm(
     decider: Decider, rows: Sequence[Row], probabilities: Mapping[str, Sequence[float]]
 ) -> tuple[RedArm, Row, list[float]]:
-    """The slightest edit that is enough. It is made to one of the shortest rows that it moves, to fit every graph."""
+    """The slightest edit that is enough, to one of the shortest rows, so that it fits every graph that they do."""
     prefix = PREFIX
     while any(key.startswith(prefix) for key in probabilities):
         prefix += "-"
-    by_size = sorted(rows, key=lambda row: ((len(row.ids) - 1) // LENGTH_STEP, max(probabilities[row.key])))
-    by_size = [row for row in by_size if len(row.opts) > 1]
-    least_sure = sorted(by_size, key=lambda row: max(probabilities[row.key]))
-    for tried in (by_size[:TRIED_ROWS], least_sure[:TRIED_ROWS]):
-        edits = [(row, *edit) for row in tried for edit in enumerate(_edits(row, decider.layout, prefix + row.key))]
-        answers = decider.probabilities([edited for *_, (_, edited) in edits], "Choosing a red arm")
-        enough = [
-            ((len(edited.ids) - 1) // LENGTH_STEP, rank, -move, number)
-            for number, ((row, rank, (_, edited)), answer) in enumerate(zip(edits, answers, strict=True))
-            if (move := np.abs(answer - probabilities[row.key]).max()) >= LEAST_MOVE
-        ]
-        if enough:
-            *_, move, number = min(enough)
-            row, _, (edit, edited) = edits[number]
-            return (
-                RedArm(key=edited.key, edit_of=row.key, edit=edit, oracle_moves=-move),
-                edited,
-                answers[number].tolist(),
-            )
+    by_size = sorted((row for row in rows if len(row.opts) > 1), key=_size)
+    for _, group in groupby(by_size, _size):
+        least_sure = sorted(group, key=lambda row: max(probabilities[row.key]))[:TRIED_ROWS]
+        edits = [dict(_edits(row, decider.layout, prefix + row.key)) for row in least_sure]
+        for edit in edits[0]:
+            answers = decider.probabilities(edited := [one[edit] for one in edits], f"Trying a red arm with {edit}")
+            moves = [abs(one - probabilities[row.key]).max() for row, one in zip(least_sure, answers, strict=True)]
+            if moves[best := int(np.argmax(moves))] >= LEAST_MOVE:
+                red = RedArm(key=edited[best].key, edit_of=least_sure[best].key, edit=edit, oracle_moves=moves[best])
+                return red, edited[best], answers[best].tolist()
     raise InputError(
         f"No edit moves this decider's answers by {LEAST_MOVE}, so a gate could not tell whether it reads the text; "
         "give requests of the kind that it was trained on, with two options or more."
     )
+
+
+def _size(row: Row) -> int:
+    return (len(row.ids) - 1) // LENGTH_STEP
 
 
 def _edits(row: Row, layout: Layout, key: str) -> Iterator[tuple[str, Row]]:

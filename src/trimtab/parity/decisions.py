@@ -68,13 +68,14 @@ class DecisionGateResult(BaseModel):
     rows: int
     tokens: int
     max_error: float
-    mean_error: float  # over all options of all rows
+    mean_error: float  # over all options of all rows, in the worst run
     top1: float
     near_ties: int
     near_tie_flips: int
     broken: list[str]  # the keys of the rows that are non-finite, all zero, flipped or over the limit
     missing: list[str]
     red_arm: RedArm
+    left_out: int = 0  # rows of the data that fit no graph, or are in no file that was run
     report: str | None = None
 
     def findings(self) -> list[str]:
@@ -84,6 +85,8 @@ class DecisionGateResult(BaseModel):
             f"The top option agrees on {self.top1:.1%}. "
             f"Of {self.near_ties:,} near-ties, {self.near_tie_flips:,} flipped.",
             self.red_arm.describe(),
+            *[f"{self.left_out:,} more rows were left out: no graph or file that was run has them."]
+            * bool(self.left_out),
         ]
 
     def verdict(self) -> str:
@@ -98,27 +101,39 @@ def is_near_tie(expected: Sequence[float]) -> bool:
 
 def judge(
     oracle: Mapping[str, Sequence[float]],
-    outcomes: Sequence[Outcome],
+    runs: Mapping[str, Sequence[Outcome]],
     missing: Collection[str],
     red: RedArm,
     tokens: int,
 ) -> DecisionGateResult:
-    """A key may have several outcomes, from graphs of different lengths."""
+    """The mean is each run's own, so that a good one hides no bad one. A key may have several outcomes."""
+    outcomes = [one for run in runs.values() for one in run]
+    means = {
+        name: np.concatenate(errors).mean()
+        for name, run in runs.items()
+        if (errors := [one.errors(oracle[one.key]) for one in run if one.key != red.key])
+    }
     pairs = [(one, oracle[one.key]) for one in outcomes if one.key != red.key]
-    errors = np.concatenate([one.errors(expected) for one, expected in pairs] or [np.zeros(1)])
+    worst = [one.errors(oracle[one.key]).max() for one in outcomes]  # the red arm too must give its own answer
     flipped = [(one.key, is_near_tie(expected)) for one, expected in pairs if one.flips(expected)]
     faults = {
         "non-finite or all zero": [one.key for one in outcomes if one.is_broken],
         "with another top option": [key for key, is_tie in flipped if not is_tie],
-        f"off by over {MOST_ERROR}": [one.key for one, expected in pairs if one.errors(expected).max() > MOST_ERROR],
+        f"off by over {MOST_ERROR}": [
+            one.key for one, error in zip(outcomes, worst, strict=True) if error > MOST_ERROR
+        ],
     }
     failures = [
         f"{len(keys):,} row(s) {fault}, such as {', '.join(list(keys)[:SHOWN])}"
         for fault, keys in (faults | {"missing": missing}).items()
         if keys
     ]
-    if errors.mean() > MOST_MEAN_ERROR:
-        failures.append(f"the mean error {errors.mean():.2g} is over {MOST_MEAN_ERROR}")
+    failures += [
+        f"the mean error of {name}, {mean:.2g}, is over {MOST_MEAN_ERROR}"
+        for name, mean in means.items()
+        if mean > MOST_MEAN_ERROR
+    ]
+    failures += ["no row was compared"] * (not pairs)
     if moves := [float(one.errors(oracle[red.edit_of]).max()) for one in outcomes if one.key == red.key]:
         red = red.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
         failures += ["the red arm was missed, so the comparison does not see the text"] * (not red.caught)
@@ -127,8 +142,8 @@ def judge(
         failures=failures,
         rows=len(pairs),
         tokens=tokens,
-        max_error=errors.max(),
-        mean_error=errors.mean(),
+        max_error=max(worst, default=0),
+        mean_error=max(means.values(), default=0),
         top1=1 - len(flipped) / max(len(pairs), 1),
         near_ties=sum(is_near_tie(expected) for _, expected in pairs),
         near_tie_flips=sum(is_tie for _, is_tie in flipped),

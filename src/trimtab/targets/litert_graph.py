@@ -71,7 +71,7 @@ class _Prefill:
         )
         if hasattr(module, "q_norm"):
             query, key = self.norm(query, module.q_norm), self.norm(key, module.k_norm)
-        window = getattr(module, "sliding_window", getattr(self.config, "sliding_window", None))
+        window = getattr(self.config if self.config.model_type == "mistral" else module, "sliding_window", None)
         if window not in self.masks:
             self.masks[window] = steps.attention_mask(self.valid, window)
         query, key = steps.rotated(query * module.scaling, *self.angles), steps.rotated(key, *self.angles)

@@ -52,10 +52,9 @@ def smallest_first(
     def error_of(types: dict[str, str]) -> float:
         with _standing_in(decoder, recipe(types)):
             found = error()
-        bits = sum(BITS[type] * weights[name].numel() for name, type in types.items())
-        note(
-            f"At {bits / sum(map(torch.numel, weights.values())):.1f} bits a weight, the error is {found:.0%} of the limit."
-        )
+        sizes = {name: weights[name].numel() for name in types}
+        bits = sum(BITS[types[name]] * size for name, size in sizes.items()) / sum(sizes.values())
+        note(f"At {bits:.1f} bits a weight, the error is {found:.0%} of the limit.")
         return found
 
     allowed = 1 - ROOM * (1 - error_of(ladder[-1]))

@@ -8,6 +8,7 @@ import torch
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.decisions.head import Head
+from trimtab.decisions.layout import KEV_TOKENS
 from trimtab.errors import InputError, reason
 from trimtab.hub.source import KEV_ADAPTER, KEV_HEAD, Source, find_model
 from trimtab.text.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tupl
     if saved.get("option_isolation"):
         raise InputError(f"{source.name} isolates its options, which plain rows cannot do; use another release.")
     has_adapter = (source.folder / KEV_ADAPTER).exists()
+    if not (has_adapter or source.config) or not tokenizer.vocabulary.keys() >= set(KEV_TOKENS.values):
+        raise InputError(f"{source.name} lacks {KEV_ADAPTER}, or Kev's own tokenizer; download all of its files.")
     try:
         tensors = {name: one.float().numpy() for name, one in saved["head"].items()}
         base = find_model(saved["base"], saved.get("base_revision")) if has_adapter else source
@@ -46,7 +49,9 @@ def _merge(model: Any, folder: Path) -> None:
     import peft
 
     try:
-        adapted = peft.get_peft_model(model.get_decoder(), peft.PeftConfig.from_pretrained(str(folder)))
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        config.base_model_name_or_path = None  # peft would warn that the base is in another folder
+        adapted = peft.get_peft_model(model.get_decoder(), config)
         loaded = adapted.load_adapter(str(folder), "default")
         if unmatched := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn
             raise ValueError(f"{unmatched[0]} has no match")

@@ -23,9 +23,13 @@ HUB_FILES = ("*.tflite", "*head*", "tokenizer/*", "manifest.json", "adapter_conf
 
 def form_of(name: str) -> Form | None:
     """None for a model with no head."""
+    if expanded(name).suffix == ".tflite":
+        raise InputError(f"{name} is one file of a bundle; name its folder.")
     if is_gguf(name):
         return "gguf" if SETTINGS_KEY in read_gguf(expanded(name)).metadata else None
     folder = find_source(name).folder
+    if not folder.exists():
+        raise InputError(f"{name} does not exist; name a folder, a file or a hub name.")
     if not (folder / "config.json").exists():  # a model's repository may hold graphs of other kinds
         folder = find_source(name, *HUB_FILES).folder
     if not (folder / "config.json").exists() and any(folder.glob("*.tflite")):
@@ -82,7 +86,15 @@ def open_checkpoint(source: Source, device: str, threads: int | None = None) -> 
 
 def deciding_files(source: Source) -> list[Path]:
     """A checkpoint's, besides its model's weights."""
-    names = (HEAD, Path(HEAD).with_suffix(".json"), KEV_HEAD, KEV_ADAPTER, "tokenizer.json")
+    names = (
+        HEAD,
+        Path(HEAD).with_suffix(".json"),
+        KEV_HEAD,
+        KEV_ADAPTER,
+        "adapter_config.json",
+        "config.json",
+        "tokenizer.json",
+    )
     return [path for name in names if (path := source.folder / name).is_file()]
 
 

@@ -1,6 +1,7 @@
 """`trimtab device rows`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from trimtab.decisions.files import read_requests
 from trimtab.decisions.layout import Layout
 from trimtab.decisions.schema import Request
 from trimtab.device import files
-from trimtab.device.fixtures import FIRST_ROWS, make_oracle, rows_of, sorted_by_fit, timing_rows
+from trimtab.device.fixtures import FIRST_ROWS, make_oracle, rows_of, timing_rows
 from trimtab.device.judging import judge_results
 from trimtab.errors import InputError
 from trimtab.hub.source import Source
@@ -34,10 +35,11 @@ def run(options: DeviceRowsOptions) -> DeviceRowsResult:
     results = options.results and read_manifest(options.results, files.Results, "trimtab device run")
     bundle.check(strictly=False)
     host, source = bundle.host, _find_oracle(options, bundle)
+    check_free(options.out, source.folder, bundle.source.folder)
     decider = opening.open_checkpoint(source, options.device)
-    bundle.decider.check_rows_match(decider, requests)
-    rows, fit_no_graph = sorted_by_fit(decider.layout.all_rows(requests), min(host.context, decider.backbone.context))
-    oracle = make_oracle(decider, rows, opening.fingerprint(source))
+    bundle.decider.layout.check(decider.layout.sample(requests))
+    oracle = make_oracle(decider, requests, host.context)
+    oracle.fingerprint, fit_no_graph = opening.fingerprint(source), oracle.fit_no_graph
     broken = judge_results(oracle, results).broken if results else []
     cut = {
         f"{kind}_L{length}.json": files.Rows(L=length, pad_id=host.pad_id, rows=rows_of(oracle, kind, length, broken))
@@ -70,7 +72,7 @@ def run(options: DeviceRowsOptions) -> DeviceRowsResult:
         out=str(publish_file(write, options.out)),
         files={name: len(one.rows) for name, one in cut.items()},
         fit_no_graph=fit_no_graph,
-        near_ties=sum(is_near_tie(oracle.probabilities[row.key]) for row in rows),
+        near_ties=sum(is_near_tie(oracle.probabilities[row.key]) for row in oracle.rows[:-1]),
         red_arm=oracle.red_arm,
     )
 
@@ -81,7 +83,7 @@ def _find_oracle(options: DeviceRowsOptions, bundle: "Bundle") -> Source:
     if manifest := bundle.manifest:
         beside = bundle.source.folder.resolve() / manifest.source
         name = str(beside) if manifest.source.startswith(".") else manifest.source
-        if opening.form_of(name) == "checkpoint":
+        with suppress(InputError):
             source = opening.find_checkpoint(name)
             if opening.fingerprint(source) == manifest.source_fingerprint:
                 return source

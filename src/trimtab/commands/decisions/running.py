@@ -6,7 +6,7 @@ from pathlib import Path
 from trimtab.commands.decisions.opening import open_bundle
 from trimtab.commands.decisions.options import DeviceRunOptions
 from trimtab.commands.decisions.results import DeviceRunResult
-from trimtab.device.files import ROWS_FILE, TIMING, Results, Rows, Run, TimingFile, kind_and_length
+from trimtab.device.files import ROWS_FILE, TIMING, Results, Run, TimingFile, kind_and_length, read_rows
 from trimtab.device.runner import run_rows, time_rows
 from trimtab.errors import InputError
 from trimtab.manifests import read_manifest
@@ -19,7 +19,7 @@ MAKER = "trimtab device rows"
 def run(options: DeviceRunOptions) -> DeviceRunResult:
     check_free(options.out)
     paths = [path for name in options.data for path in _files(expanded(name))]
-    given = [(path.name, read_manifest(path, Rows, MAKER)) for path in paths if path.name != TIMING]
+    given = [(path.name, read_rows(path)) for path in paths if path.name != TIMING]
     timed = [one for path in paths if path.name == TIMING for one in read_manifest(path, TimingFile, MAKER).sets]
     precision = options.precision or ("fp16" if options.accelerator == "gpu" else "fp32")
     bundle = open_bundle(options.bundle, options.accelerator, precision, options.threads)

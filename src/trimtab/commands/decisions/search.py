@@ -8,7 +8,7 @@ from trimtab.decisions.layout import within
 from trimtab.decisions.schema import Request
 from trimtab.device.bundle import Bundle
 from trimtab.device.fixtures import make_oracle, sorted_by_fit
-from trimtab.device.judging import judge_graphs, judge_outcomes
+from trimtab.device.judging import judge_graphs, judge_runs
 from trimtab.parity.decisions import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
 from trimtab.targets.litert_search import smallest_first
 from trimtab.targets.tflite import Stored
@@ -31,11 +31,11 @@ class Search:
     ) -> None:
         rest, held = (requests, holdout) if holdout else set_aside(requests, HELD_SHARE)
         held_keys = set(map(state_key, held))
-        parts = *set_aside([one for one in rest if state_key(one) not in held_keys], CHOOSING_SHARE), held
-        fit, choosing, gating = (sorted_by_fit(decider.layout.all_rows(part), longest)[0] for part in parts)
-        self._rows, self._decider, self._backbone = within(fit, tokens or CALIBRATION_TOKENS), decider, backbone
+        fit, choosing = set_aside([one for one in rest if state_key(one) not in held_keys], CHOOSING_SHARE)
+        self._rows = within(sorted_by_fit(decider.layout.all_rows(fit), longest)[0], tokens or CALIBRATION_TOKENS)
+        self._decider, self._backbone = decider, backbone
         self.tokens = sum(len(row.ids) for row in self._rows)
-        self._gating, self._choosing = (make_oracle(decider, rows, "") for rows in (gating, choosing))
+        self._gating, self._choosing = (make_oracle(decider, part, longest) for part in (held, choosing))
 
     def recipes(self) -> Iterator[dict[str, Stored]]:
         """The least sure rows are chosen on: rounding moves their probabilities most."""
@@ -43,7 +43,7 @@ class Search:
         unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:CHOOSING_ROWS]
 
         def error() -> float:
-            found = judge_outcomes(oracle, self._decider.outcomes(unsure, "Trying a size"))
+            found = judge_runs(oracle, {"": self._decider.outcomes(unsure, "Trying a size")})
             mean = found.mean_error * len(unsure) / (len(oracle.rows) - 1)  # the surer rows add little
             return max(found.max_error / MOST_ERROR, mean / MOST_MEAN_ERROR)
 
