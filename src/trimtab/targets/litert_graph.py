@@ -51,6 +51,7 @@ class _Prefill:
         inputs = [ids.reshape(-1), graph.store(table, EMBEDDING)]
         x = graph.add("EMBEDDING_LOOKUP", inputs, (self.length, self.config.hidden_size)).reshape(1, 1, self.length, -1)
         x = x if table.column_scales is None else x * table.column_scales
+        x = x if table.mean is None else x + table.mean
         for layer in self.decoder.layers:
             normed = self.norm(x, layer.input_layernorm)
             is_linear = hasattr(layer, "linear_attn")

@@ -20,7 +20,7 @@ from trimtab.decisions.layout import Row
 from trimtab.stream.batches import similar_lengths
 from trimtab.stream.devices import linear
 from trimtab.targets.litert_graph import EMBEDDING
-from trimtab.targets.litert_weights import BITS, matrices_of, rounded, values_of
+from trimtab.targets.litert_weights import BITS, embedding, matrices_of, rounded, values_of
 from trimtab.targets.rounding import Inputs
 from trimtab.targets.tflite import Stored
 from trimtab.terminal import note, progress
@@ -38,7 +38,7 @@ def smallest_first(
 ) -> Iterator[dict[str, Stored]]:
     """The best recipe, then ever larger ones. `error` measures the decoder as it stands, as a share of the limit."""
     weights = matrices_of(decoder)
-    table = rounded(EMBEDDING, weights.pop(EMBEDDING), "int8")
+    table = embedding(weights.pop(EMBEDDING))
     moments, tokens = _moments(decoder, forward, rows), sum(len(row.ids) for row in rows)
     choices: Choices = {}
     for name, weight in progress(weights.items(), "Rounding"):

@@ -20,10 +20,16 @@ def matrices_of(decoder: Any) -> dict[str, nn.Parameter]:
 
 
 def plain(decoder: Any, type: str) -> dict[str, Stored]:
-    """The embedding is int8 whatever the type, since the GPU delegate takes no float16 table."""
     return {
-        name: rounded(name, one, "int8" if name == EMBEDDING else type) for name, one in matrices_of(decoder).items()
+        name: embedding(one) if name == EMBEDDING else rounded(name, one, type)
+        for name, one in matrices_of(decoder).items()
     }
+
+
+def embedding(weight: torch.Tensor) -> Stored:
+    """Always int8, since the GPU delegate takes no float16 table. Its rows have much in common, which is kept apart."""
+    mean = weight.mean(0)
+    return rounded(EMBEDDING, weight - mean, "int8")._replace(mean=mean.cpu().numpy())
 
 
 def rounded(name: str, weight: torch.Tensor, type: str, inputs: Inputs | None = None) -> Stored:
@@ -49,4 +55,5 @@ def values_of(stored: Stored) -> torch.Tensor:
     values = torch.from_numpy(stored.values).float()
     if stored.row_scales is None or stored.column_scales is None:
         return values
-    return values * torch.from_numpy(stored.row_scales)[:, None] * torch.from_numpy(stored.column_scales)
+    values *= torch.from_numpy(stored.row_scales)[:, None] * torch.from_numpy(stored.column_scales)
+    return values if stored.mean is None else values + torch.from_numpy(stored.mean)

@@ -31,6 +31,7 @@ class Stored(NamedTuple):
     values: Array  # codes of 4 bits are int8 here
     row_scales: Array | None = None
     column_scales: Array | None = None  # the format has none, so the graph applies them
+    mean: Array | None = None  # of an embedding's rows, which the graph adds back
 
 
 @dataclass(frozen=True)
