@@ -22,6 +22,7 @@ from trimtab.decisions.schema import Request, as_text
 from trimtab.engine.model import Engine
 from trimtab.errors import InputError
 from trimtab.hub.source import find_model
+from trimtab.targets.litert_weights import embedding, values_of
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.training.delimiters import choose_delimiters
 
@@ -101,6 +102,10 @@ def test_a_shrunk_model_learns_and_is_saved_merged(model, shrink, tmp_path):
     assert figures.accuracy > 0.9
     assert set(figures.types) == {"choice", "noul"}
     assert read_json(out, "head.json")["temperature"] == result.temperature
+    bundle = trimtab.export(trimtab.ExportOptions(model=out, to="litert", lengths=64, out=tmp_path / "bundle")).out
+    table = load_stock(out).model.embed_tokens.weight
+    assert torch.equal(values_of(embedding(table.bfloat16().float())), table)
+    assert trimtab.gate(trimtab.GateOptions(original=out, candidate=bundle, data=test, tokens=500)).passed
     first = json.loads((tmp_path / "each.jsonl").read_text().splitlines()[0])
     expected = stock_answer(out, requests(1, 1)[0]["state"], "finds", THINGS)
     assert list(first["probabilities"].values()) == pytest.approx(expected, abs=1e-4)

@@ -133,7 +133,8 @@ def test_the_scan_is_the_running_sum_of_each_record():
 
 def test_the_probe_learns_and_tags_new_text(probed, tmp_path):
     assert min(probed.macro_f1, probed.dense_macro_f1) > 0.9
-    assert probed.topics["lamps"].features[0].passages[0].token.strip() in "lamp counts seven quiet"
+    shown = [passage.token.strip() for one in probed.topics["lamps"].features for passage in one.passages]
+    assert sum(token in "lamp counts seven quiet" for token in shown) > len(shown) / 2
     text = "  the old river stone\n<script>\x1b[2J"
     result = cli("features", "tag", probed.out, "--text", text, "--out", tmp_path / "t.html", "--json")
     [found] = json.loads(result.stdout)["texts"]
@@ -172,7 +173,7 @@ def test_the_audit_finds_the_features_of_a_damaged_word(world, tmp_path):
     )
     result = audit(world, folder, sae=sae, out=tmp_path / "a.html")
     assert result.topics["lamps"].lost > 0 == result.topics["stones"].lost
-    assert " lamp" in {one.passages[0].token for one in result.lost}
+    assert {passage.token for one in result.lost for passage in one.passages} == {" lamp"}
     assert "not proof of cause" in (tmp_path / "a.html").read_text()
 
 

@@ -67,6 +67,7 @@ class Auditor:
                 judged[topic] += 1
                 if kept < FADED:
                     layer.vanished, layer.faded = layer.vanished + (kept < VANISHED), layer.faded + (kept >= VANISHED)
+                    gone = shared[own] < FADED * values
                     found = LostFeature(
                         layer=layer.layer,
                         feature=feature,
@@ -74,7 +75,7 @@ class Auditor:
                         kept=kept,
                         vanished=kept < VANISHED,
                         mostly_in=topic,
-                        passages=reader.strongest(places[tokens], values),
+                        passages=reader.strongest(places[tokens[gone]], values[gone]),
                     )
                     lost.append(((1 - kept) * float(values.sum() / before.value.sum()), found))
         by_topic = Counter(one.mostly_in for _, one in lost)

@@ -7,7 +7,7 @@ from torch import nn
 
 from trimtab.errors import InputError
 from trimtab.targets.litert_graph import EMBEDDING
-from trimtab.targets.rounding import Inputs, find_codes
+from trimtab.targets.rounding import Inputs, find_codes, lossless_int8
 from trimtab.targets.tflite import Stored
 
 BITS = {"int4": 4, "int8": 8, "float16": 16}
@@ -28,6 +28,9 @@ def plain(decoder: Any, type: str) -> dict[str, Stored]:
 
 def embedding(weight: torch.Tensor) -> Stored:
     """Always int8, since the GPU delegate takes no float16 table. Its rows have much in common, which is kept apart."""
+    codes, scales = lossless_int8(weight)
+    if torch.equal(codes * scales, weight):
+        return Stored("int8", codes.to(torch.int8).cpu().numpy(), scales[:, 0].cpu().numpy())
     mean = weight.mean(0)
     return rounded(EMBEDDING, weight - mean, "int8")._replace(mean=mean.cpu().numpy())
 
@@ -53,7 +56,8 @@ def rounded(name: str, weight: torch.Tensor, type: str, inputs: Inputs | None = 
 
 def values_of(stored: Stored) -> torch.Tensor:
     values = torch.from_numpy(stored.values).float()
-    if stored.row_scales is None or stored.column_scales is None:
-        return values
-    values *= torch.from_numpy(stored.row_scales)[:, None] * torch.from_numpy(stored.column_scales)
+    if stored.row_scales is not None:
+        values *= torch.from_numpy(stored.row_scales)[:, None]
+    if stored.column_scales is not None:
+        values *= torch.from_numpy(stored.column_scales)
     return values if stored.mean is None else values + torch.from_numpy(stored.mean)

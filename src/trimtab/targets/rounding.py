@@ -82,3 +82,9 @@ def find_codes(weights: torch.Tensor, scales: torch.Tensor, lowest: int, inputs:
             wanted.addcmul_(code, scales[column // block], value=-1)
         left[stop:].addmm_(inputs.spread[first:stop, stop:].T, left[first:stop], alpha=-1)
     return codes.T
+
+
+def lossless_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes, and for each row a power of two. Their product is exact in any float type, and rounds to itself."""
+    scales = (weight.float().abs().amax(1, keepdim=True) / 127).clamp(min=2**-14).log2().ceil().exp2()
+    return (weight / scales).round(), scales

@@ -19,6 +19,7 @@ from trimtab.decisions.head import HEAD, Head, softmax
 from trimtab.errors import InputError
 from trimtab.hub.source import COMPANIONS, Source
 from trimtab.outputs import check_free, publish
+from trimtab.targets.rounding import lossless_int8
 from trimtab.terminal import progress
 from trimtab.training.delimiters import choose_delimiters
 from trimtab.training.lora import Training, new_head, train
@@ -50,9 +51,12 @@ def run(options: DecideTrainOptions) -> DecideTrainResult:
         with torch.random.fork_rng():
             training = Training(options.epochs, options.rank, options.learning_rate, options.seed)
             head = train(backbone, decider.layout, settings, fit, training)
+        # A phone's embedding is int8. Rounding it here leaves the decider that is measured the one that ships.
+        table = backbone.decoder.get_input_embeddings().weight
+        table.copy_(torch.mul(*lossless_int8(table)))
         backbone.model.to(checkpoint.dtype).save_pretrained(folder := work / "unfinished")
         # The temperature is for the weights as they were saved, run as `decide ask` runs them.
-        del backbone, decider
+        del backbone, decider, table
         saved = StockBackbone(load_whole(open_model(str(folder), options.device).checkpoint, model.device))
         states = zip(progress(rows, "Fitting the temperature"), saved.states([row.ids for row in rows]), strict=True)
         logits = [head.logits(row, own) for row, own in states]
