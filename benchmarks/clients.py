@@ -61,5 +61,5 @@ def questions(data: Path, file: Path, count: int) -> list[dict]:
         {"messages": [{"role": "user", "content": json.loads(line)["question"]}], "max_tokens": TOKENS, "seed": seed}
         | {"logit_bias": endless}
         | SAMPLERS[seed % len(SAMPLERS)]
-        for seed, line in enumerate(data.read_text().splitlines()[:count])
+        for seed, line in enumerate(data.read_bytes().splitlines()[:count])
     ]

@@ -20,7 +20,7 @@ LAYERS, WIDTH, L0, TOP_K = range(16, 26), 16_384, 32, 150
 def write_saes(model: str, kind: str, folder: Path) -> None:
     """JumpReLU's thresholds are set for about the same L0 as TopK's."""
     stock, draw = AutoModel.from_pretrained(model, dtype=torch.float32), torch.Generator().manual_seed(0)
-    ids = open_model(model, "cpu").tokenizer.encode(Path(__file__).parents[1].joinpath("README.md").read_text())[:512]
+    ids = open_model(model, "cpu").tokenizer.encode(json.__doc__)[:512]
     states = stock(torch.tensor([ids]), output_hidden_states=True).hidden_states
     for layer in LAYERS:
         x = states[layer + 1][0, 1:]
@@ -46,7 +46,7 @@ def loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
 
 
 def head(args, count: int, work: Path) -> Path:
-    (path := work / f"{count}.jsonl").write_text("\n".join(args.data.read_text().splitlines()[:count]))
+    (path := work / f"{count}.jsonl").write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
     return path
 
 

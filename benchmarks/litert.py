@@ -30,7 +30,7 @@ def gate(args, name: str, candidate: Path, data: Path) -> None:
 
 
 def head(args, count: int) -> Path:
-    (path := args.work / f"{count}.jsonl").write_text("\n".join(args.data.read_text().splitlines()[:count]))
+    (path := args.work / f"{count}.jsonl").write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
     return path
 
 
