@@ -17,7 +17,7 @@ import trimtab
 from trimtab.commands.inputs import open_model
 from trimtab.features.finding import find_saes
 from trimtab.features.manifest import Choice
-from trimtab.features.sae import Fired, largest
+from trimtab.features.sae import Fired, above, largest
 from trimtab.features.sites import Site, activations
 from trimtab.features.training import gradients
 
@@ -26,7 +26,8 @@ X = torch.randn(600, 32, generator=torch.Generator().manual_seed(1)) * 2 + 0.5
 
 
 @pytest.fixture
-def find(model):
+def find(model, monkeypatch):
+    monkeypatch.setattr("trimtab.features.sae.TILE", 100)  # several, and the last is short
     checkpoint = open_model(str(model("llama")), "cpu").checkpoint
     return lambda *names, **choice: find_saes(Choice(sae=list(map(str, names)), **choice), checkpoint)
 
@@ -245,6 +246,7 @@ def test_the_quick_selections_equal_topk(k, width, seed):
     values = torch.rand(5, width, generator=torch.Generator().manual_seed(seed))
     best = values.topk(k).indices
     assert torch.equal(largest(values, k).sort().values, best.sort().values)
+    assert torch.equal(torch.stack(above(values, values[0])), torch.stack(torch.where(values > values[0])))
     sparse = values * (values > torch.tensor([0, 0.5, 0.9, 0.99, 1])[:, None])
     fired = Fired(*torch.where(sparse > 0), sparse[sparse > 0]).strongest(k)
     assert torch.equal(dense(fired, 5, width), torch.zeros_like(values).scatter(1, best, sparse.gather(1, best)))

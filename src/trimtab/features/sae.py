@@ -6,13 +6,15 @@ p = (normalized(x) - offset) W_enc + b_enc,    f = p where p > threshold and p i
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
 from trimtab.stream.devices import linear
 
 BLOCK = 512  # tokens whose features are dense at once
-GROUP = 16
+TILE = 1024  # features in one product on a CPU, whose result then stays in the cache
+GROUP = 8
 Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 
@@ -52,10 +54,16 @@ class Sae:
     centres: bool = False  # it was trained on a model whose states were made zero-mean
 
     def encode(self, inputs: torch.Tensor) -> Fired:
-        blocks, rows = [], self.w_enc.T.contiguous()
+        features, blocks = len(self.b_enc), []
+        width = TILE if inputs.is_cpu else features
+        tiles = [slice(first, first + width) for first in range(0, features, width)]
+        matrices = [self.w_enc[:, tile].T.contiguous() for tile in tiles]
+        dense = self.b_enc.new_empty(min(len(inputs), BLOCK), features)  # used again: fresh pages are slow
         for number, block in enumerate(inputs.split(BLOCK)):
             prepared = self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec
-            token, feature, value = self._fired(linear(prepared, rows, self.b_enc))
+            for tile, matrix in zip(tiles, matrices, strict=True):
+                dense[: len(block), tile] = linear(prepared, matrix, self.b_enc[tile])
+            token, feature, value = self._fired(dense[: len(block)])
             blocks.append((token + number * BLOCK, feature, value))
         return Fired(*map(torch.cat, zip(*blocks, strict=True)))
 
@@ -79,7 +87,7 @@ class Sae:
 
     def _fired(self, dense: torch.Tensor) -> Fired:
         if not self.k:
-            token, feature = torch.where(dense > self.threshold)
+            token, feature = above(dense, self.threshold)
             return Fired(token, feature, dense[token, feature])
         if self.by_slice:
             slices = dense.unflatten(1, (self.k, -1))
@@ -91,11 +99,18 @@ class Sae:
         return Fired(token, chosen[token, slot], values[token, slot])
 
 
+def above(values: torch.Tensor, thresholds: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """`torch.where(values > thresholds)`, which on a CPU takes several times as long as NumPy."""
+    if not values.is_cpu:
+        return torch.where(values > thresholds)
+    return tuple(map(torch.from_numpy, divmod(np.flatnonzero(values.numpy() > thresholds.numpy()), len(thresholds))))
+
+
 def largest(values: torch.Tensor, k: int) -> torch.Tensor:
     """The places of each row's k largest. They lie in the k groups with the largest maxima, which are quick to find."""
     groups, rest = divmod(values.shape[1], GROUP)
     if rest or groups < 2 * k:
         return values.topk(k, sorted=False).indices
-    best = values.unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
+    best = largest(values.unflatten(1, (GROUP, groups)).amax(1), k)
     places = (best[:, None] + torch.arange(GROUP, device=values.device)[:, None] * groups).flatten(1)
     return places.gather(1, values.gather(1, places).topk(k, sorted=False).indices)

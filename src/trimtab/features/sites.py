@@ -1,6 +1,7 @@
 """The places in a model that an SAE can read, and the activations there. None has passed the final norm."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.corpus.rows import Row
 from trimtab.errors import InputError
+from trimtab.stream.batches import chunk_rows
 from trimtab.stream.columns import Column
 from trimtab.stream.layer import Running
 from trimtab.stream.model import Halfway, Pass, Stream, mix
@@ -17,6 +19,7 @@ from trimtab.stream.model import Halfway, Pass, Stream, mix
 # `heads` is what attention's last matrix takes, and `middle` the stream before the MLP is added.
 Kind = Literal["input", "heads", "attention", "attn_out", "middle", "mlp", "mlp_out", "output"]
 IN_ATTENTION = ("heads", "attention", "attn_out")
+CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}  # a CPU is faster while the temporaries fit its cache
 
 
 class Site(NamedTuple):
@@ -41,8 +44,10 @@ def width_at(checkpoint: Checkpoint, site: Site) -> int:
 
 def activations(stream: Stream, rows: Sequence[Row], sites: Sequence[Site]) -> Iterator[tuple[int, torch.Tensor]]:
     """Each site's number, with its [scored tokens, width], by layer. The layers after the last are not run."""
-    forward = stream.over(rows)
-    states, scored = forward.embed(), torch.tensor([flag for row in rows for flag in row.scored], dtype=torch.bool)
+    order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))  # so that batches are full
+    chunks = chunk_rows([rows[row] for row in order], stream.device, CHUNK_TOKENS[stream.device.type])
+    forward = Pass(stream, chunks, len(chunks), shared=False)
+    states, scored = forward.embed(), _scored_places(rows, order).to(stream.device)
     for index in range(max((site.layer for site in sites), default=-1) + 1):
         layer, here = stream.load(index), {n: site.kind for n, site in enumerate(sites) if site.layer == index}
         halfway, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
@@ -52,12 +57,19 @@ def activations(stream: Stream, rows: Sequence[Row], sites: Sequence[Site]) -> I
             found["mlp_out"] = written.map(layer.module.get_submodule(norm))
         found["output"] = states = forward.join(layer, states, halfway.rest, written)
         for number, kind in here.items():
-            values = torch.cat(list(found[kind]))[scored.to(stream.device)]
+            values = torch.cat(list(found[kind]))[scored]
             if not values.isfinite().all():
                 raise InputError(
                     f"{stream.checkpoint.source.name} gives non-finite states in layer {index}; restore its weights."
                 )
             yield number, values
+
+
+def _scored_places(rows: Sequence[Row], order: list[int]) -> torch.Tensor:
+    """Where the rows' scored tokens stand once the rows are put in that order."""
+    starts = dict(zip(order, accumulate((len(rows[row].ids) for row in order), initial=0), strict=False))
+    places = [starts[n] + at for n, row in enumerate(rows) for at, is_scored in enumerate(row.scored) if is_scored]
+    return torch.tensor(places, dtype=torch.long)
 
 
 def _inner(layer: nn.Module, kind: Kind) -> nn.Module | None:

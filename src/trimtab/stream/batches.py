@@ -49,12 +49,12 @@ class Chunk:
         self.predicting = torch.tensor([flag for row in rows for flag in row.predicting], device=device).nonzero()[:, 0]
 
 
-def chunk_rows(rows: Sequence[Row], device: torch.device) -> list[Chunk]:
+def chunk_rows(rows: Sequence[Row], device: torch.device, tokens: int = 0) -> list[Chunk]:
     """Consecutive rows. There is always a chunk, if only an empty one, so that every rank has a term for each sum."""
     groups: list[list[Row]] = [[]]
     size = 0
     for row in rows:
-        if size and size + len(row.ids) > CHUNK_TOKENS:
+        if size and size + len(row.ids) > (tokens or CHUNK_TOKENS):
             groups, size = [*groups, []], 0
         groups[-1].append(row)
         size += len(row.ids)

@@ -26,9 +26,10 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """torch's, with no gradient. Its own float32 product is MKL's, which on AMD's CPUs has half of oneDNN's speed."""
+    """torch's, with no gradient. Its float32 product is MKL's, which leaves AVX-512 unused on AMD's CPUs."""
     is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and not inputs.requires_grad
-    if is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+    has_choice = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if is_plain and has_choice and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return torch.nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
     return torch.nn.functional.linear(inputs, weight, bias)
 
