@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, within a container's limits."""
 
+import ctypes
 import math
 import os
 import resource
@@ -41,6 +42,12 @@ def peak_memory() -> int:
         if line.startswith("VmHWM:"):  # getrusage would count the process that started this one
             return int(line.split()[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between live blocks, so a long run of large tensors creeps upward."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

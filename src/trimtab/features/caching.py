@@ -20,6 +20,7 @@ from trimtab.features.fit import fit_sums, judge
 from trimtab.features.formats import SaeFile, Tensors
 from trimtab.features.manifest import CachedLayer, CacheSummary
 from trimtab.features.sites import activations
+from trimtab.machine import return_freed_memory
 from trimtab.parity.features import Fit
 from trimtab.stream.model import Stream
 
@@ -48,6 +49,7 @@ class Encoder:
         for number, inputs in activations(self.stream, rows_of(examples), [one.layout.site for one in self.saes]):
             sae = self.saes[number].load(device)
             fired = sae.encode(inputs)
+            return_freed_memory()
             token, feature, value = (part.cpu() for part in fired.strongest(self.top_k))
             totals = len(fired.value), fired.value.double().sum(), len(value), value.double().sum()
             sums[f"fit.{number}"] = fit_sums(sae, inputs, fired, counted.to(device))

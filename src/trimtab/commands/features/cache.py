@@ -10,7 +10,7 @@ from trimtab.commands.inputs import open_model
 from trimtab.commands.workspace import state_budget, workspace
 from trimtab.corpus.examples import Examples, in_groups
 from trimtab.errors import InputError
-from trimtab.features.cache import shard_name, write_tensors
+from trimtab.features.cache import read_tensors, shard_name, write_tensors
 from trimtab.features.caching import LARGEST, SHARD_TOKENS, Encoder
 from trimtab.features.finding import find_saes
 from trimtab.features.manifest import CACHE, CacheManifest
@@ -61,8 +61,8 @@ def _encode(encoder: Encoder, examples: Examples, work: Path) -> list[Path]:
     ):
         shards.append(work / shard_name(len(shards)))
         if not shards[-1].exists():
-            write_tensors(shard := encoder.shard(group), shards[-1])
-            for fit in encoder.fits(shard) if len(shards) == 1 else ():
+            write_tensors(encoder.shard(group), shards[-1])
+            for fit in encoder.fits(read_tensors(shards[0])) if len(shards) == 1 else ():
                 if fit.warning:
                     note(fit.warning)
     return shards
