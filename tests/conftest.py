@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 # Tests run side by side, and torch's threads spin when they share cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# A background job ignores Ctrl-C, and would hand that down to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -123,6 +123,7 @@ def kev(model, tmp_path):
     """Kev's layout as peft and torch write it, and the model that peft runs."""
     folder, base = tmp_path / "kev", model("qwen3_5")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "in_proj_qkv", "down_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
     adapted = peft.get_peft_model(load_stock(base).model, config).eval()
     adapted.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(base)
@@ -140,7 +141,10 @@ def test_kevs_own_layout_loads_and_exports(kev, tmp_path):
     request = {"state": "the old lamp", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(THINGS)}}}
     assert list(ask(folder, request)["answers"]["q"]["probabilities"].values()) == pytest.approx(expected, abs=2e-4)
     bundle = trimtab.export(trimtab.ExportOptions(model=folder, to="litert", lengths=32, out=tmp_path / "bundle")).out
-    assert list(ask(bundle, request)["answers"]["q"]["probabilities"].values()) == pytest.approx(expected, abs=0.02)
+    table = adapted.get_input_embeddings().weight
+    table.data = values_of(embedding(table.data))  # a bundle's is int8
+    expected = stock_probabilities(adapted, random_head(), 2.35, row)
+    assert list(ask(bundle, request)["answers"]["q"]["probabilities"].values()) == pytest.approx(expected, abs=0.005)
 
 
 def test_a_head_that_would_run_code_is_refused(kev):

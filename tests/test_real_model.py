@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_real_model_loses_far_less_than_with_shortgpt(tmp_path):
-    shared = {"model": MODEL, "data": "sample:python", "tokens": 1024, "layers": 26, "score": "block-influence"}
+    shared = {"model": MODEL, "data": "sample:python", "tokens": 2048, "layers": 26, "score": "block-influence"}
     ours = trimtab.shrink(trimtab.ShrinkOptions(**shared, out=tmp_path / "ours"))
     shortgpt = trimtab.shrink(trimtab.ShrinkOptions(**shared, no_repair=True, out=tmp_path / "shortgpt"))
 

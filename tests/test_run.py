@@ -1,4 +1,3 @@
-import functools
 import json
 import shlex
 import shutil
@@ -142,8 +141,7 @@ def test_an_interrupted_answer_is_kept_and_the_chat_goes_on(exported):
 
 def test_the_chat_command_survives_a_real_ctrl_c(exported):
     command = [sys.executable, "-m", "trimtab", "chat", exported("llama"), "--max-tokens", "1", "--seed", "1"]
-    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits ignoring it
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0, preexec_fn=listen) as process:
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
         process.stdin.write(b"a river\n")
         assert process.stdout.readline()
         time.sleep(0.5)  # until it waits for the next line

@@ -253,4 +253,4 @@ def test_the_command_demands_its_key_needs_no_torch_and_stops_on_ctrl_c(exported
             )
         finally:
             process.send_signal(signal.SIGINT)
-        assert (process.wait(), process.stderr.read()) == (0, "")
+        assert (process.wait(60), process.stderr.read()) == (0, "")
