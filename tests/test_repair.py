@@ -18,7 +18,8 @@ from trimtab.surgery.neurons import hardest_to_replace
 from trimtab.surgery.objective import Objective, token_weights
 from trimtab.surgery.solvers import Block, Linearised, gauss_newton, ridge
 
-CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in MODELS]
+DISTINCT = [name for name in MODELS if not name.endswith("_text")]  # those run inside their models with vision
+CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
 CUTS += [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "qwen3_moe-mixed", "gemma2")]
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4}), ("llama", {"layers": 3, "protect": 0})]
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import jinja2
 import numpy as np
@@ -43,7 +44,8 @@ def worst_passages(scored_rows: Sequence[tuple[Row, Scores]], decode: Callable[[
     return [Passage(row.domain, scores["kl"].mean(), _pieces(row, scores, decode)) for row, scores in worst]
 
 
-def render_page(template: str, **values: object) -> str:
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("trimtab", "."),
         autoescape=True,
@@ -52,7 +54,11 @@ def render_page(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(shade=_shade, finite=lambda value: value if math.isfinite(value) else 0)
-    return environment.get_template(template).render(values)
+    return environment
+
+
+def render_page(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
 
 
 def render_report(
