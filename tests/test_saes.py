@@ -26,8 +26,7 @@ X = torch.randn(600, 32, generator=torch.Generator().manual_seed(1)) * 2 + 0.5
 
 
 @pytest.fixture
-def find(model, monkeypatch):
-    monkeypatch.setattr("trimtab.features.sae.TILE", 100)  # several, and the last is short
+def find(model):
     checkpoint = open_model(str(model("llama")), "cpu").checkpoint
     return lambda *names, **choice: find_saes(Choice(sae=list(map(str, names)), **choice), checkpoint)
 

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
-from trimtab.stream.devices import linear
+from trimtab.stream.devices import packed_linear
 
-BLOCK = 512  # tokens whose features are dense at once
-TILE = 1024  # features in one product on a CPU, whose result then stays in the cache
+BLOCK = 256  # tokens whose features are dense at once
 GROUP = 8
 Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
 
@@ -54,16 +53,9 @@ class Sae:
     centres: bool = False  # it was trained on a model whose states were made zero-mean
 
     def encode(self, inputs: torch.Tensor) -> Fired:
-        features, blocks = len(self.b_enc), []
-        width = TILE if inputs.is_cpu else features
-        tiles = [slice(first, first + width) for first in range(0, features, width)]
-        matrices = [self.w_enc[:, tile].T.contiguous() for tile in tiles]
-        dense = self.b_enc.new_empty(min(len(inputs), BLOCK), features)  # used again: fresh pages are slow
+        product, blocks = packed_linear(self.w_enc.T, self.b_enc, min(len(inputs), BLOCK)), []
         for number, block in enumerate(inputs.split(BLOCK)):
-            prepared = self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec
-            for tile, matrix in zip(tiles, matrices, strict=True):
-                dense[: len(block), tile] = linear(prepared, matrix, self.b_enc[tile])
-            token, feature, value = self._fired(dense[: len(block)])
+            token, feature, value = self._fired(product(self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec))
             blocks.append((token + number * BLOCK, feature, value))
         return Fired(*map(torch.cat, zip(*blocks, strict=True)))
 

@@ -1,6 +1,7 @@
 """Where the stream computes, and in which precision."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -27,13 +28,24 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """torch's, with no gradient. Its float32 product is MKL's, which leaves AVX-512 unused on AMD's CPUs."""
-    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() and not inputs.requires_grad
-    has_choice = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if is_plain and has_choice and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    if _suits_onednn(inputs) and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return torch.nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
     return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`linear` for many blocks of about `rows` inputs. The matrix is rearranged once, and not in every product."""
+    if not rows or not _suits_onednn(weight):
+        return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
 
 
 def free_bytes(device: torch.device) -> int:
     """Memory that could still be taken, within a container's limit."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+
+
+def _suits_onednn(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and not tensor.requires_grad
+    return is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
