@@ -10,6 +10,7 @@ from test_cli import trimtab as cli
 from tiny import change_json, load_stock, read_tensors, write_lines, write_tensors
 
 import trimtab
+from trimtab.commands.inputs import open_model
 from trimtab.features import caching
 from trimtab.features.probe import Probe, sparse_product
 
@@ -161,6 +162,19 @@ def test_a_probe_follows_its_model_and_saes_and_takes_no_others(probed, world, m
 def test_a_model_against_itself_has_lost_nothing(world):
     result = audit(world, world["model"])
     assert (result.lost, all(layer.judged for layer in result.layers)) == ([], True)
+
+
+def test_the_audit_counts_a_shared_opening_once(world, tmp_path):
+    texts = [{"text": f"the lamp stands by the stone and the lamp is lit {number}"} for number in range(40)]
+    result = audit(world, world["model"], data=write_lines(tmp_path / "same.jsonl", texts))
+    encode = open_model(str(world["model"]), "cpu").tokenizer.encode
+    rows = [tuple(encode(one["text"])) for one in texts]
+    assert result.tokens == len({row[:end] for row in rows for end in range(2, len(row) + 1)})
+
+
+def test_a_probe_names_the_split_that_is_empty(cache, tmp_path):
+    data = write_lines(tmp_path / "train.jsonl", [record | {"split": "train"} for record in tagged(20)])
+    assert_refused(cli("features", "probe", cache(data=data).out), "has no test records")
 
 
 def test_the_audit_finds_the_features_of_a_damaged_word(world, tmp_path):

@@ -28,7 +28,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"This needs the package {error.name}; install trimtab[{extra}].") from None
+        raise MissingExtra(f"This needs the package {error.name}; install trimtab with its [{extra}] extra.") from None
 
 
 def reason(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from trimtab.corpus.json_files import Values
 from trimtab.corpus.lines import read_lines
 from trimtab.corpus.records import CURE, MOST_RECORD_CHARACTERS, NotData, known_names, too_large
-from trimtab.errors import InputError, reason
+from trimtab.errors import InputError, needs_extra, reason
 from trimtab.terminal import note
 
 DELIMITERS = ",;\t|"
@@ -65,10 +65,8 @@ def read_hub(name: str) -> Values:
     """`hf:OWNER/NAME[:CONFIG][@SPLIT]`, streamed."""
     if not (parts := HUB_NAME.fullmatch(name)):
         raise InputError(f"{name} is not a dataset's name; write it like hf:openai/gsm8k:main@train.")
-    try:
+    with needs_extra("datasets"):
         import datasets
-    except ImportError:
-        raise InputError(f"{name} needs the `datasets` library; install trimtab with its [datasets] extra.") from None
     try:
         rows = datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or "train", streaming=True)
         for number, row in enumerate(rows, 1):

@@ -7,7 +7,8 @@ makes up for nothing.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 
@@ -45,6 +46,7 @@ class Auditor:
 
     def audit(self, rows: Sequence[Row], topics: Sequence[str | None]) -> FeatureAudit:
         """On the rows' scored tokens, each of which has a topic."""
+        rows, topics = _without_repeats(rows, topics)
         ids = torch.tensor([token for row in rows for token in row.ids])
         reader = Reader(ids, torch.tensor([len(row.ids) for row in rows]), self.decode)
         places = torch.where(torch.tensor([flag for row in rows for flag in row.scored]))[0]
@@ -98,6 +100,19 @@ class Auditor:
             layer = AuditedLayer(**dict(fit), candidate_layer=match.layer if match else None)
             found.append((layer, Fired(*(part.cpu() for part in fired))))
         return found
+
+
+def _without_repeats(rows: Sequence[Row], topics: Sequence[str | None]) -> tuple[list[Row], list[str | None]]:
+    """An opening that rows share, such as a system prompt, gives the same states in each, so it is scored once."""
+    fresh, topic_at, remaining = [], dict[int, str | None](), iter(topics)
+    for row in rows:
+        scored = []
+        for prefix, flag in zip(accumulate(row.ids, lambda *pair: hash(pair)), row.scored, strict=True):
+            scored.append(flag and prefix not in topic_at)
+            if flag:
+                topic_at.setdefault(prefix, next(remaining))
+        fresh.append(replace(row, scored=tuple(scored)))
+    return fresh, list(topic_at.values())
 
 
 def _shared(before: Fired, after: Fired, features: int) -> torch.Tensor:

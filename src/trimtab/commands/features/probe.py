@@ -31,6 +31,11 @@ FEATURES_SHOWN = 8
 def run(options: FeaturesProbeOptions) -> FeaturesProbeResult:
     cache = FeatureCache.open(options.cache)
     check_free(out := options.out or unused(Path(f"{options.cache.resolve()}-probe")))
+    if empty := [split for split in ("train", "test") if not cache.manifest.splits[split]]:
+        raise InputError(
+            f'{options.cache} has no {empty[0]} records; add records, or give some "split": "{empty[0]}", '
+            "and cache the data again."
+        )
     if not _labels(cache, "train").any() or not (tested := _labels(cache, "test")).any() or not len(cache.col):
         raise InputError(
             f"{options.cache} needs features, and topics in both its training and its test records; "
