@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test demo
+.PHONY: install test lint pytest demo
 
 install: .venv/installed
 
@@ -12,11 +12,15 @@ install: .venv/installed
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|plotly|wandb|statsmodels|nltk)/' .venv/lib || true
 	touch $@
 
-test: install
+test: lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Each run gets a folder of its own, because trimtab never replaces an output.

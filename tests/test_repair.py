@@ -26,7 +26,7 @@ CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4}), ("llama"
 
 @pytest.mark.parametrize(("name", "target"), CUTS)
 def test_repair_loses_less_and_adds_no_tensor(model, shrink, name, target):
-    plain, mended = (shrink(model(name), no_repair=flag, **target) for flag in (True, False))
+    plain, mended = (shrink(model(name), no_repair=flag, tokens=1024, **target) for flag in (True, False))
     assert mended.kl < 0.85 * plain.kl
     assert load_stock(mended.out).num_parameters() == mended.plan.parameters
     assert all(layer["error_after"] <= layer["error_before"] for layer in kept_of(mended) if layer["error_before"])
