@@ -31,13 +31,14 @@ def files(unpacked, tmp_path, monkeypatch):
 
 def differences(then, now, path=""):
     """An object may gain keys, and a float may differ as it does between CPUs."""
+    slack = 1e-6 if path.endswith(".kl") else 5e-4  # a decider rounds its probabilities to four places
     if isinstance(then, dict) and isinstance(now, dict):
         for key, value in then.items():
             yield from differences(value, now[key], f"{path}.{key}") if key in now else [f"{path}.{key} is gone"]
     elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for place, pair in enumerate(zip(then, now, strict=True)):
             yield from differences(*pair, f"{path}[{place}]")
-    elif now != (pytest.approx(then, rel=2e-3, abs=2e-4) if isinstance(then, float) else then):
+    elif now != (pytest.approx(then, rel=2e-3, abs=slack) if isinstance(then, float) else then):
         yield f"{path} was {then!r}, and is {now!r}"
 
 
@@ -83,17 +84,20 @@ def test_receipts_verify_for_each_route_and_kind_of_request(files):
     assert failed_checks(verify("Q4_0", "routes", "routes-requests")) == [None] * 9
 
 
+def assert_the_prompt_has_the_receipts_date(response):
+    for day, check in ((response["receipt"]["day"], None), ("2024-02-29", "request")):
+        Path("receipts/dated.jsonl").write_text(json.dumps(response | {"receipt": response["receipt"] | {"day": day}}))
+        assert failed_checks(verify("Q4_0", "dated")) == [check]
+
+
 def test_a_prompt_is_rebuilt_with_the_date_in_the_receipt(files):
     response = cases.read_json("receipts/Q4_0.jsonl")
     assert response["receipt"]["day"] == "2025-03-14"
-    response["receipt"]["day"] = "2026-01-01"
-    Path("receipts/redated.jsonl").write_text(json.dumps(response))
-    assert failed_checks(verify("Q4_0", "redated")) == ["request"]
+    assert_the_prompt_has_the_receipts_date(response)
 
 
 def test_the_server_gives_a_template_the_date_of_the_request(files):
     before, request = date.today(), ("/v1/chat/completions", cases.read_json("receipts/request.jsonl"))
     response = cases.served("gguf/Q4_0.gguf", {"chat": request}, toploc_verification=True)["chat"]
     assert before <= date.fromisoformat(response["receipt"]["day"]) <= date.today()
-    Path("receipts/new.jsonl").write_text(json.dumps(response))
-    assert failed_checks(verify("Q4_0", "new")) == [None]
+    assert_the_prompt_has_the_receipts_date(response)

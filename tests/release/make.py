@@ -82,7 +82,8 @@ def make_data():
 
 
 def checkpoint(family, folder, template=DATED, **changes):
-    tiny.save_model(family, Path(folder), torch.bfloat16, changes)
+    """Save in float16, which every CPU runs in float32. Some would run bfloat16 as it is, and give other figures."""
+    tiny.save_model(family, Path(folder), torch.float16, changes)
     Path(folder, "chat_template.jinja").write_text(template)
     return Path(folder)
 

@@ -96,7 +96,8 @@ def _options(name, cls):
     yield from ((name, f"needs {key}") for key in required)
     for key, field in cls.model_fields.items():
         if key not in required:
-            yield f"{name}.{key}", f"defaults to {field.get_default(call_default_factory=True)!r}"
+            default = field.get_default(call_default_factory=True)
+            yield f"{name}.{key}", f"defaults to {default:g}" if type(default) is float else f"defaults to {default!r}"
         for companions in COMPANIONS.get(name, [{}]):
             for value in VALUES:
                 with suppress(trimtab.InputError, TypeError):  # the release refuses topics=None with the latter
