@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint pytest demo
+.PHONY: install test lint pytest docs demo
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ lint: install
 
 pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+docs: install
+	$(BIN)/python docs/make_flags.py
 
 # Each run gets a folder of its own, because trimtab never replaces an output.
 demo: install
