@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 CHAT, TOKENS = "/v1/chat/completions", 128

@@ -18,7 +18,7 @@ from runs import python, report
 
 import trimtab
 from trimtab.commands.runtime import load
-from trimtab.corpus.passages import passages
+from trimtab.data.passages import passages
 from trimtab.engine.decoding import Decoder, Drafts
 from trimtab.engine.drafting import Drafter
 from trimtab.engine.sampling import Sampler

@@ -17,7 +17,7 @@ import numpy as np
 from engines import CONTEXT, THREADS, Ours, Peer
 from runs import peak_bytes, python, report
 
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 PREFILL, DECODED, DEPTH, ROUNDS = 512, 32, 2048, 5

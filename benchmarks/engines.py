@@ -7,11 +7,11 @@ THREADS, CONTEXT = 2, 2304
 
 class Ours:
     def __init__(self, file: Path) -> None:
-        from trimtab.engine.blueprint import Blueprint
+        from trimtab.engine.gguf_model import GgufModel
         from trimtab.engine.model import Engine
-        from trimtab.hub.gguf_file import read_gguf
+        from trimtab.gguf.header import read_gguf
 
-        self.engine = Engine(Blueprint(read_gguf(file)), THREADS, CONTEXT)
+        self.engine = Engine(GgufModel(read_gguf(file)), THREADS, CONTEXT)
 
     def feed(self, ids: list[int], every: bool = False):
         """Logits of the last token, or of every one."""

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 import trimtab
-from trimtab.commands.inputs import open_model
+from trimtab.layerwise.loading import open_model
 
 LAYERS, WIDTH, L0, TOP_K = range(16, 26), 16_384, 32, 150
 
@@ -35,7 +35,7 @@ def write_saes(model: str, kind: str, folder: Path) -> None:
 
 def loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
     """It is given the token ids, computes in our precision, runs no head, and neither measures nor stores anything."""
-    stock, kept = AutoModel.from_pretrained(model, dtype=open_model(model, "cpu").stream.dtype), []
+    stock, kept = AutoModel.from_pretrained(model, dtype=open_model(model, "cpu").layerwise.dtype), []
     weights = {layer: load_file(saes / f"{layer}/sae_weights.safetensors") for layer in LAYERS}
     for ids in records:
         states = stock(ids[None].long(), output_hidden_states=True, use_cache=False).hidden_states

@@ -13,10 +13,10 @@ import numpy as np
 from runs import report
 
 import trimtab
-from trimtab.commands.decisions import export
-from trimtab.targets import litert_steps
-from trimtab.targets.litert_weights import matrices_of
-from trimtab.targets.tflite import Stored
+from trimtab.decider.litert import export
+from trimtab.decider.litert import steps as litert_steps
+from trimtab.decider.litert.tflite import Stored
+from trimtab.decider.litert.weights import matrices_of
 
 
 def bundle(args, name: str) -> Path:

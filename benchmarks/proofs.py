@@ -19,9 +19,9 @@ from runs import report
 
 import trimtab
 from trimtab.commands import replay
-from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.proofs.receipt import chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -62,7 +62,7 @@ def edited(args, requests) -> list[dict]:
 
 
 def proved_afresh(args, requests) -> list[dict]:
-    responses, engine = answers(args.other, requests, 8), Engine(Blueprint(read_gguf(args.model)))
+    responses, engine = answers(args.other, requests, 8), Engine(GgufModel(read_gguf(args.model)))
     for receipt in (response["receipt"] for response in responses):
         engine.cache.rewind(0)
         bits = to_bits(engine.feed(receipt["prompt_ids"] + receipt["output_ids"][:-1]))
@@ -138,7 +138,7 @@ def cases(args) -> None:
 def cost(args) -> None:
     """All of `verify`, against loading the model and computing the same logits. The two take turns by response."""
     replay_on, peer_seconds, started = replay.replay_on, [], time.perf_counter()
-    plan = Blueprint(read_gguf(args.model))
+    plan = GgufModel(read_gguf(args.model))
     GgufTokenizer(plan.file), Engine(plan)
     loading = time.perf_counter() - started
 

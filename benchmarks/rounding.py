@@ -9,7 +9,7 @@ from engine import PREFILL, kl, log_probs
 from engines import Peer
 from runs import python, report
 
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 TOKENS, HELDOUT_ROWS = 16_384, 6

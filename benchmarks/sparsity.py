@@ -10,13 +10,13 @@ import gguf
 import numpy as np
 from runs import report
 
-from trimtab.corpus.rows import Row
-from trimtab.engine.blueprint import Blueprint
+from trimtab.data.rows import Row
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
 from trimtab.engine.model import Engine
-from trimtab.engine.setting import PROJECTIONS, Setting
 from trimtab.engine.shortcuts import Shortcuts
-from trimtab.hub.gguf_file import read_gguf
-from trimtab.tuning.measuring import TURN, Sample, tally_of
+from trimtab.engine.tuning.measuring import TURN, Sample, tally_of
+from trimtab.gguf.header import read_gguf
 
 THREADS, TOKENS = 2, 96
 LAYERS, HIDDEN, NEURONS, HEADS, KV_HEADS, VOCABULARY = 4, 4096, 14336, 32, 8, 256
@@ -76,14 +76,14 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         generate(file := Path(folder) / "layers.gguf")
-        dense, engine = (Engine(Blueprint(read_gguf(file)), THREADS, sparse=sparse) for sparse in (False, True))
+        dense, engine = (Engine(GgufModel(read_gguf(file)), THREADS, sparse=sparse) for sparse in (False, True))
     first, second = (
         [Sample(Row((), ()), ids[:16], ids[16:])]
         for ids in np.random.default_rng(1).integers(VOCABULARY, size=(2, 16 + TOKENS)).tolist()
     )
     calibration = tally_of(engine, first).calibration()
     for percent in args.percents:
-        setting = Setting(**{f"{name}_sparsity": percent / 100 for name in PROJECTIONS})
+        setting = LossyConfig(**{f"{name}_sparsity": percent / 100 for name in PROJECTIONS})
         shortcuts = Shortcuts(LAYERS, setting, calibration)
         work = tally_of(engine, second, shortcuts).work()
         measured = {name: round(statistics.mean(layer.sparsity[name] for layer in work), 3) for name in PROJECTIONS}

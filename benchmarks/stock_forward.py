@@ -12,14 +12,14 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-from trimtab.commands.inputs import open_model
-from trimtab.corpus.files import read_data
-from trimtab.corpus.splits import calibration_rows, deal
-from trimtab.stream.batches import chunk_rows
+from trimtab.data.files import read_data
+from trimtab.data.splits import calibration_rows, split_records
+from trimtab.layerwise.batches import chunk_rows
+from trimtab.layerwise.loading import open_model
 
 
 def main(name: str, data: str, tokens: str) -> None:
-    rows = calibration_rows(deal(read_data([data])), open_model(name, "cpu").row_maker, int(tokens)).rows
+    rows = calibration_rows(split_records(read_data([data])), open_model(name, "cpu").row_maker, int(tokens)).rows
     chunks = chunk_rows(sorted(rows, key=lambda row: len(row.ids)), torch.device("cpu"))
     batches = [batch.ids for chunk in chunks for batch in chunk.batches]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from tiny import WORDS, load_stock, read_json, sentence
 from transformers import AutoTokenizer
 
-from trimtab.decisions.head import Head
-from trimtab.hub.source import find_model
+from trimtab.decider.delimiters import choose_delimiters
+from trimtab.decider.head import Head
+from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.training.delimiters import choose_delimiters
 
 THINGS = ("river", "stone", "lamp")
 

@@ -8,9 +8,9 @@ import torch
 from tiny import load_stock
 
 import trimtab
-from trimtab.engine.blueprint import Blueprint
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 
 IDS = random.Random(0).choices(range(2, 300), k=70)
 
@@ -21,7 +21,7 @@ def export(folder, out, quant="f16", **options):
 
 
 def load(file, threads=1, **options):
-    return Engine(Blueprint(read_gguf(file)), threads, **options)
+    return Engine(GgufModel(read_gguf(file)), threads, **options)
 
 
 def engine_logits(file, ids=IDS, **options):

@@ -10,7 +10,7 @@ from tiny import chats, write_lines
 from typer.testing import CliRunner
 
 from trimtab.cli.app import app
-from trimtab.stream.model import Stream
+from trimtab.layerwise.model import LayerwiseModel
 
 
 def trimtab(*arguments):
@@ -25,7 +25,7 @@ def assert_refused(result, message):
 
 @pytest.fixture
 def no_long_work(monkeypatch):
-    monkeypatch.setattr(Stream, "over", lambda *_, **__: pytest.fail("long work began"))
+    monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("long work began"))
 
 
 def test_help_does_not_import_torch():
@@ -150,7 +150,7 @@ def test_users_text_cannot_steer_the_terminal(model, tmp_path):
 
 
 def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(Stream, "over", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     assert_refused(
         trimtab("observe", model("llama"), "--data", data, "--tokens", 512, "--out", tmp_path / "o"), "--state-memory"
     )

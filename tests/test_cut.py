@@ -10,7 +10,7 @@ from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, random_rows, read_j
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.checkpoint.families import FAMILIES
+from trimtab.models.families import FAMILIES
 
 ROWS = random_rows([50, 31], seed=1)
 

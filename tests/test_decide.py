@@ -15,16 +15,16 @@ from tiny import MODELS, change_json, load_stock, read_json, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.decisions.calibration import best_temperature, quality
-from trimtab.decisions.head import softmax
-from trimtab.decisions.layout import KEV_PAD, KEV_TOKENS, Layout
-from trimtab.decisions.schema import Request, as_text
+from trimtab.decider.calibration import best_temperature, quality
+from trimtab.decider.delimiters import choose_delimiters
+from trimtab.decider.head import softmax
+from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Layout
+from trimtab.decider.litert.weights import embedding, values_of
+from trimtab.decider.schema import Request, as_text
 from trimtab.engine.model import Engine
 from trimtab.errors import InputError
-from trimtab.hub.source import find_model
-from trimtab.targets.litert_weights import embedding, values_of
+from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.training.delimiters import choose_delimiters
 
 
 def ask(decider, request):

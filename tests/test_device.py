@@ -11,9 +11,9 @@ from test_cli import trimtab as command
 from tiny import change_json, load_stock, read_json, save_model, write_lines
 
 import trimtab
-from trimtab.device.host import Graph
+from trimtab.decider.device.host import Graph
+from trimtab.decider.parity import NegativeControl, Outcome, judge
 from trimtab.errors import InputError
-from trimtab.parity.decisions import Outcome, RedArm, judge
 
 pytestmark = pytest.mark.xdist_group("device")
 
@@ -153,7 +153,9 @@ def test_the_limits(expected, found, others, passed):
     answers = [("row", found), ("red", 0.0), *[("exact", 1.0)] * others]
     outcomes = [Outcome(key=key, probabilities=[one, 1 - one], non_finite=0, all_zero=0) for key, one in answers]
     assert (
-        judge(oracle, {"run": outcomes}, [], RedArm(key="red", edit_of="exact", edit="", oracle_moves=1), 0).passed
+        judge(
+            oracle, {"run": outcomes}, [], NegativeControl(key="red", edit_of="exact", edit="", oracle_moves=1), 0
+        ).passed
         is passed
     )
 

@@ -8,10 +8,10 @@ from saes import tagged
 from tiny import TEMPLATE, write_lines
 
 from trimtab import InputError
-from trimtab.commands.inputs import open_model
-from trimtab.corpus.examples import ROLES, SPLITS, survey
-from trimtab.corpus.files import each_record
-from trimtab.corpus.tags import without_tags
+from trimtab.data.files import each_record
+from trimtab.layerwise.loading import open_model
+from trimtab.sae.examples import ROLES, SPLITS, survey
+from trimtab.sae.tags import without_tags
 
 
 @pytest.fixture

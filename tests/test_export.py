@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tiny import change_json, chats, read_tensors, save_model, write_tensors
 
 import trimtab
-from trimtab.commands.inputs import open_model
-from trimtab.hub.gguf_file import read_gguf
-from trimtab.targets.gguf_blocks import encode
-from trimtab.targets.rounding import Inputs, find_codes, find_scales
+from trimtab.gguf.header import read_gguf
+from trimtab.layerwise.loading import open_model
+from trimtab.quantize.blocks import encode
+from trimtab.quantize.gptq import Inputs, find_codes, find_scales
 
 FAMILIES = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "gemma3"]
 FAMILIES += ["mixtral", "qwen3_moe", "olmoe", "granitemoe"]

@@ -20,7 +20,7 @@ from tiny import (
 from transformers import AutoModelForImageTextToText
 
 import trimtab
-from trimtab.commands.inputs import open_model
+from trimtab.layerwise.loading import open_model
 
 ROWS = random_rows([50, 31], seed=1)
 QUICK = {"no_repair": True, "tokens": 256}
@@ -117,8 +117,8 @@ def test_a_cut_that_breaks_the_period_of_layer_kinds_says_so(model, shrink, caps
 
 
 def test_a_selection_bias_is_not_rounded_with_the_weights(model, monkeypatch):
-    monkeypatch.setattr("trimtab.stream.model.compute_dtype", lambda *_: torch.bfloat16)
-    block = open_model(str(model("minimax_m2")), "cpu").stream.load(0).module.mlp
+    monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
+    block = open_model(str(model("minimax_m2")), "cpu").layerwise.load(0).module.mlp
     assert (block.gate.weight.dtype, block.e_score_correction_bias.dtype) == (torch.bfloat16, torch.float32)
 
 
@@ -134,7 +134,7 @@ def test_routing_groups_keep_as_many_each(model, shrink):
 
 
 def test_a_model_that_does_not_match_its_own_config_is_never_published(model, shrink, monkeypatch, tmp_path):
-    monkeypatch.setattr("trimtab.surgery.assembly.width_settings", lambda *_: {})
+    monkeypatch.setattr("trimtab.prune.assembly.width_settings", lambda *_: {})
     with pytest.raises(trimtab.InputError, match=r"config\.json implies"):
         shrink(model("mixtral"), experts=4, **QUICK)
     assert not list(Path(tmp_path).glob("[!.]*"))

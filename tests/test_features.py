@@ -10,9 +10,9 @@ from test_cli import trimtab as cli
 from tiny import change_json, load_stock, read_tensors, write_lines, write_tensors
 
 import trimtab
-from trimtab.commands.inputs import open_model
-from trimtab.features import caching
-from trimtab.features.probe import Probe, sparse_product
+from trimtab.layerwise.loading import open_model
+from trimtab.sae import caching
+from trimtab.sae.probe import Probe, sparse_product
 
 LAYERS = (1, 5)
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tiny import chats, write_lines
 
 from trimtab import InputError
-from trimtab.corpus.files import read_data
-from trimtab.corpus.passages import PASSAGE_CHARACTERS, passages
-from trimtab.corpus.records import MOST_NESTING, MOST_RECORD_CHARACTERS, parse_record
+from trimtab.data.files import read_data
+from trimtab.data.passages import PASSAGE_CHARACTERS, passages
+from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, parse_record
 
 ASKED, ANSWERED = 'Où est la "rivière"; here, or there?', "A café.\nIt costs €3 — naïve."
 CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]
@@ -216,7 +216,7 @@ def test_a_folder_reads_its_text_and_says_what_it_left_out(tmp_path, capsys):
 
 
 def test_a_large_file_is_sampled_from_end_to_end_whatever_its_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("trimtab.corpus.files.SAMPLE_CHARACTERS", 40_000)
+    monkeypatch.setattr("trimtab.data.files.SAMPLE_CHARACTERS", 40_000)
     numbered = [chat | {"question": str(number)} for number, chat in enumerate(chats(2000))]
     first, second = (
         sorted(int(chat[0]["content"]) for chat in contents(write_lines(tmp_path / "a.jsonl", order)))

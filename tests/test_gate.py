@@ -11,11 +11,11 @@ from tiny import chats, load_stock, random_rows, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.parity.answers import loops
-from trimtab.parity.compare import SCORE
-from trimtab.parity.figures import summarize
-from trimtab.parity.predictor import Prediction
-from trimtab.parity.verdict import run_gate, verdict
+from trimtab.evaluate.answers import loops
+from trimtab.evaluate.compare import SCORE
+from trimtab.evaluate.figures import summarize
+from trimtab.evaluate.predictor import Prediction
+from trimtab.evaluate.verdict import run_gate, verdict
 
 
 def gate(original, candidate, data, **options):
@@ -116,7 +116,7 @@ def test_generated_answers_are_stock_greedy_answers(model, shrink, data):
 
 
 def test_generation_is_left_out_when_the_model_does_not_fit(model, data, monkeypatch, capsys):
-    monkeypatch.setattr("trimtab.stream.predictor.free_bytes", lambda _: 1000)
+    monkeypatch.setattr("trimtab.layerwise.predictor.free_bytes", lambda _: 1000)
     assert gate(model("llama"), model("llama"), data, tokens=100, generate=1).generation is None
     assert "not enough memory" in capsys.readouterr().err
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trimtab import InputError
-from trimtab.hub.gguf_file import read_gguf
-from trimtab.hub.gguf_types import NATIVE
+from trimtab.gguf.header import read_gguf
+from trimtab.gguf.types import NATIVE
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 

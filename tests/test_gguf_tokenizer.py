@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer
 
 from trimtab import InputError
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.splitting import RULES
 

@@ -16,13 +16,13 @@ from oracles import vulkan
 from tiny import load_stock, read_json, write_lines
 
 import trimtab
-from trimtab.commands.decisions.opening import open_bundle
-from trimtab.device.host import Accelerator, Host
+from trimtab.decider.device.host import Accelerator, Host
+from trimtab.decider.litert import steps as litert_steps
+from trimtab.decider.litert.graph import EMBEDDING, write_graphs
+from trimtab.decider.litert.tflite import File, Graph
+from trimtab.decider.litert.weights import plain, values_of
+from trimtab.decider.loading import open_bundle
 from trimtab.errors import InputError
-from trimtab.targets import litert_steps
-from trimtab.targets.litert_graph import EMBEDDING, write_graphs
-from trimtab.targets.litert_weights import plain, values_of
-from trimtab.targets.tflite import File, Graph
 
 FAMILIES = ("llama", "llama-biased", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_5")
 

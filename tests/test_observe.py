@@ -4,17 +4,17 @@ from safetensors.torch import load_file, save_file
 from tiny import chats, load_stock, random_rows, write_lines
 
 import trimtab
-from trimtab.commands.inputs import open_model
-from trimtab.corpus.splits import Calibration
-from trimtab.stream.journal import Journal
-from trimtab.surgery.observations import HEADER_KEY
-from trimtab.surgery.observe import observe
+from trimtab.data.splits import Calibration
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.loading import open_model
+from trimtab.prune.observations import HEADER_KEY
+from trimtab.prune.observe import observe
 
 ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
 
 
 def observed(folder, work):
-    return observe(open_model(str(folder), "cpu").stream, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
+    return observe(open_model(str(folder), "cpu").layerwise, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
 
 
 def traffic(stock, module):
@@ -72,7 +72,7 @@ def saved(model, data, tmp_path):
 
 def test_saved_observations_give_the_same_model_without_observing(model, shrink, saved, monkeypatch):
     fresh = shrink(model("granitemoe"), experts=4)
-    monkeypatch.setattr("trimtab.surgery.surgeon.observe", None)
+    monkeypatch.setattr("trimtab.prune.pruner.observe", None)
     reused = shrink(model("granitemoe"), experts=4, observations=saved.out)
     first, second = (load_file(f"{result.out}/model.safetensors") for result in (fresh, reused))
     assert saved.calibration_tokens == 2048

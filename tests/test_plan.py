@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tiny import chats, load_stock, write_lines
 
 import trimtab
-from trimtab.commands.values import bytes_of, count_of
-from trimtab.surgery import search
-from trimtab.surgery.sizes import Shape
+from trimtab.prune import search
+from trimtab.prune.sizes import Shape
+from trimtab.values import bytes_of, count_of
 
 CHOICES = {"layers": range(20, 31), "experts": range(2, 17), "neurons": range(32, 1537, 32)}
 DENSE = CHOICES | {"experts": [1]}

@@ -25,9 +25,9 @@ from trimtab.checkpoint.packings import one_byte
 from trimtab.checkpoint.quantization import Quantization, Renumbering
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import group
-from trimtab.commands.inputs import open_model
-from trimtab.corpus.files import read_data
-from trimtab.corpus.splits import deal, gate_rows
+from trimtab.data.files import read_data
+from trimtab.data.splits import heldout_rows, split_records
+from trimtab.layerwise.loading import open_model
 
 ROWS = random_rows([50, 31], seed=1)
 SOURCES = [
@@ -154,7 +154,9 @@ def test_repair_stays_in_the_format_and_the_gate_measures_what_was_written(
     }
     assert all(same_bytes(before[key], after[key]) for key in before if "attn" in key)
 
-    rows = gate_rows(deal(read_data([str(data)]))["gate"], set(), open_model(str(source), "cpu").row_maker, 512)
+    rows = heldout_rows(
+        split_records(read_data([str(data)])).test, set(), open_model(str(source), "cpu").row_maker, 512
+    )
     decoded = (decode_model(folder, name, tmp_path / into) for folder, into in ((source, "a"), (mended.out, "b")))
     assert mended.kl == pytest.approx(stock_kl(*decoded, rows), rel=0.02)
 

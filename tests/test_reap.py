@@ -10,7 +10,7 @@ from test_cli import trimtab as run
 from tiny import load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
 
 import trimtab
-from trimtab.stream.model import Stream
+from trimtab.layerwise.model import LayerwiseModel
 
 ROWS = random_rows([50, 31], seed=1)
 MEANS = ("reap", "ean_mean", "max_activations")
@@ -35,7 +35,7 @@ def reaps_choice(scores, ratio):
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stream, "over", lambda *_, **__: pytest.fail("the model was run"))
+    monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("the model was run"))
 
     def save(content):
         torch.save(content, tmp_path / "observations.pt")

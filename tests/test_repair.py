@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, save_model
 
-from trimtab.checkpoint.spill import Held
-from trimtab.commands.inputs import open_model
-from trimtab.corpus.files import read_data
-from trimtab.corpus.splits import calibration_rows, deal
-from trimtab.stream.columns import Column
-from trimtab.surgery import repair, solvers
-from trimtab.surgery.neurons import hardest_to_replace
-from trimtab.surgery.objective import Objective, token_weights
-from trimtab.surgery.solvers import Block, Linearised, gauss_newton, ridge
+from trimtab.checkpoint.spill import Spillable
+from trimtab.data.files import read_data
+from trimtab.data.splits import calibration_rows, split_records
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.loading import open_model
+from trimtab.prune import repair, solvers
+from trimtab.prune.neurons import hardest_to_replace
+from trimtab.prune.objective import Objective, token_weights
+from trimtab.prune.solvers import Block, Linearised, gauss_newton, ridge
 
 DISTINCT = [name for name in MODELS if not name.endswith("_text")]  # those run inside their models with vision
 CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
@@ -35,13 +35,13 @@ def test_repair_loses_less_and_adds_no_tensor(model, shrink, name, target):
 def test_the_reported_error_is_the_written_models_on_the_choosing_rows(model, shrink, data):
     result = shrink(model("granitemoe"), experts=4, neurons=64)
     opened = open_model(str(model("granitemoe")), "cpu")
-    calibration = calibration_rows(deal(read_data([str(data)])), opened.row_maker, 2048)
-    rows = calibration.choose
+    calibration = calibration_rows(split_records(read_data([str(data)])), opened.row_maker, 2048)
+    rows = calibration.validation
     true, actual = (
         torch.cat([stock(torch.tensor([row.ids]), output_hidden_states=True).hidden_states[4][0] for row in rows])
         for stock in map(load_stock, (model("granitemoe"), result.out))
     )
-    weights = torch.cat(list(token_weights(opened.stream.over(rows), calibration.rows)))[:, 0]
+    weights = torch.cat(list(token_weights(opened.layerwise.over(rows), calibration.rows)))[:, 0]
     error = ((actual - true).square().sum(-1) / true.square().sum(-1)) @ weights / weights.sum()
     assert kept_of(result)[3]["error_after"] == pytest.approx(float(error.sqrt()), rel=1e-3)
 
@@ -59,7 +59,9 @@ def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(model, shri
 
     def checking(self, plain, skeleton, *lesson):
         layer, states = refit(self, plain, skeleton, *lesson)
-        real = torch.cat(list(self.forward.run(self.stream.load(layer.kept.layer, layer.layer, skeleton), self.shrunk)))
+        real = torch.cat(
+            list(self.forward.run(self.layerwise.load(layer.kept.layer, layer.layer, skeleton), self.shrunk))
+        )
         checked.append(float((torch.cat(list(states)) - real).norm() / real.norm()))
         return layer, states
 
@@ -72,7 +74,7 @@ def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(model, shri
 @pytest.mark.parametrize("harm", [10.0, float("nan")])
 def test_a_refit_that_harms_is_dropped(model, shrink, monkeypatch, harm):
     monkeypatch.setattr(
-        "trimtab.surgery.refit.ridge", lambda blocks, *_, **__: [Held(torch.tensor([[harm]]))] * len(blocks)
+        "trimtab.prune.refit.ridge", lambda blocks, *_, **__: [Spillable(torch.tensor([[harm]]))] * len(blocks)
     )
     plain, mended = (shrink(model("granitemoe"), experts=4, no_repair=flag) for flag in (True, False))
     assert Path(mended.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
@@ -80,7 +82,7 @@ def test_a_refit_that_harms_is_dropped(model, shrink, monkeypatch, harm):
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v4"])
 def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("trimtab.stream.model.compute_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
     source = save_model(name, tmp_path / "source", torch.bfloat16)
     plain, mended = (shrink(source, neurons=32, no_repair=flag) for flag in (True, False))
     assert mended.kl < 0.8 * plain.kl
@@ -91,7 +93,7 @@ def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monke
 
 def column(*chunks):
     """The last chunk holds the choosing rows."""
-    return Column([Held(chunk) for chunk in chunks], len(chunks) - 1, shared=False)
+    return ChunkedTensor([Spillable(chunk) for chunk in chunks], len(chunks) - 1, shared=False)
 
 
 def random_block(sizes, width, share):
@@ -155,7 +157,7 @@ def test_the_neuron_dropped_is_the_one_whose_loss_a_refit_best_makes_up(seed):
 
 def test_an_experts_quiet_neuron_takes_no_large_change():
     def column(tensor):
-        return Column([Held(part.clone()) for part in tensor.chunk(2)], fitted=1, shared=False)
+        return ChunkedTensor([Spillable(part.clone()) for part in tensor.chunk(2)], fitted=1, shared=False)
 
     torch.manual_seed(0)
     features, ones = torch.randn(2, 800, 16), column(torch.ones(800, 1))

@@ -9,11 +9,11 @@ from tiny import TEMPLATE, chats, sentence, write_lines
 from transformers import AutoTokenizer
 
 from trimtab import InputError
-from trimtab.corpus.files import Dataset, read_data
-from trimtab.corpus.records import Record
-from trimtab.corpus.rows import RowMaker, count_tokens
-from trimtab.corpus.splits import calibration_rows, deal
-from trimtab.hub.source import find_model
+from trimtab.data.files import Dataset, read_data
+from trimtab.data.records import Record
+from trimtab.data.rows import RowMaker, count_tokens
+from trimtab.data.splits import calibration_rows, split_records
+from trimtab.models.source import find_model
 from trimtab.text.template import ChatTemplate
 from trimtab.text.tokenizer import Tokenizer
 
@@ -37,7 +37,7 @@ def test_parts_share_no_record_and_ignore_order(texts, held, rng):
             [Dataset("d", [Record(text, "d", "") for text in group], len(group))] if group else []
             for group in (texts, held)
         )
-        return deal(data, holdout)
+        return split_records(data, holdout)
 
     parts = dealt(texts)
     assert sorted(record.content for part in parts.values() for record in part) == sorted({*texts, *held})
@@ -47,7 +47,7 @@ def test_parts_share_no_record_and_ignore_order(texts, held, rng):
 def test_the_budget_is_met_exactly_and_shared_among_domains(tokenizer, tmp_path):
     (tmp_path / "prose.txt").write_text(sentence(random.Random(0), 40_000))
     datasets = read_data([str(tmp_path / "prose.txt"), str(write_lines(tmp_path / "chats.jsonl", chats(200)))])
-    calibration = calibration_rows(deal(datasets), RowMaker(tokenizer, 64, 320), 4000)
+    calibration = calibration_rows(split_records(datasets), RowMaker(tokenizer, 64, 320), 4000)
     assert calibration.tokens == 4000
     assert max(len(row.ids) for row in calibration.rows) == 64
     assert count_tokens(row for row in calibration.rows if row.domain == "prose.txt") == pytest.approx(2000, abs=130)

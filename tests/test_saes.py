@@ -14,12 +14,12 @@ from safetensors.torch import save_file
 from tiny import load_stock, random_rows, write_lines
 
 import trimtab
-from trimtab.commands.inputs import open_model
-from trimtab.features.finding import find_saes
-from trimtab.features.manifest import Choice
-from trimtab.features.sae import Fired, above, largest
-from trimtab.features.sites import Site, activations
-from trimtab.features.training import gradients
+from trimtab.layerwise.loading import open_model
+from trimtab.sae.finding import find_saes
+from trimtab.sae.manifest import Choice
+from trimtab.sae.sae import Fired, above, largest
+from trimtab.sae.sites import Site, activations
+from trimtab.sae.training import gradients
 
 pytestmark = pytest.mark.xdist_group("saes")  # the libraries are slow to import
 X = torch.randn(600, 32, generator=torch.Generator().manual_seed(1)) * 2 + 0.5
@@ -223,7 +223,7 @@ def test_each_site_is_what_a_hook_sees_in_the_last_block(name, model):
         )
     for row in rows:
         stock(torch.tensor([row.ids]))
-    found = activations(open_model(str(model(name)), "cpu").stream, rows, [Site(5, kind) for kind in seen])
+    found = activations(open_model(str(model(name)), "cpu").layerwise, rows, [Site(5, kind) for kind in seen])
     for (_, ours), theirs in zip(found, seen.values(), strict=True):
         torch.testing.assert_close(ours, torch.cat(theirs), rtol=1e-4, atol=1e-4)
 

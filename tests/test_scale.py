@@ -22,8 +22,8 @@ from tiny import kept_of, read_tensors, same_bytes
 import trimtab
 from trimtab.checkpoint import spill, writer
 from trimtab.checkpoint.stored import DTYPES, Stored
-from trimtab.hub.source import read_headers
-from trimtab.stream.journal import Walk
+from trimtab.layerwise.journal import LayerLoop
+from trimtab.models.source import read_headers
 
 
 def files_of(folder):
@@ -42,7 +42,7 @@ def assert_close_models(first, second):
 def test_spilling_changes_no_byte_and_chunks_only_the_rounding(model, shrink, monkeypatch, name):
     target = {"neurons": 64, "layers": 5, "tokens": 1024}
     whole = shrink(model(name), **target)
-    monkeypatch.setattr("trimtab.stream.batches.CHUNK_TOKENS", 400)
+    monkeypatch.setattr("trimtab.layerwise.batches.CHUNK_TOKENS", 400)
     chunked, mapped, spilled_files = shrink(model(name), **target), spill.mapped, set()
     monkeypatch.setattr(
         spill, "mapped", lambda path, *rest, **more: spilled_files.add(path) or mapped(path, *rest, **more)
@@ -55,12 +55,12 @@ def test_spilling_changes_no_byte_and_chunks_only_the_rounding(model, shrink, mo
 
 def test_what_is_held_stays_within_the_budget_and_is_given_back(tmp_path):
     with spill.spilling(tmp_path, 1000):
-        held = [spill.Held(torch.full((100,), float(number))) for number in range(5)]
+        held = [spill.Spillable(torch.full((100,), float(number))) for number in range(5)]
         assert len(list(tmp_path.glob("*/*"))) == 3
         held[4].in_place().add_(1)
         assert [float(one.get()[0]) for one in held] == [0, 1, 2, 3, 5]
         held.clear()
-        held.append(spill.Held(torch.zeros(250)))
+        held.append(spill.Spillable(torch.zeros(250)))
         assert not list(tmp_path.glob("*/*"))
 
 
@@ -69,7 +69,7 @@ def test_what_is_held_stays_within_the_budget_and_is_given_back(tmp_path):
     [("deepseek_v3", {"experts": 4, "neurons": 32, "layers": 5}), ("llama", {"keep": "85%"})],
 )
 def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(model, shrink, monkeypatch, tmp_path, name, target):
-    finish, steps, stopping = Walk.finish, [], False
+    finish, steps, stopping = LayerLoop.finish, [], False
 
     def stop_or_finish(walk, *arguments, **carried):
         steps.append(walk)
@@ -77,7 +77,7 @@ def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(model, shrink, m
             raise KeyboardInterrupt
         finish(walk, *arguments, **carried)
 
-    monkeypatch.setattr(Walk, "finish", stop_or_finish)
+    monkeypatch.setattr(LayerLoop, "finish", stop_or_finish)
     straight, needed, stopping, stops = shrink(model(name), tokens=512, **target), len(steps), True, 0
     steps.clear()
     while not (tmp_path / "resumed").exists():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import load_stock
 
-from trimtab.engine.setting import PROJECTIONS, Setting
+from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
 from trimtab.engine.shortcuts import Shortcuts, Tally
 
 PROMPT, GENERATED = IDS[:10], IDS[10:]
@@ -24,12 +24,12 @@ EVERYTHING |= {"shortlist": 20, "head_sparsity": 0.5}
 @functools.cache
 def calibration(file):
     engine = load(file)
-    engine.feed(IDS, tally=(tally := Tally(engine.settings.depth)))
+    engine.feed(IDS, tally=(tally := Tally(engine.hparams.depth)))
     return [layer.model_copy(update={"loss": -index}) for index, layer in enumerate(tally.calibration())]
 
 
 def shortcuts_of(file, **setting):
-    return Shortcuts(len(calibration(file)), Setting(**setting), calibration(file))
+    return Shortcuts(len(calibration(file)), LossyConfig(**setting), calibration(file))
 
 
 def lossy(file, shortcuts, cuts=(), threads=1, **options):

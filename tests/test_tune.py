@@ -12,13 +12,13 @@ from test_shortcuts import EVERYTHING, shortcuts_of
 
 import trimtab
 from trimtab.commands import runtime
-from trimtab.corpus.files import read_data
+from trimtab.data.files import read_data
 from trimtab.engine import costs
-from trimtab.engine.setting import Setting, Trial
+from trimtab.engine.lossy_config import LossyConfig, Trial
 from trimtab.engine.tuned import KEY
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.engine.tuning import measuring, search
+from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
-from trimtab.tuning import measuring, search
 
 
 def tune(file, data, out, **options):
@@ -83,7 +83,7 @@ def test_fit_counts_a_shortlists_second_head(tuned, data, tmp_path, monkeypatch)
 
 def test_tuning_again_replaces_the_setting_and_a_flag_is_all_that_is_tried(tuned, data, tmp_path):
     result = tune(tuned[1].out, data, tmp_path / "again.gguf", skip_layers="static", max_kl=9)
-    assert [trial.setting for trial in result.trials] == [Setting(skip_layers="static", most_skipped=2)]
+    assert [trial.setting for trial in result.trials] == [LossyConfig(skip_layers="static", most_skipped=2)]
     assert run(result.out).setting == result.setting
     assert run(result.out, max_skip_rate=1).setting.most_skipped == 1
     assert len(gguf.GGUFReader(result.out).fields) == len(gguf.GGUFReader(tuned[1].out).fields)
@@ -140,7 +140,7 @@ def test_the_search_spends_the_budget_where_it_buys_most():
         ]
 
     ladders = [
-        search.Ladder(name, search.SPARSITIES, lambda level, name=name: Setting(**{name: level}), name)
+        search.Ladder(name, search.SPARSITIES, lambda level, name=name: LossyConfig(**{name: level}), name)
         for name in ("qkv_sparsity", "down_sparsity")
     ]
     first, *_, last = (trial for trial in search.search(ladders, measure, 0.06) if trial.technique == "mix")

@@ -12,7 +12,7 @@ from test_cli import trimtab as cli
 from tiny import TEMPLATE, load_stock, save_model
 
 import trimtab
-from trimtab.hub.gguf_file import read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.proofs import build_proof, check_proof
 from trimtab.proofs.receipt import chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits

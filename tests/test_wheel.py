@@ -29,4 +29,4 @@ def test_a_wheel_built_from_the_source_package_runs_outside_the_checkout(exporte
     monkeypatch.setenv("PYTHONPATH", str(site))
     assert str(site) in call(sys.executable, "-c", "from trimtab.engine import _core; print(_core.__file__)").decode()
     assert b"token_ids" in call(sys.executable, "-m", "trimtab", "run", exported("llama"), "--prompt=a", "--json")
-    assert (site / "trimtab/parity/templates/report.html.jinja").exists()
+    assert (site / "trimtab/evaluate/templates/report.html.jinja").exists()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from trimtab.corpus.rows import Row
+from trimtab.data.rows import Row
 
 WORDS = ["the", "a", "river", "stone", "lamp", "counts", "carries", "finds", "seven", "old", "quiet", "near", "under"]
 TEMPLATE = (

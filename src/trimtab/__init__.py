@@ -3,10 +3,20 @@
 The names in `__all__` are the public interface. Only a function that needs torch imports it, when it is called.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from trimtab.commands.decisions.options import (
+from trimtab.commands.bench import BenchOptions, BenchResult, bench
+from trimtab.commands.export import BundleResult, ExportOptions, ExportResult, export
+from trimtab.commands.fit import FitOptions, FitResult, fit
+from trimtab.commands.gate import GateOptions, gate
+from trimtab.commands.observe import ObserveOptions, ObserveResult, observe
+from trimtab.commands.run import ChatOptions, ChatResult, RunOptions, RunResult, chat, run
+from trimtab.commands.serve import ServeOptions, ServeResult, serve
+from trimtab.commands.shrink import CutResult, PlanResult, ShrinkOptions, ShrinkResult, shrink
+from trimtab.commands.tune import TuneOptions, TuneResult, tune
+from trimtab.commands.verify import VerifyOptions, VerifyResult, verify
+from trimtab.decider.api import decide_ask, decide_eval, decide_train, device_rows, device_run, open_decider
+from trimtab.decider.options import (
     DecideAskOptions,
     DecideEvalOptions,
     DeciderOptions,
@@ -14,61 +24,34 @@ from trimtab.commands.decisions.options import (
     DeviceRowsOptions,
     DeviceRunOptions,
 )
-from trimtab.commands.decisions.results import (
+from trimtab.decider.parity import DecisionGateResult
+from trimtab.decider.results import (
     DecideAskResult,
     DecideEvalResult,
     DecideTrainResult,
     DeviceRowsResult,
     DeviceRunResult,
 )
-from trimtab.commands.features.options import (
+from trimtab.errors import InputError
+from trimtab.evaluate.verdict import GateResult
+from trimtab.sae.api import features_audit, features_cache, features_probe, features_tag, features_train
+from trimtab.sae.options import (
     FeaturesAuditOptions,
     FeaturesCacheOptions,
     FeaturesProbeOptions,
     FeaturesTagOptions,
     FeaturesTrainOptions,
 )
-from trimtab.commands.features.results import (
+from trimtab.sae.results import (
     FeaturesAuditResult,
     FeaturesCacheResult,
     FeaturesProbeResult,
     FeaturesTagResult,
     FeaturesTrainResult,
 )
-from trimtab.commands.options import (
-    BenchOptions,
-    ChatOptions,
-    ExportOptions,
-    FitOptions,
-    GateOptions,
-    ObserveOptions,
-    RunOptions,
-    ServeOptions,
-    ShrinkOptions,
-    TuneOptions,
-    VerifyOptions,
-)
-from trimtab.commands.results import (
-    BenchResult,
-    BundleResult,
-    ChatResult,
-    CutResult,
-    ExportResult,
-    FitResult,
-    ObserveResult,
-    PlanResult,
-    RunResult,
-    ServeResult,
-    ShrinkResult,
-    TuneResult,
-    VerifyResult,
-)
-from trimtab.errors import InputError, needs_extra
-from trimtab.parity.decisions import DecisionGateResult
-from trimtab.parity.verdict import GateResult
 
 if TYPE_CHECKING:
-    from trimtab.features.cache import FeatureCache
+    from trimtab.sae.cache import FeatureCache
 
 __all__ = [
     "BenchOptions",
@@ -148,177 +131,6 @@ __all__ = [
 def __getattr__(name: str) -> type:
     if name != "FeatureCache":
         raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
-    from trimtab.features.cache import FeatureCache
+    from trimtab.sae.cache import FeatureCache
 
     return FeatureCache
-
-
-def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
-    """Cut a model, repair it, measure it on held-out records, and publish it unless the gate fails.
-
-    A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
-    with no data has no gate, and returns a `CutResult`.
-    """
-    from trimtab.commands.shrink import run
-
-    return run(options)
-
-
-def observe(options: ObserveOptions) -> ObserveResult:
-    """Record what a model's experts, neurons and layers do on the data, for `shrink` to reuse."""
-    from trimtab.commands.observe import run
-
-    return run(options)
-
-
-def gate(options: GateOptions) -> GateResult | DecisionGateResult:
-    """Measure how far the candidate is from the original, on records that it was not calibrated on.
-
-    Deciders are compared by their answers to requests, and give a `DecisionGateResult`.
-    """
-    from trimtab.commands.decisions import gate
-
-    if gate.applies(options):
-        return gate.run(options)
-    from trimtab.commands.gate import run
-
-    return run(options)
-
-
-def export(options: ExportOptions) -> ExportResult:
-    """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`."""
-    if options.to == "litert":
-        with needs_extra("litert"):
-            from trimtab.commands.decisions import export
-        return export.run(options)
-    from trimtab.commands.export import run
-
-    return run(options)
-
-
-def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: None) -> RunResult:
-    """Answer one prompt. `on_text` gets the answer piece by piece."""
-    from trimtab.commands.run import run
-
-    return run(options, on_text)
-
-
-def chat(
-    options: ChatOptions, turns: Iterable[str], on_text: Callable[[str], object] = lambda text: None
-) -> ChatResult:
-    """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
-    from trimtab.commands.run import chat
-
-    return chat(options, turns, on_text)
-
-
-def fit(options: FitOptions) -> FitResult:
-    """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
-    from trimtab.commands.fit import run
-
-    return run(options)
-
-
-def bench(options: BenchOptions) -> BenchResult:
-    """Measure prefill, decoding and peak memory."""
-    from trimtab.commands.bench import run
-
-    return run(options)
-
-
-def tune(options: TuneOptions) -> TuneResult:
-    """Find the fastest lossy setting of the engine within a KL budget, and store it in a copy of the GGUF."""
-    from trimtab.commands.tune import run
-
-    return run(options)
-
-
-def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
-    """Answer over HTTP until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
-    from trimtab.commands.serve import run
-
-    return run(options, on_ready)
-
-
-def verify(options: VerifyOptions) -> VerifyResult:
-    """Replay the answers that a server gave, and judge by their receipts whether this model wrote them."""
-    from trimtab.commands.verify import run
-
-    return run(options)
-
-
-def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
-    """Train a TopK SAE on each named layer's output, and save them in SAELens's format."""
-    from trimtab.commands.features.train import run
-
-    return run(options)
-
-
-def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
-    """Store each token's strongest SAE features and its topic, for `FeatureCache.open`."""
-    from trimtab.commands.features.cache import run
-
-    return run(options)
-
-
-def features_probe(options: FeaturesProbeOptions) -> FeaturesProbeResult:
-    """Train a token-level topic classifier on a cache, and measure it against one on dense activations."""
-    from trimtab.commands.features.probe import run
-
-    return run(options)
-
-
-def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
-    """Find a probe's topics in new text."""
-    from trimtab.commands.features.tag import run
-
-    return run(options)
-
-
-def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
-    """Run two models through the same SAEs, and list the features that faded in the second."""
-    from trimtab.commands.features.audit import run
-
-    return run(options)
-
-
-def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
-    """Train a pointer head and a LoRA, fit the temperature, and save the merged model with its head."""
-    from trimtab.commands.decisions.train import run
-
-    return run(options)
-
-
-def decide_ask(options: DecideAskOptions) -> DecideAskResult:
-    """Answer the requests in some files."""
-    from trimtab.commands.decisions.ask import ask
-
-    return ask(options)
-
-
-def decide_eval(options: DecideEvalOptions) -> DecideEvalResult:
-    """Measure a decider's accuracy and calibration on labelled requests."""
-    from trimtab.commands.decisions.ask import evaluate
-
-    return evaluate(options)
-
-
-def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
-    """Cut the fixtures that a device runs, from the float32 checkpoint that the bundle was made from."""
-    from trimtab.commands.decisions.rows import run
-
-    return run(options)
-
-
-def device_run(options: DeviceRunOptions) -> DeviceRunResult:
-    """Run and time fixtures on this machine's CPU or GPU, and write the results that `gate` judges."""
-    from trimtab.commands.decisions.running import run
-
-    return run(options)
-
-
-def open_decider(options: DeciderOptions) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """Load a decider once. The function that is returned takes one request at a time, and gives its response."""
-    from trimtab.commands.decisions.opening import open_decider
-
-    return open_decider(options.decider, options.device, options.threads).answer

@@ -11,6 +11,13 @@ from trimtab.errors import InputError, reason
 Manifest = TypeVar("Manifest", bound=BaseModel)
 
 
+def check_version(name: object, stored: object, newest: int) -> None:
+    """Refuse parsed JSON whose `format_version` is above `newest`. Whatever else is wrong is left to its schema."""
+    found = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(found, int) and found > newest:
+        raise InputError(f"{name} has format version {found}, from a newer trimtab; upgrade trimtab.")
+
+
 def read_manifest(path: Path, kind: type[Manifest], maker: str) -> Manifest:
     """`maker` is the command that writes such a file."""
     if not path.is_file():
@@ -20,10 +27,9 @@ def read_manifest(path: Path, kind: type[Manifest], maker: str) -> Manifest:
 
 def parse_manifest(path: object, text: str | bytes, kind: type[Manifest], maker: str) -> Manifest:
     try:
-        content, version = json.loads(text), kind.model_fields.get("format_version")
-        found = content.get("format_version") if isinstance(content, dict) else None
-        if version and isinstance(found, int) and found > version.default:
-            raise InputError(f"{path} has format version {found}, from a newer trimtab; upgrade trimtab.")
+        content = json.loads(text)
+        if version := kind.model_fields.get("format_version"):
+            check_version(path, content, version.default)
         return kind.model_validate(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({reason(error)}); restore it, or run `{maker}` again.") from None

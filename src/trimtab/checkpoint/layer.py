@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from trimtab.checkpoint.families import Family
 from trimtab.checkpoint.mlp import Mlp
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import Weight
+from trimtab.models.families import Family
 
 NUMBER = "{expert}"  # stands for an expert's number in its weights' stems. Fused experts' stems have none
 ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")

@@ -43,7 +43,7 @@ class Mlp:
         return self.down.shape[1]
 
     @property
-    def gate_rows(self) -> slice:
+    def heldout_rows(self) -> slice:
         return slice(0, None, 2) if self.interleaved else slice(self.width)
 
     @property

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.hub.source import QUANTIZATION, Source
+from trimtab.models.source import QUANTIZATION, Source
 
 METHODS = ("fp8", "mxfp4", "modelopt", "compressed-tensors")
 LAYER = re.compile(r"(?<![a-z_])((?:layers|h)\.)(\d+)(?=\.|$)(?:(\..*?experts\.)(\d+)(?=\.|$))?")

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import torch
 
-from trimtab.checkpoint.families import family_of
 from trimtab.checkpoint.layer import ONE_EXPERT, Layer
 from trimtab.checkpoint.quantization import read_quantization
 from trimtab.checkpoint.skeleton import StockNames, build_skeleton, layers_of, path_of
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import PLAIN, Weight, group
 from trimtab.errors import InputError, reason
-from trimtab.hub.source import Source
+from trimtab.models.families import family_of
+from trimtab.models.source import Source
 
 NUMBERED = re.compile(r"(.*?\.\d+)\.(.+)")
 DRAFT = re.compile(r"(^|\.)mtp[._]")
@@ -38,7 +38,7 @@ class Checkpoint:
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
 
-    def blueprint(self, index: int) -> Layer:
+    def meta_layer(self, index: int) -> Layer:
         """A layer's parameters as the config implies them. They have shapes and no bytes."""
         empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in self.layers[index].named_parameters()}
         return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization)})

@@ -29,7 +29,7 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def spilling(folder: Path, budget: int) -> Iterator[None]:
-    """Inside this, what is `Held` takes at most `budget` bytes of memory. Outside it, nothing spills."""
+    """Inside this, what is `Spillable` takes at most `budget` bytes of memory. Outside it, nothing spills."""
     with tempfile.TemporaryDirectory(prefix="spill-", dir=folder) as inner:
         token = _budget.set(_Budget(Path(inner), budget))
         try:
@@ -38,7 +38,7 @@ def spilling(folder: Path, budget: int) -> Iterator[None]:
             _budget.reset(token)
 
 
-class Held:
+class Spillable:
     """A tensor that gives up its memory or its file when the last reference to it goes."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from trimtab.checkpoint.spill import Held, mapped
+from trimtab.checkpoint.spill import Spillable, mapped
 from trimtab.errors import InputError
-from trimtab.hub.source import Header
+from trimtab.models.source import Header
 
 DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
@@ -30,11 +30,11 @@ class Extent(NamedTuple):
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: tuple[Extent | Held, ...]  # end to end; only a stack, which is written and never read, has several
+    pieces: tuple[Extent | Spillable, ...]  # end to end; only a stack, which is written and never read, has several
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        return cls(tensor.dtype, tuple(tensor.shape), (Held(tensor.cpu()),))
+        return cls(tensor.dtype, tuple(tensor.shape), (Spillable(tensor.cpu()),))
 
     @classmethod
     def at(cls, header: Header) -> Self:
@@ -63,4 +63,4 @@ class Stored:
 
     def read(self) -> torch.Tensor:
         [piece] = self.pieces
-        return piece.get() if isinstance(piece, Held) else mapped(piece.file, piece.start, self.dtype, self.shape)
+        return piece.get() if isinstance(piece, Spillable) else mapped(piece.file, piece.start, self.dtype, self.shape)

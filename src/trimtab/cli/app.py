@@ -15,8 +15,8 @@ from pydantic.fields import FieldInfo
 import trimtab
 from trimtab.cli.dialogue import Dialogue
 from trimtab.cli.show import show
-from trimtab.commands.options import Options
 from trimtab.errors import CheckFailed, InputError
+from trimtab.options import Options
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2

@@ -5,25 +5,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.cli.show_decisions import decision_lines
-from trimtab.cli.show_features import audit_lines, feature_lines
-from trimtab.cli.tables import Line, new_table
-from trimtab.commands.results import (
-    UNMEASURED,
-    BenchResult,
-    CutResult,
-    ExportResult,
-    FitResult,
-    ObserveResult,
-    PlanResult,
-    RunResult,
-    ShrinkResult,
-    TuneResult,
-    VerifyResult,
-)
-from trimtab.parity.answers import Answer, Generation
-from trimtab.parity.verdict import GateResult, meaning, red_arm_line, verdict
-from trimtab.surgery.plan import Plan
+from trimtab.commands.bench import BenchResult
+from trimtab.commands.export import BundleResult, ExportResult
+from trimtab.commands.fit import FitResult
+from trimtab.commands.observe import ObserveResult
+from trimtab.commands.run import RunResult
+from trimtab.commands.shrink import CutResult, PlanResult, ShrinkResult
+from trimtab.commands.tune import TuneResult
+from trimtab.commands.verify import VerifyResult
+from trimtab.decider.show import decision_lines
+from trimtab.evaluate.answers import Answer, Generation
+from trimtab.evaluate.verdict import GateResult, meaning, negative_control_line, verdict
+from trimtab.prune.plan import UNMEASURED, Plan
+from trimtab.sae.show import audit_lines, feature_lines
+from trimtab.tables import Line, new_table
 from trimtab.terminal import note, printable
 
 
@@ -40,11 +35,13 @@ def show(result: BaseModel) -> None:
             lines += [_answers(result.generation), result.generation.describe()]
         if result.features:
             lines += audit_lines(result.features)
-        lines += [_figures(result), meaning(result), red_arm_line(result.red_arm), verdict(result)]
+        lines += [_figures(result), meaning(result), negative_control_line(result.red_arm), verdict(result)]
         if isinstance(result, ShrinkResult):
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
         if result.report:
             lines.append(f"Report: {result.report}")
+    if isinstance(result, BundleResult):
+        lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
     if isinstance(result, ExportResult):
         lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant}: {result.out}")
     if isinstance(result, RunResult) and result.ending == "context":

@@ -1,76 +1,82 @@
-"""`trimtab export --to gguf`."""
+"""`trimtab export`."""
 
-from pathlib import Path
-from typing import cast
+import re
+from typing import Literal, Self, get_args
 
-from trimtab.commands.inputs import Model, open_model, token_budget, working_bytes
-from trimtab.commands.options import ExportOptions
-from trimtab.commands.record import gguf_record, seen_records
-from trimtab.commands.results import ExportResult
-from trimtab.commands.workspace import scratch_beside, state_budget
-from trimtab.corpus.files import read_data
-from trimtab.corpus.rows import Row, count_tokens
-from trimtab.corpus.splits import calibration_rows, deal
-from trimtab.decisions.files import read_requests
-from trimtab.decisions.head import HEAD, Head
-from trimtab.decisions.layout import Layout, within
-from trimtab.device.fixtures import sorted_by_fit
-from trimtab.errors import InputError
-from trimtab.hub.gguf_file import Gguf, is_gguf
-from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
-from trimtab.hub.source import KEV_HEAD, find_source
-from trimtab.outputs import check_free, publish
-from trimtab.targets.calibration import Calibrator
-from trimtab.targets.gguf_export import Export, file_bytes
-from trimtab.targets.gguf_metadata import unexpressed_window
-from trimtab.targets.gguf_vocabulary import vocabulary_keys
-from trimtab.terminal import note
+from pydantic import BaseModel, Field, model_validator
+
+from trimtab.decider.litert.lengths import Lengths
+from trimtab.decider.parity import DecisionGateResult
+from trimtab.errors import InputError, needs_extra
+from trimtab.gguf.types import Quant
+from trimtab.options import DATA, CalibrationOptions
+from trimtab.values import Location, Names
 
 
-def run(options: ExportOptions) -> ExportResult:
-    if is_gguf(options.model):
-        raise InputError(f"{options.model} is not a checkpoint; name the folder or the hub name that it came from.")
-    if (find_source(options.model).folder / KEV_HEAD).exists():
-        raise InputError(f"{options.model} is in Kev's own layout, which makes no GGUF; use --to litert.")
-    model = open_model(options.model, options.device)
-    checkpoint, source = model.checkpoint, model.checkpoint.source
-    quant = cast(Quant, options.quant or DEFAULT_QUANT)
-    out = options.out or Path(f"{Path(source.public_name).name}-{quant}.gguf")
-    check_free(out, source.folder)
-    export, vocabulary = Export(checkpoint), vocabulary_keys(source, checkpoint.config.vocab_size)
-    head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
-    seen, rows = seen_records(source), []
-    if options.data and head:
-        rows = _request_rows(options, model, head)
-    elif options.data:
-        parts = deal(read_data(options.data, options.field), read_data(options.holdout, options.field))
-        calibration = calibration_rows(parts, model.row_maker, token_budget(options, model))
-        seen, rows = seen | set(calibration.records), calibration.rows
-    tokens = count_tokens(rows)
-    header = export.header(quant, vocabulary | gguf_record(source, tokens, seen) | (head.metadata if head else {}))
-    _note_losses(export, header, quant)
+class ExportOptions(CalibrationOptions):
+    data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
+    to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
+    quant: Literal[Quant, "int8", "int4"] | None = Field(
+        default=None,
+        description="For gguf: f16, q8_0 (the default) or q4_0. For litert: f16 (the default), int8 or int4.",
+    )
+    lengths: Lengths = Field(default=[], description="For litert: the graphs' lengths. By default 512,1024,2048.")
+    out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")
 
-    needed = file_bytes(header) + working_bytes(checkpoint, tokens, repair=False)
-    with scratch_beside(out, state_budget(options, model.device), needed) as work:
-        calibrator = Calibrator(model.stream, rows) if rows else None
-        export.write(work / "unfinished", header, calibrator, model.device)
-        out = publish(work / "unfinished", out)
-    return ExportResult(out=str(out), quant=quant, bytes=out.stat().st_size, calibration_tokens=tokens)
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        quants = get_args(Quant) if self.to == "gguf" else ("f16", "int8", "int4")
+        if self.quant not in (None, *quants):
+            raise InputError(f"--to {self.to} has no {self.quant}; give --quant one of {', '.join(quants)}.")
+        if self.to == "gguf":
+            self.reject_if_set("lengths", because="A GGUF takes any length")
+        else:
+            self.reject_if_set("field", "state_memory", because="--to litert reads requests, and loads the model whole")
+            if self.data:
+                self.reject_if_set("quant", because="--data chooses each matrix's precision")
+        return self
 
-
-def _request_rows(options: ExportOptions, model: Model, head: Head) -> list[Row]:
-    options.refuse("A decider is calibrated on requests alone", "field", "holdout")
-    layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
-    fitting, _ = sorted_by_fit(layout.all_rows(read_requests(options.data)), model.row_maker.context)
-    rows = within(fitting, token_budget(options, model))
-    return [Row(tuple(row.ids), (True,) * len(row.ids)) for row in rows]
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data and self.quant == "f16":
+            raise InputError("--data guides rounding, and f16 needs none; leave it out, or use q8_0 or q4_0.")
+        if not self.data and (self.tokens or self.field or self.holdout):
+            raise InputError("--tokens, --field and --holdout are for calibration; give --data too.")
+        return self
 
 
-def _note_losses(export: Export, header: Gguf, quant: Quant) -> None:
-    if not export.target.gemma and (window := unexpressed_window(export.checkpoint.config)):
-        note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {window:,} tokens.")
-    if "vision_config" in export.checkpoint.source.config:
-        note("Only the text model is exported.")
-    wide = [one for one in header.tensors.values() if one.type == "F16"]
-    if wide and quant != "f16":
-        note(f"{len(wide)} tensors stay F16, because rows of {wide[0].shape[-1]} are not a multiple of 32.")
+class ExportResult(BaseModel):
+    out: str
+    quant: str
+    bytes: int
+    calibration_tokens: int
+
+
+class BundleResult(ExportResult):
+    """`bytes` are the graphs'."""
+
+    lengths: list[int]
+    share_of_16_bit: float
+    matrices: dict[str, int]  # how many are of each type
+    unquantized: list[str]
+    gate: DecisionGateResult | None  # with --data
+
+    def describe(self) -> str:
+        kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in self.unquantized})
+        matrices = ", ".join(f"{count} {type}" for type, count in self.matrices.items())
+        return (
+            f"The graphs of {', '.join(map(str, self.lengths))} tokens take {self.bytes / 1e6:,.1f} MB, which is "
+            f"{self.share_of_16_bit:.0%} of the weights in 16 bits. Matrices: {matrices}. "
+            f"Left unquantized, in float32: {', '.join(kinds)}."
+        )
+
+
+def export(options: ExportOptions) -> ExportResult:
+    """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`."""
+    if options.to == "litert":
+        with needs_extra("litert"):
+            from trimtab.decider.litert import export
+        return export.run(options)
+    from trimtab.commands._export import run
+
+    return run(options)

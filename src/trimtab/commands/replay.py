@@ -7,16 +7,17 @@ from typing import Protocol
 
 import numpy as np
 
+from trimtab.commands.engine_options import EngineOptions
 from trimtab.commands.lossy import checked
-from trimtab.commands.options import EngineOptions, VerifyOptions
 from trimtab.commands.runtime import calibrated, open_plan
-from trimtab.corpus.rows import Row
+from trimtab.commands.verify import VerifyOptions
+from trimtab.data.rows import Row
+from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine, Floats, choose_context
-from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
-from trimtab.parity.predictor import BLOCK
+from trimtab.evaluate.predictor import BLOCK
 from trimtab.paths import file_sha256
 from trimtab.proofs.judging import Replay
 from trimtab.proofs.receipt import Receipt
@@ -41,18 +42,18 @@ class OnEngine:
         self._plan = plan = open_plan(EngineOptions(model=options.model, quant=options.quant))
         self._threads, self.vocabulary = options.threads, GgufTokenizer(plan.file)
         self.sha256: str | None = file_sha256(plan.file.path)
-        self.size, self.context = plan.settings.vocabulary, plan.settings.trained_context
+        self.size, self.context = plan.hparams.vocabulary, plan.hparams.trained_context
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
-        plan, settings = self._plan, [receipt.engine.setting for receipt in receipts]
-        context = max(choose_context(plan.settings, None), *(len(receipt.run_ids) for receipt in receipts))
-        engine = Engine(plan, self._threads, context, shortlists=any(one and one.shortlist for one in settings))
+        plan, hparams = self._plan, [receipt.engine.setting for receipt in receipts]
+        context = max(choose_context(plan.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
+        engine = Engine(plan, self._threads, context, shortlists=any(one and one.shortlist for one in hparams))
 
         @functools.cache
-        def shortcuts_of(setting: Setting, context: int) -> Shortcuts:
+        def shortcuts_of(setting: LossyConfig, context: int) -> Shortcuts:
             return calibrated(checked(setting, plan), read_tuning(plan), engine, self.vocabulary, context)
 
-        for receipt, setting in zip(receipts, settings, strict=True):
+        for receipt, setting in zip(receipts, hparams, strict=True):
             try:
                 shortcuts = shortcuts_of(setting, min(receipt.engine.context, context)) if setting else None
                 if shortcuts and shortcuts.digest != receipt.engine.thresholds:
@@ -77,11 +78,11 @@ def replay_on(engine: Engine, receipt: Receipt, shortcuts: Shortcuts | None = No
     return Replay(states, itertools.chain(logits(first, exact, None), logits(exact, len(ids), shortcuts)))
 
 
-class ThroughStream:
+class LayerwiseReplayer:
     def __init__(self, options: VerifyOptions) -> None:
         import torch
 
-        from trimtab.commands.inputs import open_model
+        from trimtab.layerwise.loading import open_model
 
         if options.threads:
             torch.set_num_threads(options.threads)
@@ -94,19 +95,22 @@ class ThroughStream:
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         import torch
 
-        from trimtab.commands.workspace import CPU_STATE_BYTES, scratch
-        from trimtab.stream.journal import Journal
-        from trimtab.stream.outer import load_final_norm
+        from trimtab.layerwise.journal import Journal
+        from trimtab.layerwise.outer import load_final_norm
+        from trimtab.layerwise.workspace import CPU_STATE_BYTES, scratch
 
-        stream = self._model.stream
-        stream.dtype = torch.float32
+        layerwise = self._model.layerwise
+        layerwise.dtype = torch.float32
         with scratch(CPU_STATE_BYTES) as work:
-            forward = stream.over([Row(tuple(one.run_ids), (False,) * len(one.run_ids)) for one in receipts])
+            forward = layerwise.over([Row(tuple(one.run_ids), (False,) * len(one.run_ids)) for one in receipts])
             chunks = zip(forward.chunks, forward.final_states(Journal(work, False), "replay", "Replaying"), strict=True)
             rows = (part for chunk, states in chunks for part in states.split([len(row.ids) for row in chunk.rows]))
-            head, norm = stream.load_head(), load_final_norm(stream.checkpoint, stream.device, stream.state_shape)
+            head, norm = (
+                layerwise.load_head(),
+                load_final_norm(layerwise.checkpoint, layerwise.device, layerwise.state_shape),
+            )
             for receipt, states in zip(receipts, rows, strict=True):
-                if receipt.engine.setting not in (None, Setting()):
+                if receipt.engine.setting not in (None, LossyConfig()):
                     yield InputError("a checkpoint has no lossy techniques; name the GGUF.")
                     continue
                 blocks = states[len(receipt.prompt_ids) - 1 :].split(BLOCK)

@@ -1,73 +1,73 @@
-"""`trimtab run` and `trimtab chat`."""
+"""`trimtab run`."""
 
 from collections.abc import Callable, Iterable
+from typing import Annotated, Literal, Self
 
-from trimtab.commands.options import ChatOptions, RunOptions, SamplingOptions
-from trimtab.commands.results import ChatResult, RunResult
-from trimtab.commands.runtime import load, sampler_of
-from trimtab.engine.answer import Answer
-from trimtab.engine.history import trim
+from pydantic import BaseModel, Field, StringConstraints, model_validator
+
+from trimtab.commands.engine_options import DecodingOptions
+from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
-from trimtab.terminal import note
-from trimtab.text.template import Message
-
-Listener = Callable[[str], object]
+from trimtab.values import OneOrMore
 
 
-def run(options: RunOptions, on_text: Listener) -> RunResult:
-    decoder, tokenizer = load(options)
-    if not options.raw and not tokenizer.template and options.system is None:
-        note("The model has no chat template, so it continues the prompt as text.")
-    if options.raw or (not tokenizer.template and options.system is None):
-        prompt = tokenizer.encode(options.prompt)
-    else:
-        prompt = tokenizer.encode_prompt([*_opening(options), Message(role="user", content=options.prompt)])
-    answer, sampler = Answer(decoder, tokenizer, prompt), sampler_of(options)
-    answer.write(sampler, options.max_tokens, options.stop, on_text)
-    return _result(answer, sampler.seed)
-
-
-def chat(options: ChatOptions, turns: Iterable[str], on_text: Listener) -> ChatResult:
-    decoder, tokenizer = load(options)
-    tokenizer.require_template()
-    messages, sampler, answers = _opening(options), sampler_of(options), []
-    for turn in turns:
-        answer, asked = None, [*messages, Message(role="user", content=turn)]
-        try:
-            kept, prompt = trim(asked, tokenizer, decoder.engine.context, options.max_tokens)
-            decoder.engine.check_room(len(prompt))
-            if dropped := (len(asked) - len(kept)) // 2:
-                note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
-            answer = Answer(decoder, tokenizer, prompt)
-            answer.write(sampler, options.max_tokens, options.stop, on_text)
-        except InputError as error:
-            if answer:
-                raise
-            note(f"That message is left out. {error}")
-        except KeyboardInterrupt:
-            pass
-        if answer:
-            messages = [*kept, Message(role="assistant", content=answer.text)]
-            answers.append(_result(answer, sampler.seed))
-    return ChatResult(answers=answers)
-
-
-def _opening(options: SamplingOptions) -> list[Message]:
-    return [] if options.system is None else [Message(role="system", content=options.system)]
-
-
-def _result(answer: Answer, seed: int) -> RunResult:
-    read, decoded = len(answer.prompt) - answer.cached_tokens, len(answer.token_ids) - 1
-    return RunResult(
-        text=answer.text,
-        token_ids=answer.token_ids,
-        ending=answer.ending,
-        seed=seed,
-        prompt_tokens=len(answer.prompt),
-        cached_tokens=answer.cached_tokens,
-        prefill_tokens_per_second=read / answer.prefill_seconds if answer.prefill_seconds else None,
-        decode_tokens_per_second=decoded / answer.decode_seconds if answer.decode_seconds else None,
-        drafted_tokens=answer.drafts.drafted,
-        accepted_tokens=answer.drafts.accepted,
-        setting=answer.decoder.setting,
+class SamplingOptions(DecodingOptions):
+    system: str | None = Field(default=None, description="A system message.")
+    max_tokens: int | None = Field(default=None, ge=1, description="An answer's most tokens. By default, the context.")
+    temperature: float = Field(default=0.7, ge=0, description="0 always takes the likeliest token.")
+    top_k: int = Field(default=0, ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")
+    top_p: float = Field(default=1, gt=0, le=1, description="Keep the likeliest tokens that hold this probability.")
+    min_p: float = Field(default=0.05, ge=0, le=1, description="Keep tokens this likely, against the likeliest.")
+    seed: int | None = Field(default=None, description="By default a new one, which the result states.")
+    stop: Annotated[list[Annotated[str, StringConstraints(min_length=1)]], OneOrMore] = Field(
+        default=[], description="End an answer before this text. Repeats."
     )
+
+
+class RunOptions(SamplingOptions):
+    prompt: str = Field(description="The user's message, or with --raw the text to continue.")
+    raw: bool = Field(default=False, description="Use no chat template.")
+
+    @model_validator(mode="after")
+    def _check_raw(self) -> Self:
+        if self.raw and self.system is not None:
+            raise InputError("--system needs the chat template, which --raw turns off; give one of them.")
+        return self
+
+
+class ChatOptions(SamplingOptions):
+    pass
+
+
+class RunResult(BaseModel):
+    text: str
+    token_ids: list[int]  # the generated ones, with the end token if one came
+    ending: Literal["end", "stop", "max_tokens", "context", "interrupted"]
+    seed: int
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those that were not run again
+    prefill_tokens_per_second: float | None
+    decode_tokens_per_second: float | None  # None if there was only one token, which prefill gives
+    drafted_tokens: int
+    accepted_tokens: int
+    setting: LossyConfig | None  # None if the model ran exactly
+
+
+class ChatResult(BaseModel):
+    answers: list[RunResult]
+
+
+def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: None) -> RunResult:
+    """Answer one prompt. `on_text` gets the answer piece by piece."""
+    from trimtab.commands._run import run
+
+    return run(options, on_text)
+
+
+def chat(
+    options: ChatOptions, turns: Iterable[str], on_text: Callable[[str], object] = lambda text: None
+) -> ChatResult:
+    """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
+    from trimtab.commands._run import chat
+
+    return chat(options, turns, on_text)

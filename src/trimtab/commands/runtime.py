@@ -7,20 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trimtab.commands.engine_options import DecodingOptions, EngineOptions
 from trimtab.commands.lossy import with_flags
-from trimtab.commands.options import DecodingOptions, EngineOptions, SamplingOptions
-from trimtab.engine.blueprint import Blueprint
+from trimtab.commands.run import SamplingOptions
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.drafting import Drafter, Lookup, SmallerModel, Source
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine
 from trimtab.engine.sampling import Sampler, new_seed
-from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts
 from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.errors import InputError
-from trimtab.hub.gguf_file import is_gguf, read_gguf
-from trimtab.hub.gguf_types import DEFAULT_QUANT, Quant
-from trimtab.hub.source import COMPANIONS, find_model
+from trimtab.gguf.header import is_gguf, read_gguf
+from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.models.source import COMPANIONS, find_model
 from trimtab.paths import expanded
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -30,30 +31,30 @@ LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare 
 EXPORT_VERSION = 1  # raise it when an export's bytes change
 
 
-def open_plan(options: EngineOptions) -> Blueprint:
+def open_plan(options: EngineOptions) -> GgufModel:
     if options.quant and is_gguf(options.model):
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
     return _open(options.model, options.quant)
 
 
-def load(options: DecodingOptions, plan: Blueprint | None = None) -> tuple[Decoder, GgufTokenizer]:
+def load(options: DecodingOptions, plan: GgufModel | None = None) -> tuple[Decoder, GgufTokenizer]:
     plan = plan or open_plan(options)
     tokenizer, tuning = GgufTokenizer(plan.file), None if options.exact else read_tuning(plan)
-    stored = tuning.setting if tuning else Setting()
+    stored = tuning.setting if tuning else LossyConfig()
     setting = with_flags(stored, options, plan)
     if options.max_skip_rate and not (options.skip_layers or stored.skip_layers):
         note("No layers are skipped, so --max-skip-rate has nothing to cap; --skip-layers turns that on.")
     smaller = None if options.draft in ("lookup", "off") else _open_draft(options, tokenizer)
     engine = Engine(plan, options.threads, options.context, shortlists=setting.shortlist > 0, sparse=setting.is_sparse)
     shortcuts = None
-    if setting != Setting():
+    if setting != LossyConfig():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and setting == stored else "its loss was not measured"
         note(f"Decoding with {setting.describe()} ({loss}).")
         shortcuts = calibrated(setting, tuning, engine, tokenizer, engine.context)
     source: Source | None = Lookup() if options.draft == "lookup" else None
     if smaller:
-        context = min(engine.context, smaller.settings.trained_context)
-        source = SmallerModel(Engine(smaller, options.threads, context), plan.settings.vocabulary)
+        context = min(engine.context, smaller.hparams.trained_context)
+        source = SmallerModel(Engine(smaller, options.threads, context), plan.hparams.vocabulary)
     return Decoder(engine, shortcuts, Drafter(source) if source else None), tokenizer
 
 
@@ -67,11 +68,11 @@ def cache_folder() -> Path:
     return expanded(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").absolute()
 
 
-def _open(model: str, quant: Quant | None) -> Blueprint:
-    return Blueprint(read_gguf(expanded(model) if is_gguf(model) else _cached_export(model, quant or DEFAULT_QUANT)))
+def _open(model: str, quant: Quant | None) -> GgufModel:
+    return GgufModel(read_gguf(expanded(model) if is_gguf(model) else _cached_export(model, quant or DEFAULT_QUANT)))
 
 
-def _open_draft(options: DecodingOptions, tokenizer: GgufTokenizer) -> Blueprint:
+def _open_draft(options: DecodingOptions, tokenizer: GgufTokenizer) -> GgufModel:
     try:
         plan = _open(options.draft, options.quant)
     except InputError as error:
@@ -83,16 +84,16 @@ def _open_draft(options: DecodingOptions, tokenizer: GgufTokenizer) -> Blueprint
 
 
 def calibrated(
-    setting: Setting, tuning: Tuning | None, engine: Engine, tokenizer: GgufTokenizer, context: int
+    setting: LossyConfig, tuning: Tuning | None, engine: Engine, tokenizer: GgufTokenizer, context: int
 ) -> Shortcuts:
     stored = tuning.calibration if tuning else []
     lacks_losses = setting.needs_losses and all(layer.loss is None for layer in stored)
     if not (lacks_losses or (any(setting.sparsities) and not stored)):
-        return Shortcuts(engine.settings.depth, setting, stored)
-    from trimtab.corpus.files import read_data
-    from trimtab.corpus.splits import distinct
-    from trimtab.tuning.calibration import calibrate
-    from trimtab.tuning.measuring import samples_of
+        return Shortcuts(engine.hparams.depth, setting, stored)
+    from trimtab.data.files import read_data
+    from trimtab.data.splits import distinct
+    from trimtab.engine.tuning.calibration import calibrate
+    from trimtab.engine.tuning.measuring import samples_of
 
     note(
         "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
@@ -102,7 +103,7 @@ def calibrated(
     calibration = calibrate(engine, samples, setting.needs_losses)
     engine.cache.rewind(0)
     kept = [layer.model_copy(update={"loss": new.loss}) for layer, new in zip(stored, calibration, strict=False)]
-    return Shortcuts(engine.settings.depth, setting, kept or calibration)
+    return Shortcuts(engine.hparams.depth, setting, kept or calibration)
 
 
 def _cached_export(model: str, quant: Quant) -> Path:

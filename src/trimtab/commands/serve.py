@@ -1,87 +1,42 @@
 """`trimtab serve`."""
 
-import ipaddress
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Self
 
-from trimtab.commands.decisions.opening import form_of, open_decider
-from trimtab.commands.options import ServeOptions
-from trimtab.commands.results import ServeResult
-from trimtab.commands.runtime import load, open_plan
-from trimtab.commands.values import bytes_of
-from trimtab.engine.decoding import Decoder
-from trimtab.errors import needs_extra
-from trimtab.paths import expanded, file_sha256
-from trimtab.proofs.receipt import EngineRecord
-from trimtab.proofs.toploc import TOPK
-from trimtab.server.scheduler import Scheduler
-from trimtab.server.service import Prover, Service
-from trimtab.terminal import note
+from pydantic import BaseModel, Field, model_validator
 
-if TYPE_CHECKING:
-    from fastapi import FastAPI
+from trimtab.commands.engine_options import DecodingOptions
+from trimtab.errors import InputError
+from trimtab.values import Size
 
 
-def run(options: ServeOptions, on_ready: Callable[[str], object] | None) -> ServeResult:
-    with needs_extra("serve"):
-        from trimtab.server.hosting import hosting, listen
-    api_key = options.api_key or os.environ.get("TRIMTAB_API_KEY")
-    name = path.absolute().name if (path := expanded(options.model)).exists() else options.model
-    with listen(options.host, options.port) as listener:
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            note("Anyone who can reach this address can use the model; --api-key demands a key.")
-        serving = _deciding if form_of(options.model) else _writing
-        with serving(options, name, api_key) as app, hosting(app, listener) as url:
-            note(f"Serving {name} at {url}")
-            (on_ready or _wait_for_ctrl_c)(url)
-    return ServeResult(url=url)
-
-
-@contextmanager
-def _writing(options: ServeOptions, name: str, api_key: str | None) -> Iterator["FastAPI"]:
-    from trimtab.server.app import make_app
-
-    plan = open_plan(options)
-    decoder, tokenizer = load(options, plan)
-    prover = _prover(options, plan.file.path, decoder) if options.toploc_verification else None
-    with Scheduler(decoder, options.parallel, keeps_states=bool(prover)) as scheduler:
-        service = Service(name, decoder.engine, tokenizer, scheduler, options.parallel + options.max_queue, prover)
-        yield make_app(service, api_key, bytes_of(options.max_body))
-
-
-@contextmanager
-def _deciding(options: ServeOptions, name: str, api_key: str | None) -> Iterator["FastAPI"]:
-    from trimtab.server.decisions import make_app
-
-    usable = {"model", "threads", "host", "port", "api_key", "max_queue", "max_body"}
-    usable |= {"context"} if form_of(options.model) == "gguf" else set()
-    options.refuse("A decider runs as it is stored, and writes no text", *ServeOptions.model_fields.keys() - usable)
-    decider = open_decider(options.model, threads=options.threads, context=options.context)
-    yield make_app(name, decider, options.max_queue, api_key, bytes_of(options.max_body))
-
-
-def _prover(options: ServeOptions, file: Path, decoder: Decoder) -> Prover:
-    engine, topk = decoder.engine, options.toploc_verification_topk or TOPK
-    if topk > engine.settings.hidden:
-        note(f"A state has only {engine.settings.hidden} values, so a fingerprint takes them all.")
-    record = EngineRecord(
-        name="trimtab",
-        context=engine.context,
-        setting=decoder.setting,
-        thresholds=decoder.shortcuts.digest if decoder.shortcuts else None,
-        version=version("trimtab"),
-        kernels=engine.kernels,
-        threads=engine.threads,
-        drafts=bool(decoder.drafter),
+class ServeOptions(DecodingOptions):
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free one.")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="Demand this bearer token. By default $TRIMTAB_API_KEY."
     )
-    return Prover(file_sha256(file), record, topk)
+    parallel: int = Field(default=8, ge=1, le=256, description="Answers that are decoded together.")
+    max_queue: int = Field(default=64, ge=0, description="Answers that may wait besides. More get a 429.")
+    max_body: Size = Field(default="2MB", description="A request's largest body. A larger one gets a 413.")
+    toploc_verification: bool = Field(default=False, description="Add a receipt and fingerprints to each answer.")
+    toploc_verification_topk: int | None = Field(
+        default=None, ge=1, description="Values in a fingerprint. By default 128, which receipts always take."
+    )
+
+    @model_validator(mode="after")
+    def _check_topk(self) -> Self:
+        if self.toploc_verification_topk and not self.toploc_verification:
+            raise InputError("--toploc-verification-topk is for fingerprints; give --toploc-verification too.")
+        return self
 
 
-def _wait_for_ctrl_c(url: str) -> None:
-    with suppress(KeyboardInterrupt):
-        threading.Event().wait()
+class ServeResult(BaseModel):
+    url: str
+
+
+def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
+    """Answer over HTTP until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
+    from trimtab.commands._serve import run
+
+    return run(options, on_ready)

@@ -1,166 +1,101 @@
 """`trimtab shrink`."""
 
-import os
-import time
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any
+from typing import Self
 
-from trimtab.commands.gate import measure, streamed
-from trimtab.commands.inputs import open_model, open_observations, token_budget, working_bytes
-from trimtab.commands.options import ShrinkOptions
-from trimtab.commands.record import seen_records, write_card, write_record, write_selection
-from trimtab.commands.results import CutResult, PlanResult, ShrinkResult
-from trimtab.commands.target import read_target
-from trimtab.commands.workspace import scratch, state_budget, workspace
-from trimtab.corpus.files import read_data
-from trimtab.corpus.rows import Row, digest
-from trimtab.corpus.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, deal, gate_rows, prompt_rows
-from trimtab.decisions.head import HEAD
+from pydantic import BaseModel, Field, model_validator
+
+from trimtab.commands.gate import GatingOptions
 from trimtab.errors import InputError
-from trimtab.outputs import check_free, publish, publish_text
-from trimtab.parity.report import LayerView, render_report
-from trimtab.paths import file_sha256
-from trimtab.stream import ranks
-from trimtab.stream.journal import Journal
-from trimtab.surgery.assembly import write_model
-from trimtab.surgery.cut import KeptLayer
-from trimtab.surgery.observations import Observations
-from trimtab.surgery.reap import check_reference
-from trimtab.surgery.surgeon import Surgeon
-from trimtab.terminal import note
-
-FEWEST_GATE_TOKENS = 512
-GATE_SHARE = 1 / 4  # of the calibration budget
-REPORT = "report.html"
-# These do not change the weights, or do so only through what `work_folder` puts in their place.
-NOT_THE_JOB = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", "device"}
+from trimtab.evaluate.verdict import GateResult
+from trimtab.options import DATA, CalibrationOptions
+from trimtab.prune.plan import Plan
+from trimtab.values import Amount, Location, Name, Names, Size
 
 
-def run(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
-    job = _Shrink(options)
-    if (job.source.folder / HEAD).exists():
-        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train` afterwards.")
-    with ranks.joined(job.model.device), job.work_folder() as work:
-        surgeon = job.surgeon(work)
-        planned = job.plan(surgeon)
-        if job.out is None:
-            return planned
-        note(f"Plan: {planned.plan.describe()}")
-        folder = work / "unfinished"
-        kept, in_full = write_model(surgeon, planned.plan, folder, job.target.most_bytes)
-        if ranks.rank():
-            return planned
-        result, report = job.measure(folder, planned, _views(surgeon.observations, kept))
-        if isinstance(result, ShrinkResult) and result.passed is False:
-            result.report = str(publish_text(report, job.out.with_name(f"{job.out.name}-{REPORT}")))
-            return result
-        if report:
-            (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-        write_record(folder, job.source, options, job.datasets, sorted(job.seen), in_full, result)
-        write_selection(folder, job.source, options, planned.plan, kept, job.target.anatomy.narrowable)
-        write_card(folder, surgeon.checkpoint, result)
-        result.out = str(publish(folder, job.out))
-    if isinstance(result, ShrinkResult):
-        result.report = str(Path(result.out, REPORT))
-    return result
+class ShrinkOptions(GatingOptions, CalibrationOptions):
+    data: Names = Field(default=[], description=f"{DATA} Only a plain cut from --observations goes without.")
+    out: Location | None = Field(default=None, description="The folder to write. Only a dry run goes without.")
+    keep: Amount | None = Field(default=None, description="Parameters to keep, like 70%. trimtab chooses the mix.")
+    size: Size | None = Field(
+        default=None, description="The most that the weights may take, like 1.5GB. trimtab chooses the mix."
+    )
+    experts: Amount | None = Field(default=None, description="Experts to keep in each layer: a count or a share.")
+    neurons: Amount | None = Field(default=None, description="Neurons to keep in each MLP or expert, likewise.")
+    layers: Amount | None = Field(default=None, description="Layers to keep, likewise.")
+    protect: Amount = Field(default="15%", description="Layers at each end that are never removed, likewise.")
+    score: Names = Field(
+        default=[], description="Rank one axis by another score, such as reap or block-influence. Repeats."
+    )
+    no_repair: bool = Field(default=False, description="Cut only: every kept weight keeps its value.")
+    observations: Location | None = Field(
+        default=None, description="Reuse a file that `trimtab observe` or REAP wrote."
+    )
+    reference: Name | None = Field(
+        default=None, description="A checkpoint that REAP pruned, which must keep the same experts."
+    )
+    balance_groups: bool = Field(default=False, description="Apply REAP's scores within each routing group.")
+    pad_to: int | None = Field(default=None, ge=1, description="Add experts that no token can reach, up to this count.")
+    keep_mtp: bool = Field(
+        default=False, description="Cut the multi-token prediction head to match, instead of dropping it."
+    )
+    dry_run: bool = Field(default=False, description="Print the plan and write nothing.")
 
+    @property
+    def searches(self) -> bool:
+        """Whether trimtab chooses the shape."""
+        return bool(self.keep or self.size) or not (self.experts or self.neurons or self.layers)
 
-class _Shrink:
-    """Making one reads every input, and refuses all that can be refused before long work."""
-
-    def __init__(self, options: ShrinkOptions) -> None:
-        self.started, self.options, self.repair = time.monotonic(), options, not options.no_repair
-        self.out = None if options.dry_run else options.out
-        if options.out:
-            check_free(options.out)
-        self.datasets = {flag: read_data(getattr(options, flag), options.field) for flag in ("data", "holdout")}
-        self.model = open_model(options.model, options.device)
-        checkpoint, self.source = self.model.checkpoint, self.model.checkpoint.source
-        if self.out:
-            check_free(self.out, self.source.folder)
-        self.saved = open_observations(options.observations, checkpoint) if options.observations else None
-        self.target = read_target(options, checkpoint, self.saved)
-        self.reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
-        # The keys of the records that this or an earlier calibration saw.
-        self.seen = seen_records(self.source).union(self.saved.origin.calibration_records if self.saved else ())
-        self.calibration, self.gate_rows, self.prompts = Calibration([], []), list[Row](), list[Row]()
-        if options.data or options.holdout:
-            self._make_rows()
-
-    def work_folder(self) -> AbstractContextManager[Path]:
-        options, budget = self.options, state_budget(self.options, self.model.device)
-        if self.out is None:
-            return scratch(budget)
-        job = [options.model_dump(mode="json", exclude=NOT_THE_JOB), self.calibration.digest, digest(self.gate_rows)]
-        job += [str(self.model.stream.dtype), file_sha256(options.observations) if options.observations else ""]
-        working = working_bytes(self.model.checkpoint, self.calibration.tokens // ranks.count(), self.repair)
-        needed = working * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + (0 if ranks.rank() else self.target.most_bytes)
-        return workspace(self.out, self.source, job, budget, needed)
-
-    def surgeon(self, work: Path) -> Surgeon:
-        anatomy, scores = self.target.anatomy, self.target.scores
-        return Surgeon(self.model.stream, anatomy, self.calibration, scores, self.repair, Journal(work), self.saved)
-
-    def plan(self, surgeon: Surgeon) -> PlanResult:
-        plan = self.target.plan(surgeon)
-        if self.reference:
-            check_reference(
-                surgeon.checkpoint, self.reference, [surgeon.select(plan, index) for index in plan.kept_layers]
-            )
-            note(f"Every layer keeps the same experts as {self.options.reference}.")
-        tokens = self.saved.origin.calibration_tokens if self.saved and not self.repair else self.calibration.tokens
-        return PlanResult(
-            plan=plan, parameters_kept=plan.parameters / plan.parameters_original, calibration_tokens=tokens
-        )
-
-    def measure(
-        self, folder: Path, planned: PlanResult, views: list[LayerView]
-    ) -> tuple[ShrinkResult | CutResult, str]:
-        """Check the written model against its config and, if there is text, gate it. Returns the report too."""
-        written = open_model(str(folder), self.options.device)
-        written.checkpoint.check()
-        so_far: dict[str, Any] = dict(planned, out=None, seconds_before_gate=time.monotonic() - self.started)
-        if not self.gate_rows:
-            return CutResult(**so_far), ""
-        gated, passages = measure(
-            self.model, streamed(written), self.gate_rows, self.prompts, self.options, folder.parent
-        )
-        result = ShrinkResult(**so_far, **dict(gated))
-        return result, render_report(
-            f"{self.source.public_name}, shrunk", planned.plan.describe(), result, passages, views
-        )
-
-    def _make_rows(self) -> None:
-        parts, maker = deal(self.datasets["data"], self.datasets["holdout"]), self.model.row_maker
-        budget = token_budget(self.options, self.model)
-        if self.options.data:
-            self.calibration = calibration_rows(parts, maker, budget)
-        choosing = {row.record for row in self.calibration.choose if any(row.scored)}
-        if self.options.searches and not self.target.budget and len(choosing) < FEWEST_GATE_RECORDS:
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.keep and self.size:
+            raise InputError("--keep and --size both set the size; give one of them.")
+        if not (self.keep or self.size or self.experts or self.neurons or self.layers) and self.max_kl is None:
+            raise InputError("There is no target; give --keep, --size, --experts, --neurons, --layers or --max-kl.")
+        if (self.pad_to or self.reference) and (self.searches or not self.experts):
+            raise InputError("--pad-to and --reference need a fixed shape; give --experts, and no --keep or --size.")
+        if self.reference and self.layers:
+            raise InputError("--reference compares every layer, so none can go; leave --layers out.")
+        if not self.data and not (self.observations and self.no_repair and not self.searches):
             raise InputError(
-                "--max-kl alone needs several records to choose on, and an eighth of the tokens holds only one; "
-                "raise --tokens, or give more records."
+                "--data is missing; only a cut of named counts, with --observations and --no-repair, goes without."
             )
-        self.seen.update(self.calibration.records)
-        self.gate_rows = gate_rows(parts["gate"], self.seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
-        self.prompts = prompt_rows(parts["gate"], self.seen, maker, self.options.generate)
+        if not (self.data or self.holdout) and (self.max_kl is not None or self.generate or self.tokens or self.field):
+            raise InputError("--max-kl, --generate, --tokens and --field need text; give --data or --holdout.")
+        if self.out is None and not self.dry_run:
+            raise InputError("--out is missing; name the folder to write.")
+        return self
 
 
-def _views(observations: Observations, kept: list[KeptLayer]) -> list[LayerView]:
-    by_index = {layer.layer: layer for layer in kept}
-    views = []
-    for index, statistics in enumerate(observations.layers):
-        layer = by_index.get(index, KeptLayer(layer=index, experts=[]))
-        saliency = statistics["expert_saliency_sum"].tolist() if "expert_saliency_sum" in statistics else []
-        views.append(
-            LayerView(
-                kept=index in by_index,
-                influence=float(statistics["influence"]) if "influence" in statistics else None,
-                expert_saliency=saliency,
-                kept_experts=range(len(saliency)) if layer.experts is None else layer.experts,
-                error_before=layer.error_before,
-                error_after=layer.error_after,
-            )
-        )
-    return views
+class PlanResult(BaseModel):
+    """The result of a dry run."""
+
+    plan: Plan
+    parameters_kept: float  # as a share of the original's
+    calibration_tokens: int
+
+
+class CutResult(PlanResult):
+    """A model that was cut from saved observations. With no data there was no gate, so its figures are null."""
+
+    out: str | None
+    seconds_before_gate: float
+    kl: None = None
+    top1: None = None
+    tokens: int = 0
+    passed: None = None
+
+
+class ShrinkResult(PlanResult, GateResult):
+    out: str | None  # None when the gate failed, and no model was published
+    seconds_before_gate: float
+
+
+def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
+    """Cut a model, repair it, measure it on held-out records, and publish it unless the gate fails.
+
+    A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
+    with no data has no gate, and returns a `CutResult`.
+    """
+    from trimtab.commands._shrink import run
+
+    return run(options)

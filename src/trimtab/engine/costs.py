@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.core import ffi, lib
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
 from trimtab.machine import free_memory
@@ -20,26 +20,26 @@ PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 
 
-def memory_needed(plan: Blueprint, context: int, shortlists: bool) -> int:
+def memory_needed(plan: GgufModel, context: int, shortlists: bool) -> int:
     """An estimate of the process's peak, with the context full. It counts every expert."""
-    model = describe(plan.settings)
+    model = describe(plan.hparams)
     buffers = lib.cache_bytes(model, context) + lib.scratch_bytes(model, min(context, BATCH))
-    states = 4 * context * plan.settings.hidden
-    python = PYTHON_BYTES + BYTES_PER_TOKEN * plan.settings.vocabulary
+    states = 4 * context * plan.hparams.hidden
+    python = PYTHON_BYTES + BYTES_PER_TOKEN * plan.hparams.vocabulary
     return weight_bytes(plan, shortlists) + buffers + states + python
 
 
-def bytes_per_token(plan: Blueprint, position: int) -> int:
+def bytes_per_token(plan: GgufModel, position: int) -> int:
     """What decoding one token reads: the active experts, the other weights, and the cache so far."""
-    settings = plan.settings
-    seen = sum(min(position, settings.window) if local else position for local in settings.local)
+    hparams = plan.hparams
+    seen = sum(min(position, hparams.window) if local else position for local in hparams.local)
     return (
-        sum(map(packed_bytes, plan.matrices(settings.active)))
-        + lib.cache_bytes(describe(settings), 1) * seen // settings.depth
+        sum(map(packed_bytes, plan.matrices(hparams.active)))
+        + lib.cache_bytes(describe(hparams), 1) * seen // hparams.depth
     )
 
 
-def expected_speed(plan: Blueprint, position: int, bandwidth: float) -> float:
+def expected_speed(plan: GgufModel, position: int, bandwidth: float) -> float:
     """An estimate of tokens per second."""
     return BANDWIDTH_SHARE * bandwidth / bytes_per_token(plan, position)
 

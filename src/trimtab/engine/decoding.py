@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from trimtab.engine.cache import Cache
 from trimtab.engine.drafting import Drafter
+from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine, Floats
 from trimtab.engine.sampling import Sampler
-from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts
 
 
@@ -36,7 +36,7 @@ class Decoder:
     drafter: Drafter | None = None
 
     @property
-    def setting(self) -> Setting | None:
+    def setting(self) -> LossyConfig | None:
         return self.shortcuts.setting if self.shortcuts else None
 
     def decode(self, unread: Sequence[int], sampler: Sampler, counts: Drafts | None = None) -> Iterator[int]:

@@ -60,7 +60,7 @@ class SmallerModel:
     def _guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[int]:
         engine = self._engine
         unread = engine.cache.rewind_for(tokens)
-        while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.settings.vocabulary:
+        while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.hparams.vocabulary:
             [logits] = engine.logits(engine.feed(unread)[-1:])
             unread = [sampler.pick(logits[: self._vocabulary], len(engine.cache))]
             yield unread[0]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine.architectures import Settings
-from trimtab.engine.blueprint import Blueprint, LayerPlan
 from trimtab.engine.cache import Cache
 from trimtab.engine.core import ffi, lib
+from trimtab.engine.gguf_model import GgufModel, LayerPlan
+from trimtab.engine.hparams import Hparams
+from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded
-from trimtab.engine.setting import Setting
 from trimtab.engine.shortcuts import Shortcuts, Tally
 from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
@@ -31,30 +31,30 @@ def kernel_sets() -> list[str]:
     return [name for name in ("avx2", "neon", "plain") if lib.find_kernels(name.encode())]
 
 
-def choose_context(settings: Settings, wanted: int | None) -> int:
-    if wanted and wanted > settings.trained_context:
-        raise InputError(f"--context {wanted} is more than the model takes; give at most {settings.trained_context}.")
-    return wanted or min(settings.trained_context, DEFAULT_CONTEXT)
+def choose_context(hparams: Hparams, wanted: int | None) -> int:
+    if wanted and wanted > hparams.trained_context:
+        raise InputError(f"--context {wanted} is more than the model takes; give at most {hparams.trained_context}.")
+    return wanted or min(hparams.trained_context, DEFAULT_CONTEXT)
 
 
-def weight_bytes(plan: Blueprint, shortlists: bool = False) -> int:
+def weight_bytes(plan: GgufModel, shortlists: bool = False) -> int:
     others = [plan.embedding] * (plan.embedding is not plan.head)
     others += [plan.head] * (shortlists and is_quantized(plan.head))
     return sum(map(packed_bytes, plan.matrices() + others))
 
 
-def describe(settings: Settings) -> Any:
+def describe(hparams: Hparams) -> Any:
     """The core's `Model`, with its sizes and no weights."""
     return ffi.new(
         "Model *",
-        {name: getattr(settings, name) for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"},
+        {name: getattr(hparams, name) for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"},
     )
 
 
 class Engine:
     def __init__(
         self,
-        plan: Blueprint,
+        plan: GgufModel,
         threads: int | None = None,
         context: int | None = None,
         kernels: str | None = None,
@@ -65,7 +65,7 @@ class Engine:
 
         A `sparse` one is laid out for leaving inputs out. Any other can too, and gains less.
         """
-        self.settings, self.context = plan.settings, choose_context(plan.settings, context)
+        self.hparams, self.context = plan.hparams, choose_context(plan.hparams, context)
         self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
@@ -75,7 +75,7 @@ class Engine:
                 f"{plan.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
                 "`trimtab fit` says what would fit."
             )
-        self._model = describe(plan.settings)
+        self._model = describe(plan.hparams)
         self.cache = self.new_cache()  # for those who have only one sequence
         layout = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
         self._tasks = layout.tasks_per_thread * self.threads
@@ -86,7 +86,7 @@ class Engine:
         if not core:
             raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
         self._core = ffi.gc(core, lib.engine_free)
-        self._exact = Shortcuts(plan.settings.depth, Setting())
+        self._exact = Shortcuts(plan.hparams.depth, LossyConfig())
         self._lock = threading.Lock()  # the core has one set of buffers
 
     def new_cache(self, keeps_states: bool = False) -> Cache:
@@ -101,7 +101,7 @@ class Engine:
     ) -> Floats:
         """The same for several caches, in one batch. Their states come one after another."""
         shortcuts, tallies = shortcuts or self._exact, tally.core if tally else ffi.NULL
-        if len(shortcuts.layers) != self.settings.depth or (tally and len(tallies) != self.settings.depth):
+        if len(shortcuts.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
             raise ValueError("The shortcuts or the tally are another model's")
         with self._lock:
             placed = []
@@ -109,7 +109,7 @@ class Engine:
                 self.check_ids(tokens)
                 self.check_room(len(cache) + len(tokens))
                 placed += [(token, position, cache.core) for position, token in enumerate(tokens, len(cache))]
-            states = np.empty((len(placed), self.settings.hidden), np.float32)
+            states = np.empty((len(placed), self.hparams.hidden), np.float32)
             for first in counted(range(0, len(placed), BATCH), "Reading", f"/{math.ceil(len(placed) / BATCH)} batches"):
                 batch = placed[first : first + BATCH]
                 lib.forward(self._core, batch, len(batch), shortcuts.core, tallies, _pointer(states[first:]))
@@ -122,29 +122,29 @@ class Engine:
     def logits(self, states: Floats, shortcuts: Shortcuts | None = None) -> Floats:
         """[tokens, hidden] to [tokens, vocabulary]."""
         states = np.ascontiguousarray(states, np.float32)
-        if states.shape[1:] != (self.settings.hidden,):
+        if states.shape[1:] != (self.hparams.hidden,):
             raise ValueError(f"States of shape {states.shape} do not fit the model")
         logits = np.empty((len(states), self._model.head.outputs), np.float32)
         setting, thresholds = (shortcuts or self._exact).setting, np.zeros(len(states), np.float32)
         if setting.shortlist:
-            place = int(setting.head_sparsity * self.settings.hidden)
+            place = int(setting.head_sparsity * self.hparams.hidden)
             thresholds[:] = np.partition(np.abs(states), place)[:, place]
         with self._lock:
             for first in range(0, len(states), BATCH):
                 batch, out = states[first : first + BATCH], _pointer(logits[first:])
                 lib.project(self._core, _pointer(batch), _pointer(thresholds[first:]), len(batch), out)
             for state, scores in zip(states, logits, strict=True) if setting.shortlist else ():
-                self._rescore(state, scores[: self.settings.vocabulary], setting.shortlist)
-        logits, cap = logits[:, : self.settings.vocabulary], self.settings.logit_cap
+                self._rescore(state, scores[: self.hparams.vocabulary], setting.shortlist)
+        logits, cap = logits[:, : self.hparams.vocabulary], self.hparams.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
     def check_ids(self, tokens: Iterable[int]) -> None:
-        if not all(0 <= token < self.settings.vocabulary for token in tokens):
-            raise InputError(f"A token id is outside the model's {self.settings.vocabulary:,}; use its own tokenizer.")
+        if not all(0 <= token < self.hparams.vocabulary for token in tokens):
+            raise InputError(f"A token id is outside the model's {self.hparams.vocabulary:,}; use its own tokenizer.")
 
     def check_room(self, tokens: int) -> None:
         if tokens > self.context:
-            most = self.settings.trained_context
+            most = self.hparams.trained_context
             cure = f", or raise --context, which can be up to {most:,}" * (self.context < most)
             raise TooLong(f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}.")
 
@@ -156,21 +156,21 @@ class Engine:
         listed = ffi.from_buffer("int32_t[]", ids)
         lib.rescore(self._core, self._head_rows, _pointer(state), listed, len(ids), _pointer(logits))
 
-    def _load(self, plan: Blueprint) -> None:
-        model, packer, frequencies = self._model, self._packer, plan.settings.frequencies.copy()
+    def _load(self, plan: GgufModel) -> None:
+        model, packer, frequencies = self._model, self._packer, plan.hparams.frequencies.copy()
         if plan.rope_divisors:
             with np.errstate(all="ignore"):
                 frequencies[0] /= packer.floats(plan.rope_divisors)
         model.frequencies = packer.array("double", frequencies)
         model.final_norm = packer.array("float", packer.floats(plan.final_norm))
-        model.layers = packer.array("Layer", list(map(self._layer, plan.layers, plan.settings.local)))
+        model.layers = packer.array("Layer", list(map(self._layer, plan.layers, plan.hparams.local)))
         model.head = packer.matrix(plan.head, self._tasks)
         model.embedding = model.head if plan.embedding is plan.head else packer.matrix(plan.embedding, 1)
         packer.fill(self.threads)
 
     def _layer(self, plan: LayerPlan, local: bool) -> dict[str, Any]:
         packer, tasks = self._packer, self._tasks
-        each = tasks // math.gcd(tasks, self.settings.active)
+        each = tasks // math.gcd(tasks, self.hparams.active)
         return {
             **{name: packer.array("float", packer.floats(tensor)) for name, tensor in plan.norms.items()},
             "qkv": packer.matrix(plan.qkv, tasks),

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine.blueprint import Fused
 from trimtab.engine.core import ffi, lib
+from trimtab.engine.gguf_model import Fused
 from trimtab.errors import InputError
-from trimtab.hub.gguf_file import Gguf, Tensor
-from trimtab.hub.gguf_types import NATIVE
+from trimtab.gguf.header import Gguf, Tensor
+from trimtab.gguf.types import NATIVE
 from trimtab.terminal import counted
 
 STRIP: int = lib.STRIP

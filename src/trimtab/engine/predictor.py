@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trimtab.corpus.rows import Row
+from trimtab.data.rows import Row
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.model import Engine, Floats
 from trimtab.engine.sampling import Sampler
-from trimtab.parity.predictor import BLOCK, Prediction
+from trimtab.evaluate.predictor import BLOCK, Prediction
 from trimtab.terminal import progress
 
 UNREACHABLE = -1e4  # the logit of a spare embedding row that the converter dropped

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine.blueprint import Blueprint
 from trimtab.engine.core import ffi, lib
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy_config import LEVELS, PROJECTIONS, LayerCalibration, LayerWork, LossyConfig
 from trimtab.engine.packing import is_quantized
-from trimtab.engine.setting import LEVELS, PROJECTIONS, LayerCalibration, LayerWork, Setting
 
 PROTECTED = 0.15  # of the layers, at each end
 ADAPTIVE_CHOICE = 2  # candidates for each layer that may be skipped: one is skipped by the half that stir least
@@ -21,12 +21,12 @@ def skippable(depth: int) -> range:
     return range(protected, depth - protected)
 
 
-def can_be_sparse(plan: Blueprint) -> bool:
+def can_be_sparse(plan: GgufModel) -> bool:
     return any(is_quantized(layer.experts[0][0]) for layer in plan.layers)
 
 
 class Shortcuts:
-    def __init__(self, depth: int, setting: Setting, calibration: Sequence[LayerCalibration] = ()) -> None:
+    def __init__(self, depth: int, setting: LossyConfig, calibration: Sequence[LayerCalibration] = ()) -> None:
         self.setting, self.layers = setting, ffi.new("LayerShortcuts[]", depth)
         for layer, found in zip(self.layers, calibration, strict=False):
             layer.thresholds = [
@@ -49,7 +49,7 @@ class Shortcuts:
 
 
 def _skipped_below(
-    depth: int, setting: Setting, most: int, calibration: Sequence[LayerCalibration]
+    depth: int, setting: LossyConfig, most: int, calibration: Sequence[LayerCalibration]
 ) -> dict[int, float]:
     """For each layer that may be skipped, the stir under which it is."""
     middle = skippable(depth)

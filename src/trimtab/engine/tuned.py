@@ -3,12 +3,11 @@
 import hashlib
 import json
 
-from pydantic import ValidationError
-
-from trimtab.engine.blueprint import Blueprint
-from trimtab.engine.setting import Data, LayerCalibration, Setting
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy_config import Data, LayerCalibration, LossyConfig
 from trimtab.errors import InputError, reason
-from trimtab.hub.gguf_file import Gguf
+from trimtab.gguf.header import Gguf
+from trimtab.manifests import check_version
 from trimtab.terminal import note
 
 KEY = "trimtab.tuning"
@@ -18,7 +17,7 @@ FORMAT_VERSION = 1
 class Tuning(Data):
     format_version: int = FORMAT_VERSION
     tensors: str  # their `signature`
-    setting: Setting
+    setting: LossyConfig
     calibration: list[LayerCalibration]
     max_kl: float
     kl: float
@@ -31,24 +30,21 @@ def signature(file: Gguf) -> str:
     return hashlib.sha256(json.dumps(listed).encode()).hexdigest()[:16]
 
 
-def read_tuning(plan: Blueprint) -> Tuning | None:
+def read_tuning(plan: GgufModel) -> Tuning | None:
     file = plan.file
     if KEY not in file.metadata:
         return None
     try:
         stored = json.loads(file.metadata[KEY])
-        if (version := stored["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{file.path} has a tuning of format version {version}; upgrade trimtab, or give --exact.")
+        check_version(f"The tuning in {file.path}, which --exact ignores,", stored, FORMAT_VERSION)
         tuning = Tuning.model_validate(stored)
-    except InputError:
-        raise
-    except (ValidationError, ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise _damaged(file, reason(error)) from None
     if tuning.tensors != signature(file):
         note("The file's tensors have changed since it was tuned, so its tuning is ignored; tune it again.")
         return None
-    if len(tuning.calibration) != plan.settings.depth:
-        raise _damaged(file, f"it has {len(tuning.calibration)} of {plan.settings.depth} layers")
+    if len(tuning.calibration) != plan.hparams.depth:
+        raise _damaged(file, f"it has {len(tuning.calibration)} of {plan.hparams.depth} layers")
     return tuning
 
 

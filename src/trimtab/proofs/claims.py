@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from trimtab.corpus.json_files import read_values
+from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
 from trimtab.text.calls import Call
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trimtab.engine.model import Floats
-from trimtab.engine.order import Order, Steering, finish_of
+from trimtab.engine.request import GenerationRequest, LogitsProcessor, finish_of
 from trimtab.proofs.claims import Claim
 from trimtab.proofs.receipt import CHUNK, Receipt, chunks_of
 from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
@@ -39,7 +39,7 @@ class Replay(NamedTuple):
     logits: Iterable[Floats]  # for each output token
 
 
-def judge_request(verdict: Verdict, receipt: Receipt, sent: Order) -> None:
+def judge_request(verdict: Verdict, receipt: Receipt, sent: GenerationRequest) -> None:
     differing = [name for name, value in sent if value != getattr(receipt, name)]
     if "sampler" in differing:
         differing.remove("sampler")
@@ -88,7 +88,7 @@ def judge_proofs(verdict: Verdict, receipt: Receipt, replay: Replay, limits: Lim
             verdict.fail("proof", f"Chunk {number} ({part}) has other states: {'; '.join(broken)}.", number)
 
 
-def judge_tokens(verdict: Verdict, receipt: Receipt, replay: Replay, steering: Steering, limits: Limits) -> None:
+def judge_tokens(verdict: Verdict, receipt: Receipt, replay: Replay, steering: LogitsProcessor, limits: Limits) -> None:
     for place, (token, logits) in enumerate(zip(receipt.output_ids, replay.logits, strict=False)):
         if not receipt.sampler.could_pick(steering.steer(logits), len(receipt.prompt_ids) + place, token, limits.slack):
             verdict.wrong_tokens.append(place)

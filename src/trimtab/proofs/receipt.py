@@ -4,8 +4,8 @@ from datetime import date
 
 from pydantic import Field
 
-from trimtab.engine.order import Order, TokenId
-from trimtab.engine.setting import Data, Setting
+from trimtab.engine.lossy_config import Data, LossyConfig
+from trimtab.engine.request import GenerationRequest, TokenId
 from trimtab.proofs.toploc import Bits, encode_proof
 
 FORMAT_VERSION = 1
@@ -15,7 +15,7 @@ CHUNK = 32  # decoding steps in one proof
 class EngineRecord(Data):
     name: str
     context: int = Field(ge=1)
-    setting: Setting | None = None  # None if the model ran exactly
+    setting: LossyConfig | None = None  # None if the model ran exactly
     thresholds: str | None = None  # a digest of the setting's
     # These change no result.
     version: str | None = None
@@ -24,7 +24,7 @@ class EngineRecord(Data):
     drafts: bool | None = None
 
 
-class Receipt(Order):
+class Receipt(GenerationRequest):
     format_version: int = Field(ge=1, le=FORMAT_VERSION)
     model_sha256: str = Field(pattern="^([0-9a-f]{64})?$")
     engine: EngineRecord
@@ -45,7 +45,7 @@ def chunks_of(bits: Bits, prompt_tokens: int) -> list[Bits]:
 
 
 def make_receipt(
-    order: Order, output_ids: list[int], bits: Bits, model_sha256: str, engine: EngineRecord, day: date
+    order: GenerationRequest, output_ids: list[int], bits: Bits, model_sha256: str, engine: EngineRecord, day: date
 ) -> Receipt:
     first, *rest = map(encode_proof, chunks_of(bits, len(order.prompt_ids)))
     return Receipt(

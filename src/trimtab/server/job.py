@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.engine.model import Floats
-from trimtab.engine.order import Order, Steering
+from trimtab.engine.request import GenerationRequest, LogitsProcessor
 from trimtab.engine.transcript import Transcript
 
 
@@ -21,8 +21,8 @@ class Logprob(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    order: Order
-    steering: Steering
+    order: GenerationRequest
+    steering: LogitsProcessor
     transcript: Transcript
     top_logprobs: int | None
     on_token: Callable[[], object] = lambda: None

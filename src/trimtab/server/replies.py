@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from trimtab.engine.order import Finish, finish_of
+from trimtab.engine.request import Finish, finish_of
 from trimtab.server.job import Job, Logprob
 from trimtab.server.requests import ChatRequest, CompletionRequest, GenerateRequest, OpenAiRequest
 from trimtab.server.service import Evidence, Service, Update

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trimtab.corpus.chats import parse_turns, structured
+from trimtab.data.chats import parse_turns, structured
 from trimtab.engine.grammar import Schema, json_grammar
-from trimtab.engine.order import Bias, Order, Penalty, Stops, TokenId
+from trimtab.engine.request import Bias, GenerationRequest, Penalty, Stops, TokenId
 from trimtab.engine.sampling import Sampler
 from trimtab.errors import InputError
 from trimtab.text.vocabulary import Vocabulary
@@ -50,12 +50,14 @@ class Sampling(Body):
     logit_bias: Bias = Field(default_factory=dict)
     repetition_penalty: float = Field(default=1, ge=1, le=1)
 
-    def _order(self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any) -> Order:
+    def _order(
+        self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any
+    ) -> GenerationRequest:
         """`number` counts the answers to one prompt, which take seeds in a row."""
         if not prompt:
             raise InputError("The prompt has no tokens; give some text.")
         seed = seed if self.seed is None else self.seed + number
-        return Order(
+        return GenerationRequest(
             prompt_ids=prompt,
             sampler=Sampler(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
             max_tokens=default_tokens if self.max_tokens is None else self.max_tokens,
@@ -73,7 +75,7 @@ class Request(Body):
         """Of the answers that it asks for."""
 
     @abstractmethod
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         """`seed` is for a request that names none."""
 
     def top_logprobs_wanted(self) -> int | None:
@@ -141,7 +143,7 @@ class ChatRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         functions, schema = self._functions(), self.response_format.wanted()
         forced = self.tool_choice not in ("auto", "none")
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
@@ -190,7 +192,7 @@ class CompletionRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n * len(_batch(self.prompt))
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
         return self._order(prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema))
 
@@ -232,7 +234,7 @@ class GenerateRequest(Request):
     def is_batch(self) -> bool:
         return self.count > 1 or _batch(self.prompt) is self.prompt
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> Order:
+    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         which, number = divmod(index, self.sampling_params[0].n)
         sampling = self.sampling_params[which % len(self.sampling_params)]
         grammar = None if sampling.json_schema is None else json_grammar(sampling.json_schema)

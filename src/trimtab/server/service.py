@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from trimtab.engine.grammar import Grammars
 from trimtab.engine.model import Engine
-from trimtab.engine.order import Steering
+from trimtab.engine.request import LogitsProcessor
 from trimtab.engine.sampling import new_seed
 from trimtab.errors import InputError
 from trimtab.proofs.receipt import EngineRecord, Receipt, make_receipt
@@ -76,7 +76,7 @@ class Service:
         """It takes on at `most` this many answers at once, running or waiting."""
         self.name, self.engine, self.tokenizer, self.scheduler = name, engine, tokenizer, scheduler
         self.most, self.held, self._prover = most, 0, prover
-        self._grammars = Grammars(tokenizer, engine.settings.vocabulary)
+        self._grammars = Grammars(tokenizer, engine.hparams.vocabulary)
 
     @contextmanager
     def room_for(self, request: Request) -> Iterator[None]:
@@ -99,7 +99,7 @@ class Service:
             order = request.order(index, self.tokenizer, day, new_seed())
             self.engine.check_room(len(order.prompt_ids))
             transcript = order.transcript(self.tokenizer, self.engine.context)
-            jobs.append(Job(order, Steering(order, self._grammars), transcript, request.top_logprobs_wanted()))
+            jobs.append(Job(order, LogitsProcessor(order, self._grammars), transcript, request.top_logprobs_wanted()))
         return jobs
 
     async def updates(self, request: Request, jobs: list[Job], day: date) -> AsyncGenerator[Update, None]:

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from trimtab.errors import InputError
-from trimtab.hub.gguf_file import Gguf
+from trimtab.gguf.header import Gguf
 from trimtab.text.forms import fitted
 from trimtab.text.guard import GUARD, any_of, guarded
 from trimtab.text.pieces import BytePairs, SentencePieces

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tokenizers
 
 from trimtab.errors import InputError, reason
-from trimtab.hub.source import Source
+from trimtab.models.source import Source
 from trimtab.terminal import note
 from trimtab.text.forms import fitted
 from trimtab.text.guard import GUARD, any_of, guarded

@@ -1,0 +1,52 @@
+"""The options that the commands which run a model share."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from trimtab.engine.lossy_config import Strategy
+from trimtab.errors import InputError
+from trimtab.gguf.types import Quant
+from trimtab.options import MOST_THREADS, RUNNABLE, Options
+from trimtab.values import Amount, Name, Share, share_of
+
+
+class EngineOptions(Options):
+    model: Name = Field(description=RUNNABLE)
+    quant: Quant | None = Field(default=None, description="For a checkpoint: f16, q8_0 (the default) or q4_0.")
+    context: int | None = Field(
+        default=None, ge=1, description="Tokens to make room for. By default the model's own limit, up to 8192."
+    )
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+
+
+class LossyOptions(EngineOptions):
+    sparsity: Share | None = Field(default=None, description="Skip this share of each projection's inputs, like 40%.")
+    skip_layers: Literal[Strategy, "off"] | None = Field(
+        default=None, description="static, calibrated, adaptive or off."
+    )
+    max_skip_rate: Amount | None = Field(
+        default=None, description="The most layers that a token skips: a count or a share. By default 10%."
+    )
+    skip_experts: Share | None = Field(
+        default=None, description="Drop the experts with less than this share of a token's gates, like 8%."
+    )
+    shortlist: int | None = Field(
+        default=None, ge=0, description="Score all tokens cheaply, and this many exactly, like 1024; 0 is off."
+    )
+
+    @property
+    def turns_a_technique_on(self) -> bool:
+        shares = (share_of(share) for share in (self.sparsity, self.skip_experts) if share)
+        return any(shares) or bool(self.shortlist) or self.skip_layers not in (None, "off")
+
+
+class DecodingOptions(LossyOptions):
+    draft: Name = Field(default="lookup", description="lookup, off, or a smaller model. It changes no output.")
+    exact: bool = Field(default=False, description="Ignore the setting that `trimtab tune` stored.")
+
+    @model_validator(mode="after")
+    def _check_exact(self) -> Self:
+        if self.exact and self.turns_a_technique_on:
+            raise InputError("--exact turns every lossy technique off, and another flag turns one on; give only one.")
+        return self

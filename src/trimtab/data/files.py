@@ -1,0 +1,137 @@
+"""Reads what `--data` names, from start to end, into a sample of its records."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.data.json_files import Values, read_json, read_json_lines
+from trimtab.data.lines import read_lines
+from trimtab.data.passages import passages
+from trimtab.data.records import NotData, Record, parse_record
+from trimtab.data.sample import python_sample
+from trimtab.data.tables import read_delimited, read_hub, read_parquet
+from trimtab.errors import InputError
+from trimtab.paths import expanded, file_sha256
+from trimtab.terminal import counted, note
+
+SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
+RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters
+MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    **{".json": read_json, ".parquet": read_parquet},
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What one `--data` held."""
+
+    name: str
+    records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest keys
+    count: int  # of all that were read
+
+    @property
+    def sha256(self) -> str:
+        """Of the file's bytes, or of the records' keys where the data is not one file."""
+        if (path := expanded(self.name)).is_file():
+            return file_sha256(path)
+        return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
+
+
+def read_data(names: Sequence[str], field: str | None = None) -> list[Dataset]:
+    basenames = [Path(name).resolve().name for name in names]
+    datasets = []
+    for name, basename in zip(names, basenames, strict=True):
+        records = _read(name, basename if basenames.count(basename) == 1 else name, field)
+        datasets.append(sample(name, counted(records, f"Reading {name}")))
+        if not datasets[-1].records:
+            raise InputError(f"{name} holds no text; name a file or folder that does.")
+    return datasets
+
+
+def each_record(names: Sequence[str], field: str | None = None) -> Iterator[Record]:
+    """All of them, in order, with none held in memory."""
+    for name in names:
+        yield from _read(name, name, field)
+
+
+def sample(name: str, records: Iterable[Record]) -> Dataset:
+    """Keys are hashes, so the lowest are a fair draw from the whole, and the same whatever the order."""
+    kept: dict[str, Record] = {}
+    highest_first: list[tuple[int, str]] = []
+    count, size, ceiling = 0, 0, "g"
+    for count, record in enumerate(records, 1):  # noqa: B007 (the last count is used)
+        if record.key in kept or record.key >= ceiling:
+            continue
+        kept[record.key] = record
+        heapq.heappush(highest_first, (-int(record.key, 16), record.key))
+        size += record.characters + RECORD_OVERHEAD
+        while size > SAMPLE_CHARACTERS:
+            _, ceiling = heapq.heappop(highest_first)
+            size -= kept.pop(ceiling).characters + RECORD_OVERHEAD
+    return Dataset(name, list(kept.values()), count)
+
+
+def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
+    path = expanded(name)
+    if name == "sample:python":
+        for kind, text in python_sample():
+            yield from (Record(passage, kind, name) for passage in passages(text))
+    elif path.is_dir():
+        yield from _read_folder(path, domain, field)
+    elif path.exists():
+        yield from _read_file(path, domain, field)
+    elif name.startswith("hf:"):
+        yield from _parse(read_hub(name), name, field)
+    else:
+        raise InputError(
+            f"{name} does not exist; name a file, a folder, a hub dataset as hf:OWNER/NAME, or sample:python."
+        )
+
+
+def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Record]:
+    inside = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    files = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
+    skipped = []
+    for file in files:
+        records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, field)
+        try:
+            first = next(records, None)
+        except InputError as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
+            suffix = _reader_suffix(file)
+            if READERS.get(suffix) is read_json_lines or not (isinstance(error, NotData) or suffix == ".json"):
+                raise
+            skipped.append(str(error))
+            continue
+        yield from [first] if first else []
+        yield from records
+    if skipped:
+        note(
+            "\n  ".join([f"{folder}: left out {len(skipped)} file(s) that hold no usable text, such as:", *skipped[:5]])
+        )
+
+
+def _read_file(path: Path, domain: str, field: str | None) -> Iterator[Record]:
+    if reader := READERS.get(_reader_suffix(path)):
+        return _parse(reader(path, field), domain, field)
+    return (Record(passage, domain, str(path)) for passage in passages(read_lines(path, whole=False)))
+
+
+def _reader_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _parse(values: Values, domain: str, field: str | None) -> Iterator[Record]:
+    empty, first_empty = 0, ""
+    for origin, value in values:
+        record = parse_record(value, domain, origin, field)
+        if isinstance(record.content, str) and not record.content.strip():
+            empty, first_empty = empty + 1, first_empty or origin
+        else:
+            yield record
+    if empty:
+        note(f"Left out {empty:,} record(s) with no text, the first at {first_empty}.")

@@ -1,0 +1,136 @@
+"""Records to rows of token ids."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Protocol
+
+from trimtab.data.passages import passages
+from trimtab.data.records import Record
+from trimtab.errors import InputError
+from trimtab.text.template import Message, Tools
+
+LONGEST_ROW = 2048
+MOST_TOKENS_PER_SCORED = 16
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: tuple[int, ...]
+    scored: tuple[
+        bool, ...
+    ]  # for each token, whether it counts. The first has no prediction, so only features count it
+    domain: str = ""
+    record: str = ""  # the key of the record that it came from
+
+    def size(self, scored_only: bool) -> int:
+        """What the row takes of a budget. A long prompt with a short answer is not free, so that memory is bounded."""
+        return max(sum(self.scored), len(self.ids) // MOST_TOKENS_PER_SCORED) if scored_only else len(self.ids)
+
+    def head(self, length: int) -> "Row":
+        return replace(self, ids=self.ids[:length], scored=self.scored[:length])
+
+    @property
+    def predicting(self) -> tuple[bool, ...]:
+        """For each position, whether the token after it is scored."""
+        return (*self.scored[1:], False)
+
+
+class Encoder(Protocol):
+    """A checkpoint's tokenizer, or a GGUF's."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_chat(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[int], list[bool]]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    tokenizer: Encoder
+    context: int  # the most tokens that the model takes
+    vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
+
+    def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
+        """Rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
+
+        With `scored_only`, only scored tokens count, and the last row is left whole.
+        """
+        by_domain = defaultdict(list)
+        for record in records:
+            by_domain[record.domain].append(record)
+        supply = {domain: self._rows(members) for domain, members in by_domain.items()}
+        spent = dict.fromkeys(supply, 0)
+        rows = []
+        while supply and (room := budget - sum(spent.values())) > 0:
+            domain = min(supply, key=spent.__getitem__)
+            if (row := next(supply[domain], None)) is None:
+                del supply[domain]
+                continue
+            rows.append(row if scored_only else row.head(room))
+            spent[domain] += row.size(scored_only)
+        return rows
+
+    def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
+        if (highest := max(ids, default=0)) >= self.vocabulary:
+            raise InputError(
+                f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
+                "remove it from the text, or restore the model's own tokenizer."
+            )
+        for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
+            yield Row(window_ids, window_scored, record.domain, record.key)
+
+    def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        """A row from each record in turn, so that one long record cannot take the whole budget."""
+        turn: Iterable[Iterator[Row]] = map(self._record_rows, records)
+        while turn:
+            unfinished = []
+            for rows in turn:
+                if (row := next(rows, None)) is not None:
+                    unfinished.append(rows)
+                    yield row
+            turn = unfinished
+
+    def _record_rows(self, record: Record) -> Iterator[Row]:
+        for ids, scored in self._encode(record):
+            yield from self.windows(record, ids, scored)
+
+    def _encode(self, record: Record) -> Iterator[tuple[list[int], list[bool]]]:
+        if isinstance(record.content, str):
+            for ids in map(self.tokenizer.encode, passages(record.content)):
+                yield ids, [True] * len(ids)
+            return
+        try:
+            yield self.tokenizer.encode_chat(record.content, record.tools)
+        except InputError as error:
+            raise InputError(f"{record.origin}: {error}") from None
+
+
+def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:
+    """Windows that score each scored token once. Each keeps the opening token, and half a window of context or more."""
+    done = 1
+    while any(scored[done:]):
+        first = scored.index(True, done)
+        start = max(0, min(len(ids) - length, first - length // 2))
+        done = start + length
+        yield (ids[0], *ids[start + 1 : done]), (False,) * (first - start) + tuple(scored[first:done])
+
+
+def count_tokens(rows: Iterable[Row]) -> int:
+    return sum(len(row.ids) for row in rows)
+
+
+def digest(rows: Iterable[Row]) -> str:
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(repr(row).encode())
+    return hashed.hexdigest()
+
+
+def first_rows(rows: Sequence[Row], tokens: int, *, scored_only: bool = False) -> list[Row]:
+    """The fewest leading rows that hold `tokens` tokens, or all of them."""
+    before = accumulate((row.size(scored_only) for row in rows), initial=0)
+    return [row for row, count in zip(rows, before, strict=False) if count < tokens]

@@ -1,0 +1,171 @@
+"""Runs row-prefill graphs on the LiteRT runtime, which checks neither the shapes nor the types that it is given."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.environment import Environment
+from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+from ai_edge_litert.options import Options
+
+from trimtab.decider.head import States
+from trimtab.errors import InputError, TooLong, reason
+
+# With a cache, a file's graphs share their weights in memory too. One that has no file needs Linux's memfd.
+WEIGHT_CACHE = ":memory" if sys.platform == "linux" else ""
+
+
+class Accelerator(NamedTuple):
+    name: str = "cpu"
+    precision: str = "fp32"
+    threads: int = 1
+
+
+@dataclass
+class File:
+    """The runtime compiles all of a file's graphs together."""
+
+    path: Path
+    accelerator: Accelerator
+
+    @cached_property
+    def compiled(self) -> Any:
+        """The GPU alone is asked for, so a graph that it does not take whole is refused."""
+        options, on_gpu = Options(HardwareAccelerator[self.accelerator.name.upper()]), self.accelerator.name == "gpu"
+        if on_gpu:
+            options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
+        else:
+            options.cpu_options.num_threads = self.accelerator.threads
+            options.cpu_options.xnnpack_weight_cache_path = WEIGHT_CACHE
+        with _caught_log() as log:
+            try:
+                return CompiledModel.from_file(str(self.path), options=options, environment=_environment())
+            except RuntimeError as error:
+                log.seek(0)
+                said = next((line for line in log if line.startswith("ERROR")), "").strip()[:200] or reason(error)
+                cure = "check the GPU's driver, or use --accelerator cpu" if on_gpu else "export it again"
+                raise InputError(f"LiteRT cannot compile {self.path} ({said}); {cure}.") from None
+
+
+@dataclass
+class Graph:
+    file: File
+    signature: str
+    length: int
+    hidden: int
+    vocabulary: int
+
+    def write(self, ids: Sequence[int], pad_id: int) -> None:
+        if not 0 < len(ids) <= self.length or not all(0 <= one < self.vocabulary for one in (*ids, pad_id)):
+            raise InputError(f"A row's length or token ids do not fit {self.file.path}; use rows that were cut for it.")
+        _, inputs, _ = self._compiled
+        inputs["ids"].write(np.array([[*ids, *[pad_id] * (self.length - len(ids))]], np.int32))
+        inputs["valid"].write((np.arange(self.length)[None] < len(ids)).astype(np.float32))
+
+    def run(self) -> None:
+        model, inputs, outputs = self._compiled
+        try:
+            model.run_by_name(self.signature, inputs, outputs)
+        except RuntimeError as error:
+            raise InputError(f"LiteRT cannot run {self.file.path} ({reason(error)}); export it again.") from None
+
+    def read(self) -> States:
+        flat = self._compiled[2]["hidden"].read(self.length * self.hidden, np.float32)
+        return np.asarray(flat, np.float32).reshape(self.length, self.hidden)
+
+    def states(self, ids: Sequence[int], pad_id: int) -> States:
+        self.write(ids, pad_id)
+        self.run()
+        return self.read()[: len(ids)]
+
+    @cached_property
+    def _compiled(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        model = self.file.compiled
+        with _caught_log():
+            inputs = {name: model.create_input_buffer_by_name(self.signature, name) for name in ("ids", "valid")}
+            inputs["ids"].write(np.zeros((1, self.length), np.int32))  # the first write logs too
+            return model, inputs, {"hidden": model.create_output_buffer_by_name(self.signature, "hidden")}
+
+
+class Host:
+    """A decider's backbone. Each row takes the shortest graph that fits it."""
+
+    def __init__(self, files: Sequence[Path], pad_id: int, accelerator: Accelerator) -> None:
+        found = [graph for path in files for graph in _graphs(File(path, accelerator))]
+        self.graphs, self.pad_id = {one.length: one for one in sorted(found, key=lambda one: one.length)}, pad_id
+        if len(self.graphs) < len(found) or len({one.hidden for one in found}) != 1:
+            raise InputError(
+                f"{files[0].parent} needs one graph for each length, all of one width, that take `ids` int32 [1,L] and "
+                "`valid` float32 [1,L] and give `hidden` float32 [1,L,d]; export it again, or remove the others."
+            )
+        self.context, self.hidden = max(self.graphs), found[0].hidden
+        self.vocabulary = min(one.vocabulary for one in found)
+
+    def shortest(self, tokens: int) -> Graph:
+        if tokens > self.context:
+            raise TooLong(f"A row has {tokens:,} tokens, and the longest graph takes {self.context:,}; shorten it.")
+        return next(graph for length, graph in self.graphs.items() if tokens <= length)
+
+    def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
+        """These graphs keep no cache, so nothing is shared."""
+        return (self.shortest(len(row)).states(row, self.pad_id) for row in rows)
+
+
+def _graphs(file: File) -> list[Graph]:
+    """The signatures of the right form, found without compiling anything."""
+    try:
+        model, found = schema.Model.GetRootAs(np.memmap(file.path, mode="r").data), []
+        for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
+            graph = model.Subgraphs(signature.SubgraphIndex())
+            ends = [*map(signature.Inputs, range(signature.InputsLength()))]
+            ends += map(signature.Outputs, range(signature.OutputsLength()))
+            tensors = {one.Name().decode(): graph.Tensors(one.TensorIndex()) for one in ends}
+            forms = {name: (one.Type(), *map(one.Shape, range(one.ShapeLength()))) for name, one in tensors.items()}
+            if len(forms.get("hidden", ())) == 4:
+                (length, hidden), whole, real = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
+                if forms == {
+                    "ids": (whole, 1, length),
+                    "valid": (real, 1, length),
+                    "hidden": (real, 1, length, hidden),
+                }:
+                    name = signature.SignatureKey().decode()
+                    found.append(Graph(file, name, length, hidden, _vocabulary(model, graph)))
+        return found
+    except Exception as error:  # flatbuffers checks nothing, so it fails in any way
+        raise InputError(f"{file.path} is not a LiteRT file ({reason(error)}); download or export it again.") from None
+
+
+def _vocabulary(model: Any, graph: Any) -> int:
+    """The embedding's rows, if it can be found. On a GPU, an id beyond them raises nothing."""
+    for operator in map(graph.Operators, range(graph.OperatorsLength())):
+        if model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.EMBEDDING_LOOKUP:
+            return graph.Tensors(operator.Inputs(1)).Shape(0)
+    return 2**31
+
+
+@cache
+def _environment() -> Environment:
+    return Environment.create()
+
+
+@contextmanager
+def _caught_log() -> Iterator[Any]:
+    """The runtime writes a screenful to stderr about accelerators that were not asked for."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

@@ -1,0 +1,56 @@
+"""Brings a bundle, or a device's results, before the gate."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trimtab.decider.device.files import Oracle, Results, kind_and_length, read_rows
+from trimtab.decider.device.fixtures import rows_of
+from trimtab.decider.device.runner import run_rows
+from trimtab.decider.head import Head
+from trimtab.decider.parity import DecisionGateResult, Outcome, judge
+from trimtab.errors import InputError
+from trimtab.terminal import note
+
+if TYPE_CHECKING:
+    from trimtab.decider.device.host import Host
+
+FEWEST_ROWS = 4
+
+
+def judge_runs(
+    oracle: Oracle, runs: Mapping[str, Sequence[Outcome]], missing: Sequence[str] = ()
+) -> DecisionGateResult:
+    sizes = {row.key: len(row.ids) for row in oracle.rows[:-1]}
+    keys = [one.key for run in runs.values() for one in run]
+    result = judge(oracle.probabilities, runs, missing, oracle.red_arm, sum(sizes.get(key, 0) for key in keys))
+    result.left_out = len(sizes.keys() - {*keys, *missing}) + len(oracle.fit_no_graph)
+    return result
+
+
+def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult:
+    """Each row takes the graph that an app would give it. A graph that few take runs some shorter ones too."""
+    outcomes, shorter = [], 0
+    for length, graph in host.graphs.items():
+        fitting = sorted((row for row in oracle.rows[:-1] if len(row.ids) <= length), key=lambda row: -len(row.ids))
+        rows = fitting[: max(FEWEST_ROWS, sum(len(row.ids) > shorter for row in fitting))]
+        if not rows:
+            note(f"No row fits the graph of {length} tokens, so it is not checked; add shorter requests to --data.")
+        red = [row for row in oracle.rows[-1:] if len(row.ids) <= length]
+        outcomes += run_rows(graph, head, rows + red, host.pad_id)
+        shorter = length
+    return judge_runs(oracle, {"the bundle": outcomes}, [row.key for row in oracle.rows if len(row.ids) > host.context])
+
+
+def judge_results(oracle: Oracle, results: Results, folder: Path | None = None) -> DecisionGateResult:
+    """A run owes every row of the file that it names, which is in `folder`, or else is cut again."""
+    runs, missing = dict[str, list[Outcome]](), dict[str, None]()
+    for number, run in enumerate(results.runs, 1):
+        if strange := [one.key for one in run.rows if one.key not in oracle.probabilities]:
+            raise InputError(
+                f"The results have a row {strange[0][:80]!r} that --data lacks; give the rows that were run."
+            )
+        owed = read_rows(folder / run.file).rows if folder else rows_of(oracle, *kind_and_length(run.file))
+        runs[f"run {number} ({run.file})"], found = run.rows, {one.key for one in run.rows}
+        missing |= {row.key: None for row in owed if row.key not in found}
+    return judge_runs(oracle, runs, list(missing))

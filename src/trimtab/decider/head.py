@@ -1,0 +1,101 @@
+"""The pointer head: p = softmax((Wk h[option] + bk) . (Wq h[decide] + bq) / (sqrt(width) T))."""
+
+import base64
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from trimtab.decider.layout import KEV_TOKENS, Delimiters, Row
+from trimtab.decider.schema import Probabilities
+from trimtab.errors import InputError, reason
+from trimtab.manifests import parse_manifest, read_manifest
+
+HEAD = "head.safetensors"  # and its settings beside it, with the suffix .json
+NAMES = ("q.weight", "q.bias", "k.weight", "k.bias")
+SETTINGS_KEY, TENSORS_KEY = "trimtab.head.settings", "trimtab.head.tensors"  # in a GGUF
+MAKER = "trimtab decide train"
+States = NDArray[np.float32]
+
+
+class Settings(BaseModel):
+    """The names are those in Kev's bundles, and so are the defaults."""
+
+    format_version: Literal[1] = 1
+    temperature: float = Field(gt=0, allow_inf_nan=False)
+    delimiter_tokens: Delimiters[str] = KEV_TOKENS
+    delimiter_token_ids: Delimiters[int] = Delimiters[int](
+        state=248060, question=248061, option_start=248049, option_end=248050, decide=248062
+    )
+    pad_token_id: NonNegativeInt = 248044
+
+
+@dataclass(frozen=True)
+class Head:
+    tensors: Mapping[str, States]
+    settings: Settings
+
+    @classmethod
+    def of(cls, name: object, tensors: Mapping[str, Any], settings: Settings) -> Self:
+        shapes = [tuple(tensors[key].shape) if key in tensors else () for key in NAMES]
+        if len(shapes[0]) != 2 or 0 in shapes[0] or shapes != [shapes[0], shapes[0][:1]] * 2:
+            raise InputError(f"{name} is not a pointer head, with {', '.join(NAMES)} of one size; restore it.")
+        if not all(np.isfinite(tensors[key]).all() for key in NAMES):
+            raise InputError(f"{name} has values that are not finite; restore it.")
+        return cls({key: np.ascontiguousarray(tensors[key], np.float32) for key in NAMES}, settings)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        settings = read_manifest(path.with_suffix(".json"), Settings, MAKER)
+        return cls.of(path, _tensors(path, path.read_bytes()), settings)
+
+    @classmethod
+    def from_metadata(cls, name: object, metadata: Mapping[str, Any]) -> Self:
+        settings = parse_manifest(name, str(metadata[SETTINGS_KEY]), Settings, MAKER)
+        return cls.of(name, _tensors(name, str(metadata.get(TENSORS_KEY))), settings)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """llama.cpp refuses a tensor that it does not know, and passes over a key."""
+        tensors = base64.b64encode(save(dict(self.tensors))).decode()
+        return {SETTINGS_KEY: self.settings.model_dump_json(), TENSORS_KEY: tensors}
+
+    @property
+    def hidden(self) -> int:
+        return self.tensors["q.weight"].shape[1]
+
+    def write(self, folder: Path) -> None:
+        (folder / HEAD).write_bytes(save(dict(self.tensors)))
+        (folder / HEAD).with_suffix(".json").write_text(self.settings.model_dump_json(indent=2, ensure_ascii=True))
+
+    def logits(self, row: Row, states: States) -> Probabilities:
+        """Before the temperature. `states` ends with the row's last token, and may lack its first ones."""
+        read = states[np.array([row.decide, *row.opts]) - len(row.ids)].astype(float)
+        query, keys = (
+            part @ self.tensors[f"{name}.weight"].T + self.tensors[f"{name}.bias"]
+            for name, part in (("q", read[0]), ("k", read[1:]))
+        )
+        return keys @ query / math.sqrt(len(query))
+
+    def probabilities(self, row: Row, states: States) -> Probabilities:
+        with np.errstate(all="ignore"):  # what is not finite is the caller's to report
+            return softmax(self.logits(row, states) / self.settings.temperature)
+
+
+def softmax(logits: Probabilities) -> Probabilities:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def _tensors(name: object, content: bytes | str) -> dict[str, Any]:
+    try:
+        return load(content if isinstance(content, bytes) else base64.b64decode(content))
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise InputError(f"The head in {name} is damaged, or not in float32 ({reason(error)}); restore it.") from None

@@ -1,0 +1,60 @@
+"""Reads a checkpoint in Kev's own layout: `head.pt`, a tokenizer, and a LoRA for the base model that the head names."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.decider.delimiters import choose_delimiters
+from trimtab.decider.head import Head
+from trimtab.decider.layout import KEV_TOKENS
+from trimtab.decider.stock import load_whole
+from trimtab.errors import InputError, reason
+from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_model
+from trimtab.text.tokenizer import Tokenizer
+
+
+def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tuple[Any, Head]:
+    """The model in float32, with the LoRA merged in. A full fine-tune has none, and its own weights."""
+    saved = _read(path := source.folder / KEV_HEAD)
+    if saved.get("option_isolation"):
+        raise InputError(f"{source.name} isolates its options, which plain rows cannot do; use another release.")
+    has_adapter = (source.folder / KEV_ADAPTER).exists()
+    if not (has_adapter or source.config) or not tokenizer.vocabulary.keys() >= set(KEV_TOKENS.values):
+        raise InputError(f"{source.name} lacks {KEV_ADAPTER}, or Kev's own tokenizer; download all of its files.")
+    try:
+        tensors = {name: one.float().numpy() for name, one in saved["head"].items()}
+        base = find_model(saved["base"], saved.get("base_revision")) if has_adapter else source
+        checkpoint = Checkpoint(base)
+        settings = choose_delimiters(tokenizer, checkpoint.config.vocab_size)
+        settings = settings.model_validate(dict(settings, temperature=saved.get("temperature") or 1))
+    except (KeyError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not Kev's head ({reason(error)}); restore it.") from None
+    head, model = Head.of(path, tensors, settings), load_whole(checkpoint, device)
+    if has_adapter:
+        _merge(model, source.folder)
+    return model, head
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (RuntimeError, EOFError, pickle.UnpicklingError, TypeError, ValueError, IndexError, KeyError):
+        raise InputError(f"{path} is damaged, or holds more than tensors and plain data; restore it.") from None
+
+
+def _merge(model: Any, folder: Path) -> None:
+    import peft
+
+    try:
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        config.base_model_name_or_path = None  # peft would warn that the base is in another folder
+        adapted = peft.get_peft_model(model.get_decoder(), config)
+        loaded = adapted.load_adapter(str(folder), "default")
+        if unmatched := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn
+            raise ValueError(f"{unmatched[0]} has no match")
+    except Exception as error:  # peft refuses an adapter in many ways
+        raise InputError(f"The adapter in {folder} does not fit its base ({reason(error)}); restore it.") from None
+    adapted.merge_and_unload().requires_grad_(False).eval()

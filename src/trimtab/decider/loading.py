@@ -1,0 +1,113 @@
+"""Opens a decider, whichever form it is in. torch is imported only for a checkpoint."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from trimtab.decider.decider import Decider
+from trimtab.decider.head import HEAD, SETTINGS_KEY, Head
+from trimtab.errors import InputError, needs_extra
+from trimtab.gguf.header import Gguf, is_gguf, read_gguf
+from trimtab.machine import cores
+from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_source
+from trimtab.paths import expanded, file_sha256
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from trimtab.decider.device.bundle import Bundle
+
+Form = Literal["checkpoint", "gguf", "bundle"]
+HUB_FILES = ("*.tflite", "*head*", "tokenizer/*", "manifest.json", "adapter_config.json", KEV_ADAPTER)
+
+
+def form_of(name: str) -> Form | None:
+    """None for a model with no head."""
+    if expanded(name).suffix == ".tflite":
+        raise InputError(f"{name} is one file of a bundle; name its folder.")
+    if is_gguf(name):
+        return "gguf" if SETTINGS_KEY in read_gguf(expanded(name)).metadata else None
+    folder = find_source(name).folder
+    if not folder.exists():
+        raise InputError(f"{name} does not exist; name a folder, a file or a hub name.")
+    if not (folder / "config.json").exists():  # a model's repository may hold graphs of other kinds
+        folder = find_source(name, *HUB_FILES).folder
+    if not (folder / "config.json").exists() and any(folder.glob("*.tflite")):
+        return "bundle"
+    return "checkpoint" if (folder / HEAD).exists() or (folder / KEV_HEAD).exists() else None
+
+
+def open_decider(name: str, device: str = "cpu", threads: int | None = None, context: int | None = None) -> Decider:
+    form = form_of(name)
+    if form is None:
+        raise InputError(f"{name} is not a model with a pointer head; name what `trimtab decide train` wrote.")
+    if form == "checkpoint":
+        return open_checkpoint(find_checkpoint(name), device, threads)
+    if device != "cpu":
+        raise InputError(f"--device is for a checkpoint, and {name} runs on the CPU; leave it out.")
+    if form == "gguf":
+        return _open_gguf(read_gguf(expanded(name)), threads, context)
+    bundle = open_bundle(name, threads=threads)
+    bundle.check(strictly=True)
+    return bundle.decider
+
+
+def open_bundle(name: str, accelerator: str = "cpu", precision: str = "fp32", threads: int | None = None) -> "Bundle":
+    with needs_extra("litert"):
+        from trimtab.decider.device.bundle import Bundle
+        from trimtab.decider.device.host import Accelerator
+    return Bundle(find_source(name, *HUB_FILES), Accelerator(accelerator, precision, threads or cores()))
+
+
+def find_checkpoint(name: str) -> Source:
+    if form_of(name) != "checkpoint":
+        raise InputError(f"{name} is not a checkpoint with a pointer head; name what `trimtab decide train` wrote.")
+    return find_source(name)
+
+
+def open_checkpoint(source: Source, device: str, threads: int | None = None) -> Decider:
+    """In float32."""
+    import torch
+
+    from trimtab.checkpoint.reader import Checkpoint
+    from trimtab.decider.kev import load_kev
+    from trimtab.decider.stock import StockBackbone, load_whole
+    from trimtab.layerwise.devices import find_device
+
+    if threads:
+        torch.set_num_threads(threads)
+    tokenizer, place = Tokenizer(source), find_device(device)
+    if (source.folder / HEAD).exists():
+        head, model = Head.read(source.folder / HEAD), load_whole(Checkpoint(source), place)
+    else:
+        model, head = load_kev(source, tokenizer, place)
+    return Decider(source.name, StockBackbone(model), head, tokenizer.encode_piece)
+
+
+def deciding_files(source: Source) -> list[Path]:
+    """A checkpoint's, besides its model's weights."""
+    names = (
+        HEAD,
+        Path(HEAD).with_suffix(".json"),
+        KEV_HEAD,
+        KEV_ADAPTER,
+        "adapter_config.json",
+        "config.json",
+        "tokenizer.json",
+    )
+    return [path for name in names if (path := source.folder / name).is_file()]
+
+
+def fingerprint(source: Source) -> str:
+    weights = source.fingerprint if source.config else ""
+    return hashlib.sha256("".join([weights, *map(file_sha256, deciding_files(source))]).encode()).hexdigest()
+
+
+def _open_gguf(file: Gguf, threads: int | None, context: int | None) -> Decider:
+    from trimtab.decider.engine_backbone import EngineBackbone
+    from trimtab.engine.gguf_model import GgufModel
+    from trimtab.engine.model import Engine
+
+    head, tokenizer = Head.from_metadata(file.path, file.metadata), GgufTokenizer(file)
+    backbone = EngineBackbone(Engine(GgufModel(file), threads, context))
+    return Decider(str(file.path), backbone, head, tokenizer.encode_piece)

@@ -1,0 +1,87 @@
+"""Which work to leave undone at generated positions, and what was measured of that. It is all plain data."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+PROJECTIONS = ("qkv", "out", "gate_up", "down")  # in the core's order
+LEVELS = [step / 20 for step in range(1, 20)]  # of sparsity, at which thresholds are kept
+SHORTLIST, HEAD_SPARSITY = 1024, 0.6  # the usual ones
+
+Strategy = Literal["static", "calibrated", "adaptive"]
+Sparsity = Annotated[float, Field(ge=0, le=LEVELS[-1])]
+Magnitude = Annotated[float, Field(ge=0, le=3e38)]
+
+
+class Data(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class LossyConfig(Data):
+    """The defaults are the exact model."""
+
+    qkv_sparsity: Sparsity = 0
+    out_sparsity: Sparsity = 0
+    gate_up_sparsity: Sparsity = 0
+    down_sparsity: Sparsity = 0
+    skip_layers: Strategy | None = None
+    most_skipped: int = Field(default=0, ge=0)  # layers, by one token
+    skip_experts: float = Field(default=0, ge=0, le=1)  # those with less than this share of a token's gates
+    shortlist: int = Field(default=0, ge=0)  # tokens that are scored exactly
+    head_sparsity: Sparsity = 0  # of the final state, when all tokens are scored cheaply
+
+    @property
+    def sparsities(self) -> list[float]:
+        return [getattr(self, f"{name}_sparsity") for name in PROJECTIONS]
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(self.sparsities) or bool(self.head_sparsity)
+
+    @property
+    def needs_losses(self) -> bool:
+        return self.skip_layers in ("calibrated", "adaptive")
+
+    def __or__(self, other: "LossyConfig") -> "LossyConfig":
+        """With every field that `other` was given."""
+        return self.model_copy(update=other.model_dump(exclude_unset=True))
+
+    def describe(self) -> str:
+        parts = [
+            f"{name} {share:.0%} sparse" for name, share in zip(PROJECTIONS, self.sparsities, strict=True) if share
+        ]
+        if self.skip_layers:
+            parts.append(f"{self.skip_layers} skipping of {self.most_skipped} layer{'s' * (self.most_skipped > 1)}")
+        if self.skip_experts:
+            parts.append(f"no experts under {self.skip_experts:.1%}")
+        if self.shortlist:
+            parts.append(f"a shortlist of {self.shortlist:,} from a head {self.head_sparsity:.0%} sparse")
+        return ", ".join(parts) or "exact"
+
+
+class LayerCalibration(Data):
+    # For each projection, the magnitude under which each of LEVELS of its inputs lie.
+    thresholds: Annotated[
+        list[Annotated[list[Magnitude], Field(min_length=len(LEVELS), max_length=len(LEVELS))]],
+        Field(min_length=len(PROJECTIONS), max_length=len(PROJECTIONS)),
+    ]
+    stir: Magnitude  # the median; core/engine.h says what it is
+    loss: float | None = None  # the KL of skipping this layer alone, if that was measured
+
+
+class LayerWork(BaseModel):
+    """What a layer was measured to do at generated positions."""
+
+    sparsity: dict[str, float]  # for each projection, the share of its inputs whose weights were not needed
+    skipped: float  # the share of the tokens
+    experts: float  # the mean, over the tokens that ran it
+
+
+class Trial(BaseModel):
+    """A setting, measured against the exact model."""
+
+    technique: str  # or "mix", or "held out"
+    setting: LossyConfig
+    kl: float
+    top1: float
+    speedup: float

@@ -1,0 +1,56 @@
+"""Token scores summed up into the figures that the gate reports."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from trimtab.data.rows import Row
+from trimtab.evaluate.compare import Scores
+
+RESAMPLES = 2000
+
+
+class Figures(BaseModel):
+    """A figure that is not finite is null in JSON."""
+
+    kl: float  # the mean of KL(original || candidate), in nats
+    kl_interval: tuple[float, float] | None  # 95%; there is none for a single record
+    kl_p99: float
+    top1: float  # the share of tokens on which both models' first choice is the same
+    near_ties: float  # the share on which it differs, but the original liked both about equally
+    perplexity_original: float
+    perplexity: float
+    tokens: int
+    records: int
+
+
+def summarize(scored_rows: Sequence[tuple[Row, Scores]]) -> Figures:
+    scores = np.concatenate([row_scores for _, row_scores in scored_rows])
+    by_record: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for row, row_scores in scored_rows:
+        if len(row_scores):  # a budget can end inside a prompt
+            by_record[row.record] += (row_scores["kl"].sum(), len(row_scores))
+    with np.errstate(all="ignore"):
+        return Figures(
+            kl=scores["kl"].mean(),
+            kl_interval=_interval(np.array(list(by_record.values()))),
+            kl_p99=np.percentile(scores["kl"], 99),
+            top1=scores["agrees"].mean(),
+            near_ties=scores["near_tie"].mean(),
+            perplexity_original=np.exp(scores["surprise_original"].mean()),
+            perplexity=np.exp(scores["surprise"].mean()),
+            tokens=len(scores),
+            records=len(by_record),
+        )
+
+
+def _interval(records: np.ndarray) -> tuple[float, float] | None:
+    """A bootstrap over (KL sum, token count) pairs: one record's tokens rise and fall together."""
+    count = len(records)
+    if count < 2 or not np.isfinite(records).all():
+        return None
+    totals = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES) @ records
+    low, high = np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])
+    return float(low), float(high)

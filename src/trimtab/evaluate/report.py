@@ -1,0 +1,95 @@
+"""The gate's result as one HTML page, with no script and nothing to fetch."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import jinja2
+import numpy as np
+
+from trimtab.data.rows import Row
+from trimtab.evaluate.compare import Scores
+from trimtab.evaluate.verdict import GateResult, meaning, negative_control_line, verdict
+
+WORST_PASSAGES = 5
+DARKEST_KL = 4.0
+
+
+@dataclass(frozen=True)
+class LayerView:
+    """What the report draws of one of the original's layers."""
+
+    kept: bool
+    influence: float | None  # REAP's observations have none
+    expert_saliency: list[float]
+    kept_experts: Sequence[int]
+    error_before: float | None
+    error_after: float | None
+
+
+@dataclass(frozen=True)
+class Passage:
+    domain: str
+    kl: float
+    pieces: list[tuple[str, float | None]]  # text, and its KL if it was scored
+
+
+def worst_passages(scored_rows: Sequence[tuple[Row, Scores]], decode: Callable[[Sequence[int]], str]) -> list[Passage]:
+    def loss(scores: Scores) -> float:
+        return float(np.nan_to_num(scores["kl"].mean(), nan=math.inf))
+
+    worst = sorted(scored_rows, key=lambda pair: -loss(pair[1]))[:WORST_PASSAGES]
+    return [Passage(row.domain, scores["kl"].mean(), _pieces(row, scores, decode)) for row, scores in worst]
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trimtab", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(shade=_shade, finite=lambda value: value if math.isfinite(value) else 0)
+    return environment
+
+
+def render_page(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def render_report(
+    title: str, summary: str, result: GateResult, passages: Sequence[Passage], layers: Sequence[LayerView] = ()
+) -> str:
+    return render_page(
+        "evaluate/templates/report.html.jinja",
+        title=title,
+        summary=summary,
+        result=result,
+        verdict=verdict(result),
+        meaning=meaning(result),
+        red_arm=negative_control_line(result.red_arm),
+        passages=passages,
+        layers=layers,
+        darkest=DARKEST_KL,
+    )
+
+
+def _shade(kl: float) -> float:
+    return round(math.sqrt(kl / DARKEST_KL), 2) if kl < DARKEST_KL else 1
+
+
+def _pieces(row: Row, scores: Scores, decode: Callable[[Sequence[int]], str]) -> list[tuple[str, float | None]]:
+    """The row's text by token. Tokens that spell one character between them make one piece."""
+    losses = iter(scores["kl"].tolist())
+    by_token = [next(losses) if scored else None for scored in row.scored]
+    whole = [end for end in range(1, len(row.ids)) if not decode(row.ids[max(0, end - 4) : end]).endswith("\ufffd")]
+    pieces = []
+    for before, (start, end) in zip([0, 0, *whole], itertools.pairwise([0, *whole, len(row.ids)]), strict=False):
+        # Some tokenizers drop the space that opens a text, so each piece is decoded after the one before it.
+        text = decode(row.ids[before:end])[len(decode(row.ids[before:start])) :]
+        pieces.append((text, max((kl for kl in by_token[start:end] if kl is not None), default=None)))
+    return pieces

@@ -1,0 +1,60 @@
+"""A [tokens, ...] tensor that is never whole: it lies in chunks, which spill to disk and are shared among ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from trimtab.checkpoint.spill import Spillable
+from trimtab.layerwise import ranks
+
+Function = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ChunkedTensor:
+    chunks: Sequence[Spillable]
+    fitted: int  # the chunks before this one hold the rows to fit on, and the rest those to choose on
+    shared: bool  # whether other ranks hold the other rows
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (chunk.get() for chunk in self.chunks)
+
+    @property
+    def train(self) -> "ChunkedTensor":
+        return replace(self, chunks=self.chunks[: self.fitted])
+
+    @property
+    def validation(self) -> "ChunkedTensor":
+        return replace(self, chunks=self.chunks[self.fitted :], fitted=0)
+
+    @property
+    def width(self) -> int:
+        return self.chunks[0].shape[-1]
+
+    def like(self, chunks: Iterable[torch.Tensor]) -> "ChunkedTensor":
+        return replace(self, chunks=[Spillable(chunk) for chunk in chunks])
+
+    def with_validation(self, validation: "ChunkedTensor") -> "ChunkedTensor":
+        return replace(self, chunks=[*self.train.chunks, *validation.chunks])
+
+    def map(self, function: Function, *others: Iterable[Any]) -> "ChunkedTensor":
+        """The function of each chunk and of the others' chunks. It must not change them in place."""
+        return self.like(map(function, self, *others))
+
+    def total(self, function: Function, *others: Iterable[Any]) -> torch.Tensor:
+        """The sum of the function over all chunks on all ranks. `others` may go on past this column's end."""
+        terms = map(function, self, *others)
+        result = next(terms)
+        for term in terms:
+            result += term
+        return ranks.total(result) if self.shared else result
+
+    def rows(self, chunk: int, tokens: torch.Tensor) -> torch.Tensor:
+        stored = self.chunks[chunk].in_place()
+        return stored.index_select(0, tokens.to(stored.device)).to(tokens.device)
+
+    def add_rows(self, chunk: int, tokens: torch.Tensor, values: torch.Tensor, alpha: float = 1) -> None:
+        stored = self.chunks[chunk].in_place()
+        stored.index_add_(0, tokens.to(stored.device), values.to(stored), alpha=alpha)

@@ -1,0 +1,169 @@
+"""A layer ready to run: transformers' own module, with a hole where its MLP or its routed experts were.
+
+What goes in the hole is computed one expert at a time, so that a layer's experts are never in memory together.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.mlp import Mlp
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.outer import compute_buffers
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+Filling = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
+
+
+class Visit(NamedTuple):
+    """The tokens of one chunk that go to one expert."""
+
+    chunk: int
+    tokens: torch.Tensor  # ascending
+    slots: torch.Tensor  # which of its k choices this expert is, for each token
+    gates: torch.Tensor  # [tokens, 1]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Every token of a dense MLP goes to expert 0, with a gate of 1."""
+
+    experts: ChunkedTensor  # [tokens, k]
+    gates: ChunkedTensor  # [tokens, k], float32
+
+    @classmethod
+    def dense(cls, inputs: ChunkedTensor) -> Self:
+        experts = inputs.like(
+            torch.zeros(one.shape[0], 1, dtype=torch.long, device=one.device) for one in inputs.chunks
+        )
+        return cls(experts, experts.map(lambda chosen: chosen + 1.0))
+
+    def visits(self, expert: int) -> Iterator[Visit]:
+        for chunk, (experts, gates) in enumerate(zip(self.experts, self.gates, strict=True)):
+            tokens, slots = torch.where(experts == expert)
+            yield Visit(chunk, tokens.contiguous(), slots, gates[tokens, slots, None])
+
+
+@dataclass
+class Decoded:
+    """One MLP, each of whose matrices is decoded when it is first used."""
+
+    mlp: Mlp
+    activate: Activation  # from what `project` gives to the neurons' values
+    dtype: torch.dtype
+    device: torch.device
+
+    @cached_property
+    def up(self) -> torch.Tensor:
+        """[gate and up rows, hidden]."""
+        first, *rest = (up.decode(self.dtype, self.device) for up in self.mlp.ups)
+        return torch.cat([first, *rest]) if rest else first
+
+    @cached_property
+    def down(self) -> torch.Tensor:
+        """[hidden, width]."""
+        return self.mlp.down.decode(self.dtype, self.device)
+
+    @cached_property
+    def down_bias(self) -> torch.Tensor | None:
+        return self.mlp.down_bias.decode(self.dtype, self.device) if self.mlp.down_bias else None
+
+    def project(self, inputs: torch.Tensor) -> torch.Tensor:
+        biases = [bias.decode(self.dtype, self.device) for bias in self.mlp.up_biases]
+        return nn.functional.linear(inputs.to(self.dtype), self.up, torch.cat(biases) if biases else None)
+
+    def values(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.activate(self.project(inputs))
+
+    def write(self, values: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(values, self.down, self.down_bias)
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.write(self.values(inputs))
+
+
+class Hole(nn.Module):
+    filling: Filling
+
+    def forward(self, inputs: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
+        tokens = inputs.flatten(0, -2)
+        ones = torch.ones(len(tokens), 1, device=inputs.device)
+        experts, gates = routing or (torch.zeros_like(ones, dtype=torch.long), ones)
+        return self.filling(tokens, experts, gates.float()).view_as(inputs)
+
+
+@dataclass(frozen=True)
+class Running:
+    index: int  # the original's layer in whose place it stands
+    layer: Layer
+    module: nn.Module
+    hole: Hole
+    activate: Activation
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def load(
+        cls, index: int, layer: Layer, skeleton: nn.Module, model: Any, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """`skeleton` is an empty layer of the right widths, and `model` the empty model of its family."""
+        site, hole = skeleton.get_submodule(layer.family.mlp + ".experts" * bool(layer.experts)), Hole()
+        module = copy.deepcopy(skeleton, memo={id(site): hole})
+        compute_buffers(module, model.get_decoder(), device)
+        # Rounding a selection bias, which is a buffer, would send tokens to other experts.
+        exact = {*model._keep_in_fp32_modules_strict, *(name.rpartition(".")[2] for name, _ in module.named_buffers())}
+        types = {
+            name: empty.dtype
+            if empty.dtype != torch.bfloat16
+            else torch.float32
+            if exact & set(name.split("."))
+            else dtype
+            for name, empty in module.state_dict().items()
+        }
+        as_stored = {name: replace(layer.weights[name], transposed=False) for name in types}
+        module.load_state_dict({name: as_stored[name].decode(types[name], device) for name in types}, assign=True)
+        activate = site._apply_gate if layer.experts else _dense_activation(site, layer)
+        return cls(index, layer, module.requires_grad_(False), hole, activate, dtype, device)  # type: ignore[arg-type]
+
+    def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> Decoded:
+        return Decoded(mlp, self.activate, dtype or self.dtype, self.device)
+
+    def with_mlps(self, mlps: list[Mlp]) -> Self:
+        return replace(self, layer=self.layer.with_mlps(mlps))
+
+    def route(self, inputs: ChunkedTensor) -> Routing:
+        """Where the stock block sends the MLP's inputs. It is not for a layer that routes by token id."""
+        if not self.layer.experts:
+            return Routing.dense(inputs)
+        found = []
+
+        def record(tokens: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+            found.append((experts, gates))
+            return tokens
+
+        self.hole.filling = record
+        for chunk in inputs:
+            # A stock block cannot take no tokens, so each chunk gets one more.
+            self.module.get_submodule(self.layer.family.mlp)(
+                nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None]
+            )
+        return Routing(*(inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True)))
+
+
+def _dense_activation(mlp: nn.Module, layer: Layer) -> Activation:
+    name, [stored] = layer.family.activation, layer.mlps
+    function = mlp.get_submodule(name) if name else nn.functional.silu
+    if sum(up.shape[0] for up in stored.ups) == stored.width:
+        return function
+
+    def gated(projected: torch.Tensor) -> torch.Tensor:
+        gate, up = projected.chunk(2, -1)
+        return function(gate) * up
+
+    return gated

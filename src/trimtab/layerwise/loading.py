@@ -1,0 +1,47 @@
+"""Opens what a command was given. Everything that can be refused is refused here, before any long work."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.data.rows import RowMaker
+from trimtab.errors import InputError
+from trimtab.layerwise.devices import find_device
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.models.source import find_model
+from trimtab.text.tokenizer import Tokenizer
+
+OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
+
+
+@dataclass
+class Model:
+    checkpoint: Checkpoint
+    device: torch.device
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint.source)
+
+    @property
+    def row_maker(self) -> RowMaker:
+        config = self.checkpoint.config
+        return RowMaker(self.tokenizer, config.max_position_embeddings, config.vocab_size)
+
+    @cached_property
+    def layerwise(self) -> LayerwiseModel:
+        """This needs the weights, which for a hub name can be a long download."""
+        return LayerwiseModel(self.checkpoint, self.device)
+
+
+def open_model(name: str, device: str) -> Model:
+    found = find_device(device)
+    return Model(Checkpoint(find_model(name)), found)
+
+
+def check_vocabulary(original: Model, candidate: Model) -> None:
+    first, second = ((one.tokenizer.vocabulary, one.checkpoint.config.vocab_size) for one in (original, candidate))
+    if first != second:
+        raise InputError(OTHER_VOCABULARY)

@@ -1,0 +1,210 @@
+"""Runs a checkpoint one layer at a time over all rows.
+
+A layer runs in two halves. Its stock module goes over every batch with the MLP silent, which leaves what the MLP was
+given. Then each expert is decoded once, and takes all of its tokens.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.spill import Spillable
+from trimtab.data.rows import Row
+from trimtab.layerwise import ranks
+from trimtab.layerwise.batches import Batch, Chunk, chunk_rows
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.devices import compute_dtype
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
+from trimtab.layerwise.outer import Entrance, load_head
+
+Head = Callable[[torch.Tensor], torch.Tensor]
+# It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
+Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+class Halfway(NamedTuple):
+    rest: ChunkedTensor  # the states after the layer, had its MLP or routed experts given nothing
+    inputs: ChunkedTensor
+    routing: Routing
+
+
+class LayerwiseModel:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.dtype = compute_dtype(device, checkpoint.dtype)
+        key = checkpoint.family.residual_scale_key
+        self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
+
+    @cached_property
+    def entrance(self) -> Entrance:
+        return Entrance(self.checkpoint, self.device, self.dtype)
+
+    @cached_property
+    def state_shape(self) -> tuple[int, ...]:
+        """Of one token's state inside the model. Between layers, it is flat."""
+        return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 0)[0][0].shape[2:])
+
+    def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
+        """A pass over the rows, in order. With `shared`, this rank takes only its part of them."""
+        own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
+        train = chunk_rows(rows[own], self.device)
+        return Pass(
+            self, train + ([] if validation is None else chunk_rows(validation[own], self.device)), len(train), shared
+        )
+
+    def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> Running:
+        """The checkpoint's layer, or one that was made from it."""
+        checkpoint = self.checkpoint
+        layer, skeleton = layer or checkpoint.layer(index), skeleton or checkpoint.layers[index]
+        return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device)
+
+    def load_head(self) -> Head:
+        return load_head(self.checkpoint, self.device, self.state_shape)
+
+
+@dataclass(frozen=True)
+class Pass:
+    layerwise: LayerwiseModel
+    chunks: list[Chunk]
+    fitted: int
+    shared: bool
+
+    @property
+    def validation(self) -> "Pass":
+        return replace(self, chunks=self.chunks[self.fitted :], fitted=0)
+
+    def column(self, chunks: Iterable[torch.Tensor]) -> ChunkedTensor:
+        return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.fitted, self.shared)
+
+    def embed(self) -> ChunkedTensor:
+        """The states that enter the first layer."""
+        return self._by_batch(lambda batch: self.layerwise.entrance.call(batch.ids, 0)[0][0])
+
+    def final_states(self, journal: Journal, name: str, label: str) -> ChunkedTensor:
+        walk, states = journal.walk(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
+        states = walk.carried("states", states) or states
+        for index in walk:
+            states = self.run(self.layerwise.load(index), states)
+            walk.finish(states=states)
+        return states
+
+    def run(self, layer: Running, states: ChunkedTensor, tap: Tap | None = None) -> ChunkedTensor:
+        halfway = self.attend(layer, states)
+        return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
+
+    def run_each(self, layer: Running, variants: Sequence[ChunkedTensor]) -> list[ChunkedTensor]:
+        """`run` for several states of these rows, with each expert decoded once for all of them."""
+        if not variants:
+            return []
+        count, repeated = len(self.chunks), replace(self, chunks=self.chunks * len(variants))
+        after = repeated.run(
+            layer, replace(variants[0], chunks=[one for variant in variants for one in variant.chunks])
+        )
+        return [
+            replace(after, chunks=after.chunks[start : start + count]) for start in range(0, len(after.chunks), count)
+        ]
+
+    def attend(self, layer: Running, states: ChunkedTensor) -> Halfway:
+        """The first half. Padding is in none of what it returns."""
+        held = [
+            [Spillable(part) for part in self._attend(layer, *pair)] for pair in zip(self.chunks, states, strict=True)
+        ]
+        rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*held, strict=True))
+        return Halfway(rest, inputs, Routing(experts, gates))
+
+    def join(self, layer: Running, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor) -> ChunkedTensor:
+        """The states after the layer, given those before it and its MLP's outputs."""
+        family = layer.layer.family
+        if family.several_streams:  # only the layer knows how the outputs enter each, so it runs again
+            return self._by_batch(
+                lambda batch, before, given: self._call(layer, batch, batch.pad(before), lambda *_: batch.pad(given)),
+                states,
+                outputs,
+            )
+        norm = layer.module.get_submodule(family.norm_after_mlp) if family.norm_after_mlp else nn.Identity()
+        return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.layerwise.residual_scale), outputs)
+
+    def backward(self, layer: Running, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
+        """The gradient at the `states` that enter the layer, given the gradient at its output."""
+
+        def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+            inputs = batch.pad(before).requires_grad_()
+            with torch.enable_grad():
+                outputs = self._call(layer, batch, inputs, partial(_mix_with_gradient, layer))
+            return torch.autograd.grad(outputs, inputs, batch.pad(after).view_as(outputs))[0]
+
+        return self._by_batch(back, states, gradient)
+
+    def _attend(self, layer: Running, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
+        config = self.layerwise.checkpoint.config
+        routed = (chunk.size, config.num_experts_per_tok if layer.layer.experts else 1)
+        rest, inputs = torch.empty_like(states), states.new_empty(chunk.size, config.hidden_size)
+        given = inputs, states.new_empty(routed, dtype=torch.long), states.new_empty(routed, dtype=torch.float32)
+
+        def record(batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
+            for whole, part in zip(given, arguments, strict=True):
+                whole[batch.tokens] = batch.unpad(part).to(whole.dtype)
+            return torch.zeros_like(arguments[0])
+
+        for batch in chunk.batches:
+            rest[batch.tokens] = batch.unpad(self._call(layer, batch, batch.pad(states), partial(record, batch)))
+        return [rest, *given]
+
+    def _call(self, layer: Running, batch: Batch, states: torch.Tensor, filling: Filling) -> torch.Tensor:
+        (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index)
+        layer.hole.filling = filling
+        try:
+            return layer.module(states.view(*batch.ids.shape, *self.layerwise.state_shape), *args, **kwargs)
+        finally:
+            del layer.hole.filling  # it holds a chunk's tensors
+
+    def _by_batch(self, function: Callable[..., torch.Tensor], *columns: ChunkedTensor) -> ChunkedTensor:
+        """States, from a function of each batch and of the columns' chunks that gives them padded."""
+        layerwise = self.layerwise
+
+        def whole(chunk: Chunk, *tensors: torch.Tensor) -> torch.Tensor:
+            result = torch.empty(
+                chunk.size, *layerwise.state_shape, dtype=layerwise.dtype, device=layerwise.device
+            ).flatten(1)
+            for batch in chunk.batches:
+                result[batch.tokens] = batch.unpad(function(batch, *tensors))
+            return result
+
+        return self.column(map(whole, self.chunks, *columns))
+
+
+def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTensor:
+    """The second half: the sum of gate x output over each token's experts."""
+    outputs = halfway.inputs.map(torch.zeros_like)
+    for number, expert in enumerate(map(layer.decoded, layer.layer.mlps)):
+        for visit in halfway.routing.visits(number):
+            if len(visit.tokens):
+                projected = expert.project(halfway.inputs.rows(visit.chunk, visit.tokens))
+                values = expert.activate(projected)
+                written = expert.write(values)
+                if tap:
+                    tap(number, visit, expert, projected, values, written)
+                outputs.add_rows(visit.chunk, visit.tokens, written.mul_(visit.gates))
+    return outputs
+
+
+def _mix_with_gradient(
+    layer: Running, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor
+) -> torch.Tensor:
+    """Each expert is decoded again on the way back, so that the graph holds none of them."""
+    outputs = torch.zeros_like(inputs)
+    for number in experts.unique().tolist():
+        tokens, slots = torch.where(experts == number)
+        written = recomputed(
+            lambda rows, mlp: layer.decoded(mlp)(rows), inputs[tokens], layer.layer.mlps[number], use_reentrant=False
+        )
+        outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
+    return outputs

@@ -1,0 +1,124 @@
+"""The parts of a model around its layers: the embedding, masks and rotary angles, and the head.
+
+The stock model runs with stand-ins for its layers, which catch what it
+would have passed to one, or hand it finished states for its head.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import path_of
+from trimtab.checkpoint.spill import Spillable
+from trimtab.checkpoint.weight import Weight
+
+SLAB_ROWS = 8192  # of the head's matrix, which for a large vocabulary is gigabytes
+
+
+class Entrance:
+    """What the stock model gives a layer. It is worked out for each call, because masks grow with the tokens."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self._model, self._stand_ins = _outer_model(checkpoint, device, dtype)
+        stored = checkpoint.embedding.codes
+
+        def look_up(embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            """Only the rows that these ids need are read."""
+            used, places = arguments[0].unique(return_inverse=True)
+            rows = stored.read()[used.cpu()].to(device, dtype)
+            embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
+            return places
+
+        self._model.get_input_embeddings().register_forward_pre_hook(look_up)
+
+    def call(self, ids: torch.Tensor, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Layer `index`'s arguments for a batch of ids. The first is the states that enter the model's first layer."""
+        self._stand_ins[index].stops = True
+        try:
+            self._model.base_model(input_ids=ids, use_cache=False)
+        except _Reached as reached:
+            return reached.args[0], reached.args[1]
+        finally:
+            self._stand_ins[index].stops = False
+        raise RuntimeError(f"The model never called layer {index}")
+
+
+def load_head(
+    checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from the last layer's states, [n, features], to logits. It is float32: bfloat16 logits tie."""
+    model, stand_ins = _outer_model(checkpoint, device, torch.float32)
+    path = path_of(model, model.get_output_embeddings())
+    model.set_submodule(path, _Slabs(_weight(checkpoint, f"{path}.weight"), device))
+    return lambda states: _finish(model, stand_ins[-1], states, state_shape).logits[:, 0]
+
+
+def load_final_norm(
+    checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function from the last layer's states to what the head's matrix takes."""
+    model, stand_ins = _outer_model(checkpoint, device, torch.float32)
+    return lambda states: _finish(model.base_model, stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
+
+
+def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tuple[int, ...]) -> Any:
+    last.reply = states.float().view(len(states), 1, *state_shape)
+    return model(inputs_embeds=torch.zeros(len(states), 1, state_shape[-1], device=states.device), use_cache=False)
+
+
+def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
+    """Give a skeleton the tensors that are computed and never stored, such as rotary frequencies."""
+    for module in root.modules():
+        for name in module._non_persistent_buffers_set:
+            setattr(module, name, torch.empty_like(module.get_buffer(name), device=device, dtype=torch.float32))
+        if module._non_persistent_buffers_set:
+            model._init_weights(module)
+
+
+def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> tuple[Any, list["_StandIn"]]:
+    """The stock model, with only its decoder's small weights. A vision tower stays a skeleton."""
+    stand_ins = [_StandIn() for _ in checkpoint.layers]
+    model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
+    decoder = model.get_decoder()
+    compute_buffers(decoder, decoder, device)
+    for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
+        for name, _ in [] if module is model.get_input_embeddings() else list(module.named_parameters(recurse=False)):
+            tensor = _weight(checkpoint, f"{path}.{name}").decode(dtype, device)
+            setattr(module, name, nn.Parameter(tensor, requires_grad=False))
+    return model, stand_ins
+
+
+def _weight(checkpoint: Checkpoint, name: str) -> Weight:
+    weight = checkpoint.outer_weight(name)
+    assert weight, "the checkpoint was checked"
+    return weight
+
+
+class _Reached(Exception):
+    pass
+
+
+class _StandIn(nn.Module):
+    stops = False
+    reply: torch.Tensor | None = None
+
+    def forward(self, states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.stops:
+            raise _Reached((states, *args), kwargs)
+        return states if self.reply is None else self.reply
+
+
+class _Slabs(nn.Module):
+    """A linear map whose matrix is in pieces that can spill."""
+
+    def __init__(self, weight: Weight, device: torch.device) -> None:
+        super().__init__()
+        pieces = torch.arange(weight.shape[0]).split(SLAB_ROWS)
+        self.slabs = [Spillable(weight.take(rows, 0).decode(torch.float32, device)) for rows in pieces]
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.cat([states @ slab.get().T for slab in self.slabs], -1)

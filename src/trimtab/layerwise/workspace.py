@@ -1,0 +1,94 @@
+"""The hidden folder beside an output in which a run works. It outlives a stopped run, so that the next resumes."""
+
+import errno
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from trimtab.checkpoint.spill import spilling
+from trimtab.errors import CheckFailed, InputError
+from trimtab.layerwise import ranks
+from trimtab.layerwise.devices import free_bytes
+from trimtab.models.source import Source
+from trimtab.outputs import check_room
+from trimtab.terminal import note
+from trimtab.values import bytes_of
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+CPU_STATE_BYTES = 500_000_000
+GPU_STATE_SHARE = 1 / 3  # of its free memory
+
+
+def state_budget(state_memory: str | None, device: torch.device) -> int:
+    if state_memory:
+        return bytes_of(state_memory)
+    return int(free_bytes(device) * GPU_STATE_SHARE) if device.type == "cuda" else CPU_STATE_BYTES
+
+
+@contextmanager
+def scratch(budget: int) -> Iterator[Path]:
+    """A temporary folder, for work that has no output to stand beside."""
+    with tempfile.TemporaryDirectory(prefix="trimtab-") as folder, spilling(Path(folder), budget):
+        yield Path(folder)
+
+
+@contextmanager
+def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
+    """A hidden folder on the output's disk, for work that does not resume."""
+    check_room(out, bytes_needed)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder, spilling(Path(folder), budget):
+        try:
+            yield Path(folder)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            raise InputError(f"The disk of {out} is full; make room, and run the same command again.") from None
+
+
+@contextmanager
+def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
+    """`job` is everything besides the source that decides the output's bytes. Only the same job finds this folder."""
+    job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
+    if any(other != job for other in ranks.everyones(job)):
+        raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
+    key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
+    folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
+    check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in out.parent.iterdir():
+        if other.name.startswith(f".{out.name}.") and other.suffix == ".partial" and key not in other.name:
+            note(f"{other} is the unfinished work of a run with other settings; remove it unless you will resume that.")
+    try:
+        lock = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
+    with lock:
+        for left in folder.glob("spill-*"):
+            shutil.rmtree(left)
+        try:
+            with spilling(folder, budget):
+                yield folder
+            ranks.everyones(None)  # a run resumes only from what every rank still has
+        except InputError as error:
+            if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
+                shutil.rmtree(folder)
+                raise
+            raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            raise InputError(
+                f"The disk is full. The finished work is safe in {folder}; "
+                "make room, and run the same command to resume."
+            ) from None
+    shutil.rmtree(folder)

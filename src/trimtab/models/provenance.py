@@ -1,0 +1,38 @@
+"""Where a shrunk or exported model came from, as its `trimtab.json` or its GGUF keys say."""
+
+from importlib.metadata import version
+from typing import Any
+
+from trimtab.errors import InputError
+from trimtab.gguf.header import Gguf
+from trimtab.manifests import check_version
+from trimtab.models.source import Source
+
+RECORD = "trimtab.json"
+FORMAT_VERSION = 1
+GGUF_PREFIX = "trimtab."
+
+
+def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
+    """The part of the record that a GGUF carries as metadata. `seen` includes what its checkpoint was shrunk on."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "trimtab_version": version("trimtab"),
+        "source_fingerprint": source.fingerprint,
+        "calibration_tokens": tokens,
+        "calibration_records": sorted(seen),
+    }
+    return {GGUF_PREFIX + key: value for key, value in record.items()}
+
+
+def seen_records(source: Source | Gguf) -> set[str]:
+    """The keys of the records that a shrunk or exported model was calibrated on."""
+    if isinstance(source, Gguf):
+        path, record = source.path, {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
+    else:
+        path, record = source.folder / RECORD, source.read_json(RECORD)
+    found, seen = record.get("format_version", FORMAT_VERSION), record.get("calibration_records", [])
+    if not isinstance(found, int) or not isinstance(seen, list):
+        raise InputError(f"{path} is damaged; restore it, or make it again.")
+    check_version(path, record, FORMAT_VERSION)
+    return set(map(str, seen))

@@ -1,0 +1,62 @@
+"""The options that several commands share. Each is defined once, for Python and for the command line."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from trimtab.data.splits import FEWEST_TOKENS
+from trimtab.errors import InputError, reason
+from trimtab.values import Device, Name, Names, Size
+
+MODEL = "A folder or a hub name."
+RUNNABLE = "A GGUF, a checkpoint's folder or a hub name."
+MOST_THREADS = 1024
+DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        try:
+            return validate(values)
+        except ValidationError as error:
+            name, _, problem = reason(error).replace("Value error, ", "").partition(": ")
+            raise InputError(f"--{name.replace('_', '-')}: {problem}.") from None
+
+    def reject_if_set(self, *names: str, because: str) -> None:
+        """Raise if any of these options differs from its default, in a case where it would change nothing."""
+        for name in sorted(names):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise InputError(f"{because}; leave --{name.replace('_', '-')} out.")
+
+    def refuse(self, why: str, *names: str) -> None:
+        """Do as `reject_if_set`. Released programs may call it by this name."""
+        self.reject_if_set(*names, because=why)
+
+
+class TextOptions(Options):
+    data: Names = Field(min_length=1, description=DATA)
+    field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
+
+
+class DeviceOptions(Options):
+    device: Device = Field(default="cpu", description="cpu, cuda or cuda:N.")
+    state_memory: Size | None = Field(
+        default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
+    )
+
+
+class DataOptions(DeviceOptions, TextOptions):
+    pass
+
+
+class CalibrationOptions(DataOptions):
+    model: Name = Field(description=MODEL)
+    holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
+    tokens: int | None = Field(
+        default=None, ge=FEWEST_TOKENS, description="Calibration tokens. The default suits the model and the device."
+    )

@@ -1,0 +1,112 @@
+"""Writes a plan's model: its layers as they are cut, its draft head, and a config that matches them."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from trimtab.checkpoint.config import changed_config, draftless_settings, layer_settings, width_settings
+from trimtab.checkpoint.quantization import Renumbering
+from trimtab.checkpoint.reader import DRAFT, Checkpoint
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.writer import Shards, write_companions
+from trimtab.errors import InputError
+from trimtab.layerwise import ranks
+from trimtab.models.source import QUANTIZATION
+from trimtab.prune.cut import CutLayer, KeptLayer, cut, pad, padded_order
+from trimtab.prune.plan import Plan
+from trimtab.prune.pruner import Pruner
+from trimtab.prune.search_space import SearchSpace
+from trimtab.prune.selection import select, statistics_from_weights
+from trimtab.terminal import progress
+
+COPYING_THREADS = 4
+DSPARK = "dspark_"  # the config keys of a draft head that reads the states of certain layers
+
+
+def write_model(
+    pruner: Pruner, plan: Plan, folder: Path, most_bytes: int
+) -> tuple[list[KeptLayer], Iterator[dict[str, Any]]]:
+    """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest.
+
+    Returns what each layer kept: without its neurons, which can be millions, and in full, to be read one at a time.
+    """
+    checkpoint, groups, writes = pruner.checkpoint, pruner.space.groups, ranks.rank() == 0
+    shards, walk = Shards(folder, plan.layers.kept + 1, most_bytes), pruner.walk(plan, "model")
+
+    def write(layer: CutLayer) -> dict[str, Any]:
+        if writes:
+            place = plan.kept_layers.index(layer.kept.layer)
+            padded = pad(layer.layer, plan.padding_experts, groups)
+            shards.write(place, padded.tensors(f"{checkpoint.layer_prefix}.{place}"))
+        return layer.kept.model_dump()
+
+    layers = pruner.layers(plan, walk, pruner.calibration)
+    if (plan.repair and plan.cuts) or plan.neurons.score or plan.padding_experts:
+        for layer, carried in layers:
+            walk.finish(write(layer), **carried)
+            del layer, carried
+    else:  # there is nothing to compute or hold, and one thread cannot keep a fast disk busy
+        with ThreadPoolExecutor(COPYING_THREADS) as pool:
+            results = pool.map(write, [layer for layer, _ in layers])
+            for _ in progress(range(walk.remaining), "Copying"):
+                walk.finish(next(results))
+    kept = [KeptLayer(**walk.result(index) | {"neurons": None}) for index in plan.kept_layers]
+    if writes:
+        rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}
+        drafts, kept_drafts = _cut_drafts(checkpoint, plan, groups)
+        shards.write(plan.layers.kept, rest | drafts)
+        shards.finish()
+        write_companions(checkpoint.source, _configs(checkpoint, plan, kept + kept_drafts, groups), folder)
+    return kept, map(walk.result, plan.kept_layers)
+
+
+def check_drafts(checkpoint: Checkpoint, space: SearchSpace, fewest_layers: int) -> None:
+    """A draft head takes its counts from the model's config, so it can be cut to match only if it matches now."""
+    if fewest_layers < space.full.layers and any(key.startswith(DSPARK) for key in checkpoint.source.config):
+        raise InputError("--keep-mtp: this draft head reads certain layers, so none can go; give --layers 100%.")
+    for prefix in checkpoint.drafts:
+        layer = checkpoint.block(prefix)
+        is_cut = layer.mlps and bool(layer.experts) == space.has_experts
+        if is_cut and (len(layer.mlps), layer.mlps[0].width) != (space.full.experts, space.full.neurons):
+            raise InputError(
+                f"--keep-mtp: {prefix} does not have the counts in the model's config; leave the flag out to drop it."
+            )
+
+
+def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[str, Stored], list[KeptLayer]]:
+    """The draft head's tensors, and what was kept of those of its blocks that are numbered as layers."""
+    tensors: dict[str, Stored] = {}
+    numbered = []
+    for prefix in checkpoint.drafts if plan.keeps_mtp else ():
+        (start, _, number), layer = prefix.rpartition("."), checkpoint.block(prefix)
+        kept = select(int(number), layer, statistics_from_weights(layer, plan), plan, groups)
+        if start == checkpoint.layer_prefix:
+            prefix = f"{start}.{kept.layer - len(plan.removed_layers)}"
+            numbered.append(kept)
+        tensors |= pad(cut(layer, kept).layer, plan.padding_experts, groups).tensors(prefix)
+    return tensors, sorted(numbered, key=lambda kept: kept.layer)
+
+
+def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], groups: int) -> dict[str, dict[str, Any]]:
+    """The JSON files that a cut changes."""
+    if plan.changes_nothing:
+        return {}
+    experts, order = None, {}
+    if plan.experts and (plan.experts.score or plan.padding_experts):
+        places = padded_order(plan.experts.kept, plan.padding_experts, groups)
+        experts = len(places)
+        order = {one.layer: [one.experts[place] for place in places] if one.experts else places for one in kept}
+    settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
+    settings |= layer_settings(checkpoint, plan.kept_layers)
+    settings |= {} if plan.keeps_mtp else draftless_settings(checkpoint)
+
+    source = checkpoint.source
+    renumbering = Renumbering({one.layer: place for place, one in enumerate(kept)}, order, list(source.headers))
+    config = changed_config(checkpoint, settings)
+    for section in (config, config.get("text_config") or {}):
+        for key in [] if plan.keeps_mtp else [key for key in section if key.startswith(DSPARK)]:
+            del section[key]
+        if "quantization_config" in section:
+            section["quantization_config"] = renumbering.apply(section["quantization_config"])
+    return {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}

@@ -1,0 +1,31 @@
+"""How many tokens to calibrate on by default, and how much disk their hidden states can take."""
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.layerwise.loading import Model
+from trimtab.prune.search_space import SearchSpace
+
+TOKENS_PER_NEURON = 8
+FEWEST_DEFAULT_TOKENS = 16_384
+MOST_DEFAULT_TOKENS = {"cpu": 32_768, "cuda": 131_072}
+OBSERVING_STATES, REPAIRING_STATES = 6, 14  # how many copies of the states are alive at once, the journal's too
+
+
+def token_budget(tokens: int | None, model: Model) -> int:
+    """By default, enough for each MLP or expert to see several tokens per neuron, within the device's means."""
+    full = SearchSpace(model.checkpoint, protected=0).full
+    wanted = TOKENS_PER_NEURON * full.neurons * full.experts // _experts_per_token(model.checkpoint)
+    return tokens or min(max(wanted, FEWEST_DEFAULT_TOKENS), MOST_DEFAULT_TOKENS[model.device.type])
+
+
+def working_bytes(checkpoint: Checkpoint, tokens: int, repair: bool) -> int:
+    """An estimate of the disk that states take if all of them spill."""
+    full, hidden = SearchSpace(checkpoint, protected=0).full, checkpoint.config.hidden_size
+    state = hidden * getattr(checkpoint.config, "hc_mult", 1)
+    if not repair:
+        return 4 * tokens * state * OBSERVING_STATES
+    by_token = state * REPAIRING_STATES + 3 * full.neurons * _experts_per_token(checkpoint)
+    return 4 * (tokens * by_token + 2 * full.experts * full.neurons * (full.neurons + hidden) + full.layers * hidden**2)
+
+
+def _experts_per_token(checkpoint: Checkpoint) -> int:
+    return getattr(checkpoint.config, "num_experts_per_tok", None) or 1

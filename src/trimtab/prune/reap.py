@@ -1,0 +1,116 @@
+"""Meets Cerebras REAP: reads its observations, and checks a selection against a checkpoint that it pruned."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.errors import CheckFailed, InputError, reason
+from trimtab.prune.cut import KeptLayer
+from trimtab.prune.observations import Observations, Origin, Statistics, load_observations
+
+ZIP = b"PK\x03\x04"  # how what torch.save writes begins
+# REAP's keys, to our statistics.
+KEYS = {
+    "expert_frequency": "expert_frequency",
+    "reap": "expert_saliency",
+    "weighted_ean_sum": "expert_saliency_sum",
+    "ean_mean": "expert_output_norm",
+    "ean_sum": "expert_output_norm_sum",
+    "weighted_expert_frequency_sum": "expert_gate_sum",
+    "max_activations": "expert_max_activation",
+    "routed_characteristic_activation": "expert_mean_output_norm",
+}
+
+
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(ZIP)) == ZIP
+
+
+def load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
+    """The file names no model, so all that can be checked is that its layers and expert counts are this one's."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a pickle can fail in any way
+        found = "it holds Python objects, which are never loaded" if "Unsupported" in str(error) else reason(error)
+        raise InputError(f"{path} cannot be read ({found}); use REAP's final observations file.") from None
+    if not isinstance(saved, dict) or not all(isinstance(key, int) and isinstance(saved[key], dict) for key in saved):
+        raise InputError(f"{path} does not map layer numbers to statistics; use REAP's observations file.")
+    routed = [index for index in range(len(checkpoint.layers)) if checkpoint.has_experts(index)]
+    if sorted(saved) != routed or not routed:
+        raise InputError(
+            f"{path} covers layers {_span(sorted(saved))}, but {checkpoint.source.name} has experts in "
+            f"{_span(routed)}; name the model that was observed."
+        )
+    count = len(checkpoint.meta_layer(routed[0]).experts)
+    layers = [
+        _statistics(saved.get(index, {}), count, f"{path}, layer {index}") for index in range(len(checkpoint.layers))
+    ]
+    tokens = saved[routed[0]].get("total_tokens")
+    origin = Origin(
+        model=checkpoint.source.public_name,
+        fingerprint="",
+        calibration_tokens=int(tokens) if isinstance(tokens, int | torch.Tensor) else 0,
+        calibration_records=[],
+        layers=len(layers),
+    )
+    return Observations(origin, layers, imported=True)
+
+
+def check_reference(original: Checkpoint, reference: Checkpoint, selection: Sequence[KeptLayer]) -> None:
+    """A pruned checkpoint's router rows are the original's, so they tell which experts it kept."""
+    name = reference.source.name
+    if reference.family != original.family or len(reference.layers) != len(original.layers):
+        raise InputError(f"--reference {name} is of another type or depth; name a pruning of {original.source.name}.")
+    for kept in (kept for kept in selection if kept.experts):
+        if not (layer := reference.layer(kept.layer)).experts:
+            raise InputError(f"--reference {name} has no experts in layer {kept.layer}; name a pruning of this model.")
+        rows, theirs = original.layer(kept.layer).router.decode(), layer.router.decode()
+        coarser = min(rows.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
+        rows, theirs = rows.to(coarser), theirs.to(coarser)
+        if not torch.equal(rows[kept.experts], theirs):
+            raise CheckFailed(
+                f"Layer {kept.layer} is the first that differs from {name}: {_difference(rows, theirs, kept)}; "
+                "check --experts, --score and --observations."
+            )
+
+
+def _difference(rows: torch.Tensor, theirs: torch.Tensor, kept: KeptLayer) -> str:
+    ours = set(kept.experts or ())
+    found = {number for number, row in enumerate(rows) if any(torch.equal(row, other) for other in theirs)}
+    if len(theirs) != len(ours):
+        return f"it has {len(theirs)} experts, and this selection {len(ours)}"
+    if len(found) < len(theirs):
+        return "some of its router's rows are not the original's"
+    if found == ours:
+        return "it has the same experts in another order"
+    return f"it keeps experts {sorted(found - ours)} where this selection keeps {sorted(ours - found)}"
+
+
+def _statistics(saved: dict[Any, Any], count: int, origin: str) -> Statistics:
+    statistics = {}
+    for key in KEYS.keys() & saved.keys():
+        if not isinstance(values := saved[key], torch.Tensor):
+            raise InputError(f"{origin}: {key} is not a tensor; use REAP's final observations file.")
+        values = values.norm(dim=-1) if key == "routed_characteristic_activation" else values.clone()
+        if values.shape != (count,):
+            raise InputError(
+                f"{origin}: {key} is {list(values.shape)}, but the model has {count} experts; name the unpruned one."
+            )
+        if values.isnan().any():
+            raise InputError(f"{origin}: {key} holds NaN, which cannot be ranked; observe the model again.")
+        statistics[KEYS[key]] = values
+    return statistics
+
+
+def _span(indices: Sequence[int]) -> str:
+    return f"{indices[0]} to {indices[-1]} ({len(indices)} in all)" if indices else "none"
+
+
+def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
+    if not path.is_file():
+        raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
+    return load_reap(path, checkpoint) if is_torch_file(path) else load_observations(path, checkpoint.source)

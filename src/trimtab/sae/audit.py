@@ -1,0 +1,124 @@
+"""Runs two models through the same frozen SAEs, and finds the features that the second has lost.
+
+What a feature kept is sum(min(original, candidate)) / sum(original) over the tokens, so firing elsewhere or harder
+makes up for nothing.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+
+from trimtab.data.rows import Row
+from trimtab.evaluate.features import AuditedLayer, FeatureAudit, LostFeature, Share
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.sae.excerpts import Reader
+from trimtab.sae.fit import fit_sums, judge
+from trimtab.sae.formats import SaeFile
+from trimtab.sae.sae import Fired
+from trimtab.sae.sites import Site, activations
+from trimtab.terminal import note, progress
+
+FEWEST_FIRINGS = 20
+FADED, VANISHED = 0.5, 0.1  # a feature has kept less than this
+
+
+def matching_site(site: Site, kept: Sequence[int]) -> Site | None:
+    """Where a layer was removed, the stream is read as it passes that depth."""
+    place = bisect_left(kept, site.layer)
+    if site.layer in kept:
+        return Site(place, site.kind)
+    if site.kind not in ("input", "output"):
+        return None
+    return Site(place - 1) if place else Site(0, "input")
+
+
+@dataclass(frozen=True)
+class Auditor:
+    original: LayerwiseModel
+    candidate: LayerwiseModel
+    saes: Sequence[SaeFile]
+    matches: Sequence[Site | None]  # in the candidate, for each SAE
+    decode: Callable[[Sequence[int]], str]
+
+    def audit(self, rows: Sequence[Row], topics: Sequence[str | None]) -> FeatureAudit:
+        """On the rows' scored tokens, each of which has a topic."""
+        rows, topics = _without_repeats(rows, topics)
+        ids = torch.tensor([token for row in rows for token in row.ids])
+        reader = Reader(ids, torch.tensor([len(row.ids) for row in rows]), self.decode)
+        places = torch.where(torch.tensor([flag for row in rows for flag in row.scored]))[0]
+        layers, fired = zip(*self._originals(rows), strict=True)
+        compared = [(number, site) for number, site in enumerate(self.matches) if site]
+        states = activations(self.candidate, rows, [site for _, site in compared])
+        lost, judged = list[tuple[float, LostFeature]](), Counter[str | None]()
+        for place, inputs in progress(states, "Reading the candidate's features", len(compared)):
+            number = compared[place][0]
+            layer, before = layers[number], fired[number]
+            after = Fired(*(part.cpu() for part in self.saes[number].load(inputs.device).encode(inputs)))
+            counts, shared = before.feature.bincount().tolist(), _shared(before, after, layer.features)
+            for feature, own in enumerate(before.feature.argsort(stable=True).split(counts)):
+                if len(own) < FEWEST_FIRINGS:
+                    continue
+                tokens, values = before.token[own], before.value[own]
+                [(topic, most)] = Counter(topics[token] for token in tokens.tolist()).most_common(1)
+                topic, kept = topic if most > len(own) / 2 else None, float(shared[own].sum() / values.sum())
+                layer.judged += 1
+                judged[topic] += 1
+                if kept < FADED:
+                    layer.vanished, layer.faded = layer.vanished + (kept < VANISHED), layer.faded + (kept >= VANISHED)
+                    gone = shared[own] < FADED * values
+                    found = LostFeature(
+                        layer=layer.layer,
+                        feature=feature,
+                        firings=len(own),
+                        kept=kept,
+                        vanished=kept < VANISHED,
+                        mostly_in=topic,
+                        passages=reader.strongest(places[tokens[gone]], values[gone]),
+                    )
+                    lost.append(((1 - kept) * float(values.sum() / before.value.sum()), found))
+        by_topic = Counter(one.mostly_in for _, one in lost)
+        return FeatureAudit(
+            tokens=len(places),
+            layers=list(layers),
+            topics={name: Share(judged=judged[name], lost=by_topic[name]) for name in sorted(filter(None, judged))},
+            lost=[one for _, one in sorted(lost, key=lambda pair: -pair[0])],
+        )
+
+    def _originals(self, rows: Sequence[Row]) -> list[tuple[AuditedLayer, Fired]]:
+        found, states = [], activations(self.original, rows, [file.layout.site for file in self.saes])
+        for number, inputs in progress(states, "Reading the original's features", len(self.saes)):
+            file, match = self.saes[number], self.matches[number]
+            sae = file.load(inputs.device)
+            fired, counted = sae.encode(inputs), torch.ones(len(inputs), dtype=torch.bool, device=inputs.device)
+            fit = judge(file, len(sae.b_enc), fit_sums(sae, inputs, fired, counted))
+            if fit.warning:
+                note(fit.warning)
+            layer = AuditedLayer(**dict(fit), candidate_layer=match.layer if match else None)
+            found.append((layer, Fired(*(part.cpu() for part in fired))))
+        return found
+
+
+def _without_repeats(rows: Sequence[Row], topics: Sequence[str | None]) -> tuple[list[Row], list[str | None]]:
+    """An opening that rows share, such as a system prompt, gives the same states in each, so it is scored once."""
+    fresh, topic_at, remaining = [], dict[int, str | None](), iter(topics)
+    for row in rows:
+        scored = []
+        for prefix, flag in zip(accumulate(row.ids, lambda *pair: hash(pair)), row.scored, strict=True):
+            scored.append(flag and prefix not in topic_at)
+            if flag:
+                topic_at.setdefault(prefix, next(remaining))
+        fresh.append(replace(row, scored=tuple(scored)))
+    return fresh, list(topic_at.values())
+
+
+def _shared(before: Fired, after: Fired, features: int) -> torch.Tensor:
+    """For each firing before, the lesser of it and the same feature at the same token after."""
+    if not len(after.value):
+        return torch.zeros_like(before.value)
+    wanted, keys = (one.token * features + one.feature for one in (before, after))
+    places = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+    return torch.minimum(before.value, after.value[places]) * (keys[places] == wanted)

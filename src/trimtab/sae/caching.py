@@ -1,0 +1,149 @@
+"""Writes a cache in two steps, each a shard at a time.
+
+The columns are known only once all training records are seen. So each shard is first stored with every feature as a
+column, which is what a stopped run resumes from, and then again with the chosen ones.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from trimtab.evaluate.features import Fit
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.machine import return_freed_memory
+from trimtab.sae.cache import ARRAYS, COLUMNS, read_tensors, shard_name, write_tensors
+from trimtab.sae.examples import SPLITS, Example, rows_of, users_tokens
+from trimtab.sae.fit import fit_sums, judge
+from trimtab.sae.formats import SaeFile, Tensors
+from trimtab.sae.manifest import CachedLayer, CacheSummary
+from trimtab.sae.sites import activations
+
+SHARD_TOKENS = {"cpu": 8192, "cuda": 65_536}
+LARGEST = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Encoder:
+    layerwise: LayerwiseModel
+    saes: Sequence[SaeFile]
+    top_k: int
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [len(file.load(torch.device("cpu")).b_enc) for file in self.saes]
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Where each SAE's features start among all, and at the end their count."""
+        return list(accumulate(self.widths, initial=0))
+
+    def shard(self, examples: Sequence[Example]) -> Tensors:
+        """The cache's arrays, with every feature as a column, and each SAE's sums."""
+        device, counted, parts, sums = self.layerwise.device, torch.tensor(users_tokens(examples)), [], {}
+        for number, inputs in activations(self.layerwise, rows_of(examples), [one.layout.site for one in self.saes]):
+            sae = self.saes[number].load(device)
+            fired = sae.encode(inputs)
+            return_freed_memory()
+            token, feature, value = (part.cpu() for part in fired.strongest(self.top_k))
+            totals = len(fired.value), fired.value.double().sum(), len(value), value.double().sum()
+            sums[f"fit.{number}"] = fit_sums(sae, inputs, fired, counted.to(device))
+            sums[f"totals.{number}"] = torch.tensor([*totals, (value > LARGEST).sum()], dtype=torch.float64)
+            columns = (feature + self.firsts[number]).int()
+            parts.append((token.bincount(minlength=len(inputs)), columns, value.clamp(max=LARGEST).half()))
+        lists = {
+            "ids": [token for one in examples for token in one.ids],
+            "labels": [label for one in examples for label in one.labels],
+            "roles": [role for one in examples for role in one.roles],
+            "lengths": [len(one.roles) for one in examples],
+            "splits": [one.split for one in examples],
+        }
+        return _by_token(parts) | {name: torch.tensor(one, dtype=ARRAYS[name]) for name, one in lists.items()} | sums
+
+    def fits(self, sums: Tensors) -> list[Fit]:
+        return [judge(file, self.widths[n], sums[f"fit.{n}"]) for n, file in enumerate(self.saes)]
+
+    def finish(self, shards: Sequence[Path], cap: int, topics: list[str], folder: Path) -> CacheSummary:
+        """Choose the columns, and write the shards into the folder with only those."""
+        sums = _summed(shards, self.firsts[-1])
+        features = [_most_frequent(counts, cap) for counts in sums["trained"].split(self.widths)]
+        columns = [chosen + first for chosen, first in zip(features, self.firsts, strict=False)]
+        for number, path in enumerate(shards):
+            write_tensors(
+                with_columns(read_tensors(path), torch.cat(columns), self.firsts[-1]), folder / shard_name(number)
+            )
+        layers = [torch.full_like(one, file.layout.site.layer) for one, file in zip(features, self.saes, strict=True)]
+        write_tensors({"layer": torch.cat(layers).int(), "feature": torch.cat(features).int()}, folder / COLUMNS)
+        totals = [
+            torch.cat([sums[f"totals.{n}"], sums["mass"][:, own].sum(1), sums["mass"][:, first:last].sum(1)])
+            for n, (own, first, last) in enumerate(zip(columns, self.firsts, self.firsts[1:], strict=False))
+        ]
+        return CacheSummary(
+            **_losses(torch.stack(totals).sum(0)),
+            records=int(sums["records"].sum()),
+            tokens=int(sums["tokens"]),
+            columns=sum(map(len, columns)),
+            topics=topics,
+            splits=dict(zip(SPLITS, sums["records"].tolist(), strict=True)),
+            layers=[
+                CachedLayer(**dict(fit), **_losses(total), columns=len(own))
+                for fit, total, own in zip(self.fits(sums), totals, columns, strict=True)
+            ],
+        )
+
+
+def with_columns(shard: Tensors, columns: torch.Tensor, count: int) -> Tensors:
+    """The arrays with only these of `count` columns, numbered afresh."""
+    numbers = torch.full((count,), -1, dtype=torch.int32)
+    numbers[columns] = torch.arange(len(columns), dtype=torch.int32)
+    col = numbers[shard["col"]]
+    kept = col >= 0
+    sparse = {"col": col[kept], "val": shard["val"][kept], "tok_ptr": pad(kept.cumsum(0), (1, 0))[shard["tok_ptr"]]}
+    return {name: shard[name] for name in ARRAYS} | sparse
+
+
+def _by_token(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> Tensors:
+    """One CSR from each SAE's counts by token, columns and values."""
+    tok_ptr = pad(torch.stack([counts for counts, _, _ in parts]).sum(0).cumsum(0), (1, 0))
+    col, val = (torch.empty(int(tok_ptr[-1]), dtype=ARRAYS[name]) for name in ("col", "val"))
+    free = tok_ptr[:-1].clone()
+    for counts, columns, values in parts:
+        places = (free - counts.cumsum(0) + counts).repeat_interleave(counts) + torch.arange(len(columns))
+        col[places], val[places] = columns, values
+        free += counts
+    return {"col": col, "val": val, "tok_ptr": tok_ptr}
+
+
+def _summed(shards: Iterable[Path], features: int) -> Tensors:
+    sums: Tensors = {}
+    for shard in map(read_tensors, shards):
+        col, trains = shard["col"], (shard["splits"] == SPLITS.index("train")).repeat_interleave(shard["lengths"])
+        terms = {name: one for name, one in shard.items() if name not in ARRAYS} | {
+            "trained": col[trains.repeat_interleave(shard["tok_ptr"].diff())].bincount(minlength=features),
+            "mass": torch.stack([col.bincount(minlength=features), col.bincount(shard["val"].double(), features)]),
+            "records": shard["splits"].bincount(minlength=len(SPLITS)),
+            "tokens": shard["lengths"].sum(),
+        }
+        sums = {name: term + sums.get(name, 0) for name, term in terms.items()}
+    return sums
+
+
+def _most_frequent(counts: torch.Tensor, cap: int) -> torch.Tensor:
+    order = counts.argsort(descending=True, stable=True)[:cap]
+    return order[counts[order] > 0].sort().values
+
+
+def _losses(totals: torch.Tensor) -> dict[str, Any]:
+    count, value, top_count, top_value, overflowed, final_count, final_value, _, stored_value = totals.tolist()
+    return {
+        "lost_to_top_k": (count - top_count) / (count or 1),
+        "lost_to_cap": (top_count - final_count) / (count or 1),
+        "value_lost_to_top_k": (value - top_value) / (value or 1),
+        "value_lost_to_cap": (stored_value - final_value) / (value or 1),
+        "overflowed": int(overflowed),
+    }

@@ -1,0 +1,180 @@
+"""Records as examples: every token has a role and a topic, and every record a split. They are read as a stream."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from trimtab.data.files import sample
+from trimtab.data.records import Record
+from trimtab.data.rows import Row, RowMaker
+from trimtab.errors import InputError
+from trimtab.sae.tags import NO_TOPIC, closed_names, without_tags
+from trimtab.terminal import counted, note
+from trimtab.text.template import Message
+from trimtab.text.tokenizer import Tokenizer
+
+ROLES = ("template", "text", "system", "user", "assistant", "tool")
+SPLITS = ("train", "validation", "test")
+SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
+DEAL = ("validation", "test", *["train"] * 8)
+MOST_TOPICS = 1000
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str  # without its tags
+    places: dict[int, range]  # for each of its tokens, the characters of that text
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    roles: list[int]
+    labels: list[int]
+    turns: list[Turn]
+    rows: list[Row]  # their scored tokens are the record's, each once
+    split: int
+
+
+@dataclass(frozen=True)
+class Examples:
+    records: Callable[[], Iterable[Record]]
+    tokenizer: Tokenizer
+    maker: RowMaker
+    topics: list[str]
+    seed: int = 0
+    count: int = 0
+    digest: str = ""
+    names_validation: bool = False
+
+    def __iter__(self) -> Iterator[Example]:
+        return (example for example in map(self.example, self.records()) if example.ids)
+
+    def split_of(self, record: Record) -> str:
+        """Equal records are dealt alike. If the data names no validation records, a tenth of the training ones are."""
+        dealt = DEAL[int.from_bytes(hashlib.sha256(f"{self.seed} {record.key}".encode()).digest()) % len(DEAL)]
+        named = _named_split(record)
+        lends = named == "train" and dealt == "validation" and not self.names_validation
+        return dealt if lends or not named else named
+
+    def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[Example]:
+        """About that many tokens, drawn fairly from the whole: from the records with the lowest hashes."""
+        wanted = (one for one in self.records() if one.key not in without and split in (None, self.split_of(one)))
+        records = sorted(sample("", wanted).records, key=lambda record: record.key)
+        return next(in_groups(map(self.example, records), tokens), [])
+
+    def example(self, record: Record) -> Example:
+        """A token has the topic of the last tagged character in it."""
+        messages = _untagged(record, self.topics, record.origin)
+        try:
+            content = messages[0][0]["content"] if isinstance(record.content, str) else [one for one, _ in messages]
+            text, ids, spans, stretches = self.tokenizer.locate(content, record.tools)
+        except InputError as error:
+            raise InputError(f"{record.origin}: {error}") from None
+        sources: list[tuple[int, int] | None] = [None] * len(text)  # each character's turn, and its place there
+        for number, ((message, _), stretch) in enumerate(zip(messages, stretches, strict=True)):
+            for place, start, size in _places(message["content"], text, *stretch):
+                sources[place : place + size] = [(number, at) for at in range(start, start + size)]
+        turns = [Turn(message["role"], message["content"], {}) for message, _ in messages]
+        roles, labels = [0] * len(ids), [NO_TOPIC] * len(ids)
+        for token, (start, end) in enumerate(spans):  # some tokenizers give a lone space an empty span, after it
+            if own := list(filter(None, sources[max(0, min(start, end - 1)) : end])):
+                number, first = own[0]
+                turns[number].places[token] = range(first, last := first + sum(turn == number for turn, _ in own))
+                tagged = [label for label in messages[number][1][first:last] if label != NO_TOPIC]
+                roles[token], labels[token] = ROLES.index(turns[number].role), tagged[-1] if tagged else NO_TOPIC
+        rows = whole_rows(self.maker, record, ids)
+        return Example(ids, roles, labels, turns, rows, SPLITS.index(self.split_of(record)))
+
+
+def survey(
+    records: Callable[[], Iterable[Record]], tokenizer: Tokenizer, maker: RowMaker, topics: Sequence[str], seed: int = 0
+) -> Examples:
+    """Read all the data, so that a bad tag or split is refused before any long work. No topics means any."""
+    topics = list(dict.fromkeys(topics)) or _discover(records(), tokenizer.chat_template or "")
+    digest, splits, count = hashlib.sha256(), set(), 0
+    for count, record in enumerate(counted(records(), "Checking the records"), 1):
+        _untagged(record, topics, f"{record.origin} (record {count})")
+        splits.add(_named_split(record))
+        digest.update(json.dumps([record.key, record.split, record.tools], default=str).encode())
+    if not count:
+        raise InputError("The data holds no text; name a file or folder that does.")
+    return Examples(records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits)
+
+
+def in_groups(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
+    """Consecutive examples, each group ending with the one that brings it to `tokens`."""
+    group, size = [], 0
+    for example in examples:
+        group.append(example)
+        if (size := size + len(example.roles)) >= tokens:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def whole_rows(maker: RowMaker, record: Record, ids: list[int]) -> list[Row]:
+    """Windows that score every token once, the first too."""
+    first, *rest = list(maker.windows(record, ids, [True] * len(ids))) or [Row(tuple(ids), ())]
+    return [replace(first, scored=(True,) * len(first.ids)), *rest] if ids else []
+
+
+def users_tokens(examples: Iterable[Example]) -> list[bool]:
+    """True of all but the template's tokens and each record's first, whose states are unlike any other's."""
+    return [bool(role and place) for example in examples for place, role in enumerate(example.roles)]
+
+
+def rows_of(examples: Iterable[Example]) -> list[Row]:
+    return [row for example in examples for row in example.rows]
+
+
+def _discover(records: Iterable[Record], template: str) -> list[str]:
+    """A tag that the chat template knows, such as `<think>`, is the model's own."""
+    names = set[str]()
+    for record in counted(records, "Looking for tags"):
+        names.update(*(closed_names(turn["content"]) for turn in _turns(record)))
+    topics = sorted(name for name in names if f"</{name}>" not in template)
+    if len(topics) > MOST_TOPICS:
+        raise InputError(f"The data has {len(topics):,} different tags; name those that are topics with --topics.")
+    if topics:
+        note(f"These tags are taken as topics, and removed from the text: {', '.join(topics)}")
+    return topics
+
+
+def _turns(record: Record) -> list[Message]:
+    return [Message(role="text", content=record.content)] if isinstance(record.content, str) else record.content
+
+
+def _untagged(record: Record, topics: Sequence[str], origin: str) -> list[tuple[Message, list[int]]]:
+    turns = []
+    for turn in _turns(record):
+        try:
+            text, labels = without_tags(turn["content"], topics)
+        except InputError as error:
+            part = "text" if isinstance(record.content, str) else f"{turn['role']} turn"
+            raise InputError(f"{origin}: in its {part}, {error}") from None
+        turns.append((turn | {"content": text}, labels))
+    return turns
+
+
+def _named_split(record: Record) -> str:
+    name = SPELLINGS.get(record.split.lower(), record.split.lower())
+    if name and name not in SPLITS:
+        raise InputError(f"{record.origin}: the split {record.split[:40]!r} is unknown; use train, validation or test.")
+    return name
+
+
+def _places(content: str, text: str, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Where the content's parts stand in the text, and in the content, and their sizes.
+
+    A template may trim a turn, or drop and respace its reasoning. What is not there whole is found line by line.
+    """
+    whole = text.find(content.strip(), start, stop) >= 0
+    for part in re.finditer(r"\S(?:.*\S)?", content, re.DOTALL if whole else 0):
+        if (place := text.find(part[0], start, stop)) >= 0:
+            yield place, part.start(), len(part[0])
+            start = place + len(part[0])

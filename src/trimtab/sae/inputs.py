@@ -1,0 +1,85 @@
+"""Opens the examples and SAEs that a command was given, or that a cache or probe names."""
+
+from contextlib import suppress
+from functools import partial
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.data.files import each_record
+from trimtab.errors import InputError
+from trimtab.layerwise.loading import Model, open_model
+from trimtab.models.provenance import RECORD, seen_records
+from trimtab.paths import expanded, file_sha256
+from trimtab.sae.audit import Auditor, matching_site
+from trimtab.sae.caching import Encoder
+from trimtab.sae.examples import Examples, survey
+from trimtab.sae.finding import find_saes
+from trimtab.sae.manifest import Choice, Origin
+from trimtab.sae.options import MovedOptions, SaeOptions, TaggedOptions
+from trimtab.sae.sites import width_at
+
+
+def open_examples(options: TaggedOptions, model: Model, seed: int = 0) -> Examples:
+    records = partial(each_record, options.data, options.field)
+    return survey(records, model.tokenizer, model.row_maker, options.topics, seed)
+
+
+def choice_of(options: SaeOptions) -> Choice:
+    return Choice(sae=list(map(_absolute, options.sae)), layers=options.layers, width=options.width, l0=options.l0)
+
+
+def origin_of(encoder: Encoder, choice: Choice) -> Origin:
+    source = encoder.layerwise.checkpoint.source
+    return Origin(
+        model=_absolute(source.name),
+        revision=source.revision,
+        fingerprint=source.fingerprint,
+        choice=choice.model_copy(update={"layers": [file.layout.site.layer for file in encoder.saes]}),
+        sae_sha256=[file_sha256(file.path) for file in encoder.saes],
+        top_k=encoder.top_k,
+    )
+
+
+def reopen(origin: Origin, options: MovedOptions) -> tuple[Model, Encoder, Origin]:
+    """The same model and SAEs, wherever they are now."""
+    choice = origin.choice.model_copy(update={"sae": list(map(_absolute, options.sae)) or origin.choice.sae})
+    try:
+        model = open_model(options.model or origin.model, options.device)
+        encoder = Encoder(model.layerwise, find_saes(choice, model.checkpoint), origin.top_k)
+    except InputError as error:
+        raise InputError(f"{error} If the model or the SAEs have moved, give --model or --sae.") from None
+    now = origin_of(encoder, choice)
+    if now.fingerprint != origin.fingerprint:
+        raise InputError(f"{now.model} is not the model that made these features; name that one with --model.")
+    if now.sae_sha256 != origin.sae_sha256:
+        raise InputError(f"{', '.join(choice.sae)} are not the SAEs that made these features; name those with --sae.")
+    return model, encoder, now
+
+
+def _absolute(name: str) -> str:
+    return str(path.absolute()) if (path := expanded(name)).exists() else name
+
+
+def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
+    """For each of the candidate's layers, the original's in whose place it stands."""
+    count, record = len(candidate.layers), candidate.source.read_json(RECORD)
+    if count == len(original.layers):
+        return list(range(count))
+    seen_records(candidate.source)  # this checks the version
+    with suppress(KeyError, TypeError, ValueError):
+        layers = [int(one["layer"]) for one in record["kept"]]
+        if record["source"]["fingerprint"] == original.source.fingerprint and len(layers) == count:
+            return layers
+    raise InputError(
+        f"The two models differ in depth, and no {RECORD} says that the candidate was shrunk from this original; "
+        "name the model that it was made from."
+    )
+
+
+def open_auditor(options: SaeOptions, original: Model, candidate: Model) -> Auditor:
+    kept = original_layers(original.checkpoint, candidate.checkpoint)
+    saes = find_saes(choice_of(options), original.checkpoint)
+    matches = [matching_site(file.layout.site, kept) for file in saes]
+    for file, match in zip(saes, matches, strict=True):
+        if match and width_at(candidate.checkpoint, match) != width_at(original.checkpoint, file.layout.site):
+            raise InputError("The two models differ in width; name a candidate that was made from the original.")
+    return Auditor(original.layerwise, candidate.layerwise, saes, matches, original.tokenizer.decode)

@@ -1,0 +1,71 @@
+"""The JSON that a cache and a probe are stored with: what made them, and what was measured."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from trimtab.evaluate.features import Fit
+
+CACHE, PROBE, PROBE_WEIGHTS = "cache.json", "probe.json", "probe.safetensors"
+
+
+class Choice(BaseModel):
+    """Which SAEs were asked for."""
+
+    sae: list[str]
+    layers: list[int] = []
+    width: str | None = None
+    l0: str | None = None
+
+
+class Origin(BaseModel):
+    """Enough to compute the same features again, and to notice if that would give others."""
+
+    model: str  # a hub name, or an absolute path
+    revision: str | None
+    fingerprint: str
+    choice: Choice
+    sae_sha256: list[str]
+    top_k: int = Field(ge=1)
+
+
+class Losses(BaseModel):
+    """Shares of all the times that a feature fired, and of the sum of those values."""
+
+    lost_to_top_k: float
+    lost_to_cap: float
+    value_lost_to_top_k: float
+    value_lost_to_cap: float
+    overflowed: int  # values beyond float16, which are stored as its largest
+
+
+class CachedLayer(Losses, Fit):
+    columns: int
+
+
+class CacheSummary(Losses):
+    records: int
+    tokens: int
+    columns: int
+    topics: list[str]
+    splits: dict[str, int]  # records in each
+    layers: list[CachedLayer]
+
+
+class CacheManifest(CacheSummary):
+    format_version: Literal[1] = 1
+    trimtab_version: str
+    origin: Origin
+    data: list[str]
+    data_sha256: str
+    seed: int
+    cap: int
+    shards: int = Field(ge=1)
+
+
+class ProbeManifest(BaseModel):
+    format_version: Literal[1] = 1
+    trimtab_version: str
+    origin: Origin
+    topics: list[str] = Field(min_length=1)
+    chats: bool  # whether it learnt from chats, so that new text should be a turn of one

@@ -1,0 +1,89 @@
+"""The results of `trimtab features` in a terminal."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+from rich.table import Table
+from rich.text import Text
+
+from trimtab.evaluate.features import Excerpt, FeatureAudit, Fit
+from trimtab.sae.results import (
+    FeaturesAuditResult,
+    FeaturesCacheResult,
+    FeaturesProbeResult,
+    FeaturesTagResult,
+    FeaturesTrainResult,
+    Tagged,
+)
+from trimtab.tables import Line, new_table
+from trimtab.terminal import printable
+
+COLOURS = ("blue", "green", "magenta", "yellow", "cyan", "red")
+SHOWN_LOST, SHOWN_BEHIND, SHOWN_CHARACTERS = 10, 3, 40
+
+
+def feature_lines(result: BaseModel) -> list[Line]:
+    """Nothing, for another command's result."""
+    if isinstance(result, FeaturesTrainResult):
+        measured = f"Trained on {result.tokens:,} tokens, and measured on the {result.measured_on} records."
+        return [_fits(result.layers), measured, f"SAEs: {result.out}"]
+    if isinstance(result, FeaturesCacheResult):
+        return [
+            _fits(result.layers),
+            f"{result.tokens:,} tokens of {result.records:,} records, in {result.columns:,} columns.",
+            f"--top-k lost {result.lost_to_top_k:.1%} of the firings ({result.value_lost_to_top_k:.1%} of their sum), "
+            f"and the choice of columns {result.lost_to_cap:.1%} ({result.value_lost_to_cap:.1%}).",
+            f"Cache: {result.out}",
+        ]
+    if isinstance(result, FeaturesProbeResult):
+        return [_topics(result), result.describe(), f"Probe: {result.out}", f"Report: {result.report}"]
+    if isinstance(result, FeaturesTagResult):
+        return [*(_tagged(one, result.topics) for one in result.texts), *_report(result.report)]
+    if isinstance(result, FeaturesAuditResult):
+        return [*audit_lines(result), *_report(result.report)]
+    return []
+
+
+def audit_lines(audit: FeatureAudit) -> list[Line]:
+    if not audit.lost:
+        return [audit.describe()]
+    table = new_table("Layer", "Feature", "Firings", "Kept", "Mostly in", "Where it fired")
+    for one in audit.lost[:SHOWN_LOST]:
+        figures = one.layer, one.feature, one.firings, f"{one.kept:.0%}"
+        table.add_row(*map(str, figures), Text(printable(one.mostly_in or "")), _excerpt(one.passages[0]))
+    return [table, audit.describe(), audit.lead]
+
+
+def _report(path: str | None) -> list[str]:
+    return [f"Report: {path}"] if path else []
+
+
+def _fits(fits: Sequence[Fit]) -> Table:
+    table = new_table("Layer", "Features", "Explained variance", "L0")
+    for fit in fits:
+        explained = "unknown" if fit.explained_variance is None else f"{fit.explained_variance:.1%}"
+        table.add_row(str(fit.layer), f"{fit.features:,}", explained, f"{fit.l0:.1f}")
+    return table
+
+
+def _topics(result: FeaturesProbeResult) -> Table:
+    table = new_table("Topic", "Tokens", "F1", "Dense F1", "Layer/feature, and where it fired")
+    for name, topic in result.topics.items():
+        scores = ("none" if f1 is None else f"{f1:.3f}" for f1 in (topic.f1, topic.dense_f1))
+        behind = (Text(f"{one.layer}/{one.feature} ") + _excerpt(one.passages[0]) for one in topic.features)
+        table.add_row(Text(printable(name)), str(topic.tokens), *scores, Text("\n").join([*behind][:SHOWN_BEHIND]))
+    return table
+
+
+def _excerpt(excerpt: Excerpt) -> Text:
+    before, token = (printable(part.replace("\n", " ")) for part in (excerpt.before[-SHOWN_CHARACTERS:], excerpt.token))
+    return Text.assemble(before, (f"«{token}»", "bold"))
+
+
+def _tagged(tagged: Tagged, topics: list[str]) -> Text:
+    """The tags are spelled out, so that a log shows them without colour."""
+    line = Text()
+    for text, span in tagged.pieces():
+        style = COLOURS[topics.index(span.topic) % len(COLOURS)] if span else ""
+        line.append(printable(f"<{span.topic}>{text}</{span.topic}>" if span else text), style)
+    return line

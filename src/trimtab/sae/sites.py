@@ -1,0 +1,102 @@
+"""The places in a model that an SAE can read, and the activations there. None has passed the final norm."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.data.rows import Row
+from trimtab.errors import InputError
+from trimtab.layerwise.batches import chunk_rows
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.layer import Running
+from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
+
+# `mlp` and `attention` are those modules' outputs. `mlp_out` and `attn_out` come after the norm that Gemma has there.
+# `heads` is what attention's last matrix takes, and `middle` the stream before the MLP is added.
+Kind = Literal["input", "heads", "attention", "attn_out", "middle", "mlp", "mlp_out", "output"]
+IN_ATTENTION = ("heads", "attention", "attn_out")
+CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}  # a CPU is faster while the temporaries fit its cache
+
+
+class Site(NamedTuple):
+    layer: int
+    kind: Kind = "output"
+
+
+def width_at(checkpoint: Checkpoint, site: Site) -> int:
+    """How many numbers a token has there. A site that the model lacks is refused."""
+    name, count = checkpoint.source.name, len(checkpoint.layers)
+    if site.layer >= count:
+        raise InputError(f"{name} has layers 0 to {count - 1}, and no layer {site.layer}; choose others with --layers.")
+    if site.kind in ("input", "output"):
+        return checkpoint.config.hidden_size * getattr(checkpoint.config, "hc_mult", 1)
+    inner = _inner(checkpoint.layers[site.layer], site.kind) if site.kind in IN_ATTENTION else None
+    if (inner is None) if site.kind in IN_ATTENTION else checkpoint.has_experts(site.layer):
+        raise InputError(f"'{site.kind}' cannot be read in layer {site.layer} of {name}; use an SAE of its output.")
+    if inner is not None and site.kind == "heads":
+        return inner.get_parameter("weight").numel() // checkpoint.config.hidden_size
+    return checkpoint.config.hidden_size
+
+
+def activations(
+    layerwise: LayerwiseModel, rows: Sequence[Row], sites: Sequence[Site]
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each site's number, with its [scored tokens, width], by layer. The layers after the last are not run."""
+    order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))  # so that batches are full
+    chunks = chunk_rows([rows[row] for row in order], layerwise.device, CHUNK_TOKENS[layerwise.device.type])
+    forward = Pass(layerwise, chunks, len(chunks), shared=False)
+    states, scored = forward.embed(), _scored_places(rows, order).to(layerwise.device)
+    for index in range(max((site.layer for site in sites), default=-1) + 1):
+        layer, here = layerwise.load(index), {n: site.kind for n, site in enumerate(sites) if site.layer == index}
+        halfway, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
+        written = mix(layer, halfway)
+        found |= {"input": states, "middle": halfway.rest, "mlp": written, "mlp_out": written}
+        if "mlp_out" in here.values() and (norm := layer.layer.family.norm_after_mlp):
+            found["mlp_out"] = written.map(layer.module.get_submodule(norm))
+        found["output"] = states = forward.join(layer, states, halfway.rest, written)
+        for number, kind in here.items():
+            values = torch.cat(list(found[kind]))[scored]
+            if not values.isfinite().all():
+                raise InputError(
+                    f"{layerwise.checkpoint.source.name} gives non-finite states in layer {index}; restore its weights."
+                )
+            yield number, values
+
+
+def _scored_places(rows: Sequence[Row], order: list[int]) -> torch.Tensor:
+    """Where the rows' scored tokens stand once the rows are put in that order."""
+    starts = dict(zip(order, accumulate((len(rows[row].ids) for row in order), initial=0), strict=False))
+    places = [starts[n] + at for n, row in enumerate(rows) for at, is_scored in enumerate(row.scored) if is_scored]
+    return torch.tensor(places, dtype=torch.long)
+
+
+def _inner(layer: nn.Module, kind: Kind) -> nn.Module | None:
+    """The module whose output is this kind, or for `heads`, whose input is."""
+    modules = dict(layer.named_modules())
+    if kind == "attn_out" and "post_feedforward_layernorm" in modules:
+        return modules["post_attention_layernorm"]
+    return modules.get("self_attn.o_proj", modules.get("attn.c_proj"))
+
+
+def _attend(
+    forward: Pass, layer: Running, states: ChunkedTensor, kinds: list[Kind]
+) -> tuple[Halfway, dict[Kind, ChunkedTensor]]:
+    caught: dict[Kind, list[torch.Tensor]] = {kind: [] for kind in kinds}
+    for kind in caught:
+        module = _inner(layer.module, kind)
+        assert module is not None, "`width_at` checked"
+        module.register_forward_hook(
+            lambda _, given, result, kind=kind: caught[kind].append(given[0] if kind == "heads" else result)
+        )
+    halfway = forward.attend(layer, states)
+
+    def unpadded(batches: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+        for chunk in forward.chunks:
+            places = torch.cat([batch.tokens for batch in chunk.batches]).argsort()
+            yield torch.cat([batch.unpad(batches.pop(0)) for batch in chunk.batches])[places]
+
+    return halfway, {kind: forward.column(unpadded(list(batches))) for kind, batches in caught.items()}
