@@ -156,6 +156,20 @@ def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "command", "cure"),
+    [
+        ("run", "run m --prompt a", "--context"),
+        ("decide_train", "decide train m --data d --out o", "smaller model"),
+        ("export", "export m --to litert", "smaller model"),
+    ],
+)
+def test_running_out_of_memory_advises_only_flags_that_the_command_takes(monkeypatch, function, command, cure):
+    monkeypatch.setattr(f"trimtab.{function}", lambda *_: bytearray(2**60))
+    assert_refused(result := trimtab(*command.split()), cure)
+    assert "--state-memory" not in result.stderr
+
+
 def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, data, monkeypatch):
     asked = []
     monkeypatch.setattr(

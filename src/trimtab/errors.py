@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 
 class InputError(Exception):
-    """Bad input. The message is one line that names the cause and the cure."""
+    """The input is bad. The message is one line that names the cause and the cure."""
 
 
 class CheckFailed(InputError):
@@ -15,7 +15,7 @@ class CheckFailed(InputError):
 
 
 class TooLong(InputError):
-    """Text that does not fit the context."""
+    """The text does not fit the context."""
 
 
 class MissingExtra(InputError):
@@ -24,7 +24,7 @@ class MissingExtra(InputError):
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the imports of packages that are not installed by default."""
+    """Turn a failed import of an optional package into an error that names its extra."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -32,7 +32,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def reason(error: BaseException) -> str:
-    """Another library's complaint, cut to a phrase that fits inside one of our messages."""
+    """Cut another library's complaint to a phrase that fits inside one of our messages."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")

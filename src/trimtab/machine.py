@@ -14,7 +14,7 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """Physical ones: a second thread on a core reads memory no faster."""
+    """Count the usable physical cores. A second thread on a core reads memory no faster."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [
         _read(group, "cpu.max") or _read(group, "cpu.cfs_quota_us") + _read(group, "cpu.cfs_period_us")
@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def free_memory(*, without_us: bool = False) -> int:
-    """Bytes that could still be taken; or `without_us`, that could be if this process were gone."""
+    """Return the bytes that could still be taken; or, `without_us`, that could be if this process were gone."""
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
         limit = "".join(_read(group, "memory.max") or _read(group, "memory.limit_in_bytes"))
@@ -45,13 +45,13 @@ def peak_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed between live blocks, so a long run of large tensors creeps upward."""
+    """Hand freed memory back to the system. glibc keeps it otherwise, and a run of large tensors creeps upward."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in either version's tree."""
+    """Yield this process's control group and those above it, in either version's tree."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

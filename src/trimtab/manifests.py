@@ -19,7 +19,7 @@ def check_version(name: object, stored: object, newest: int) -> None:
 
 
 def read_manifest(path: Path, kind: type[Manifest], maker: str) -> Manifest:
-    """`maker` is the command that writes such a file."""
+    """Read and validate a stored JSON file. `maker` is the command that writes one, for the error's cure."""
     if not path.is_file():
         raise InputError(f"{path} does not exist; name what `{maker}` wrote.")
     return parse_manifest(path, path.read_bytes(), kind, maker)

@@ -32,7 +32,7 @@ def check_room(out: Path, needed: int) -> None:
 
 
 def unused(path: Path) -> Path:
-    """The path itself if it is free, or else the first free one of `name-2.ext`, `name-3.ext`, ..."""
+    """Return the path if it is free, or else the first free one of `name-2.ext`, `name-3.ext`, ..."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(choice for choice in itertools.chain([path], numbered) if not os.path.lexists(choice))
 

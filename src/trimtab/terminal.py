@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def is_first_rank() -> bool:
-    """Under `torchrun`, one process speaks for all."""
+    """Say whether this is the process that speaks for all under `torchrun`."""
     return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 

@@ -21,7 +21,7 @@ UNITS = {"B": 1} | {
 
 
 def count_of(amount: str, total: int, rounding: Callable[[Fraction], int] = math.floor) -> int:
-    """What a count or a share comes to. By default a share rounds down, so that it is never exceeded."""
+    """Resolve a count or a share of `total`. By default a share rounds down, so that it is never exceeded."""
     return rounding(Fraction(amount[:-1]) * total / 100) if amount.endswith("%") else int(amount)
 
 

@@ -7,7 +7,9 @@ import os
 import re
 import signal
 import sys
-from typing import Annotated, Any, get_origin
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
@@ -21,16 +23,18 @@ from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
 ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle")
-METAVARS = {"data": "PATH", "holdout": "PATH", "out": "PATH", "observations": "PATH", "size": "SIZE", "max_kl": "NATS"}
-METAVARS |= {"reference": "MODEL", "state_memory": "SIZE", "memory": "SIZE"}
-METAVARS |= dict.fromkeys(("keep", "experts", "neurons", "layers", "protect"), "N|N%")
-METAVARS |= dict.fromkeys(("tokens", "generate", "pad_to", "context", "threads", "repeats", "seed", "top_k"), "N")
-METAVARS |= dict.fromkeys(("max_tokens", "prompt_tokens"), "N") | dict.fromkeys(("temperature", "top_p", "min_p"), "X")
-METAVARS |= dict.fromkeys(("prompt", "system", "stop"), "TEXT")
-METAVARS |= {"sparsity": "N%", "skip_experts": "N%", "max_skip_rate": "N|N%", "shortlist": "N", "draft": "HOW"}
-METAVARS |= dict.fromkeys(("port", "parallel", "max_queue", "toploc_verification_topk"), "N")
-METAVARS |= {"max_body": "SIZE", "request": "PATH", "api_key": "KEY", "sae": "PATH", "text": "TEXT"}
-METAVARS |= dict.fromkeys(("cap", "epochs", "width", "rank"), "N") | {"learning_rate": "X", "results": "PATH"}
+# A flag's metavar follows from its type, or for text from its name.
+METAVARS = {
+    "N": [int],
+    "X": [float],
+    "LIST": [list[int]],
+    "PATH": [Path, "data", "holdout", "sae"],
+    "SIZE": ["size", "state_memory", "memory", "max_body"],
+    "N|N%": ["keep", "experts", "neurons", "layers", "protect", "max_skip_rate"],
+    "N%": ["sparsity", "skip_experts"],
+    "TEXT": ["prompt", "system", "stop", "text"],
+    "MODEL": ["reference"],
+}
 
 app = typer.Typer(
     help="Shrink an open LLM to your own work, measure what it kept, and run it.",
@@ -56,7 +60,7 @@ def main() -> None:
 
 
 def _hush_litert() -> None:
-    """Its runtime logs each accelerator that it unloads, and has no log level."""
+    """Close stderr at exit: LiteRT logs each accelerator that it unloads, and has no log level."""
     if "ai_edge_litert" in sys.modules:
         sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -78,10 +82,7 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
             # torch reports a failed allocation as a RuntimeError, in different words on each device.
             if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
                 raise
-            note(
-                "Error: there is not enough memory; lower --state-memory, or use a device with more.",
-                from_any_rank=True,
-            )
+            note(f"Error: there is not enough memory; {_memory_cure(flags)}.", from_any_rank=True)
             raise typer.Exit(BAD_INPUT) from None
         if not is_first_rank():
             return
@@ -105,15 +106,28 @@ def _add_group(name: str, summary: str) -> None:
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Values reach the options as text, so that Python and the command line refuse the same ones in the same words."""
+    """Make a field's flag. Values reach the options as text, so Python and the command line refuse them alike."""
     kind: Any = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
     if name in ARGUMENTS and field.is_required():
         info = typer.Argument(help=field.description, metavar=name.upper())
     else:
-        metavar = "LIST" if field.annotation == list[int] else METAVARS.get(name, "NAME")
-        info = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=metavar)
+        info = typer.Option(f"--{name.replace('_', '-')}", help=field.description, metavar=_metavar(name, field))
     default = inspect.Parameter.empty if field.is_required() else None if field.default == [] else field.default
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    kind: Any = field.annotation
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = get_args(kind)[0]
+    return next((metavar for metavar, keys in METAVARS.items() if kind in keys or name in keys), "NAME")
+
+
+def _memory_cure(flags: dict[str, Any]) -> str:
+    """Advise only what this command offers. A LiteRT export loads the model whole, and refuses --state-memory."""
+    if "state_memory" in flags and flags.get("to") != "litert":
+        return "lower --state-memory, or use a device with more"
+    return "lower --context, or use a smaller model" if "context" in flags else "free some, or use a smaller model"
 
 
 _add_command("shrink", trimtab.ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")

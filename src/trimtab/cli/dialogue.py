@@ -26,7 +26,7 @@ class Dialogue:
             print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
     def turns(self) -> Iterator[str]:
-        """Lines, until the input ends. Ctrl-C drops the line being typed."""
+        """Yield lines until the input ends. Ctrl-C drops the line being typed."""
         if not sys.stdin:
             return
         if isinstance(sys.stdin, io.TextIOWrapper):

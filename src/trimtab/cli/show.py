@@ -62,18 +62,18 @@ def show(result: BaseModel) -> None:
 
 
 def _bench(result: BenchResult) -> list[str]:
-    drafts = f"  {result.accepted_tokens} of {result.drafted_tokens} drafted tokens were accepted"
-    less = "  fewer bytes were really read: GB/s counts every active weight for every token"
-    return [
+    lines = [
         f"Medians on {result.threads} threads, with the {result.kernels} kernels:",
         f"  prefill of {result.prompt_tokens} tokens: {result.prefill_tokens_per_second:.1f} tokens/s",
         f"  decoding {result.decoded_tokens} more: {result.decode_tokens_per_second:.1f} tokens/s, "
         f"{result.decode_bytes_per_second / 1e9:.1f} GB/s, "
         f"{result.bandwidth_share:.0%} of the {result.bandwidth_bytes_per_second / 1e9:.1f} GB/s of a plain read",
-        *[drafts] * bool(result.drafted_tokens),
-        *[less] * bool(result.drafted_tokens or result.setting),
-        f"Peak memory: {result.peak_bytes / 1e9:.2f} GB",
     ]
+    if result.drafted_tokens:
+        lines.append(f"  {result.accepted_tokens} of {result.drafted_tokens} drafted tokens were accepted")
+    if result.drafted_tokens or result.setting:
+        lines.append("  fewer bytes were really read: GB/s counts every active weight for every token")
+    return [*lines, f"Peak memory: {result.peak_bytes / 1e9:.2f} GB"]
 
 
 def _verdicts(result: VerifyResult) -> list[str]:

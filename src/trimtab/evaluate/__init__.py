@@ -1,1 +1,1 @@
-"""The gate: compares two predictors, applies limits and renders the report."""
+"""The gate: compares a candidate with its original, applies the user's limits and renders the report."""

@@ -42,12 +42,12 @@ class Generation(BaseModel):
 
 
 def prompt_of(row: Row) -> tuple[int, ...]:
-    """A chat up to the assistant's first token, or the opening of a text."""
+    """Return a chat up to the assistant's first token, or the opening of a text."""
     return row.ids[: row.scored.index(True) if _is_chat(row) else min(TEXT_PROMPT_TOKENS, len(row.ids) // 2)]
 
 
 def loops(ids: Sequence[int]) -> bool:
-    """Whether the answer ends in one phrase, said `LOOP_REPEATS` times over at least `LOOP_TOKENS` tokens."""
+    """Say whether the answer ends in one phrase, said `LOOP_REPEATS` times over at least `LOOP_TOKENS` tokens."""
     for period in range(1, len(ids) // LOOP_REPEATS + 1):
         span = max(period * LOOP_REPEATS, LOOP_TOKENS)
         if span <= len(ids) and ids[-span:-period] == ids[period - span :]:

@@ -14,8 +14,8 @@ SCORE = np.dtype(
         ("kl", float),
         ("agrees", bool),
         ("near_tie", bool),
-        ("surprise_original", float),
-        ("surprise", float),
+        ("nll_original", float),
+        ("nll", float),
         ("sound_original", bool),
         ("sound", bool),
     ]
@@ -24,7 +24,7 @@ Scores = NDArray[np.void]  # one SCORE for each scored token
 
 
 def compare(original: Iterable[Prediction], candidate: Iterable[Prediction], rows: Sequence[Row]) -> list[Scores]:
-    """Each row's scores."""
+    """Score the candidate's predictions against the original's, and return one array for each row."""
     targets = np.array([token for row in rows for token, scored in zip(row.ids, row.scored, strict=True) if scored])
     scores = np.zeros(len(targets), SCORE)
     start = 0
@@ -45,12 +45,12 @@ def _score(expected: Prediction, actual: Prediction, targets: NDArray[np.int_], 
     into["kl"] = np.maximum((p * (log_p - log_q)).sum(-1, dtype=float), 0)
     into["agrees"] = top_p == top_q
     into["near_tie"] = (top_p != top_q) & (p[tokens, top_p] - p[tokens, top_q] <= NEAR_TIE)
-    into["surprise_original"], into["surprise"] = -log_p[tokens, targets], -log_q[tokens, targets]
+    into["nll_original"], into["nll"] = -log_p[tokens, targets], -log_q[tokens, targets]
     into["sound_original"], into["sound"] = _sound(expected), _sound(actual)
 
 
 def _sound(prediction: Prediction) -> NDArray[np.bool_]:
-    """Whether each token's state and logits are finite, and neither is all zero (flat, after the softmax)."""
+    """Say for each token whether its state and logits are finite, and neither is all zero (a flat softmax)."""
     states, log_probs = prediction.states, prediction.log_probs
     spread = np.ptp(log_probs, axis=-1)
     return np.isfinite(states).all(-1) & states.any(-1) & np.isfinite(spread) & (spread > 0)

@@ -1,4 +1,4 @@
-"""What a candidate did to the features of an SAE, as plain data. `features/audit.py` measures it."""
+"""What a candidate did to the features of an SAE, as plain data. `sae/audit.py` measures it."""
 
 from typing import ClassVar
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 
 class Fit(BaseModel):
-    """How well one layer's SAE describes the text."""
+    """Says how well one layer's SAE reconstructs the activations."""
 
     layer: int
     sae: str

@@ -13,7 +13,7 @@ RESAMPLES = 2000
 
 
 class Figures(BaseModel):
-    """A figure that is not finite is null in JSON."""
+    """Holds the figures of some scored tokens. One that is not finite is null in JSON."""
 
     kl: float  # the mean of KL(original || candidate), in nats
     kl_interval: tuple[float, float] | None  # 95%; there is none for a single record
@@ -39,15 +39,15 @@ def summarize(scored_rows: Sequence[tuple[Row, Scores]]) -> Figures:
             kl_p99=np.percentile(scores["kl"], 99),
             top1=scores["agrees"].mean(),
             near_ties=scores["near_tie"].mean(),
-            perplexity_original=np.exp(scores["surprise_original"].mean()),
-            perplexity=np.exp(scores["surprise"].mean()),
+            perplexity_original=np.exp(scores["nll_original"].mean()),
+            perplexity=np.exp(scores["nll"].mean()),
             tokens=len(scores),
             records=len(by_record),
         )
 
 
 def _interval(records: np.ndarray) -> tuple[float, float] | None:
-    """A bootstrap over (KL sum, token count) pairs: one record's tokens rise and fall together."""
+    """Bootstrap the mean KL over records, `[records, (KL sum, tokens)]`, since a record's tokens are correlated."""
     count = len(records)
     if count < 2 or not np.isfinite(records).all():
         return None

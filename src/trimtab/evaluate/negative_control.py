@@ -1,4 +1,4 @@
-"""The red arm: evidence, in every run, that the gate notices a difference.
+"""The negative control: evidence, in every run, that the gate notices a difference.
 
 The candidate reads a few rows with one word changed, and is scored against the original's predictions for the
 unchanged rows. If its loss at the next token does not move, the comparison is blind and a pass means nothing.
@@ -14,7 +14,7 @@ from trimtab.data.rows import Row
 from trimtab.evaluate.compare import Scores
 
 ROWS = 4
-DEPTH = 24  # the changed word is looked for among a row's first scored tokens, to keep the arm short
+DEPTH = 24  # the changed word is looked for among a row's first scored tokens, to keep the control short
 LEAST_SHIFT = 0.01  # of the unchanged rows' KL
 ROUNDING = 1e-6
 
@@ -33,15 +33,15 @@ class Change:
 
 
 def change_words(rows: Sequence[Row], decode: Callable[[Sequence[int]], str]) -> list[Change]:
-    """One change for each of the first rows."""
+    """Change one word in each of the first rows."""
     return [_change_word(row, decode) for row in rows[:ROWS]]
 
 
 def judge(changes: Sequence[Change], changed: Sequence[Scores], whole_rows: Sequence[Scores]) -> NegativeControl:
-    red = np.concatenate(changed)["kl"]
+    control = np.concatenate(changed)["kl"]
     usual = np.array([scores["kl"][change.token] for change, scores in zip(changes, whole_rows, strict=False)])
-    caught = np.abs(red - usual).mean() > LEAST_SHIFT * usual.mean() + ROUNDING
-    return NegativeControl(kl=red.mean(), kl_unchanged=usual.mean(), caught=bool(caught))
+    caught = np.abs(control - usual).mean() > LEAST_SHIFT * usual.mean() + ROUNDING
+    return NegativeControl(kl=control.mean(), kl_unchanged=usual.mean(), caught=bool(caught))
 
 
 def _change_word(row: Row, decode: Callable[[Sequence[int]], str]) -> Change:

@@ -20,7 +20,7 @@ class Prediction:
 
 class Predictor(Protocol):
     def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
-        """Predictions of the rows' scored tokens, in order, `BLOCK` at a time."""
+        """Yield the predictions of the rows' scored tokens, in order, `BLOCK` at a time."""
 
 
 class Generator(Predictor, Protocol):

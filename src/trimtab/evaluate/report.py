@@ -19,7 +19,7 @@ DARKEST_KL = 4.0
 
 @dataclass(frozen=True)
 class LayerView:
-    """What the report draws of one of the original's layers."""
+    """Holds what the report draws of one of the original's layers."""
 
     kept: bool
     influence: float | None  # REAP's observations have none
@@ -71,7 +71,7 @@ def render_report(
         result=result,
         verdict=verdict(result),
         meaning=meaning(result),
-        red_arm=negative_control_line(result.red_arm),
+        negative_control=negative_control_line(result.red_arm),
         passages=passages,
         layers=layers,
         darkest=DARKEST_KL,
@@ -83,7 +83,7 @@ def _shade(kl: float) -> float:
 
 
 def _pieces(row: Row, scores: Scores, decode: Callable[[Sequence[int]], str]) -> list[tuple[str, float | None]]:
-    """The row's text by token. Tokens that spell one character between them make one piece."""
+    """Split the row's text by token. Tokens that spell one character between them make one piece."""
     losses = iter(scores["kl"].tolist())
     by_token = [next(losses) if scored else None for scored in row.scored]
     whole = [end for end in range(1, len(row.ids)) if not decode(row.ids[max(0, end - 4) : end]).endswith("\ufffd")]

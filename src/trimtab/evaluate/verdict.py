@@ -19,7 +19,7 @@ class GateResult(Figures):
     max_kl: float | None
     failures: list[str]
     domains: dict[str, Figures]
-    red_arm: NegativeControl
+    red_arm: NegativeControl  # the key is released under this name
     generation: Generation | None = None
     features: FeatureAudit | None = None
     report: str | None = None  # where the HTML report was written
@@ -32,18 +32,18 @@ def run_gate(
     decode: Callable[[Sequence[int]], str],
     max_kl: float | None,
 ) -> tuple[GateResult, list[tuple[Row, Scores]]]:
-    """The result, and each row with its tokens' scores."""
+    """Score both models on the rows, and return the result and each row with its tokens' scores."""
     changes = change_words(rows, decode)
     unchanged = rows + [change.unchanged for change in changes]
     changed = rows + [change.changed for change in changes]
     scores = compare(original.predict(unchanged), candidate.predict(changed), unchanged)
-    red = judge(changes, scores[len(rows) :], scores)
+    control = judge(changes, scores[len(rows) :], scores)
     scored_rows = list(zip(rows, scores[: len(rows)], strict=True))
     overall = summarize(scored_rows)
 
     failures = _broken_states(np.concatenate(scores[: len(rows)]))
-    if not failures and not red.caught:
-        failures.append("the red arm was missed, so the comparison does not see the text")
+    if not failures and not control.caught:
+        failures.append("the negative control was missed, so the comparison does not see the text")
     if max_kl is not None and overall.kl > max_kl:
         failures.append(f"KL {overall.kl:.4g} is over the limit of {max_kl:g}")
     result = GateResult(
@@ -55,7 +55,7 @@ def run_gate(
             domain: summarize([pair for pair in scored_rows if pair[0].domain == domain])
             for domain in sorted({row.domain for row in rows})
         },
-        red_arm=red,
+        red_arm=control,
     )
     return result, scored_rows
 
@@ -69,7 +69,7 @@ def verdict(result: GateResult) -> str:
 
 
 def meaning(figures: Figures) -> str:
-    """exp(-KL) is the geometric mean of q/p over tokens drawn from the original."""
+    """Put the KL into words: exp(-KL) is the geometric mean of q/p over tokens drawn from the original."""
     if not math.isfinite(figures.kl):
         return "The loss cannot be measured, because a model's output is not finite."
     return (
@@ -79,9 +79,10 @@ def meaning(figures: Figures) -> str:
     )
 
 
-def negative_control_line(red: NegativeControl) -> str:
-    outcome = "caught" if red.caught else "MISSED"
-    return f"Red arm {outcome}: one changed word moves the next token's KL from {red.kl_unchanged:.3g} to {red.kl:.3g}."
+def negative_control_line(control: NegativeControl) -> str:
+    shift = f"from {control.kl_unchanged:.3g} to {control.kl:.3g}"
+    outcome = "caught" if control.caught else "MISSED"
+    return f"Negative control {outcome}: one changed word moves the next token's KL {shift}."
 
 
 def _broken_states(scores: Scores) -> list[str]:

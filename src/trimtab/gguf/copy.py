@@ -9,7 +9,7 @@ from trimtab.gguf.header import ALIGNMENT, STRING, Cursor, Gguf
 
 
 def copy_with_text(file: Gguf, key: str, text: str, out: Path) -> None:
-    """It takes the place of any key of that name."""
+    """Copy the file to `out` with `key` set to `text`, in place of any key of that name."""
     with file.path.open("rb") as source, mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as content:
         cursor, entries = Cursor(content), []
         cursor.numbers("I")

@@ -1,4 +1,4 @@
-"""A GGUF's header, read and checked: its metadata, and where its tensors lie. `gguf.GGUFReader` takes seconds."""
+"""Reads and checks a GGUF's metadata and the places of its tensors. `gguf.GGUFReader` would take seconds."""
 
 import math
 import mmap
@@ -36,7 +36,7 @@ class Tensor:
         return stored_bytes(self.type, math.prod(self.shape))
 
     def rows(self, first: int, count: int) -> "Tensor":
-        """As a matrix, with any experts one after another. A vector's rows are its numbers."""
+        """Return `count` rows, numbered through any stacked experts. A vector's rows are its numbers."""
         row = self.shape[1:][-1:]
         return Tensor(self.name, (count, *row), self.type, self.start + stored_bytes(self.type, first * math.prod(row)))
 
@@ -48,7 +48,7 @@ class Gguf:
     tensors: Mapping[str, Tensor]
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """A value of the given type. With no default, the key is required."""
+        """Return a metadata value of the given type. With no default, the key is required."""
         value = self.metadata.get(key, default)
         if type(value) is not kind:
             raise self.damaged(f"{key} is missing" if value is None else f"{key} is not of type {kind.__name__}")
@@ -65,7 +65,7 @@ class Gguf:
 
 
 def is_gguf(model: str) -> bool:
-    """Whether a MODEL argument means a GGUF. Any file does: Ollama's have no suffix."""
+    """Say whether a MODEL argument means a GGUF. Any file does: Ollama's have no suffix."""
     path = expanded(model)
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 

@@ -8,6 +8,8 @@ EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 class Block(NamedTuple):
+    """A ggml type, which stores each run of `weights` weights in `size` bytes."""
+
     type: str
     number: int
     weights: int
@@ -43,7 +45,7 @@ def stored_bytes(type: str, weights: int) -> int:
 
 
 def type_under(quant: Quant, name: str, shape: tuple[int, ...], tied: bool) -> str:
-    """llama-quantize's choice: the head is kept finer, and rows that are not whole blocks fall back."""
+    """Choose a tensor's type as llama-quantize does: the head is finer, and rows of partial blocks fall back."""
     if len(shape) == 1 or "ffn_gate_inp" in name:
         return "F32"
     is_head = name == (EMBEDDING if tied else HEAD)

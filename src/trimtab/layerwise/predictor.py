@@ -36,7 +36,7 @@ class LayerwisePredictor:
         return None
 
     def generate(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: set[int]) -> list[list[int]]:
-        """Greedy answers from the stock model, loaded whole. An answer that stopped ends with its stop token."""
+        """Answer greedily with the stock model, loaded whole. An answer that stopped ends with its stop token."""
         device = self.layerwise.device
         disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(
@@ -57,13 +57,13 @@ class LayerwisePredictor:
 
 
 def predictions(head: Head, forward: Pass, states: ChunkedTensor) -> Iterator[Prediction]:
-    """What the last layer's states predict at the rows' scored tokens."""
+    """Yield what the last layer's states predict at the rows' scored tokens."""
     for block in scored_blocks(forward, states):
         yield Prediction(head(block).log_softmax(-1).cpu().numpy(), block.float().cpu().numpy())
 
 
 def scored_blocks(forward: Pass, states: ChunkedTensor) -> Iterator[torch.Tensor]:
-    """The states whose predictions are scored, `BLOCK` at a time whatever the chunks."""
+    """Yield the states whose predictions are scored, `BLOCK` at a time whatever the chunks."""
     left: list[torch.Tensor] = []
     for chunk, whole in zip(forward.chunks, states, strict=True):
         *full, last = torch.cat([*left, whole[chunk.predicting]]).split(BLOCK)

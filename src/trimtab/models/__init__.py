@@ -1,1 +1,1 @@
-"""Finds a model by name or path, and reads its config and tensor headers."""
+"""Finds a model by name or path, and knows its family and where it came from."""

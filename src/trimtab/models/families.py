@@ -64,7 +64,7 @@ class Family:
 
     @property
     def adds_mlp(self) -> bool:
-        """Whether the MLP's output joins the residual stream linearly, so that it can mend drift."""
+        """Say whether the MLP's output joins the residual stream linearly, so that it can mend drift."""
         return not (self.norm_after_mlp or self.several_streams)
 
 

@@ -14,7 +14,7 @@ GGUF_PREFIX = "trimtab."
 
 
 def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
-    """The part of the record that a GGUF carries as metadata. `seen` includes what its checkpoint was shrunk on."""
+    """Return the keys that a GGUF carries of its origin. `seen` includes what its checkpoint was shrunk on."""
     record = {
         "format_version": FORMAT_VERSION,
         "trimtab_version": version("trimtab"),
@@ -26,7 +26,7 @@ def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
 
 
 def seen_records(source: Source | Gguf) -> set[str]:
-    """The keys of the records that a shrunk or exported model was calibrated on."""
+    """Return the keys of the records that a shrunk or exported model was calibrated on."""
     if isinstance(source, Gguf):
         path, record = source.path, {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
     else:

@@ -1,4 +1,4 @@
-"""A model's files, found by folder or hub name. Reads JSON and headers only, never a tensor."""
+"""Finds a model's files by folder or hub name. It reads JSON and safetensors headers, and never a tensor."""
 
 import hashlib
 import json
@@ -46,11 +46,11 @@ class Source:
 
     @property
     def public_name(self) -> str:
-        """The name to store in files that may be shared: never a whole local path."""
+        """Return the name to store in files that may be shared, which is never a whole local path."""
         return self.name if self.revision else self.folder.resolve().name
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """One of the model's JSON files, or nothing if it has no such file."""
+        """Return one of the model's JSON files, or an empty dict if it has no such file."""
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}
@@ -83,7 +83,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart without reading them whole: SHA-256 of 4 KB from 256 places in each weights file."""
+        """Tell models apart without reading them whole, by the SHA-256 of 4 KB from 256 places in each shard."""
         digest = hashlib.sha256()
         for path in self.weight_files:
             size = path.stat().st_size
@@ -95,12 +95,12 @@ class Source:
 
     @property
     def stamp(self) -> str | list[int]:
-        """Changes whenever the weights do, even in bytes that the fingerprint does not sample."""
+        """Return a value that changes whenever the weights do, even in bytes that the fingerprint skips."""
         return self.revision or [file.stat().st_mtime_ns for file in self.weight_files]
 
 
 def find_model(model: str, revision: str | None = None) -> Source:
-    """A folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
+    """Find a folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
     source = find_source(model, revision=revision)
     if not (source.folder / "config.json").is_file():
         raise InputError(f"{model} is not a folder with a config.json; name a Hugging Face model's folder or hub name.")
@@ -108,7 +108,7 @@ def find_model(model: str, revision: str | None = None) -> Source:
 
 
 def find_source(name: str, *patterns: str, revision: str | None = None) -> Source:
-    """From the hub, a model's small files and any that match the patterns."""
+    """Find a folder, or download a hub model's small files and any that match the patterns."""
     path = expanded(name)
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         return Source(name, path)

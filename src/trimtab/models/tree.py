@@ -1,4 +1,4 @@
-"""The files under a folder, here or on the hub, where each is downloaded only when it is asked for."""
+"""Lists the files under a folder, here or on the hub, where each is downloaded only when it is asked for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Tree:
 
 
 def find_tree(name: str) -> Tree:
-    """A folder, a file, or OWNER/REPOSITORY with any path after it."""
+    """List a folder, a file, or OWNER/REPOSITORY with any path after it."""
     if (path := expanded(name)).exists():
         root = (path if path.is_dir() else path.parent).absolute()
         return Tree(str(root), _files(root) if path.is_dir() else [path.name], root.joinpath)
