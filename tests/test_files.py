@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import sys
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tiny import chats, write_lines
 
 from trimtab import InputError
-from trimtab.data.files import read_data
+from trimtab.data.files import each_record, read_data
 from trimtab.data.passages import PASSAGE_CHARACTERS, passages
 from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, parse_record
 
@@ -106,6 +107,25 @@ def test_every_way_of_saving_a_file_gives_the_same_records(tmp_path, name, encod
     assert contents(path) == ([parse_record(pair, "", "").content for pair in PAIRS] if name in FILES else [ANSWERED])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "€3", "\x1b[31mcafé\x1b[0m", "# coding: cp1252\né", '<meta charset="utf-16">é'])
+def test_a_short_or_misleading_text_is_not_misjudged(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert contents(tmp_path / "a.txt") == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_json_lines_are_read_in_flat_memory_though_the_first_accent_comes_last(tmp_path, encoding):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes((f'{{"text": "{"x" * 20_000}"}}\n' * 400 + '{"text": "café"}').encode(encoding))
+    assert contents(path)[-1] == "café"
+    tracemalloc.start()
+    count, peak = sum(1 for _ in each_record([str(path)])), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 401
+    assert peak < path.stat().st_size / 4
+
+
 @given(
     st.lists(st.text('ab,;"\n\t é', min_size=1).filter(str.strip), min_size=1, unique=True), st.sampled_from(",;\t|")
 )
@@ -141,7 +161,7 @@ def test_a_named_field_is_a_text_or_a_chat(tmp_path):
 
 BROKEN_LINES = {
     b'{"text": ': "not valid JSON",
-    b'{"text": "a"} {"text": "b"}': "more follows",
+    b'{"text": "a"} {"text": "b"}': "Extra data",
     b'{"text": "a", "text": "b"}': "twice",
     b'{"text": "a", "TEXT": "b"}': "twice",
     b"[" * 100_000: "nests deeper",
@@ -151,8 +171,8 @@ BROKEN_LINES = {
     b'{"body": "x"}': "has 'body'",
     b'{"text": ["x"]}': '"text" is missing or not a string',
     b'{"text": "\\ud800"}': "surrogate",
-    '{"text": "é'.encode() + b'\xe9"}': "mixes UTF-8",
-    '{"text": "привет мир"}'.encode("cp1251"): "neither UTF-8 nor",
+    '{"text": "é'.encode() + b'\xe9"}': "mixes encodings",
+    '{"text": "привет мир"}'.encode("cp1251"): "an unknown one",
     b'{"prompt": "p", "response": "a", "completion": "b"}': "ambiguous",
     b'{"messages": [{"role": "user", "content": "x"}]}': 'no "assistant"',
     b'{"messages": [{"role": "narrator", "content": "x"}]}': "'narrator' is unknown",
@@ -160,8 +180,11 @@ BROKEN_LINES = {
 }
 BROKEN = [("a.jsonl", b'{"text": "fine"}\n' + line, f"line 2: .*{message}") for line, message in BROKEN_LINES.items()]
 BROKEN += [
-    ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: .*comma"),
+    ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: .*delimiter"),
     ("a.json", b'{"data": [\n{"text": "a"},\n{"body": "b"}]}', "line 3: .*'body'"),
+    ("a.json", b'[{"text": "a"}]\n[\n{"text": "a", "text": "b"}]', "line 3: .*twice"),
+    ("a.json", b'[{"text": "a"},\n{"text": \n\n', "line 2: not valid JSON"),
+    ("a.json", b"\n" + b"[" * 100_000, "line 2: .*nests deeper"),
     ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "line 1: .*ambiguous"),
     ("a.csv", b'id,text\n1,"a\nb"\n2,b,c\n', "line 4: .*3 cells"),
     ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*quotes"),
@@ -203,6 +226,7 @@ def test_a_folder_reads_its_text_and_says_what_it_left_out(tmp_path, capsys):
         "a.md": b"prose",
         "b.py": b"code",
         "c.png": b"\x89PNG\0",
+        "c.bin": b"mostly words\n" * 300 + b"\0\x81",
         ".git/config": b"x",
         "package.json": b'{"a": 1}',
         "sizes.json": b"[1]",
@@ -212,19 +236,19 @@ def test_a_folder_reads_its_text_and_says_what_it_left_out(tmp_path, capsys):
     domains = {record.content: record.domain for record in records(tmp_path)}
     assert domains == {"prose": f"{tmp_path.name}/a.md", "code": f"{tmp_path.name}/b.py"}
     notes = capsys.readouterr().err
-    assert all(name in notes for name in ("c.png", "package.json", "d.jsonl, line 1"))
+    assert all(name in notes for name in ("c.png", "c.bin", "package.json", "d.jsonl, line 1"))
 
 
 def test_a_large_file_is_sampled_from_end_to_end_whatever_its_order(tmp_path, monkeypatch):
     monkeypatch.setattr("trimtab.data.files.SAMPLE_CHARACTERS", 40_000)
-    numbered = [chat | {"question": str(number)} for number, chat in enumerate(chats(2000))]
+    numbered = [chat | {"question": str(number)} for number, chat in enumerate(chats(600))]
     first, second = (
         sorted(int(chat[0]["content"]) for chat in contents(write_lines(tmp_path / "a.jsonl", order)))
         for order in (numbered, numbered[::-1] * 2)
     )
     assert first == second
     assert 50 < len(first) < 200
-    assert {number // 200 for number in first} == set(range(10))
+    assert {number // 60 for number in first} == set(range(10))
 
 
 def test_the_python_sample_has_enough_prose_and_code():

@@ -1,4 +1,4 @@
-"""The values in JSON and JSON Lines files, each with its line."""
+"""Reads the values in JSON and JSON Lines files, each with the line on which it starts."""
 
 import json
 import re
@@ -11,49 +11,38 @@ from trimtab.data.records import known_names, too_deep
 from trimtab.errors import InputError
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
-SPACE = re.compile(r"\s*")
+NOT_SPACE = re.compile(r"\S")
 EVENT_SYNTAX = re.compile(r"^data: ?(?:\[DONE\])?", re.MULTILINE)
 
-Values = Iterator[tuple[str, Any]]  # each with its origin
+Values = Iterator[tuple[str, Any]]  # each after its origin, such as "chats.json, line 7"
 
 
 def read_json_lines(path: Path, field: str | None) -> Values:
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            text = _Text(path, line, number)
-            origin, value = text.value()
-            if text.peek():
-                raise InputError(f"{origin}: not valid JSON (more follows the record); put one whole record on a line.")
-            yield origin, value
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+        try:
+            if line:
+                yield f"{path}, line {number}", decoder.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise _invalid(f"{path}, line {number}", error) from None
 
 
 def read_json(path: Path, field: str | None) -> Values:
-    """A list of records; an object that holds one such list; or records one after another."""
-    text = _Text(path, _read_whole(path, "save it as JSON Lines"))
-    while opening := text.peek():
-        start = text.place
-        if opening == "[":
-            yield from text.elements()
-            continue
-        origin, value = text.value()
-        if isinstance(value, dict) and not known_names(value, field) and (key := _list_key(value, origin, field)):
-            found = re.compile(rf"{re.escape(json.dumps(key, ensure_ascii=False))}\s*:\s*(?=\[)").search(
-                text.text, start
-            )
-            inner = _Text(path, text.text, place=found.end()).elements() if found else ()
-            origins = (where for where, _ in inner)
-            yield from ((next(origins, origin), element) for element in value[key])
-        else:
-            yield origin, value
+    """Yield the records of a list, of an object that holds one such list, or that stand one after another."""
+    for origin, value in _Document(path, _read_whole(path, "save it as JSON Lines")).values():
+        is_wrapper = isinstance(value, dict) and not known_names(value, field)
+        lists = {key: one for key, one in value.items() if _holds_records(one, field)} if is_wrapper else {}
+        if len(lists) > 1:
+            names = ", ".join(map(repr, lists))
+            raise InputError(f"{origin}: it is ambiguous which of {names} is meant; save each in its own file.")
+        yield from lists.popitem()[1].located if lists else [(origin, value)]
 
 
 def read_values(path: Path) -> Values:
-    """Values one after another, in lists, or as server-sent events. None is looked into."""
+    """Yield the values that stand one after another, in lists, or in server-sent events, whatever their fields."""
     if path.is_dir() or not path.exists():
         raise InputError(f"{path} is not a file; name one that holds JSON.")
-    text = _Text(path, EVENT_SYNTAX.sub("", _read_whole(path, "split it")))
-    while opening := text.peek():
-        yield from text.elements() if opening == "[" else [text.value()]
+    return _Document(path, EVENT_SYNTAX.sub("", _read_whole(path, "split it"))).values()
 
 
 def _read_whole(path: Path, cure: str) -> str:
@@ -62,17 +51,12 @@ def _read_whole(path: Path, cure: str) -> str:
         if (size := size + len(line)) > MOST_JSON_CHARACTERS:
             raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; {cure}.")
         lines.append(line)
-    return "".join(lines)
+    return "".join(lines).rstrip()
 
 
-def _list_key(wrapper: dict[str, Any], origin: str, field: str | None) -> str | None:
-    lists = {key: value for key, value in wrapper.items() if isinstance(value, list) and value}
-    keys = [key for key, value in lists.items() if isinstance(value[0], dict) and known_names(value[0], field)]
-    if len(keys) > 1:
-        raise InputError(
-            f"{origin}: it is ambiguous which of {', '.join(map(repr, keys))} is meant; save each in its own file."
-        )
-    return keys[0] if keys else None
+def _holds_records(value: Any, field: str | None) -> bool:
+    first = value[0] if isinstance(value, _List) and value else None
+    return isinstance(first, dict) and known_names(first, field) > 0
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -82,47 +66,47 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-class _Text:
-    """JSON that is read one value at a time, which the standard parser does not do for a list's elements."""
+def _invalid(origin: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return too_deep(origin)
+    problem = getattr(error, "msg", str(error))[:80].removesuffix(" at")
+    return InputError(f"{origin}: not valid JSON ({problem}); mend the record, or remove it.")
 
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
-    def __init__(self, path: Path, text: str, line: int = 1, place: int = 0) -> None:
-        self.path, self.text, self.place = path, text, place
-        self._line, self._counted = line, 0
+class _List(list[Any]):
+    located: list[tuple[str, Any]]  # each element after its origin
 
-    def peek(self) -> str:
-        self.place = SPACE.match(self.text, self.place).end()  # type: ignore[union-attr]
-        return self.text[self.place : self.place + 1]
 
-    def value(self) -> tuple[str, Any]:
-        self.peek()
-        origin = self._origin(self.place)
-        try:
-            value, self.place = self.decoder.raw_decode(self.text, self.place)
-        except RecursionError:
-            raise too_deep(origin) from None
-        except json.JSONDecodeError as error:
-            raise self._broken(min(error.pos, len(self.text.rstrip())), error.msg.removesuffix(" at")) from None
-        except ValueError as error:
-            raise self._broken(self.place, str(error)[:80]) from None
-        return origin, value
+class _Document(json.JSONDecoder):
+    """The standard decoder, which here also notes the line of each element of the outermost lists."""
 
-    def elements(self) -> Values:
-        self.place += 1
-        more = self.peek() != "]"
-        while more:
-            yield self.value()
-            if (following := self.peek()) not in (",", "]"):
-                raise self._broken(self.place, "a comma or ] is missing")
-            more = following == ","
-            self.place += more
-        self.place += 1
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__(object_pairs_hook=_without_repeats)
+        self._path, self._text, self._line, self._place = path, text, 1, 0
+        self._scan_element, self.parse_array = self.scan_once, self._parse_list  # type: ignore[has-type]
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]  # C's ignores `parse_array`
 
-    def _origin(self, place: int) -> str:
-        self._line += self.text.count("\n", self._counted, place)
-        self._counted = place
-        return f"{self.path}, line {self._line}"
+    def values(self) -> Values:
+        """Yield the top-level values, and in place of a list its elements."""
+        end = 0
+        while found := NOT_SPACE.search(self._text, end):
+            origin = self._move_to(found.start())
+            try:
+                value, end = self.raw_decode(self._text, found.start())
+            except (ValueError, RecursionError) as error:
+                raise _invalid(self._move_to(getattr(error, "pos", self._place)), error) from None
+            yield from value.located if isinstance(value, _List) else [(origin, value)]
 
-    def _broken(self, place: int, problem: str) -> InputError:
-        return InputError(f"{self._origin(place)}: not valid JSON ({problem}); mend the record, or remove it.")
+    def _parse_list(self, start: tuple[str, int], _: object) -> tuple[_List, int]:
+        def scan(text: str, place: int) -> Any:
+            origin, (value, end) = self._move_to(place), self._scan_element(text, place)
+            return (origin, value), end
+
+        located, end = json.decoder.JSONArray(start, scan)  # type: ignore[attr-defined]
+        elements = _List(value for _, value in located)
+        elements.located = located
+        return elements, end
+
+    def _move_to(self, place: int) -> str:
+        self._line, self._place = self._line + self._text.count("\n", self._place, place), place
+        return f"{self._path}, line {self._line}"

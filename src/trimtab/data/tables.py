@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV and Parquet files, and of hub datasets."""
+"""Reads the rows of CSV, TSV and Parquet files, and of hub datasets."""
 
 import csv
 import itertools
@@ -56,13 +56,11 @@ def read_parquet(path: Path, field: str | None) -> Values:
                 for row in batch.to_pylist():
                     yield f"{path}, row {(number := number + 1)}", row
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{path}, row {number + 1}: not readable as Parquet ({reason(error)}); save it again."
-        ) from None
+        raise InputError(f"{path}, row {number + 1}: not valid Parquet ({reason(error)}); save it again.") from None
 
 
 def read_hub(name: str) -> Values:
-    """`hf:OWNER/NAME[:CONFIG][@SPLIT]`, streamed."""
+    """Stream the rows of the hub dataset `hf:OWNER/NAME[:CONFIG][@SPLIT]`."""
     if not (parts := HUB_NAME.fullmatch(name)):
         raise InputError(f"{name} is not a dataset's name; write it like hf:openai/gsm8k:main@train.")
     with needs_extra("datasets"):
@@ -71,9 +69,7 @@ def read_hub(name: str) -> Values:
         rows = datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or "train", streaming=True)
         for number, row in enumerate(rows, 1):
             if number > MOST_HUB_ROWS:
-                note(
-                    f"{name}: only its first {MOST_HUB_ROWS:,} rows are sampled from. Downloaded files are read whole."
-                )
+                note(f"{name}: only its first {MOST_HUB_ROWS:,} rows are sampled. Downloaded files are read whole.")
                 return
             yield f"{name}, row {number}", row
     except Exception as error:  # the library, the hub and its HTTP client share no narrower base
@@ -84,7 +80,7 @@ def read_hub(name: str) -> Values:
 
 
 def _find_header(top: list[str], path: Path, field: str | None) -> tuple[int, str]:
-    """The line and the delimiter that give the most column names of a known shape; of equals, the first."""
+    """Return the line and the delimiter that give the most column names of a known shape; of equals, the first."""
 
     def cells(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line[:10_000].strip("\n")], delimiter=delimiter, skipinitialspace=True), [])
@@ -105,23 +101,19 @@ def _find_header(top: list[str], path: Path, field: str | None) -> tuple[int, st
 
 
 def _rows(lines: Iterator[str], delimiter: str, path: Path, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    """The rows that are not blank, each with the line on which it starts."""
+    """Yield the rows that are not blank, each with the line on which it starts."""
     csv.field_size_limit(MOST_RECORD_CHARACTERS)
     first = next(lines)
     # Where the header has a space after its delimiters, so have the rows.
     spaced = f"{delimiter} " in first
     reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    while True:
-        origin = f"{path}, line {skipped + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(origin) from None
-            raise InputError(
-                f'{origin}: its quotes do not pair up; quote the whole cell, and double each " in it.'
-            ) from None
-        if cells is None:
-            return
-        if "".join(cells).strip():
-            yield origin, cells
+    origin = f"{path}, line {skipped + 1}"
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield origin, cells
+            origin = f"{path}, line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(origin) from None
+        raise InputError(f'{origin}: its quotes do not pair up; quote the cell, and double each " in it.') from None
