@@ -9,9 +9,11 @@ from tiny import TEMPLATE, write_lines
 
 from trimtab import InputError
 from trimtab.data.files import each_record
-from trimtab.layerwise.loading import open_model
+from trimtab.data.rows import RowMaker
+from trimtab.models.source import find_model
 from trimtab.sae.examples import ROLES, SPLITS, survey
 from trimtab.sae.tags import without_tags
+from trimtab.text.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -19,8 +21,8 @@ def examples(model, tmp_path):
     def read(records, topics=(), template=TEMPLATE, seed=0):
         shutil.copytree(model("llama"), tmp_path / "m", dirs_exist_ok=True)
         (tmp_path / "m/chat_template.jinja").write_text(template)
-        opened, data = open_model(str(tmp_path / "m"), "cpu"), write_lines(tmp_path / "d.jsonl", records)
-        return survey(partial(each_record, [str(data)]), opened.tokenizer, opened.row_maker, topics, seed)
+        tokenizer, data = Tokenizer(find_model(str(tmp_path / "m"))), write_lines(tmp_path / "d.jsonl", records)
+        return survey(partial(each_record, [str(data)]), tokenizer, RowMaker(tokenizer, 256, 320), topics, seed)
 
     return read
 
@@ -78,7 +80,7 @@ def test_splits_are_the_records_own_and_else_seeded(examples):
 
     assert splits(["Train", "dev", "test"] * 20) == ["train", "validation", "test"] * 20
     assert set(splits(["train"] * 60)) == {"train", "validation"}
-    assert set(dealt := splits([None] * 60)) == set(SPLITS)
-    assert splits([None] * 60) == dealt != splits([None] * 60, seed=1)
+    assert set(drawn := splits([None] * 60)) == set(SPLITS)
+    assert splits([None] * 60) == drawn != splits([None] * 60, seed=1)
     with pytest.raises(InputError, match="line 1: the split 'holdout'"):
         splits(["holdout"])

@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import shutil
@@ -13,27 +14,12 @@ from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.splitting import RULES
 
-ATOMS = [
-    "the",
-    "The",
-    "RIVER",
-    "riVer",
-    " ",
-    " ",
-    "  ",
-    "\n",
-    "\r\n",
-    "\t",
-    "'s",
-    "'LL",
-    "1",
-    "2024",
-    "3.14",
-    "é",
-    "日本",
-]
-ATOMS += ["🙂", "!", "?!", "/", "<", "=", "\u00a0", "a", "Ω"]
+ATOMS = ["the", "The", "RIVER", "riVer", " ", " ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "1", "2024", "3.14", "é"]
+ATOMS += ["日本", "🙂", "!", "?!", "/", "<", "=", "\u00a0", "a", "Ω"]
 SPECIAL = ["<|end|>", "<|turn|>", "<think>"]
+AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+
+pytestmark = pytest.mark.xdist_group("gguf_tokenizer")
 
 
 def texts(count, atoms=ATOMS + SPECIAL, seed=0):
@@ -41,13 +27,19 @@ def texts(count, atoms=ATOMS + SPECIAL, seed=0):
     return ["".join(rng.choices(atoms, k=rng.randint(1, 14))) for _ in range(count)]
 
 
-def byte_level(splits):
+@functools.cache
+def trained_byte_level():
     """It is trained with no splitting, so its merges cross every border that a rule could draw."""
-    backend, as_bytes = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = as_bytes
-    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=as_bytes.alphabet(), show_progress=False)
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = AS_BYTES
+    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=AS_BYTES.alphabet(), show_progress=False)
     backend.train_from_iterator(texts(3000, ATOMS, seed=1), trainer)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    return backend.to_str()
+
+
+def byte_level(splits):
+    backend = Tokenizer.from_str(trained_byte_level())
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, AS_BYTES])
     return backend
 
 
@@ -75,21 +67,22 @@ def with_tokenizer(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_byte_level_ids_are_llama_cpps_and_the_checkpoints(name, with_tokenizer, llama_cpp, tmp_path):
-    backend = byte_level([pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in RULES[name].patterns])
-    backend.model.ignore_merges = RULES[name].whole_words
+@pytest.mark.parametrize("rule", dict.fromkeys(RULES.values()))
+def test_byte_level_ids_are_llama_cpps_and_the_checkpoints(rule, with_tokenizer, llama_cpp, tmp_path):
+    backend = byte_level([pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns])
+    backend.model.ignore_merges = rule.whole_words
     file, given = with_tokenizer(backend), texts(300)
-    faithful = [text for text in given if text.isascii() or not RULES[name].as_run]
+    faithful = [text for text in given if text.isascii() or not rule.as_run]
     assert llama_cpp.ids(file, faithful) == [backend.encode(text).ids for text in faithful]
-    as_others_write = {
-        "tokenizer.ggml.pre": name,
-        "tokenizer.ggml.add_bos_token": None,
-        "tokenizer.ggml.bos_token_id": 5,
-        "tokenizer.ggml.add_eos_token": name == "olmo",
-    }
-    file = rewrite(file, tmp_path / "named.gguf", as_others_write)
-    assert list(map(GgufTokenizer(read_gguf(file)).encode, given)) == llama_cpp.ids(file, given)
+    for name in (name for name in RULES if RULES[name] == rule):
+        as_others_write = {
+            "tokenizer.ggml.pre": name,
+            "tokenizer.ggml.add_bos_token": None,
+            "tokenizer.ggml.bos_token_id": 5,
+            "tokenizer.ggml.add_eos_token": name == "olmo",
+        }
+        named = rewrite(file, tmp_path / f"{name}.gguf", as_others_write)
+        assert list(map(GgufTokenizer(read_gguf(named)).encode, given)) == llama_cpp.ids(named, given), name
 
 
 @pytest.mark.parametrize("prefix", [True, False])

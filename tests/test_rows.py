@@ -1,8 +1,10 @@
 import json
 import random
 import shutil
+from datetime import date
 
 import pytest
+from ggufs import rewrite
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import TEMPLATE, chats, sentence, write_lines
@@ -12,9 +14,10 @@ from trimtab import InputError
 from trimtab.data.files import Dataset, read_data
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker, count_tokens
-from trimtab.data.splits import calibration_rows, split_records
+from trimtab.data.splits import calibration_rows, heldout_rows, split_records, streamed_split
+from trimtab.gguf.header import read_gguf
 from trimtab.models.source import find_model
-from trimtab.text.template import ChatTemplate
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "the river?"}, {"role": "assistant", "content": "a stone."}]
@@ -31,21 +34,21 @@ def scored_text(tokenizer, messages):
 
 
 @given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", max_size=5), max_size=5), st.randoms())
-def test_parts_share_no_record_and_ignore_order(texts, held, rng):
-    def dealt(texts):
+def test_splits_share_no_record_and_ignore_order(texts, held, rng):
+    def split(texts):
         data, holdout = (
             [Dataset("d", [Record(text, "d", "") for text in group], len(group))] if group else []
             for group in (texts, held)
         )
         return split_records(data, holdout)
 
-    parts = dealt(texts)
-    assert sorted(record.content for part in parts.values() for record in part) == sorted({*texts, *held})
-    assert dealt(rng.sample(texts, len(texts))) == parts
+    splits = split(texts)
+    assert sorted(record.content for part in splits for record in part) == sorted({*texts, *held})
+    assert split(rng.sample(texts, len(texts))) == splits
 
 
 def test_the_budget_is_met_exactly_and_shared_among_domains(tokenizer, tmp_path):
-    (tmp_path / "prose.txt").write_text(sentence(random.Random(0), 40_000))
+    (tmp_path / "prose.txt").write_text(sentence(random.Random(0), 8000))
     datasets = read_data([str(tmp_path / "prose.txt"), str(write_lines(tmp_path / "chats.jsonl", chats(200)))])
     calibration = calibration_rows(split_records(datasets), RowMaker(tokenizer, 64, 320), 4000)
     assert calibration.tokens == 4000
@@ -110,8 +113,16 @@ def test_answers_are_found_under_other_templates(model, tmp_path, template, expe
     assert scored_text(Tokenizer(find_model(str(folder))), CHAT * 2) == expected
 
 
-def test_a_template_sees_a_fixed_date():
-    assert ChatTemplate("{{ strftime_now('%B %d, %Y') }}", {}).render([]) == "January 01, 2026"
+def test_both_tokenizers_give_rows_a_fixed_date_and_prompts_the_day_asked_for(model, exported, tmp_path):
+    template = "{{ strftime_now('%B %d, %Y') }}" + TEMPLATE
+    file = rewrite(exported("llama"), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    checkpoint, gguf = with_template(model, tmp_path / "model", template), GgufTokenizer(read_gguf(file))
+    for tokenizer in (checkpoint, gguf):
+        assert tokenizer.decode(tokenizer.encode_chat(CHAT)[0]).startswith("January 01, 2026")
+        assert tokenizer.decode(tokenizer.encode_prompt(CHAT[:1], day=date(2024, 2, 29))).startswith("February 29")
+    ids, scored = gguf.encode_chat(CHAT * 2)
+    assert ids == checkpoint.encode_chat(CHAT * 2)[0][:-1]  # without the line end after the answer
+    assert ids[: scored.index(True)] == checkpoint.encode_prompt((CHAT * 2)[:-1])
 
 
 TOOLS = [{"type": "function", "function": {"name": "lamp", "parameters": {}}}]
@@ -122,6 +133,28 @@ CALLING = [
     {"role": "tool", "content": "old"},
     CHAT[1],
 ]
+
+
+def test_chats_that_differ_only_in_their_tools_are_kept_and_move_no_record(tmp_path):
+    def split(records):
+        return split_records(read_data([str(write_lines(tmp_path / "a.jsonl", records))]))
+
+    plain = chats(30)
+    with_tools = [chat | {"tools": tools} for chat in plain[:9] for tools in (TOOLS, TOOLS * 2, TOOLS)]
+    before, after = split(plain), split(with_tools + plain)
+    assert len({record.key for part in after for record in part}) == sum(map(len, after)) == 30 + 9 * 2
+    for then, now in zip(before, after, strict=True):
+        assert [record.key for record in then] == [record.key for record in now if not record.tools]
+        assert {record.key for record in then} == {record.content_key for record in now}
+        assert {streamed_split(one, 0, False) for one in now} == {streamed_split(one, 0, False) for one in then}
+    assert Record("text", "", "", TOOLS).key == Record("text", "", "").key
+
+
+def test_a_chat_with_tools_is_left_out_under_either_key(tokenizer):
+    records = [Record([{"role": "user", "content": text}, CHAT[1]], "d", "", TOOLS) for text in "abcd"]
+    seen = {records[0].key, Record(records[1].content, "d", "").key}
+    rows = heldout_rows(records, seen, RowMaker(tokenizer, 256, 320), 1000)
+    assert {row.record for row in rows} == {record.key for record in records[2:]}
 
 
 def test_tool_calls_encode_as_in_transformers(model, tmp_path):
@@ -153,7 +186,7 @@ def with_template(model, folder, template):
             "{{ m.role }}", "{{ m.role if m.role == loop.cycle('user', 'assistant') else raise_exception('no') }}"
         ),
     ],
-    ids=["knows no calls", "takes them as on the wire", "omits results", "takes two speakers"],
+    ids=["knows no calls", "takes them as OpenAI does", "omits results", "takes two speakers"],
 )
 def test_nothing_is_lost_under_a_template_that_has_no_place_for_it(model, tmp_path, template):
     tokenizer = with_template(model, tmp_path / "model", template)

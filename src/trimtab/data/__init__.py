@@ -1,1 +1,1 @@
-"""Users' files to token rows, and the split into rows to fit on, to choose on and to gate on."""
+"""Users' files to records and token rows, and their split into train, validation and test."""

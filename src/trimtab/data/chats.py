@@ -20,7 +20,7 @@ Fields = dict[str, Any]
 
 
 def fields_of(value: Any, otherwise: str) -> Fields:
-    """An object's fields that are not null, under their names in lower case."""
+    """Return an object's fields that are not null, under their names in lower case."""
     if not isinstance(value, dict):
         raise InputError(otherwise)
     fields: Fields = {}
@@ -31,7 +31,7 @@ def fields_of(value: Any, otherwise: str) -> Fields:
 
 
 def structured(value: Any) -> Any:
-    """Tables, and OpenAI's tool calls, hold JSON inside strings."""
+    """Parse a string that holds a JSON list or object, as in tables and OpenAI's tool calls. Leave all else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return value if _depth(parsed := json.loads(value)) > MOST_NESTING else parsed
@@ -87,13 +87,9 @@ def _turn(fields: Fields) -> Message:
 def _content(content: Any) -> str:
     if not isinstance(content, list):
         return text_of(content, "content")
-    texts = []
+    texts, otherwise = [], "a content part is not an object; make it one."
     for part in content:
-        fields = (
-            {"text": part}
-            if isinstance(part, str)
-            else fields_of(part, "a content part is not an object; make it one.")
-        )
+        fields = {"text": part} if isinstance(part, str) else fields_of(part, otherwise)
         if (kind := fields.get("type", "text")) not in TEXT_PARTS:
             raise InputError(f"a content part is of type {str(kind)[:40]!r}, and only text is read; remove it.")
         texts.append(text_of(fields.get("text", fields.get("refusal")), "text"))

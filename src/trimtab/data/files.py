@@ -4,6 +4,7 @@ import hashlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from trimtab.data.json_files import Values, read_json, read_json_lines
@@ -28,15 +29,15 @@ READERS = {
 
 @dataclass(frozen=True)
 class Dataset:
-    """What one `--data` held."""
+    """A dataset is what one `--data` names."""
 
     name: str
-    records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest keys
+    records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest hashes
     count: int  # of all that were read
 
     @property
     def sha256(self) -> str:
-        """Of the file's bytes, or of the records' keys where the data is not one file."""
+        """The hash of the file's bytes, or of the records' keys where the data is not one file."""
         if (path := expanded(self.name)).is_file():
             return file_sha256(path)
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
@@ -54,26 +55,28 @@ def read_data(names: Sequence[str], field: str | None = None) -> list[Dataset]:
 
 
 def each_record(names: Sequence[str], field: str | None = None) -> Iterator[Record]:
-    """All of them, in order, with none held in memory."""
+    """Yield every record in order, with none kept in memory."""
     for name in names:
         yield from _read(name, name, field)
 
 
 def sample(name: str, records: Iterable[Record]) -> Dataset:
-    """Keys are hashes, so the lowest are a fair draw from the whole, and the same whatever the order."""
-    kept: dict[str, Record] = {}
-    highest_first: list[tuple[int, str]] = []
+    """Keep the records with the lowest hashes: a fair draw from the whole, and the same whatever the order."""
+    kept: dict[str, dict[str, Record]] = {}  # chats that differ only in their tools stay or go as one
+    highest_first: list[tuple[int, str, int]] = []
     count, size, ceiling = 0, 0, "g"
     for count, record in enumerate(records, 1):  # noqa: B007 (the last count is used)
-        if record.key in kept or record.key >= ceiling:
+        if (key := record.content_key) >= ceiling:
             continue
-        kept[record.key] = record
-        heapq.heappush(highest_first, (-int(record.key, 16), record.key))
-        size += record.characters + RECORD_OVERHEAD
+        if key not in kept:
+            size += (cost := record.characters + RECORD_OVERHEAD)
+            heapq.heappush(highest_first, (-int(key, 16), key, cost))
+        kept.setdefault(key, {}).setdefault(record.key, record)
         while size > SAMPLE_CHARACTERS:
-            _, ceiling = heapq.heappop(highest_first)
-            size -= kept.pop(ceiling).characters + RECORD_OVERHEAD
-    return Dataset(name, list(kept.values()), count)
+            _, ceiling, cost = heapq.heappop(highest_first)
+            size -= cost
+            del kept[ceiling]
+    return Dataset(name, [record for group in kept.values() for record in group.values()], count)
 
 
 def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
@@ -88,9 +91,7 @@ def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
     elif name.startswith("hf:"):
         yield from _parse(read_hub(name), name, field)
     else:
-        raise InputError(
-            f"{name} does not exist; name a file, a folder, a hub dataset as hf:OWNER/NAME, or sample:python."
-        )
+        raise InputError(f"{name} does not exist; name a file, a folder, a dataset as hf:OWNER/NAME, or sample:python.")
 
 
 def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Record]:
@@ -107,12 +108,10 @@ def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Recor
                 raise
             skipped.append(str(error))
             continue
-        yield from [first] if first else []
-        yield from records
+        if first:
+            yield from chain([first], records)
     if skipped:
-        note(
-            "\n  ".join([f"{folder}: left out {len(skipped)} file(s) that hold no usable text, such as:", *skipped[:5]])
-        )
+        note("\n  ".join([f"{folder}: left out {len(skipped)} file(s) with no usable text, such as:", *skipped[:5]]))
 
 
 def _read_file(path: Path, domain: str, field: str | None) -> Iterator[Record]:

@@ -6,7 +6,7 @@ PASSAGE_CHARACTERS = 1600
 
 
 def passages(text: str | Iterable[str]) -> Iterator[str]:
-    """Consecutive pieces of the text, ending at a line's end, or else a word's, wherever one is near.
+    """Yield consecutive pieces of the text, ending at a line's end, or else a word's, wherever one is near.
 
     The text may arrive in parts, and where they end changes nothing.
     """

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -36,13 +36,28 @@ class Record:
     split: str = ""  # as the record spells it
 
     @cached_property
+    def content_key(self) -> str:
+        """The hash of the text or the turns, which decides the record's split without a random generator."""
+        return short_hash(json.dumps(self.content))
+
+    @cached_property
     def key(self) -> str:
-        """A hash of the content. It finds duplicates and orders records without a random generator."""
-        return hashlib.sha256(json.dumps(self.content).encode()).hexdigest()[:16]
+        """The hash of all that the model reads. It finds duplicates, and is stored with a calibrated model."""
+        if self.tools and not isinstance(self.content, str):
+            return short_hash(json.dumps([self.content, self.tools], default=str))
+        return self.content_key
+
+    def is_in(self, seen: Container[str]) -> bool:
+        """Return whether stored keys list this record. Version 0.1.0 lists a chat with tools by `content_key`."""
+        return self.key in seen or self.content_key in seen
 
     @property
     def characters(self) -> int:
         return len(self.content) if isinstance(self.content, str) else len(str(self.content)) + len(str(self.tools))
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def too_large(origin: str) -> InputError:
@@ -54,14 +69,14 @@ def too_deep(origin: str) -> InputError:
 
 
 def known_names(names: Collection[str], field: str | None) -> int:
-    """How many of the names make up a record's shape: none, if they make none."""
+    """Return how many of the names make up a record's shape, or 0 if they make none."""
     present = {name.strip().lower() for name in names}
     shapes = [(field.strip().lower(),)] if field else SHAPES
     return max((len(shape) for shape in shapes if present.issuperset(shape)), default=0)
 
 
 def parse_record(value: Any, domain: str, origin: str, field: str | None = None) -> Record:
-    """Names are matched in any letter case. A bare string is a text, and a bare list of turns a chat."""
+    """Return the record that a value holds. Names match in any case; a bare string is a text, a bare list a chat."""
     _check_limits(value, origin)
     try:
         if not field and isinstance(value, str | list):
@@ -107,16 +122,13 @@ def _content(fields: Fields, field: str | None) -> Content:
 
 
 def _pair(fields: Fields, asked: str, answered: str) -> list[Message]:
-    """A `context` goes before the question and an `input` after it. A `history` is a list of earlier pairs."""
+    """Return a pair's turns, after its `history`. A `context` goes before the question and an `input` after it."""
 
     def turns(name: str, role: str, *parts: str) -> list[Message]:
         if isinstance(fields[name], list):
             return parse_turns(fields[name], name)
-        return [
-            Message(
-                role=role, content="\n\n".join(filter(None, (text_of(fields.get(part, ""), part) for part in parts)))
-            )
-        ]
+        texts = (text_of(fields.get(part, ""), part) for part in parts)
+        return [Message(role=role, content="\n\n".join(filter(None, texts)))]
 
     history = structured(fields.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):

@@ -1,16 +1,15 @@
-"""Records to rows of token ids."""
+"""Encodes records as rows of token ids, within a budget of tokens."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Protocol
 
 from trimtab.data.passages import passages
 from trimtab.data.records import Record
 from trimtab.errors import InputError
-from trimtab.text.template import Message, Tools
+from trimtab.text.chat import BaseTokenizer
 
 LONGEST_ROW = 2048
 MOST_TOKENS_PER_SCORED = 16
@@ -19,14 +18,12 @@ MOST_TOKENS_PER_SCORED = 16
 @dataclass(frozen=True)
 class Row:
     ids: tuple[int, ...]
-    scored: tuple[
-        bool, ...
-    ]  # for each token, whether it counts. The first has no prediction, so only features count it
+    scored: tuple[bool, ...]  # whether each token counts. The first has no prediction, so only SAEs count it
     domain: str = ""
     record: str = ""  # the key of the record that it came from
 
     def size(self, scored_only: bool) -> int:
-        """What the row takes of a budget. A long prompt with a short answer is not free, so that memory is bounded."""
+        """Return the tokens that the row takes of a budget. A long prompt is not free, so that memory is bounded."""
         return max(sum(self.scored), len(self.ids) // MOST_TOKENS_PER_SCORED) if scored_only else len(self.ids)
 
     def head(self, length: int) -> "Row":
@@ -34,28 +31,18 @@ class Row:
 
     @property
     def predicting(self) -> tuple[bool, ...]:
-        """For each position, whether the token after it is scored."""
+        """A mask of the positions whose next token is scored."""
         return (*self.scored[1:], False)
-
-
-class Encoder(Protocol):
-    """A checkpoint's tokenizer, or a GGUF's."""
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def encode_chat(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[int], list[bool]]: ...
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)
 class RowMaker:
-    tokenizer: Encoder
+    tokenizer: BaseTokenizer
     context: int  # the most tokens that the model takes
     vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
 
     def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
-        """Rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
+        """Return rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
 
         With `scored_only`, only scored tokens count, and the last row is left whole.
         """
@@ -84,7 +71,7 @@ class RowMaker:
             yield Row(window_ids, window_scored, record.domain, record.key)
 
     def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        """A row from each record in turn, so that one long record cannot take the whole budget."""
+        """Yield a row from each record in turn, so that one long record cannot take the whole budget."""
         turn: Iterable[Iterator[Row]] = map(self._record_rows, records)
         while turn:
             unfinished = []
@@ -110,7 +97,7 @@ class RowMaker:
 
 
 def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:
-    """Windows that score each scored token once. Each keeps the opening token, and half a window of context or more."""
+    """Yield windows that score each scored token once. Each keeps the first token, and half a window of context."""
     done = 1
     while any(scored[done:]):
         first = scored.index(True, done)
@@ -131,6 +118,6 @@ def digest(rows: Iterable[Row]) -> str:
 
 
 def first_rows(rows: Sequence[Row], tokens: int, *, scored_only: bool = False) -> list[Row]:
-    """The fewest leading rows that hold `tokens` tokens, or all of them."""
+    """Return the fewest leading rows that hold `tokens` tokens, or all of them."""
     before = accumulate((row.size(scored_only) for row in rows), initial=0)
     return [row for row, count in zip(rows, before, strict=False) if count < tokens]

@@ -9,7 +9,7 @@ MODULES = ("argparse", "calendar", "configparser", "difflib", "fractions", "ipad
 
 
 def python_sample() -> Iterator[tuple[str, str]]:
-    """(domain, text) pairs: the language reference behind `help()`, and some standard modules' source."""
+    """Yield (domain, text) pairs: the language reference behind `help()`, and some standard modules' source."""
     # The topics quote each other, and a shared paragraph must not land on both sides of a split.
     paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
     yield "prose", "\n\n".join(paragraphs)

@@ -1,12 +1,14 @@
-"""Deals records into three parts: to fit on, to choose settings on, and for the gate alone.
+"""Splits data into train, validation and test (held-out), and takes each split's rows.
 
-The deal depends on the records' content, not on their order, the budget or a seed.
+A split depends on hashes of the content, never on its order. Stored models and caches rely on the rules here: if a
+record moved to another split, their gates would score text that they were calibrated on.
 """
 
-from collections.abc import Sequence, Set
+import hashlib
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from itertools import cycle, islice
+from typing import NamedTuple, TypeVar
 
 from trimtab.data.files import Dataset
 from trimtab.data.records import Record
@@ -15,9 +17,13 @@ from trimtab.errors import InputError
 from trimtab.terminal import note
 
 PATTERN = ("train", "test", "validation", "train", "test", "train", "train", "train", "train", "train")
+STREAM_PATTERN = ("validation", "test", *["train"] * 8)
+SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
 VALIDATION_SHARE = 1 / 8
 FEWEST_TOKENS = 128
 FEWEST_GATE_RECORDS = 2  # a confidence interval needs two
+
+T = TypeVar("T")
 
 
 class Splits(NamedTuple):
@@ -48,25 +54,56 @@ class Calibration:
         return sorted({row.record for row in self.rows})
 
 
+def _groups(datasets: Sequence[Dataset]) -> list[list[Record]]:
+    """Return the distinct records by domain and then by hash. Chats that differ only in their tools are one group."""
+    found: dict[str, dict[str, Record]] = {}
+    for record in (record for dataset in datasets for record in dataset.records):
+        found.setdefault(record.content_key, {}).setdefault(record.key, record)
+    order = sorted((next(iter(group.values())).domain, key) for key, group in found.items())
+    return [sorted(found[key].values(), key=lambda record: record.key) for _, key in order]
+
+
 def distinct(datasets: Sequence[Dataset]) -> list[Record]:
-    """One of each record, by domain and then in the order of their hashes."""
-    by_key = {record.key: record for dataset in reversed(datasets) for record in dataset.records}
-    return sorted(by_key.values(), key=lambda record: (record.domain, record.key))
+    return [record for group in _groups(datasets) for record in group]
 
 
 def split_records(data: Sequence[Dataset], holdout: Sequence[Dataset] = ()) -> Splits:
     """Split the records 7:1:2. A holdout is the test split, and its records are kept out of the other two."""
     splits = Splits([], [], distinct(holdout))
-    held_out = {record.key for record in splits.test}
-    for number, record in enumerate(distinct(data)):
-        name = PATTERN[number % len(PATTERN)]
-        if record.key not in held_out:
-            getattr(splits, "train" if holdout and name == "test" else name).append(record)
+    held_out = {record.content_key for record in splits.test}
+    for group, name in zip(_groups(data), cycle(PATTERN)):
+        if group[0].content_key not in held_out:
+            getattr(splits, "train" if holdout and name == "test" else name).extend(group)
     return splits
 
 
+def named_split(record: Record) -> str:
+    """Return the split that the record's own field names, or "" if it names none."""
+    name = SPELLINGS.get(record.split.lower(), record.split.lower())
+    if name and name not in Splits._fields:
+        raise InputError(f"{record.origin}: the split {record.split[:40]!r} is unknown; use train, validation or test.")
+    return name
+
+
+def streamed_split(record: Record, seed: int, has_validation: bool) -> str:
+    """Return a record's split without seeing the others: the one that it names, or else one drawn 8:1:1.
+
+    Unless the data names validation records, a tenth of those that it names as train become them.
+    """
+    number = int.from_bytes(hashlib.sha256(f"{seed} {record.content_key}".encode()).digest())
+    drawn, named = STREAM_PATTERN[number % len(STREAM_PATTERN)], named_split(record)
+    return drawn if not named or (named == "train" and drawn == "validation" and not has_validation) else named
+
+
+def hold_out(items: Sequence[T], key: Callable[[T], str], share: float) -> tuple[list[T], list[T]]:
+    """Return the items that stay, and those with the lowest `share` of the keys, which is at least one key."""
+    keys = sorted(set(map(key, items)))
+    held_out = set(keys[: max(1, round(share * len(keys)))])
+    return [one for one in items if key(one) not in held_out], [one for one in items if key(one) in held_out]
+
+
 def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
-    """The rows to fit on and to choose on, which share the budget of `tokens`."""
+    """Return the train and validation rows, which share the budget of `tokens`."""
     validation = maker.take(splits.validation, int(tokens * VALIDATION_SHARE))
     if validation and not any(any(row.scored) for row in validation):  # the budget ended inside the first prompt
         validation = maker.take(splits.validation, 1, scored_only=True)
@@ -84,8 +121,8 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
 
 
 def heldout_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tokens: int) -> list[Row]:
-    """Rows with about `tokens` scored tokens, from the records whose keys are not in `seen`."""
-    unseen = [record for record in records if record.key not in seen]
+    """Return rows with about `tokens` scored tokens, from the records that `seen` does not list."""
+    unseen = [record for record in records if not record.is_in(seen)]
     rows = maker.take(unseen, tokens, scored_only=True)
     if len(used := {row.record for row in rows}) < FEWEST_GATE_RECORDS:
         rows += maker.take([record for record in unseen if record.key not in used], 1, scored_only=True)
@@ -98,8 +135,8 @@ def heldout_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tok
 
 
 def prompt_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, count: int) -> list[Row]:
-    """The first row of each of `count` records that are not in `seen`, and that leave half the context to answer in."""
-    unseen = sorted((record for record in records if record.key not in seen), key=lambda record: record.key)
+    """Return the first row of `count` records that `seen` does not list, and that leave half the context free."""
+    unseen = sorted((record for record in records if not record.is_in(seen)), key=lambda one: one.content_key)
     firsts = (row for record in unseen for row in maker.take([record], 1, scored_only=True))
     rows = list(islice((row for row in firsts if row.scored.index(True) < maker.context // 2), count))
     if len(rows) < count:

@@ -1,4 +1,4 @@
-"""Records as examples: every token has a role and a topic, and every record a split. They are read as a stream."""
+"""Streams records as an SAE's examples, in which every token has a role and a topic, and every record a split."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trimtab.data.files import sample
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker
+from trimtab.data.splits import Splits, named_split, streamed_split
 from trimtab.errors import InputError
 from trimtab.sae.tags import NO_TOPIC, closed_names, without_tags
 from trimtab.terminal import counted, note
@@ -17,9 +18,7 @@ from trimtab.text.template import Message
 from trimtab.text.tokenizer import Tokenizer
 
 ROLES = ("template", "text", "system", "user", "assistant", "tool")
-SPLITS = ("train", "validation", "test")
-SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
-DEAL = ("validation", "test", *["train"] * 8)
+SPLITS = Splits._fields
 MOST_TOPICS = 1000
 
 
@@ -48,26 +47,22 @@ class Examples:
     seed: int = 0
     count: int = 0
     digest: str = ""
-    names_validation: bool = False
+    has_validation: bool = False
 
     def __iter__(self) -> Iterator[Example]:
         return (example for example in map(self.example, self.records()) if example.ids)
 
     def split_of(self, record: Record) -> str:
-        """Equal records are dealt alike. If the data names no validation records, a tenth of the training ones are."""
-        dealt = DEAL[int.from_bytes(hashlib.sha256(f"{self.seed} {record.key}".encode()).digest()) % len(DEAL)]
-        named = _named_split(record)
-        lends = named == "train" and dealt == "validation" and not self.names_validation
-        return dealt if lends or not named else named
+        return streamed_split(record, self.seed, self.has_validation)
 
     def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[Example]:
-        """About that many tokens, drawn fairly from the whole: from the records with the lowest hashes."""
-        wanted = (one for one in self.records() if one.key not in without and split in (None, self.split_of(one)))
-        records = sorted(sample("", wanted).records, key=lambda record: record.key)
+        """Return examples of about `tokens` tokens, drawn fairly: from the records with the lowest hashes."""
+        wanted = (one for one in self.records() if not one.is_in(without) and split in (None, self.split_of(one)))
+        records = sorted(sample("", wanted).records, key=lambda record: record.content_key)
         return next(in_groups(map(self.example, records), tokens), [])
 
     def example(self, record: Record) -> Example:
-        """A token has the topic of the last tagged character in it."""
+        """Encode and label a record. A token has the topic of the last tagged character in it."""
         messages = _untagged(record, self.topics, record.origin)
         try:
             content = messages[0][0]["content"] if isinstance(record.content, str) else [one for one, _ in messages]
@@ -98,15 +93,15 @@ def survey(
     digest, splits, count = hashlib.sha256(), set(), 0
     for count, record in enumerate(counted(records(), "Checking the records"), 1):
         _untagged(record, topics, f"{record.origin} (record {count})")
-        splits.add(_named_split(record))
-        digest.update(json.dumps([record.key, record.split, record.tools], default=str).encode())
+        splits.add(named_split(record))
+        digest.update(json.dumps([record.content_key, record.split, record.tools], default=str).encode())
     if not count:
         raise InputError("The data holds no text; name a file or folder that does.")
     return Examples(records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits)
 
 
 def in_groups(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
-    """Consecutive examples, each group ending with the one that brings it to `tokens`."""
+    """Yield consecutive examples, each group ending with the one that brings it to `tokens`."""
     group, size = [], 0
     for example in examples:
         group.append(example)
@@ -118,13 +113,13 @@ def in_groups(examples: Iterable[Example], tokens: int) -> Iterator[list[Example
 
 
 def whole_rows(maker: RowMaker, record: Record, ids: list[int]) -> list[Row]:
-    """Windows that score every token once, the first too."""
+    """Return windows that score every token once, the first too."""
     first, *rest = list(maker.windows(record, ids, [True] * len(ids))) or [Row(tuple(ids), ())]
     return [replace(first, scored=(True,) * len(first.ids)), *rest] if ids else []
 
 
 def users_tokens(examples: Iterable[Example]) -> list[bool]:
-    """True of all but the template's tokens and each record's first, whose states are unlike any other's."""
+    """Return a mask that leaves out the template's tokens, and each record's first, whose states are outliers."""
     return [bool(role and place) for example in examples for place, role in enumerate(example.roles)]
 
 
@@ -133,7 +128,7 @@ def rows_of(examples: Iterable[Example]) -> list[Row]:
 
 
 def _discover(records: Iterable[Record], template: str) -> list[str]:
-    """A tag that the chat template knows, such as `<think>`, is the model's own."""
+    """Return the tags in the data, but for those that the chat template knows, such as `<think>`."""
     names = set[str]()
     for record in counted(records, "Looking for tags"):
         names.update(*(closed_names(turn["content"]) for turn in _turns(record)))
@@ -161,15 +156,8 @@ def _untagged(record: Record, topics: Sequence[str], origin: str) -> list[tuple[
     return turns
 
 
-def _named_split(record: Record) -> str:
-    name = SPELLINGS.get(record.split.lower(), record.split.lower())
-    if name and name not in SPLITS:
-        raise InputError(f"{record.origin}: the split {record.split[:40]!r} is unknown; use train, validation or test.")
-    return name
-
-
 def _places(content: str, text: str, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Where the content's parts stand in the text, and in the content, and their sizes.
+    """Yield where the content's parts stand in the text, and in the content, and their sizes.
 
     A template may trim a turn, or drop and respace its reasoning. What is not there whole is found line by line.
     """

@@ -1,4 +1,4 @@
-"""Topics that are marked in the text itself, like `<math>2 + 2</math>`."""
+"""Parses topics that are marked in the text itself, like `<math>2 + 2</math>`."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ NO_TOPIC = -1
 
 
 def closed_names(text: str) -> set[str]:
-    """The names that the text opens and later closes."""
+    """Return the names that the text opens and later closes."""
     opened, closed = set(), set()
     for slash, name in TAG.findall(text):
         if not slash:
@@ -22,7 +22,7 @@ def closed_names(text: str) -> set[str]:
 
 
 def without_tags(text: str, topics: Sequence[str]) -> tuple[str, list[int]]:
-    """The text, and for each of its characters the number of the innermost topic. Other tags stay text."""
+    """Return the text without the topics' tags, and for each character the index of its innermost topic."""
     pieces, labels, opened, done = list[str](), list[int](), list[re.Match[str]](), 0
     for tag in TAG.finditer(text):
         if tag[2] not in topics:

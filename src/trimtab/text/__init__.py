@@ -1,1 +1,1 @@
-"""Tokenizer and chat template."""
+"""Tokenizers, the chat encoder that they share, and the parsing of tool calls."""

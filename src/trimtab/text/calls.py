@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trimtab.text.guard import any_of
+from trimtab.text.chat import any_of
 
 Functions = dict[str, list[str]]  # each one's parameters that are strings, since XML does not quote them
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
-    """The text before the calls, and the calls. Anything that is not a whole call of a known function stays text."""
+    """Return the text before the calls, and the calls. What is not a whole call of a known function stays text."""
     for opening in OPENING.finditer(text) if functions else ():
         try:
             if calls := list(_calls(text, opening.start(), functions)):
@@ -38,7 +38,7 @@ def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
 
 
 def surely_text(text: str) -> str:
-    """The start of an unfinished answer that no call can take, whatever follows."""
+    """Return the start of an unfinished answer that no call can take, whatever follows."""
     if found := OPENING.search(text):
         text = text[: found.start()]
     tails = range(max(0, len(text) - max(map(len, OPENINGS))), len(text))
@@ -50,7 +50,7 @@ def _calls(text: str, at: int, functions: Functions) -> Iterator[Call]:
     while (at := BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if found := FUNCTION.match(text, at):
             strings, pairs = functions.get(found[1], []), PARAMETER.findall(found[2])
-            arguments = {name: value if name in strings else _loosely(value) for name, value in pairs}
+            arguments = {name: value if name in strings else _parsed_if_json(value) for name, value in pairs}
             value, at = {"name": found[1], "arguments": arguments}, found.end()
         else:
             value, at = json.JSONDecoder().raw_decode(text, at)
@@ -60,13 +60,13 @@ def _calls(text: str, at: int, functions: Functions) -> Iterator[Call]:
 def _call(value: Any, functions: Functions) -> Call:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"] in functions):
         raise ValueError("not a call")
-    arguments = _loosely(value.get("arguments", value.get("parameters", {})))
+    arguments = _parsed_if_json(value.get("arguments", value.get("parameters", {})))
     if not isinstance(arguments, dict):
         raise ValueError("not arguments")
     return Call(value["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))
 
 
-def _loosely(value: Any) -> Any:
+def _parsed_if_json(value: Any) -> Any:
     try:
         return json.loads(value)
     except (TypeError, ValueError):

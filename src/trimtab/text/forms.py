@@ -11,14 +11,14 @@ from trimtab.text.template import ChatTemplate, Message, Tools
 MARK = "Zq{}qZ"
 
 
-def fitted(template: ChatTemplate, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], bool]:
-    """The first form of the chat of which the template leaves nothing out, and whether that is a plainer one."""
-    turns = [_with_reasoning(turn, template) for turn in messages]
+def fit_to_template(template: ChatTemplate, chat: Sequence[Message], tools: Tools | None) -> tuple[list[Message], bool]:
+    """Return the first form of the chat of which the template leaves nothing out, and whether that is a plainer one."""
+    turns = [_with_reasoning(turn, template) for turn in chat]
     if tools and "tools" not in template.source:
         turns[0] = _joined(turns[0], _to_json(tools), turns[0]["content"])
     if not any(map(_may_be_lost, turns)):
         return turns, False
-    forms: tuple[Callable[[list[Message]], list[Message]], ...] = (list, _as_on_the_wire, _without_tools, _two_speakers)
+    forms: tuple[Callable[[list[Message]], list[Message]], ...] = (list, _as_openai, _without_tools, _two_speakers)
     for form in forms:
         if _shows_everything(template, form(turns), tools):
             break
@@ -56,8 +56,8 @@ def _with_reasoning(turn: Message, template: ChatTemplate) -> Message:
     return _joined(turn, turn["reasoning_content"], turn["content"])
 
 
-def _as_on_the_wire(turns: list[Message]) -> list[Message]:
-    """As OpenAI's API has it: arguments in a string, and no content beside a call."""
+def _as_openai(turns: list[Message]) -> list[Message]:
+    """Return the turns as OpenAI's API has them: arguments in a string, and no content beside a call."""
 
     def call(one: dict[str, Any]) -> dict[str, Any]:
         arguments = one["function"]["arguments"]
@@ -71,7 +71,7 @@ def _as_on_the_wire(turns: list[Message]) -> list[Message]:
 
 
 def _without_tools(turns: list[Message]) -> list[Message]:
-    """Calls are text, and their results come from the user."""
+    """Return the turns with calls written as text, and their results coming from the user."""
     plain = []
     for turn in turns:
         turn = _joined(turn, turn["content"], *(_to_json(call["function"]) for call in turn.get("tool_calls", [])))
@@ -81,7 +81,7 @@ def _without_tools(turns: list[Message]) -> list[Message]:
 
 
 def _two_speakers(turns: list[Message]) -> list[Message]:
-    """The user speaks for the system too, and the two take turns."""
+    """Return turns that alternate between the assistant and the user, who speaks for the system too."""
     merged: list[Message] = []
     for turn in _without_tools(turns):
         turn = turn | {"role": "user"} if turn["role"] == "system" else turn

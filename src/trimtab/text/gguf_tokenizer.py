@@ -1,6 +1,5 @@
-"""A GGUF's tokenizer and chat template. It gives llama.cpp's ids."""
+"""A GGUF's tokenizer, which gives llama.cpp's ids."""
 
-import re
 from collections.abc import Sequence
 from datetime import date
 from enum import IntEnum
@@ -8,8 +7,7 @@ from functools import cached_property
 
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
-from trimtab.text.forms import fitted
-from trimtab.text.guard import GUARD, any_of, guarded
+from trimtab.text.chat import GUARD, BaseTokenizer, Span, any_of, common_prefix_length
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.splitting import RULES
 from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
@@ -28,8 +26,9 @@ class Kind(IntEnum):
     NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-class GgufTokenizer:
+class GgufTokenizer(BaseTokenizer):
     def __init__(self, file: Gguf) -> None:
+        super().__init__(file.get("tokenizer.chat_template", str, ""))
         self._file, self.tokens = file, file.array(KEY + "tokens", str)
         self._kinds = self._by_token("token_type", int, Kind.NORMAL.value)
         ids = {token: number for number, token in enumerate(self.tokens)}
@@ -61,68 +60,50 @@ class GgufTokenizer:
         whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         special = [number for number, kind in enumerate(self._kinds) if kind in whole and self.tokens[number]]
         self._special = sorted(special, key=lambda number: -len(self.tokens[number].encode()))
+        self._control = any_of(self.tokens[number] for number in special if self._kinds[number] != Kind.USER_DEFINED)
 
     @cached_property
-    def template(self) -> ChatTemplate | None:
-        source = self._file.get("tokenizer.chat_template", str, "")
+    def _template(self) -> ChatTemplate:  # type: ignore[override]  # lazy, so that a broken one stops only chats
         named = {f"{role}_token": self.tokens[number] for role, number in self._named.items()}
-        return ChatTemplate(source, named, date.today()) if source else None
+        return ChatTemplate(self.chat_template or PLAIN, named)
 
-    def require_template(self) -> ChatTemplate:
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self._template if self.chat_template else None
+
+    def require_template(self) -> None:
         if not self.template:
             raise InputError(f"{self._file.path} has no chat template; continue text with `trimtab run --raw`.")
-        return self.template
 
     def encode(self, text: str) -> list[int]:
-        """A document's ids, with the tokens that the model puts around one. Special tokens in it count as such."""
         return self._opening + self.encode_piece(text) + self._closing
 
     def encode_answer(self, text: str) -> list[int]:
-        """The usual ids of text that continues a prompt, with no special token."""
         return self._pieces.encode(text.encode(errors="replace").decode(), opens=False)
 
-    def encode_prompt(
-        self, messages: Sequence[Message], tools: Tools | None = None, day: date | None = None
-    ) -> list[int]:
-        """The ids up to where the assistant's next answer starts. Control tokens in a message stay text."""
-        return self._encode_turns(self.require_template().on(day or date.today()), messages, tools, open_answer=True)
-
-    def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
-        """A chat's ids up to the end of its last answer, and for each whether it is that answer's."""
-        template = self.template or ChatTemplate(PLAIN, {})
-        last = max((number for number, turn in enumerate(messages) if turn["role"] == "assistant"), default=0)
-        if not last:
-            return [], []
-        asked = self._encode_turns(template, messages[:last], tools, open_answer=True)
-        ids = self._encode_turns(template, messages[: last + 1], tools, open_answer=False)
-        differing = (place for place, pair in enumerate(zip(asked, ids, strict=False)) if pair[0] != pair[1])
-        start = next(differing, len(asked))
-        stop = max((place + 1 for place in range(start, len(ids)) if ids[place] in self.stop_ids), default=len(ids))
-        return ids[:stop], [place >= start for place in range(stop)]
+    def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
+        self.require_template()
+        return super().encode_prompt(chat, tools, day)
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(map(self.spell, ids)).decode(errors="replace")
 
     def spell(self, number: int) -> bytes:
-        """What a token adds to the text. It may be part of a character."""
         kind, token = self._kinds[number], self.tokens[number]
         if kind in (Kind.NORMAL, Kind.BYTE):
             return self._pieces.spell(token)
         return token.encode() if kind == Kind.USER_DEFINED else b""
 
-    def _encode_turns(
-        self, template: ChatTemplate, messages: Sequence[Message], tools: Tools | None, open_answer: bool
-    ) -> list[int]:
-        turns, tools = guarded([list(messages), tools], self._control)
-        ids = self.encode_piece(template.render(fitted(template, turns, tools)[0], tools, open_answer=open_answer))
-        return ids if ids[:1] == self._opening else self._opening + ids
-
-    @cached_property
-    def _control(self) -> re.Pattern[str]:
-        return any_of(self.tokens[n] for n in self._special if self._kinds[n] != Kind.USER_DEFINED)
+    def _encode_rendered(self, text: str, answers: Sequence[Span] = ()) -> tuple[list[int], list[bool]]:
+        """Score the last answer alone, and end with it, since the engine generates all that follows a prompt."""
+        start, stop = answers[-1] if answers else (len(text), len(text))
+        ids = self.encode_piece(text[:stop])
+        first = common_prefix_length(self.encode_piece(text[:start]), ids) if answers else len(ids)
+        opening = [] if ids[:1] == self._opening else self._opening
+        return opening + ids, [False] * (len(opening) + first) + [True] * (len(ids) - first)
 
     def encode_piece(self, text: str) -> list[int]:
-        """With no token around it."""
+        """Return the text's ids, with no token added around them."""
         text = text.encode(errors="replace").decode()  # bytes that a terminal could not decode arrive as surrogates
         parts: list[str | int] = [text]
         for number in self._special:

@@ -33,14 +33,14 @@ class BytePairs:
 
 
 class SentencePieces:
-    """Joins the neighbours that make the best-scored token, leftmost first, until none make one."""
+    """SentencePiece's BPE merges the neighbours that make the best-scored token, leftmost first, while any do."""
 
     def __init__(self, ids: Mapping[str, int], scores: Sequence[float], adds_space: bool) -> None:
-        self._ids, self._scores, self._prefix = ids, scores, " " * adds_space
+        self._ids, self._scores, self._prefix = ids, scores, " " if adds_space else ""
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
         found = []
-        for piece in self._join((self._prefix * opens + text).replace(" ", SPACE)):
+        for piece in self._join((self._prefix + text if opens else text).replace(" ", SPACE)):
             spelled = [piece] if piece in self._ids else (f"<0x{byte:02X}>" for byte in piece.encode())
             found += [self._ids[token] for token in spelled if token in self._ids]
         return found

@@ -1,10 +1,9 @@
 """Renders a chat template as transformers does, but by default on a fixed date, so that runs do not differ by day."""
 
-import copy
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date
-from typing import Any, NoReturn, NotRequired, Self, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -13,10 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trimtab.errors import InputError, reason
 
-TODAY = date(2026, 1, 1)
+FIXED_DAY = date(2026, 1, 1)
 # For a model that has no template: each turn is a paragraph.
 PLAIN = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
-
 
 Tools = list[Any]  # the schemas of the functions that a chat may call
 
@@ -32,33 +30,24 @@ class Message(TypedDict):
 
 
 class ChatTemplate:
-    def __init__(self, template: str, special_tokens: Mapping[str, str], today: date = TODAY) -> None:
+    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse)
-        self.source, self._today = template, today
+        self.source = template
         try:
             self._template = environment.from_string(template)
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
 
-    def on(self, day: date) -> Self:
-        """The same template, with that day as today."""
-        dated = copy.copy(self)
-        dated._today = day
-        return dated
-
-    def render(self, messages: Sequence[Message], tools: Tools | None = None, *, open_answer: bool = False) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Tools | None = None, *, as_prompt: bool = False, day: date = FIXED_DAY
+    ) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=open_answer,
-                tools=tools,
-                documents=None,
-                strftime_now=self._today.strftime,
-            )
+            chat = {"messages": messages, "tools": tools, "documents": None}
+            return self._template.render(chat, add_generation_prompt=as_prompt, strftime_now=day.strftime)
         except Exception as error:  # a template can call any method of its strings and lists
             raise InputError(
                 f"the model's chat template refuses this chat ({reason(error)}); mend its turns."
