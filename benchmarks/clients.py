@@ -55,7 +55,7 @@ def serving(file: Path, *flags: object) -> Iterator[Server]:
 
 
 def questions(data: Path, file: Path, count: int) -> list[dict]:
-    """Requests whose answers all have `TOKENS` tokens, since no end token can be picked."""
+    """Return requests whose answers all have `TOKENS` tokens, since no end token can be sampled."""
     endless = dict.fromkeys(map(str, GgufTokenizer(read_gguf(file)).stop_ids), -100)
     return [
         {"messages": [{"role": "user", "content": json.loads(line)["question"]}], "max_tokens": TOKENS, "seed": seed}

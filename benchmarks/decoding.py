@@ -1,30 +1,31 @@
-"""Measures drafting and tuning against the engine's plain decoding, with the two taking turns. Prints JSON lines."""
+"""Measures speculative decoding and tuning against plain decoding, with the two taking turns. Prints JSON lines."""
 
 import argparse
-import copy
 import fnmatch
 import inspect
 import itertools
 import statistics
 import tempfile
 import textwrap
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from runs import python, report
 
 import trimtab
-from trimtab.commands.runtime import load
+from trimtab.commands.engine_options import load
 from trimtab.data.passages import passages
-from trimtab.engine.decoding import Decoder, Drafts
-from trimtab.engine.drafting import Drafter
-from trimtab.engine.sampling import Sampler
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.request import GenerationRequest
+from trimtab.engine.sampling import SamplingParams
+from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.speculative import Drafter
 
 THREADS, DECODED, TURN, ROUNDS = 2, 128, 16, 3
-SAMPLER = Sampler(temperature=0.7, min_p=0.05)  # `run`'s defaults
+SAMPLING = SamplingParams(temperature=0.7, min_p=0.05)  # `run`'s defaults
 PROSE = topics["objects"]  # of Python's manual
 FREE_WRITING = (
     "Write a short story about a lighthouse keeper.",
@@ -47,44 +48,42 @@ def open_decoder(file: Path, **options: object):
     return load(trimtab.RunOptions(model=file, prompt="", threads=THREADS, context=1024, **options))
 
 
-def plain_twin(decoder: Decoder) -> Decoder:
-    """On the same weights, since two copies in a virtual machine's memory can differ in speed by a seventh."""
-    twin = copy.copy(decoder.engine)
-    twin.cache = twin.new_cache()
-    return Decoder(twin)
-
-
 def afresh(decoder: Decoder) -> Decoder:
-    """With a drafter that has learnt nothing."""
-    return replace(decoder, drafter=Drafter(decoder.drafter._source)) if decoder.drafter else decoder
+    """Return the decoder with a drafter that has learnt nothing."""
+    return replace(decoder, drafter=Drafter(decoder.drafter._proposer)) if decoder.drafter else decoder
 
 
-def race(work: str, plain: Decoder, other: Decoder, tokenizer, prompts) -> None:
-    """`copied` is the share of the answers' 4-grams that the prompt has."""
-    ratios, copied, counts = [], [], Drafts()
+def race(work: str, other: Decoder, tokenizer, prompts, plain: Decoder | None = None) -> None:
+    """Report the speed against plain decoding, and as `copied` the share of the answers' 4-grams that the prompt has.
+
+    By default both run on the same weights, since two copies in a virtual machine can differ in speed by a seventh.
+    """
+    ratios, copied, drafted, accepted = [], [], 0, 0
     for seed, prompt in itertools.product(range(ROUNDS), prompts):
-        ids, sampler = tokenizer.encode_prompt([{"role": "user", "content": prompt}]), replace(SAMPLER, seed=seed)
-        streams = [side.decode(side.engine.cache.rewind_for(ids), sampler, counts) for side in (plain, afresh(other))]
-        answers, seconds = in_turns(streams, tokenizer.stop_ids)
-        ratios.append(len(answers[1]) / seconds[1] / (len(answers[0]) / seconds[0]))
+        ids = tokenizer.encode_prompt([{"role": "user", "content": prompt}], None, date.today())
+        request = GenerationRequest(prompt_ids=ids, sampler=replace(SAMPLING, seed=seed), max_tokens=1 + DECODED)
+        schedulers = [Scheduler(side, tokenizer) for side in (plain or Decoder(other.engine), afresh(other))]
+        theirs, ours = in_turns(schedulers, request)
+        speeds = [(len(one.output.token_ids) - 1) / one.decode_seconds for one in (theirs, ours)]
+        ratios.append(speeds[1] / speeds[0])
+        drafted, accepted = drafted + ours.drafted_tokens, accepted + ours.accepted_tokens
         known = set(four_grams(ids))
-        copied += [gram in known for gram in four_grams(answers[1])]
+        copied += [gram in known for gram in four_grams(ours.output.token_ids[1:])]
     by_prompt = [round(statistics.median(ratios[number :: len(prompts)]), 2) for number in range(len(prompts))]
     figures = {"ratio": statistics.median(ratios), "by_prompt": by_prompt, "copied": statistics.mean(copied)}
-    report(work=work, **figures, **vars(counts))
+    report(work=work, **figures, drafted=drafted, accepted=accepted)
 
 
-def in_turns(streams, stop_ids) -> tuple[list[list[int]], list[float]]:
-    """Each one's tokens after the prefill, and their time. The turns are short, since a machine's speed drifts."""
-    for stream in streams:
-        next(stream)
-    streams = [itertools.takewhile(lambda token: token not in stop_ids, stream) for stream in streams]
-    answers, seconds = [[] for _ in streams], [0.0 for _ in streams]
-    for _, side in itertools.product(range(DECODED // TURN), range(len(streams))):
-        started = time.perf_counter()
-        answers[side] += itertools.islice(streams[side], TURN)
-        seconds[side] += time.perf_counter() - started
-    return answers, seconds
+def in_turns(schedulers: list[Scheduler], request: GenerationRequest) -> list:
+    """Return each scheduler's finished sequence. The turns are short, since a machine's speed drifts."""
+    sequences = [scheduler.new_sequence(request) for scheduler in schedulers]
+    for scheduler, sequence in zip(schedulers, sequences, strict=True):
+        scheduler.waiting.append(sequence)
+    for length in range(1, 1 + DECODED + TURN, TURN):
+        for scheduler, sequence in zip(schedulers, sequences, strict=True):
+            while not sequence.is_finished and len(sequence.output.token_ids) < length:
+                scheduler.step()
+    return sequences
 
 
 def four_grams(ids: list[int]) -> list[tuple[int, ...]]:
@@ -99,12 +98,12 @@ def lookup(file: Path, args: argparse.Namespace) -> None:
         "free writing": FREE_WRITING,
     }
     for work, prompts in works.items():
-        race(f"lookup, {work}", plain_twin(drafting), drafting, tokenizer, prompts)
+        race(f"lookup, {work}", drafting, tokenizer, prompts)
 
 
 def smaller(file: Path, args: argparse.Namespace) -> None:
     drafting, tokenizer = open_decoder(file, draft=args.draft)
-    race("a smaller model", plain_twin(drafting), drafting, tokenizer, FREE_WRITING)
+    race("a smaller model", drafting, tokenizer, FREE_WRITING)
 
 
 def tune(file: Path, args: argparse.Namespace) -> None:
@@ -117,7 +116,7 @@ def tune(file: Path, args: argparse.Namespace) -> None:
             report(**trial | {"setting": {name: value for name, value in trial["setting"].items() if value}})
         report(work="tune", seconds=run.seconds, kl=result["kl"], speedup=result["speedup"])
         (plain, tokenizer), (tuned, _) = (open_decoder(one, draft="off") for one in (file, out))
-        race("tuned, free writing", plain, tuned, tokenizer, FREE_WRITING)
+        race("tuned, free writing", tuned, tokenizer, FREE_WRITING, plain)
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ print(json.dumps(model(sys.argv[2], max_tokens=1)), flush=True)
 
 
 def alternate(work: str, file: Path, contenders: list[Callable[[], float]], best: Callable = max) -> None:
-    """Ours is the first. The ratio is the median of each round's."""
+    """Report the first contender, ours, against the best of the others. The ratio is the median of each round's."""
     rounds = [[measure() for measure in contenders] for _ in range(1 + ROUNDS)][1:]
     ours, *peers = zip(*rounds, strict=True)
     peer = best(peers, key=statistics.median)
@@ -50,7 +50,7 @@ def tokens_per_second(engine: Ours | Peer, start: int, batches: list[list[int]])
 
 
 def speed(file: Path, ids: list[int], work: str) -> None:
-    engines, start = [Ours(file), Peer(file), Peer(file, flash_attention=False)], DEPTH * (work == "deep")
+    engines, start = [Ours(file), Peer(file), Peer(file, flash_attention=False)], DEPTH if work == "deep" else 0
     for engine in engines if start else ():
         engine.feed(ids[:start])
     batches = [ids[:PREFILL]] if work == "prefill" else [[token] for token in ids[start : start + DECODED]]
@@ -70,7 +70,7 @@ def start_up(file: Path, text: str) -> None:
 
 
 def widen(file: Path, out: Path) -> Path:
-    """The same weights as float32, by the format's own library."""
+    """Write the same weights as float32, by the format's own library."""
     reader = gguf.GGUFReader(file)
     writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents(), use_temp_file=True)
     for name, field in reader.fields.items():

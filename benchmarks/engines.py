@@ -14,7 +14,7 @@ class Ours:
         self.engine = Engine(GgufModel(read_gguf(file)), THREADS, CONTEXT)
 
     def feed(self, ids: list[int], every: bool = False):
-        """Logits of the last token, or of every one."""
+        """Return the logits of the last token, or of every one: [tokens, vocabulary]."""
         return self.engine.logits(self.engine.feed(ids)[0 if every else -1 :])
 
     def rewind(self, length: int) -> None:
@@ -22,7 +22,7 @@ class Ours:
 
 
 class Peer:
-    """It calls llama.cpp's C interface, so that the Python wrapper's own work is not counted against it."""
+    """Calls llama.cpp's C interface, so that the Python wrapper's own work is not counted against it."""
 
     def __init__(self, file: Path, flash_attention: bool = True) -> None:
         import llama_cpp

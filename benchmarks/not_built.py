@@ -4,15 +4,15 @@ Neuron masks run in stock transformers: their loss rules them out before a kerne
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import torch
-from decoding import FREE_WRITING, open_decoder, plain_twin, race
+from decoding import FREE_WRITING, open_decoder, race
 from runs import report
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trimtab.engine.drafting import STRONGEST, Drafter
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.speculative import STRONGEST, Drafter
 
 ROWS, PROMPT, GENERATED, KEPT_FOR = 2, 128, 128, 16
 
@@ -27,8 +27,8 @@ def neuron_masks(model_name: str, text: str) -> None:
         [values] = inputs
         fired, kept = (values.abs() > values.abs().quantile(0.75, -1, keepdim=True)).float(), torch.ones_like(values)
         for start in range(PROMPT, PROMPT + GENERATED, KEPT_FOR):
-            order = fired[:, start - PROMPT : start].sum(1, keepdim=True).argsort().argsort()
-            kept[:, start : start + KEPT_FOR] = order >= share * values.shape[-1]
+            rank = fired[:, start - PROMPT : start].sum(1, keepdim=True).argsort().argsort()
+            kept[:, start : start + KEPT_FOR] = rank >= share * values.shape[-1]
         return values * kept
 
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).requires_grad_(False)
@@ -43,31 +43,37 @@ def neuron_masks(model_name: str, text: str) -> None:
 
 
 class SkippedLayers:
-    """Drafts with the model itself, on its own cache."""
+    """Drafts with the model itself, on the KV cache of the sequence that it drafts for."""
 
     is_free = False
 
     def __init__(self, skipping) -> None:
-        self.engine, self.shortcuts = skipping.engine, skipping.shortcuts
+        self.engine, self.lossy, self.cache = skipping.engine, skipping.lossy, None
 
     def propose(self, tokens, sampler):
         return STRONGEST, self.guesses(tokens[-1], sampler)
 
     def guesses(self, token, sampler):
-        start = len(self.engine)
+        start = len(self.cache)
         try:
             while True:
-                [logits] = self.engine.logits(self.engine.feed([token], self.shortcuts))
-                yield (token := sampler.pick(logits, len(self.engine)))
+                [logits] = self.engine.logits(self.engine.feed_each({self.cache: [token]}, self.lossy))
+                yield (token := sampler.sample(logits, len(self.cache)))
         finally:  # when the drafter lets go of it
-            self.engine.cache.rewind(start)
+            self.cache.rewind(start)
+
+
+class SelfDrafting(Decoder):
+    def decode_speculatively(self, sequence, cache, drafter) -> None:
+        drafter._proposer.cache = cache
+        super().decode_speculatively(sequence, cache, drafter)
 
 
 def self_drafts(file: Path) -> None:
     for rate in "25%", "50%":
         skipping, tokenizer = open_decoder(file, draft="off", skip_layers="calibrated", max_skip_rate=rate)
-        drafting = replace(skipping, shortcuts=None, drafter=Drafter(SkippedLayers(skipping)))
-        race(f"drafts with {rate} of layers skipped", plain_twin(drafting), drafting, tokenizer, FREE_WRITING[:1])
+        drafting = SelfDrafting(skipping.engine, drafter=Drafter(SkippedLayers(skipping)))
+        race(f"drafts with {rate} of layers skipped", drafting, tokenizer, FREE_WRITING[:1])
 
 
 def main() -> None:

@@ -18,10 +18,10 @@ from clients import questions, serving
 from runs import report
 
 import trimtab
-from trimtab.commands import replay
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.gguf.header import read_gguf
+from trimtab.proofs import replay
 from trimtab.proofs.receipt import chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -110,7 +110,7 @@ def verify(args, case: str, count: int | None = None, **options) -> dict:
 
 
 def summary(result: trimtab.VerifyResult) -> dict:
-    """Each figure is a response's worst chunk's, as the least, the median and the most over the responses."""
+    """Return each figure of a response's worst chunk, as the least, the median and the most over the responses."""
 
     def spread(values: list[float]) -> list[float]:
         return [round(one(values), 2) for one in (min, statistics.median, max)]
@@ -136,18 +136,18 @@ def cases(args) -> None:
 
 
 def cost(args) -> None:
-    """All of `verify`, against loading the model and computing the same logits. The two take turns by response."""
+    """Time all of `verify` against loading the model and computing the same logits. The two take turns by response."""
     replay_on, peer_seconds, started = replay.replay_on, [], time.perf_counter()
-    plan = GgufModel(read_gguf(args.model))
-    GgufTokenizer(plan.file), Engine(plan)
+    model = GgufModel(read_gguf(args.model))
+    GgufTokenizer(model.file), Engine(model)
     loading = time.perf_counter() - started
 
-    def after_peer(engine, receipt, shortcuts):
+    def after_peer(engine, receipt, lossy):
         started = time.perf_counter()
         engine.cache.rewind(0)
         engine.logits(engine.feed(receipt.run_ids)[len(receipt.prompt_ids) - 1 :])
         peer_seconds.append(time.perf_counter() - started)
-        return replay_on(engine, receipt, shortcuts)
+        return replay_on(engine, receipt, lossy)
 
     saved(args, "honest", None)
     with mock.patch.object(replay, "replay_on", after_peer):
@@ -179,12 +179,12 @@ def elsewhere(args) -> None:
     report(work="another Python", **summary(result))
 
 
-def stream(args) -> None:
+def checkpoint(args) -> None:
     report(work="checkpoint", **verify(args, "honest", model=args.checkpoint, tolerant=True))
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cases, cost, plain, elsewhere, stream)}
+    parts = {part.__name__: part for part in (cases, cost, plain, elsewhere, checkpoint)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="the honest GGUF")
     parser.add_argument("--work", nargs="+", required=True, choices=parts)
@@ -193,7 +193,7 @@ def main() -> None:
     parser.add_argument("--responses", type=int, default=100)
     for name in ("shrunk", "coarser", "other"):
         parser.add_argument(f"--{name}", type=Path, help="a GGUF, for `cases`")
-    parser.add_argument("--checkpoint", help="for `stream`")
+    parser.add_argument("--checkpoint", help="for `checkpoint`")
     parser.add_argument("--python", help="for `elsewhere`: a command, such as another CPU's Python under qemu")
     parser.add_argument("--few", type=int, default=4, help="responses for `plain` and `elsewhere`, which are slow")
     args = parser.parse_args()

@@ -38,7 +38,7 @@ def report(**figures: object) -> None:
 
 
 def peak_bytes(*arguments: object) -> int:
-    """A process's peak counts its parent's, so a large parent measures through a small one."""
+    """Return a program's peak memory. That counts its parent's, so it is measured through a small process."""
     return python(__file__, *arguments).lines[0]["peak_bytes"]
 
 

@@ -19,13 +19,13 @@ from clients import TOKENS, Server, questions, serving
 from runs import report
 
 import trimtab
-from trimtab.commands.runtime import load
+from trimtab.commands.engine_options import load
+from trimtab.proofs.prover import Prover
 from trimtab.proofs.receipt import EngineRecord
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.replies import ChatReply
 from trimtab.server.requests import ChatRequest
-from trimtab.server.scheduler import Scheduler
-from trimtab.server.service import Prover, Service
+from trimtab.server.service import Service
 
 ROUNDS, PAIRS = 4, 24
 SOAK_REQUESTS, SOAK_CLIENTS, SOAK_KINDS = 1000, 32, 60
@@ -35,7 +35,7 @@ TOOL = {"type": "function", "function": {"name": "record", "parameters": SCHEMA}
 
 
 def batching(file: Path, data: Path) -> None:
-    """Whole requests, prompts included. No prompt comes twice, so only the template's opening is ever cached."""
+    """Time whole requests, prompts included. No prompt comes twice, so only the template's opening is ever cached."""
     requests, ratios, alone = iter(questions(data, file, 8 * ROUNDS)), [], []
     with serving(file) as server:
         for _ in range(ROUNDS):
@@ -51,7 +51,7 @@ def batching(file: Path, data: Path) -> None:
 
 
 def proving(file: Path, data: Path) -> None:
-    """Two services on one copy of the weights take turns. The time inside the prover is also counted by itself."""
+    """Time two services that take turns on one copy of the weights, and also the prover by itself."""
     decoder, tokenizer = load(trimtab.ServeOptions(model=file, draft="off"))
     prover, inside, evidence = Prover("", EngineRecord(name="", context=1), TOPK), [], Prover.evidence
 
@@ -62,24 +62,21 @@ def proving(file: Path, data: Path) -> None:
         return result
 
     async def answer(service: Service, request: ChatRequest) -> float:
-        started, jobs = time.perf_counter(), service.prepare(request, date.today())
-        [last] = [one async for one in service.updates(request, jobs, date.today()) if one.is_last]
-        json.dumps(ChatReply(service, jobs, request).whole([last]))
+        started, sequences = time.perf_counter(), service.prepare(request, date.today())
+        [last] = [one async for one in service.updates(request, sequences, date.today()) if one.is_last]
+        json.dumps(ChatReply(service, sequences, request).whole([last]))
         return time.perf_counter() - started
 
     seconds = {True: [], False: []}
     with (
-        Scheduler(decoder, 1, keeps_states=True) as keeping,
-        Scheduler(decoder, 1, keeps_states=False) as plain,
+        Service("", decoder, tokenizer, 1, 0, prover) as proved,
+        Service("", decoder, tokenizer, 1, 0, None) as plain,
         mock.patch.object(Prover, "evidence", timed),
     ):
         for number, body in enumerate(questions(data, file, PAIRS)):
             for proves in (True, False)[:: (-1) ** (number // 4)]:
-                service = Service(
-                    "", decoder.engine, tokenizer, keeping if proves else plain, 1, prover if proves else None
-                )
-                seconds[proves].append(asyncio.run(answer(service, ChatRequest(**body))))
-    ratios = [proved / bare for proved, bare in zip(seconds[True], seconds[False], strict=True)]
+                seconds[proves].append(asyncio.run(answer(proved if proves else plain, ChatRequest(**body))))
+    ratios = [one / bare for one, bare in zip(seconds[True], seconds[False], strict=True)]
     share = sum(inside) / sum(seconds[False])
     report(work="proving", ratio=statistics.median(ratios), quartiles=statistics.quantiles(ratios)[::2], share=share)
 
@@ -134,7 +131,7 @@ def visit(server: Server, way: str, number: int, body: dict, expected: list) -> 
 
 
 def said(text: str) -> list:
-    """Each answer's text, calls, logprobs and receipt, from a response or a stream."""
+    """Return each answer's text, calls, logprobs and receipt, from a response or a stream."""
     answers = {}
     for piece in (json.loads(line.removeprefix("data: ")) for line in text.splitlines() if line.endswith("}")):
         for choice in piece["choices"]:

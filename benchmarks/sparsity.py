@@ -12,9 +12,9 @@ from runs import report
 
 from trimtab.data.rows import Row
 from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
 from trimtab.engine.model import Engine
-from trimtab.engine.shortcuts import Shortcuts
 from trimtab.engine.tuning.measuring import TURN, Sample, tally_of
 from trimtab.gguf.header import read_gguf
 
@@ -54,14 +54,14 @@ def generate(path: Path) -> None:
     writer.close()
 
 
-def speedup(dense: Engine, sparse: Engine, sample: Sample, shortcuts: Shortcuts) -> float:
-    """The two take turns, each with its weights laid out as `run` would have them."""
+def speedup(dense: Engine, sparse: Engine, sample: Sample, lossy: LossyThresholds) -> float:
+    """Return the median ratio of times. The two take turns, each with its weights laid out as `run` has them."""
     ratios = []
     for engine in dense, sparse:
         engine.feed(engine.cache.rewind_for(sample.prompt))
     for first in range(0, TOKENS, TURN):
         seconds = []
-        for engine, side in (dense, None), (sparse, shortcuts):
+        for engine, side in (dense, None), (sparse, lossy):
             started = time.perf_counter()
             for token in sample.generated[first : first + TURN]:
                 engine.logits(engine.feed([token], side))
@@ -83,11 +83,11 @@ def main() -> None:
     )
     calibration = tally_of(engine, first).calibration()
     for percent in args.percents:
-        setting = LossyConfig(**{f"{name}_sparsity": percent / 100 for name in PROJECTIONS})
-        shortcuts = Shortcuts(LAYERS, setting, calibration)
-        work = tally_of(engine, second, shortcuts).work()
+        config = LossyConfig(**{f"{name}_sparsity": percent / 100 for name in PROJECTIONS})
+        lossy = LossyThresholds(LAYERS, config, calibration)
+        work = tally_of(engine, second, lossy).work()
         measured = {name: round(statistics.mean(layer.sparsity[name] for layer in work), 3) for name in PROJECTIONS}
-        report(percent=percent, ratio=speedup(dense, engine, second[0], shortcuts), measured=measured)
+        report(percent=percent, ratio=speedup(dense, engine, second[0], lossy), measured=measured)
 
 
 if __name__ == "__main__":

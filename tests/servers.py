@@ -34,7 +34,7 @@ class Server:
         return self.client.chat.completions.create(**{"model": "m", "messages": HELLO, "max_tokens": 40} | fields)
 
     def call(self, path, body=None):
-        """The status and the body's text."""
+        """Return the status and the body's text."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path, data) as response:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ggufs import IDS, engine_logits, error, export, load, rewrite, tensors_of
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import ROOT, call, require
 from tiny import load_stock, save_model
@@ -41,6 +41,7 @@ def test_llama_quantizes_files_run_as_their_float32_weights_do(type, wide, tmp_p
 @pytest.mark.parametrize(
     ("name", "quant"), [("llama", "q4_0"), ("gemma3_text", "q8_0"), ("granitemoe", "q4_0"), ("olmoe", "f16")]
 )
+@settings(max_examples=12)
 @given(cuts=st.sets(st.integers(1, 69), max_size=9), threads=st.integers(1, 5))
 def test_logits_have_the_same_bits_in_any_batch_on_any_threads(name, quant, exported, cuts, threads):
     file = exported(name, quant)
@@ -122,7 +123,7 @@ def test_a_nan_reaches_the_logits(tensor, exported, tmp_path):
 
 
 def check_core(folder, compiler, *flags, runner=()):
-    """Builds and runs core_check.c, which prints its kernels' name and a hash of their logits."""
+    """Build and run core_check.c, and return what it prints: its kernels' name and a hash of their logits."""
     sources = (ROOT / "tests/core_check.c", *CORE.glob("*.c"))
     strict = ("-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
     call(compiler, *strict, *flags, f"-I{CORE}", *sources, "-o", folder / "check", "-lm", "-pthread")

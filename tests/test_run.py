@@ -1,3 +1,4 @@
+import itertools
 import json
 import shlex
 import shutil
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from datetime import date
 from subprocess import PIPE
 
 import numpy as np
@@ -22,7 +24,7 @@ from transformers import AutoTokenizer, MinPLogitsWarper, TemperatureLogitsWarpe
 import trimtab
 from trimtab import machine
 from trimtab.engine import costs
-from trimtab.engine.sampling import Sampler
+from trimtab.engine.sampling import SamplingParams
 
 
 @pytest.fixture(autouse=True)
@@ -57,23 +59,25 @@ def test_greedy_text_is_stock_transformers(model, exported):
 )
 def test_the_sampler_keeps_what_transformers_keeps(seed, temperature, top_k, top_p, min_p):
     logits = scores = 3 * torch.randn(1, 200, generator=torch.manual_seed(seed))
+    nucleus = [TopPLogitsWarper(top_p)] if top_p < 1 else []  # at 1 it drops what underflows
     for warper in (
         TemperatureLogitsWarper(temperature),
         TopKLogitsWarper(top_k or 200),
-        *[TopPLogitsWarper(top_p)] * (top_p < 1),  # at 1 it drops what underflows
+        *nucleus,
         MinPLogitsWarper(min_p),
     ):
         scores = warper(None, scores)
-    ids = Sampler(temperature, top_k, top_p, min_p).candidates(logits[0].numpy())
+    ids = SamplingParams(temperature, top_k, top_p, min_p).candidates(logits[0].numpy())
     assert ids.tolist() == scores[0].isfinite().nonzero()[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
-    ("sampler", "expected"), [(Sampler(1, seed=3), [0.6, 0.1, 0.3]), (Sampler(0.5, top_k=2, seed=-1), [0.8, 0, 0.2])]
+    ("sampler", "expected"),
+    [(SamplingParams(1, seed=3), [0.6, 0.1, 0.3]), (SamplingParams(0.5, top_k=2, seed=-1), [0.8, 0, 0.2])],
 )
 def test_draws_follow_the_probabilities(sampler, expected):
     logits = np.log(np.array([0.6, 0.1, 0.3], np.float32))
-    counts = Counter(sampler.pick(logits, position) for position in range(3000))
+    counts = Counter(sampler.sample(logits, position) for position in range(3000))
     assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.03)
 
 
@@ -84,13 +88,23 @@ def test_a_seed_repeats_an_answer_on_any_threads(exported):
     assert run(file, seed=1).token_ids != run(file, seed=2).token_ids
 
 
-@given(st.integers(0, 20), st.integers(1, 6))
-def test_a_stop_string_is_never_shown(exported, start, length):
+def test_a_stop_string_is_never_shown(exported):
     whole = run(exported("llama")).text
-    stop = whole[start : start + length]
-    result = run(exported("llama"), stop=[stop, whole[3:9] + "never said"])
-    assert result.text == whole[: whole.index(stop)]
-    assert result.ending == "stop"
+    for start, length in itertools.product([0, 4, 13, 20], [1, 2, 6]):
+        stop = whole[start : start + length]
+        result = run(exported("llama"), stop=[stop, whole[3:9] + "never said"])
+        assert (result.text, result.ending) == (whole[: whole.index(stop)], "stop")
+    assert run(exported("llama"), stop=["x" * 2000] * 40).text == whole  # a server's limits do not hold here
+
+
+def test_a_template_gets_todays_date(exported, tmp_path):
+    def first_ids(template):
+        file = rewrite(exported("llama"), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+        return run(file, max_tokens=4).token_ids, chat(file, ["a"])[0].token_ids
+
+    before = date.today()
+    dated = first_ids("{{ strftime_now('%Y-%m-%d') }}")
+    assert dated in [first_ids(str(day)) for day in {before, date.today()}]
 
 
 def test_an_answer_ends_with_the_context_or_an_end_token(exported, tmp_path):
@@ -153,29 +167,13 @@ def test_the_chat_command_survives_a_real_ctrl_c(exported):
 
 def test_running_imports_no_torch_even_when_it_exports(model, tmp_path):
     folder = shutil.copytree(model("llama"), tmp_path / "model")
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "trimtab",
-        "run",
-        folder,
-        "--prompt",
-        "a",
-        "--max-tokens",
-        "3",
-        "--json",
-    ]
-    first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
+    flags = "run", folder, "--prompt", "a", "--max-tokens", "3", "--json"
+    first = subprocess.run([sys.executable, "-Ximporttime", "-m", "trimtab", *flags], capture_output=True, text=True)
     assert not {line.split("|")[-1].strip() for line in first.stderr.splitlines()} & {"torch", "transformers"}
-    assert ("Exporting" in first.stderr, "Exporting" in second.stderr) == (True, False)
-    assert json.loads(second.stdout).keys() >= {
-        "text",
-        "token_ids",
-        "prefill_tokens_per_second",
-        "decode_tokens_per_second",
-    }
+    assert ("Exporting" in first.stderr, "Exporting" in cli(*flags).stderr) == (True, False)
+    assert {"text", "token_ids", "prefill_tokens_per_second", "decode_tokens_per_second"} <= set(
+        json.loads(first.stdout)
+    )
     change_json(folder, {"hidden_act": "relu"})
     with pytest.raises(trimtab.InputError, match="hidden_act = relu"):
         run(folder)

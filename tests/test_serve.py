@@ -22,6 +22,8 @@ from tiny import TEMPLATE
 
 from trimtab.engine.model import Engine
 
+pytestmark = pytest.mark.xdist_group("server")
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FORECASTS = [{"city": city, "days": days} for city in ("Oslo", "São Paulo") for days in range(1, 10)]
 
@@ -34,7 +36,7 @@ def server(roomy):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """How many sequences each batch had. The engine stands still while `go` is cleared."""
+    """Record how many sequences each batch had. The engine stands still while `go` is cleared."""
     seen, feed_each = SimpleNamespace(sizes=[], go=threading.Event()), Engine.feed_each
 
     def watched(self, runs, *rest):
@@ -53,7 +55,7 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def held(server):
+def admitted(server):
     health = server.json("/health")
     return health["running"] + health["waiting"]
 
@@ -95,7 +97,7 @@ def test_chat_logprobs_spell_the_answer(server):
         assert (len(values), values[0], sorted(values, reverse=True)) == (4, entry.logprob, values)
 
 
-def test_bias_and_penalties_steer(server):
+def test_bias_and_penalties_change_the_tokens(server):
     def ids(**fields):
         return server.chat(temperature=0, max_tokens=6, extra_body={"return_output_ids": True}, **fields).output_ids
 
@@ -142,7 +144,7 @@ def test_concurrent_requests_share_batches_and_prefixes_and_change_no_answer(ser
 
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(ask, range(8))
-        wait_until(lambda: held(server) == 8)
+        wait_until(lambda: admitted(server) == 8)
         batches.go.set()
     together = list(together)
     assert max(batches.sizes) == 3
@@ -157,7 +159,7 @@ def test_a_full_queue_refuses_and_clients_who_leave_free_it(stream, exported, ba
         clients = [socket.create_connection(server.url.removeprefix("http://").split(":")) for _ in range(2)]
         for client in clients:
             client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: held(server) == 2 and batches.sizes)
+        wait_until(lambda: admitted(server) == 2 and batches.sizes)
         with pytest.raises(openai.RateLimitError):
             server.chat()
         for client in clients:

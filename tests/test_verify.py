@@ -19,6 +19,8 @@ from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.server import app
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
+pytestmark = pytest.mark.xdist_group("verify")
+
 CHAT = "/v1/chat/completions"
 ASK = {"messages": HELLO, "max_tokens": 70, "seed": 3, "temperature": 0.2, "ignore_eos": True}
 FINGERPRINTS, VALIDATE = "toploc_verification_fingerprints", "toploc_verification_fingerprint_to_validate"

@@ -1,9 +1,10 @@
-"""`trimtab bench`."""
+"""`trimtab bench`: how fast a model runs here, against what the memory's bandwidth allows."""
 
 from pydantic import BaseModel, Field
 
-from trimtab.commands.engine_options import DecodingOptions
+from trimtab.commands.engine_options import DecodingOptions, load
 from trimtab.engine.lossy_config import LayerWork, LossyConfig
+from trimtab.machine import cores
 from trimtab.values import Name
 
 
@@ -33,6 +34,24 @@ class BenchResult(BaseModel):
 
 def bench(options: BenchOptions) -> BenchResult:
     """Measure prefill, decoding and peak memory."""
-    from trimtab.commands._bench import run
+    from trimtab.engine.benchmark import choose_lengths, time_decoder
+    from trimtab.engine.costs import bytes_per_token, measure_bandwidth
+    from trimtab.engine.loading import open_gguf
+    from trimtab.engine.model import choose_context, kernel_sets
 
-    return run(options)
+    model, threads = open_gguf(options.model, options.quant), options.threads or cores()
+    context = choose_context(model.hparams, options.context)
+    read, decoded = choose_lengths(context, options.prompt_tokens, options.max_tokens)
+    figures = time_decoder(*load(options, model), read, decoded, options.repeats)
+    bandwidth = measure_bandwidth(threads)  # now that the weights' memory is free again
+    moved = figures["decode_tokens_per_second"] * bytes_per_token(model, read + decoded // 2)
+    return BenchResult(
+        **figures,
+        prompt_tokens=read,
+        decoded_tokens=decoded,
+        threads=threads,
+        kernels=kernel_sets()[0],
+        decode_bytes_per_second=moved,
+        bandwidth_bytes_per_second=bandwidth,
+        bandwidth_share=moved / bandwidth,
+    )

@@ -1,6 +1,6 @@
 """The options that the commands which run a model share."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,12 @@ from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
 from trimtab.options import MOST_THREADS, RUNNABLE, Options
 from trimtab.values import Amount, Name, Share, share_of
+
+if TYPE_CHECKING:
+    from trimtab.engine.decoding import Decoder
+    from trimtab.engine.gguf_model import GgufModel
+    from trimtab.engine.lossy import LossyFlags
+    from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 
 class EngineOptions(Options):
@@ -50,3 +56,17 @@ class DecodingOptions(LossyOptions):
         if self.exact and self.turns_a_technique_on:
             raise InputError("--exact turns every lossy technique off, and another flag turns one on; give only one.")
         return self
+
+
+def lossy_flags(options: LossyOptions) -> "LossyFlags":
+    from trimtab.engine.lossy import LossyFlags
+
+    return LossyFlags(**options.model_dump(include=set(LossyFlags._fields)))
+
+
+def load(options: DecodingOptions, model: "GgufModel | None" = None) -> tuple["Decoder", "GgufTokenizer"]:
+    """Load the model that the options name, or one whose header has been read already."""
+    from trimtab.engine.loading import load_decoder, open_gguf
+
+    model, flags = model or open_gguf(options.model, options.quant), lossy_flags(options)
+    return load_decoder(model, options.threads, options.context, flags, options.exact, options.draft, options.quant)

@@ -1,10 +1,20 @@
-"""`trimtab fit`."""
+"""`trimtab fit`: whether a model fits this machine. It reads configs and headers, and never a weight."""
+
+import shlex
+from typing import TYPE_CHECKING, get_args
 
 from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import EngineOptions
-from trimtab.gguf.types import Quant
-from trimtab.values import Size
+from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.machine import cores, free_memory
+from trimtab.paths import expanded
+from trimtab.values import Size, bytes_of
+
+if TYPE_CHECKING:
+    from trimtab.engine.gguf_model import GgufModel
+
+STORED = "stored"
 
 
 class FitOptions(EngineOptions):
@@ -38,6 +48,45 @@ class FitResult(Estimate):
 
 def fit(options: FitOptions) -> FitResult:
     """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
-    from trimtab.commands._fit import run
+    from trimtab.engine import costs
+    from trimtab.engine.model import choose_context, kernel_sets
 
-    return run(options)
+    models = _headers(options.model)
+    asked = options.quant or (STORED if STORED in models else DEFAULT_QUANT)
+    context, threads = choose_context(models[asked].hparams, options.context), options.threads or cores()
+    memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
+    shortlists, bandwidth = STORED in models and costs.has_shortlist(models[STORED]), costs.measure_bandwidth(threads)
+    needed = {name: costs.memory_needed(one, context, shortlists and name == STORED) for name, one in models.items()}
+    estimates = {
+        name: Estimate(
+            bytes_needed=needed[name],
+            fits=needed[name] <= memory,
+            decode_tokens_per_second=costs.expected_speed(model, 0, bandwidth),
+            full_context_tokens_per_second=costs.expected_speed(model, context, bandwidth),
+        )
+        for name, model in models.items()
+    }
+    source = "ITS_CHECKPOINT" if STORED in models else shlex.quote(options.model)
+    advice = [] if estimates[asked].fits else costs.advise(source, models, needed, memory)
+    machine = Machine(threads=threads, memory_bytes=memory, kernels=kernel_sets(), bandwidth_bytes_per_second=bandwidth)
+    return FitResult(
+        **dict(estimates[asked]), quant=asked, context=context, machine=machine, quants=estimates, advice=advice
+    )
+
+
+def _headers(name: str) -> dict[str, "GgufModel"]:
+    """Return the model's header under each quantization, from the finest down."""
+    from trimtab.engine.costs import requantized
+    from trimtab.engine.gguf_model import GgufModel
+    from trimtab.gguf.header import is_gguf, read_gguf
+
+    if is_gguf(name):
+        stored = GgufModel(read_gguf(expanded(name)))
+        return {STORED: stored} | {quant: requantized(stored, quant) for quant in get_args(Quant)}
+    from trimtab.checkpoint.reader import Checkpoint
+    from trimtab.models.source import find_model
+    from trimtab.quantize.export import Export
+
+    export = Export(Checkpoint(find_model(name)))
+    blanks = {"tokenizer.ggml.tokens": [""] * export.checkpoint.config.vocab_size}  # only their count matters
+    return {quant: GgufModel(export.header(quant, blanks)) for quant in get_args(Quant)}

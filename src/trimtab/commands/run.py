@@ -1,14 +1,22 @@
-"""`trimtab run`."""
+"""`trimtab run` and `trimtab chat`: answers in the terminal, from the scheduler that the server uses too."""
 
 from collections.abc import Callable, Iterable
-from typing import Annotated, Literal, Self
+from contextlib import suppress
+from datetime import date
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
-from trimtab.commands.engine_options import DecodingOptions
+from trimtab.commands.engine_options import DecodingOptions, load
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
+from trimtab.terminal import note
 from trimtab.values import OneOrMore
+
+if TYPE_CHECKING:
+    from trimtab.engine.request import GenerationRequest
+    from trimtab.engine.sequence import Sequence
+    from trimtab.text.template import Message
 
 
 class SamplingOptions(DecodingOptions):
@@ -59,15 +67,76 @@ class ChatResult(BaseModel):
 
 def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: None) -> RunResult:
     """Answer one prompt. `on_text` gets the answer piece by piece."""
-    from trimtab.commands._run import run
+    from trimtab.engine.scheduler import Scheduler
 
-    return run(options, on_text)
+    decoder, tokenizer = load(options)
+    if options.raw:
+        prompt = tokenizer.encode(options.prompt)
+    elif tokenizer.template or options.system is not None:
+        messages: list[Message] = [*_system(options), {"role": "user", "content": options.prompt}]
+        prompt = tokenizer.encode_prompt(messages, None, date.today())
+    else:
+        note("The model has no chat template, so it continues the prompt as text.")
+        prompt = tokenizer.encode(options.prompt)
+    scheduler = Scheduler(decoder, tokenizer)
+    sequence = scheduler.new_sequence(_request(options, prompt, options.seed))
+    scheduler.stream(sequence, on_text)
+    return _result(sequence, decoder.lossy_config)
 
 
 def chat(
     options: ChatOptions, turns: Iterable[str], on_text: Callable[[str], object] = lambda text: None
 ) -> ChatResult:
     """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
-    from trimtab.commands._run import chat
+    from trimtab.engine.history import trim
+    from trimtab.engine.scheduler import Scheduler
 
-    return chat(options, turns, on_text)
+    decoder, tokenizer = load(options)
+    tokenizer.require_template()
+    scheduler, messages, seed, answers = Scheduler(decoder, tokenizer), _system(options), options.seed, []
+    for turn in turns:
+        asked: list[Message] = [*messages, {"role": "user", "content": turn}]
+        try:
+            kept, prompt = trim(asked, tokenizer, decoder.engine, options.max_tokens, date.today())
+            sequence = scheduler.new_sequence(_request(options, prompt, seed))
+        except InputError as error:
+            note(f"That message is left out. {error}")
+            continue
+        except KeyboardInterrupt:
+            continue
+        with suppress(KeyboardInterrupt):
+            scheduler.stream(sequence, on_text)
+        answers.append(answer := _result(sequence, decoder.lossy_config))
+        messages, seed = [*kept, {"role": "assistant", "content": answer.text}], answer.seed
+    return ChatResult(answers=answers)
+
+
+def _system(options: SamplingOptions) -> list["Message"]:
+    return [] if options.system is None else [{"role": "system", "content": options.system}]
+
+
+def _request(options: SamplingOptions, prompt: list[int], seed: int | None) -> "GenerationRequest":
+    from trimtab.engine.request import GenerationRequest
+    from trimtab.engine.sampling import SamplingParams, new_seed
+
+    seed = new_seed() if seed is None else seed
+    sampler = SamplingParams(options.temperature, options.top_k, options.top_p, options.min_p, seed)
+    return GenerationRequest(prompt_ids=prompt, sampler=sampler, max_tokens=options.max_tokens, stop=options.stop)
+
+
+def _result(sequence: "Sequence", config: LossyConfig | None) -> RunResult:
+    output, prompt_tokens = sequence.output, len(sequence.request.prompt_ids)
+    read, decoded = prompt_tokens - sequence.cached_tokens, len(output.token_ids) - 1
+    return RunResult(
+        text=output.text,
+        token_ids=output.token_ids,
+        ending=output.ending or "interrupted",
+        seed=sequence.request.sampler.seed,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=sequence.cached_tokens,
+        prefill_tokens_per_second=read / sequence.prefill_seconds if sequence.prefill_seconds else None,
+        decode_tokens_per_second=decoded / sequence.decode_seconds if sequence.decode_seconds else None,
+        drafted_tokens=sequence.drafted_tokens,
+        accepted_tokens=sequence.accepted_tokens,
+        setting=config,
+    )

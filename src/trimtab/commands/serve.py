@@ -1,13 +1,20 @@
-"""`trimtab serve`."""
+"""`trimtab serve`: a model or a decider behind an HTTP API."""
 
-from collections.abc import Callable
-from typing import Self
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from trimtab.commands.engine_options import DecodingOptions
-from trimtab.errors import InputError
-from trimtab.values import Size
+from trimtab.commands.engine_options import DecodingOptions, load
+from trimtab.errors import InputError, needs_extra
+from trimtab.paths import expanded
+from trimtab.terminal import note
+from trimtab.values import Size, bytes_of
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 
 class ServeOptions(DecodingOptions):
@@ -37,6 +44,40 @@ class ServeResult(BaseModel):
 
 def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
     """Answer over HTTP until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
-    from trimtab.commands._serve import run
+    with needs_extra("serve"):
+        from trimtab.server.hosting import hosting, listen, wait_for_ctrl_c
 
-    return run(options, on_ready)
+    api_key = options.api_key or os.environ.get("TRIMTAB_API_KEY")
+    name = path.absolute().name if (path := expanded(options.model)).exists() else options.model
+    with (
+        listen(options.host, options.port, bool(api_key)) as listener,
+        _app(options, name, api_key) as app,
+        hosting(app, listener) as url,
+    ):
+        note(f"Serving {name} at {url}")
+        (on_ready or wait_for_ctrl_c)(url)
+    return ServeResult(url=url)
+
+
+@contextmanager
+def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["FastAPI"]:
+    from trimtab.decider import server as decider_server
+    from trimtab.decider.loading import form_of, open_decider
+    from trimtab.engine.loading import open_gguf
+    from trimtab.proofs.prover import Prover
+    from trimtab.server.app import make_app
+    from trimtab.server.service import Service
+
+    if form := form_of(options.model):
+        usable = {"model", "threads", "host", "port", "api_key", "max_queue", "max_body"}
+        unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
+        options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")
+        decider = open_decider(options.model, threads=options.threads, context=options.context)
+        yield decider_server.make_app(name, decider, options.max_queue, api_key, bytes_of(options.max_body))
+        return
+    model, prover = open_gguf(options.model, options.quant), None
+    decoder, tokenizer = load(options, model)
+    if options.toploc_verification:
+        prover = Prover.of(decoder, model.file.path, options.toploc_verification_topk)
+    with Service(name, decoder, tokenizer, options.parallel, options.max_queue, prover) as service:
+        yield make_app(service, api_key, bytes_of(options.max_body))

@@ -1,11 +1,14 @@
-"""`trimtab tune`."""
+"""`trimtab tune`: the lossy techniques that pay on this machine and on the user's text."""
+
+from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from trimtab.commands.engine_options import LossyOptions
-from trimtab.data.splits import FEWEST_TOKENS
+from trimtab.commands.engine_options import LossyOptions, lossy_flags
+from trimtab.data.splits import FEWEST_TOKENS, split_records
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
 from trimtab.options import TextOptions
+from trimtab.paths import expanded
 from trimtab.values import Location, Names
 
 
@@ -44,6 +47,26 @@ class TuneResult(BaseModel):
 
 def tune(options: TuneOptions) -> TuneResult:
     """Find the fastest lossy setting of the engine within a KL budget, and store it in a copy of the GGUF."""
-    from trimtab.commands._tune import run
+    from trimtab.data.files import read_data
+    from trimtab.engine.loading import open_gguf
+    from trimtab.engine.tuning.report import render_tuning
+    from trimtab.engine.tuning.tuner import Tuner
+    from trimtab.outputs import check_free, check_room, publish_text
 
-    return run(options)
+    check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
+    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
+    model = open_gguf(options.model, options.quant)
+    check_room(options.out, model.file.path.stat().st_size)
+
+    tuner = Tuner(model, splits, lossy_flags(options), options.tokens, options.threads, options.context)
+    chosen = tuner.find_fastest(options.max_kl)
+    result = TuneResult(max_kl=options.max_kl, trials=tuner.trials)
+    if chosen and (figures := tuner.test_figures):
+        result.setting, result.speedup, result.layers = chosen.setting, chosen.speedup, tuner.work(chosen.setting)
+        result.kl, result.kl_interval = figures.kl, figures.kl_interval
+        result.top1, result.tokens = figures.top1, figures.tokens
+
+    out = tuner.save(result.setting, options.max_kl, result.kl, result.speedup, options.out)
+    page = render_tuning(model.file.path.name, result.describe(), options.max_kl, result.trials, chosen, result.layers)
+    result.out, result.report = str(out), str(publish_text(page, out.with_name(f"{out.stem}-report.html")))
+    return result

@@ -1,4 +1,4 @@
-"""`trimtab verify`."""
+"""`trimtab verify`: whether a server's answers came from the model that it names."""
 
 from typing import Self
 
@@ -35,6 +35,21 @@ class VerifyResult(BaseModel):
 
 def verify(options: VerifyOptions) -> VerifyResult:
     """Replay the answers that a server gave, and judge by their receipts whether this model wrote them."""
-    from trimtab.commands._verify import run
+    from trimtab.engine.loading import open_gguf
+    from trimtab.gguf.header import is_gguf
+    from trimtab.proofs.claims import read_responses
+    from trimtab.proofs.replay import EngineReplayer, Replayer
+    from trimtab.proofs.verifier import Verifier
+    from trimtab.server.requests import read_requests
 
-    return run(options)
+    responses = read_responses(options.response)
+    requests = read_requests(options.request, [len(one.claims) for one in responses]) if options.request else []
+    if options.tolerant and not is_gguf(options.model):
+        from trimtab.commands.replay import LayerwiseReplayer
+
+        replayer: Replayer = LayerwiseReplayer(options.model, options.threads)
+    else:
+        replayer = EngineReplayer(open_gguf(options.model, options.quant), options.threads)
+    verifier = Verifier(replayer, options.tolerant, options.allow_lossy, is_gguf(options.model))
+    verdicts, unchecked = verifier.judge(responses, requests)
+    return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)

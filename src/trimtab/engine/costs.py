@@ -1,7 +1,10 @@
-"""What a model takes of memory and of its bandwidth, from the header alone; and the bandwidth that there is."""
+"""Estimates a model's memory and speed from its header alone, and says what would make it fit."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -9,7 +12,11 @@ from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
+from trimtab.engine.tuned import read_tuning
+from trimtab.errors import InputError
+from trimtab.gguf.types import HEAD, Quant, type_under
 from trimtab.machine import free_memory
+from trimtab.terminal import note
 
 # These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
@@ -19,44 +26,80 @@ BANDWIDTH_SHARE = 0.72
 PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 
-
-def memory_needed(plan: GgufModel, context: int, shortlists: bool) -> int:
-    """An estimate of the process's peak, with the context full. It counts every expert."""
-    model = describe(plan.hparams)
-    buffers = lib.cache_bytes(model, context) + lib.scratch_bytes(model, min(context, BATCH))
-    states = 4 * context * plan.hparams.hidden
-    python = PYTHON_BYTES + BYTES_PER_TOKEN * plan.hparams.vocabulary
-    return weight_bytes(plan, shortlists) + buffers + states + python
+SMALLEST: Quant = "q4_0"
+LEAST_KEPT = 0.1  # of the MLPs. Below this there is no model left to advise
+MARGIN = 1.05  # of the cut, since some of what goes is not worth its share of bytes
 
 
-def bytes_per_token(plan: GgufModel, position: int) -> int:
-    """What decoding one token reads: the active experts, the other weights, and the cache so far."""
-    hparams = plan.hparams
+def memory_needed(model: GgufModel, context: int, shortlists: bool) -> int:
+    """Estimate the process's peak in bytes, with the context full. It counts every expert."""
+    sizes = describe(model.hparams)
+    buffers = lib.cache_bytes(sizes, context) + lib.scratch_bytes(sizes, min(context, BATCH))
+    states = 4 * context * model.hparams.hidden
+    python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
+    return weight_bytes(model, shortlists) + buffers + states + python
+
+
+def bytes_per_token(model: GgufModel, position: int) -> int:
+    """Return the bytes that decoding one token reads: the active experts, the other weights, and the KV cache."""
+    hparams = model.hparams
     seen = sum(min(position, hparams.window) if local else position for local in hparams.local)
-    return (
-        sum(map(packed_bytes, plan.matrices(hparams.active)))
-        + lib.cache_bytes(describe(hparams), 1) * seen // hparams.depth
-    )
+    kv_cache = lib.cache_bytes(describe(hparams), 1) * seen // hparams.depth
+    return sum(map(packed_bytes, model.matrices(hparams.active))) + kv_cache
 
 
-def expected_speed(plan: GgufModel, position: int, bandwidth: float) -> float:
-    """An estimate of tokens per second."""
-    return BANDWIDTH_SHARE * bandwidth / bytes_per_token(plan, position)
+def expected_speed(model: GgufModel, position: int, bandwidth: float) -> float:
+    """Estimate the tokens per second of decoding, given the memory's bytes per second."""
+    return BANDWIDTH_SHARE * bandwidth / bytes_per_token(model, position)
 
 
 def measure_bandwidth(threads: int) -> float:
-    """Bytes per second, in the best of several plain reads."""
+    """Return the memory's bytes per second, in the best of several plain reads."""
     words = np.frombuffer(zeroed(min(PROBE_BYTES, free_memory() // 2) // 8 * 8, huge=True), np.uint64)
     words.fill(1)
-    kernels, shares = lib.find_kernels(kernel_sets()[0].encode()), np.array_split(words, threads)
-    seconds = []
+    kernels, seconds = lib.find_kernels(kernel_sets()[0].encode()), []
+    shares = [ffi.from_buffer("uint64_t[]", share) for share in np.array_split(words, threads)]
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(PROBES):
             started = time.perf_counter()
-            list(
-                pool.map(
-                    lambda share: lib.read_memory(kernels, ffi.from_buffer("uint64_t[]", share), len(share)), shares
-                )
-            )
+            list(pool.map(lambda share: lib.read_memory(kernels, share, len(share)), shares))
             seconds.append(time.perf_counter() - started)
     return words.nbytes / min(seconds)
+
+
+def has_shortlist(model: GgufModel) -> bool:
+    try:
+        tuning = read_tuning(model)
+    except InputError:
+        note("The file's tuning cannot be read, so this is the estimate for running it with --exact.")
+        return False
+    return bool(tuning and tuning.setting.shortlist)
+
+
+def requantized(model: GgufModel, quant: Quant) -> GgufModel:
+    """Return the header that the model would have under another quantization."""
+    file, tied = model.file, HEAD not in model.file.tensors
+    tensors = {name: replace(one, type=type_under(quant, name, one.shape, tied)) for name, one in file.tensors.items()}
+    return GgufModel(replace(file, tensors=tensors))
+
+
+def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], memory: int) -> list[str]:
+    """Return the commands that would fit `source` into `memory` bytes. Both dictionaries are by quantization."""
+    if quant := next((quant for quant in get_args(Quant) if needed[quant] <= memory), None):
+        return ["Quantize it, which loses less than cutting:", f"  trimtab export {source} --to gguf --quant {quant}"]
+    smallest = models[SMALLEST]
+    mlps = [fused for layer in smallest.layers for expert in layer.experts for fused in expert]
+    cut = MARGIN * (needed[SMALLEST] - memory) / sum(map(packed_bytes, mlps))
+    if cut > 1 - LEAST_KEPT:
+        rest = needed[SMALLEST] - weight_bytes(smallest)
+        return [
+            f"No cut would make it fit. {rest / 1e9:.2f} GB is not weights; lower --context, or use a smaller model."
+        ]
+    removed = cut * sum(math.prod(part.weight.shape) for fused in mlps for part in fused)
+    share = math.floor(100 * (1 - removed / sum(math.prod(one.shape) for one in smallest.file.tensors.values())))
+    layers = " --layers 100%" if smallest.hparams.window else ""  # a GGUF needs Gemma's layers in their period
+    return [
+        f"Quantizing comes first, but even {SMALLEST} does not fit. Shrink it on your own text, and then quantize:",
+        f"  trimtab shrink {source} --data YOUR_TEXT --keep {share}%{layers} --out small",
+        f"  trimtab export small --to gguf --quant {SMALLEST} --data YOUR_TEXT",
+    ]

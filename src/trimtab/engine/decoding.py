@@ -1,75 +1,62 @@
-"""Generates tokens. They depend on the model, the sampler and the shortcuts, and never on drafting or company."""
+"""The steps of generation. A sequence's tokens never depend on speculative decoding, or on the rest of its batch."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from trimtab.engine.cache import Cache
-from trimtab.engine.drafting import Drafter
+from trimtab.engine.kv_cache import KVCache
+from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import LossyConfig
-from trimtab.engine.model import Engine, Floats
-from trimtab.engine.sampling import Sampler
-from trimtab.engine.shortcuts import Shortcuts
-
-
-@dataclass
-class Drafts:
-    drafted: int = 0
-    accepted: int = 0
-
-
-class Voice:
-    """A sequence that is being continued. Its cache holds all of it but the last token that it picked."""
-
-    def __init__(self, cache: Cache, sampler: Sampler) -> None:
-        self.cache, self.sampler, self.last, self.is_done = cache, sampler, 0, False
-
-    def pick(self, logits: Floats, position: int) -> int:
-        self.last = self.sampler.pick(logits, position)
-        return self.last
+from trimtab.engine.model import Engine
+from trimtab.engine.sampling import SamplingParams
+from trimtab.engine.sequence import Sequence
+from trimtab.engine.speculative import Drafter, continuation
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """An engine, and how it decodes. Between steps, a sequence's KV cache holds all of it but its last token."""
+
     engine: Engine
-    shortcuts: Shortcuts | None = None
+    lossy: LossyThresholds | None = None
     drafter: Drafter | None = None
 
     @property
-    def setting(self) -> LossyConfig | None:
-        return self.shortcuts.setting if self.shortcuts else None
+    def lossy_config(self) -> LossyConfig | None:
+        return self.lossy.config if self.lossy else None
 
-    def decode(self, unread: Sequence[int], sampler: Sampler, counts: Drafts | None = None) -> Iterator[int]:
-        """The tokens that follow the cache's and then these, which are run exactly, until the context is full."""
-        engine, counts = self.engine, counts or Drafts()
-        voice = Voice(engine.cache, sampler)
-        [logits] = engine.logits(engine.feed(unread)[-1:])
-        yield voice.pick(logits, len(voice.cache))
-        while len(voice.cache) < engine.context:
-            *accepted, last = self.step_alone(voice, counts)
-            for token in accepted:
-                counts.accepted += 1  # only now, since the reader may stop at any token
-                yield token
-            yield last
+    def prefill(self, sequence: Sequence, cache: KVCache, chunk: int) -> None:
+        """Run up to `chunk` more tokens of the prompt, always exactly. After its last, sample the first token."""
+        started, prompt = time.perf_counter(), sequence.request.prompt_ids
+        states = self.engine.feed_each({cache: prompt[len(cache) : len(cache) + chunk]})
+        if len(cache) == len(prompt) and not sequence.has_ended:
+            sequence.sample(self.engine.logits(states[-1:])[0])
+        sequence.prefill_seconds += time.perf_counter() - started
 
-    def step_together(self, voices: Sequence[Voice]) -> None:
-        """A token for each. They already share the reading of the weights, so drafts would gain little."""
-        states = self.engine.feed_each({voice.cache: [voice.last] for voice in voices}, self.shortcuts)
-        for voice, logits in zip(voices, self.engine.logits(states, self.shortcuts), strict=True):
-            voice.pick(logits, len(voice.cache))
+    def decode_batch(self, batch: dict[Sequence, KVCache]) -> None:
+        """Add a token to each sequence. They already share the reading of the weights, so drafts would gain little."""
+        started = time.perf_counter()
+        states = self.engine.feed_each({cache: one.output.token_ids[-1:] for one, cache in batch.items()}, self.lossy)
+        for sequence, logits in zip(batch, self.engine.logits(states, self.lossy), strict=True):
+            sequence.sample(logits)
+            sequence.decode_seconds += time.perf_counter() - started
 
-    def step_alone(self, voice: Voice, counts: Drafts) -> list[int]:
-        """The model's own picks, up to the first that differs from a draft, or one past its end."""
-        engine, drafter, cache, picked = self.engine, self.drafter, voice.cache, list[int]()
-        started, position = time.perf_counter(), len(cache)
-        room = engine.context - position - 1
-        draft = drafter.draft([*cache.tokens, voice.last], voice.sampler, room) if drafter else []
-        for logits in engine.logits(engine.feed_each({cache: [voice.last, *draft]}, self.shortcuts), self.shortcuts):
-            picked.append(voice.pick(logits, position := position + 1))
-            if voice.is_done or picked != draft[: len(picked)]:
+    def decode_speculatively(self, sequence: Sequence, cache: KVCache, drafter: Drafter) -> None:
+        """Add the model's own tokens, up to the first that differs from a draft, or one past the draft's end."""
+        started, engine, ids = time.perf_counter(), self.engine, sequence.output.token_ids
+        before, length = len(ids), len(cache)
+        draft = drafter.draft([*cache.tokens, ids[-1]], sequence.request.sampler, engine.context - length - 1)
+        for logits in engine.logits(engine.feed_each({cache: [ids[-1], *draft]}, self.lossy), self.lossy):
+            sequence.sample(logits)
+            if sequence.has_ended or ids[before:] != draft[: len(ids) - before]:
                 break
-        cache.rewind(position)
-        if drafter:
-            drafter.learn(picked, time.perf_counter() - started)
-        counts.drafted += len(draft)
-        return picked
+        sampled, seconds = ids[before:], time.perf_counter() - started
+        cache.rewind(length + len(sampled))
+        drafter.learn(sampled, seconds)
+        sequence.drafted_tokens += len(draft)
+        sequence.accepted_tokens += sum(token == guess for token, guess in zip(sampled, draft, strict=False))
+        sequence.decode_seconds += seconds
+
+    def decode(self, tokens: Iterable[int], sampler: SamplingParams) -> Iterator[int]:
+        """Yield the exact model's tokens after those in the engine's own KV cache and these, with no request."""
+        return continuation(self.engine, list(tokens), sampler, self.engine.hparams.vocabulary)

@@ -1,4 +1,4 @@
-"""Which of a GGUF's tensors goes where in the core's model. Every shape is checked here, and no tensor is left over."""
+"""Maps a GGUF's tensors to the core's model. Every shape is checked here, and no tensor is left over."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,16 +14,16 @@ NORMS = {
 }
 
 
-class Part(NamedTuple):
+class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
 
 
-Fused = tuple[Part, ...]  # parts that read the same inputs
+Fused = tuple[Linear, ...]  # they read the same inputs, and run as one matrix
 
 
 @dataclass(frozen=True)
-class LayerPlan:
+class GgufLayer:
     norms: dict[str, Tensor]  # by the core's names
     qkv: Fused
     out: Fused
@@ -36,8 +36,8 @@ class GgufModel:
         self.file, self._left = file, dict(file.tensors)
         self.hparams: Hparams = read_hparams(file)
         table = self.hparams.vocabulary, self.hparams.hidden
-        self.embedding: Fused = (Part(self._take(EMBEDDING, *table)),)
-        self.head: Fused = (Part(self._take(HEAD, *table)),) if HEAD in self._left else self.embedding
+        self.embedding: Fused = (Linear(self._take(EMBEDDING, *table)),)
+        self.head: Fused = (Linear(self._take(HEAD, *table)),) if HEAD in self._left else self.embedding
         self.final_norm = self._take("output_norm.weight", self.hparams.hidden)
         self.rope_divisors = self._optional("rope_freqs.weight", self.hparams.rotated // 2)
         self.layers = [self._layer(f"blk.{index}.") for index in range(self.hparams.depth)]
@@ -47,13 +47,13 @@ class GgufModel:
             )
 
     def matrices(self, experts: int | None = None) -> list[Fused]:
-        """The layers' and the head, with all of each layer's experts or only so many."""
+        """Return the head and the layers' matrices, with all of each layer's experts or only so many."""
         found = [self.head]
         for layer in self.layers:
             found += [layer.qkv, layer.out, layer.router, *(one for pair in layer.experts[:experts] for one in pair)]
         return found
 
-    def _layer(self, prefix: str) -> LayerPlan:
+    def _layer(self, prefix: str) -> GgufLayer:
         hparams = self.hparams
         hidden = hparams.hidden
         queries, keys = (heads * hparams.head_size for heads in (hparams.heads, hparams.kv_heads))
@@ -61,33 +61,33 @@ class GgufModel:
         sizes = dict.fromkeys(sizes, hparams.head_size) if hparams.norms_heads_apart else sizes
         gates, ups = (self._experts(prefix + name, hparams.neurons, hidden) for name in ("ffn_gate", "ffn_up"))
         downs = self._experts(prefix + "ffn_down", hidden, hparams.neurons)
-        return LayerPlan(
+        return GgufLayer(
             norms={
                 name: self._take(f"{prefix}{NORMS[name]}.weight", sizes.get(name, hidden))
                 for name in ("attention_norm", "mlp_norm", *hparams.norms)
             },
             qkv=self._qkv(prefix, queries, keys),
-            out=(self._part(prefix + "attn_output", hidden, queries),),
-            router=(self._part(prefix + "ffn_gate_inp", hparams.experts, hidden),) if hparams.routed else (),
+            out=(self._linear(prefix + "attn_output", hidden, queries),),
+            router=(self._linear(prefix + "ffn_gate_inp", hparams.experts, hidden),) if hparams.routed else (),
             experts=[((gate, up), (down,)) for gate, up, down in zip(gates, ups, downs, strict=True)],
         )
 
     def _qkv(self, prefix: str, queries: int, keys: int) -> Fused:
         if f"{prefix}attn_qkv.weight" in self._left:
-            whole = self._part(prefix + "attn_qkv", queries + 2 * keys, self.hparams.hidden)
+            whole = self._linear(prefix + "attn_qkv", queries + 2 * keys, self.hparams.hidden)
             spans = (0, queries), (queries, keys), (queries + keys, keys)
-            return tuple(Part(whole.weight.rows(*span), whole.bias and whole.bias.rows(*span)) for span in spans)
+            return tuple(Linear(whole.weight.rows(*span), whole.bias and whole.bias.rows(*span)) for span in spans)
         sizes = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-        return tuple(self._part(prefix + name, size, self.hparams.hidden) for name, size in sizes.items())
+        return tuple(self._linear(prefix + name, size, self.hparams.hidden) for name, size in sizes.items())
 
-    def _experts(self, stem: str, outputs: int, inputs: int) -> list[Part]:
+    def _experts(self, stem: str, outputs: int, inputs: int) -> list[Linear]:
         if not self.hparams.routed:
-            return [self._part(stem, outputs, inputs)]
+            return [self._linear(stem, outputs, inputs)]
         stacked = self._take(f"{stem}_exps.weight", self.hparams.experts, outputs, inputs)
-        return [Part(stacked.rows(number * outputs, outputs)) for number in range(self.hparams.experts)]
+        return [Linear(stacked.rows(number * outputs, outputs)) for number in range(self.hparams.experts)]
 
-    def _part(self, stem: str, outputs: int, inputs: int) -> Part:
-        return Part(self._take(f"{stem}.weight", outputs, inputs), self._optional(f"{stem}.bias", outputs))
+    def _linear(self, stem: str, outputs: int, inputs: int) -> Linear:
+        return Linear(self._take(f"{stem}.weight", outputs, inputs), self._optional(f"{stem}.bias", outputs))
 
     def _optional(self, name: str, size: int) -> Tensor | None:
         return self._take(name, size) if name in self._left else None

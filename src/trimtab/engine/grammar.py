@@ -1,4 +1,4 @@
-"""Holds an answer to a JSON schema, or to a tool call. llguidance says which tokens may come next."""
+"""Constrained decoding, to a JSON schema or a tool call. llguidance says which tokens may come next."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
 
 
 def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None = None, several: bool = False) -> str:
-    """For a value of the schema, or else a call of one of the functions, or with `several` a list of calls."""
+    """Return the Lark for a value of the schema, a call of one of the functions, or with `several` a list of calls."""
     rules, starts = [], []
     if schema is not None:
         rules.append(f"value: %json {json.dumps(schema | ONE_LINE)}")
@@ -34,13 +34,13 @@ def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None =
             calls.append(f'{json.dumps(opening)} arguments{number} "}}"')
             rules.append(f"arguments{number}: %json {json.dumps({'type': 'object'} | parameters | ONE_LINE)}")
         rules.append(f"call: {' | '.join(calls)}")
-        starts += ["call", *['"[" call (", " call)* "]"'] * several]
+        starts.append('call | "[" call (", " call)* "]"' if several else "call")
     return "\n".join([f"start: {' | '.join(starts)}", *rules])
 
 
 class Grammars:
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        """`size` counts the model's logits, which may be more than the vocabulary's tokens."""
+        """Compile grammars for a model with `size` logits, which may be more than the vocabulary has tokens."""
         self._vocabulary, self.size = vocabulary, size
 
     def compile(self, grammar: str) -> "Constraint":
@@ -81,7 +81,7 @@ class Constraint:
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
-    def follow(self, token: int) -> None:
+    def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
     def _check(self) -> None:

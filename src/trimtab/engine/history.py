@@ -1,23 +1,28 @@
-"""Fits a conversation into the context."""
+"""Fits a conversation into the context, by forgetting its oldest exchanges."""
 
-from collections.abc import Sequence
+from datetime import date
 
-from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.engine.model import Engine
+from trimtab.terminal import note
 from trimtab.text.template import Message
+from trimtab.text.vocabulary import Vocabulary
 
 ANSWER_SHARE = 1 / 4  # of the context, which is kept free unless the answer's limit is lower
-REFILL_SHARE = 3 / 4  # of the room. Trimming makes the cache useless, so it trims enough to last some turns
+REFILL_SHARE = 3 / 4  # of the room. Trimming makes the KV cache useless, so it trims enough to last some turns
 
 
 def trim(
-    messages: Sequence[Message], tokenizer: GgufTokenizer, context: int, max_tokens: int | None
+    messages: list[Message], tokenizer: Vocabulary, engine: Engine, max_tokens: int | None, day: date
 ) -> tuple[list[Message], list[int]]:
-    """The messages to keep, and their ids. Old exchanges go whole; a system message and the last message stay."""
-    room = context - min(max_tokens or context, int(context * ANSWER_SHARE))
+    """Return the messages to keep, and their ids. Exchanges go whole; a system message and the last message stay."""
+    room = engine.context - min(max_tokens or engine.context, int(engine.context * ANSWER_SHARE))
     kept, first = list(messages), int(messages[0]["role"] == "system")
-    ids = tokenizer.encode_prompt(kept)
+    ids = tokenizer.encode_prompt(kept, None, day)
     limit = room if len(ids) <= room else room * REFILL_SHARE
     while len(ids) > limit and len(kept) > first + 1:
         del kept[first : first + 2]
-        ids = tokenizer.encode_prompt(kept)
+        ids = tokenizer.encode_prompt(kept, None, day)
+    engine.check_room(len(ids))
+    if dropped := (len(messages) - len(kept)) // 2:
+        note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
     return kept, ids

@@ -1,4 +1,4 @@
-"""What a GGUF's metadata says of its model, checked. Defaults and quirks are llama.cpp's, so that both agree."""
+"""Reads and checks a GGUF's hyperparameters. Defaults and quirks are llama.cpp's, so that both agree."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from trimtab.models.families import ARCHITECTURES
 MOST = {"block_count": 1024, "expert_count": 4096, "expert_used_count": 256, "attention.key_length": 1024}
 MOST |= {"context_length": 1 << 30, "attention.head_count": 1024, "attention.head_count_kv": 1024}
 MOST_OF_ANY = 1 << 20
+EXPERT_WIDTH = "expert_feed_forward_length"
 YARN_TURNS = (32, 1)  # over the original context: faster pairs are left alone, and slower ones are stretched
 
 
@@ -53,7 +54,7 @@ class Hparams:
 
 
 class _Keys:
-    """The keys under the architecture's name."""
+    """Reads the keys under the architecture's name."""
 
     def __init__(self, file: Gguf) -> None:
         self.file, self.name = file, file.get("general.architecture", str)
@@ -66,17 +67,17 @@ class _Keys:
         if isinstance(value, list) and len(set(value)) == 1:  # one for each layer
             value = value[0]
         if type(value) is not int or not least <= value <= MOST.get(key, MOST_OF_ANY):
-            raise self.refuse(key)
+            raise self.invalid(key)
         return value
 
     def scale(self, key: str, default: float | None = None) -> float:
-        """A positive number. Zero stands for the default."""
+        """Return a positive number. Zero stands for the default."""
         value = self.raw(key) or default
         if not isinstance(value, float) or not (value == default or 1e-30 < value < 1e30):
-            raise self.refuse(key)
+            raise self.invalid(key)
         return value
 
-    def refuse(self, key: str) -> InputError:
+    def invalid(self, key: str) -> InputError:
         return self.file.damaged(f"{self.name}.{key} is {str(self.raw(key, 'missing'))[:40]}, which cannot be run")
 
 
@@ -100,9 +101,7 @@ def read_hparams(file: Gguf) -> Hparams:
         kv_heads=keys.count("attention.head_count_kv", heads),
         head_size=head_size,
         rotated=rotated,
-        neurons=keys.count(
-            "expert_" * bool(experts and keys.raw("expert_feed_forward_length")) + "feed_forward_length"
-        ),
+        neurons=keys.count(EXPERT_WIDTH if experts and keys.raw(EXPERT_WIDTH) else "feed_forward_length"),
         experts=experts or 1,
         active=keys.count("expert_used_count") if experts else 1,
         vocabulary=len(file.array("tokenizer.ggml.tokens", str)),
@@ -131,7 +130,7 @@ def read_hparams(file: Gguf) -> Hparams:
         "expert_used_count": hparams.active > hparams.experts,
     }
     for key in filter(faults.get, faults):
-        raise keys.refuse(key)
+        raise keys.invalid(key)
     if not 0 < hparams.vocabulary <= MOST_OF_ANY:
         raise file.damaged(f"it has {hparams.vocabulary:,} tokens")
     return _as_gemma(keys, hparams) if architecture.gemma else hparams
@@ -146,7 +145,7 @@ def _as_gemma(keys: _Keys, hparams: Hparams) -> Hparams:
         period = keys.count("attention.sliding_window_pattern", 6, least=0)
         local = [period == 0 or index % period < period - 1 for index in range(depth)]
     if len(local) != depth:
-        raise keys.refuse("attention.sliding_window_pattern")
+        raise keys.invalid("attention.sliding_window_pattern")
     return replace(
         hparams,
         window=window,
@@ -158,7 +157,7 @@ def _as_gemma(keys: _Keys, hparams: Hparams) -> Hparams:
 
 
 def _rope(keys: _Keys, rotated: int) -> tuple[NDArray[np.float64], float]:
-    """Each pair's radians per position, and what its cosine and sine are multiplied by."""
+    """Return RoPE's radians per position, [global and local, pairs], and the gain of YaRN (Peng et al., 2023)."""
     pairs, base = np.arange(rotated // 2), keys.scale("rope.freq_base", 10_000.0)
     frequencies = np.array([[base], [keys.scale("rope.freq_base_swa", 10_000.0)]]) ** (-2 * pairs / rotated)
     kind, gain = keys.raw("rope.scaling.type", "linear"), keys.scale("rope.scaling.attn_factor", 1.0)
@@ -175,5 +174,5 @@ def _rope(keys: _Keys, rotated: int) -> tuple[NDArray[np.float64], float]:
         frequencies[0] *= 1 - stretched + stretched / factor
         gain *= 1 + 0.1 * math.log(max(factor, 1))
     elif kind != "none":
-        raise keys.refuse("rope.scaling.type")
+        raise keys.invalid("rope.scaling.type")
     return frequencies, gain

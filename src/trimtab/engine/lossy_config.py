@@ -1,4 +1,4 @@
-"""Which work to leave undone at generated positions, and what was measured of that. It is all plain data."""
+"""The lossy techniques as plain data: which work to skip at generated positions, and what was measured of that."""
 
 from typing import Annotated, Literal
 
@@ -11,6 +11,7 @@ SHORTLIST, HEAD_SPARSITY = 1024, 0.6  # the usual ones
 Strategy = Literal["static", "calibrated", "adaptive"]
 Sparsity = Annotated[float, Field(ge=0, le=LEVELS[-1])]
 Magnitude = Annotated[float, Field(ge=0, le=3e38)]
+Quantiles = Annotated[list[Magnitude], Field(min_length=len(LEVELS), max_length=len(LEVELS))]
 
 
 class Data(BaseModel):
@@ -18,7 +19,10 @@ class Data(BaseModel):
 
 
 class LossyConfig(Data):
-    """The defaults are the exact model."""
+    """The defaults give the exact model. Results, receipts and tunings store it under the key `setting`.
+
+    Sparsity zeroes a projection's smallest inputs, as in TEAL (Liu et al., 2024).
+    """
 
     qkv_sparsity: Sparsity = 0
     out_sparsity: Sparsity = 0
@@ -43,7 +47,7 @@ class LossyConfig(Data):
         return self.skip_layers in ("calibrated", "adaptive")
 
     def __or__(self, other: "LossyConfig") -> "LossyConfig":
-        """With every field that `other` was given."""
+        """Return a copy with every field that `other` was given."""
         return self.model_copy(update=other.model_dump(exclude_unset=True))
 
     def describe(self) -> str:
@@ -51,7 +55,8 @@ class LossyConfig(Data):
             f"{name} {share:.0%} sparse" for name, share in zip(PROJECTIONS, self.sparsities, strict=True) if share
         ]
         if self.skip_layers:
-            parts.append(f"{self.skip_layers} skipping of {self.most_skipped} layer{'s' * (self.most_skipped > 1)}")
+            layers = "layers" if self.most_skipped > 1 else "layer"
+            parts.append(f"{self.skip_layers} skipping of {self.most_skipped} {layers}")
         if self.skip_experts:
             parts.append(f"no experts under {self.skip_experts:.1%}")
         if self.shortlist:
@@ -60,12 +65,12 @@ class LossyConfig(Data):
 
 
 class LayerCalibration(Data):
-    # For each projection, the magnitude under which each of LEVELS of its inputs lie.
-    thresholds: Annotated[
-        list[Annotated[list[Magnitude], Field(min_length=len(LEVELS), max_length=len(LEVELS))]],
-        Field(min_length=len(PROJECTIONS), max_length=len(PROJECTIONS)),
-    ]
-    stir: Magnitude  # the median; core/engine.h says what it is
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    # [projection][level]: the magnitude under which that share of the projection's inputs lie.
+    thresholds: list[Quantiles] = Field(min_length=len(PROJECTIONS), max_length=len(PROJECTIONS))
+    # The median of |what the previous layer's MLP added| / |the residual stream|. The alias is the stored key.
+    update_ratio: Magnitude = Field(validation_alias="stir", serialization_alias="stir")
     loss: float | None = None  # the KL of skipping this layer alone, if that was measured
 
 
@@ -78,7 +83,7 @@ class LayerWork(BaseModel):
 
 
 class Trial(BaseModel):
-    """A setting, measured against the exact model."""
+    """A config, measured against the exact model."""
 
     technique: str  # or "mix", or "held out"
     setting: LossyConfig

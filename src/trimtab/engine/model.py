@@ -1,4 +1,4 @@
-"""A loaded model. A token's results are the same bits in any batch and on any number of threads."""
+"""The forward pass. A token's results are the same bits in any batch and on any number of threads."""
 
 import math
 import threading
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine.cache import Cache
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.gguf_model import GgufModel, LayerPlan
+from trimtab.engine.gguf_model import GgufLayer, GgufModel
 from trimtab.engine.hparams import Hparams
+from trimtab.engine.kv_cache import KVCache
+from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded
-from trimtab.engine.shortcuts import Shortcuts, Tally
 from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
@@ -27,7 +27,7 @@ DEFAULT_CONTEXT = 8192
 
 
 def kernel_sets() -> list[str]:
-    """Those that this CPU runs, fastest first."""
+    """Return the names of the kernel sets that this CPU runs, fastest first."""
     return [name for name in ("avx2", "neon", "plain") if lib.find_kernels(name.encode())]
 
 
@@ -37,72 +37,73 @@ def choose_context(hparams: Hparams, wanted: int | None) -> int:
     return wanted or min(hparams.trained_context, DEFAULT_CONTEXT)
 
 
-def weight_bytes(plan: GgufModel, shortlists: bool = False) -> int:
-    others = [plan.embedding] * (plan.embedding is not plan.head)
-    others += [plan.head] * (shortlists and is_quantized(plan.head))
-    return sum(map(packed_bytes, plan.matrices() + others))
+def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
+    matrices = model.matrices()
+    if model.embedding is not model.head:
+        matrices.append(model.embedding)
+    if shortlists and is_quantized(model.head):
+        matrices.append(model.head)
+    return sum(map(packed_bytes, matrices))
 
 
 def describe(hparams: Hparams) -> Any:
-    """The core's `Model`, with its sizes and no weights."""
-    return ffi.new(
-        "Model *",
-        {name: getattr(hparams, name) for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"},
-    )
+    """Return the core's `Model`, with its sizes and no weights."""
+    numbers = [name for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"]
+    return ffi.new("Model *", {name: getattr(hparams, name) for name in numbers})
 
 
 class Engine:
     def __init__(
         self,
-        plan: GgufModel,
+        model: GgufModel,
         threads: int | None = None,
         context: int | None = None,
         kernels: str | None = None,
         shortlists: bool = False,
         sparse: bool = False,
     ) -> None:
-        """An engine that `shortlists` holds a quantized head twice: scoring single tokens needs it by rows.
+        """Load the weights. With `shortlists`, a quantized head is held twice: scoring single tokens needs its rows.
 
-        A `sparse` one is laid out for leaving inputs out. Any other can too, and gains less.
+        A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less.
         """
-        self.hparams, self.context = plan.hparams, choose_context(plan.hparams, context)
+        self.hparams, self.context = model.hparams, choose_context(model.hparams, context)
         self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
-        shortlists &= is_quantized(plan.head)
-        if (needed := weight_bytes(plan, shortlists)) > (free := free_memory()):
+        shortlists &= is_quantized(model.head)
+        if (needed := weight_bytes(model, shortlists)) > (free := free_memory()):
             raise InputError(
-                f"{plan.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
+                f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
                 "`trimtab fit` says what would fit."
             )
-        self._model = describe(plan.hparams)
+        self._struct = describe(model.hparams)
         self.cache = self.new_cache()  # for those who have only one sequence
         layout = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
         self._tasks = layout.tasks_per_thread * self.threads
-        with closing(Packer(plan.file, weight_bytes(plan), layout.widest)) as self._packer:
-            self._load(plan)
-            self._head_rows = self._packer.unpacked(plan.head[0].weight) if shortlists else None
-        core = lib.engine_new(self._model, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
+        with closing(Packer(model.file, weight_bytes(model), layout.widest)) as self._packer:
+            self._load(model)
+            self._head_rows = self._packer.unpacked(model.head[0].weight) if shortlists else None
+        core = lib.engine_new(self._struct, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
         if not core:
             raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
         self._core = ffi.gc(core, lib.engine_free)
-        self._exact = Shortcuts(plan.hparams.depth, LossyConfig())
+        self._exact = LossyThresholds(model.hparams.depth, LossyConfig())
         self._lock = threading.Lock()  # the core has one set of buffers
 
-    def new_cache(self, keeps_states: bool = False) -> Cache:
-        return Cache(self._model, padded(self.context), keeps_states)
+    def new_cache(self, keeps_states: bool = False) -> KVCache:
+        return KVCache(self._struct, padded(self.context), keeps_states)
 
-    def feed(self, tokens: Sequence[int], shortcuts: Shortcuts | None = None, tally: Tally | None = None) -> Floats:
+    def feed(self, tokens: Sequence[int], lossy: LossyThresholds | None = None, tally: Tally | None = None) -> Floats:
         """Append tokens to the engine's own cache, and return their states after the final norm: [tokens, hidden]."""
-        return self.feed_each({self.cache: tokens}, shortcuts, tally)
+        return self.feed_each({self.cache: tokens}, lossy, tally)
 
     def feed_each(
-        self, runs: Mapping[Cache, Sequence[int]], shortcuts: Shortcuts | None = None, tally: Tally | None = None
+        self, runs: Mapping[KVCache, Sequence[int]], lossy: LossyThresholds | None = None, tally: Tally | None = None
     ) -> Floats:
-        """The same for several caches, in one batch. Their states come one after another."""
-        shortcuts, tallies = shortcuts or self._exact, tally.core if tally else ffi.NULL
-        if len(shortcuts.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
-            raise ValueError("The shortcuts or the tally are another model's")
+        """Append tokens to several KV caches in one batch, and return their states, one cache's after another."""
+        lossy, tallies = lossy or self._exact, tally.core if tally else ffi.NULL
+        if len(lossy.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
+            raise ValueError("The thresholds or the tally are another model's")
         with self._lock:
             placed = []
             for cache, tokens in runs.items():
@@ -112,29 +113,29 @@ class Engine:
             states = np.empty((len(placed), self.hparams.hidden), np.float32)
             for first in counted(range(0, len(placed), BATCH), "Reading", f"/{math.ceil(len(placed) / BATCH)} batches"):
                 batch = placed[first : first + BATCH]
-                lib.forward(self._core, batch, len(batch), shortcuts.core, tallies, _pointer(states[first:]))
+                lib.forward(self._core, batch, len(batch), lossy.core, tallies, _pointer(states[first:]))
             first = 0
             for cache, tokens in runs.items():
-                cache.extend(tokens, states[first : first + len(tokens)], exact=not shortcuts.changes_states)
+                cache.extend(tokens, states[first : first + len(tokens)], exact=not lossy.changes_states)
                 first += len(tokens)
         return states
 
-    def logits(self, states: Floats, shortcuts: Shortcuts | None = None) -> Floats:
-        """[tokens, hidden] to [tokens, vocabulary]."""
+    def logits(self, states: Floats, lossy: LossyThresholds | None = None) -> Floats:
+        """Return the logits, [tokens, vocabulary], of states after the final norm, [tokens, hidden]."""
         states = np.ascontiguousarray(states, np.float32)
         if states.shape[1:] != (self.hparams.hidden,):
             raise ValueError(f"States of shape {states.shape} do not fit the model")
-        logits = np.empty((len(states), self._model.head.outputs), np.float32)
-        setting, thresholds = (shortcuts or self._exact).setting, np.zeros(len(states), np.float32)
-        if setting.shortlist:
-            place = int(setting.head_sparsity * self.hparams.hidden)
+        logits = np.empty((len(states), self._struct.head.outputs), np.float32)
+        config, thresholds = (lossy or self._exact).config, np.zeros(len(states), np.float32)
+        if config.shortlist:
+            place = int(config.head_sparsity * self.hparams.hidden)
             thresholds[:] = np.partition(np.abs(states), place)[:, place]
         with self._lock:
             for first in range(0, len(states), BATCH):
                 batch, out = states[first : first + BATCH], _pointer(logits[first:])
                 lib.project(self._core, _pointer(batch), _pointer(thresholds[first:]), len(batch), out)
-            for state, scores in zip(states, logits, strict=True) if setting.shortlist else ():
-                self._rescore(state, scores[: self.hparams.vocabulary], setting.shortlist)
+            for state, scores in zip(states, logits, strict=True) if config.shortlist else ():
+                self._rescore(state, scores[: self.hparams.vocabulary], config.shortlist)
         logits, cap = logits[:, : self.hparams.vocabulary], self.hparams.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
@@ -156,27 +157,27 @@ class Engine:
         listed = ffi.from_buffer("int32_t[]", ids)
         lib.rescore(self._core, self._head_rows, _pointer(state), listed, len(ids), _pointer(logits))
 
-    def _load(self, plan: GgufModel) -> None:
-        model, packer, frequencies = self._model, self._packer, plan.hparams.frequencies.copy()
-        if plan.rope_divisors:
+    def _load(self, model: GgufModel) -> None:
+        struct, packer, frequencies = self._struct, self._packer, model.hparams.frequencies.copy()
+        if model.rope_divisors:
             with np.errstate(all="ignore"):
-                frequencies[0] /= packer.floats(plan.rope_divisors)
-        model.frequencies = packer.array("double", frequencies)
-        model.final_norm = packer.array("float", packer.floats(plan.final_norm))
-        model.layers = packer.array("Layer", list(map(self._layer, plan.layers, plan.hparams.local)))
-        model.head = packer.matrix(plan.head, self._tasks)
-        model.embedding = model.head if plan.embedding is plan.head else packer.matrix(plan.embedding, 1)
+                frequencies[0] /= packer.floats(model.rope_divisors)
+        struct.frequencies = packer.array("double", frequencies)
+        struct.final_norm = packer.array("float", packer.floats(model.final_norm))
+        struct.layers = packer.array("Layer", list(map(self._layer, model.layers, model.hparams.local)))
+        struct.head = packer.matrix(model.head, self._tasks)
+        struct.embedding = struct.head if model.embedding is model.head else packer.matrix(model.embedding, 1)
         packer.fill(self.threads)
 
-    def _layer(self, plan: LayerPlan, local: bool) -> dict[str, Any]:
+    def _layer(self, layer: GgufLayer, local: bool) -> dict[str, Any]:
         packer, tasks = self._packer, self._tasks
         each = tasks // math.gcd(tasks, self.hparams.active)
         return {
-            **{name: packer.array("float", packer.floats(tensor)) for name, tensor in plan.norms.items()},
-            "qkv": packer.matrix(plan.qkv, tasks),
-            "out": packer.matrix(plan.out, tasks),
-            "router": packer.matrix(plan.router, 1),
-            "experts": packer.array("Expert", [[packer.matrix(one, each) for one in pair] for pair in plan.experts]),
+            **{name: packer.array("float", packer.floats(tensor)) for name, tensor in layer.norms.items()},
+            "qkv": packer.matrix(layer.qkv, tasks),
+            "out": packer.matrix(layer.out, tasks),
+            "router": packer.matrix(layer.router, 1),
+            "experts": packer.array("Expert", [[packer.matrix(one, each) for one in pair] for pair in layer.experts]),
             "local": local,
         }
 

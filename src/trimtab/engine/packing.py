@@ -54,12 +54,12 @@ def packed_bytes(fused: Fused) -> int:
 
 
 def is_quantized(fused: Fused) -> bool:
-    """Only then can some of its weights be left unread."""
+    """Return whether the matrix is in quantized blocks. Only then can some of its weights be left unread."""
     return all(NATIVE.get(part.weight.type, NATIVE[WIDENED]).weights > 1 for part in fused)
 
 
 def zeroed(size: int, *, huge: bool) -> mmap.mmap:
-    """Memory that takes no room until it is touched. Huge pages are faster, and are touched 2 MB at a time."""
+    """Return memory that takes no room until it is touched. Huge pages are faster, and are touched 2 MB at a time."""
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
@@ -72,7 +72,7 @@ def zeroed(size: int, *, huge: bool) -> mmap.mmap:
 
 
 class Packer:
-    """It owns all the memory that the structures it returns point to. They are empty until `fill`."""
+    """Builds the core's structures, and owns the memory that they point to. Panels are empty until `fill`."""
 
     def __init__(self, file: Gguf, size: int, widest: int) -> None:
         self._file, self._reader, self._widest = file, file.path.open("rb"), widest
@@ -84,7 +84,7 @@ class Packer:
         self._reader.close()
 
     def array(self, ctype: str, values: Any) -> Any:
-        """A C array, from a list of initializers or from numpy."""
+        """Return a C array, from a list of initializers or from numpy."""
         make = ffi.from_buffer if isinstance(values, np.ndarray) else ffi.new
         self._kept.append(make(f"{ctype}[]", values))
         return self._kept[-1]
@@ -94,7 +94,7 @@ class Packer:
         return stored.view(np.float32) if tensor.type == "F32" else self._decode(stored, tensor).reshape(-1)
 
     def matrix(self, fused: Fused, tasks: int) -> dict[str, Any]:
-        """A `Matrix`, in a multiple of `tasks` panels where its size allows."""
+        """Return a `Matrix`, in a multiple of `tasks` panels where its size allows."""
         starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
         placed = [(start, part.weight) for start, part in zip(starts, fused, strict=False)]
         panels = self.array("Panel", list(_divide(placed, tasks, self._widest)))
@@ -114,7 +114,7 @@ class Packer:
         return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": pointer}
 
     def unpacked(self, weight: Tensor) -> Any:
-        """A matrix's rows as GGUF stores them, in the type that its panels have."""
+        """Return a matrix's rows as GGUF stores them, in the type that its panels have."""
         count, row = weight.shape[0], self._native(weight.rows(0, 1)).size
         stored = np.empty((count, row), np.uint8)
         for first in range(0, count, READ_ROWS):
@@ -161,7 +161,7 @@ class Packer:
 
 
 def _divide(placed: list[tuple[int, Tensor]], tasks: int, widest: int) -> Iterator[dict[str, int]]:
-    """Even panels, cut again wherever the type changes."""
+    """Yield even panels, cut again wherever the type changes."""
     if not placed:
         return
     strips = (placed[-1][0] + padded(placed[-1][1].shape[0])) // STRIP

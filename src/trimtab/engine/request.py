@@ -1,16 +1,15 @@
-"""Everything that decides an answer, besides the model; and the picking of its tokens, for a server or a verifier."""
+"""Everything besides the model that decides an answer. The scheduler and the verifier both follow it."""
 
-from collections import Counter
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from trimtab.engine.grammar import Constraint, Grammars
+from trimtab.engine.detokenizer import Detokenizer
+from trimtab.engine.grammar import Grammars
 from trimtab.engine.lossy_config import Data
 from trimtab.engine.model import Floats
-from trimtab.engine.sampling import Sampler
-from trimtab.engine.transcript import Transcript
+from trimtab.engine.sampling import SamplingParams
 from trimtab.errors import InputError
 from trimtab.text.calls import Call, Functions, split_calls
 from trimtab.text.vocabulary import Vocabulary
@@ -22,10 +21,10 @@ Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Fi
 
 
 class GenerationRequest(Data):
-    prompt_ids: list[TokenId] = Field(min_length=1)
-    sampler: Sampler
+    prompt_ids: list[TokenId]
+    sampler: SamplingParams = SamplingParams()  # greedy by default. Receipts store it under this name
     max_tokens: int | None = Field(default=None, ge=0)
-    stop: Stops = Field(default_factory=list)
+    stop: list[str] = Field(default_factory=list)
     ignore_eos: bool = False
     presence_penalty: Penalty = 0  # the penalties count the answer's tokens, and not the prompt's
     frequency_penalty: Penalty = 0
@@ -34,9 +33,16 @@ class GenerationRequest(Data):
     functions: Functions = Field(default_factory=dict)  # those whose calls are taken out of the text
     most_calls: int | None = Field(default=None, ge=1)
 
-    def transcript(self, vocabulary: Vocabulary, context: int) -> Transcript:
+    @field_validator("prompt_ids")
+    @classmethod
+    def _check_prompt(cls, ids: list[int]) -> list[int]:
+        if not ids:
+            raise InputError("The prompt has no tokens; give some text.")
+        return ids
+
+    def detokenizer(self, vocabulary: Vocabulary, context: int) -> Detokenizer:
         ends = () if self.ignore_eos and not self.grammar else vocabulary.stop_ids
-        return Transcript(vocabulary.spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
+        return Detokenizer(vocabulary.spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
 
 
 class Finish(NamedTuple):
@@ -45,36 +51,35 @@ class Finish(NamedTuple):
     reason: Literal["stop", "length", "tool_calls"]  # as OpenAI names them
 
 
-def finish_of(order: GenerationRequest, transcript: Transcript) -> Finish:
-    if transcript.ending not in ("end", "stop"):
-        return Finish(transcript.text, [], "length")
-    text, calls = split_calls(transcript.text, order.functions)
-    return Finish(text, calls[: order.most_calls], "tool_calls" if calls else "stop")
+def finish_of(request: GenerationRequest, output: Detokenizer) -> Finish:
+    if output.ending not in ("end", "stop"):
+        return Finish(output.text, [], "length")
+    text, calls = split_calls(output.text, request.functions)
+    return Finish(text, calls[: request.most_calls], "tool_calls" if calls else "stop")
 
 
 class LogitsProcessor:
-    """What an order does to the logits before its sampler sees them. It follows one answer, token by token."""
+    """Applies a request's logit bias, penalties and grammar to the logits of one answer, token by token."""
 
-    def __init__(self, order: GenerationRequest, grammars: Grammars) -> None:
-        if max([*order.prompt_ids, *order.logit_bias]) >= grammars.size:
+    def __init__(self, request: GenerationRequest, grammars: Grammars) -> None:
+        if max([*request.prompt_ids, *request.logit_bias]) >= grammars.size:
             raise InputError(f"A token id is outside the model's {grammars.size:,}; use its own tokenizer.")
-        self._order, self._counts = order, Counter[int]()
-        self._constraint: Constraint | None = grammars.compile(order.grammar) if order.grammar else None
+        self._request, self._seen = request, set[int]()
+        self._constraint = grammars.compile(request.grammar) if request.grammar else None
         self._bias: Floats | None = None
-        if order.logit_bias or order.presence_penalty or order.frequency_penalty:
+        if request.logit_bias or request.presence_penalty or request.frequency_penalty:
             self._bias = np.zeros(grammars.size, np.float32)
-            self._bias[list(order.logit_bias)] = list(order.logit_bias.values())
+            self._bias[list(request.logit_bias)] = list(request.logit_bias.values())
 
-    def steer(self, logits: Floats) -> Floats:
+    def process(self, logits: Floats) -> Floats:
         if self._bias is not None:
             logits = logits + self._bias
         return np.where(self._constraint.allowed(), logits, -np.inf) if self._constraint else logits
 
-    def follow(self, token: int) -> None:
-        self._counts[token] += 1
+    def advance(self, token: int) -> None:
         if self._bias is not None:
-            self._bias[token] -= self._order.frequency_penalty + self._order.presence_penalty * (
-                self._counts[token] == 1
-            )
+            presence = 0 if token in self._seen else self._request.presence_penalty
+            self._bias[token] -= self._request.frequency_penalty + presence
+            self._seen.add(token)
         if self._constraint:
-            self._constraint.follow(token)
+            self._constraint.advance(token)

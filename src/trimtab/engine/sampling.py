@@ -1,7 +1,7 @@
-"""Picks a token from logits. Its randomness depends only on the seed and the position, so any token can be replayed.
+"""Samples a token. The randomness depends only on the seed and the position, so any token can be replayed.
 
-The pick is the candidate with the largest logit + temperature x noise, where each token has Gumbel noise of its own.
-That draws from the softmax, and logits that differ a little nearly always give the same pick.
+This is the Gumbel-max trick: the candidate with the largest logit + temperature x noise wins, where each token has
+noise of its own. That draws from the softmax, and logits that differ a little nearly always give the same token.
 """
 
 import math
@@ -23,7 +23,7 @@ def new_seed() -> int:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingParams:
     """Temperature comes first, then top-k, top-p and min-p, as in transformers."""
 
     temperature: Annotated[float, Field(ge=0)] = 0
@@ -32,7 +32,7 @@ class Sampler:
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     seed: int = 0
 
-    def pick(self, logits: NDArray[np.float32], position: int) -> int:
+    def sample(self, logits: NDArray[np.float32], position: int) -> int:
         best = int(logits.argmax())  # or the first NaN
         if not np.isfinite(logits[best]):
             raise InputError(
@@ -42,15 +42,15 @@ class Sampler:
             return best
         words = self._random_words(position, len(logits))
         if not (self.top_k or self.min_p or self.top_p < 1):
-            return self._winner(logits, words)
+            return self._gumbel_max(logits, words)
         ids = self.candidates(logits)
-        return int(ids[self._winner(logits[ids], words[ids])])
+        return int(ids[self._gumbel_max(logits[ids], words[ids])])
 
-    def could_pick(self, logits: NDArray[np.float32], position: int, token: int, slack: float) -> bool:
-        """Whether the token is picked once it gains `slack`, and each token that still beats it loses as much."""
+    def could_sample(self, logits: NDArray[np.float32], position: int, token: int, slack: float) -> bool:
+        """Return whether the token is sampled once it gains `slack`, and each that still beats it loses as much."""
         nudged, lowered = logits.copy(), set()
         nudged[token] += slack
-        while (rival := self.pick(nudged, position)) != token:
+        while (rival := self.sample(nudged, position)) != token:
             if rival in lowered:
                 return False
             nudged[rival] -= slack
@@ -58,7 +58,7 @@ class Sampler:
         return True
 
     def candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
-        """The tokens that may be picked."""
+        """Return the ids that top-k, top-p and min-p leave."""
         best, least = float(logits.max()), -math.inf
         if 0 < self.top_k < len(logits):
             least = float(np.partition(logits, -self.top_k)[-self.top_k])
@@ -74,14 +74,17 @@ class Sampler:
         total = odds.sum(dtype=float)
         # All the tokens under this bound together hold less than top-p leaves out, so they need no sorting.
         likely = odds >= min(1, (1 - self.top_p) * total / len(odds))
-        ranked, held = np.sort(logits[likely])[::-1], np.sort(odds[likely])[::-1].cumsum(dtype=float)
-        return float(ranked[held[:-1].searchsorted(self.top_p * total)])
+        ranked, mass = np.sort(logits[likely])[::-1], np.sort(odds[likely])[::-1].cumsum(dtype=float)
+        return float(ranked[mass[:-1].searchsorted(self.top_p * total)])
 
-    def _winner(self, logits: NDArray[np.float32], words: NDArray[np.uint32]) -> int:
+    def _gumbel_max(self, logits: NDArray[np.float32], words: NDArray[np.uint32]) -> int:
         uniform = ((words >> 9).view(np.int32).astype(np.float32) + 0.5) / (1 << 23)
         return int((logits - min(self.temperature, HOTTEST) * np.log(-np.log(uniform))).argmax())
 
     def _random_words(self, position: int, count: int) -> NDArray[np.uint32]:
-        """NumPy promises that a bit generator's raw stream never changes."""
+        # NumPy promises that a bit generator's raw stream never changes.
         generator = np.random.Philox(key=position << 64 | self.seed % (1 << 64))
         return generator.random_raw((count + 1) // 2).view(np.uint32)[:count]
+
+
+Sampler = SamplingParams  # for predictor.py

@@ -1,4 +1,4 @@
-"""What `tune` stores in a GGUF, as JSON under one key."""
+"""Reads what `tune` stores in a GGUF, as JSON under one key."""
 
 import hashlib
 import json
@@ -25,13 +25,13 @@ class Tuning(Data):
 
 
 def signature(file: Gguf) -> str:
-    """llama-quantize copies metadata, and a tuning does not hold for the weights that it makes."""
+    """Hash the tensors' names, types and shapes. llama-quantize copies a tuning to weights that it does not fit."""
     listed = sorted((tensor.name, tensor.type, tensor.shape) for tensor in file.tensors.values())
     return hashlib.sha256(json.dumps(listed).encode()).hexdigest()[:16]
 
 
-def read_tuning(plan: GgufModel) -> Tuning | None:
-    file = plan.file
+def read_tuning(model: GgufModel) -> Tuning | None:
+    file = model.file
     if KEY not in file.metadata:
         return None
     try:
@@ -43,8 +43,8 @@ def read_tuning(plan: GgufModel) -> Tuning | None:
     if tuning.tensors != signature(file):
         note("The file's tensors have changed since it was tuned, so its tuning is ignored; tune it again.")
         return None
-    if len(tuning.calibration) != plan.hparams.depth:
-        raise _damaged(file, f"it has {len(tuning.calibration)} of {plan.hparams.depth} layers")
+    if len(tuning.calibration) != model.hparams.depth:
+        raise _damaged(file, f"it has {len(tuning.calibration)} of {model.hparams.depth} layers")
     return tuning
 
 

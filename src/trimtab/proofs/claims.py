@@ -14,7 +14,7 @@ from trimtab.text.calls import Call
 
 @dataclass
 class Claim:
-    """One answer."""
+    """What a response states about one of its answers."""
 
     origin: str
     text: str = ""
@@ -81,7 +81,7 @@ class _Choice(BaseModel):
 
     @model_validator(mode="after")
     def _check_one_text(self) -> Self:
-        """Or the text that a client shows could be a part of what is verified."""
+        # Otherwise the text that a client shows could be only a part of what is verified.
         if [self.text, self.message, self.delta].count(None) < 2:
             raise ValueError("a choice has more than one of text, message and delta")
         return self
@@ -114,7 +114,7 @@ class _Meta(_Usage):
 
 
 class _Generated(BaseModel):
-    """From `/generate`, where each piece of a stream repeats the text so far."""
+    """A response of `/generate`, where each piece of a stream repeats the text so far."""
 
     text: str
     index: int = 0

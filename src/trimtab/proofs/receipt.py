@@ -5,8 +5,9 @@ from datetime import date
 from pydantic import Field
 
 from trimtab.engine.lossy_config import Data, LossyConfig
-from trimtab.engine.request import GenerationRequest, TokenId
-from trimtab.proofs.toploc import Bits, encode_proof
+from trimtab.engine.request import GenerationRequest, Stops, TokenId
+from trimtab.engine.sampling import SamplingParams
+from trimtab.proofs.toploc import Bits
 
 FORMAT_VERSION = 1
 CHUNK = 32  # decoding steps in one proof
@@ -16,7 +17,7 @@ class EngineRecord(Data):
     name: str
     context: int = Field(ge=1)
     setting: LossyConfig | None = None  # None if the model ran exactly
-    thresholds: str | None = None  # a digest of the setting's
+    thresholds: str | None = None  # a digest of the setting's thresholds
     # These change no result.
     version: str | None = None
     kernels: str | None = None
@@ -25,6 +26,11 @@ class EngineRecord(Data):
 
 
 class Receipt(GenerationRequest):
+    """A request, within the bounds that a server sets, and its answer."""
+
+    prompt_ids: list[TokenId] = Field(min_length=1)
+    sampler: SamplingParams
+    stop: Stops = Field(default_factory=list)
     format_version: int = Field(ge=1, le=FORMAT_VERSION)
     model_sha256: str = Field(pattern="^([0-9a-f]{64})?$")
     engine: EngineRecord
@@ -35,26 +41,10 @@ class Receipt(GenerationRequest):
 
     @property
     def run_ids(self) -> list[int]:
-        """The tokens that have states. The last output token is picked, and never run."""
+        """The tokens that have states. The last output token is sampled, and never run."""
         return self.prompt_ids + self.output_ids[:-1]
 
 
 def chunks_of(bits: Bits, prompt_tokens: int) -> list[Bits]:
-    """As the TOPLOC library cuts them: the prompt's states, and then the decoding steps' in groups."""
+    """Cut states, [tokens, hidden], as the TOPLOC library does: the prompt's, and then decoding steps' in groups."""
     return [bits[:prompt_tokens], *(bits[first : first + CHUNK] for first in range(prompt_tokens, len(bits), CHUNK))]
-
-
-def make_receipt(
-    order: GenerationRequest, output_ids: list[int], bits: Bits, model_sha256: str, engine: EngineRecord, day: date
-) -> Receipt:
-    first, *rest = map(encode_proof, chunks_of(bits, len(order.prompt_ids)))
-    return Receipt(
-        **dict(order),
-        format_version=FORMAT_VERSION,
-        model_sha256=model_sha256,
-        engine=engine,
-        day=day,
-        output_ids=output_ids,
-        prompt_proof=first,
-        output_proofs=list(rest),
-    )

@@ -28,7 +28,7 @@ class ProofCheck:
 
 
 def build_proof(bits: Bits, topk: int = TOPK) -> bytes:
-    """`bits` holds bfloat16 patterns, in any shape. Of equal magnitudes, the earliest are taken."""
+    """Return the proof of bfloat16 bit patterns, in any shape. Of equal magnitudes, the earliest are taken."""
     positions, values = _largest(bits, topk)
     modulus = next((m for m in range(PRIME, topk - 1, -1) if len(set((positions % m).tolist())) == topk), 0)
     if not modulus:
@@ -37,7 +37,7 @@ def build_proof(bits: Bits, topk: int = TOPK) -> bytes:
 
 
 def check_proof(bits: Bits, proof: bytes) -> ProofCheck:
-    """How far the proof is from the largest of these values. As in the library, signs are not compared."""
+    """Return how far the proof is from the largest of these values. As in the library, signs are not compared."""
     words = np.frombuffer(proof, ">u2", len(proof) // 2).astype(np.int64)
     if len(proof) % 2 or len(words) < 2 or not 0 < words[0] <= PRIME or words[1:].max() >= PRIME:
         raise InputError("The proof is null or malformed; pass the bytes that `build_proof` gave.")
@@ -52,12 +52,12 @@ def check_proof(bits: Bits, proof: bytes) -> ProofCheck:
 
 
 def encode_proof(bits: Bits, topk: int = TOPK) -> str:
-    """As base64. States with fewer than `topk` values give them all."""
+    """Return a proof as base64. States with fewer than `topk` values give them all."""
     return base64.b64encode(build_proof(bits, min(topk, bits.size))).decode()
 
 
 def check_encoded(bits: Bits, text: str, topk: int = TOPK) -> ProofCheck | None:
-    """None if it is malformed, or of another size: the verifier chooses how many values are compared."""
+    """Check a base64 proof. Return None if it is malformed, or of another size than the verifier chose."""
     try:
         proof = base64.b64decode(text, validate=True)
         return check_proof(bits, proof) if len(proof) == 2 + 2 * min(topk, bits.size) else None
@@ -66,7 +66,7 @@ def check_encoded(bits: Bits, text: str, topk: int = TOPK) -> ProofCheck | None:
 
 
 def to_bits(states: NDArray[np.float32]) -> Bits:
-    """Rounded to the nearest bfloat16, and on a tie to the even one."""
+    """Return the bit patterns of the nearest bfloat16 values, with ties to even."""
     words = np.ascontiguousarray(states, np.float32).view(np.uint32)
     return ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)
 
@@ -83,7 +83,7 @@ def _largest(bits: Bits, count: int) -> tuple[NDArray[np.int64], NDArray[np.int6
 
 
 def _interpolate(xs: NDArray[np.int64], ys: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Newton's method: each point adds a multiple of the product that is zero at all those before it."""
+    """Interpolate in Newton's form: each point adds a multiple of the product that is zero at all before it."""
     coefficients, product, product_at = np.zeros_like(xs), np.zeros(len(xs) + 1, np.int64), np.ones_like(xs)
     product[1] = 1  # after a zero, so that a slice multiplies by x
     for point, x in enumerate(xs.tolist()):

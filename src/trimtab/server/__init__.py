@@ -1,1 +1,1 @@
-"""The HTTP server: requests to orders, a scheduler that decodes them together, and answers to JSON."""
+"""The HTTP server: a thin layer that turns bodies into `GenerationRequest`s, and the engine's answers into JSON."""

@@ -1,4 +1,4 @@
-"""The routes that write text."""
+"""The routes that generate text."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
@@ -12,7 +12,7 @@ from starlette.types import Send
 
 from trimtab.server import requests
 from trimtab.server.frame import frame
-from trimtab.server.replies import ChatReply, CompletionReply, GenerateReply, Json, Reply
+from trimtab.server.replies import ChatReply, CompletionReply, Json, Reply, SglangReply
 from trimtab.server.service import Service, Update
 from trimtab.server.wire import WhileConnected, as_json, read_body, send_events
 
@@ -21,7 +21,7 @@ ReplyMaker = Callable[[Service, Any, Any], Reply]
 ROUTES: dict[str, tuple[type[requests.Request], ReplyMaker]] = {
     "/v1/chat/completions": (requests.ChatRequest, ChatReply),
     "/v1/completions": (requests.CompletionRequest, CompletionReply),
-    "/generate": (requests.GenerateRequest, GenerateReply),
+    "/generate": (requests.SglangRequest, SglangReply),
 }
 
 
@@ -29,8 +29,8 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
     routes = APIRouter()
 
     def load() -> tuple[int, int]:
-        running = service.scheduler.running
-        return running, max(0, service.held - running)
+        running = len(service.scheduler.running)
+        return running, max(0, service.admitted - running)
 
     def add(path: str, kind: type[requests.Request], reply: ReplyMaker) -> None:
         @routes.post(path)
@@ -40,14 +40,14 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
 
     for path, (kind, reply) in ROUTES.items():
         add(path, kind, reply)
-    return frame(routes, service.name, service.engine.context, load, api_key)
+    return frame(routes, service.name, service.scheduler.engine.context, load, api_key)
 
 
 async def _answer(service: Service, request: requests.Request, make_reply: ReplyMaker, send: Send) -> Response | None:
     with service.room_for(request):
-        jobs = await run_in_threadpool(service.prepare, request, day := date.today())
-        reply = make_reply(service, jobs, request)
-        async with aclosing(service.updates(request, jobs, day)) as updates:
+        sequences = await run_in_threadpool(service.prepare, request, day := date.today())
+        reply = make_reply(service, sequences, request)
+        async with aclosing(service.updates(request, sequences, day)) as updates:
             if request.stream:
                 await send_events(_pieces(reply, updates), send)
                 return None

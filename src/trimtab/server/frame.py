@@ -15,7 +15,7 @@ from trimtab.server.wire import as_json, check_key, refusal
 def frame(
     routes: APIRouter, name: str, context: int, load: Callable[[], tuple[int, int]], api_key: str | None
 ) -> FastAPI:
-    """`load` gives the answers that are running, and those that wait."""
+    """Return an app around the routes. `load` counts the answers that are running, and those that wait."""
 
     async def authorize(request: Request) -> None:
         check_key(request, api_key)
@@ -25,13 +25,8 @@ def frame(
 
     handled = dict.fromkeys((HTTPException, ValidationError, InputError, ClientDisconnect), refuse)
     app = FastAPI(openapi_url=None, exception_handlers=handled)  # type: ignore[arg-type]
-    model = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "trimtab",
-        "max_model_len": context,
-    }
+    created = int(time.time())
+    model = {"id": name, "object": "model", "created": created, "owned_by": "trimtab", "max_model_len": context}
 
     @app.get("/health")
     async def health() -> Response:

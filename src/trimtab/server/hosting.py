@@ -1,31 +1,35 @@
-"""The socket, and uvicorn on a thread of its own."""
+"""Opens the socket, and runs uvicorn on a thread of its own."""
 
+import ipaddress
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
 
 from trimtab.errors import InputError, reason
+from trimtab.terminal import note
 
 GRACE_SECONDS = 5  # for answers under way, once the server is told to stop
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, has_key: bool) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {host}:{port} ({reason(error)}); name another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; a token is a small write
+    if not has_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        note("Anyone who can reach this address can use the model; --api-key demands a key.")
     return listener
 
 
 @contextmanager
 def hosting(app: FastAPI, listener: socket.socket) -> Iterator[str]:
-    """It yields the URL. The socket already takes connections."""
+    """Serve the app while the block runs, and yield its URL. The socket already takes connections."""
     config = uvicorn.Config(
         app, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
     )
@@ -37,3 +41,8 @@ def hosting(app: FastAPI, listener: socket.socket) -> Iterator[str]:
     finally:
         server.should_exit = True
         thread.join()
+
+
+def wait_for_ctrl_c(url: str) -> None:
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()

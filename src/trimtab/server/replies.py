@@ -1,16 +1,16 @@
-"""Answers as JSON, whole or in the pieces of a stream. An object that ends exactly one answer carries its receipt."""
+"""Writes answers as JSON, whole or streamed. An object that ends exactly one answer carries its receipt."""
 
 import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 from trimtab.engine.request import Finish, finish_of
-from trimtab.server.job import Job, Logprob
-from trimtab.server.requests import ChatRequest, CompletionRequest, GenerateRequest, OpenAiRequest
-from trimtab.server.service import Evidence, Service, Update
+from trimtab.engine.sequence import Logprob, Sequence
+from trimtab.proofs.prover import Evidence
+from trimtab.server.requests import ChatRequest, CompletionRequest, OpenAiRequest, SglangRequest
+from trimtab.server.service import Service, Update
 from trimtab.text.calls import surely_text
 
 Json = dict[str, Any]
@@ -19,12 +19,12 @@ Json = dict[str, Any]
 class Reply(ABC):
     prefix = ""
 
-    def __init__(self, service: Service, jobs: Sequence[Job]) -> None:
-        self.service, self.jobs, self.id = service, jobs, self.prefix + uuid.uuid4().hex
-        self._characters, self._logprobs = [0] * len(jobs), [0] * len(jobs)  # sent so far
+    def __init__(self, service: Service, sequences: list[Sequence]) -> None:
+        self.service, self.sequences, self.id = service, sequences, self.prefix + uuid.uuid4().hex
+        self._characters, self._logprobs = [0] * len(sequences), [0] * len(sequences)  # sent so far
 
     @abstractmethod
-    def whole(self, updates: Sequence[Update]) -> Json | list[Json]: ...
+    def whole(self, updates: list[Update]) -> Json | list[Json]: ...
 
     @abstractmethod
     def piece(self, update: Update) -> Json | None: ...
@@ -35,14 +35,14 @@ class Reply(ABC):
     def closing(self) -> list[Json]:
         return []
 
-    def _news(self, update: Update) -> tuple[str, list[Logprob], Finish | None]:
-        """What the answer has gained since it was last asked."""
-        number, job = update.number, update.job
-        finish = finish_of(job.order, job.transcript) if update.is_last else None
-        text = (
-            finish.text if finish else surely_text(job.transcript.text) if job.order.functions else job.transcript.text
-        )
-        text, logprobs = text[self._characters[number] :], job.logprobs[self._logprobs[number] :]
+    def _delta(self, update: Update) -> tuple[str, list[Logprob], Finish | None]:
+        """Return what the answer has gained since the last call."""
+        number, sequence = update.number, update.sequence
+        finish = finish_of(sequence.request, sequence.output) if update.is_last else None
+        text = finish.text if finish else sequence.output.text
+        if sequence.request.functions and not finish:
+            text = surely_text(text)
+        text, logprobs = text[self._characters[number] :], sequence.logprobs[self._logprobs[number] :]
         self._characters[number] += len(text)
         self._logprobs[number] += len(logprobs)
         return text, logprobs, finish
@@ -51,47 +51,48 @@ class Reply(ABC):
 class OpenAiReply(Reply):
     kinds: tuple[str, str]  # of a whole response, and of a piece
 
-    def __init__(self, service: Service, jobs: Sequence[Job], request: OpenAiRequest) -> None:
-        super().__init__(service, jobs)
+    def __init__(self, service: Service, sequences: list[Sequence], request: OpenAiRequest) -> None:
+        super().__init__(service, sequences)
         self.request = request
         kind = self.kinds[request.stream]
         self._heading = {"id": self.id, "object": kind, "created": int(time.time()), "model": service.name}
 
-    def whole(self, updates: Sequence[Update]) -> Json:
-        choices = [self._choice(update, *self._news(update)) for update in updates]
+    def whole(self, updates: list[Update]) -> Json:
+        choices = [self._choice(update, *self._delta(update)) for update in updates]
         response = self._heading | {"choices": choices, "usage": self._usage()} | self._extras(updates[0])
         for holder, update in zip(choices if len(choices) > 1 else [response], updates, strict=True):
             holder |= _receipt(update.evidence)
         return response
 
     def piece(self, update: Update) -> Json | None:
-        if not any(news := self._news(update)):
+        if not any(delta := self._delta(update)):
             return None
-        piece = self._heading | {"choices": [self._choice(update, *news)]}
+        piece = self._heading | {"choices": [self._choice(update, *delta)]}
         return piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece
 
     def closing(self) -> list[Json]:
-        return [self._heading | {"choices": [], "usage": self._usage()}] * self.request.stream_options.include_usage
+        usage = self._heading | {"choices": [], "usage": self._usage()}
+        return [usage] if self.request.stream_options.include_usage else []
 
     def _choice(self, update: Update, text: str, logprobs: list[Logprob], finish: Finish | None) -> Json:
-        listed = None if update.job.top_logprobs is None else self._listed(update.number, logprobs)
+        listed = None if update.sequence.top_logprobs is None else self._logprobs_json(update.number, logprobs)
         fields = {"index": update.number, "logprobs": listed, "finish_reason": finish.reason if finish else None}
-        return fields | self._said(text, finish, update.evidence)
+        return fields | self._content(text, finish, update.evidence)
 
     @abstractmethod
-    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json: ...
+    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json: ...
 
     @abstractmethod
-    def _listed(self, number: int, logprobs: list[Logprob]) -> Json: ...
+    def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json: ...
 
     def _extras(self, update: Update) -> Json:
         return {}
 
     def _usage(self) -> Json:
-        firsts = self.jobs[:: self.request.n]  # a prompt counts once
-        read = sum(len(job.order.prompt_ids) for job in firsts)
-        written = sum(len(job.transcript.token_ids) for job in self.jobs)
-        details = {"prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in firsts)}}
+        firsts = self.sequences[:: self.request.n]  # a prompt counts once
+        read = sum(len(sequence.request.prompt_ids) for sequence in firsts)
+        written = sum(len(sequence.output.token_ids) for sequence in self.sequences)
+        details = {"prompt_tokens_details": {"cached_tokens": sum(sequence.cached_tokens for sequence in firsts)}}
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written} | details
 
     def _token(self, token: int) -> str:
@@ -105,9 +106,9 @@ class ChatReply(OpenAiReply):
 
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._heading | {"choices": [{"index": number} | choice]} for number in range(len(self.jobs))]
+        return [self._heading | {"choices": [{"index": number} | choice]} for number in range(len(self.sequences))]
 
-    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
         message: Json = {"content": text}
         if finish and finish.calls:
             message["content"] = text or None
@@ -121,7 +122,7 @@ class ChatReply(OpenAiReply):
             message |= _fork_fields(list(filter(None, evidence.fingerprints)), evidence)
         return {"delta": message} if self.request.stream else {"message": {"role": "assistant"} | message}
 
-    def _listed(self, number: int, logprobs: list[Logprob]) -> Json:
+    def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json:
         def entry(token: int, value: float) -> Json:
             return {"token": self._token(token), "logprob": value, "bytes": list(self.service.tokenizer.spell(token))}
 
@@ -134,21 +135,21 @@ class ChatReply(OpenAiReply):
         }
 
     def _extras(self, update: Update) -> Json:
-        listed = {"input_ids": update.job.order.prompt_ids, "output_ids": update.job.transcript.token_ids}
+        listed = {"input_ids": update.sequence.request.prompt_ids, "output_ids": update.sequence.output.token_ids}
         return {name: ids for name, ids in listed.items() if getattr(self.request, f"return_{name}")}
 
 
 class CompletionReply(OpenAiReply):
     prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, service: Service, jobs: Sequence[Job], request: CompletionRequest) -> None:
-        super().__init__(service, jobs, request)
-        self._offsets = [0] * len(jobs)
+    def __init__(self, service: Service, sequences: list[Sequence], request: CompletionRequest) -> None:
+        super().__init__(service, sequences, request)
+        self._offsets = [0] * len(sequences)
 
-    def _said(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
         return {"text": text}
 
-    def _listed(self, number: int, logprobs: list[Logprob]) -> Json:
+    def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json:
         tokens = [self._token(one.token) for one in logprobs]
         *offsets, self._offsets[number] = itertools.accumulate(map(len, tokens), initial=self._offsets[number])
         return {
@@ -159,34 +160,35 @@ class CompletionReply(OpenAiReply):
         }
 
 
-class GenerateReply(Reply):
-    def __init__(self, service: Service, jobs: Sequence[Job], request: GenerateRequest) -> None:
-        super().__init__(service, jobs)
+class SglangReply(Reply):
+    def __init__(self, service: Service, sequences: list[Sequence], request: SglangRequest) -> None:
+        super().__init__(service, sequences)
         self._is_batch = request.is_batch
 
-    def whole(self, updates: Sequence[Update]) -> Json | list[Json]:
+    def whole(self, updates: list[Update]) -> Json | list[Json]:
         return list(map(self._so_far, updates)) if self._is_batch else self._so_far(updates[0])
 
     def piece(self, update: Update) -> Json | None:
-        return self._so_far(update) if any(self._news(update)) else None
+        return self._so_far(update) if any(self._delta(update)) else None
 
     def _so_far(self, update: Update) -> Json:
-        job, transcript = update.job, update.job.transcript
-        meta: Json = {"id": self.id, "finish_reason": None, "cached_tokens": job.cached_tokens}
-        meta |= {"prompt_tokens": len(job.order.prompt_ids), "completion_tokens": len(transcript.token_ids)}
+        sequence, output = update.sequence, update.sequence.output
+        meta: Json = {"id": self.id, "finish_reason": None, "cached_tokens": sequence.cached_tokens}
+        meta |= {"prompt_tokens": len(sequence.request.prompt_ids), "completion_tokens": len(output.token_ids)}
         if update.is_last:
             meta["finish_reason"] = (
-                {"type": "stop", "matched": transcript.stopped_at or transcript.token_ids[-1]}
-                if finish_of(job.order, transcript).reason == "stop"
-                else {"type": "length", "length": len(transcript.token_ids)}
+                {"type": "stop", "matched": output.stopped_at or output.token_ids[-1]}
+                if finish_of(sequence.request, output).reason == "stop"
+                else {"type": "length", "length": len(output.token_ids)}
             )
-            meta |= {"origin_input_ids": job.order.prompt_ids, "output_token_ids": transcript.token_ids}
+            meta |= {"origin_input_ids": sequence.request.prompt_ids, "output_token_ids": output.token_ids}
         if update.evidence:
             meta |= _fork_fields(update.evidence.fingerprints, update.evidence)
-        return {"text": transcript.text, "index": update.number, "meta_info": meta} | _receipt(update.evidence)
+        return {"text": output.text, "index": update.number, "meta_info": meta} | _receipt(update.evidence)
 
 
-def _fork_fields(fingerprints: Sequence[str | None], evidence: Evidence) -> Json:
+def _fork_fields(fingerprints: list[str | None], evidence: Evidence) -> Json:
+    """Return the fields that the TOPLOC fork of SGLang adds."""
     return {
         "toploc_verification_fingerprints": fingerprints,
         "toploc_verification_fingerprint_validation_result": evidence.validation,

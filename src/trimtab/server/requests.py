@@ -1,20 +1,23 @@
-"""Request bodies, and the orders that they make. `verify` reads a saved request with the same code.
+"""Request bodies, and the `GenerationRequest`s that they make. `verify` reads saved ones with the same code.
 
 A null counts as absent. An unknown field is ignored, and a known one that cannot be honoured is refused.
 """
 
 from abc import abstractmethod
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from trimtab.data.chats import parse_turns, structured
+from trimtab.data.json_files import read_values
 from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, Stops, TokenId
-from trimtab.engine.sampling import Sampler
-from trimtab.errors import InputError
+from trimtab.engine.sampling import SamplingParams
+from trimtab.errors import InputError, reason
 from trimtab.text.vocabulary import Vocabulary
+from trimtab.values import listed
 
 MOST_LOGPROBS = 20
 
@@ -43,23 +46,21 @@ class Sampling(Body):
     seed: int | None = Field(
         default=None, gt=-(2**64), lt=2**64, validation_alias=AliasChoices("seed", "sampling_seed")
     )
-    stop: Annotated[Stops, BeforeValidator(lambda stop: [stop] * bool(stop) if isinstance(stop, str) else stop)] = []
+    stop: Annotated[Stops, BeforeValidator(lambda stop: [] if stop == "" else listed(stop))] = []
     ignore_eos: bool = False
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Bias = Field(default_factory=dict)
     repetition_penalty: float = Field(default=1, ge=1, le=1)
 
-    def _order(
+    def _for_prompt(
         self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any
     ) -> GenerationRequest:
-        """`number` counts the answers to one prompt, which take seeds in a row."""
-        if not prompt:
-            raise InputError("The prompt has no tokens; give some text.")
+        """Return the request for a prompt's answer `number`. Its answers take seeds in a row."""
         seed = seed if self.seed is None else self.seed + number
         return GenerationRequest(
             prompt_ids=prompt,
-            sampler=Sampler(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
+            sampler=SamplingParams(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
             max_tokens=default_tokens if self.max_tokens is None else self.max_tokens,
             **self.model_dump(include={"stop", "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias"}),
             **more,
@@ -72,17 +73,21 @@ class Request(Body):
     @property
     @abstractmethod
     def count(self) -> int:
-        """Of the answers that it asks for."""
+        """The number of answers that the body asks for."""
+
+    @property
+    def answers_per_billed_prompt(self) -> int:
+        return 1
 
     @abstractmethod
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
-        """`seed` is for a request that names none."""
+    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+        """Return the request for one of the answers. `seed` is for a body that names none."""
 
     def top_logprobs_wanted(self) -> int | None:
         return None
 
     def fingerprint(self, index: int) -> str | None:
-        """The one to validate."""
+        """Return the fingerprint that this answer is asked to validate."""
         return None
 
 
@@ -110,6 +115,10 @@ class OpenAiRequest(Request, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
+    @property
+    def answers_per_billed_prompt(self) -> int:
+        return self.n
+
 
 class Function(Body):
     name: str = Field(min_length=1)
@@ -118,8 +127,8 @@ class Function(Body):
     @property
     def strings(self) -> list[str]:
         properties = self.parameters.get("properties")
-        listed = properties.items() if isinstance(properties, dict) else ()
-        return sorted(name for name, one in listed if isinstance(one, dict) and one.get("type") == "string")
+        named = properties.items() if isinstance(properties, dict) else ()
+        return sorted(name for name, one in named if isinstance(one, dict) and one.get("type") == "string")
 
 
 class Tool(Body):
@@ -143,22 +152,14 @@ class ChatRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         functions, schema = self._functions(), self.response_format.wanted()
-        forced = self.tool_choice not in ("auto", "none")
+        forced, grammar = self.tool_choice not in ("auto", "none"), None
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
-        parameters = {function.name: function.parameters for function in functions}
-        return self._order(
-            self._prompt(vocabulary, day),
-            index,
-            seed,
-            None,
-            grammar=json_grammar(None if forced else schema, parameters, several)
-            if forced or schema is not None
-            else None,
-            functions={function.name: function.strings for function in functions},
-            most_calls=None if several else 1,
-        )
+        if forced or schema is not None:
+            grammar = json_grammar(None if forced else schema, {one.name: one.parameters for one in functions}, several)
+        calls = {"functions": {one.name: one.strings for one in functions}, "most_calls": None if several else 1}
+        return self._for_prompt(self._prompt(vocabulary, day), index, seed, None, grammar=grammar, **calls)
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -192,28 +193,30 @@ class CompletionRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n * len(_batch(self.prompt))
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
-        return self._order(prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema))
+        return self._for_prompt(
+            prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema)
+        )
 
     def top_logprobs_wanted(self) -> int | None:
         return self.logprobs
 
 
-class SamplingParams(Sampling):
+class SglangParams(Sampling):
     json_schema: Annotated[Schema, BeforeValidator(structured)] | None = None
     regex: None = None
     ebnf: None = None
     stop_token_ids: list[int] = Field(default=[], max_length=0)
 
 
-class GenerateRequest(Request):
-    """SGLang's own. A batch has a list of prompts, and either a list or one value for each of the other fields."""
+class SglangRequest(Request):
+    """The body of SGLang's `/generate`. A batch has a list of prompts, and a list or one value of each other field."""
 
     prompt: Prompt | list[Prompt] = Field(validation_alias=AliasChoices("text", "input_ids"))
     sampling_params: Annotated[
-        list[SamplingParams], BeforeValidator(lambda one: one if isinstance(one, list) else [one]), Field(min_length=1)
-    ] = [SamplingParams()]
+        list[SglangParams], BeforeValidator(lambda one: one if isinstance(one, list) else [one]), Field(min_length=1)
+    ] = [SglangParams()]
     return_logprob: Literal[False] = False
     toploc_verification_fingerprint_to_validate: str | list[str | None] | None = None
 
@@ -234,23 +237,41 @@ class GenerateRequest(Request):
     def is_batch(self) -> bool:
         return self.count > 1 or _batch(self.prompt) is self.prompt
 
-    def order(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         which, number = divmod(index, self.sampling_params[0].n)
         sampling = self.sampling_params[which % len(self.sampling_params)]
         grammar = None if sampling.json_schema is None else json_grammar(sampling.json_schema)
-        return sampling._order(_ids(_batch(self.prompt)[which], vocabulary), number, seed, 128, grammar=grammar)
+        return sampling._for_prompt(_ids(_batch(self.prompt)[which], vocabulary), number, seed, 128, grammar=grammar)
 
     def fingerprint(self, index: int) -> str | None:
         given = self.toploc_verification_fingerprint_to_validate
         return given[index // self.sampling_params[0].n] if isinstance(given, list) else given
 
 
-def kind_of(body: Any) -> type[Request]:
-    """A saved body does not say where it was sent, but its fields do."""
+def read_requests(path: Path, given: list[int]) -> list[Request]:
+    """Return the saved request of each response, given the number of answers in each. One may stand for all."""
+    requests = []
+    for origin, body in read_values(path):
+        try:
+            requests.append(_kind_of(body).model_validate(body))
+        except ValidationError as error:
+            raise InputError(f"{origin}: not a request ({reason(error)}); save the body that was sent.") from None
+    if len(requests) == 1:
+        requests *= len(given)
+    if (asked := [request.count for request in requests]) != given:
+        raise InputError(
+            f"{path} asks for {sum(asked):,} answers in {len(asked):,} requests, which do not line up with the "
+            f"{sum(given):,} in {len(given):,} responses; give one request, or one for each response in order."
+        )
+    return requests
+
+
+def _kind_of(body: Any) -> type[Request]:
+    """Tell from a saved body's fields which route it was sent to."""
     fields = {key for key, value in body.items() if value is not None} if isinstance(body, dict) else set()
     if "messages" in fields or not fields & {"prompt", "text", "input_ids"}:
         return ChatRequest
-    return CompletionRequest if "prompt" in fields else GenerateRequest
+    return CompletionRequest if "prompt" in fields else SglangRequest
 
 
 def _batch(prompt: Any) -> list[Prompt]:

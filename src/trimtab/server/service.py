@@ -1,134 +1,118 @@
-"""From a request to its answers, as they are written. It knows nothing of HTTP."""
+"""Steps the engine's scheduler on a thread, and hands its progress to asyncio. It knows nothing of HTTP."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Iterator
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
 from datetime import date
-from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from trimtab.engine.grammar import Grammars
-from trimtab.engine.model import Engine
-from trimtab.engine.request import LogitsProcessor
+from trimtab.engine.decoding import Decoder
 from trimtab.engine.sampling import new_seed
+from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
-from trimtab.proofs.receipt import EngineRecord, Receipt, make_receipt
-from trimtab.proofs.toploc import Bits, check_encoded, encode_proof, to_bits
-from trimtab.server.job import Job
+from trimtab.proofs.prover import Evidence, Prover
 from trimtab.server.requests import Request
-from trimtab.server.scheduler import Scheduler
 from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+PREFILL_CHUNK = 128  # tokens in one step, which is how long the other answers wait
+
+Listener = Callable[[Sequence], None]
 
 
 class Busy(Exception):
     pass
 
 
-class Evidence(NamedTuple):
-    receipt: Receipt
-    fingerprints: list[str | None]  # by output token: the states that picked the first and the last
-    validation: str | None  # JSON
-
-
-@dataclass(frozen=True)
-class Prover:
-    model_sha256: str
-    engine: EngineRecord
-    topk: int  # of a fingerprint
-
-    def evidence(self, job: Job, day: date, to_validate: str | None) -> Evidence:
-        assert job.states is not None
-        bits, output_ids, job.states = to_bits(job.states), job.transcript.token_ids, None
-        first = len(job.order.prompt_ids) - 1
-        fingerprints = [
-            encode_proof(bits[place], self.topk) if place in (first, len(bits) - 1) else None
-            for place in range(first, len(bits))
-        ]
-        receipt = make_receipt(job.order, output_ids, bits, self.model_sha256, self.engine, day)
-        return Evidence(receipt, fingerprints, self._validate(bits[: first + 1], to_validate) if to_validate else None)
-
-    def _validate(self, bits: Bits, fingerprint: str) -> str | None:
-        """The state that picked the last token is the replay's last, unless that token was replayed too."""
-        checks = [found for state in bits[-2:] if (found := check_encoded(state, fingerprint, self.topk))]
-        nearest = min(checks, key=lambda found: (found.exp_mismatches, found.mant_err_mean), default=None)
-        return json.dumps(asdict(nearest)) if nearest else None
-
-
 class Update(NamedTuple):
-    number: int  # of the answer
-    job: Job
+    number: int  # among the request's answers
+    sequence: Sequence
     is_last: bool
     evidence: Evidence | None = None
 
 
 class Service:
     def __init__(
-        self,
-        name: str,
-        engine: Engine,
-        tokenizer: GgufTokenizer,
-        scheduler: Scheduler,
-        most: int,
-        prover: Prover | None,
+        self, name: str, decoder: Decoder, tokenizer: GgufTokenizer, slots: int, max_queue: int, prover: Prover | None
     ) -> None:
-        """It takes on at `most` this many answers at once, running or waiting."""
-        self.name, self.engine, self.tokenizer, self.scheduler = name, engine, tokenizer, scheduler
-        self.most, self.held, self._prover = most, 0, prover
-        self._grammars = Grammars(tokenizer, engine.hparams.vocabulary)
+        self.name, self.tokenizer, self._prover = name, tokenizer, prover
+        self.scheduler = Scheduler(decoder, tokenizer, slots, PREFILL_CHUNK, keeps_states=bool(prover))
+        self.admitted, self._most = 0, slots + max_queue  # answers, running or waiting
+        self._arriving = queue.SimpleQueue[tuple[Sequence, Listener] | None]()
+        self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._arriving.put(None)
+        self._thread.join()
 
     @contextmanager
     def room_for(self, request: Request) -> Iterator[None]:
-        if request.count > self.most:
-            raise InputError(f"The request asks for more than {self.most} answers; split it, or raise --max-queue.")
-        if self.held + request.count > self.most:
+        if request.count > self._most:
+            raise InputError(f"The request asks for more than {self._most} answers; split it, or raise --max-queue.")
+        if self.admitted + request.count > self._most:
             raise Busy
-        self.held += request.count
+        self.admitted += request.count
         try:
             yield
         finally:
-            self.held -= request.count
+            self.admitted -= request.count
 
-    def prepare(self, request: Request, day: date) -> list[Job]:
-        """All that can be refused is refused here, before a stream has begun."""
-        jobs = []
+    def prepare(self, request: Request, day: date) -> list[Sequence]:
+        """Return a sequence for each answer. All that can be refused is refused here, before a stream has begun."""
+        sequences = []
         for index in range(request.count):
             if request.fingerprint(index) is not None and not self._prover:
                 raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
-            order = request.order(index, self.tokenizer, day, new_seed())
-            self.engine.check_room(len(order.prompt_ids))
-            transcript = order.transcript(self.tokenizer, self.engine.context)
-            jobs.append(Job(order, LogitsProcessor(order, self._grammars), transcript, request.top_logprobs_wanted()))
-        return jobs
+            wanted = request.generation_request(index, self.tokenizer, day, new_seed())
+            sequences.append(self.scheduler.new_sequence(wanted, request.top_logprobs_wanted()))
+        return sequences
 
-    async def updates(self, request: Request, jobs: list[Job], day: date) -> AsyncGenerator[Update, None]:
-        """Each answer's last, and for a stream others before it. Closing this abandons the jobs."""
-        changed, unfinished = asyncio.Event(), dict(enumerate(jobs))
-        wake = partial(_wake, asyncio.get_running_loop(), changed)
+    async def updates(self, request: Request, sequences: list[Sequence], day: date) -> AsyncGenerator[Update, None]:
+        """Yield each answer's last update, and for a stream others before it. Closing this aborts the sequences."""
+        loop, changed, unfinished = asyncio.get_running_loop(), asyncio.Event(), dict(enumerate(sequences))
+
+        def wake(sequence: Sequence) -> None:
+            if request.stream or sequence.is_finished:
+                with suppress(RuntimeError):  # the loop has closed, since the server is stopping
+                    loop.call_soon_threadsafe(changed.set)
+
         try:
-            for job in jobs:
-                job.on_end, job.on_token = wake, wake if request.stream else job.on_token
-                self.scheduler.submit(job)
+            for sequence in sequences:
+                self._arriving.put((sequence, wake))
             while unfinished:
                 await changed.wait()
                 changed.clear()
-                for number, job in list(unfinished.items()):
-                    if not job.is_done:
-                        yield Update(number, job, is_last=False)
+                for number, sequence in list(unfinished.items()):
+                    if not sequence.is_finished:
+                        yield Update(number, sequence, is_last=False)
                         continue
-                    if job.error:
-                        raise job.error
+                    if sequence.error:
+                        raise sequence.error
                     del unfinished[number]
-                    evidence = None
+                    evidence, fingerprint = None, request.fingerprint(number)
                     if self._prover:
-                        evidence = await asyncio.to_thread(self._prover.evidence, job, day, request.fingerprint(number))
-                    yield Update(number, job, True, evidence)
+                        evidence = await asyncio.to_thread(self._prover.evidence, sequence, day, fingerprint)
+                    yield Update(number, sequence, True, evidence)
         finally:
-            for job in jobs:
-                job.is_abandoned = True
+            for sequence in sequences:
+                sequence.is_aborted = True
 
-
-def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
-    with suppress(RuntimeError):  # the loop has closed, since the server is stopping
-        loop.call_soon_threadsafe(event.set)
+    def _work(self) -> None:
+        listeners: dict[Sequence, Listener] = {}
+        while True:
+            while not (listeners and self._arriving.empty()):
+                if (arrival := self._arriving.get()) is None:
+                    return
+                sequence, listener = arrival
+                listeners[sequence] = listener
+                self.scheduler.waiting.append(sequence)
+            for sequence in self.scheduler.step():
+                listeners[sequence](sequence)
+                if sequence.is_finished:
+                    del listeners[sequence]

@@ -38,7 +38,7 @@ async def read_body(request: Request, most: int) -> bytes:
 
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
-    """A status, and a body."""
+    """Return the HTTP status of an error, and its body in OpenAI's shape."""
     param = None
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
@@ -67,7 +67,7 @@ def as_json(body: object, status: int = 200, headers: dict[str, str] | None = No
 
 
 async def send_events(events: AsyncIterator[object], send: Send) -> None:
-    """Server-sent events. Once they have begun, an error can only be one more."""
+    """Send server-sent events. Once they have begun, an error can only be one more."""
 
     async def say(data: str, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
@@ -83,7 +83,7 @@ async def send_events(events: AsyncIterator[object], send: Send) -> None:
 
 
 class WhileConnected(Response):
-    """Does its work only as long as the client stays, even if nothing has been sent to it yet."""
+    """A response whose work stops when the client leaves, even if nothing has been sent to it yet."""
 
     def __init__(self, work: Callable[[Send], Awaitable[Response | None]]) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Finds the fastest lossy setting of the engine within a budget, by measuring."""
+"""Finds the fastest lossy config of the engine within a budget, by measuring."""

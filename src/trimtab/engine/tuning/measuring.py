@@ -1,5 +1,9 @@
-"""Measures shortcuts against the exact engine. A row's text is fed as if the model had generated it."""
+"""Calibrates the lossy techniques, and measures them against the exact engine.
 
+A row's text is fed as if the model had generated it.
+"""
+
+import math
 import statistics
 import time
 from collections.abc import Iterable, Sequence
@@ -10,22 +14,25 @@ import numpy as np
 
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker
+from trimtab.engine.lossy import LossyThresholds, Tally, skippable
+from trimtab.engine.lossy_config import LayerCalibration, LossyConfig
 from trimtab.engine.model import Engine, Floats
 from trimtab.engine.predictor import prediction_of
-from trimtab.engine.shortcuts import Shortcuts, Tally
+from trimtab.errors import InputError
 from trimtab.evaluate.compare import Scores, compare
 from trimtab.evaluate.figures import Figures, summarize
 from trimtab.evaluate.predictor import Prediction
-from trimtab.terminal import counted
+from trimtab.terminal import counted, note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 LONGEST_ROW = 320  # so that a small budget still sees several records
 PROMPT_TOKENS = 32  # of running text. A chat's prompt is what comes before its answer
 TURN = 4  # tokens that each side decodes before the other does, since a machine's speed drifts
+LOSS_TOKENS = 256  # on which skipping each layer is measured
 
 
 class Sample(NamedTuple):
-    """`row.scored` marks the tokens that are predicted from generated positions."""
+    """A row as a prompt and an answer. `row.scored` marks the tokens that generated positions predict."""
 
     row: Row
     prompt: Sequence[int]
@@ -42,54 +49,75 @@ def samples_of(records: Iterable[Record], tokenizer: GgufTokenizer, context: int
     return samples
 
 
-def tally_of(engine: Engine, samples: Sequence[Sample], shortcuts: Shortcuts | None = None) -> Tally:
+def tally_of(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds | None = None) -> Tally:
     tally = Tally(engine.hparams.depth)
     for sample in counted(samples, "Counting", f"/{len(samples)} rows"):
-        _read_prompt(engine, sample)
-        engine.feed(sample.generated, shortcuts, tally)
+        _prefill(engine, sample)
+        engine.feed(sample.generated, lossy, tally)
     return tally
 
 
-def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[Shortcuts]) -> list[Figures]:
-    """In batches, which give the bits that decoding does."""
+def calibrate(engine: Engine, samples: Sequence[Sample], with_losses: bool) -> list[LayerCalibration]:
+    """Return each layer's thresholds, and `with_losses` the KL of skipping that layer alone."""
+    note("Calibrating thresholds")
+    layers = tally_of(engine, samples).calibration()
+    if not with_losses:
+        return layers
+    note("Measuring what each layer's skipping loses")
+    few: list[Sample] = []
+    for sample in samples:
+        if sum(len(one.generated) for one in few) < LOSS_TOKENS:
+            few.append(sample)
+    without = {index: LossyThresholds(len(layers), LossyConfig(most_skipped=1)) for index in skippable(len(layers))}
+    for index, lossy in without.items():
+        lossy.layers[index].skip_below = math.inf
+    for index, figures in zip(without, losses(engine, few, list(without.values())), strict=True):
+        if not math.isfinite(figures.kl):
+            raise InputError("The model's logits are not finite, so it is damaged; download or export it again.")
+        layers[index] = layers[index].model_copy(update={"loss": round(figures.kl, 6)})
+    return layers
+
+
+def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[LossyThresholds]) -> list[Figures]:
+    """Return each candidate's figures against the exact model. Batches give the bits that decoding does."""
     scored: list[list[tuple[Row, Scores]]] = [[] for _ in candidates]
     for number, sample in enumerate(samples, 1):
         exact = _exact(engine, sample)
         label = f"Scoring row {number}/{len(samples)}"
-        for shortcuts, found in counted(zip(candidates, scored, strict=True), label, f"/{len(candidates)} settings"):
+        for lossy, found in counted(zip(candidates, scored, strict=True), label, f"/{len(candidates)} settings"):
             engine.cache.rewind(len(sample.prompt))
-            states = engine.feed(sample.generated, shortcuts) if shortcuts.changes_states else exact.states
-            found.append(_scored(sample, exact, prediction_of(engine.logits(states, shortcuts), states)))
+            states = engine.feed(sample.generated, lossy) if lossy.changes_states else exact.states
+            found.append(_scored(sample, exact, prediction_of(engine.logits(states, lossy), states)))
     return list(map(summarize, scored))
 
 
-def speedup(engine: Engine, samples: Sequence[Sample], shortcuts: Shortcuts, tokens: int) -> float:
+def speedup(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds, tokens: int) -> float:
     ratios: list[float] = []
     for sample in samples:
         if (left := tokens - TURN * len(ratios)) > 0:
-            _read_prompt(engine, sample)
-            ratios += _race(engine, sample.generated[:left], shortcuts)[0]
+            _prefill(engine, sample)
+            ratios += _race(engine, sample.generated[:left], lossy)[0]
     return statistics.median(ratios)
 
 
-def decoded(engine: Engine, samples: Sequence[Sample], shortcuts: Shortcuts) -> tuple[Figures, float]:
-    """The loss and the speed-up, a token at a time."""
+def decoded(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds) -> tuple[Figures, float]:
+    """Return the figures and the speed-up of decoding a token at a time."""
     scored, ratios = [], []
     for sample in counted(samples, "Decoding", f"/{len(samples)} rows"):
         exact = _exact(engine, sample)
         engine.cache.rewind(len(sample.prompt))
-        row_ratios, actual = _race(engine, sample.generated, shortcuts)
+        row_ratios, actual = _race(engine, sample.generated, lossy)
         ratios += row_ratios
         scored.append(_scored(sample, exact, prediction_of(*map(np.concatenate, zip(*actual, strict=True)))))
     return summarize(scored), statistics.median(ratios)
 
 
-def _read_prompt(engine: Engine, sample: Sample) -> None:
+def _prefill(engine: Engine, sample: Sample) -> None:
     engine.feed(engine.cache.rewind_for(sample.prompt))
 
 
 def _exact(engine: Engine, sample: Sample) -> Prediction:
-    _read_prompt(engine, sample)
+    _prefill(engine, sample)
     states = engine.feed(sample.generated)
     return prediction_of(engine.logits(states), states)
 
@@ -99,13 +127,13 @@ def _scored(sample: Sample, exact: Prediction, actual: Prediction) -> tuple[Row,
 
 
 def _race(
-    engine: Engine, tokens: Sequence[int], shortcuts: Shortcuts
+    engine: Engine, tokens: Sequence[int], lossy: LossyThresholds
 ) -> tuple[list[float], list[tuple[Floats, Floats]]]:
-    """Each turn's exact time over its time with the shortcuts; and each token's logits and state with them."""
+    """Return each turn's exact time over its lossy time, and each token's lossy logits and state."""
     ratios, results = [], []
     for first in range(0, len(tokens), TURN):
         start, seconds = len(engine.cache), [0.0, 0.0]
-        for number, side in enumerate((None, shortcuts)):
+        for number, side in enumerate((None, lossy)):
             engine.cache.rewind(start)
             for token in tokens[first : first + TURN]:
                 started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Every setting that was tried, as one HTML page."""
+"""Renders every config that was tried as one HTML page."""
 
 import math
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""Climbs each technique alone until it is over the budget, and then tries the mixes that promise most.
+"""Raises each technique alone until it is over the budget, and then tries the mixes that promise most.
 
-A mix is chosen as if losses and saved times added up. That only steers: every figure that is kept was measured.
+A mix is chosen as if losses and saved times added up. That only guides the search: every trial is measured.
 """
 
 import itertools
@@ -10,9 +10,9 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy import can_be_sparse
 from trimtab.engine.lossy_config import PROJECTIONS, SHORTLIST, LossyConfig, Strategy, Trial
 from trimtab.engine.packing import is_quantized
-from trimtab.engine.shortcuts import can_be_sparse
 
 SPARSITIES = (0.35, 0.5, 0.65, 0.8)
 GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
@@ -20,28 +20,26 @@ BETWEEN = 3  # steps from one measured level to the next, in a mix
 LEAST_SAVING = 0.01  # of a token's time. Less than this is the timing's noise
 AIM = 0.9  # of the budget, since held-out text may lose more
 MIXES = 3
+LEAST_GAIN = 1.02  # less than this is the timing's noise
+CONFIRMATIONS = 3  # configs that the held-out text may turn down
 
 Measure = Callable[[Sequence[tuple[str, LossyConfig]]], list[Trial]]
 
 
-class Ladder(NamedTuple):
+class Sweep(NamedTuple):
     name: str
     levels: Sequence[float]
-    setting: Callable[[float], LossyConfig]
-    group: str  # a mix takes at most one ladder of each
-
-    @property
-    def is_continuous(self) -> bool:
-        return self.group != "layers"
+    config: Callable[[float], LossyConfig]
+    group: str  # a mix takes at most one sweep of each
 
 
-class Promise(NamedTuple):
+class Estimate(NamedTuple):
     kl: float
     saving: float
-    setting: LossyConfig
+    config: LossyConfig
 
 
-def ladders(plan: GgufModel, most_skipped: int) -> Iterator[Ladder]:
+def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
     def sparse(name: str) -> Callable[[float], LossyConfig]:
         return lambda level: LossyConfig.model_validate({f"{name}_sparsity": level})
 
@@ -51,45 +49,62 @@ def ladders(plan: GgufModel, most_skipped: int) -> Iterator[Ladder]:
     def shortlist(level: float) -> LossyConfig:
         return LossyConfig(shortlist=SHORTLIST, head_sparsity=level)
 
-    for name in PROJECTIONS if can_be_sparse(plan) else ():
-        yield Ladder(f"{name} sparsity", SPARSITIES, sparse(name), name)
-    if is_quantized(plan.head):
-        yield Ladder("shortlist", SPARSITIES[1:], shortlist, "head")
-    if (active := plan.hparams.active) > 1:
-        yield Ladder(
-            "experts", [gate / active for gate in GATES], lambda gate: LossyConfig(skip_experts=gate), "experts"
-        )
+    for name in PROJECTIONS if can_be_sparse(model) else ():
+        yield Sweep(f"{name} sparsity", SPARSITIES, sparse(name), name)
+    if is_quantized(model.head):
+        yield Sweep("shortlist", SPARSITIES[1:], shortlist, "head")
+    if (active := model.hparams.active) > 1:
+        gates = [gate / active for gate in GATES]
+        yield Sweep("experts", gates, lambda gate: LossyConfig(skip_experts=gate), "experts")
     counts = sorted({min(2**power, most_skipped) for power in range(most_skipped.bit_length() + 1)})
     for strategy in get_args(Strategy) if most_skipped else ():
-        yield Ladder(f"{strategy} layers", counts, skipping(strategy), "layers")
+        yield Sweep(f"{strategy} layers", counts, skipping(strategy), "layers")
 
 
-def search(all_ladders: Sequence[Ladder], measure: Measure, max_kl: float) -> list[Trial]:
+def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list[Trial]:
     trials: list[Trial] = []
-    climbing = list(all_ladders)
-    for rung in itertools.count():
-        if not (climbing := [ladder for ladder in climbing if rung < len(ladder.levels)]):
+    left = list(all_sweeps)
+    for index in itertools.count():
+        if not (left := [sweep for sweep in left if index < len(sweep.levels)]):
             break
-        trials += (found := measure([(ladder.name, ladder.setting(ladder.levels[rung])) for ladder in climbing]))
-        climbing = [ladder for ladder, trial in zip(climbing, found, strict=True) if trial.kl <= max_kl]
+        trials += (found := measure([(sweep.name, sweep.config(sweep.levels[index])) for sweep in left]))
+        left = [sweep for sweep, trial in zip(left, found, strict=True) if trial.kl <= max_kl]
 
-    promises, allowed = _best_mixes(all_ladders, trials), AIM * max_kl
+    estimates, allowed = _best_mixes(all_sweeps, trials), AIM * max_kl
     for _ in range(MIXES):
-        best = max((promise for promise in promises if promise.kl <= allowed), key=lambda promise: promise.saving)
-        if not best.kl or any(trial.setting == best.setting for trial in trials):
+        best = max((estimate for estimate in estimates if estimate.kl <= allowed), key=lambda estimate: estimate.saving)
+        if not best.kl or any(trial.setting == best.config for trial in trials):
             break
-        trials += measure([("mix", best.setting)])
+        trials += measure([("mix", best.config)])
         allowed = best.kl * AIM * max_kl / trials[-1].kl if trials[-1].kl > 0 else 0
     return trials
 
 
-def _best_mixes(all_ladders: Sequence[Ladder], trials: Sequence[Trial]) -> list[Promise]:
-    """Those that no other beats in both loss and saving."""
-    front = [Promise(0, 0, LossyConfig())]
-    for _, group in itertools.groupby(all_ladders, lambda ladder: ladder.group):
-        choices = [promise for ladder in group for promise in _promises(ladder, trials)]
+def is_worth_it(trial: Trial, max_kl: float) -> bool:
+    return trial.kl <= max_kl and trial.speedup >= LEAST_GAIN
+
+
+def confirm_fastest(trials: Sequence[Trial], confirm: Callable[[LossyConfig], Trial], max_kl: float) -> Trial | None:
+    """Return the held-out trial of the fastest config that holds up there. One that loses more tightens the budget."""
+    left, allowed = list(trials), max_kl
+    for _ in range(CONFIRMATIONS):
+        if not (left := [trial for trial in left if is_worth_it(trial, allowed)]):
+            break
+        left.remove(best := max(left, key=lambda trial: trial.speedup))
+        if is_worth_it(held_out := confirm(best.setting), max_kl):
+            return held_out
+        if held_out.kl > max_kl:
+            allowed = best.kl * max_kl / held_out.kl
+    return None
+
+
+def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[Trial]) -> list[Estimate]:
+    """Return the Pareto front: the mixes that no other beats in both loss and saving."""
+    front = [Estimate(0, 0, LossyConfig())]
+    for _, group in itertools.groupby(all_sweeps, lambda sweep: sweep.group):
+        choices = [estimate for sweep in group for estimate in _estimates(sweep, trials)]
         mixes = front + [
-            Promise(one.kl + other.kl, one.saving + other.saving, one.setting | other.setting)
+            Estimate(one.kl + other.kl, one.saving + other.saving, one.config | other.config)
             for one, other in itertools.product(front, choices)
         ]
         front = []
@@ -99,15 +114,15 @@ def _best_mixes(all_ladders: Sequence[Ladder], trials: Sequence[Trial]) -> list[
     return front
 
 
-def _promises(ladder: Ladder, trials: Sequence[Trial]) -> Iterator[Promise]:
-    """Between two levels, the loss is taken to grow geometrically and the saving evenly."""
-    own = [trial for trial in trials if trial.technique == ladder.name and np.isfinite(trial.kl)]
-    rungs, steps = range(len(own)), BETWEEN if ladder.is_continuous else 1
-    levels, savings = ladder.levels[: len(own)], [1 - 1 / trial.speedup for trial in own]
+def _estimates(sweep: Sweep, trials: Sequence[Trial]) -> Iterator[Estimate]:
+    """Interpolate a sweep. Between two levels, the loss is taken to grow geometrically and the saving linearly."""
+    own = [trial for trial in trials if trial.technique == sweep.name and np.isfinite(trial.kl)]
+    indices, steps = range(len(own)), 1 if sweep.group == "layers" else BETWEEN
+    levels, savings = sweep.levels[: len(own)], [1 - 1 / trial.speedup for trial in own]
     if len(own) > 2:  # a line through them evens out the timing's noise
         savings = list(np.polyval(np.polyfit(levels, savings, 1), levels))
     for place in np.arange(steps * (len(own) - 1) + 1) / steps:
-        saving = np.interp(place, rungs, savings)
-        kl = np.exp(np.interp(place, rungs, [np.log(trial.kl + 1e-9) for trial in own]))
+        saving = np.interp(place, indices, savings)
+        kl = np.exp(np.interp(place, indices, [np.log(trial.kl + 1e-9) for trial in own]))
         if saving >= LEAST_SAVING:
-            yield Promise(kl, saving, ladder.setting(round(np.interp(place, rungs, levels), 4)))
+            yield Estimate(kl, saving, sweep.config(round(np.interp(place, indices, levels), 4)))

@@ -1,4 +1,4 @@
-"""One sequence's keys and values. Its memory is taken only as it fills."""
+"""One sequence's KV cache, and the tokens that it holds. Its memory is taken only as it fills."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from trimtab.engine.core import ffi, lib
 from trimtab.engine.packing import zeroed
 
 
-class Cache:
+class KVCache:
     def __init__(self, model: Any, room: int, keeps_states: bool) -> None:
         self._model, self._room = model, room
         self.core = ffi.from_buffer("uint16_t[]", zeroed(lib.cache_bytes(model, room), huge=False))
         self.tokens: list[int] = []
-        self._exact = 0  # the first tokens, which took no shortcuts
+        self._exact = 0  # the first tokens, which no lossy technique changed
         memory = zeroed(4 * room * model.hidden, huge=False) if keeps_states else b""
         self._states = np.frombuffer(memory, np.float32).reshape(-1, model.hidden)
 
@@ -24,7 +24,7 @@ class Cache:
 
     @property
     def states(self) -> NDArray[np.float32]:
-        """Each token's, after the final norm; or none, if they are not kept."""
+        """The states after the final norm, [tokens, hidden]. It has no rows if they are not kept."""
         return self._states[: len(self)]
 
     def extend(self, tokens: Sequence[int], states: NDArray[np.float32], exact: bool) -> None:
@@ -41,12 +41,12 @@ class Cache:
         self._exact = min(self._exact, len(self))
 
     def reusable(self, tokens: Sequence[int]) -> int:
-        """How many of these tokens it starts with and ran exactly. The last never counts: its logits are wanted."""
+        """Return how many of these tokens it ran exactly, as a prefix. The last never counts: its logits are wanted."""
         differing = (place for place, pair in enumerate(zip(self.tokens, tokens, strict=False)) if pair[0] != pair[1])
         return min(next(differing, len(self)), len(tokens) - 1, self._exact)
 
-    def rewind_for(self, tokens: Sequence[int], source: "Cache | None" = None) -> Sequence[int]:
-        """Keep what is reusable for these tokens, here or in another cache of the same engine. Returns the rest."""
+    def rewind_for(self, tokens: Sequence[int], source: "KVCache | None" = None) -> Sequence[int]:
+        """Keep what is reusable for these tokens, here or in another cache of the same engine. Return the rest."""
         if source is not None and (length := source.reusable(tokens)) > self.reusable(tokens):
             self.rewind(0)
             lib.copy_cache(self._model, self._room, self.core, source.core, length)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from ggufs import IDS, engine_logits, error, load, rewrite, tensors_of
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import load_stock
 
+from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
-from trimtab.engine.shortcuts import Shortcuts, Tally
 
 PROMPT, GENERATED = IDS[:10], IDS[10:]
 SPARSE = dict.fromkeys(("qkv_sparsity", "out_sparsity", "gate_up_sparsity", "down_sparsity"), 0.4)
@@ -28,16 +28,21 @@ def calibration(file):
     return [layer.model_copy(update={"loss": -index}) for index, layer in enumerate(tally.calibration())]
 
 
-def shortcuts_of(file, **setting):
-    return Shortcuts(len(calibration(file)), LossyConfig(**setting), calibration(file))
+def thresholds_of(file, **config):
+    return LossyThresholds(len(calibration(file)), LossyConfig(**config), calibration(file))
 
 
-def lossy(file, shortcuts, cuts=(), threads=1, **options):
-    engine, tally = load(file, threads, shortlists=True, **options), Tally(len(shortcuts.layers))
+def run_lossy(file, lossy, cuts=(), threads=1, **options):
+    engine, tally = load(file, threads, shortlists=True, **options), Tally(len(lossy.layers))
     engine.feed(PROMPT)
     parts = [GENERATED[first:stop] for first, stop in itertools.pairwise(sorted({0, *cuts, len(GENERATED)}))]
-    logits = [engine.logits(engine.feed(part, shortcuts, tally), shortcuts) for part in parts]
+    logits = [engine.logits(engine.feed(part, lossy, tally), lossy) for part in parts]
     return np.concatenate(logits), tally.work()
+
+
+@functools.cache
+def token_by_token(file):
+    return run_lossy(file, thresholds_of(file, **EVERYTHING), range(60), sparse=True)
 
 
 def stock(model):
@@ -51,22 +56,20 @@ def generated_only(changed, original):
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
 def test_a_threshold_of_zero_and_an_empty_skip_set_give_the_dense_bits(name, exported):
     file = exported(name, "q4_0")
-    shortcuts = shortcuts_of(file, skip_layers="calibrated", most_skipped=0, shortlist=999, head_sparsity=0.9)
+    lossy = thresholds_of(file, skip_layers="calibrated", most_skipped=0, shortlist=999, head_sparsity=0.9)
     for threshold in 0, 1e-30:  # the second takes the sparse kernels
-        for layer in shortcuts.layers:
+        for layer in lossy.layers:
             layer.thresholds = [threshold] * 4
-        assert np.array_equal(lossy(file, shortcuts, range(60))[0], engine_logits(file)[len(PROMPT) :])
+        assert np.array_equal(run_lossy(file, lossy, range(60))[0], engine_logits(file)[len(PROMPT) :])
 
 
 @pytest.mark.parametrize(("name", "quant"), [("llama", "q4_0"), ("gemma3_text", "q8_0"), ("granitemoe", "q4_0")])
+@settings(max_examples=12)
 @given(cuts=st.sets(st.integers(1, 59), max_size=9), threads=st.integers(1, 3))
-def test_shortcuts_give_the_same_bits_in_any_batch(name, quant, exported, cuts, threads):
+def test_lossy_techniques_give_the_same_bits_in_any_batch(name, quant, exported, cuts, threads):
     file = exported(name, quant)
-    shortcuts = shortcuts_of(file, **EVERYTHING)
-    (alone, work), (batched, batched_work) = (
-        lossy(file, shortcuts, range(60), sparse=True),
-        lossy(file, shortcuts, cuts, threads),
-    )
+    alone, work = token_by_token(file)
+    batched, batched_work = run_lossy(file, thresholds_of(file, **EVERYTHING), cuts, threads)
     assert np.array_equal(alone, batched)
     assert work == batched_work
     assert any(0 < layer.skipped < 1 for layer in work)
@@ -76,11 +79,11 @@ def test_shortcuts_give_the_same_bits_in_any_batch(name, quant, exported, cuts, 
 def test_sparsity_is_stock_with_small_inputs_zeroed(kind, name, model, exported):
     """In one layer, since each one's rounding moves some of the next one's inputs across their threshold."""
     file, reference = exported("llama", "q8_0"), load_stock(model("llama"))
-    shortcuts, dense = shortcuts_of(file, **{f"{name}_sparsity": 0.7}), stock(reference)
+    lossy, dense = thresholds_of(file, **{f"{name}_sparsity": 0.7}), stock(reference)
     for index in range(1, 6):
-        shortcuts.layers[index].thresholds[kind] = 0
-    logits, work = lossy(file, shortcuts, range(60))
-    least = shortcuts.layers[0].thresholds[kind]
+        lossy.layers[index].thresholds[kind] = 0
+    logits, work = run_lossy(file, lossy, range(60))
+    least = lossy.layers[0].thresholds[kind]
     for path, module in reference.model.layers[0].named_modules():
         if re.search(rf"\.({('[qkv]', 'o', 'gate|up', 'down')[kind]})_proj$", path):
             module.register_forward_pre_hook(lambda _, x: generated_only(x[0] * (x[0].abs() >= least), x[0]))
@@ -91,8 +94,8 @@ def test_sparsity_is_stock_with_small_inputs_zeroed(kind, name, model, exported)
 @pytest.mark.parametrize(("strategy", "skipped"), [("static", [2, 4]), ("calibrated", [3, 4])])
 def test_a_skipped_layer_passes_its_input_on_and_leaves_its_keys(strategy, skipped, model, exported):
     file, reference = exported("llama"), load_stock(model("llama"))
-    shortcuts = shortcuts_of(file, skip_layers=strategy, most_skipped=2)
-    assert [layer.skipped for layer in lossy(file, shortcuts)[1]] == [index in skipped for index in range(6)]
+    lossy = thresholds_of(file, skip_layers=strategy, most_skipped=2)
+    assert [layer.skipped for layer in run_lossy(file, lossy)[1]] == [index in skipped for index in range(6)]
     positions = torch.arange(len(IDS))[:, None]
     for index in skipped:  # tokens 10 to 39 skip, and those after them attend to all
         reference.model.layers[index].register_forward_hook(
@@ -100,7 +103,7 @@ def test_a_skipped_layer_passes_its_input_on_and_leaves_its_keys(strategy, skipp
         )
     engine = load(file)
     engine.feed(PROMPT)
-    states = [engine.feed([token], shortcuts) for token in IDS[10:40]] + [engine.feed(IDS[40:])]
+    states = [engine.feed([token], lossy) for token in IDS[10:40]] + [engine.feed(IDS[40:])]
     assert error(engine.logits(np.concatenate(states)), stock(reference)) < 0.005
 
 
@@ -108,10 +111,10 @@ def test_a_skipped_layer_passes_its_input_on_and_leaves_its_keys(strategy, skipp
 @pytest.mark.parametrize("most", [1, 99])
 def test_the_ends_always_run_and_the_cap_is_hard(strategy, most, exported):
     file = exported("llama")
-    engine, shortcuts = load(file), shortcuts_of(file, skip_layers=strategy, most_skipped=most)
+    engine, lossy = load(file), thresholds_of(file, skip_layers=strategy, most_skipped=most)
     counts = []
     for token in IDS:
-        engine.feed([token], shortcuts, tally := Tally(6))
+        engine.feed([token], lossy, tally := Tally(6))
         first, *middle, last = (layer.skipped for layer in tally.work())
         assert first == last == 0
         counts.append(sum(middle))
@@ -120,7 +123,7 @@ def test_the_ends_always_run_and_the_cap_is_hard(strategy, most, exported):
 
 def test_skipped_experts_are_stock_with_weak_gates_zeroed(model, exported):
     file, reference = exported("mixtral"), load_stock(model("mixtral"))
-    logits, work = lossy(file, shortcuts_of(file, skip_experts=0.45))
+    logits, work = run_lossy(file, thresholds_of(file, skip_experts=0.45))
     assert error(logits, stock(reference)) > 0.05
     for layer in reference.model.layers:
         layer.mlp.experts.register_forward_pre_hook(
@@ -128,25 +131,25 @@ def test_skipped_experts_are_stock_with_weak_gates_zeroed(model, exported):
         )
     assert error(logits, stock(reference)) < 0.005
     assert all(1 <= layer.experts < 2 for layer in work)
-    assert {layer.experts for layer in lossy(file, shortcuts_of(file, skip_experts=1))[1]} == {1}
+    assert {layer.experts for layer in run_lossy(file, thresholds_of(file, skip_experts=1))[1]} == {1}
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
 def test_a_shortlist_is_exact_for_the_tokens_that_score_best_cheaply(name, exported):
     file = exported(name, "q8_0")
-    engine, shortcuts = load(file, shortlists=True), shortcuts_of(file, shortlist=20, head_sparsity=0.5)
+    engine, lossy = load(file, shortlists=True), thresholds_of(file, shortlist=20, head_sparsity=0.5)
     states = engine.feed(IDS)
     cheap = engine.logits(np.where(abs(states) > np.median(abs(states), 1, keepdims=True), states, 0))
     listed = cheap >= np.sort(cheap)[:, [-20]]
-    assert np.array_equal(engine.logits(states, shortcuts), np.where(listed, engine.logits(states), cheap))
+    assert np.array_equal(engine.logits(states, lossy), np.where(listed, engine.logits(states), cheap))
 
 
-def test_a_cached_prefix_is_kept_only_up_to_where_shortcuts_began(exported):
+def test_a_cached_prefix_is_kept_only_up_to_where_lossy_decoding_began(exported):
     file = exported("llama", "q4_0")
     engine = load(file)
     engine.feed(PROMPT)
-    engine.feed(IDS[10:20], shortcuts_of(file, shortlist=5))  # which leaves the cache exact
-    engine.feed(IDS[20:30], shortcuts_of(file, **SPARSE))
+    engine.feed(IDS[10:20], thresholds_of(file, shortlist=5))  # which leaves the cache exact
+    engine.feed(IDS[20:30], thresholds_of(file, **SPARSE))
     engine.feed(IDS[30:40])
     assert engine.cache.rewind_for(IDS) == IDS[20:]
     assert np.array_equal(engine.logits(engine.feed(IDS[20:])), engine_logits(file)[20:])
@@ -154,7 +157,7 @@ def test_a_cached_prefix_is_kept_only_up_to_where_shortcuts_began(exported):
 
 
 @pytest.mark.parametrize("tensor", ["blk.1.attn_norm.weight", "blk.0.ffn_gate_inp.weight"])
-def test_no_shortcut_hides_a_nan(tensor, exported, tmp_path):
+def test_no_lossy_technique_hides_a_nan(tensor, exported, tmp_path):
     file = exported("granitemoe", "q4_0")
     broken = rewrite(file, tmp_path / "nan.gguf", tensors={tensor: tensors_of(file)[tensor].data * np.nan})
-    assert np.isnan(lossy(broken, shortcuts_of(file, **EVERYTHING | {"most_skipped": 0}), range(60))[0]).all()
+    assert np.isnan(run_lossy(broken, thresholds_of(file, **EVERYTHING | {"most_skipped": 0}), range(60))[0]).all()

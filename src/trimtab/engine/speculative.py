@@ -1,4 +1,7 @@
-"""Guesses the next tokens, for one batch to verify. How many follows from what has been measured so far."""
+"""Speculative decoding (Leviathan et al., 2023): drafts the next tokens, for one batch to verify.
+
+The length of each draft follows from the acceptance rates and the times that have been measured so far.
+"""
 
 import bisect
 import itertools
@@ -8,25 +11,25 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from trimtab.engine.model import Engine
-from trimtab.engine.sampling import Sampler
+from trimtab.engine.sampling import SamplingParams
 
 LONGEST_DRAFT = 15
 STRONGEST = 12  # evidence, past which more is not told apart
-HOPED_COST = 0.25  # in plain steps, until it is measured
+PRIOR_COST = 0.25  # in plain steps, until it is measured
 FIRST_WEIGHT, MEMORY = 4, 48  # in guesses: what an unmeasured rate counts for, and how far back a rate looks
 PLAIN_EVERY = 32  # steps, so that costs are compared with a recent one
-FIRST_PATIENCE = 16  # steps with no draft, after which it hopes again. It doubles each time
+FIRST_PATIENCE = 16  # steps with no draft, after which it returns to its priors. It doubles each time
 
 
-class Source(Protocol):
+class Proposer(Protocol):
     is_free: bool  # so its guesses can be checked even when they are not drafted
 
-    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
-        """The evidence, as a count of matching tokens, and the guesses, which cost nothing until they are taken."""
+    def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
+        """Return the evidence, as a count of matching tokens, and the guesses, which cost nothing until taken."""
 
 
-class Lookup:
-    """What followed the latest earlier occurrence of the longest suffix. Tokens are characters, for `rfind`."""
+class PromptLookup:
+    """Proposes what followed the latest occurrence of the longest suffix. Tokens are characters, for `rfind`."""
 
     is_free = True
 
@@ -34,7 +37,7 @@ class Lookup:
         self._tokens: list[int] = []
         self._text = ""
 
-    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
+    def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         known = len(self._tokens) if tokens[: len(self._tokens)] == self._tokens else 0
         self._tokens, self._text = list(tokens), self._text[:known] + "".join(map(chr, tokens[known:]))
         lengths = range(1, len(tokens))
@@ -46,50 +49,53 @@ class Lookup:
         return self._text.rfind(self._text[-length:], 0, -1)
 
 
-class SmallerModel:
-    """It samples with the same draws as the model that it drafts for, so that they agree more often."""
+class DraftModel:
+    """A smaller model. It samples with the same draws as the model that it drafts for, so they agree more often."""
 
     is_free = False
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         self._engine, self._vocabulary = engine, vocabulary
 
-    def propose(self, tokens: Sequence[int], sampler: Sampler) -> tuple[int, Iterator[int]]:
+    def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         return STRONGEST, self._guesses(tokens, sampler)
 
-    def _guesses(self, tokens: Sequence[int], sampler: Sampler) -> Iterator[int]:
-        engine = self._engine
-        unread = engine.cache.rewind_for(tokens)
-        while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.hparams.vocabulary:
-            [logits] = engine.logits(engine.feed(unread)[-1:])
-            unread = [sampler.pick(logits[: self._vocabulary], len(engine.cache))]
-            yield unread[0]
+    def _guesses(self, tokens: Sequence[int], sampler: SamplingParams) -> Iterator[int]:
+        yield from continuation(self._engine, self._engine.cache.rewind_for(tokens), sampler, self._vocabulary)
+
+
+def continuation(engine: Engine, unread: Sequence[int], sampler: SamplingParams, vocabulary: int) -> Iterator[int]:
+    """Yield ids under `vocabulary` that follow the engine's own KV cache and `unread`, until the context is full."""
+    while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.hparams.vocabulary:
+        [logits] = engine.logits(engine.feed(unread)[-1:])
+        unread = [sampler.sample(logits[:vocabulary], len(engine.cache))]
+        yield unread[0]
 
 
 class Drafter:
-    """It maximises expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + batch x cost).
+    """Chooses the draft length with the most expected tokens per second: (1 + p1 + p1 p2 + ...) / (1 + batch x cost).
 
     A batch is the draft and the token before it. That one counts too, because the first drafted token costs the most.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, proposer: Proposer) -> None:
+        self._proposer = proposer
         # By evidence: how often a guess is right, given that those before it were.
-        self._rates, self._weights = list(map(_hoped_rate, range(STRONGEST + 1))), [FIRST_WEIGHT] * (STRONGEST + 1)
-        self._plain_seconds, self._costs = deque[float](maxlen=3), deque([HOPED_COST], maxlen=9)
+        self._rates, self._weights = list(map(_prior_rate, range(STRONGEST + 1))), [FIRST_WEIGHT] * (STRONGEST + 1)
+        self._plain_seconds, self._costs = deque[float](maxlen=3), deque([PRIOR_COST], maxlen=9)
         self._since_plain, self._since_draft, self._patience = PLAIN_EVERY, 0, FIRST_PATIENCE
         self._evidence, self._guesses, self._length = 0, list[int](), 0
 
-    def draft(self, tokens: Sequence[int], sampler: Sampler, room: int) -> list[int]:
-        self._evidence, guesses = self._source.propose(tokens, sampler)
+    def draft(self, tokens: Sequence[int], sampler: SamplingParams, room: int) -> list[int]:
+        self._evidence, guesses = self._proposer.propose(tokens, sampler)
         length = min(room, self._best_length()) if self._since_plain < PLAIN_EVERY else 0
-        self._guesses = list(itertools.islice(guesses, length + self._source.is_free))
+        self._guesses = list(itertools.islice(guesses, length + self._proposer.is_free))
         self._length = min(length, len(self._guesses))
         return self._guesses[: self._length]
 
-    def learn(self, picked: Sequence[int], seconds: float) -> None:
-        """From the tokens that the last draft's step gave, and the time that both took."""
-        for place, (guess, token) in enumerate(zip(self._guesses, picked, strict=False)):
+    def learn(self, sampled: Sequence[int], seconds: float) -> None:
+        """Update the rates and costs from the tokens that the last draft's step gave, and the time that both took."""
+        for place, (guess, token) in enumerate(zip(self._guesses, sampled, strict=False)):
             kind = self._kind(place)
             self._weights[kind] = min(self._weights[kind] + 1, MEMORY)
             self._rates[kind] += ((guess == token) - self._rates[kind]) / self._weights[kind]
@@ -101,8 +107,8 @@ class Drafter:
         self._since_plain, self._since_draft = 0, self._since_draft + 1
         if self._since_draft == self._patience:  # or one bad spell would end drafting for good
             self._patience *= 2
-            self._costs = deque([HOPED_COST], self._costs.maxlen)
-            self._rates[STRONGEST], self._weights[STRONGEST] = _hoped_rate(STRONGEST), FIRST_WEIGHT
+            self._costs = deque([PRIOR_COST], self._costs.maxlen)
+            self._rates[STRONGEST], self._weights[STRONGEST] = _prior_rate(STRONGEST), FIRST_WEIGHT
 
     def _kind(self, place: int) -> int:
         return min(self._evidence + place, STRONGEST)
@@ -116,5 +122,5 @@ class Drafter:
         return speeds.index(max(speeds))
 
 
-def _hoped_rate(evidence: int) -> float:
+def _prior_rate(evidence: int) -> float:
     return evidence / (evidence + 4)

@@ -7,12 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_cli import assert_refused
 from test_cli import trimtab as cli
+from test_lossy import EVERYTHING, thresholds_of
 from test_run import chat, run
-from test_shortcuts import EVERYTHING, shortcuts_of
 
-from trimtab.engine.decoding import Decoder, Drafts
-from trimtab.engine.drafting import LONGEST_DRAFT, STRONGEST, Drafter, Lookup, SmallerModel
-from trimtab.engine.sampling import Sampler
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.request import GenerationRequest
+from trimtab.engine.sampling import SamplingParams
+from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.speculative import LONGEST_DRAFT, STRONGEST, Drafter, DraftModel, PromptLookup
+from trimtab.gguf.header import read_gguf
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 
 class Scripted:
@@ -26,35 +30,64 @@ class Scripted:
         ahead = self.tokens[len(tokens) :][: min(room, self.random.randrange(9))]
         return [token if self.random.random() < 0.8 else 7 for token in ahead]
 
-    def learn(self, picked, seconds):
+    def learn(self, sampled, seconds):
         pass
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
-@given(seed=st.integers(0, 999), temperature=st.sampled_from([0, 0.7, 1.5]), lossy=st.booleans())
-def test_drafted_output_equals_plain_output(name, exported, seed, temperature, lossy):
-    file, prompt = exported(name, "q4_0"), random.Random(seed).choices(IDS[:6], k=12)
-    shortcuts, sampler = shortcuts_of(file, **EVERYTHING) if lossy else None, Sampler(temperature, top_k=40, seed=seed)
-    engine, counts = load(file, context=50, shortlists=True), Drafts()
+@pytest.mark.parametrize("is_lossy", [False, True])
+def test_drafting_and_batching_change_no_token(name, is_lossy, exported):
+    file = exported(name, "q4_0")
+    engine, tokenizer = load(file, context=50, shortlists=True), GgufTokenizer(read_gguf(file))
+    lossy = thresholds_of(file, **EVERYTHING) if is_lossy else None
+    smaller = DraftModel(load(exported(name, "q8_0"), context=40), 320)
+    requests = [
+        GenerationRequest(
+            prompt_ids=random.Random(seed).choices(IDS[:6], k=10 + seed),
+            sampler=SamplingParams(temperature, top_k=40, seed=seed),
+            ignore_eos=True,
+        )
+        for seed, temperature in enumerate([0, 0.7, 1.5] * 2)
+    ]
 
-    def decode(drafter):
-        return list(Decoder(engine, shortcuts, drafter).decode(engine.cache.rewind_for(prompt), sampler, counts))
+    def generate(requests, drafter=None, **options):
+        return list(Scheduler(Decoder(engine, lossy, drafter), tokenizer, **options).generate(requests))
 
-    plain, smaller = decode(None), SmallerModel(load(exported(name, "q8_0"), context=40), 320)
-    assert len(plain) == 39
-    assert decode(Scripted(prompt + plain, seed)) == plain
-    assert 0 < counts.accepted <= counts.drafted
-    assert decode(Drafter(Lookup())) == decode(Drafter(smaller)) == plain
+    def ids(sequences):
+        return [sequence.output.token_ids for sequence in sequences]
+
+    plain = ids(generate(requests))
+    assert list(map(len, plain)) == [41, 40, 39, 38, 37, 36]
+    for seed, (request, expected) in enumerate(zip(requests, plain, strict=True)):
+        [drafted] = generate([request], Scripted(request.prompt_ids + expected, seed))
+        assert drafted.output.token_ids == expected
+        assert 0 < drafted.accepted_tokens <= drafted.drafted_tokens
+    assert ids(generate(requests, Drafter(smaller))) == plain
+    assert ids(generate(requests, Drafter(PromptLookup()))) == plain
+    assert ids(generate(requests, Drafter(PromptLookup()), slots=4, prefill_chunk=5)) == plain
+
+
+def test_requests_share_batches_with_no_thread_and_a_reader_may_leave(exported):
+    file = exported("llama")
+    scheduler = Scheduler(Decoder(load(file)), GgufTokenizer(read_gguf(file)), slots=3)
+    requests = [GenerationRequest(prompt_ids=IDS[:size], max_tokens=9, ignore_eos=True) for size in range(20, 27)]
+    answers = scheduler.generate(requests)
+    first = next(answers)
+    assert [one.cached_tokens for one in scheduler.running] == [20, 21]
+    answers.close()
+    assert len(scheduler.step()) == 6
+    assert (scheduler.running, scheduler.waiting) == ({}, [])
+    assert next(scheduler.generate(requests)).output.token_ids == first.output.token_ids
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 0xD800, (1 << 20) - 1]), min_size=1, max_size=30), max_size=3))
 def test_lookup_continues_the_latest_occurrence_of_the_longest_suffix(texts):
-    lookup = Lookup()
+    lookup = PromptLookup()
     for tokens in (text[:stop] for text in texts for stop in range(1, len(text) + 1)):
         ends = range(1, len(tokens))
         matches = [(n, end) for end in ends for n in range(1, end + 1) if tokens[end - n : end] == tokens[-n:]]
         length, end = max(matches, default=(0, len(tokens)))
-        evidence, guesses = lookup.propose(tokens, Sampler())
+        evidence, guesses = lookup.propose(tokens, SamplingParams())
         assert (evidence, list(itertools.islice(guesses, 9))) == (length, (tokens[end:] * 9)[:9])
 
 
@@ -70,11 +103,11 @@ def lengths(drafter, acceptance, cost, steps=300):
     """On a made-up clock, where a plain step takes 1 and each token of a batch adds `cost`."""
     draws, found = random.Random(0), []
     for _ in range(steps):
-        found.append(len(drafter.draft([0], Sampler(), 99)))
-        picked = []
-        while len(picked) <= found[-1] and 1 not in picked:
-            picked.append(int(draws.random() >= acceptance))
-        drafter.learn(picked, 1 + cost * (found[-1] + bool(found[-1])))
+        found.append(len(drafter.draft([0], SamplingParams(), 99)))
+        sampled = []
+        while len(sampled) <= found[-1] and 1 not in sampled:
+            sampled.append(int(draws.random() >= acceptance))
+        drafter.learn(sampled, 1 + cost * (found[-1] + 1) if found[-1] else 1)
     return found
 
 

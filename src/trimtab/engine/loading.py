@@ -1,0 +1,134 @@
+"""Opens a model to run it: a GGUF as it is, and a checkpoint through a cached export."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy import LossyFlags, LossyThresholds
+from trimtab.engine.lossy_config import LossyConfig
+from trimtab.engine.model import Engine
+from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
+from trimtab.engine.tuned import Tuning, read_tuning
+from trimtab.errors import InputError
+from trimtab.gguf.header import is_gguf, read_gguf
+from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.models.source import COMPANIONS, find_model
+from trimtab.paths import expanded
+from trimtab.terminal import note
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+SAMPLE_TOKENS = 512
+LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
+EXPORT_VERSION = 1  # raise it when an export's bytes change
+
+
+def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
+    """Read the header of a GGUF, or of a checkpoint's export to `quant`, which is made if it is not cached."""
+    if not is_gguf(name):
+        return GgufModel(read_gguf(_cached_export(name, quant or DEFAULT_QUANT)))
+    if quant:
+        raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
+    return GgufModel(read_gguf(expanded(name)))
+
+
+def load_decoder(
+    model: GgufModel,
+    threads: int | None,
+    context: int | None,
+    flags: LossyFlags,
+    exact: bool,
+    draft: str,
+    draft_quant: Quant | None,
+) -> tuple[Decoder, GgufTokenizer]:
+    """Load the weights. Unless `exact`, the file's tuning applies. `draft` is lookup, off or a smaller model."""
+    tokenizer, tuning = GgufTokenizer(model.file), None if exact else read_tuning(model)
+    stored = tuning.setting if tuning else LossyConfig()
+    config = flags.applied_to(stored, model)
+    if flags.max_skip_rate and not (flags.skip_layers or stored.skip_layers):
+        note("No layers are skipped, so --max-skip-rate has nothing to cap; --skip-layers turns that on.")
+    smaller = None if draft in ("lookup", "off") else _open_draft(draft, draft_quant, tokenizer)
+    engine, lossy = Engine(model, threads, context, shortlists=config.shortlist > 0, sparse=config.is_sparse), None
+    if config != LossyConfig():
+        loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and config == stored else "its loss was not measured"
+        note(f"Decoding with {config.describe()} ({loss}).")
+        lossy = calibrated(config, tuning, engine, tokenizer, engine.context)
+    drafter = Drafter(PromptLookup()) if draft == "lookup" else None
+    if smaller:
+        context = min(engine.context, smaller.hparams.trained_context)
+        drafter = Drafter(DraftModel(Engine(smaller, threads, context), model.hparams.vocabulary))
+    return Decoder(engine, lossy, drafter), tokenizer
+
+
+def _open_draft(name: str, quant: Quant | None, tokenizer: GgufTokenizer) -> GgufModel:
+    try:
+        model = open_gguf(name, None if is_gguf(name) else quant)
+    except InputError as error:
+        raise InputError(f"--draft takes lookup, off or a model: {error}") from None
+    pairs = zip(model.file.array("tokenizer.ggml.tokens", str), tokenizer.tokens, strict=False)
+    if sum(one == other for one, other in pairs) < LEAST_SHARED * len(tokenizer.tokens):
+        raise InputError(f"--draft {name} has another vocabulary; name a model of the same family, or lookup.")
+    return model
+
+
+def calibrated(
+    config: LossyConfig, tuning: Tuning | None, engine: Engine, tokenizer: GgufTokenizer, context: int
+) -> LossyThresholds:
+    """Return the config's thresholds, from the file's calibration, or what that lacks from a built-in sample."""
+    stored = tuning.calibration if tuning else []
+    lacks_losses = config.needs_losses and all(layer.loss is None for layer in stored)
+    if not (lacks_losses or (any(config.sparsities) and not stored)):
+        return LossyThresholds(engine.hparams.depth, config, stored)
+    from trimtab.data.files import read_data
+    from trimtab.data.splits import distinct
+    from trimtab.engine.tuning.measuring import calibrate, samples_of
+
+    note(
+        "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
+    )
+    if not (samples := samples_of(distinct(read_data(["sample:python"])), tokenizer, context, SAMPLE_TOKENS)):
+        raise InputError(f"A context of {context} leaves nothing to calibrate on; raise --context.")
+    calibration = calibrate(engine, samples, config.needs_losses)
+    engine.cache.rewind(0)
+    kept = [layer.model_copy(update={"loss": new.loss}) for layer, new in zip(stored, calibration, strict=False)]
+    return LossyThresholds(engine.hparams.depth, config, kept or calibration)
+
+
+def _cached_export(model: str, quant: Quant) -> Path:
+    from filelock import FileLock  # slow to import
+
+    source = find_model(model)
+    identity = source.revision or [source.fingerprint, source.stamp]
+    digest = hashlib.sha256(json.dumps([EXPORT_VERSION, identity, source.config]).encode())
+    for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
+        digest.update(companion.read_bytes())
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = expanded(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").absolute()
+    path = folder / f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not path.exists():  # another run may have made it meanwhile
+                note(f"Exporting {source.public_name} once, to {path}")
+                _export_in_subprocess(model, quant, path)
+    return path
+
+
+def _export_in_subprocess(model: str, quant: Quant, path: Path) -> None:
+    """Run `trimtab export` in a process of its own, so that this one never holds torch."""
+    command = [sys.executable, "-P", "-m", "trimtab", "export", "--quant", quant, "--out", str(path), "--", model]
+    problem = f"Exporting {model} failed; run `trimtab export` on it to see why."
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as export:
+        for line in map(str.rstrip, export.stderr or ()):
+            if line.startswith("Error: "):
+                problem = line.removeprefix("Error: ")
+            else:
+                note(line)
+    if export.returncode:
+        raise InputError(problem)

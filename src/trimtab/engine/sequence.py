@@ -1,0 +1,62 @@
+"""The state of one answer while it is generated. A scheduler writes it, and any thread may read it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.engine.detokenizer import Detokenizer
+from trimtab.engine.model import Floats
+from trimtab.engine.request import GenerationRequest, LogitsProcessor
+from trimtab.errors import InputError
+
+
+class Logprob(NamedTuple):
+    """A token's log probability under the model itself, before any logits processor or temperature."""
+
+    token: int
+    value: float
+    likeliest: list[tuple[int, float]]
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: GenerationRequest
+    processor: LogitsProcessor
+    output: Detokenizer
+    top_logprobs: int | None  # None keeps no `logprobs`
+    logprobs: list[Logprob] = field(default_factory=list)
+    cached_tokens: int = 0  # the prompt's tokens that needed no prefill
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+    states: Floats | None = None  # [tokens that were run, hidden], if the scheduler keeps them
+    error: Exception | None = None
+    is_aborted: bool = False  # a reader sets this to give the answer up
+    is_finished: bool = False  # the scheduler sets this last, when all the rest is in place
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.output.ending or self.error)
+
+    def sample(self, logits: Floats) -> None:
+        """Append the token that these logits, [vocabulary], give. A failure ends this sequence and no other."""
+        position = len(self.request.prompt_ids) + len(self.output.token_ids)
+        try:
+            token = self.request.sampler.sample(self.processor.process(logits), position)
+        except InputError as error:
+            self.error = error
+            return
+        self.processor.advance(token)
+        if self.top_logprobs is not None:
+            self.logprobs.append(_logprob(logits, token, self.top_logprobs))
+        self.output.add(token)
+
+
+def _logprob(logits: Floats, token: int, count: int) -> Logprob:
+    values = logits - logits.max()
+    values -= np.log(np.exp(values).sum())
+    likeliest = np.argpartition(-values, min(count, len(values) - 1))[:count].tolist() if count else []
+    listed = sorted(((one, float(values[one])) for one in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    return Logprob(token, float(values[token]), listed)

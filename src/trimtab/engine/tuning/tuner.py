@@ -1,0 +1,86 @@
+"""Tunes one model: calibrates on the train split, searches on the validation split, and confirms on the test split."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trimtab.data.splits import Splits
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.lossy import LossyFlags, LossyThresholds
+from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
+from trimtab.engine.model import Engine, choose_context
+from trimtab.engine.tuned import KEY, Tuning, signature
+from trimtab.engine.tuning import measuring, search
+from trimtab.errors import InputError
+from trimtab.evaluate.figures import Figures
+from trimtab.gguf.copy import copy_with_text
+from trimtab.outputs import publish_file
+from trimtab.terminal import note
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+TIMED_SHARE = 1 / 4  # of the tokens, in each trial
+
+
+class Tuner:
+    def __init__(
+        self, model: GgufModel, splits: Splits, flags: LossyFlags, tokens: int, threads: int | None, context: int | None
+    ) -> None:
+        """Load and calibrate the model. Flags that turn a technique on name the only config that will be tried."""
+        self._model, self._flags, self._timed_tokens = model, flags, int(TIMED_SHARE * tokens)
+        given = flags.applied_to(LossyConfig(), model)
+        self._given = None if given == LossyConfig() else given
+        tokenizer, context = GgufTokenizer(model.file), choose_context(model.hparams, context)
+        train, self._validation, self._test = (
+            measuring.samples_of(records, tokenizer, context, tokens)
+            for records in (splits.train, splits.validation + splits.train, splits.test)
+        )
+        if not (train and self._test):
+            raise InputError("Too little text: give --data at least 5 different records, or 8 KB of text.")
+        self._engine = Engine(model, threads, context, shortlists=True, sparse=True)
+        self._most_skipped = 0 if flags.skip_layers == "off" else flags.most_skipped(model.hparams.depth)
+        with_losses = self._given.needs_losses if self._given else self._most_skipped > 0
+        self._calibration = measuring.calibrate(self._engine, train, with_losses)
+        self.trials: list[Trial] = []
+        self.test_figures: Figures | None = None  # of the last trial
+
+    def find_fastest(self, max_kl: float) -> Trial | None:
+        """Return the test split's trial of the fastest config that is within `max_kl` nats, if any gains."""
+        if self._given:
+            return trial if search.is_worth_it(trial := self._confirm(self._given), max_kl) else None
+        sweeps = [
+            sweep
+            for sweep in search.sweeps(self._model, self._most_skipped)
+            if self._flags.applied_to(sweep.config(sweep.levels[0]), self._model) != LossyConfig()  # not turned off
+        ]
+        self.trials += search.search(sweeps, self._measure, max_kl)
+        return search.confirm_fastest(self.trials, self._confirm, max_kl)
+
+    def work(self, config: LossyConfig) -> list[LayerWork]:
+        return measuring.tally_of(self._engine, self._test, self._thresholds(config)).work()
+
+    def save(self, config: LossyConfig, max_kl: float, kl: float, gain: float, out: Path) -> Path:
+        """Write a copy of the GGUF that holds the tuning."""
+        file, layers = self._model.file, self._calibration
+        tuning = Tuning(tensors=signature(file), setting=config, calibration=layers, max_kl=max_kl, kl=kl, speedup=gain)
+        return publish_file(lambda staged: copy_with_text(file, KEY, tuning.model_dump_json(), staged), out)
+
+    def _thresholds(self, config: LossyConfig) -> LossyThresholds:
+        return LossyThresholds(self._engine.hparams.depth, config, self._calibration)
+
+    def _measure(self, named: Sequence[tuple[str, LossyConfig]]) -> list[Trial]:
+        engine, samples, candidates = self._engine, self._validation, [self._thresholds(one) for _, one in named]
+        found = measuring.losses(engine, samples, candidates)
+        return [
+            _trial(technique, config, figures, measuring.speedup(engine, samples, lossy, self._timed_tokens))
+            for (technique, config), lossy, figures in zip(named, candidates, found, strict=True)
+        ]
+
+    def _confirm(self, config: LossyConfig) -> Trial:
+        note("Confirming on held-out text")
+        self.test_figures, speedup = measuring.decoded(self._engine, self._test, self._thresholds(config))
+        self.trials.append(_trial("held out", config, self.test_figures, speedup))
+        return self.trials[-1]
+
+
+def _trial(technique: str, config: LossyConfig, figures: Figures, speedup: float) -> Trial:
+    note(f"{config.describe()}: KL {figures.kl:.4f}, {speedup:.2f}x")
+    return Trial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup)

@@ -1,0 +1,76 @@
+"""Runs a receipt's tokens again, for the states and logits that the judges compare it with."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.loading import calibrated
+from trimtab.engine.lossy import LossyThresholds, checked
+from trimtab.engine.lossy_config import LossyConfig
+from trimtab.engine.model import Engine, Floats, choose_context
+from trimtab.engine.tuned import read_tuning
+from trimtab.errors import InputError
+from trimtab.evaluate.predictor import BLOCK
+from trimtab.paths import file_sha256
+from trimtab.proofs.receipt import Receipt
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.text.vocabulary import Vocabulary
+
+
+class Replay(NamedTuple):
+    states: Floats  # [the receipt's `run_ids`, hidden], after the final norm
+    logits: Iterable[Floats]  # [vocabulary] for each output token
+
+
+class Replayer(Protocol):
+    vocabulary: Vocabulary
+    sha256: str | None  # None for a checkpoint, which is not one file
+    size: int  # of the logits
+    context: int
+
+    def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+        """Yield each receipt's replay, or why it has none. Each must be used up before the next is taken."""
+
+
+class EngineReplayer(Replayer):
+    def __init__(self, model: GgufModel, threads: int | None) -> None:
+        self._model, self._threads, self._tokenizer = model, threads, GgufTokenizer(model.file)
+        self.vocabulary, self.sha256 = self._tokenizer, file_sha256(model.file.path)
+        self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
+
+    def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+        model, configs = self._model, [receipt.engine.setting for receipt in receipts]
+        context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
+        engine = Engine(model, self._threads, context, shortlists=any(one and one.shortlist for one in configs))
+
+        @functools.cache
+        def thresholds_of(config: LossyConfig, context: int) -> LossyThresholds:
+            return calibrated(checked(config, model), read_tuning(model), engine, self._tokenizer, context)
+
+        for receipt, config in zip(receipts, configs, strict=True):
+            try:
+                lossy = thresholds_of(config, min(receipt.engine.context, context)) if config else None
+                if lossy and lossy.digest != receipt.engine.thresholds:
+                    raise InputError("its thresholds are not this file's; `trimtab tune` stores ones that all share.")
+            except InputError as error:
+                yield error
+            else:
+                yield replay_on(engine, receipt, lossy)
+
+
+def replay_on(engine: Engine, receipt: Receipt, lossy: LossyThresholds | None = None) -> Replay:
+    """Run the tokens as they were generated: the prompt and the first token's logits exactly, and the rest lossy."""
+    engine.cache.rewind(0)
+    ids, first = receipt.run_ids, len(receipt.prompt_ids) - 1
+    exact = first + 1 if lossy else len(ids)
+    states = np.concatenate([engine.feed(ids[:exact]), engine.feed(ids[exact:], lossy)])
+
+    def logits(start: int, stop: int, lossy: LossyThresholds | None) -> Iterator[Floats]:
+        for at in range(start, stop, BLOCK):
+            yield from engine.logits(states[at : min(at + BLOCK, stop)], lossy)
+
+    return Replay(states, itertools.chain(logits(first, exact, None), logits(exact, len(ids), lossy)))
