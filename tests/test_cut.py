@@ -37,16 +37,18 @@ def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
 def test_keeping_everything_changes_no_byte(shrink, tmp_path, name):
     source = save_model(name, tmp_path / "source", torch.bfloat16)
     before = {path.name: path.read_bytes() for path in source.iterdir()}
-    result = shrink(source, keep="100%", tokens=512)
+    result = shrink(source, keep="100%", tokens=256)
     assert {name: Path(result.out, name).read_bytes() for name in before} == before
     assert {path.name: path.read_bytes() for path in source.iterdir()} == before
     assert (result.kl, result.top1, result.parameters_kept) == (0, 1, 1)
 
 
 def test_reap_and_shortgpt_drop_the_lowest_of_their_scores(model, shrink, data, tmp_path):
-    trimtab.observe(trimtab.ObserveOptions(model=model("qwen3_moe"), data=data, tokens=2048, out=tmp_path / "o"))
+    trimtab.observe(trimtab.ObserveOptions(model=model("qwen3_moe"), data=data, tokens=512, out=tmp_path / "o"))
     seen = load_file(tmp_path / "o")
-    result = shrink(model("qwen3_moe"), experts="50%", layers=5, score=["reap", "block-influence"], no_repair=True)
+    result = shrink(
+        model("qwen3_moe"), experts="50%", layers=5, score=["reap", "block-influence"], no_repair=True, tokens=512
+    )
     assert result.plan.removed_layers == [min(range(1, 5), key=lambda index: seen[f"{index}.influence"])]
     for layer in record_of(result)["kept"]:
         assert layer["experts"] == sorted(seen[f"{layer['layer']}.expert_saliency"].topk(4).indices.tolist())
@@ -56,7 +58,7 @@ def test_every_alias_of_the_expert_count_is_rewritten(model, shrink, tmp_path):
     source = shutil.copytree(model("qwen3_moe"), tmp_path / "source")
     config = json.loads((source / "config.json").read_text()) | {"num_experts": 8, "num_local_experts": 8}
     (source / "config.json").write_text(json.dumps(config))
-    written = json.loads(Path(shrink(source, experts=3, no_repair=True).out, "config.json").read_text())
+    written = json.loads(Path(shrink(source, experts=3, no_repair=True, tokens=256).out, "config.json").read_text())
     assert written == config | {"num_experts": 3, "num_local_experts": 3}
 
 
@@ -68,14 +70,14 @@ def test_gpt2_saved_without_its_head_keeps_its_names(model, shrink, tmp_path):
     save_file(
         tensors | {f"h.{index}.attn.bias": torch.ones(1, 1, 4, 4) for index in range(6)}, source / "model.safetensors"
     )
-    result = shrink(source, layers=5, neurons=64)
-    assert result.kl == shrink(model("gpt2"), layers=5, neurons=64).kl
+    result = shrink(source, layers=5, neurons=64, tokens=256)
+    assert result.kl == shrink(model("gpt2"), layers=5, neurons=64, tokens=256).kl
     assert load_stock(result.out).config.n_layer == 5
 
 
 def test_the_output_is_a_whole_sharded_checkpoint_with_its_record(model, shrink, monkeypatch):
     monkeypatch.setattr("trimtab.checkpoint.writer.ONE_FILE_BYTES", 100_000)
-    result = shrink(model("granitemoe"), experts=4)
+    result = shrink(model("granitemoe"), experts=4, tokens=256)
     out, record = Path(result.out), record_of(result)
     assert len(list(out.glob("model-*.safetensors"))) > 1
     assert load_stock(out).config.num_local_experts == 4

@@ -7,18 +7,18 @@ import trimtab
 from trimtab.data.splits import Calibration
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
-from trimtab.prune.observations import HEADER_KEY
-from trimtab.prune.observe import observe
+from trimtab.prune.observations import HEADER_KEY, observe_layers
 
 ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
 
 
 def observed(folder, work):
-    return observe(open_model(str(folder), "cpu").layerwise, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
+    layerwise = open_model(str(folder), "cpu").layerwise
+    return observe_layers(layerwise, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
 
 
-def traffic(stock, module):
-    """What enters and leaves a module of the stock model, one unpadded row at a time."""
+def inputs_and_outputs(stock, module):
+    """Return what enters and leaves a module of the stock model, one unpadded row at a time."""
     calls = []
     module.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0][0], output[0])))
     for row in ROWS:
@@ -29,7 +29,7 @@ def traffic(stock, module):
 def test_expert_statistics_equal_reaps_definition(model, tmp_path):
     stock = load_stock(model("qwen3_moe"))
     block = stock.model.layers[2].mlp
-    inputs, _ = traffic(stock, block)
+    inputs, _ = inputs_and_outputs(stock, block)
     gates, chosen = (inputs @ block.gate.weight.T).softmax(-1).topk(2)
     gates /= gates.sum(-1, keepdim=True)
     ours = observed(model("qwen3_moe"), tmp_path)[2]
@@ -54,28 +54,27 @@ def test_expert_statistics_equal_reaps_definition(model, tmp_path):
 def test_layer_and_neuron_statistics_equal_a_direct_computation(model, tmp_path):
     stock = load_stock(model("llama"))
     layer, ours = stock.model.layers[3], observed(model("llama"), tmp_path)[3]
-    before, after = traffic(stock, layer)
-    values, _ = traffic(stock, layer.mlp.down_proj)
-    _, gate = traffic(stock, layer.mlp.gate_proj)
+    before, after = inputs_and_outputs(stock, layer)
+    values, _ = inputs_and_outputs(stock, layer.mlp.down_proj)
+    _, gate = inputs_and_outputs(stock, layer.mlp.gate_proj)
     importance = values.square().mean(0).sqrt() * layer.mlp.down_proj.weight.norm(dim=0)
     torch.testing.assert_close(ours["influence"], 1 - torch.cosine_similarity(before, after).mean())
     torch.testing.assert_close(ours["neuron_importance"][0], importance)
     torch.testing.assert_close(ours["neuron_activity"][0], (gate > 0).float().mean(0))
 
 
-@pytest.fixture
-def saved(model, data, tmp_path):
-    return trimtab.observe(
-        trimtab.ObserveOptions(model=model("granitemoe"), data=data, tokens=2048, out=tmp_path / "o")
-    )
+@pytest.fixture(scope="module")
+def saved(model, data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("observed") / "o"
+    return trimtab.observe(trimtab.ObserveOptions(model=model("granitemoe"), data=data, tokens=512, out=out))
 
 
 def test_saved_observations_give_the_same_model_without_observing(model, shrink, saved, monkeypatch):
-    fresh = shrink(model("granitemoe"), experts=4)
-    monkeypatch.setattr("trimtab.prune.pruner.observe", None)
-    reused = shrink(model("granitemoe"), experts=4, observations=saved.out)
+    fresh = shrink(model("granitemoe"), experts=4, tokens=512)
+    monkeypatch.setattr("trimtab.prune.pruner.observe_layers", None)
+    reused = shrink(model("granitemoe"), experts=4, tokens=512, observations=saved.out)
     first, second = (load_file(f"{result.out}/model.safetensors") for result in (fresh, reused))
-    assert saved.calibration_tokens == 2048
+    assert saved.calibration_tokens == 512
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 

@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 
@@ -5,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny import chats, load_stock, write_lines
+from tiny import chats, load_stock, save_model, write_lines
 
 import trimtab
 from trimtab.prune import search
-from trimtab.prune.sizes import Shape
+from trimtab.prune.plan import Shape
 from trimtab.values import bytes_of, count_of
 
 CHOICES = {"layers": range(20, 31), "experts": range(2, 17), "neurons": range(32, 1537, 32)}
@@ -37,6 +38,15 @@ def test_the_search_stays_in_budget_and_comes_near_the_best_mix(share, layers, e
     assert loss(found) <= 1.5 * min(map(loss, search.frontier(CHOICES, count, budget)))
 
 
+@pytest.mark.parametrize("axis", ["layers", "experts"])
+@pytest.mark.parametrize("step", [1, 2, 4])
+def test_no_shape_on_the_frontier_could_grow_where_counts_come_in_groups(axis, step):
+    choices = {"layers": [8], "experts": [8], "neurons": [32, 64]} | {axis: range(4, 17, step)}
+    budget = 8 * 8 * 64
+    shapes = search.frontier(choices, math.prod, budget)
+    assert [(getattr(shape, axis), shape.neurons) for shape in shapes] == [(8, 64), (16, 32)]
+
+
 @pytest.mark.parametrize(("slope", "width"), [(1e-6, 1024), (1e-2, 1056)])
 def test_a_width_rounds_to_256_only_where_that_costs_little(slope, width):
     def loss(shape):
@@ -53,31 +63,38 @@ def test_the_smallest_shape_within_a_limit_is_within_it(limit):
     assert found == search.smallest(DENSE) or loss(found) > 0.6 * limit - 0.002
 
 
+def shallow(name, folder):
+    """A search cuts and repairs many times, and its cost grows with the depth."""
+    return save_model(name, folder / "source", changes={"num_hidden_layers": 3})
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe-mixed"])
-def test_keep_is_a_ceiling_that_is_nearly_reached(model, shrink, name):
-    result = shrink(model(name), keep="75%", tokens=1024)
-    assert 0.62 < load_stock(result.out).num_parameters() / load_stock(model(name)).num_parameters() <= 0.75
+def test_keep_is_a_ceiling_that_is_nearly_reached(shrink, tmp_path, name):
+    result = shrink(source := shallow(name, tmp_path), keep="85%", tokens=256)
+    assert 0.72 < load_stock(result.out).num_parameters() / load_stock(source).num_parameters() <= 0.85
     assert result.plan.neurons.kept % 32 == 0
     best = min(result.plan.trials, key=lambda trial: trial.kl)
     assert (best.layers, best.neurons) == (result.plan.layers.kept, result.plan.neurons.kept)
 
 
 def test_size_bounds_the_files_and_a_named_axis_stays_as_named(model, shrink):
-    result = shrink(model("granitemoe"), size="1MB", layers=6, no_repair=True)
+    result = shrink(model("granitemoe"), size="1MB", layers=6, no_repair=True, tokens=256)
     assert 700_000 < Path(result.out, "model.safetensors").stat().st_size <= 1_000_000
     assert result.plan.layers.kept == 6
 
 
-def test_max_kl_alone_cuts_more_when_it_is_looser(model, shrink):
-    tight, loose = (shrink(model("llama"), max_kl=limit, no_repair=True) for limit in (0.08, 10))
+def test_max_kl_alone_cuts_more_when_it_is_looser(shrink, tmp_path):
+    source = shallow("llama", tmp_path)
+    tight, loose = (shrink(source, max_kl=limit, no_repair=True) for limit in (0.08, 10))
     assert tight.passed
     assert loose.passed
     assert loose.parameters_kept < tight.parameters_kept
 
 
-def test_the_gates_rows_have_no_say_in_the_model(model, shrink, tmp_path):
+def test_the_gates_rows_have_no_say_in_the_model(shrink, tmp_path):
+    source = shallow("llama", tmp_path)
     holdouts = [write_lines(tmp_path / f"{seed}.jsonl", chats(30, seed)) for seed in (1, 2)]
-    first, second = (shrink(model("llama"), keep="80%", tokens=1024, holdout=holdout) for holdout in holdouts)
+    first, second = (shrink(source, keep="80%", tokens=256, holdout=holdout) for holdout in holdouts)
     assert first.kl != second.kl
     assert Path(first.out, "model.safetensors").read_bytes() == Path(second.out, "model.safetensors").read_bytes()
 
@@ -90,8 +107,8 @@ def test_idle_layers_go_first_unless_they_are_protected(model, shrink, tmp_path,
         tensors[f"model.layers.{index}.mlp.down_proj.weight"] *= factor
         tensors[f"model.layers.{index}.self_attn.o_proj.weight"] *= factor
     save_file(tensors, source / "model.safetensors")
-    assert shrink(source, layers=5, score=score, dry_run=True).plan.removed_layers == [3]
-    assert shrink(source, layers=5, score=score, dry_run=True, protect=0).plan.removed_layers == [5]
+    assert shrink(source, layers=5, score=score, tokens=512, dry_run=True).plan.removed_layers == [3]
+    assert shrink(source, layers=5, score=score, tokens=512, dry_run=True, protect=0).plan.removed_layers == [5]
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 

@@ -123,11 +123,12 @@ def test_padding_is_refused_where_the_config_turns_the_bias_off(model, shrink, t
 
 def test_reaps_selection_can_be_repaired_and_gated(model, shrink, tmp_path):
     torch.save(observations(), tmp_path / "seen.pt")
-    plain, mended = (
-        shrink(model("mixtral"), observations=tmp_path / "seen.pt", experts=4, no_repair=flag) for flag in (True, False)
+    plain, repaired = (
+        shrink(model("mixtral"), observations=tmp_path / "seen.pt", experts=4, tokens=1024, no_repair=flag)
+        for flag in (True, False)
     )
-    assert mended.kl < 0.8 * plain.kl
-    assert "Expert map" in Path(mended.report).read_text()
+    assert repaired.kl < 0.8 * plain.kl
+    assert "Expert map" in Path(repaired.report).read_text()
 
 
 class Tracker:

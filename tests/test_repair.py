@@ -14,36 +14,53 @@ from trimtab.data.splits import calibration_rows, split_records
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.loading import open_model
 from trimtab.prune import repair, solvers
-from trimtab.prune.neurons import hardest_to_replace
 from trimtab.prune.objective import Objective, token_weights
-from trimtab.prune.solvers import Block, Linearised, gauss_newton, ridge
+from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge
 
-DISTINCT = [name for name in MODELS if not name.endswith("_text")]  # those run inside their models with vision
+# Those that end in "_text" run inside their models with vision, and the mixed one needs its depth.
+DISTINCT = [name for name in MODELS if not name.endswith(("_text", "-mixed"))]
 CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
-CUTS += [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "qwen3_moe-mixed", "gemma2")]
-CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4}), ("llama", {"layers": 3, "protect": 0})]
+CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4})]
+DEEP_CUTS = [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "gemma2")]
+DEEP_CUTS += [("qwen3_moe-mixed", {"neurons": 32, "experts": 6, "layers": 5}), ("llama", {"layers": 3, "protect": 0})]
+# A repair's cost grows with the depth. Under these keys, two layers hold both kinds of attention and of MLP.
+TWO_LAYERS = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "sliding_window_pattern", "no_rope_layer_interval"), 2),
+    **dict.fromkeys(("max_window_layers", "first_k_dense_replace", "moe_layer_start_index", "num_hash_layers"), 1),
+    **{"mlp_only_layers": [1], "layer_types": ["conv", "full_attention"], "compress_ratios": [4, 128]},
+}
 
 
-@pytest.mark.parametrize(("name", "target"), CUTS)
-def test_repair_loses_less_and_adds_no_tensor(model, shrink, name, target):
-    plain, mended = (shrink(model(name), no_repair=flag, tokens=1024, **target) for flag in (True, False))
-    assert mended.kl < 0.85 * plain.kl
-    assert load_stock(mended.out).num_parameters() == mended.plan.parameters
-    assert all(layer["error_after"] <= layer["error_before"] for layer in kept_of(mended) if layer["error_before"])
+def two_layers(name, folder, dtype=torch.float32):
+    settings = MODELS[name].get("text_config", MODELS[name])
+    changes = {key: value for key, value in TWO_LAYERS.items() if key in settings}
+    if name == "lfm2_moe":
+        changes["num_dense_layers"] = 1
+    return save_model(name, folder / "source", dtype, changes)
 
 
-def test_the_reported_error_is_the_written_models_on_the_choosing_rows(model, shrink, data):
-    result = shrink(model("granitemoe"), experts=4, neurons=64)
-    opened = open_model(str(model("granitemoe")), "cpu")
+@pytest.mark.parametrize(("name", "target"), CUTS + DEEP_CUTS)
+def test_repair_loses_less_and_adds_no_tensor(model, shrink, tmp_path, name, target):
+    source = model(name) if "layers" in target else two_layers(name, tmp_path)
+    plain, repaired = (shrink(source, no_repair=flag, tokens=1024, **target) for flag in (True, False))
+    assert repaired.kl < 0.85 * plain.kl
+    assert load_stock(repaired.out).num_parameters() == repaired.plan.parameters
+    assert all(layer["error_after"] <= layer["error_before"] for layer in kept_of(repaired) if layer["error_before"])
+
+
+def test_the_reported_error_is_the_written_models_on_the_validation_rows(shrink, data, tmp_path):
+    source = save_model("granitemoe", tmp_path / "source", changes={"num_hidden_layers": 3})
+    result = shrink(source, experts=4, neurons=64)
+    opened = open_model(str(source), "cpu")
     calibration = calibration_rows(split_records(read_data([str(data)])), opened.row_maker, 2048)
     rows = calibration.validation
     true, actual = (
-        torch.cat([stock(torch.tensor([row.ids]), output_hidden_states=True).hidden_states[4][0] for row in rows])
-        for stock in map(load_stock, (model("granitemoe"), result.out))
+        torch.cat([stock(torch.tensor([row.ids]), output_hidden_states=True).hidden_states[2][0] for row in rows])
+        for stock in map(load_stock, (source, result.out))
     )
     weights = torch.cat(list(token_weights(opened.layerwise.over(rows), calibration.rows)))[:, 0]
     error = ((actual - true).square().sum(-1) / true.square().sum(-1)) @ weights / weights.sum()
-    assert kept_of(result)[3]["error_after"] == pytest.approx(float(error.sqrt()), rel=1e-3)
+    assert kept_of(result)[1]["error_after"] == pytest.approx(float(error.sqrt()), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -54,11 +71,13 @@ def test_the_reported_error_is_the_written_models_on_the_choosing_rows(model, sh
         ("gpt2", {"neurons": 64}),
     ],
 )
-def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(model, shrink, monkeypatch, name, target):
+def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(
+    model, shrink, monkeypatch, tmp_path, name, target
+):
     refit, checked = repair.Repairer._refit, []
 
-    def checking(self, plain, skeleton, *lesson):
-        layer, states = refit(self, plain, skeleton, *lesson)
+    def checking(self, plain, skeleton, *targets):
+        layer, states = refit(self, plain, skeleton, *targets)
         real = torch.cat(
             list(self.forward.run(self.layerwise.load(layer.kept.layer, layer.layer, skeleton), self.shrunk))
         )
@@ -66,38 +85,39 @@ def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(model, shri
         return layer, states
 
     monkeypatch.setattr(repair.Repairer, "_refit", checking)
-    shrink(model(name), **target)
-    assert len(checked) >= 3
+    shrink(model(name) if "layers" in target else two_layers(name, tmp_path), tokens=512, **target)
+    assert len(checked) >= 2
     assert max(checked) < 1e-4
 
 
 @pytest.mark.parametrize("harm", [10.0, float("nan")])
-def test_a_refit_that_harms_is_dropped(model, shrink, monkeypatch, harm):
+def test_a_refit_that_harms_is_dropped(shrink, monkeypatch, tmp_path, harm):
     monkeypatch.setattr(
         "trimtab.prune.refit.ridge", lambda blocks, *_, **__: [Spillable(torch.tensor([[harm]]))] * len(blocks)
     )
-    plain, mended = (shrink(model("granitemoe"), experts=4, no_repair=flag) for flag in (True, False))
-    assert Path(mended.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
+    source = two_layers("granitemoe", tmp_path)
+    plain, repaired = (shrink(source, experts=4, tokens=256, no_repair=flag) for flag in (True, False))
+    assert Path(repaired.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v4"])
 def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monkeypatch, name):
     monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
-    source = save_model(name, tmp_path / "source", torch.bfloat16)
-    plain, mended = (shrink(source, neurons=32, no_repair=flag) for flag in (True, False))
-    assert mended.kl < 0.8 * plain.kl
-    assert {tensor.dtype for tensor in load_file(f"{mended.out}/model.safetensors").values()} - {torch.long} == {
+    source = two_layers(name, tmp_path, torch.bfloat16)
+    plain, repaired = (shrink(source, neurons=32, tokens=768, no_repair=flag) for flag in (True, False))
+    assert repaired.kl < 0.8 * plain.kl
+    assert {tensor.dtype for tensor in load_file(f"{repaired.out}/model.safetensors").values()} - {torch.long} == {
         torch.bfloat16
     }
 
 
-def column(*chunks):
-    """The last chunk holds the choosing rows."""
+def chunked(*chunks):
+    """The last chunk holds the validation rows."""
     return ChunkedTensor([Spillable(chunk) for chunk in chunks], len(chunks) - 1, shared=False)
 
 
 def random_block(sizes, width, share):
-    tokens = column(*((torch.rand(size) < share).nonzero()[:, 0] for size in sizes))
+    tokens = chunked(*((torch.rand(size) < share).nonzero()[:, 0] for size in sizes))
     return Block(
         tokens,
         *(
@@ -116,7 +136,7 @@ def test_ridge_recovers_an_exact_map_across_overlapping_blocks(seed, width, hidd
     for block, matrix in zip(blocks, truth, strict=True):
         for chunk, tokens, features in zip(chunks, block.tokens, block.features, strict=True):
             chunk[tokens] += features @ matrix.T
-    found = ridge(blocks, residual := column(*chunks), Objective(None, torch.eye(hidden)), start=0.1)
+    found = ridge(blocks, residual := chunked(*chunks), Objective(None, torch.eye(hidden)), start=0.1)
     assert (torch.stack([change.get() for change in found]) - truth).norm() < 0.05 * truth.norm()
     assert torch.cat(list(residual)).norm() < 0.05 * truth.norm() * 30
 
@@ -124,7 +144,7 @@ def test_ridge_recovers_an_exact_map_across_overlapping_blocks(seed, width, hidd
 def test_ridge_learns_almost_nothing_from_noise_and_survives_an_unused_expert():
     torch.manual_seed(0)
     blocks = [random_block((200, 200), 150, share) for share in (1, 0)]
-    noise, unused = ridge(blocks, column(*torch.randn(2, 200, 40)), Objective(None, torch.eye(40)), start=0.1)
+    noise, unused = ridge(blocks, chunked(*torch.randn(2, 200, 40)), Objective(None, torch.eye(40)), start=0.1)
     assert noise.get().abs().mean() < 0.01
     assert not unused.get().any()
 
@@ -133,10 +153,10 @@ def test_gauss_newton_solves_a_linear_problem_and_stops_on_noise(monkeypatch):
     monkeypatch.setattr(solvers, "NEWTON_RIDGE", 1e-6)
     torch.manual_seed(0)
     inputs, slopes, truth = torch.randn(3, 200, 20), torch.rand(3, 200, 5) + 0.5, torch.randn(5, 20)
-    path = Linearised(torch.mul, torch.mul, [column(*slopes)], slopes.square().mean((0, 1)))
+    jacobian = Jacobian(torch.mul, torch.mul, [chunked(*slopes)], slopes.square().mean((0, 1)))
 
     def solve(residual):
-        return gauss_newton(column(*inputs), column(*residual), path, steps=10)
+        return gauss_newton(chunked(*inputs), chunked(*residual), jacobian, steps=10)
 
     torch.testing.assert_close(solve(slopes * (inputs @ truth.T)), truth, atol=1e-3, rtol=0)
     assert not solve(torch.randn(3, 200, 5)).any()
@@ -148,21 +168,21 @@ def test_the_neuron_dropped_is_the_one_whose_loss_a_refit_best_makes_up(seed):
     values, down = torch.randn(300, 7) @ (torch.eye(7) + 0.15 * torch.randn(7, 7)), torch.randn(4, 7)
 
     def error(kept):
-        wanted = values @ down.T
-        return (wanted - values[:, kept] @ torch.linalg.lstsq(values[:, kept], wanted).solution).norm()
+        target = values @ down.T
+        return (target - values[:, kept] @ torch.linalg.lstsq(values[:, kept], target).solution).norm()
 
     best = min(error(list(kept)) for kept in itertools.combinations(range(7), 6))
-    assert error(hardest_to_replace(values.T @ values, down, 6)) <= 1.05 * best
+    assert error(obs_select(values.T @ values, down, 6)) <= 1.05 * best
 
 
 def test_an_experts_quiet_neuron_takes_no_large_change():
-    def column(tensor):
-        return ChunkedTensor([Spillable(part.clone()) for part in tensor.chunk(2)], fitted=1, shared=False)
+    def halves(tensor):
+        return chunked(*tensor.clone().chunk(2))
 
     torch.manual_seed(0)
-    features, ones = torch.randn(2, 800, 16), column(torch.ones(800, 1))
-    wanted = features[:, :, 1:].sum(0) @ torch.randn(15, 8) + 3 * torch.randn(800, 8)
+    features, ones = torch.randn(2, 800, 16), halves(torch.ones(800, 1))
+    target = features[:, :, 1:].sum(0) @ torch.randn(15, 8) + 3 * torch.randn(800, 8)
     features[:, :, 0] *= 0.02  # it explains nothing, so what it is given is noise over its size
-    blocks = [Block.whole(column(one), ones) for one in features]
-    for change in ridge(blocks, column(wanted), Objective(ones, torch.eye(8)), start=1.0):
+    blocks = [Block.whole(halves(one), ones) for one in features]
+    for change in ridge(blocks, halves(target), Objective(ones, torch.eye(8)), start=1.0):
         assert change.get()[:, 0].norm() < 0.5 * change.get()[:, 1:].norm(dim=0).median()

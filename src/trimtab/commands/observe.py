@@ -1,8 +1,11 @@
-"""`trimtab observe`."""
+"""`trimtab observe`: save the statistics of one calibration pass."""
 
 from pydantic import BaseModel, Field
 
+from trimtab.data.files import read_data
+from trimtab.data.splits import calibration_rows, split_records
 from trimtab.options import CalibrationOptions
+from trimtab.outputs import check_free, publish
 from trimtab.values import Location
 
 
@@ -17,6 +20,25 @@ class ObserveResult(BaseModel):
 
 def observe(options: ObserveOptions) -> ObserveResult:
     """Record what a model's experts, neurons and layers do on the data, for `shrink` to reuse."""
-    from trimtab.commands._observe import run
+    from trimtab.layerwise import ranks
+    from trimtab.layerwise.journal import Journal
+    from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.workspace import state_budget, workspace
+    from trimtab.prune.budget import token_budget, working_bytes
+    from trimtab.prune.observations import observe_layers
 
-    return run(options)
+    check_free(out := options.out)
+    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
+    model = open_model(options.model, options.device)
+    check_free(out, model.checkpoint.source.folder)
+    calibration = calibration_rows(splits, model.row_maker, token_budget(options.tokens, model))
+
+    job = ["observe", calibration.digest, str(model.layerwise.dtype)]
+    budget = state_budget(options.state_memory, model.device)
+    needed = working_bytes(model.checkpoint, calibration.tokens, repair=False)
+    with ranks.joined(model.device), workspace(out, model.checkpoint.source, job, budget, needed) as work:
+        observations = observe_layers(model.layerwise, calibration, Journal(work))
+        if ranks.rank() == 0:
+            observations.save(work / "observations")
+            out = publish(work / "observations", out)
+    return ObserveResult(out=str(out), calibration_tokens=calibration.tokens)

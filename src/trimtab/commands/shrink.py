@@ -1,15 +1,35 @@
-"""`trimtab shrink`."""
+"""`trimtab shrink`: prune a model to a target, repair it, and gate it on held-out records."""
 
-from typing import Self
+import time
+from contextlib import AbstractContextManager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from trimtab.commands.gate import GatingOptions
+from trimtab.data.files import read_data
+from trimtab.data.rows import Row, digest
+from trimtab.data.splits import Calibration, Splits, calibration_rows, heldout_rows, prompt_rows, split_records
 from trimtab.errors import InputError
 from trimtab.evaluate.verdict import GateResult
 from trimtab.options import DATA, CalibrationOptions
-from trimtab.prune.plan import Plan
+from trimtab.outputs import check_free, publish, publish_text
+from trimtab.paths import file_sha256
+from trimtab.prune.plan import Plan, Target
+from trimtab.terminal import note
 from trimtab.values import Amount, Location, Name, Names, Size
+
+if TYPE_CHECKING:
+    from trimtab.evaluate.report import LayerView
+    from trimtab.layerwise.loading import Model
+
+FEWEST_GATE_TOKENS = 512
+GATE_SHARE = 1 / 4  # of the calibration budget
+REPORT = "report.html"
+# These options name files, whose contents count in their place, or leave the weights as they are.
+NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate"}
 
 
 class ShrinkOptions(GatingOptions, CalibrationOptions):
@@ -42,7 +62,7 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
 
     @property
     def searches(self) -> bool:
-        """Whether trimtab chooses the shape."""
+        """Return whether trimtab chooses the shape."""
         return bool(self.keep or self.size) or not (self.experts or self.neurons or self.layers)
 
     @model_validator(mode="after")
@@ -67,7 +87,7 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
 
 
 class PlanResult(BaseModel):
-    """The result of a dry run."""
+    """A dry run stops at the plan."""
 
     plan: Plan
     parameters_kept: float  # as a share of the original's
@@ -75,7 +95,7 @@ class PlanResult(BaseModel):
 
 
 class CutResult(PlanResult):
-    """A model that was cut from saved observations. With no data there was no gate, so its figures are null."""
+    """A cut from saved observations has no data to gate on, so its figures are null."""
 
     out: str | None
     seconds_before_gate: float
@@ -90,12 +110,128 @@ class ShrinkResult(PlanResult, GateResult):
     seconds_before_gate: float
 
 
+class _Rows(NamedTuple):
+    calibration: Calibration
+    seen: set[str]  # the keys of the records that this or an earlier calibration saw
+    heldout: list[Row]
+    prompts: list[Row]
+
+
 def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
     """Cut a model, repair it, measure it on held-out records, and publish it unless the gate fails.
 
     A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
     with no data has no gate, and returns a `CutResult`.
     """
-    from trimtab.commands._shrink import run
+    from trimtab.decider.head import HEAD
+    from trimtab.layerwise import ranks
+    from trimtab.layerwise.journal import Journal
+    from trimtab.layerwise.loading import open_model
+    from trimtab.prune.assembly import write_model
+    from trimtab.prune.constraints import resolve_target
+    from trimtab.prune.pruner import Pruner
+    from trimtab.prune.reap import open_observations
+    from trimtab.prune.record import Inputs, layer_views, write_records
 
-    return run(options)
+    # Read every input, and refuse what can be refused before any long work.
+    started, out = time.monotonic(), None if options.dry_run else options.out
+    if options.out:
+        check_free(options.out)
+    data, holdout = read_data(options.data, options.field), read_data(options.holdout, options.field)
+    model = open_model(options.model, options.device)
+    checkpoint = model.checkpoint
+    if out:
+        check_free(out, checkpoint.source.folder)
+    saved = open_observations(options.observations, checkpoint) if options.observations else None
+    target = Target(**{field.name: getattr(options, field.name) for field in fields(Target)})
+    constraints = resolve_target(target, checkpoint, saved, has_data=bool(data))
+    reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
+    rows = _make_rows(options, model, split_records(data, holdout), saved.origin.calibration_records if saved else [])
+    constraints.check_validation(rows.calibration.validation)
+    if (checkpoint.source.folder / HEAD).exists():
+        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train` afterwards.")
+
+    with ranks.joined(model.device), _workspace(options, model, rows, constraints.most_bytes) as work:
+        # Measure and plan.
+        pruner = Pruner(model.layerwise, constraints, rows.calibration, Journal(work), saved)
+        plan = pruner.plan(reference)
+        tokens = saved.origin.calibration_tokens if saved and options.no_repair else rows.calibration.tokens
+        planned = PlanResult(plan=plan, parameters_kept=plan.share_kept, calibration_tokens=tokens)
+        if out is None:
+            return planned
+
+        # Cut, repair and write, a layer at a time.
+        note(f"Plan: {plan.describe()}")
+        kept, kept_in_full = write_model(pruner, plan, folder := work / "unfinished")
+        if ranks.rank():
+            return planned
+        open_model(str(folder), options.device).checkpoint.check()
+        cut = CutResult(**dict(planned), out=None, seconds_before_gate=time.monotonic() - started)
+
+        # Gate, and publish unless that fails.
+        views = layer_views(pruner.observations, kept)
+        gated = _gate(options, model, folder, out, rows, cut, views) if rows.heldout else None
+        if gated and gated.passed is False:
+            return gated
+        settings = options.model_dump(mode="json", exclude=NOT_SETTINGS | {"dry_run"})
+        inputs = Inputs(data, holdout, options.observations, settings, tokens, rows.seen)
+        write_records(folder, checkpoint, inputs, plan, kept, kept_in_full, gated)
+        out = publish(folder, out)
+    if gated:
+        return gated.model_copy(update={"out": str(out), "report": str(out / REPORT)})
+    return cut.model_copy(update={"out": str(out)})
+
+
+def _make_rows(options: ShrinkOptions, model: "Model", splits: Splits, observed: list[str]) -> _Rows:
+    """Tokenize the splits. The gate gets no record that a calibration saw, nor one whose key is in `observed`."""
+    from trimtab.models.provenance import seen_records
+    from trimtab.prune.budget import token_budget
+
+    seen = seen_records(model.checkpoint.source).union(observed)
+    if not (options.data or options.holdout):
+        return _Rows(Calibration([], []), seen, [], [])
+    maker, budget = model.row_maker, token_budget(options.tokens, model)
+    calibration = calibration_rows(splits, maker, budget) if options.data else Calibration([], [])
+    seen.update(calibration.records)
+    heldout = heldout_rows(splits.test, seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
+    return _Rows(calibration, seen, heldout, prompt_rows(splits.test, seen, maker, options.generate))
+
+
+def _workspace(options: ShrinkOptions, model: "Model", rows: _Rows, model_bytes: int) -> AbstractContextManager[Path]:
+    """Return the folder to work in, which only the same job resumes from. A dry run's is temporary."""
+    from trimtab.layerwise.workspace import scratch, state_budget, workspace
+    from trimtab.prune.budget import disk_bytes
+
+    budget = state_budget(options.state_memory, model.device)
+    if options.dry_run or options.out is None:
+        return scratch(budget)
+    job: list[object] = [options.model_dump(mode="json", exclude=NOT_SETTINGS | {"device"}), str(model.layerwise.dtype)]
+    job += [rows.calibration.digest, digest(rows.heldout), options.observations and file_sha256(options.observations)]
+    needed = disk_bytes(model.checkpoint, rows.calibration.tokens, not options.no_repair, model_bytes)
+    return workspace(options.out, model.checkpoint.source, job, budget, needed)
+
+
+def _gate(
+    options: ShrinkOptions,
+    model: "Model",
+    folder: Path,
+    out: Path,
+    rows: _Rows,
+    cut: CutResult,
+    views: "list[LayerView]",
+) -> ShrinkResult:
+    """Measure the model in `folder` against the original. The report goes into it, or beside `out` if it fails."""
+    from trimtab.commands.measure import measure, streamed
+    from trimtab.evaluate.report import render_report
+    from trimtab.layerwise.loading import open_model
+
+    candidate = streamed(open_model(str(folder), options.device))
+    gated, passages = measure(model, candidate, rows.heldout, rows.prompts, options, folder.parent)
+    result = ShrinkResult(**dict(cut) | dict(gated))
+    title = f"{model.checkpoint.source.public_name}, shrunk"
+    report = render_report(title, cut.plan.describe(), result, passages, views)
+    if result.passed is False:
+        result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
+    else:
+        (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
+    return result

@@ -1,1 +1,1 @@
-"""Observe, plan, cut and repair."""
+"""Structured pruning of layers, experts and neurons, with least-squares repair. Start at `pruner.py`."""

@@ -10,29 +10,25 @@ from trimtab.checkpoint.quantization import Renumbering
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.writer import Shards, write_companions
-from trimtab.errors import InputError
 from trimtab.layerwise import ranks
 from trimtab.models.source import QUANTIZATION
+from trimtab.prune.constraints import DSPARK
 from trimtab.prune.cut import CutLayer, KeptLayer, cut, pad, padded_order
 from trimtab.prune.plan import Plan
 from trimtab.prune.pruner import Pruner
-from trimtab.prune.search_space import SearchSpace
-from trimtab.prune.selection import select, statistics_from_weights
+from trimtab.prune.scores import select, statistics_from_weights
 from trimtab.terminal import progress
 
 COPYING_THREADS = 4
-DSPARK = "dspark_"  # the config keys of a draft head that reads the states of certain layers
 
 
-def write_model(
-    pruner: Pruner, plan: Plan, folder: Path, most_bytes: int
-) -> tuple[list[KeptLayer], Iterator[dict[str, Any]]]:
-    """Every rank repairs, and the first one writes: a shard for each layer, and one for all the rest.
+def write_model(pruner: Pruner, plan: Plan, folder: Path) -> tuple[list[KeptLayer], Iterator[dict[str, Any]]]:
+    """Write a shard for each layer, and one for all the rest. Every rank repairs, and the first one writes.
 
     Returns what each layer kept: without its neurons, which can be millions, and in full, to be read one at a time.
     """
     checkpoint, groups, writes = pruner.checkpoint, pruner.space.groups, ranks.rank() == 0
-    shards, walk = Shards(folder, plan.layers.kept + 1, most_bytes), pruner.walk(plan, "model")
+    shards, loop = Shards(folder, plan.layers.kept + 1, pruner.constraints.most_bytes), pruner.loop(plan, "model")
 
     def write(layer: CutLayer) -> dict[str, Any]:
         if writes:
@@ -41,41 +37,28 @@ def write_model(
             shards.write(place, padded.tensors(f"{checkpoint.layer_prefix}.{place}"))
         return layer.kept.model_dump()
 
-    layers = pruner.layers(plan, walk, pruner.calibration)
+    layers = pruner.layers(plan, loop, pruner.calibration)
     if (plan.repair and plan.cuts) or plan.neurons.score or plan.padding_experts:
         for layer, carried in layers:
-            walk.finish(write(layer), **carried)
+            loop.finish(write(layer), **carried)
             del layer, carried
     else:  # there is nothing to compute or hold, and one thread cannot keep a fast disk busy
         with ThreadPoolExecutor(COPYING_THREADS) as pool:
             results = pool.map(write, [layer for layer, _ in layers])
-            for _ in progress(range(walk.remaining), "Copying"):
-                walk.finish(next(results))
-    kept = [KeptLayer(**walk.result(index) | {"neurons": None}) for index in plan.kept_layers]
+            for _ in progress(range(loop.remaining), "Copying"):
+                loop.finish(next(results))
+    kept = [KeptLayer(**loop.result(index) | {"neurons": None}) for index in plan.kept_layers]
     if writes:
         rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}
         drafts, kept_drafts = _cut_drafts(checkpoint, plan, groups)
         shards.write(plan.layers.kept, rest | drafts)
         shards.finish()
         write_companions(checkpoint.source, _configs(checkpoint, plan, kept + kept_drafts, groups), folder)
-    return kept, map(walk.result, plan.kept_layers)
-
-
-def check_drafts(checkpoint: Checkpoint, space: SearchSpace, fewest_layers: int) -> None:
-    """A draft head takes its counts from the model's config, so it can be cut to match only if it matches now."""
-    if fewest_layers < space.full.layers and any(key.startswith(DSPARK) for key in checkpoint.source.config):
-        raise InputError("--keep-mtp: this draft head reads certain layers, so none can go; give --layers 100%.")
-    for prefix in checkpoint.drafts:
-        layer = checkpoint.block(prefix)
-        is_cut = layer.mlps and bool(layer.experts) == space.has_experts
-        if is_cut and (len(layer.mlps), layer.mlps[0].width) != (space.full.experts, space.full.neurons):
-            raise InputError(
-                f"--keep-mtp: {prefix} does not have the counts in the model's config; leave the flag out to drop it."
-            )
+    return kept, map(loop.result, plan.kept_layers)
 
 
 def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[str, Stored], list[KeptLayer]]:
-    """The draft head's tensors, and what was kept of those of its blocks that are numbered as layers."""
+    """Return the draft head's tensors, and what was kept of those of its blocks that are numbered as layers."""
     tensors: dict[str, Stored] = {}
     numbered = []
     for prefix in checkpoint.drafts if plan.keeps_mtp else ():
@@ -89,7 +72,7 @@ def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[s
 
 
 def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], groups: int) -> dict[str, dict[str, Any]]:
-    """The JSON files that a cut changes."""
+    """Return the JSON files that a cut changes, by name."""
     if plan.changes_nothing:
         return {}
     experts, order = None, {}
@@ -99,13 +82,14 @@ def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], grou
         order = {one.layer: [one.experts[place] for place in places] if one.experts else places for one in kept}
     settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
     settings |= layer_settings(checkpoint, plan.kept_layers)
-    settings |= {} if plan.keeps_mtp else draftless_settings(checkpoint)
+    if not plan.keeps_mtp:
+        settings |= draftless_settings(checkpoint)
 
     source = checkpoint.source
     renumbering = Renumbering({one.layer: place for place, one in enumerate(kept)}, order, list(source.headers))
     config = changed_config(checkpoint, settings)
     for section in (config, config.get("text_config") or {}):
-        for key in [] if plan.keeps_mtp else [key for key in section if key.startswith(DSPARK)]:
+        for key in [key for key in section if key.startswith(DSPARK) and not plan.keeps_mtp]:
             del section[key]
         if "quantization_config" in section:
             section["quantization_config"] = renumbering.apply(section["quantization_config"])

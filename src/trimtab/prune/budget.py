@@ -1,6 +1,9 @@
 """How many tokens to calibrate on by default, and how much disk their hidden states can take."""
 
+import os
+
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.layerwise import ranks
 from trimtab.layerwise.loading import Model
 from trimtab.prune.search_space import SearchSpace
 
@@ -11,20 +14,26 @@ OBSERVING_STATES, REPAIRING_STATES = 6, 14  # how many copies of the states are 
 
 
 def token_budget(tokens: int | None, model: Model) -> int:
-    """By default, enough for each MLP or expert to see several tokens per neuron, within the device's means."""
+    """Return `tokens`, or else enough for each MLP or expert to see several per neuron, up to the device's limit."""
     full = SearchSpace(model.checkpoint, protected=0).full
     wanted = TOKENS_PER_NEURON * full.neurons * full.experts // _experts_per_token(model.checkpoint)
     return tokens or min(max(wanted, FEWEST_DEFAULT_TOKENS), MOST_DEFAULT_TOKENS[model.device.type])
 
 
 def working_bytes(checkpoint: Checkpoint, tokens: int, repair: bool) -> int:
-    """An estimate of the disk that states take if all of them spill."""
+    """Estimate the bytes of disk that float32 hidden states and Hessians take if all of them spill."""
     full, hidden = SearchSpace(checkpoint, protected=0).full, checkpoint.config.hidden_size
     state = hidden * getattr(checkpoint.config, "hc_mult", 1)
     if not repair:
         return 4 * tokens * state * OBSERVING_STATES
     by_token = state * REPAIRING_STATES + 3 * full.neurons * _experts_per_token(checkpoint)
     return 4 * (tokens * by_token + 2 * full.experts * full.neurons * (full.neurons + hidden) + full.layers * hidden**2)
+
+
+def disk_bytes(checkpoint: Checkpoint, tokens: int, repair: bool, model_bytes: int) -> int:
+    """Estimate the disk that a shrink needs: the states of this machine's ranks, and on the first rank the model."""
+    states = working_bytes(checkpoint, tokens // ranks.count(), repair) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return states if ranks.rank() else states + model_bytes
 
 
 def _experts_per_token(checkpoint: Checkpoint) -> int:

@@ -13,13 +13,13 @@ TABLE_ROWS = 8192  # of a hash table, remapped at a time
 
 
 class KeptLayer(BaseModel):
-    """What became of one layer. Indices are the original's, and None means that all were kept."""
+    """This records what one layer kept. Indices are the original's, and None means that all were kept."""
 
     layer: int
     experts: list[int] | None = None
     neurons: list[list[int]] | None = None  # one list for each kept expert, or one for a dense MLP
     shared_neurons: list[int] | None = None
-    # Relative distances from the original's residual stream on the choosing rows, where repair was tried.
+    # Relative distances from the original's residual stream on the validation rows, where repair was tried.
     error_before: float | None = None
     error_after: float | None = None
 
@@ -41,13 +41,13 @@ def cut(layer: Layer, kept: KeptLayer) -> CutLayer:
 
 
 def padded_order(count: int, padding: int, groups: int) -> list[int]:
-    """Which of `count` experts stands in each place. Padding repeats a group's first expert, at the group's end."""
+    """Return which of `count` experts stands in each place. Padding repeats a group's first expert at its end."""
     size = count // groups
     return [start + place for start in range(0, count, size) for place in (*range(size), *[0] * (padding // groups))]
 
 
 def pad(layer: Layer, padding: int, groups: int) -> Layer:
-    """The layer with more experts. No hash table names them, and their selection bias is too low ever to win."""
+    """Add experts that no hash table names, and whose selection bias is too low ever to win."""
     if not padding or not layer.experts:
         return layer
     order = padded_order(len(layer.experts), padding, groups)
@@ -71,7 +71,7 @@ def _with_experts(layer: Layer, order: Sequence[int]) -> Layer:
 
 
 def _remapped(table: Weight, router: Weight, order: Sequence[int]) -> Weight:
-    """Each expert that is gone gives way to the kept one with the most similar router row that its token lacks."""
+    """Replace each removed expert by the kept one with the most similar router row that its token lacks."""
     rows = torch.nn.functional.normalize(router.decode(torch.float32), dim=1)
     similarity = rows @ rows[list(order)].T
     places = torch.tensor([order.index(number) if number in order else -1 for number in range(len(rows))])

@@ -17,7 +17,7 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.model import LayerwiseModel, Pass
 
 PROMPT_WEIGHT = 0.5  # a prompt's tokens matter only through the keys and values that they leave
-OPENING_TOKENS = 1024  # how far into a row a shared opening is looked for
+PREFIX_TOKENS = 1024  # how far into a row a shared prefix is looked for
 SKETCH = 128
 
 
@@ -28,26 +28,24 @@ class Objective:
 
     @cached_property
     def sketch(self) -> torch.Tensor:
-        """The metric in a few random directions: enough to rank settings, at a fraction of the cost."""
+        """Return the metric in random directions, [hidden, SKETCH], which rank hyperparameters at less cost."""
         directions = torch.randn(len(self.metric), SKETCH, generator=torch.Generator().manual_seed(0))
         return self.metric @ torch.linalg.qr(directions).Q.to(self.metric.device)
 
 
 def calibration_pass(layerwise: LayerwiseModel, calibration: Calibration) -> tuple[Pass, ChunkedTensor]:
-    """A pass over this rank's rows, sorted so that those of like length share batches, and its tokens' weights."""
-    train, validation = (
-        sorted(rows, key=lambda row: len(row.ids)) for rows in (calibration.train, calibration.validation)
-    )
-    forward = layerwise.over(train, validation, shared=True)
+    """Return a pass over this rank's rows, sorted so that like lengths share batches, and its tokens' weights."""
+    splits = (sorted(rows, key=lambda row: len(row.ids)) for rows in (calibration.train, calibration.validation))
+    forward = layerwise.over(*splits, shared=True)
     return forward, token_weights(forward, calibration.rows)
 
 
 def token_weights(forward: Pass, all_rows: Sequence[Row]) -> ChunkedTensor:
-    """[tokens, 1]. An opening that n rows share, such as a system prompt, counts sqrt(n) times instead of n."""
-    repeats = Counter(key for row in all_rows for key in islice(_openings(row), OPENING_TOKENS))
+    """Return weights, [tokens, 1]. A prefix that n rows share, such as a system prompt, counts sqrt(n) times."""
+    repeats = Counter(key for row in all_rows for key in islice(_prefix_hashes(row), PREFIX_TOKENS))
 
     def weights(rows: Sequence[Row]) -> torch.Tensor:
-        pairs = (pair for row in rows for pair in zip(row.predicting, _openings(row), strict=True))
+        pairs = (pair for row in rows for pair in zip(row.predicting, _prefix_hashes(row), strict=True))
         values = [(1.0 if predicting else PROMPT_WEIGHT) / repeats.get(key, 1) ** 0.5 for predicting, key in pairs]
         return torch.tensor(values, device=forward.layerwise.device)[:, None]
 
@@ -55,7 +53,7 @@ def token_weights(forward: Pass, all_rows: Sequence[Row]) -> ChunkedTensor:
 
 
 def relative_weights(weights: ChunkedTensor, before: ChunkedTensor, after: ChunkedTensor) -> ChunkedTensor:
-    """Weights that make errors relative to the state's size, as the next norm will.
+    """Return weights that make errors relative to the state's size, as the next norm will.
 
     A few tokens' states grow a hundredfold in one layer. Dividing by both the size before and the size after
     keeps them from ruling a fit, while what produces them still counts for enough to survive the cut.
@@ -68,5 +66,5 @@ def relative_weights(weights: ChunkedTensor, before: ChunkedTensor, after: Chunk
     return weights.map(relative, before, after)
 
 
-def _openings(row: Row) -> Iterator[int]:
+def _prefix_hashes(row: Row) -> Iterator[int]:
     return accumulate(row.ids, lambda key, token: hash((key, token)))

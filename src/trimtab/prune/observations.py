@@ -1,4 +1,4 @@
-"""What one pass over the calibration rows recorded, and the file that stores it."""
+"""The pass that records what every layer, expert and neuron does on the calibration rows, and the file it saves."""
 
 import json
 from dataclasses import dataclass
@@ -8,15 +8,23 @@ import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
+from trimtab.data.splits import Calibration
 from trimtab.errors import InputError, reason
+from trimtab.layerwise import ranks
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
+from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
 from trimtab.manifests import check_version
 from trimtab.models.source import Source
+from trimtab.prune.objective import calibration_pass, relative_weights
 
 FORMAT_VERSION = 1
 HEADER_KEY = "trimtab.observations"
 
-Statistics = dict[str, torch.Tensor]  # one layer's, by name, as docs/formats.md lists them
+Statistics = dict[str, Tensor]  # one layer's, by name, as docs/reference/formats.md lists them
 
 
 class Origin(BaseModel):
@@ -57,3 +65,95 @@ def load_observations(path: Path, source: Source) -> Observations:
         index, name = key.split(".")
         layers[int(index)][name] = value
     return Observations(origin, layers)
+
+
+def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal: Journal) -> Observations:
+    checkpoint, (forward, weights) = layerwise.checkpoint, calibration_pass(layerwise, calibration)
+    layers = range(len(checkpoint.layers))
+    loop, states = journal.walk("observe", layers, "Observing"), forward.embed()
+    states = loop.carried("states", states) or states
+    for index in loop:
+        states, statistics = _observe_layer(forward, layerwise.load(index), states, weights)
+        if not statistics["influence"].isfinite():
+            raise InputError(f"{checkpoint.source.name} gives non-finite states at layer {index}; restore its weights.")
+        loop.finish(statistics, **({"states": states} if index < layers[-1] else {}))
+    origin = Origin(
+        model=checkpoint.source.public_name,
+        fingerprint=checkpoint.source.fingerprint,
+        calibration_tokens=calibration.tokens,
+        calibration_records=calibration.records,
+        layers=len(layers),
+    )
+    return Observations(origin, [loop.result(index) for index in layers])
+
+
+def _observe_layer(
+    forward: Pass, layer: Running, before: ChunkedTensor, weights: ChunkedTensor
+) -> tuple[ChunkedTensor, Statistics]:
+    """Return the states after the layer, and its statistics."""
+    halfway = forward.attend(layer, before)
+    observer = _Observer(layer, halfway.routing)
+    after = forward.join(layer, before, halfway.rest, mix(layer, halfway, observer.add))
+    statistics = observer.neuron_statistics()
+    cosines = before.total(lambda first, second: torch.cosine_similarity(first.float(), second.float()).sum(), after)
+    statistics["influence"] = 1 - cosines / weights.total(lambda chunk: torch.ones_like(chunk).sum())
+    if layer.layer.experts:
+        statistics |= observer.expert_statistics(relative_weights(weights, before, after))
+    if layer.layer.shared:
+        alone, routing = layer.with_mlps(list(layer.layer.shared)), Routing.dense(halfway.inputs)
+        observer = _Observer(alone, routing)
+        mix(alone, Halfway(halfway.rest, halfway.inputs, routing), observer.add)
+        statistics |= {f"shared_{name}": value for name, value in observer.neuron_statistics().items()}
+    return after, statistics
+
+
+class _Observer:
+    """An observer accumulates what each expert does with the tokens that the real router sends it."""
+
+    def __init__(self, layer: Running, routing: Routing) -> None:
+        count, width = len(layer.layer.mlps), layer.layer.mlps[0].width
+        self.routing, self.norms = routing, routing.gates.map(torch.zeros_like)
+        self.energy, self.active = torch.zeros(2, count, width, dtype=torch.float64, device=layer.device)
+        self.largest = torch.zeros(count, dtype=torch.float64, device=layer.device)
+        self.counts = self._by_expert(routing.gates.map(torch.ones_like))
+        self._column_energy: dict[int, Tensor] = {}
+
+    def add(
+        self, number: int, visit: Visit, expert: Decoded, projected: Tensor, values: Tensor, outputs: Tensor
+    ) -> None:
+        if number not in self._column_energy:
+            self._column_energy = {number: expert.down.float().square().sum(0)}
+        self.active[number] += (projected[:, expert.mlp.heldout_rows] > 0).sum(0, dtype=torch.int32)
+        self.energy[number] += visit.gates[:, 0].square() @ values.float().square() * self._column_energy[number]
+        self.largest[number] = torch.maximum(self.largest[number], outputs.max())
+        slots = torch.nn.functional.one_hot(visit.slots, self.norms.width)
+        self.norms.add_rows(visit.chunk, visit.tokens, slots * outputs.norm(dim=-1, keepdim=True, dtype=torch.float32))
+
+    def neuron_statistics(self) -> Statistics:
+        counts = self.counts.clamp(min=1)[:, None]
+        return {
+            "neuron_importance": (ranks.total(self.energy) / counts).sqrt().float(),
+            "neuron_activity": (ranks.total(self.active) / counts).float(),
+        }
+
+    def expert_statistics(self, weights: ChunkedTensor) -> Statistics:
+        saliency, counts = self.norms.map(torch.mul, self.routing.gates), self.counts.clamp(min=1)
+        saliency_sum, norm_sum = self._by_expert(saliency), self._by_expert(self.norms)
+        return {
+            "expert_frequency": self.counts.long(),
+            "expert_saliency": saliency_sum / counts,
+            "expert_saliency_sum": saliency_sum,
+            "expert_output_norm": norm_sum / counts,
+            "expert_output_norm_sum": norm_sum,
+            "expert_gate_sum": self._by_expert(self.routing.gates),
+            "expert_max_activation": torch.stack(ranks.everyones(self.largest.cpu())).amax(0),
+            "expert_energy": self._by_expert(saliency.map(lambda values, factor: values.square() * factor, weights)),
+        }
+
+    def _by_expert(self, values: ChunkedTensor) -> Tensor:
+        """Return each expert's sum, [experts], of values that are [tokens, k]."""
+
+        def sums(chunk: Tensor, experts: Tensor) -> Tensor:
+            return torch.zeros_like(self.largest).index_add_(0, experts.flatten(), chunk.flatten().double())
+
+        return values.total(sums, self.routing.experts)

@@ -1,13 +1,13 @@
 """Turns a target into a plan, and a plan into layers. Each measurement is made once, when it is first needed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from torch import nn
 
-from trimtab.checkpoint.config import changed_config, width_settings
-from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period, changed_config, width_settings
+from trimtab.checkpoint.reader import DRAFT, Checkpoint
 from trimtab.checkpoint.skeleton import build_skeleton, layers_of
 from trimtab.data.rows import first_rows
 from trimtab.data.splits import Calibration
@@ -19,47 +19,103 @@ from trimtab.layerwise.journal import Journal, LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import predictions
 from trimtab.prune import search
+from trimtab.prune.ablation import removal_losses
+from trimtab.prune.constraints import Constraints
 from trimtab.prune.cut import CutLayer, KeptLayer, cut
-from trimtab.prune.layers import removal_losses
-from trimtab.prune.observations import Observations
-from trimtab.prune.observe import observe
-from trimtab.prune.plan import Axis, Plan, Trial
+from trimtab.prune.fisher import FisherMetrics
+from trimtab.prune.observations import Observations, observe_layers
+from trimtab.prune.plan import Axis, Plan, Shape, Trial
+from trimtab.prune.reap import check_reference
 from trimtab.prune.repair import Repairer
-from trimtab.prune.scores import REFIT, SCORES
-from trimtab.prune.search_space import SearchSpace
-from trimtab.prune.selection import select
-from trimtab.prune.sensitivity import Sensitivity
-from trimtab.prune.sizes import Shape, Sizes
+from trimtab.prune.scores import REFIT, SCORES, check_balance, select
 from trimtab.terminal import note
 
-ROUGH_TRAIN_TOKENS = 2560  # enough to rank mixes, though they lose more than they will with all the rows
-ROUGH_VALIDATION_TOKENS = 256
+PROXY_TRAIN_TOKENS = 2560  # enough to rank mixes, though they lose more than they will with all the rows
+PROXY_VALIDATION_TOKENS = 256
 
 
 @dataclass
 class Pruner:
     layerwise: LayerwiseModel
-    space: SearchSpace
+    constraints: Constraints
     calibration: Calibration  # it has no rows in a plain cut from saved observations, which runs nothing
-    scores: dict[str, str]
-    repair: bool
     journal: Journal
-    saved_observations: Observations | None = None
-    trials: list[Trial] = field(default_factory=list)
+    saved: Observations | None
 
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self.layerwise.checkpoint
+    def __post_init__(self) -> None:
+        self.checkpoint = self.layerwise.checkpoint
+        self.target, self.space = self.constraints.target, self.constraints.space
+        self.repair, self.trials = not self.target.no_repair, list[Trial]()
 
     @cached_property
     def observations(self) -> Observations:
-        return self.saved_observations or observe(self.layerwise, self.calibration, self.journal)
+        return self.saved or observe_layers(self.layerwise, self.calibration, self.journal)
 
-    def plan(self, shape: Shape, padding: int = 0) -> Plan:
-        full = self.space.full
+    def plan(self, reference: Checkpoint | None) -> Plan:
+        """Choose the shape and the layers to remove. A `reference` that REAP pruned must keep the same experts."""
+        checkpoint, target, shape = self.checkpoint, self.target, self._choose_shape()
+        plan = self._plan_for(shape, padding=target.pad_to - shape.experts if target.pad_to else 0)
+        if checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer)):
+            plan.keeps_mtp = target.keep_mtp or plan.changes_nothing
+            if not plan.keeps_mtp:
+                note("The multi-token prediction head is dropped; --keep-mtp would cut it to match.")
+        if plan.repair and plan.cuts and not checkpoint.family.adds_mlp:
+            note("In this family repair can mend each MLP's own output, but not drift or the loss of whole layers.")
+        if breaks_period(checkpoint, plan.kept_layers):
+            note(BROKEN_PERIOD)
+        if self.saved and self.saved.imported and self.space.groups > 1 and not target.balance_groups:
+            for index in plan.kept_layers:
+                check_balance(self.select(plan, index, groups=1), self.space.full.experts, self.space.groups)
+        if reference:
+            check_reference(checkpoint, reference, [self.select(plan, index) for index in plan.kept_layers])
+            note(f"Every layer keeps the same experts as {reference.source.name}.")
+        return plan
+
+    def select(self, plan: Plan, index: int, groups: int | None = None) -> KeptLayer:
+        statistics = self.observations.layers[index]
+        return select(index, self.checkpoint.layer(index), statistics, plan, groups or self.space.groups)
+
+    def loop(self, plan: Plan, name: str) -> LayerLoop:
+        label = "Cutting and repairing" if plan.repair and plan.cuts else "Cutting"
+        return self.journal.walk(name, plan.kept_layers, label)
+
+    def layers(
+        self, plan: Plan, loop: LayerLoop, calibration: Calibration
+    ) -> Iterator[tuple[CutLayer, dict[str, ChunkedTensor]]]:
+        """Yield the loop's remaining layers, each cut and repaired on demand, with the states that a resume needs."""
+        kept, repairer = plan.kept_layers, self._repairer(plan, loop, calibration)
+        skeletons = self._skeletons(plan) if repairer else nn.ModuleList()
+        # A kept layer stands for itself and the removed ones after it; the first, for those before it too.
+        spans = dict(zip(kept, map(range, [0, *kept[1:]], [*kept[1:], plan.layers.original]), strict=True))
+        for index in loop:
+            layer = cut(self.checkpoint.layer(index), self.select(plan, index))
+            if repairer:
+                layer = repairer.repair(layer, skeletons[index], spans[index])
+            yield layer, repairer.carried() if repairer and index != kept[-1] else {}
+            del layer
+
+    def _choose_shape(self) -> Shape:
+        choices, budget, limit = self.constraints.choices, self.constraints.budget, self.target.max_kl
+        if budget:
+            return search.best_mix(choices, *budget, cache(self._proxy_loss))
+        if not self.target.searches or limit is None:
+            return search.largest(choices)
+
+        def within(shape: Shape) -> bool:
+            # The gate will read other rows, so the whole interval has to be under the limit.
+            figures = self._try(shape, self.calibration)
+            return (figures.kl_interval[1] if figures.kl_interval else figures.kl) <= limit
+
+        shape = search.smallest_within(choices, self.space.parameters, cache(self._proxy_loss), within)
+        if shape == self.space.full:
+            note(f"No cut stays within --max-kl {limit:g}, so the model is kept whole.")
+        return shape
+
+    def _plan_for(self, shape: Shape, padding: int = 0) -> Plan:
+        full, scores = self.space.full, self.constraints.scores
         removed = sorted(self._removal_order[: full.layers - shape.layers]) if shape.layers < full.layers else []
         axes = {
-            name: Axis(original=original, kept=kept, score=self.scores[name] if kept < original else None)
+            name: Axis(original=original, kept=kept, score=scores[name] if kept < original else None)
             for name, original, kept in zip(Shape._fields, full, shape, strict=True)
         }
         return Plan(
@@ -74,62 +130,22 @@ class Pruner:
             trials=self.trials,
         )
 
-    def best_mix(self, choices: search.Choices, size: Sizes, budget: int) -> Shape:
-        return search.best_mix(choices, size, budget, cache(self._rough_loss))
-
-    def smallest_within(self, choices: search.Choices, max_kl: float) -> Shape:
-        def within(shape: Shape) -> bool:
-            # The gate will read other rows, so the whole interval has to be under the limit.
-            figures = self._try(shape, self.calibration)
-            return (figures.kl_interval[1] if figures.kl_interval else figures.kl) <= max_kl
-
-        return search.smallest_within(choices, self.space.parameters, cache(self._rough_loss), within)
-
-    def select(self, plan: Plan, index: int, groups: int | None = None) -> KeptLayer:
-        statistics = self.observations.layers[index]
-        return select(index, self.checkpoint.layer(index), statistics, plan, groups or self.space.groups)
-
-    def walk(self, plan: Plan, name: str) -> LayerLoop:
-        return self.journal.walk(
-            name, plan.kept_layers, "Cutting and repairing" if plan.repair and plan.cuts else "Cutting"
-        )
-
-    def layers(
-        self, plan: Plan, walk: LayerLoop, calibration: Calibration
-    ) -> Iterator[tuple[CutLayer, dict[str, ChunkedTensor]]]:
-        """The layers that remain of the walk, each cut and repaired only when it is asked for.
-
-        With each come the columns that the walk must carry, for repair to resume after it.
-        """
-        kept, repairer = plan.kept_layers, self._repairer(plan, walk, calibration)
-        skeletons = self._skeletons(plan) if repairer else nn.ModuleList()
-        # A kept layer stands for itself and the removed ones after it; the first, for those before it too.
-        spans = dict(zip(kept, map(range, [0, *kept[1:]], [*kept[1:], plan.layers.original]), strict=True))
-        for index in walk:
-            layer = cut(self.checkpoint.layer(index), self.select(plan, index))
-            if repairer:
-                layer = repairer.mend(layer, skeletons[index], spans[index])
-            yield layer, repairer.streams() if repairer and index != kept[-1] else {}
-            del layer
-
-    def _repairer(self, plan: Plan, walk: LayerLoop, calibration: Calibration) -> Repairer | None:
+    def _repairer(self, plan: Plan, loop: LayerLoop, calibration: Calibration) -> Repairer | None:
         _ = self.observations  # first, so that its states are gone before repair's are made
         if not (plan.repair and plan.cuts):
             return None
         # Where only experts go, the full repair takes a third longer and measures no better.
         light = set(plan.cuts) == {"experts"} or not self.checkpoint.family.adds_mlp
-        return Repairer(
-            self.layerwise, calibration, None if light else self._sensitivity, plan.neurons.score == REFIT, walk
-        )
+        return Repairer(self.layerwise, calibration, None if light else self._fisher, plan.neurons.score == REFIT, loop)
 
     @cached_property
-    def _sensitivity(self) -> Sensitivity:
-        return Sensitivity(self.layerwise, self.calibration.train, self.journal)
+    def _fisher(self) -> FisherMetrics:
+        return FisherMetrics(self.layerwise, self.calibration.train, self.journal)
 
     @cached_property
     def _removal_order(self) -> list[int]:
         removable = self.space.removable
-        if statistic := SCORES["layers"][self.scores["layers"]]:
+        if statistic := SCORES["layers"][self.constraints.scores["layers"]]:
             losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
             losses = removal_losses(self.layerwise, self.calibration, removable, self.repair, self.journal)
@@ -138,35 +154,34 @@ class Pruner:
     @cached_property
     def _expected_states(self) -> ChunkedTensor:
         forward = self.layerwise.over(self.calibration.validation)
-        return forward.final_states(self.journal, "expected", "Scoring the original on the choosing rows")
+        return forward.final_states(self.journal, "expected", "Scoring the original on the validation rows")
 
     def _skeletons(self, plan: Plan) -> nn.ModuleList:
-        """Empty layers of the plan's widths, under the original's numbers."""
+        """Return empty layers of the plan's widths, under the original's numbers."""
         experts, neurons = (plan.cuts[name].kept if name in plan.cuts else None for name in ("experts", "neurons"))
-        return layers_of(
-            build_skeleton(changed_config(self.checkpoint, width_settings(self.checkpoint, experts, neurons)))
-        )
+        config = changed_config(self.checkpoint, width_settings(self.checkpoint, experts, neurons))
+        return layers_of(build_skeleton(config))
 
-    def _rough_loss(self, shape: Shape) -> float:
-        train = first_rows(self.calibration.train, ROUGH_TRAIN_TOKENS)
-        validation = first_rows(self.calibration.validation, ROUGH_VALIDATION_TOKENS, scored_only=True)
+    def _proxy_loss(self, shape: Shape) -> float:
+        train = first_rows(self.calibration.train, PROXY_TRAIN_TOKENS)
+        validation = first_rows(self.calibration.validation, PROXY_VALIDATION_TOKENS, scored_only=True)
         return self._try(shape, Calibration(train, validation)).kl
 
     def _try(self, shape: Shape, calibration: Calibration) -> Figures:
-        """Cut to the shape without writing a model, and score the result on all the choosing rows."""
-        plan, rows, layerwise = self.plan(shape), self.calibration.validation, self.layerwise
+        """Cut to the shape without writing a model, and score the result on all the validation rows."""
+        plan, rows, layerwise = self._plan_for(shape), self.calibration.validation, self.layerwise
         expected, skeletons, forward = self._expected_states, self._skeletons(plan), layerwise.over(rows)
         note(f"Trying {plan.describe()}")
-        walk = self.walk(plan, f"trial-{len(self.trials)}")
-        states = walk.carried("scored", expected) or forward.embed()
-        for layer, carried in self.layers(plan, walk, calibration):
+        loop = self.loop(plan, f"trial-{len(self.trials)}")
+        states = loop.carried("scored", expected) or forward.embed()
+        for layer, carried in self.layers(plan, loop, calibration):
             index = layer.kept.layer
             states = forward.run(layerwise.load(index, layer.layer, skeletons[index]), states)
-            walk.finish(scored=states, **carried)
+            loop.finish(scored=states, **carried)
             del layer, carried
         head = layerwise.load_head()
         scores = compare(predictions(head, forward, expected), predictions(head, forward, states), rows)
         figures = ranks.agreed(summarize(list(zip(rows, scores, strict=True))))
         self.trials.append(Trial(**shape._asdict(), calibration_tokens=calibration.tokens, kl=figures.kl))
-        note(f"KL {figures.kl:.4f} on the choosing rows")
+        note(f"KL {figures.kl:.4f} on the validation rows")
         return figures

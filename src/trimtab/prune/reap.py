@@ -1,4 +1,4 @@
-"""Meets Cerebras REAP: reads its observations, and checks a selection against a checkpoint that it pruned."""
+"""Reads the observations of Cerebras's REAP, and checks a selection against a checkpoint that it pruned."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,13 +25,17 @@ KEYS = {
 }
 
 
-def is_torch_file(path: Path) -> bool:
+def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
+    """Read a file that `trimtab observe` or REAP wrote."""
+    if not path.is_file():
+        raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
     with path.open("rb") as file:
-        return file.read(len(ZIP)) == ZIP
+        from_reap = file.read(len(ZIP)) == ZIP
+    return _load_reap(path, checkpoint) if from_reap else load_observations(path, checkpoint.source)
 
 
-def load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
-    """The file names no model, so all that can be checked is that its layers and expert counts are this one's."""
+def _load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
+    """Read REAP's file. It names no model, so only its layers and expert counts can be checked."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # a pickle can fail in any way
@@ -61,7 +65,7 @@ def load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
 
 
 def check_reference(original: Checkpoint, reference: Checkpoint, selection: Sequence[KeptLayer]) -> None:
-    """A pruned checkpoint's router rows are the original's, so they tell which experts it kept."""
+    """Fail unless the reference keeps the selected experts. Its router's rows tell which it kept."""
     name = reference.source.name
     if reference.family != original.family or len(reference.layers) != len(original.layers):
         raise InputError(f"--reference {name} is of another type or depth; name a pruning of {original.source.name}.")
@@ -108,9 +112,3 @@ def _statistics(saved: dict[Any, Any], count: int, origin: str) -> Statistics:
 
 def _span(indices: Sequence[int]) -> str:
     return f"{indices[0]} to {indices[-1]} ({len(indices)} in all)" if indices else "none"
-
-
-def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
-    if not path.is_file():
-        raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
-    return load_reap(path, checkpoint) if is_torch_file(path) else load_observations(path, checkpoint.source)

@@ -1,5 +1,6 @@
-"""Refits one layer's MLP, or its experts and their router, to give the outputs that are wanted of it."""
+"""Refits one layer's MLP, or its experts and their router, to give target outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,12 +10,13 @@ from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.mlp import Mlp
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.layer import Decoded, Routing, Running
+from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.prune.experts import refit_gains, router_change, sketch_parts
-from trimtab.prune.neurons import activations, all_activations, hardest_to_replace, refit_up, with_features
 from trimtab.prune.objective import Objective
-from trimtab.prune.solvers import ridge
+from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge, train_mean
+
+GAIN_RIDGE = 1e-3
+ROUTER_STEPS, UP_STEPS = 10, 3  # of conjugate gradients, at most
 
 
 @dataclass
@@ -26,55 +28,59 @@ class Refit:
     running: Running
     inputs: ChunkedTensor
     routing: Routing
-    wanted: ChunkedTensor  # times the objective's scale
+    target: ChunkedTensor  # times the objective's scale
     objective: Objective
 
     def __post_init__(self) -> None:
         self.mlps = list(self.running.layer.mlps)
         self.gains = torch.ones(len(self.mlps), device=self.running.device)
-        self.blocks = all_activations(self.running, self.mlps, self.inputs, self.routing, self.objective)
+        self.blocks = self._activations(self.mlps, self.routing)
 
-    def rebalance(self) -> None:
-        """Fit a gain for each expert, and then the router."""
+    def refit_routing(self) -> None:
+        """Fit a gain for each expert, and then the router.
+
+        A token that lost an expert hands its gate weight to the others, which then contribute too much. These few
+        parameters mend much of that, and generalise.
+        """
         layer, objective = self.running.layer, self.objective
-        parts = sketch_parts(self.running, self.blocks, self.routing, objective)
-        wanted = self.wanted.map(lambda chunk: chunk @ objective.sketch)
-        self.gains = refit_gains(parts, self.routing, wanted, len(self.mlps))
+        parts = _sketch_parts(self.running, self.blocks, self.routing, objective)
+        target = self.target.map(lambda chunk: chunk @ objective.sketch)
+        self.gains = _fit_gains(parts, self.routing, target, len(self.mlps))
         if not layer.family.softmax_gates:
             return
-        change = router_change(parts, self.gains, self.routing, self.inputs, wanted)
+        change = _router_step(parts, self.gains, self.routing, self.inputs, target)
         router = layer.router.with_values(layer.router.decode(torch.float32, change.device) + change)
         self.running = self.layerwise.load(self.running.index, layer.with_weights(router), self.skeleton)
         self.routing = self.running.route(self.inputs)
         for number, mlp in enumerate(self.mlps):
             visits = list(self.routing.visits(number))
-            self.blocks[number] = activations(self._decoded(mlp), self.inputs, visits, objective, self.blocks[number])
+            self.blocks[number] = _activations_of(
+                self._decoded(mlp), self.inputs, visits, objective, self.blocks[number]
+            )
 
     def narrow(self, count: int) -> list[list[int]]:
         """Keep the `count` neurons of each MLP that are hardest to replace, and return them."""
         kept = []
         for number, mlp in enumerate(self.mlps):
             down = self.objective.metric.T @ self._decoded(mlp).down
-            kept.append(ranks.agreed(hardest_to_replace(self.blocks[number].gram(), down, count).tolist()))
-            self.mlps[number], self.blocks[number] = (
-                mlp.with_neurons(kept[-1]),
-                with_features(self.blocks[number], kept[-1]),
-            )
+            kept.append(ranks.agreed(obs_select(self.blocks[number].hessian(), down, count).tolist()))
+            self.mlps[number], block = mlp.with_neurons(kept[-1]), self.blocks[number]
+            self.blocks[number] = replace(block, features=block.features.map(lambda features: features[:, kept[-1]]))
         return kept
 
-    def refit_reading(self) -> None:
+    def refit_up(self) -> None:
         """Fit a dense MLP's gate and up projections against what a refit of its down projection would leave."""
         mlp, residual = self._decoded(self.mlps[0]), self._residual()
         [change] = ridge(self.blocks, residual, self.objective, start=0.1)
         self.blocks = []
-        self.mlps = [refit_up(mlp, mlp.down + change.get(), self.inputs, residual, self.objective)]
-        self.blocks = all_activations(self.running, self.mlps, self.inputs, self.routing, self.objective)
+        self.mlps = [_step_up(mlp, mlp.down + change.get(), self.inputs, residual, self.objective)]
+        self.blocks = self._activations(self.mlps, self.routing)
 
     def finish(self) -> tuple[Layer, ChunkedTensor]:
-        """The layer with its down projections refitted, and the scaled error that remains before they are rounded."""
+        """Return the layer with its down projections refitted, and the scaled error before they are rounded."""
         layer, residual, count = self.running.layer, self._residual(), len(self.mlps)
-        # A shared expert's present output is not among what is wanted, but a change to it can give some of that.
-        shared = all_activations(self.running, layer.shared, self.inputs, Routing.dense(self.inputs), self.objective)
+        # A shared expert's present output is not in the target, but a change to it can give some of that.
+        shared = self._activations(layer.shared, Routing.dense(self.inputs))
         changes = ridge(self.blocks + shared, residual, self.objective, start=0.1 if count == 1 else 1.0)
         self.blocks, gains = [], [*self.gains.tolist(), 1.0]
         mlps = [
@@ -83,10 +89,16 @@ class Refit:
         ]
         return layer.with_mlps(mlps[:count]).with_weights(*(mlp.down for mlp in mlps[count:])), residual
 
+    def _activations(self, mlps: Sequence[Mlp], routing: Routing) -> list[Block]:
+        return [
+            _activations_of(self._decoded(mlp), self.inputs, list(routing.visits(number)), self.objective)
+            for number, mlp in enumerate(mlps)
+        ]
+
     def _residual(self) -> ChunkedTensor:
-        residual = self.wanted.map(torch.clone)
+        residual = self.target.map(torch.clone)
         for mlp, block, gain in zip(map(self._decoded, self.mlps), self.blocks, self.gains, strict=True):
-            block.take_off(residual, gain * mlp.down, None if mlp.down_bias is None else gain * mlp.down_bias)
+            block.subtract_from(residual, gain * mlp.down, None if mlp.down_bias is None else gain * mlp.down_bias)
         return residual
 
     def _decoded(self, mlp: Mlp) -> Decoded:
@@ -98,3 +110,100 @@ def _with_down(decoded: Decoded, gain: float, change: torch.Tensor) -> Mlp:
     if mlp.down_bias is None or decoded.down_bias is None:
         return mlp
     return replace(mlp, down_bias=mlp.down_bias.with_values(gain * decoded.down_bias))
+
+
+def _activations_of(
+    mlp: Decoded, inputs: ChunkedTensor, visits: Sequence[Visit], objective: Objective, known: Block | None = None
+) -> Block:
+    """Return one MLP's activations on its own tokens, [tokens, width], times its gate and the token's scale.
+
+    After a change of router most tokens keep most of their experts, so what is `known` is only rescaled.
+    """
+    weights = inputs.like(visit.gates * objective.scale.rows(visit.chunk, visit.tokens) for visit in visits)
+
+    def values(visit: Visit) -> torch.Tensor:
+        if known is None or not known.tokens.chunks[visit.chunk].shape[0]:
+            return mlp.values(inputs.rows(visit.chunk, visit.tokens))
+        old_tokens = known.tokens.chunks[visit.chunk].get()
+        places = torch.searchsorted(old_tokens, visit.tokens).clamp_(max=len(old_tokens) - 1)
+        old_weights = known.weights.rows(visit.chunk, places)
+        fresh = (old_tokens[places] != visit.tokens) | (old_weights[:, 0] < 1e-20)
+        result = known.features.rows(visit.chunk, places).div_(old_weights)
+        result[fresh] = mlp.values(inputs.rows(visit.chunk, visit.tokens[fresh]))
+        return result
+
+    features = weights.map(lambda factors, visit: values(visit).mul_(factors), visits)
+    return Block(inputs.like(visit.tokens for visit in visits), weights, features)
+
+
+def _step_up(
+    mlp: Decoded, down: torch.Tensor, inputs: ChunkedTensor, residual: ChunkedTensor, objective: Objective
+) -> Mlp:
+    """Return the dense MLP after one Gauss-Newton step of its gate and up projections against the scaled residual."""
+
+    def slopes_of(chunk: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """Return the activations' derivatives, [tokens, gate and up, width]."""
+        projected = mlp.project(chunk).requires_grad_()
+        with torch.enable_grad():
+            [slopes] = torch.autograd.grad(mlp.activate(projected).sum(), projected)
+        return slopes.mul_(scale).unflatten(1, (-1, down.shape[1]))
+
+    slopes, weighted = inputs.map(slopes_of, objective.scale), objective.metric.T @ down
+    jacobian = Jacobian(
+        jvp=lambda units, slopes: units.view_as(slopes).mul_(slopes).sum(1) @ weighted.T,
+        vjp=lambda errors, slopes: (slopes * (errors @ weighted)[:, None]).flatten(1),
+        context=[slopes],
+        curvature=(train_mean(slopes, torch.square) * weighted.square().sum(0)).flatten(),
+    )
+    change = gauss_newton(inputs, residual.map(lambda chunk: chunk @ objective.metric), jacobian, UP_STEPS)
+    return mlp.mlp.with_up(mlp.up + change)
+
+
+def _sketch_parts(layer: Running, blocks: Sequence[Block], routing: Routing, objective: Objective) -> ChunkedTensor:
+    """Return what each of a token's k experts adds, in the sketch's directions: [tokens, k, sketch]."""
+    sketch, k = objective.sketch, routing.gates.width
+    flat = routing.gates.map(lambda gates: gates.new_zeros(gates.numel(), sketch.shape[1]))
+    for number, (mlp, block) in enumerate(zip(layer.layer.mlps, blocks, strict=True)):
+        expert = layer.decoded(mlp, torch.float32)
+        places = flat.like(visit.tokens * k + visit.slots for visit in routing.visits(number))
+        bias = None if expert.down_bias is None else -expert.down_bias @ sketch
+        Block(places, block.weights, block.features).subtract_from(flat, -sketch.T @ expert.down, bias)
+    return flat.map(lambda parts: parts.unflatten(0, (-1, k)))
+
+
+def _fit_gains(parts: ChunkedTensor, routing: Routing, target: ChunkedTensor, count: int) -> torch.Tensor:
+    """Return the factor on each expert's output, [experts], that best gives `target`, [tokens, sketch]."""
+
+    def products(parts: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        pairs = (experts[:, :, None] * count + experts[:, None]).flatten()
+        return parts.new_zeros(count * count).index_add_(0, pairs, (parts @ parts.mT).flatten()).view(count, count)
+
+    def correlations(parts: torch.Tensor, experts: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        values = parts @ (target - parts.sum(1))[..., None]
+        return parts.new_zeros(count).index_add_(0, experts.flatten(), values.flatten())
+
+    gram = parts.train.total(products, routing.experts)
+    penalty = GAIN_RIDGE * (gram.diagonal() + gram.diagonal().median()) + 1e-30
+    return 1 + torch.linalg.solve(gram + penalty.diag(), parts.train.total(correlations, routing.experts, target))
+
+
+def _router_step(
+    parts: ChunkedTensor, gains: torch.Tensor, routing: Routing, inputs: ChunkedTensor, target: ChunkedTensor
+) -> torch.Tensor:
+    """Return one Gauss-Newton step, [experts, hidden], for a router whose gates are a softmax."""
+    parts = parts.map(lambda parts, experts: parts * gains[experts, None], routing.experts)
+    residual = target.map(lambda target, parts: target - parts.sum(1), parts)
+    # Raising an expert's logit adds its part, and takes its gate's share of the total.
+    slopes = parts.map(lambda parts, gates: parts - gates[..., None] * parts.sum(1, keepdim=True), routing.gates)
+    del parts
+
+    def by_expert(values: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(len(values), len(gains)).scatter_(1, experts, values)
+
+    jacobian = Jacobian(
+        jvp=lambda logits, slopes, experts: (logits.gather(1, experts)[:, None] @ slopes)[:, 0],
+        vjp=lambda errors, slopes, experts: by_expert((slopes @ errors[..., None])[..., 0], experts),
+        context=[slopes, routing.experts],
+        curvature=train_mean(slopes, lambda s, experts: by_expert(s.norm(dim=-1).square(), experts), routing.experts),
+    )
+    return gauss_newton(inputs, residual, jacobian, ROUTER_STEPS)

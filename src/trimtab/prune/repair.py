@@ -1,4 +1,4 @@
-"""Walks down the layers with two residual streams, and refits each kept layer so that the shrunk one tracks the other.
+"""Refits each kept layer in turn, so that the shrunk model's residual stream tracks the original's.
 
 A layer's target is the original's state after it, or after the removed layers that follow it. So each layer
 also mends what it can of the drift from those before.
@@ -18,15 +18,15 @@ from trimtab.layerwise.layer import Running
 from trimtab.layerwise.model import Halfway, LayerwiseModel, mix
 from trimtab.models.families import ATTENTION_IN
 from trimtab.prune.cut import CutLayer
+from trimtab.prune.fisher import FisherMetrics
 from trimtab.prune.objective import Objective, calibration_pass, relative_weights
 from trimtab.prune.refit import Refit
-from trimtab.prune.sensitivity import Sensitivity
 from trimtab.prune.solvers import Block, ridge
 
 
 @dataclass
-class _Lesson:
-    """What the original's layer read and gave. Each is taken out when it is used, to free it."""
+class _Targets:
+    """These are what the original's layer read and gave, [tokens, hidden]. Each is freed once it is used."""
 
     attention_inputs: ChunkedTensor | None = None
     mlp_inputs: ChunkedTensor | None = None
@@ -34,38 +34,37 @@ class _Lesson:
 
 
 class Repairer:
-    """Without a `sensitivity` the repair is light: all directions count alike, and inputs' drift is not undone."""
+    """Without `fisher` the repair is light: all directions count alike, and inputs' drift is not undone."""
 
     def __init__(
         self,
         layerwise: LayerwiseModel,
         calibration: Calibration,
-        sensitivity: Sensitivity | None,
+        fisher: FisherMetrics | None,
         picks_neurons: bool,
-        walk: LayerLoop,
+        loop: LayerLoop,
     ) -> None:
-        self.layerwise, self.sensitivity, self.picks_neurons = layerwise, sensitivity, picks_neurons
+        self.layerwise, self.fisher, self.picks_neurons = layerwise, fisher, picks_neurons
         self.family, self.quantized = layerwise.checkpoint.family, bool(layerwise.checkpoint.quantization.method)
         # Undoing drift changes every matrix a little, which is less than encoding them all again would cost.
-        self.undrifts = bool(sensitivity) and not self.quantized
+        self.undoes_drift = bool(fisher) and not self.quantized
         self.forward, self.weights = calibration_pass(layerwise, calibration)
-        self.original = walk.carried("original", self.weights) or self.forward.embed()
-        self.shrunk = walk.carried("shrunk", self.weights) or self.original  # the same until the first cut
+        self.original = loop.carried("original", self.weights) or self.forward.embed()
+        self.shrunk = loop.carried("shrunk", self.weights) or self.original  # the same until the first cut
         self.identity = torch.eye(layerwise.checkpoint.config.hidden_size, device=layerwise.device)
 
-    def streams(self) -> dict[str, ChunkedTensor]:
-        """What a walk must carry for a new repairer to go on from here."""
+    def carried(self) -> dict[str, ChunkedTensor]:
+        """Return the states that the loop must save for a new repairer to go on from here."""
         return {"original": self.original} | ({} if self.shrunk is self.original else {"shrunk": self.shrunk})
 
-    def mend(self, plain: CutLayer, skeleton: nn.Module, stands_for: range) -> CutLayer:
-        """Move both streams past the original's layers `stands_for`. Returns the better of `plain` and its refit."""
+    def repair(self, plain: CutLayer, skeleton: nn.Module, stands_for: range) -> CutLayer:
+        """Move both streams past the original's layers `stands_for`. Return the better of `plain` and its refit."""
 
-        def run(layer: CutLayer, choosing: bool = False) -> ChunkedTensor:
+        def run(layer: CutLayer, validation: bool = False) -> ChunkedTensor:
             running = self.layerwise.load(layer.kept.layer, layer.layer, skeleton)
-            forward, states = (
-                (self.forward.validation, self.shrunk.validation) if choosing else (self.forward, self.shrunk)
-            )
-            return forward.run(running, states)
+            if validation:
+                return self.forward.validation.run(running, self.shrunk.validation)
+            return self.forward.run(running, self.shrunk)
 
         if self.shrunk is self.original and len(stands_for) == 1 and not (plain.kept.experts or plain.kept.neurons):
             self.shrunk = self.original = run(plain)
@@ -76,55 +75,54 @@ class Repairer:
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             best, predicted = plain, None
         # The verdict is on the layer holding its weights as they will be stored.
-        states = predicted.with_validation(run(best, choosing=True)) if predicted else run(best)
-        before, after = self._error(run(plain, choosing=True)), self._error(states.validation)
+        states = predicted.with_validation(run(best, validation=True)) if predicted else run(best)
+        before, after = self._error(run(plain, validation=True)), self._error(states.validation)
         if not (after < before and states.total(lambda chunk: chunk.float().sum()).isfinite()):
             best, states, after = plain, run(plain), before
         self.shrunk = states
         return replace(best, kept=best.kept.model_copy(update={"error_before": before, "error_after": after}))
 
-    def _advance_original(self, index: int, stands_for: range) -> tuple[Objective, _Lesson]:
-        entering, lesson = self.original, _Lesson()
+    def _advance_original(self, index: int, stands_for: range) -> tuple[Objective, _Targets]:
+        entering, targets = self.original, _Targets()
         for number in stands_for:
             layer = self.layerwise.load(number)
             halfway = self.forward.attend(layer, self.original)
             outputs = mix(layer, halfway)
-            if number == index and self.undrifts:
-                lesson = _Lesson(
-                    self.original.map(layer.module.get_submodule(self.family.attention_norm)), halfway.inputs
-                )
+            if number == index and self.undoes_drift:
+                norm = layer.module.get_submodule(self.family.attention_norm)
+                targets = _Targets(self.original.map(norm), halfway.inputs)
             elif number == index and not self.family.adds_mlp:
-                lesson.mlp_outputs = _with_shared(outputs, layer, halfway.inputs, 1)
+                targets.mlp_outputs = _with_shared(outputs, layer, halfway.inputs, 1)
             self.original = self.forward.join(layer, self.original, halfway.rest, outputs)
             del layer, halfway, outputs
         scale = relative_weights(self.weights, entering, self.original).map(torch.sqrt)
-        return Objective(scale, self.sensitivity.metric(stands_for[-1]) if self.sensitivity else self.identity), lesson
+        return Objective(scale, self.fisher.metric(stands_for[-1]) if self.fisher else self.identity), targets
 
     def _refit(
-        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, lesson: _Lesson
+        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, targets: _Targets
     ) -> tuple[CutLayer, ChunkedTensor | None]:
-        """The refitted layer, and the states that it gives where those follow from the fit."""
+        """Return the refitted layer, and the states that it gives where those follow from the fit."""
         kept, layer, scale = plain.kept, plain.layer, self.layerwise.residual_scale
         count = len(kept.neurons[0]) if kept.neurons and self.picks_neurons else None
         if count:
             wide = self.layerwise.checkpoint.layer(kept.layer).mlps
             layer = layer.with_mlps([wide[number] for number in kept.experts or range(len(wide))])
-        running, (rest, inputs, routing) = self._attend(kept.layer, layer, skeleton, lesson)
-        if lesson.mlp_outputs:
-            wanted = _with_shared(lesson.mlp_outputs, running, inputs, -1).map(torch.mul, objective.scale)
+        running, (rest, inputs, routing) = self._attend(kept.layer, layer, skeleton, targets)
+        if targets.mlp_outputs:
+            target = _with_shared(targets.mlp_outputs, running, inputs, -1).map(torch.mul, objective.scale)
         else:
-            wanted = rest.map(
+            target = rest.map(
                 lambda rest, goal, factor: (goal.float() - rest).mul_(factor / scale), self.original, objective.scale
             )
-        refit = Refit(self.layerwise, skeleton, running, inputs.map(torch.Tensor.float), routing, wanted, objective)
-        del rest, inputs, running, wanted
+        refit = Refit(self.layerwise, skeleton, running, inputs.map(torch.Tensor.float), routing, target, objective)
+        del rest, inputs, running, target
 
         if layer.experts:
-            refit.rebalance()
+            refit.refit_routing()
         if count:
             kept = kept.model_copy(update={"neurons": refit.narrow(count)})
         if not layer.experts:
-            refit.refit_reading()
+            refit.refit_up()
         layer, residual = refit.finish()
         if self.quantized or not self.family.adds_mlp:
             return CutLayer(kept, layer), None
@@ -133,37 +131,35 @@ class Repairer:
         )
         return CutLayer(kept, layer), states
 
-    def _attend(self, index: int, layer: Layer, skeleton: nn.Module, lesson: _Lesson) -> tuple[Running, Halfway]:
+    def _attend(self, index: int, layer: Layer, skeleton: nn.Module, targets: _Targets) -> tuple[Running, Halfway]:
         """Run the layer's first half on the shrunk stream, undoing the drift in what its matrices read."""
         running = self.layerwise.load(index, layer, skeleton)
-        if lesson.attention_inputs:
+        if targets.attention_inputs:
             drifted = self.shrunk.map(running.module.get_submodule(self.family.attention_norm))
-            undrift, lesson.attention_inputs = self._undrift(drifted, lesson.attention_inputs), None
+            correction, targets.attention_inputs = self._drift_correction(drifted, targets.attention_inputs), None
             readers = [layer.weights[name] for path in ATTENTION_IN if (name := f"{path}.weight") in layer.weights]
-            layer = layer.with_weights(*(_times(weight, undrift) for weight in readers))
+            layer = layer.with_weights(*(_times(weight, correction) for weight in readers))
             del running, drifted
             running = self.layerwise.load(index, layer, skeleton)
         halfway = self.forward.attend(running, self.shrunk)
-        if lesson.mlp_inputs:
-            undrift, lesson.mlp_inputs = self._undrift(halfway.inputs, lesson.mlp_inputs), None
-            running = running.with_mlps(
-                [replace(mlp, ups=tuple(_times(up, undrift) for up in mlp.ups)) for mlp in layer.mlps]
-            )
+        if targets.mlp_inputs:
+            correction, targets.mlp_inputs = self._drift_correction(halfway.inputs, targets.mlp_inputs), None
+            mlps = [replace(mlp, ups=tuple(_times(up, correction) for up in mlp.ups)) for mlp in layer.mlps]
+            running = running.with_mlps(mlps)
             if layer.experts:
-                running = self.layerwise.load(
-                    index, running.layer.with_weights(_times(layer.router, undrift)), skeleton
-                )
+                layer = running.layer.with_weights(_times(layer.router, correction))
+                running = self.layerwise.load(index, layer, skeleton)
                 halfway = halfway._replace(routing=running.route(halfway.inputs))
         return running, halfway
 
-    def _undrift(self, drifted: ChunkedTensor, true: ChunkedTensor) -> torch.Tensor:
-        """The map M for which `drifted @ M.T` is nearest `true`. A matrix W that reads them becomes `W @ M`."""
+    def _drift_correction(self, drifted: ChunkedTensor, true: ChunkedTensor) -> torch.Tensor:
+        """Return M, [hidden, hidden], with `drifted @ M.T` nearest `true`. A matrix W that reads them becomes W M."""
         objective = Objective(self.weights.map(torch.sqrt), self.identity)
         residual = true.map(lambda true, drifted, scale: (true.float() - drifted).mul_(scale), drifted, objective.scale)
         return self.identity + ridge([Block.whole(drifted, objective.scale)], residual, objective, start=0.03)[0].get()
 
     def _error(self, states: ChunkedTensor) -> float:
-        """The relative distance of the choosing rows' states from the original's."""
+        """Return the relative distance of the validation rows' states from the original's."""
 
         def squares(actual: torch.Tensor, true: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
             true = true.float()
@@ -178,7 +174,7 @@ def _times(weight: Weight, matrix: torch.Tensor) -> Weight:
 
 
 def _with_shared(outputs: ChunkedTensor, layer: Running, inputs: ChunkedTensor, sign: int) -> ChunkedTensor:
-    """The outputs plus or minus the shared expert's."""
+    """Return the outputs plus or minus the shared expert's."""
     if not layer.layer.shared:
         return outputs
     shared = layer.decoded(layer.layer.shared[0])

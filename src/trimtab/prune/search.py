@@ -4,9 +4,9 @@ import bisect
 import itertools
 from collections.abc import Callable, Sequence
 
-from trimtab.prune.sizes import Shape
+from trimtab.prune.plan import Shape
 
-Choices = dict[str, Sequence[int]]
+Choices = dict[str, Sequence[int]]  # each axis's possible counts, in ascending order
 Count = Callable[[Shape], int]
 Loss = Callable[[Shape], float]
 
@@ -15,7 +15,7 @@ ROUND_COST = 1.05  # the rise in loss that a round width is worth
 ROUND_GROWTH = 1.01  # and the rise in size, where the loss is what is bounded
 FINEST_STRIDE = 16  # the search stops at about this fraction of an axis
 PROBE_SHARE = 0.2  # of the way to the smallest shape
-RUNGS = 16
+PATH_STEPS = 16
 
 
 def largest(choices: Choices) -> Shape:
@@ -27,27 +27,26 @@ def smallest(choices: Choices) -> Shape:
 
 
 def frontier(choices: Choices, count: Count, budget: int) -> list[Shape]:
-    """The shapes within the budget that cannot grow on any axis."""
-    widths, widest = choices["neurons"], {}
-    for layers, experts in itertools.product(choices["layers"], choices["experts"]):
-        if fitting := bisect.bisect_right([Shape(layers, experts, width) for width in widths], budget, key=count):
-            widest[layers, experts] = widths[fitting - 1]
+    """Return the shapes within the budget that cannot grow to the next choice on any axis."""
+    (layers, experts, widths), widest = (choices[axis] for axis in Shape._fields), {}
+    for i, j in itertools.product(range(len(layers)), range(len(experts))):
+        if fitting := bisect.bisect_right([Shape(layers[i], experts[j], width) for width in widths], budget, key=count):
+            widest[i, j] = widths[fitting - 1]
     return [
-        Shape(layers, experts, width)
-        for (layers, experts), width in widest.items()
-        if width not in (widest.get((layers + 1, experts)), widest.get((layers, experts + 1)))
+        Shape(layers[i], experts[j], width)
+        for (i, j), width in widest.items()
+        if width not in (widest.get((i + 1, j)), widest.get((i, j + 1)))
     ]
 
 
 def best_mix(choices: Choices, count: Count, budget: int, loss: Loss) -> Shape:
-    """The shape within the budget that loses least, by a pattern search over experts and then layers."""
+    """Return the shape within the budget that loses least, by a pattern search over experts and then layers."""
     shapes = frontier(choices, count, budget)
-    best = max(shapes)
-    deepest = [shape for shape in shapes if shape.layers == best.layers]
-    best = _descend(sorted(deepest, reverse=True), loss)
+    depths = sorted({shape.layers for shape in shapes}, reverse=True)
+    best = _descend(sorted((shape for shape in shapes if shape.layers == depths[0]), reverse=True), loss)
     by_depth = [
         min((shape for shape in shapes if shape.layers == layers), key=lambda shape: abs(shape.experts - best.experts))
-        for layers in sorted({shape.layers for shape in shapes}, reverse=True)
+        for layers in depths
     ]
     best = _descend(by_depth, loss)
 
@@ -58,14 +57,14 @@ def best_mix(choices: Choices, count: Count, budget: int, loss: Loss) -> Shape:
     return best
 
 
-def smallest_within(choices: Choices, count: Count, rough_loss: Loss, within: Callable[[Shape], bool]) -> Shape:
-    """The smallest shape that is `within` the limit, on a path that runs through the best mix for a mild cut."""
+def smallest_within(choices: Choices, count: Count, proxy_loss: Loss, within: Callable[[Shape], bool]) -> Shape:
+    """Return the smallest shape that is `within` the limit, on a path through the best mix for a mild cut."""
     top, bottom = largest(choices), smallest(choices)
-    probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), rough_loss)
+    probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), proxy_loss)
     path = [
-        _between(start, end, (step / RUNGS) ** 1.5, choices)
+        _between(start, end, (step / PATH_STEPS) ** 1.5, choices)
         for start, end in ((top, probe), (probe, bottom))
-        for step in range(RUNGS + 1)
+        for step in range(PATH_STEPS + 1)
     ]
     path = list(dict.fromkeys(path))
     best = path[bisect.bisect_left(path, True, lo=1, key=lambda shape: not within(shape)) - 1]
@@ -74,7 +73,7 @@ def smallest_within(choices: Choices, count: Count, rough_loss: Loss, within: Ca
 
 
 def _between(start: Shape, end: Shape, share: float, choices: Choices) -> Shape:
-    """The possible shape nearest to the point `share` of the way from `start` to `end`."""
+    """Return the possible shape nearest to the point `share` of the way from `start` to `end`."""
     ideal = (first + share * (last - first) for first, last in zip(start, end, strict=True))
     return Shape(*(_nearest(choices[axis], value) for axis, value in zip(Shape._fields, ideal, strict=True)))
 
@@ -84,7 +83,7 @@ def _nearest(values: Sequence[int], ideal: float) -> int:
 
 
 def _descend(line: Sequence[Shape], loss: Loss) -> Shape:
-    """Walk along the line while the loss falls, halving the stride whenever it does not."""
+    """Move along the line while the loss falls, halving the stride whenever it does not."""
     place, stride = 0, max(2, len(line) // 3)
     while len(line) > 1 and stride >= max(1, len(line) // FINEST_STRIDE):
         steps = [step for step in (place + stride, place - stride) if 0 <= step < len(line)]

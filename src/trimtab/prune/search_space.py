@@ -1,20 +1,68 @@
-"""The shapes that a model can be cut to."""
+"""The shapes that a model can be cut to, and its size at each, in parameters or in bytes on disk."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from trimtab.checkpoint.config import fixed_depth
+from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
-from trimtab.prune.sizes import LayerSize, Shape, Sizes, in_bytes, in_parameters
+from trimtab.prune.plan import Shape
 
 WIDTH_STEP = 32  # the block size of the common quantized formats
 EXPERT_WIDTH_STEP = 8  # torch's grouped matrix product, which transformers runs experts with, needs 16-byte rows
 
+Measure = Callable[[Weight], tuple[int, int]]  # a weight's size, and the part of it that surely shrinks with its shape
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    whole: int
+    expert: int = 0  # with its part of the router
+    narrowing: int = 0  # what shrinks with the width, of one expert or of a dense MLP
+    shared_narrowing: int = 0
+
+    @classmethod
+    def of(cls, layer: Layer, measure: Measure, narrowable: bool) -> Self:
+        whole = sum(measure(weight)[0] for weight in layer.all_weights)
+        if not narrowable:
+            return cls(whole)
+        routing = [layer.router, *layer.router_companions] if layer.experts else []
+        expert = sum(measure(weight)[0] for weight in layer.mlps[0].weights)
+        return cls(
+            whole,
+            expert + sum(measure(weight)[1] for weight in routing) // len(layer.mlps),
+            *(sum(measure(weight)[1] for weight in mlp.by_neuron) for mlp in (layer.mlps[0], *layer.shared)),
+        )
+
+    def at(self, shape: Shape, full: Shape) -> int:
+        by_width = shape.experts * self.narrowing + self.shared_narrowing
+        narrowed = by_width * (full.neurons - shape.neurons) // full.neurons
+        return self.whole - (full.experts - shape.experts) * self.expert - narrowed
+
+
+@dataclass(frozen=True)
+class Sizes:
+    total: int
+    layers: Sequence[LayerSize]
+    full: Shape
+    removable: Sequence[int]
+
+    def __call__(self, shape: Shape, removed: Collection[int] | None = None) -> int:
+        """Return the model's size at the shape. Until the `removed` layers are known, it is an upper bound."""
+        sizes = [layer.at(shape, self.full) for layer in self.layers]
+        if removed is None:
+            removed = sorted(self.removable, key=sizes.__getitem__)[: self.full.layers - shape.layers]
+        outside_layers = self.total - sum(layer.whole for layer in self.layers)
+        return outside_layers + sum(sizes) - sum(sizes[index] for index in removed)
+
 
 class SearchSpace:
-    """A model's full shape and its limits. Unless it is quantized, they follow from its config alone."""
+    """A model's full shape and its limits follow from its config alone, unless it is quantized."""
 
     def __init__(self, checkpoint: Checkpoint, protected: int) -> None:
         self._checkpoint, config, depth = checkpoint, checkpoint.config, len(checkpoint.layers)
@@ -26,19 +74,14 @@ class SearchSpace:
         mlps = checkpoint.meta_layer(self.narrowable[0]).mlps
         self.full = Shape(depth, len(mlps), mlps[0].width)
 
-        # A grouped router first picks `topk_group` groups. With a selection bias, it ranks each by its best two.
-        router = (
-            checkpoint.layers[routed[0]].get_submodule(checkpoint.family.mlp).get_submodule(checkpoint.family.router)
-            if routed
-            else None
-        )
-        grouped = getattr(router, "num_group", None) and getattr(router, "topk_method", None) != "greedy"
-        self.groups: int = config.n_group if grouped else 1
-        fewest = config.num_experts_per_tok if routed else 1
-        if grouped:
-            fewest = self.groups * max(
-                math.ceil(fewest / config.topk_group), 2 if checkpoint.family.selection_bias else 1
-            )
+        self.groups, fewest = 1, 1
+        if routed:
+            family, fewest = checkpoint.family, config.num_experts_per_tok
+            router = checkpoint.layers[routed[0]].get_submodule(f"{family.mlp}.{family.router}")
+            if getattr(router, "num_group", None) and getattr(router, "topk_method", None) != "greedy":
+                # It first picks `topk_group` groups. With a selection bias, it ranks each by its best two experts.
+                self.groups = config.n_group
+                fewest = self.groups * max(math.ceil(fewest / config.topk_group), 2 if family.selection_bias else 1)
         self.least = Shape(max(1, depth - len(self.removable)), fewest, 1)
 
     @cached_property
@@ -49,22 +92,19 @@ class SearchSpace:
 
     @cached_property
     def parameters(self) -> Sizes:
-        checkpoint, indices = self._checkpoint, range(self.full.layers)
-        layers = [
-            LayerSize.of(checkpoint.meta_layer(index), in_parameters, index in self.narrowable) for index in indices
-        ]
-        return Sizes(checkpoint.parameters, layers, self.full, self.removable)
+        checkpoint = self._checkpoint
+        return self._sizes(checkpoint.parameters, checkpoint.meta_layer, lambda weight: (math.prod(weight.shape),) * 2)
 
     def bytes(self, with_drafts: bool) -> Sizes:
-        """A ceiling: scales and a draft head count at their full width."""
-        checkpoint, indices = self._checkpoint, range(self.full.layers)
-        layers = [LayerSize.of(checkpoint.layer(index), in_bytes, index in self.narrowable) for index in indices]
+        """Return upper bounds on the bytes on disk: scales and a draft head count at their full width."""
+        checkpoint = self._checkpoint
         total = sum(file.stat().st_size for file in checkpoint.source.weight_files)
-        drafts = sum(weight.nbytes for prefix in checkpoint.drafts for weight in checkpoint.block(prefix).all_weights)
-        return Sizes(total if with_drafts else total - drafts, layers, self.full, self.removable)
+        if not with_drafts:
+            total -= sum(one.nbytes for prefix in checkpoint.drafts for one in checkpoint.block(prefix).all_weights)
+        return self._sizes(total, checkpoint.layer, lambda weight: (weight.nbytes, weight.codes.nbytes))
 
     def choices(self, named: dict[str, int]) -> dict[str, Sequence[int]]:
-        """Each axis's possible values in ascending order: the named one, or else all that are automatic."""
+        """Return each axis's possible counts in ascending order: the named one, or else all that a search may try."""
         for axis, value in named.items():
             self._check(axis, value)
         step = math.lcm(WIDTH_STEP, self.width_step)
@@ -85,8 +125,12 @@ class SearchSpace:
                 f"logits; keep {padded} real experts instead."
             )
         if padded < kept or padded % self.groups:
-            grouping = f", and a multiple of the {self.groups} routing groups" * (self.groups > 1)
+            grouping = f", and a multiple of the {self.groups} routing groups" if self.groups > 1 else ""
             raise InputError(f"--pad-to {padded}: it must be at least the {kept} experts that are kept{grouping}.")
+
+    def _sizes(self, total: int, layer_at: Callable[[int], Layer], measure: Measure) -> Sizes:
+        layers = [LayerSize.of(layer_at(index), measure, index in self.narrowable) for index in range(self.full.layers)]
+        return Sizes(total, layers, self.full, self.removable)
 
     def _check(self, axis: str, value: int) -> None:
         least, full = getattr(self.least, axis), getattr(self.full, axis)

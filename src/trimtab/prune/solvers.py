@@ -1,6 +1,6 @@
-"""Regularised least squares. Both solvers fit on one set of rows and choose how far to go on another."""
+"""Regularised least squares, fitted on the train rows. The validation rows choose how far a solver goes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -12,14 +12,16 @@ from trimtab.prune.objective import Objective
 
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 MOST_SWEEPS = 8
-LEAST_GAIN = 0.01  # of the choosing rows' loss, for another sweep to be worth its time
+LEAST_GAIN = 0.01  # of the validation rows' loss, for another sweep to be worth its time
 SEARCH_DIRECTIONS = 32
 NEWTON_RIDGE = 0.3
+OBS_DAMPING = 0.01
+OBS_ROUND_SHARE = 1 / 6  # of the neurons still to go, how many go before the costs are worked out again
 
 
 @dataclass(frozen=True)
 class Block:
-    """Features that exist for some tokens only, such as one expert's activations."""
+    """A block's features exist for some tokens only, such as one expert's activations."""
 
     tokens: ChunkedTensor  # [n], each one's place in its chunk, ascending
     weights: ChunkedTensor  # [n, 1], what its features were multiplied by
@@ -30,14 +32,11 @@ class Block:
         tokens = weights.map(lambda chunk: torch.arange(len(chunk), device=chunk.device))
         return cls(tokens, weights, features.map(torch.mul, weights))
 
-    def gram(self) -> torch.Tensor:
+    def hessian(self) -> torch.Tensor:
+        """Return X^T X, [width, width], for the train rows' features X."""
         return self.features.train.total(lambda features: features.T @ features)
 
-    def rows(self, column: ChunkedTensor) -> Iterator[torch.Tensor]:
-        """The column's rows at this block's tokens."""
-        return (column.rows(chunk, tokens) for chunk, tokens in enumerate(self.tokens))
-
-    def take_off(self, residual: ChunkedTensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    def subtract_from(self, residual: ChunkedTensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         """Subtract the weighted `features @ matrix.T + bias` from the residual, in place."""
         for chunk, (tokens, weights, features) in enumerate(zip(self.tokens, self.weights, self.features, strict=True)):
             given = features @ matrix.T
@@ -45,31 +44,32 @@ class Block:
 
 
 def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective, start: float) -> list[Spillable]:
-    """For each block a matrix C, [outputs, width], such that the sum of `features @ C.T` explains the residual.
+    """Return a matrix C, [outputs, width], for each block, so that the sum of `features @ C.T` explains the residual.
 
     What is explained is taken off `residual` in place. Each feature's penalty is its energy, plus a floor, times
-    one strength, which is found by walking `STRENGTHS` from `start` while the choosing rows' loss falls.
+    one strength, which is found by stepping along `STRENGTHS` from `start` while the validation rows' loss falls.
     """
-    grams = [Spillable(block.gram()) for block in blocks]
-    energies = [gram.get().diagonal().clone() for gram in grams]
+    hessians = [Spillable(block.hessian()) for block in blocks]
+    energies = [hessian.get().diagonal().clone() for hessian in hessians]
     # An expert's quiet neurons may be loud on other text, so they get no cheaper penalty than the typical one.
     floor = (1 if len(blocks) > 1 else 0.01) * torch.cat(energies).median() + 1e-6 * torch.cat(energies).mean() + 1e-30
 
     def solve(remaining: ChunkedTensor, strength: float) -> list[Spillable]:
-        """Blocks are fitted in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
+        """Fit the blocks in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
         penalties = [strength * (energy + floor) for energy in energies]
         factors = [
-            Spillable(torch.linalg.cholesky_ex(gram.get() + row.diag()).L)
-            for gram, row in zip(grams, penalties, strict=True)
+            Spillable(torch.linalg.cholesky_ex(hessian.get() + row.diag()).L)
+            for hessian, row in zip(hessians, penalties, strict=True)
         ]
         changes: dict[int, Spillable] = {}
         loss = float(remaining.validation.total(_energy))
         for sweep in range(MOST_SWEEPS if len(blocks) > 1 else 1):
             for n, block in enumerate(blocks):
-                pull = block.features.train.total(lambda features, rows: rows.T @ features, block.rows(remaining))
+                at_tokens = (remaining.rows(chunk, tokens) for chunk, tokens in enumerate(block.tokens))
+                target = block.features.train.total(lambda features, rows: rows.T @ features, at_tokens)
                 so_far = changes.pop(n).get() if n in changes else torch.zeros_like(penalties[n])
-                step = torch.cholesky_solve(pull.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
-                block.take_off(remaining, step)
+                step = torch.cholesky_solve(target.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
+                block.subtract_from(remaining, step)
                 changes[n] = Spillable(step.add_(so_far))
             before, loss = loss, float(remaining.validation.total(_energy))
             if sweep and not loss < (1 - LEAST_GAIN) * before:
@@ -90,41 +90,38 @@ def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective
 
 
 @dataclass(frozen=True)
-class Linearised:
-    """The path from some units to the residual, token by token. Both functions also take the chunks of `context`."""
+class Jacobian:
+    """The residual's Jacobian with respect to some units, by token. Both products also take `context`'s chunks."""
 
-    push: Callable[..., torch.Tensor]  # [n, units] to [n, outputs]
-    pull: Callable[..., torch.Tensor]  # its transpose
+    jvp: Callable[..., torch.Tensor]  # [n, units] to [n, outputs]
+    vjp: Callable[..., torch.Tensor]  # its transpose
     context: Sequence[ChunkedTensor]
-    curvature: torch.Tensor  # [units], the mean diagonal of pull(push(.)) over the fitting rows
+    curvature: torch.Tensor  # [units], the mean diagonal of vjp(jvp(.)) over the train rows
 
 
-def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, path: Linearised, steps: int) -> torch.Tensor:
-    """A change V, [units, hidden], to a matrix that feeds a non-linearity: `push(inputs @ V.T)` explains the residual.
+def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, jacobian: Jacobian, steps: int) -> torch.Tensor:
+    """Return V, [units, hidden], the change to a projection for which `jvp(inputs @ V.T)` best fits the residual.
 
-    The ridge system is solved by preconditioned conjugate gradients, which stop as soon as the choosing rows' loss no
-    longer falls.
+    Preconditioned conjugate gradients solve the ridge system, and stop when the validation loss no longer falls.
     """
-    gram = inputs.train.total(lambda known: known.T @ known)
-    damping = NEWTON_RIDGE * gram.diagonal().mean() + 1e-30
-    whiten = torch.linalg.inv(gram + damping * torch.eye(len(gram), device=gram.device))
-    penalty = damping * path.curvature.mean()
-    curvature = (path.curvature + 1e-3 * path.curvature.mean() + 1e-30)[:, None]
+    hessian = inputs.train.total(lambda x: x.T @ x)
+    damping = NEWTON_RIDGE * hessian.diagonal().mean() + 1e-30
+    whiten = torch.linalg.inv(hessian + damping * torch.eye(len(hessian), device=hessian.device))
+    penalty = damping * jacobian.curvature.mean()
+    curvature = (jacobian.curvature + 1e-3 * jacobian.curvature.mean() + 1e-30)[:, None]
 
-    def pulled(residual: ChunkedTensor) -> torch.Tensor:
-        return inputs.train.total(lambda known, *rest: path.pull(*rest).T @ known, residual, *path.context)
+    def jvp(direction: torch.Tensor, x: torch.Tensor, *context: torch.Tensor) -> torch.Tensor:
+        return jacobian.jvp(x @ direction.T, *context)
 
-    def pushed(direction: torch.Tensor) -> ChunkedTensor:
-        return inputs.map(lambda known, *context: path.push(known @ direction.T, *context), *path.context)
-
-    change = gram.new_zeros(len(curvature), len(gram))
+    change = hessian.new_zeros(len(curvature), len(hessian))
     direction, last_size = torch.zeros_like(change), 1.0
     for _ in range(steps):
-        gradient = pulled(residual) - penalty * change
+        gradient = inputs.train.total(lambda x, *rest: jacobian.vjp(*rest).T @ x, residual, *jacobian.context)
+        gradient -= penalty * change
         preconditioned = gradient @ whiten / curvature
         size = float((gradient * preconditioned).sum())
         direction, last_size = preconditioned + size / last_size * direction, size
-        effect = pushed(direction)
+        effect = inputs.map(partial(jvp, direction), *jacobian.context)
         length = float(size / (effect.train.total(_energy) + penalty * _energy(direction)))
         remaining = residual.map(partial(torch.sub, alpha=length), effect)
         if not remaining.validation.total(_energy) < residual.validation.total(_energy):
@@ -133,10 +130,33 @@ def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, path: Linearise
     return change
 
 
-def fit_mean(column: ChunkedTensor, function: Callable[..., torch.Tensor], *others: ChunkedTensor) -> torch.Tensor:
-    """The mean over the fitting rows' tokens of a function that gives a row for each token."""
-    count = column.train.total(lambda chunk: torch.tensor(len(chunk), device=chunk.device))
-    return column.train.total(lambda *chunks: function(*chunks).sum(0), *others) / count
+def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.Tensor:
+    """Return the `count` neurons that leave the least error once `down`, [hidden, width], is refitted, ascending.
+
+    This is backward elimination as in Optimal Brain Surgeon (Hassibi and Stork, 1992): with H, [width, width], the
+    Hessian of the activations, removing neuron j and refitting the rest costs |down[:, j]|^2 / inverse(H)[j, j].
+    """
+    kept = torch.arange(len(hessian), device=hessian.device)
+    energy = hessian.diagonal().double()
+    damping = OBS_DAMPING * energy.median() + 1e-4 * energy + 1e-8 * energy.mean() + 1e-30
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian.double() + damping.diag())).contiguous()
+    down = down.double()
+    while (excess := len(kept) - count) > 0:
+        order = (down.square().sum(0) / inverse.diagonal()).argsort(stable=True)
+        going = min(excess, max(int(excess * OBS_ROUND_SHARE), len(hessian) // 64, 1))
+        gone, rest = order[:going], order[going:].sort().values
+        shared = inverse[gone].index_select(1, rest)
+        transfer = torch.linalg.solve(inverse[gone[:, None], gone], shared)
+        down = down.index_select(1, rest).addmm_(down[:, gone], transfer, alpha=-1)
+        inverse = inverse.index_select(0, rest).index_select(1, rest).addmm_(shared.T, transfer, alpha=-1)
+        kept = kept[rest]
+    return kept
+
+
+def train_mean(values: ChunkedTensor, function: Callable[..., torch.Tensor], *others: ChunkedTensor) -> torch.Tensor:
+    """Return the mean over the train rows' tokens of a function that gives a row for each token."""
+    count = values.train.total(lambda chunk: torch.tensor(len(chunk), device=chunk.device))
+    return values.train.total(lambda *chunks: function(*chunks).sum(0), *others) / count
 
 
 def _energy(values: torch.Tensor) -> torch.Tensor:

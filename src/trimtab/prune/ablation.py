@@ -1,4 +1,4 @@
-"""Ranks layers by measurement: how far the predictions move when each one alone is taken out."""
+"""Ranks layers by ablation: how far the predictions move when each one alone is taken out."""
 
 from collections.abc import Sequence
 
@@ -13,36 +13,36 @@ from trimtab.layerwise.predictor import scored_blocks
 from trimtab.prune.objective import Objective, relative_weights, token_weights
 from trimtab.prune.solvers import Block, ridge
 
-FIT_TOKENS = 3072
+TRAIN_TOKENS = 3072
 SCORED_TOKENS = 512
 
 
 def removal_losses(
     layerwise: LayerwiseModel, calibration: Calibration, candidates: Sequence[int], repair: bool, journal: Journal
 ) -> dict[int, float]:
-    """Each candidate layer's KL on the first choosing rows. All variants go down the layers together.
+    """Return the KL, in nats, that removing each candidate costs on the first validation rows, all in one pass.
 
     Repair wins back much of what a layer does linearly, so with `repair` a fitted linear map stands in for it.
     """
     repair = repair and layerwise.checkpoint.family.adds_mlp
-    train = first_rows(calibration.train, FIT_TOKENS) if repair else []
+    train = first_rows(calibration.train, TRAIN_TOKENS) if repair else []
     validation = first_rows(calibration.validation, SCORED_TOKENS, scored_only=True)
     forward = layerwise.over(train, validation)
     weights, states = token_weights(forward, train + validation), forward.embed()
-    walk = journal.walk("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
-    states = walk.carried("states", states) or states
-    variants = {index: found for index in candidates if (found := walk.carried(f"without-{index}", states.validation))}
-    for index in walk:
+    loop = journal.walk("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
+    states = loop.carried("states", states) or states
+    variants = {index: found for index in candidates if (found := loop.carried(f"without-{index}", states.validation))}
+    for index in loop:
         layer = layerwise.load(index)
         variants = dict(zip(variants, forward.validation.run_each(layer, list(variants.values())), strict=True))
         before, states = states, forward.run(layer, states)
         if index in candidates:
-            variants[index] = _linear_guess(before, states, weights) if repair else before.validation
-        walk.finish(states=states, **{f"without-{removed}": variant for removed, variant in variants.items()})
+            variants[index] = _linear_stand_in(before, states, weights) if repair else before.validation
+        loop.finish(states=states, **{f"without-{removed}": variant for removed, variant in variants.items()})
 
     head, losses = layerwise.load_head(), dict.fromkeys(variants, 0.0)
-    columns = (scored_blocks(forward.validation, column) for column in (states.validation, *variants.values()))
-    for true, *blocks in zip(*columns, strict=True):
+    streams = (scored_blocks(forward.validation, one) for one in (states.validation, *variants.values()))
+    for true, *blocks in zip(*streams, strict=True):
         expected = head(true).log_softmax(-1)
         for removed, block in zip(variants, blocks, strict=True):
             kl = torch.nn.functional.kl_div(head(block).log_softmax(-1), expected, reduction="sum", log_target=True)
@@ -51,8 +51,8 @@ def removal_losses(
     return {removed: loss / max(scored, 1) for removed, loss in losses.items()}
 
 
-def _linear_guess(before: ChunkedTensor, after: ChunkedTensor, weights: ChunkedTensor) -> ChunkedTensor:
-    """The choosing rows' states, had a linear map stood in for the layer."""
+def _linear_stand_in(before: ChunkedTensor, after: ChunkedTensor, weights: ChunkedTensor) -> ChunkedTensor:
+    """Return the validation rows' states, had a linear map stood in for the layer."""
     scale = relative_weights(weights, before, after).map(torch.sqrt)
     objective = Objective(scale, torch.eye(before.width, device=before.chunks[0].device))
     residual = after.map(lambda after, before, scale: (after.float() - before) * scale, before, scale)

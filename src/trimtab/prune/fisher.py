@@ -21,7 +21,7 @@ SCORED_TOKENS = 1024
 FLOOR = 0.05  # of the mean eigenvalue: a direction that these few rows did not show still matters
 
 
-class Sensitivity:
+class FisherMetrics:
     def __init__(self, layerwise: LayerwiseModel, rows: Sequence[Row], journal: Journal) -> None:
         rows, layers = first_rows(rows, SCORED_TOKENS, scored_only=True), range(len(layerwise.checkpoint.layers))
         forward, self._device = layerwise.over(rows), layerwise.device
@@ -32,10 +32,8 @@ class Sensitivity:
             down.finish(list(entering), states=states)
 
         self._up = up = journal.walk("metrics", layers[::-1], "Measuring sensitivity, backward")
-        gradient, states = (
-            up.carried("gradient", states) or _head_gradient(forward, states),
-            up.carried("states", states) or states,
-        )
+        gradient = up.carried("gradient", states) or _head_gradient(forward, states)
+        states = up.carried("states", states) or states
         weights = token_weights(forward, rows)
         for index in up:
             metric = _square_root(torch.cat(list(map(_relative, gradient, states, weights))))
@@ -44,12 +42,12 @@ class Sensitivity:
             up.finish(metric.contiguous(), gradient=gradient, states=states)
 
     def metric(self, index: int) -> torch.Tensor:
-        """M, [hidden, hidden], with M M^T proportional to the Fisher information of the layer's output."""
+        """Return M, [hidden, hidden], with M M^T proportional to the Fisher information of the layer's output."""
         return self._up.result(index).to(self._device)
 
 
 def _head_gradient(forward: Pass, states: ChunkedTensor) -> ChunkedTensor:
-    """The gradient at the last states. Noise with the softmax's covariance stands in for a sampled token."""
+    """Return the gradient at the last states. Noise with the softmax's covariance stands in for a sampled token."""
     head, generator = forward.layerwise.load_head(), torch.Generator().manual_seed(0)
 
     def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
