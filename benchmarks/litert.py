@@ -13,9 +13,8 @@ import numpy as np
 from runs import report
 
 import trimtab
-from trimtab.decider.litert import export
-from trimtab.decider.litert import steps as litert_steps
-from trimtab.decider.litert.tflite import Stored
+from trimtab.decider.litert import export, ops
+from trimtab.decider.litert.tflite import Matrix
 from trimtab.decider.litert.weights import matrices_of
 
 
@@ -39,9 +38,9 @@ def stock_int4(args) -> None:
     from ai_edge_quantizer import quantizer, recipe
 
     def unrounded(decoder, type):
-        return {name: Stored("float32", np.asarray(one)) for name, one in matrices_of(decoder).items()}
+        return {name: Matrix("float32", np.asarray(one)) for name, one in matrices_of(decoder).items()}
 
-    with mock.patch.object(export, "plain", unrounded):
+    with mock.patch.object(export, "round_to_nearest", unrounded):
         folder = bundle(args, "int4")
     rounded = quantizer.Quantizer(str(folder / "model.tflite"), recipe.dynamic_wi4_afp32()).quantize()
     rounded.export_model(str(args.work / "int4.tflite"))
@@ -51,7 +50,7 @@ def stock_int4(args) -> None:
 
 
 def gpu(args) -> None:
-    with mock.patch.object(litert_steps, "unit", lambda x, eps: x * ((x * x).reduce("SUM") + eps).apply("RSQRT")):
+    with mock.patch.object(ops, "l2_norm", lambda x, eps: x * ((x * x).reduce("SUM") + eps).apply("RSQRT")):
         unprotected = bundle(args, "unprotected")
     ours, rows = bundle(args, "ours"), args.work / "rows"
     trimtab.device_rows(trimtab.DeviceRowsOptions(bundle=ours, data=head(args, args.gpu_requests), out=rows))

@@ -12,9 +12,10 @@ from tiny import change_json, chats, read_tensors, save_model, write_tensors
 
 import trimtab
 from trimtab.gguf.header import read_gguf
+from trimtab.layerwise.hessian import Hessian
 from trimtab.layerwise.loading import open_model
 from trimtab.quantize.blocks import encode
-from trimtab.quantize.gptq import Inputs, find_codes, find_scales
+from trimtab.quantize.gptq import find_codes, find_scales
 
 FAMILIES = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "gemma3"]
 FAMILIES += ["mixtral", "qwen3_moe", "olmoe", "granitemoe"]
@@ -138,14 +139,14 @@ def test_calibration_loses_less_at_the_same_size(name, model, exported, data, tm
 def test_compensation_equals_solving_again_after_each_column(seed, width):
     torch.manual_seed(seed)
     weights, rows = torch.randn(5, width), torch.randn(400, width) @ torch.randn(width, width)
-    inputs = Inputs.of(rows.T @ rows, 400)
+    inputs = Hessian.of(rows.T @ rows, 400)
     scales = find_scales(weights, 32, -8, inputs.importance)
     codes, steps = find_codes(weights, scales, -8, inputs), scales.repeat_interleave(32, 1)
     moment = (rows.T @ rows).double()
     moment += (0.01 + 0.3 * width / 400) * moment.diagonal().diag()
     errors = (weights - codes * steps).double()
     for at in (1, width // 2, width - 1):
-        done, left = inputs.order[:at], inputs.order[at:]
+        done, left = inputs.perm[:at], inputs.perm[at:]
         shift = torch.linalg.solve(moment[left][:, left], moment[left][:, done] @ errors[:, done].T)[0]
         wanted = ((weights[:, left[0]] + shift) / steps[:, left[0]]).clamp(-8, 7)
         assert (wanted - codes[:, left[0]]).abs().max() < 0.51
@@ -156,7 +157,7 @@ def test_zeros_and_unused_inputs_round_cleanly(type):
     weights = torch.randn(4, 256, generator=torch.manual_seed(0))
     weights[1], weights[2, :32] = 0, 1e-30
     decoded = gguf.dequantize(
-        encode(weights, type, Inputs.of(torch.zeros(256, 256), 0)), gguf.GGMLQuantizationType[type]
+        encode(weights, type, Hessian.of(torch.zeros(256, 256), 0)), gguf.GGMLQuantizationType[type]
     )
     assert not decoded.reshape(4, 256)[1].any()
     assert np.abs(decoded.reshape(4, 256) - weights.numpy()).max() < 0.6

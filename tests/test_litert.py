@@ -17,10 +17,10 @@ from tiny import load_stock, read_json, write_lines
 
 import trimtab
 from trimtab.decider.device.host import Accelerator, Host
-from trimtab.decider.litert import steps as litert_steps
+from trimtab.decider.litert import ops
 from trimtab.decider.litert.graph import EMBEDDING, write_graphs
 from trimtab.decider.litert.tflite import File, Graph
-from trimtab.decider.litert.weights import plain, values_of
+from trimtab.decider.litert.weights import round_to_nearest, values_of
 from trimtab.decider.loading import open_bundle
 from trimtab.errors import InputError
 
@@ -53,7 +53,7 @@ def test_graphs_equal_stock_transformers_with_the_same_rounded_weights(model, tm
     decoder = load_stock(model(name)).get_decoder()
     if name == "llama":
         decoder.config.sliding_window = 4  # a stray key, which Llama ignores
-    write_graphs(decoder, matrices := plain(decoder, type), [16, 192], tmp_path / "m.tflite")
+    write_graphs(decoder, matrices := round_to_nearest(decoder, type), [16, 192], tmp_path / "m.tflite")
     for key, stored in matrices.items():
         decoder.get_submodule(key).weight.data = values_of(stored)
     host, ids = (
@@ -71,7 +71,7 @@ def test_no_step_of_a_norm_leaves_half_precision(tmp_path_factory, exponent, see
     x = np.random.default_rng(seed).uniform(-1, 1, (1, 1, 2, 576)).astype(np.float32) * np.float32(10**exponent)
     graph = Graph(file := File(), "norm")
     given = graph.tensor(x.shape)
-    file.add("norm", graph, {"x": given}, {"y": litert_steps.rms_norm(given, np.ones(576), 1e-5)})
+    file.add("norm", graph, {"x": given}, {"y": ops.rms_norm(given, np.ones(576), 1e-5)})
     file.write(path := tmp_path_factory.mktemp("norm") / "m.tflite")
     runtime = Interpreter(
         str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True
@@ -220,5 +220,5 @@ def test_on_the_gpu_the_gate_catches_the_zeros_of_unprotected_norms(decider, tmp
     for name in ("ours", "plain"):
         (tmp_path / name).mkdir()
     assert not on_gpu(folder, tmp_path / "ours").broken
-    monkeypatch.setattr(litert_steps, "unit", lambda x, epsilon: x * ((x * x).reduce("SUM") + epsilon).apply("RSQRT"))
+    monkeypatch.setattr(ops, "l2_norm", lambda x, epsilon: x * ((x * x).reduce("SUM") + epsilon).apply("RSQRT"))
     assert "all zero" in on_gpu(folder, tmp_path / "plain").verdict()

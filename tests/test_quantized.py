@@ -21,8 +21,8 @@ from tiny import (
 )
 
 import trimtab
-from trimtab.checkpoint.packings import one_byte
 from trimtab.checkpoint.quantization import Quantization, Renumbering
+from trimtab.checkpoint.quantized import one_byte
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import group
 from trimtab.data.files import read_data

@@ -1,1 +1,1 @@
-"""Tensors on disk: layouts by family, quantized formats, config rewriting and the shard writer."""
+"""Reads and writes safetensors checkpoints, quantized ones too, and maps them to GGUF's tensors and keys."""

@@ -16,10 +16,8 @@ LEADING_COUNTS = (
     "max_window_layers",
     "moe_layer_start_index",
 )
-WITHOUT_DRAFTS: dict[str, Any] = {
-    **dict.fromkeys(DRAFT_COUNT_KEYS, 0),
-    **{"use_mtp": False, "mtp_layer_types": [], "mtp_mlp_layer_types": []},
-}
+NO_MTP: dict[str, Any] = {"use_mtp": False, "mtp_layer_types": [], "mtp_mlp_layer_types": []}
+WITHOUT_DRAFTS = dict.fromkeys(DRAFT_COUNT_KEYS, 0) | NO_MTP
 BROKEN_PERIOD = (
     "The kinds of layer no longer repeat as the original's did. transformers reads them from the config, but a runtime "
     "that goes by the layer's number, as vLLM does for GPT-OSS, would run this model wrongly."
@@ -27,7 +25,7 @@ BROKEN_PERIOD = (
 
 
 def changed_config(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with new settings for its language model. A wrapper's copies of those keys follow."""
+    """Return the config with new settings for its language model. A wrapper's copies of those keys follow."""
     config = checkpoint.source.config
     if not config.get("text_config"):
         return {**config, **settings}
@@ -36,7 +34,7 @@ def changed_config(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[
 
 
 def width_settings(checkpoint: Checkpoint, experts: int | None, neurons: int | None) -> dict[str, Any]:
-    """The keys for a new expert count and MLP width. None leaves one as it is."""
+    """Return the keys for a new expert count and MLP width. None leaves one as it is."""
     settings: dict[str, Any] = {}
     if neurons is not None:
         settings |= dict.fromkeys(_spellings(checkpoint, [checkpoint.family.width_key]), neurons)
@@ -48,7 +46,7 @@ def width_settings(checkpoint: Checkpoint, experts: int | None, neurons: int | N
 
 
 def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any]:
-    """The keys that depend on a layer's position, as they must read when only the `kept` layers remain."""
+    """Return the keys that depend on a layer's position, as they must read when only the `kept` layers remain."""
     depth = len(checkpoint.layers)
     if len(kept) == depth:
         return {}
@@ -72,7 +70,7 @@ def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any
 
 
 def draftless_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The keys that tell a runtime not to look for a draft head."""
+    """Return the keys that tell a runtime not to look for a draft head."""
     written = _written(checkpoint)
     settings = {key: value for key, value in WITHOUT_DRAFTS.items() if written.get(key)}
     had_one = checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer))
@@ -87,7 +85,6 @@ def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
 
 
 def fixed_depth(checkpoint: Checkpoint) -> str | None:
-    """Why no layer can be removed, if that is so."""
     if getattr(checkpoint.config, "scale_attn_by_inverse_layer_idx", False):
         return "scales attention by layer number"
     if getattr(checkpoint.config, "moe_layer_interval", 1) > 1:
@@ -100,7 +97,7 @@ def _written(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _spellings(checkpoint: Checkpoint, keys: Iterable[str]) -> list[str]:
-    """Every name under which the file has one of the keys; or else the name that transformers reads."""
+    """Return every name under which the file has one of the keys, or else the name that transformers reads."""
     aliases = checkpoint.config.attribute_map
     real = [aliases.get(key, key) for key in keys]
     written = [key for key in checkpoint.source.config | _written(checkpoint) if aliases.get(key, key) in real]

@@ -1,4 +1,4 @@
-"""A checkpoint's config as llama.cpp's keys. What llama.cpp would run as another model is refused."""
+"""Maps a checkpoint's config to llama.cpp's keys, and refuses what llama.cpp would run as another model."""
 
 from typing import Any
 
@@ -8,9 +8,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import InputError
 from trimtab.models.families import FAMILIES, HEADS, KV_HEADS, Architecture
+from trimtab.models.provenance import RECORD
 
+USE_TRANSFORMERS = "run it with transformers, since `trimtab run` needs a GGUF too"
 GEMMA_27B_LAYERS = 62
 YARN_DEFAULTS = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None, "truncate": True}
+ROPE_DEFAULTS = YARN_DEFAULTS | {"partial_rotary_factor": 1}
 # llama.cpp's key, and transformers' name, for what a config may have.
 COUNTS = {
     **{"block_count": "num_hidden_layers", "embedding_length": "hidden_size", "vocab_size": "vocab_size"},
@@ -25,8 +28,8 @@ SCALES = {
 }
 
 
-def refusal(checkpoint: Checkpoint, what: str) -> InputError:
-    return InputError(f"{checkpoint.source.name} has {what}, which GGUF cannot express; run it from its checkpoint.")
+def refusal(checkpoint: Checkpoint, what: str, cure: str = USE_TRANSFORMERS) -> InputError:
+    return InputError(f"{checkpoint.source.name} has {what}, which GGUF cannot express; {cure}.")
 
 
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
@@ -69,20 +72,20 @@ def model_keys(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, 
 
 
 def unexpressed_window(config: Any) -> int | None:
-    """llama.cpp ignores a sliding window in all but Gemma. It is the same model only up to the window's length."""
+    """Return the sliding window that limits the file's context, if any: llama.cpp ignores it in all but Gemma."""
     window = getattr(config, "sliding_window", None)
     used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     return window if window and used and window < config.max_position_embeddings else None
 
 
 def query_gain(config: Any) -> float:
-    """llama.cpp derives Gemma's attention scale from its depth, which a cut changes. The Q norm makes up for that."""
+    """Return the factor on Gemma's Q norm that corrects llama.cpp's attention scale, which it derives from depth."""
     assumed = config.hidden_size // config.num_attention_heads if config.num_hidden_layers == GEMMA_27B_LAYERS else None
     return float(((assumed or head_size(config)) / config.query_pre_attn_scalar) ** 0.5)
 
 
 def rope_divisors(config: Any) -> torch.Tensor | None:
-    """Llama 3's scaling travels as a tensor: how much slower each pair turns."""
+    """Return Llama 3's RoPE scaling as GGUF stores it: how much slower each pair turns, [head size / 2]."""
     if config.rope_parameters.get("rope_type") != "llama3":
         return None
     scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
@@ -93,11 +96,7 @@ def _rope_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     rope = checkpoint.config.rope_parameters
     rope = rope.get("full_attention", rope)
     kind, keys = rope.get("rope_type", "default"), {"rope.freq_base": float(rope["rope_theta"])}
-    unusual = [
-        key
-        for key, usual in (YARN_DEFAULTS | {"partial_rotary_factor": 1}).items()
-        if rope.get(key) not in (None, usual)
-    ]
+    unusual = [key for key, usual in ROPE_DEFAULTS.items() if rope.get(key) not in (None, usual)]
     # "dynamic" changes nothing within the context that the config states.
     if unusual or kind not in ("default", "dynamic", "llama3", "linear", "yarn"):
         raise refusal(checkpoint, f"rotary scaling with {unusual[0] if unusual else kind}")
@@ -116,10 +115,10 @@ def _gemma_keys(checkpoint: Checkpoint) -> dict[str, Any]:
         raise refusal(checkpoint, "rotary scaling in its local layers")
     # llama.cpp b9222 passes over a list of kinds without a word, and aborts if no layer is global.
     if all(local) or local != [index % period < period - 1 for index in range(len(local))]:
-        raise InputError(
-            f"{checkpoint.source.name}'s local and global layers do not repeat in a fixed period, so llama.cpp would "
-            "run it wrongly; shrink the original again with --layers 100%."
-        )
+        what = "no global layer" if all(local) else "local and global layers in no fixed period"
+        layers = checkpoint.source.read_json(RECORD).get("plan", {}).get("layers", {})
+        was_cut = layers.get("kept") != layers.get("original")
+        raise refusal(checkpoint, what, "shrink the original again with --layers 100%" if was_cut else USE_TRANSFORMERS)
     return {
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": period,

@@ -1,7 +1,6 @@
-"""Which of a checkpoint's weights make each GGUF tensor, and how their values change on the way."""
+"""Says which of a checkpoint's weights make each GGUF tensor, and how their values change on the way."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ GEMMA_NAMES = NAMES | {
 
 
 class Piece(NamedTuple):
-    """A tensor, or one expert's part of it."""
+    """A GGUF tensor, or one expert's part of it."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -36,8 +35,7 @@ class Piece(NamedTuple):
     expert: int = 0
 
 
-@dataclass(frozen=True)
-class Converter:
+class Converter(NamedTuple):
     checkpoint: Checkpoint
     architecture: Architecture
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer as llama.cpp's keys."""
+"""Maps a checkpoint's tokenizer to llama.cpp's keys."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 
 
 def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
-    """One token for each of the embedding's `rows`: spare rows get placeholders, and tokens with no row are dropped."""
+    """Return the keys for an embedding of `rows`. Spare rows get placeholders, and tokens with no row are dropped."""
     tokenizer, description = Tokenizer(source), source.read_json("tokenizer.json")
     model, ids = description["model"], {text: id_ for text, id_ in tokenizer.vocabulary.items() if id_ < rows}
     if model.get("type", "BPE") != "BPE":
@@ -25,16 +25,13 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
 
     tokens, kinds = [f"[PAD{number}]" for number in range(rows)], [Kind.UNUSED] * rows
     for text, number in ids.items():
-        tokens[number], kinds[number] = (
-            text,
-            Kind.BYTE if sentence_piece and BYTE_TOKEN.fullmatch(text) else Kind.NORMAL,
-        )
+        tokens[number] = text
+        kinds[number] = Kind.BYTE if sentence_piece and BYTE_TOKEN.fullmatch(text) else Kind.NORMAL
     for added in description.get("added_tokens", []):
         if (number := ids.get(text := added["content"], -1)) >= 0:
             control = added["special"] or re.fullmatch(r"<\|.+\|>", text)
-            kinds[number] = (
-                Kind.UNKNOWN if text == model.get("unk_token") else Kind.CONTROL if control else Kind.USER_DEFINED
-            )
+            kind = Kind.CONTROL if control else Kind.USER_DEFINED
+            kinds[number] = Kind.UNKNOWN if text == model.get("unk_token") else kind
             if sentence_piece and not control:  # llama.cpp looks for these before it replaces spaces
                 tokens[number] = text.replace(SPACE, " ")
 
@@ -46,9 +43,7 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
 
 def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], tokens: list[str]) -> dict[str, Any]:
     named = {role: ids[text] for key, role in ROLES.items() if (text := tokenizer.named.get(key, "")) in ids}
-    opening = [
-        number for number in tokenizer.encode("")[:1] if number != named.get("eos") or number == named.get("bos")
-    ]
+    opening = [id_ for id_ in tokenizer.encode("")[:1] if id_ != named.get("eos") or id_ == named.get("bos")]
     if opening:
         named["bos"] = opening[0]
     stops = sorted(number for number in tokenizer.stop_ids if number < len(tokens))
@@ -61,7 +56,7 @@ def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], tokens: list[str]) -> 
 
 
 def _sentence_piece(description: dict[str, Any], merges: list[list[str]], tokens: list[str]) -> dict[str, Any]:
-    """Scores only order the merges, so a merge's rank serves."""
+    """Return SentencePiece's keys. Scores only order the merges, so a merge's rank serves as one."""
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     steps = (*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"]))
     prefixed = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
@@ -73,7 +68,8 @@ def _byte_level(source: Source, description: dict[str, Any], merges: list[list[s
     steps, patterns = list(_steps(description["pre_tokenizer"])), []
     for step in steps:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            patterns += [GPT2] * step.get("use_regex", True)
+            if step.get("use_regex", True):
+                patterns.append(GPT2)
         elif step["type"] == "Digits" and step["individual_digits"]:
             patterns.append(DIGIT)
         else:

@@ -26,7 +26,7 @@ class Layer:
 
     @classmethod
     def of(cls, family: Family, stored: Mapping[str, Weight]) -> Self:
-        """From all of a layer's weights. Raises KeyError where an expert is incomplete."""
+        """Sort all of a layer's weights into experts and the rest. Raise KeyError where an expert is incomplete."""
         weights, experts = {}, defaultdict[int, dict[str, Weight]](dict)
         for name, weight in stored.items():
             if number := ONE_EXPERT.search(name):
@@ -44,12 +44,12 @@ class Layer:
 
     @property
     def mlps(self) -> Sequence[Mlp]:
-        """The routed experts. A dense MLP counts as a single expert."""
+        """Return the routed experts. A dense MLP counts as a single expert."""
         return self.experts or self._mlp_at(self.family.mlp)
 
     @property
     def shared(self) -> Sequence[Mlp]:
-        """The shared expert, if there is one whose width must follow the routed experts'."""
+        """Return the shared expert, if there is one whose width must follow the routed experts'."""
         return self._mlp_at(f"{self.family.mlp}.{SHARED}")
 
     @property
@@ -58,7 +58,7 @@ class Layer:
 
     @property
     def hash_table(self) -> Weight | None:
-        """[vocabulary, k]: the experts of each token, in a layer that routes by token id."""
+        """Return each token's experts, [vocabulary, k], in a layer that routes by token id."""
         return self.weights.get(f"{self.family.mlp}.{self.family.router}.tid2eid")
 
     @property
@@ -67,7 +67,7 @@ class Layer:
 
     @property
     def router_companions(self) -> list[Weight]:
-        """Biases and the like: whatever else in the block has one number for each expert, on its last axis."""
+        """Return whatever else in the block has one number for each expert on its last axis, such as a bias."""
         count, block = len(self.experts), f"{self.family.mlp}."
         inside = (weight for name, weight in self.weights.items() if name.startswith(block) and "shared" not in name)
         return [weight for weight in inside if weight.shape in ((count,), (1, count))]
@@ -84,7 +84,7 @@ class Layer:
         return replace(self, experts=mlps) if self.experts else self.with_weights(*mlps[0].weights)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Each parameter's name and shape in transformers' module. The fused ones come once for each expert."""
+        """Yield each parameter's name and shape in transformers' module. Fused ones come once for each expert."""
         for name, weight in self.weights.items():
             yield name, weight.shape[::-1] if weight.transposed else weight.shape
         prefix, count, order = f"{self.family.mlp}.experts", len(self.experts), -1 if self.family.transposed else 1
@@ -97,7 +97,6 @@ class Layer:
                 yield f"{prefix}.down_proj_bias", (count, *expert.down_bias.shape)
 
     def tensors(self, prefix: str) -> dict[str, Stored]:
-        """Everything, by its name on disk."""
         tensors: dict[str, Stored] = {}
         fused = defaultdict(list)
         for weight in self.weights.values():

@@ -20,14 +20,9 @@ class Mlp:
 
     @classmethod
     def of(cls, weights: Mapping[str, Weight], ups: Sequence[str], down: str, interleaved: bool = False) -> Self:
-        """From the weights of the linear modules at the given paths."""
-        return cls(
-            ups=tuple(weights[f"{path}.weight"] for path in ups),
-            up_biases=tuple(weights[name] for path in ups if (name := f"{path}.bias") in weights),
-            down=weights[f"{down}.weight"],
-            down_bias=weights.get(f"{down}.bias"),
-            interleaved=interleaved,
-        )
+        matrices = tuple(weights[f"{path}.weight"] for path in ups)
+        biases = tuple(weights[name] for path in ups if (name := f"{path}.bias") in weights)
+        return cls(matrices, biases, weights[f"{down}.weight"], weights.get(f"{down}.bias"), interleaved)
 
     @property
     def weights(self) -> list[Weight]:
@@ -35,7 +30,6 @@ class Mlp:
 
     @property
     def by_neuron(self) -> list[Weight]:
-        """The weights that shrink with the width."""
         return [*self.ups, *self.up_biases, self.down]
 
     @property
@@ -48,7 +42,7 @@ class Mlp:
 
     @property
     def step(self) -> int:
-        """Neurons keep their bytes only if they are taken in aligned runs of this many."""
+        """Return the length of the aligned runs in which neurons must be taken to keep their bytes."""
         step = math.lcm(self.down.step(1), *(up.step(0) for up in self.ups))
         straddles = len(self.ups) == 1 and self.width % step  # one block holds the gate's end and the up's start
         return self.width if straddles else step

@@ -1,4 +1,4 @@
-"""A checkpoint's quantization settings: whether they can be read, and the lists in them that name modules."""
+"""Reads a checkpoint's quantization settings, and rewrites the lists in them that name modules."""
 
 import fnmatch
 import re
@@ -36,9 +36,7 @@ def read_quantization(source: Source) -> Quantization:
             f"or made by {', '.join(METHODS)}."
         )
     if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise InputError(
-            f"{source.name}'s weights are rotated or stored sparse, which is not read; use another release."
-        )
+        raise InputError(f"{source.name}'s weights are rotated or sparse, which is not read; use another release.")
     schemes = [scheme.get("weights") or {} for scheme in (settings.get("config_groups") or {}).values()]
     tiles = [settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes), (128, 128)]
     rows, columns = next(filter(None, tiles))
@@ -57,9 +55,8 @@ class Renumbering:
         if isinstance(settings, dict):
             return {new: self.apply(value) for key, value in settings.items() for new in self._entries(key)}
         if isinstance(settings, list):
-            return [
-                new for old in settings for new in (self._entries(old) if isinstance(old, str) else [self.apply(old)])
-            ]
+            renamed = (self._entries(old) if isinstance(old, str) else [self.apply(old)] for old in settings)
+            return [new for entries in renamed for new in entries]
         return settings
 
     def _entries(self, entry: str) -> list[str]:
@@ -76,7 +73,7 @@ class Renumbering:
         return [(old, new) for old in old_names for new in self._names(old)]
 
     def _names(self, name: str) -> Iterator[str]:
-        """What a module is called now. It has no name if it is gone, and several if padding copies it."""
+        """Yield a module's new names: none if it is gone, and several if padding copies it."""
         if NOT_THE_DECODER.search(name) or not (found := LAYER.search(name)):
             yield name
         elif (layer := int(found[2])) in self.layers:
@@ -84,5 +81,5 @@ class Renumbering:
             if found[4] is None or layer not in self.experts:
                 yield start + name[found.end(2) :]
             else:
-                order = enumerate(self.experts[layer])
-                yield from (f"{start}{found[3]}{new}{rest}" for new, old in order if old == int(found[4]))
+                sources = enumerate(self.experts[layer])
+                yield from (f"{start}{found[3]}{new}{rest}" for new, old in sources if old == int(found[4]))

@@ -31,6 +31,7 @@ class Checkpoint:
             raise InputError(f"transformers refuses {source.name}'s config ({reason(error)}); restore it.") from None
         self.config = self.skeleton.config.get_text_config()
         self.layers = layers_of(self.skeleton)
+        self._layers_path = path_of(self.skeleton, self.layers)
         self.parameters: int = self.skeleton.num_parameters()
         self._inner_names: dict[str, str] = {}
         self._parsed: dict[str, Layer] = {}
@@ -39,7 +40,7 @@ class Checkpoint:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
 
     def meta_layer(self, index: int) -> Layer:
-        """A layer's parameters as the config implies them. They have shapes and no bytes."""
+        """Return a layer's parameters as the config implies them, with shapes and no bytes."""
         empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in self.layers[index].named_parameters()}
         return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization)})
 
@@ -47,7 +48,7 @@ class Checkpoint:
         return self.block(f"{self.layer_prefix}.{index}")
 
     def block(self, prefix: str) -> Layer:
-        """The layer, or the part of a draft head, whose names on disk start so."""
+        """Return the layer, or the part of a draft head, whose names on disk start with `prefix`."""
         if prefix not in self._parsed:
             weights = group(self._blocks.get(prefix, {}), self.quantization)
             try:
@@ -56,28 +57,30 @@ class Checkpoint:
                 raise InputError(f"{self.source.name}: {prefix} lacks {error.args[0]}; {RESTORE}") from None
         return self._parsed[prefix]
 
-    def outer_weight(self, name: str) -> Weight | None:
-        """A parameter outside the layers, by transformers' name. A tied one may be stored under its twin's."""
+    def outer_weight(self, name: str) -> Weight:
+        """Return a parameter outside the layers, by transformers' name. A tied one may be stored under its twin's."""
         wanted = self.skeleton.get_parameter(name)
         twins = [twin for twin, other in self.skeleton.named_parameters(remove_duplicate=False) if other is wanted]
-        return next((self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights), None)
+        stored = [self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights]
+        self._expect(name, stored[0].shape if stored else None, tuple(wanted.shape))
+        return stored[0]
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The unquantized weights' type. Whatever uses weights asks for it, so all are checked here."""
+        """Return the unquantized weights' type. Whatever uses weights asks for it, so all are checked here."""
         self.check()
         return self.embedding.codes.dtype
 
     @property
     def embedding(self) -> Weight:
         weight = self.outer_weight(f"{path_of(self.skeleton, self.skeleton.get_input_embeddings())}.weight")
-        if weight is None or weight.codes.dtype not in PLAIN:
-            raise InputError(f"{self.source.name}'s embedding is missing or quantized; use another release.")
+        if weight.codes.dtype not in PLAIN:
+            raise InputError(f"{self.source.name}'s embedding is quantized; use another release.")
         return weight
 
     @cached_property
     def layer_prefix(self) -> str:
-        """What stands before a layer's number on disk."""
+        """Return what stands before a layer's number on disk."""
         for name in self.source.headers:
             if ".0." in name and self._stock_name(name).startswith(f"{self._layers_path}.0."):
                 return name.partition(".0.")[0]
@@ -85,13 +88,13 @@ class Checkpoint:
 
     @cached_property
     def drafts(self) -> list[str]:
-        """The prefixes of the multi-token prediction blocks: named `mtp`, or numbered on from the last layer."""
+        """Return the prefixes of the multi-token prediction blocks: `mtp`, or numbers past the last layer."""
         own = {f"{self.layer_prefix}.{index}" for index in range(len(self.layers))}
         return [prefix for prefix in self._blocks if prefix not in own]
 
     @cached_property
     def outer(self) -> dict[str, Stored]:
-        """The tensors in no block: embedding, head, a vision tower, and the unnumbered parts of a draft head."""
+        """Return the tensors in no block: embedding, head, vision tower, and a draft head's unnumbered parts."""
         return {name: Stored.at(header) for name, header in self.source.headers.items() if not self._split(name)}
 
     def check(self) -> None:
@@ -103,10 +106,9 @@ class Checkpoint:
                 self._expect(f"{self._layers_path}.{index}.{name}", shape, wanted.get(name, shape))
             for weight in layer.all_weights:
                 self._expect_readable(weight)
-        for name, parameter in self.skeleton.named_parameters():
+        for name, _ in self.skeleton.named_parameters():
             if not name.startswith(f"{self._layers_path}."):
-                found_weight = self.outer_weight(name)
-                self._expect(name, found_weight.shape if found_weight else None, tuple(parameter.shape))
+                self.outer_weight(name)
         declared = any(getattr(self.config, key, None) for key in DRAFT_COUNT_KEYS)
         if not declared and f"{self.layer_prefix}.{len(self.layers)}" in self._blocks:
             raise InputError(f"{self.source.name} holds more layers than its config.json says; restore the config.")
@@ -114,9 +116,8 @@ class Checkpoint:
     def _expect(self, name: str, found: tuple[int, ...] | None, wanted: tuple[int, ...] | None) -> None:
         if found != wanted:
             actual = "missing" if found is None else list(found)
-            raise InputError(
-                f"{self.source.name}: {name} is {actual}, but config.json implies {list(wanted or ())}; {RESTORE}"
-            )
+            implied = list(wanted or ())
+            raise InputError(f"{self.source.name}: {name} is {actual}, but config.json implies {implied}; {RESTORE}")
 
     def _expect_readable(self, weight: Weight) -> None:
         if weight.quantized:
@@ -124,13 +125,7 @@ class Checkpoint:
         elif weight.codes.dtype not in PLAIN and weight.name.endswith((".weight", "_proj")):
             raise InputError(f"{self.source.name}: {weight.name} is {weight.codes.dtype} and has no scale; {RESTORE}")
         if weight.name.endswith(("g_idx", "pre_quant_scale")):
-            raise InputError(
-                f"{self.source.name} reorders or rescales inputs ({weight.name}); use a release that does not."
-            )
-
-    @cached_property
-    def _layers_path(self) -> str:
-        return path_of(self.skeleton, self.layers)
+            raise InputError(f"{self.source.name} reorders or rescales inputs ({weight.name}); use another release.")
 
     @cached_property
     def _stock_name(self) -> StockNames:
@@ -152,7 +147,7 @@ class Checkpoint:
         return NUMBERED.match(name) if name.startswith(f"{self.layer_prefix}.") or DRAFT.search(name) else None
 
     def _name_inside(self, stored: str) -> str:
-        """transformers' name for a tensor inside a layer. Layers share them, and single experts have none."""
+        """Return transformers' name for a tensor inside a layer. Layers share them, and single experts have none."""
         if stored not in self._inner_names and not ONE_EXPERT.search(stored):
             whole = self._stock_name(f"{self.layer_prefix}.0.{stored}")
             self._inner_names[stored] = whole.removeprefix(f"{self._layers_path}.0.")

@@ -14,7 +14,7 @@ LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", 
 
 
 def build_skeleton(config: Mapping[str, Any]) -> Any:
-    """It is built in bfloat16, so a tensor that it makes float32 is one that has to stay so."""
+    """Build the model on the meta device, in bfloat16, so that a tensor that comes out float32 has to stay so."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_plain(config)), dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)

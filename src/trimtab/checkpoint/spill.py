@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 
 
@@ -29,7 +29,7 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def spilling(folder: Path, budget: int) -> Iterator[None]:
-    """Inside this, what is `Spillable` takes at most `budget` bytes of memory. Outside it, nothing spills."""
+    """Let `Spillable` tensors take at most `budget` bytes of memory. Outside this context, nothing spills."""
     with tempfile.TemporaryDirectory(prefix="spill-", dir=folder) as inner:
         token = _budget.set(_Budget(Path(inner), budget))
         try:
@@ -55,7 +55,7 @@ class Spillable:
             self._place.write_bytes(raw_bytes(tensor))
 
     def in_place(self) -> torch.Tensor:
-        """The tensor wherever it is, which for a file is the CPU. Changes to it last."""
+        """Return the tensor wherever it is, which for a file is the CPU. Changes to it last."""
         if isinstance(self._place, Path):
             return mapped(self._place, 0, self.dtype, self.shape, shared=True)
         return self._place
@@ -69,11 +69,8 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def mapped(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...], shared: bool = False) -> torch.Tensor:
-    """Part of a file as a tensor. Only the pages that are touched take memory, and only while the tensor lives."""
+    """Map part of a file as a tensor. Only the pages that are touched take memory, and only while it lives."""
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype)
-    lead = start % mmap.ALLOCATIONGRANULARITY
-    with path.open("r+b" if shared else "rb") as file:
-        access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
-        memory = mmap.mmap(file.fileno(), lead + size, offset=start - lead, access=access)
-    return torch.frombuffer(memory, dtype=dtype, offset=lead).view(shape)
+    memory = np.memmap(path, np.uint8, "r+" if shared else "c", start, size)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

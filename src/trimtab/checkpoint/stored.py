@@ -39,9 +39,7 @@ class Stored:
     @classmethod
     def at(cls, header: Header) -> Self:
         if header.dtype not in DTYPES:
-            raise InputError(
-                f"{header.file} holds tensors of type {header.dtype}, which is not read; use another release."
-            )
+            raise InputError(f"{header.file} holds {header.dtype} tensors, which are not read; use another release.")
         return cls(DTYPES[header.dtype], header.shape, (Extent(header.file, header.start, header.size),))
 
     @classmethod
@@ -54,12 +52,10 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def member(self, index: int) -> "Stored":
-        """What `tensor[index]` is, of a tensor in a file."""
+        """Return `tensor[index]` of a tensor in a file, without reading it."""
         size = self.nbytes // self.shape[0]
-        extents = (piece for piece in self.pieces if isinstance(piece, Extent))
-        return Stored(
-            self.dtype, self.shape[1:], tuple(Extent(file, at + index * size, size) for file, at, _ in extents)
-        )
+        extents = (Extent(one.file, one.start + index * size, size) for one in self.pieces if isinstance(one, Extent))
+        return Stored(self.dtype, self.shape[1:], tuple(extents))
 
     def read(self) -> torch.Tensor:
         [piece] = self.pieces

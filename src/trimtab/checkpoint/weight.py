@@ -1,16 +1,15 @@
 """One parameter as it is stored: a plain tensor, or a quantized one with its scales. Nothing is read until needed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import torch
 
-from trimtab.checkpoint import packings
 from trimtab.checkpoint.quantization import Quantization
-from trimtab.checkpoint.quantized import Quantized
+from trimtab.checkpoint.quantized import Packing, Quantized, fp4, one_byte, packed_integers
 from trimtab.checkpoint.stored import Stored
 from trimtab.errors import InputError
 
@@ -22,6 +21,7 @@ OF_INPUTS = (".input_scale", ".input_global_scale", ".input_zero_point", ".activ
 COMPANIONS = (*SCALES, ZEROS, SHAPE, MULTIPLIER, DIVISOR, *OF_INPUTS)
 PLAIN = (torch.float32, torch.bfloat16, torch.float16)
 MX_BLOCK_BYTES = 16
+SLAB_ROWS = 8192  # of an embedding or a head, which for a large vocabulary is gigabytes
 CPU = torch.device("cpu")
 
 
@@ -34,8 +34,8 @@ class Weight:
 
     @property
     def name(self) -> str:
-        """The parameter's, had it not been quantized."""
-        return self.stem + ".weight" * self._codes.startswith(".")
+        """Return the name that the parameter would have unquantized."""
+        return f"{self.stem}.weight" if self._codes.startswith(".") else self.stem
 
     @property
     def codes(self) -> Stored:
@@ -54,21 +54,25 @@ class Weight:
         return self._stored_shape[::-1] if self.transposed else self._stored_shape
 
     def step(self, axis: int) -> int:
-        """Rows or columns keep their bytes only if they are taken in aligned runs of this many."""
-        axis = self._stored_axis(axis)
+        """Return the length of the aligned runs in which rows or columns must be taken to keep their bytes."""
+        axis = 1 - axis if self.transposed else axis
         return self._block[axis] if self.quantized and self._grid[axis] > 1 else 1
 
     def decode(self, dtype: torch.dtype | None = None, device: torch.device = CPU) -> torch.Tensor:
-        tensor = (
-            self._unpack(device).decode().to(dtype)
-            if self.quantized
-            else self.codes.read().to(device, dtype, copy=True)
-        )
+        if self.quantized:
+            tensor = self._unpack(device).decode().to(dtype)
+        else:
+            tensor = self.codes.read().to(device, dtype, copy=True)
         return tensor.T if self.transposed else tensor
 
+    def slabs(self, device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield runs of rows in float32, each with the number of its first row."""
+        for rows in torch.arange(self.shape[0]).split(SLAB_ROWS):
+            yield int(rows[0]), self.take(rows, 0).decode(torch.float32, device)
+
     def take(self, indices: torch.Tensor, axis: int) -> Self:
-        """The given rows or columns. They are encoded again only if they break the blocks that share a scale."""
-        stored_axis, step = self._stored_axis(axis), self.step(axis)
+        """Select rows or columns. They are encoded again only if they break the blocks that share a scale."""
+        step, stored_axis = self.step(axis), 1 - axis if self.transposed else axis
         if not self.quantized:
             return self._with({self._codes: self.codes.read().index_select(stored_axis, indices)})
         taken = self._pack(self._unpack(CPU).take(indices, stored_axis))
@@ -77,7 +81,7 @@ class Weight:
         return taken.with_values(self.decode().index_select(axis, indices))
 
     def with_values(self, values: torch.Tensor, *, alone: bool = False) -> Self:
-        """The nearest to `values` that this weight's format comes.
+        """Return the nearest to `values` that this weight's format comes.
 
         Runtimes fuse gate and up, and need NVFP4's global scale to be the same in both. So it may change only in a
         matrix that runs `alone`; in another, values past its reach are clipped.
@@ -113,13 +117,13 @@ class Weight:
         return self.codes.dtype == torch.uint8 or (self.codes.dtype == torch.int8 and self._scales != ".weight_scale")
 
     @property
-    def _packing(self) -> packings.Packing:
+    def _packing(self) -> Packing:
         dtype, columns = self.codes.dtype, self._stored_shape[1]
         if dtype.itemsize == 1:
-            return packings.fp4(dtype) if self._is_fp4 else packings.one_byte(dtype)
+            return fp4(dtype) if self._is_fp4 else one_byte(dtype)
         for bits in (4, 8):
             if dtype == torch.int32 and self.codes.shape[1] == math.ceil(columns * bits / 32):
-                return packings.packed_integers(bits)
+                return packed_integers(bits)
         raise InputError(f"{self.name} is packed in a way that is not read; use a 4-bit or 8-bit release.")
 
     @property
@@ -139,9 +143,6 @@ class Weight:
             else:
                 raise InputError(f"{self.name}'s scales do not fit its shape; restore the model or download it again.")
         return sides[0], sides[1]
-
-    def _stored_axis(self, axis: int) -> int:
-        return 1 - axis if self.transposed else axis
 
     def _unpack(self, device: torch.device) -> Quantized:
         packing, parts = self._packing, {ending: part.read().to(device) for ending, part in self.parts.items()}
@@ -178,7 +179,7 @@ class Weight:
 
 
 def group(tensors: Mapping[str, Stored], settings: Quantization) -> list[Weight]:
-    """Tensors by their names on disk, gathered into parameters."""
+    """Gather tensors, by their names on disk, into parameters."""
     parts: dict[str, dict[str, Stored]] = {}
     for name, tensor in tensors.items():
         ending = next(ending for ending in (*COMPANIONS, *CODES) if name.endswith(ending))

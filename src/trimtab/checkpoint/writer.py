@@ -1,8 +1,6 @@
-"""Writes a Hugging Face checkpoint one shard at a time. Bytes that did not change go from file to file, unread."""
+"""Writes a Hugging Face checkpoint one shard at a time. Bytes that did not change are copied, never decoded."""
 
-import errno
 import json
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +16,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_shard(tensors: Mapping[str, Stored], path: Path) -> None:
-    """A safetensors file, laid out as the library lays it out. The library would need every tensor in memory."""
+    """Write a safetensors file as the library lays it out. The library would need every tensor in memory."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
@@ -44,8 +42,8 @@ class Shards:
         self._folder, self._joined = folder, most_bytes <= ONE_FILE_BYTES
         self._parent = folder.with_name("shards") if self._joined else folder
         self._names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-        for path in (self._folder, self._parent):
-            path.mkdir(exist_ok=True)
+        self._folder.mkdir(exist_ok=True)
+        self._parent.mkdir(exist_ok=True)
 
     def write(self, number: int, tensors: Mapping[str, Stored]) -> None:
         write_shard(tensors, self._parent / self._names[number])
@@ -76,19 +74,9 @@ def write_json(content: Mapping[str, Any], path: Path) -> None:
 
 
 def _copy(extent: Extent, target: BinaryIO) -> None:
-    """Inside the kernel where the system can, and through a buffer where it cannot."""
-    start, stop, in_kernel = extent.start, extent.start + extent.size, hasattr(os, "copy_file_range")
-    target.flush()
     with extent.file.open("rb") as source:
-        while start < stop:
-            try:
-                copied = os.copy_file_range(source.fileno(), target.fileno(), stop - start, start) if in_kernel else 0
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                copied = 0
-            if not (in_kernel := copied > 0):
-                source.seek(start)
-                if not (copied := target.write(source.read(min(stop - start, BUFFER_BYTES)))):
-                    raise OSError(f"{extent.file} ended early; it changed while it was being read.")
-            start += copied
+        source.seek(extent.start)
+        for done in range(0, extent.size, BUFFER_BYTES):
+            size = min(BUFFER_BYTES, extent.size - done)
+            if target.write(source.read(size)) < size:
+                raise OSError(f"{extent.file} ended early; it changed while it was being read.")

@@ -1,16 +1,37 @@
-"""`trimtab export`."""
+"""`trimtab export` writes a checkpoint as a GGUF, or a decider as a LiteRT bundle."""
 
 import re
-from typing import Literal, Self, get_args
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast, get_args
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from trimtab.decider.litert.lengths import Lengths
+from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
-from trimtab.gguf.types import Quant
+from trimtab.gguf.types import DEFAULT_QUANT, Quant
 from trimtab.options import DATA, CalibrationOptions
+from trimtab.outputs import check_free, publish
 from trimtab.values import Location, Names
+
+if TYPE_CHECKING:
+    from trimtab.data.rows import Row
+    from trimtab.decider.head import Head
+    from trimtab.layerwise.loading import Model
+
+LITERT_TYPES = {"f16": "float16", "int8": "int8", "int4": "int4"}  # by --quant
+
+
+def _parse_lengths(value: Any) -> list[int]:
+    values = value if isinstance(value, list | tuple) else [value]
+    parts = [part.strip() for one in values for part in str(one).split(",")]
+    if bad := [part for part in parts if not re.fullmatch(r"[1-9]\d{0,6}", part) or int(part) % LENGTH_STEP]:
+        raise ValueError(f"{bad[0]!r} is not a multiple of {LENGTH_STEP}; write lengths like 128,512")
+    return sorted(set(map(int, parts)))
+
+
+Lengths = Annotated[list[int], BeforeValidator(_parse_lengths)]
 
 
 class ExportOptions(CalibrationOptions):
@@ -24,8 +45,8 @@ class ExportOptions(CalibrationOptions):
     out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")
 
     @model_validator(mode="after")
-    def _check_format(self) -> Self:
-        quants = get_args(Quant) if self.to == "gguf" else ("f16", "int8", "int4")
+    def _check(self) -> Self:
+        quants = get_args(Quant) if self.to == "gguf" else tuple(LITERT_TYPES)
         if self.quant not in (None, *quants):
             raise InputError(f"--to {self.to} has no {self.quant}; give --quant one of {', '.join(quants)}.")
         if self.to == "gguf":
@@ -34,10 +55,6 @@ class ExportOptions(CalibrationOptions):
             self.reject_if_set("field", "state_memory", because="--to litert reads requests, and loads the model whole")
             if self.data:
                 self.reject_if_set("quant", because="--data chooses each matrix's precision")
-        return self
-
-    @model_validator(mode="after")
-    def _check_data(self) -> Self:
         if self.data and self.quant == "f16":
             raise InputError("--data guides rounding, and f16 needs none; leave it out, or use q8_0 or q4_0.")
         if not self.data and (self.tokens or self.field or self.holdout):
@@ -53,7 +70,7 @@ class ExportResult(BaseModel):
 
 
 class BundleResult(ExportResult):
-    """`bytes` are the graphs'."""
+    """The result of `--to litert`, whose `bytes` count only the file of graphs."""
 
     lengths: list[int]
     share_of_16_bit: float
@@ -74,9 +91,92 @@ class BundleResult(ExportResult):
 def export(options: ExportOptions) -> ExportResult:
     """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`."""
     if options.to == "litert":
-        with needs_extra("litert"):
-            from trimtab.decider.litert import export
-        return export.run(options)
-    from trimtab.commands._export import run
+        return _export_bundle(options)
+    from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
+    from trimtab.data.rows import count_tokens
+    from trimtab.decider.head import HEAD, Head
+    from trimtab.layerwise.hessian import LayerHessians
+    from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.workspace import scratch_beside, state_budget
+    from trimtab.models.provenance import gguf_record, seen_records
+    from trimtab.prune.budget import working_bytes
+    from trimtab.quantize.export import Export, check_is_checkpoint, file_bytes
 
-    return run(options)
+    check_is_checkpoint(options.model)
+    model, quant = open_model(options.model, options.device), cast(Quant, options.quant or DEFAULT_QUANT)
+    source = model.checkpoint.source
+    out = options.out or Path(f"{Path(source.public_name).name}-{quant}.gguf")
+    check_free(out, source.folder)
+    exporter, vocabulary = Export(model.checkpoint), vocabulary_keys(source, model.checkpoint.config.vocab_size)
+    head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
+
+    rows, records = _calibration_rows(options, model, head)
+    tokens = count_tokens(rows)
+    provenance = gguf_record(source, tokens, seen_records(source) | records)
+    header = exporter.header(quant, vocabulary | provenance | (head.metadata if head else {}))
+    exporter.note_losses(header, quant)
+
+    needed = file_bytes(header) + working_bytes(model.checkpoint, tokens, repair=False)
+    with scratch_beside(out, state_budget(options.state_memory, model.device), needed) as work:
+        hessians = LayerHessians(model.layerwise, rows) if rows else None
+        exporter.write(work / "unfinished", header, hessians, model.device)
+        out = publish(work / "unfinished", out)
+    return ExportResult(out=str(out), quant=quant, bytes=out.stat().st_size, calibration_tokens=tokens)
+
+
+def _calibration_rows(options: ExportOptions, model: "Model", head: "Head | None") -> tuple[list["Row"], set[str]]:
+    """Return the rows to calibrate on, and the keys of their records. A decider's rows come from requests."""
+    from trimtab.data.files import read_data
+    from trimtab.data.rows import Row
+    from trimtab.data.splits import calibration_rows, split_records
+    from trimtab.decider.device.fixtures import sorted_by_fit
+    from trimtab.decider.files import read_requests
+    from trimtab.decider.layout import Layout, within
+    from trimtab.prune.budget import token_budget
+
+    if not options.data:
+        return [], set()
+    tokens = token_budget(options.tokens, model)
+    if head:
+        options.reject_if_set("field", "holdout", because="A decider is calibrated on requests alone")
+        layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
+        fitting, _ = sorted_by_fit(layout.all_rows(read_requests(options.data)), model.row_maker.context)
+        return [Row(tuple(row.ids), (True,) * len(row.ids)) for row in within(fitting, tokens)], set()
+    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
+    calibration = calibration_rows(splits, model.row_maker, tokens)
+    return calibration.rows, set(calibration.records)
+
+
+def _export_bundle(options: ExportOptions) -> BundleResult:
+    with needs_extra("litert"):
+        from trimtab.decider.litert.export import GRAPHS, BundleWriter
+        from trimtab.decider.litert.search import PrecisionSearch
+    from trimtab.decider.files import read_requests
+    from trimtab.decider.loading import find_checkpoint
+    from trimtab.layerwise.workspace import scratch_beside
+
+    source, quant = find_checkpoint(options.model), options.quant or "f16"
+    out = options.out or Path(f"{Path(source.public_name).name}-litert")
+    check_free(out, source.folder)
+    requests, holdout = read_requests(options.data), read_requests(options.holdout)
+    bundle = BundleWriter(source, options.device, options.lengths)
+    longest = bundle.lengths[-1]
+    search = PrecisionSearch(bundle.decider, requests, holdout, longest, options.tokens) if requests else None
+
+    with scratch_beside(out, 0, bundle.half_bytes) as work:
+        gate = bundle.write_graphs(folder := work / "unfinished", search or LITERT_TYPES[quant])
+        result = BundleResult(
+            out="",
+            quant="mixed" if search else quant,
+            bytes=(size := (folder / GRAPHS).stat().st_size),
+            calibration_tokens=search.tokens if search else 0,
+            lengths=bundle.lengths,
+            share_of_16_bit=size / bundle.half_bytes,
+            matrices=Counter(type for type in bundle.types.values() if type != "float32"),
+            unquantized=[name for name, type in bundle.types.items() if type == "float32"],
+            gate=gate,
+        )
+        bundle.write_card(folder, result.describe(), gate)
+        bundle.write_manifest(folder, out)
+        result.out = str(publish(folder, out))
+    return result

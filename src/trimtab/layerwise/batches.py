@@ -1,4 +1,4 @@
-"""Rows in chunks, and a chunk's rows grouped by length.
+"""Splits rows into chunks, and a chunk's rows into batches of similar length.
 
 Between layers, a chunk's states are one [tokens, hidden] tensor with the rows end to end and no padding. A batch is
 padded on the right only while a layer runs, where causal attention keeps real tokens from seeing the padding.
@@ -24,13 +24,13 @@ class Batch:
     tokens: torch.Tensor  # [real tokens], where each stands in the chunk
 
     def pad(self, values: torch.Tensor) -> torch.Tensor:
-        """The chunk's [tokens, ...] to the batch's [rows, length, ...]."""
+        """Gather the chunk's [tokens, ...] into the batch's [rows, length, ...]."""
         padded = values.new_zeros(*self.real.shape, *values.shape[1:])
         padded[self.real] = values[self.tokens]
         return padded
 
     def unpad(self, values: torch.Tensor) -> torch.Tensor:
-        """[rows, length, ...] or [rows x length, ...] to [real tokens, features]."""
+        """Turn [rows, length, ...] or [rows x length, ...] into [real tokens, features]."""
         return values.reshape(self.real.numel(), -1)[self.real.flatten()]
 
 
@@ -50,7 +50,7 @@ class Chunk:
 
 
 def chunk_rows(rows: Sequence[Row], device: torch.device, tokens: int = 0) -> list[Chunk]:
-    """Consecutive rows. There is always a chunk, if only an empty one, so that every rank has a term for each sum."""
+    """Group consecutive rows. There is always a chunk, if an empty one, so that every rank has a term for each sum."""
     groups: list[list[Row]] = [[]]
     size = 0
     for row in rows:
@@ -62,7 +62,7 @@ def chunk_rows(rows: Sequence[Row], device: torch.device, tokens: int = 0) -> li
 
 
 def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Groups of row numbers, each with its longest row first."""
+    """Yield groups of row numbers, each with its longest row first."""
     group: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[group[0]] if group else 0

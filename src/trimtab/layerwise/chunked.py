@@ -15,7 +15,7 @@ Function = Callable[..., torch.Tensor]
 @dataclass(frozen=True)
 class ChunkedTensor:
     chunks: Sequence[Spillable]
-    fitted: int  # the chunks before this one hold the rows to fit on, and the rest those to choose on
+    fitted: int  # the chunks before this one hold the train rows, and the rest the validation rows
     shared: bool  # whether other ranks hold the other rows
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -40,11 +40,11 @@ class ChunkedTensor:
         return replace(self, chunks=[*self.train.chunks, *validation.chunks])
 
     def map(self, function: Function, *others: Iterable[Any]) -> "ChunkedTensor":
-        """The function of each chunk and of the others' chunks. It must not change them in place."""
+        """Apply a function to each chunk and the others' chunks. It must not change them in place."""
         return self.like(map(function, self, *others))
 
     def total(self, function: Function, *others: Iterable[Any]) -> torch.Tensor:
-        """The sum of the function over all chunks on all ranks. `others` may go on past this column's end."""
+        """Sum a function over all chunks on all ranks. `others` may have more chunks than this tensor."""
         terms = map(function, self, *others)
         result = next(terms)
         for term in terms:

@@ -1,4 +1,4 @@
-"""Where the stream computes, and in which precision."""
+"""Chooses the device that layers run on, their precision, and the quickest matrix product there."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from trimtab.machine import free_memory
 
 
 def find_device(name: str) -> torch.device:
-    """Under `torchrun`, "cuda" is this process's own GPU."""
+    """Return the device of this name. Under `torchrun`, "cuda" is this process's own GPU."""
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: torch finds no such GPU; use --device cpu, or install torch with CUDA.")
@@ -18,7 +18,7 @@ def find_device(name: str) -> torch.device:
 
 
 def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
-    """bfloat16 where the weights are stored so and the device multiplies it natively, and float32 elsewhere."""
+    """Return bfloat16 where the weights are stored so and the device multiplies it natively, and else float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -27,14 +27,14 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """torch's, with no gradient. Its float32 product is MKL's, which leaves AVX-512 unused on AMD's CPUs."""
+    """Do as torch's `linear`, but through oneDNN where that is quicker: MKL leaves AVX-512 unused on AMD's CPUs."""
     if _suits_onednn(inputs) and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return torch.nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
 def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`linear` for many blocks of about `rows` inputs. The matrix is rearranged once, and not in every product."""
+    """Return `linear` for many blocks of about `rows` inputs, with the matrix rearranged once for all of them."""
     if not rows or not _suits_onednn(weight):
         return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
@@ -42,7 +42,7 @@ def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callab
 
 
 def free_bytes(device: torch.device) -> int:
-    """Memory that could still be taken, within a container's limit."""
+    """Return the bytes of memory that could still be taken, within a container's limit."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
 
 

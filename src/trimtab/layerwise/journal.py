@@ -1,8 +1,8 @@
-"""Saves each walk down the layers as it goes, so that a killed run resumes from its last finished layer."""
+"""Saves each loop over the layers as it goes, so that a killed run resumes from its last finished layer."""
 
 import pickle
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,21 @@ from trimtab.terminal import note, progress
 @dataclass(frozen=True)
 class Journal:
     folder: Path
-    together: bool = True  # whether all ranks take the same walks
+    together: bool = True  # whether all ranks run the same loops
 
     def walk(self, name: str, steps: Sequence[int], label: str) -> "LayerLoop":
         return LayerLoop(self.folder / name, steps, label, self.together)
 
 
 class LayerLoop:
-    """Iterate over it for the steps that remain, and `finish` each."""
+    """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each."""
 
     def __init__(self, folder: Path, steps: Sequence[int], label: str, together: bool) -> None:
-        self._folder, self._steps, self._label, self._together = folder, steps, label, together
+        self._folder, self._steps, self._label = folder, steps, label
+        self._all_gather: Callable[[Any], list[Any]] = ranks.everyones if together else lambda value: [value]
         folder.mkdir(exist_ok=True)
         finished = [number for number in range(len(steps)) if self._result_file(number).exists()]
-        self._done = min(self._everyones(len(finished)))
+        self._done = min(self._all_gather(len(finished)))
         for number in reversed(finished[self._done :]):  # this rank was ahead of another
             self._result_file(number).unlink()
 
@@ -45,20 +46,20 @@ class LayerLoop:
         return len(self._steps) - self._done
 
     def finish(self, result: Any = None, **carried: ChunkedTensor) -> None:
-        """Store a step's result, made of tensors and plain data, and the columns that the next step starts from."""
+        """Store a step's result, made of tensors and plain data, and the states that the next step starts from."""
         folder = self._folder / str(self._done)
         folder.mkdir(exist_ok=True)
-        for name, column in carried.items():
-            for number, chunk in enumerate(column):
+        for name, tensor in carried.items():
+            for number, chunk in enumerate(tensor):
                 _save(chunk, folder / f"{name}.{number}")
         _save(result, folder / "result")
         (folder / "result").replace(self._result_file(self._done))
-        self._everyones(None)  # no rank lets the step before go until all have this one
+        self._all_gather(None)  # no rank lets the step before go until all have this one
         shutil.rmtree(self._folder / str(self._done - 1), ignore_errors=True)
         self._done += 1
 
     def carried(self, name: str, like: ChunkedTensor) -> ChunkedTensor | None:
-        """The column that the last finished step stored under this name, if any."""
+        """Return the tensor that the last finished step stored under this name, if any."""
         files = [self._folder / str(self._done - 1) / f"{name}.{number}" for number in range(len(like.chunks))]
         return like.like(_load(file).to(like.chunks[0].device) for file in files) if files[0].exists() else None
 
@@ -67,9 +68,6 @@ class LayerLoop:
 
     def _result_file(self, number: int) -> Path:
         return self._folder / f"{number}.result"
-
-    def _everyones(self, value: Any) -> list[Any]:
-        return ranks.everyones(value) if self._together else [value]
 
 
 def _save(value: Any, path: Path) -> None:

@@ -32,17 +32,15 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class Routing:
-    """Every token of a dense MLP goes to expert 0, with a gate of 1."""
+    """Each token's experts and their gates. Every token of a dense MLP goes to expert 0, with a gate of 1."""
 
     experts: ChunkedTensor  # [tokens, k]
     gates: ChunkedTensor  # [tokens, k], float32
 
     @classmethod
     def dense(cls, inputs: ChunkedTensor) -> Self:
-        experts = inputs.like(
-            torch.zeros(one.shape[0], 1, dtype=torch.long, device=one.device) for one in inputs.chunks
-        )
-        return cls(experts, experts.map(lambda chosen: chosen + 1.0))
+        gates = inputs.like(torch.ones(one.shape[0], 1, device=one.device) for one in inputs.chunks)
+        return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
 
     def visits(self, expert: int) -> Iterator[Visit]:
         for chunk, (experts, gates) in enumerate(zip(self.experts, self.gates, strict=True)):
@@ -60,14 +58,12 @@ class Decoded:
     device: torch.device
 
     @cached_property
-    def up(self) -> torch.Tensor:
-        """[gate and up rows, hidden]."""
+    def up(self) -> torch.Tensor:  # [gate and up rows, hidden]
         first, *rest = (up.decode(self.dtype, self.device) for up in self.mlp.ups)
         return torch.cat([first, *rest]) if rest else first
 
     @cached_property
-    def down(self) -> torch.Tensor:
-        """[hidden, width]."""
+    def down(self) -> torch.Tensor:  # [hidden, width]
         return self.mlp.down.decode(self.dtype, self.device)
 
     @cached_property
@@ -112,22 +108,19 @@ class Running:
     def load(
         cls, index: int, layer: Layer, skeleton: nn.Module, model: Any, dtype: torch.dtype, device: torch.device
     ) -> Self:
-        """`skeleton` is an empty layer of the right widths, and `model` the empty model of its family."""
-        site, hole = skeleton.get_submodule(layer.family.mlp + ".experts" * bool(layer.experts)), Hole()
+        """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
+        path = f"{layer.family.mlp}.experts" if layer.experts else layer.family.mlp
+        site, hole = skeleton.get_submodule(path), Hole()
         module = copy.deepcopy(skeleton, memo={id(site): hole})
         compute_buffers(module, model.get_decoder(), device)
         # Rounding a selection bias, which is a buffer, would send tokens to other experts.
         exact = {*model._keep_in_fp32_modules_strict, *(name.rpartition(".")[2] for name, _ in module.named_buffers())}
-        types = {
-            name: empty.dtype
-            if empty.dtype != torch.bfloat16
-            else torch.float32
-            if exact & set(name.split("."))
-            else dtype
-            for name, empty in module.state_dict().items()
-        }
-        as_stored = {name: replace(layer.weights[name], transposed=False) for name in types}
-        module.load_state_dict({name: as_stored[name].decode(types[name], device) for name in types}, assign=True)
+        state = {}
+        for name, empty in module.state_dict().items():
+            wanted = torch.float32 if exact & set(name.split(".")) else dtype
+            as_stored = replace(layer.weights[name], transposed=False)
+            state[name] = as_stored.decode(wanted if empty.dtype == torch.bfloat16 else empty.dtype, device)
+        module.load_state_dict(state, assign=True)
         activate = site._apply_gate if layer.experts else _dense_activation(site, layer)
         return cls(index, layer, module.requires_grad_(False), hole, activate, dtype, device)  # type: ignore[arg-type]
 
@@ -138,10 +131,10 @@ class Running:
         return replace(self, layer=self.layer.with_mlps(mlps))
 
     def route(self, inputs: ChunkedTensor) -> Routing:
-        """Where the stock block sends the MLP's inputs. It is not for a layer that routes by token id."""
+        """Return where the stock block sends the MLP's inputs. It is not for a layer that routes by token id."""
         if not self.layer.experts:
             return Routing.dense(inputs)
-        found = []
+        block, found = self.module.get_submodule(self.layer.family.mlp), []
 
         def record(tokens: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
             found.append((experts, gates))
@@ -150,9 +143,7 @@ class Running:
         self.hole.filling = record
         for chunk in inputs:
             # A stock block cannot take no tokens, so each chunk gets one more.
-            self.module.get_submodule(self.layer.family.mlp)(
-                nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None]
-            )
+            block(nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None])
         return Routing(*(inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True)))
 
 

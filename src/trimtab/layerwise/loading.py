@@ -32,13 +32,12 @@ class Model:
 
     @cached_property
     def layerwise(self) -> LayerwiseModel:
-        """This needs the weights, which for a hub name can be a long download."""
+        """Return the model ready to run, which for a hub name can need a long download."""
         return LayerwiseModel(self.checkpoint, self.device)
 
 
 def open_model(name: str, device: str) -> Model:
-    found = find_device(device)
-    return Model(Checkpoint(find_model(name)), found)
+    return Model(device=find_device(device), checkpoint=Checkpoint(find_model(name)))
 
 
 def check_vocabulary(original: Model, candidate: Model) -> None:

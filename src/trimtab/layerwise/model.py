@@ -23,9 +23,8 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
-from trimtab.layerwise.outer import Entrance, load_head
+from trimtab.layerwise.outer import Entrance, Head, load_head
 
-Head = Callable[[torch.Tensor], torch.Tensor]
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
 Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
@@ -49,19 +48,18 @@ class LayerwiseModel:
 
     @cached_property
     def state_shape(self) -> tuple[int, ...]:
-        """Of one token's state inside the model. Between layers, it is flat."""
+        """Return the shape of one token's state inside the model. Between layers, it is flat."""
         return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 0)[0][0].shape[2:])
 
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
-        """A pass over the rows, in order. With `shared`, this rank takes only its part of them."""
+        """Return a pass over the rows, in order. With `shared`, this rank takes only its part of them."""
         own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
         train = chunk_rows(rows[own], self.device)
-        return Pass(
-            self, train + ([] if validation is None else chunk_rows(validation[own], self.device)), len(train), shared
-        )
+        rest = [] if validation is None else chunk_rows(validation[own], self.device)
+        return Pass(self, train + rest, len(train), shared)
 
     def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> Running:
-        """The checkpoint's layer, or one that was made from it."""
+        """Load the checkpoint's layer, or one that was made from it."""
         checkpoint = self.checkpoint
         layer, skeleton = layer or checkpoint.layer(index), skeleton or checkpoint.layers[index]
         return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device)
@@ -72,6 +70,8 @@ class LayerwiseModel:
 
 @dataclass(frozen=True)
 class Pass:
+    """One set of rows on its way through the model. The chunks before `fitted` are train, and the rest validation."""
+
     layerwise: LayerwiseModel
     chunks: list[Chunk]
     fitted: int
@@ -85,15 +85,14 @@ class Pass:
         return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.fitted, self.shared)
 
     def embed(self) -> ChunkedTensor:
-        """The states that enter the first layer."""
         return self._by_batch(lambda batch: self.layerwise.entrance.call(batch.ids, 0)[0][0])
 
     def final_states(self, journal: Journal, name: str, label: str) -> ChunkedTensor:
-        walk, states = journal.walk(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
-        states = walk.carried("states", states) or states
-        for index in walk:
+        loop, states = journal.walk(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
+        states = loop.carried("states", states) or states
+        for index in loop:
             states = self.run(self.layerwise.load(index), states)
-            walk.finish(states=states)
+            loop.finish(states=states)
         return states
 
     def run(self, layer: Running, states: ChunkedTensor, tap: Tap | None = None) -> ChunkedTensor:
@@ -101,27 +100,22 @@ class Pass:
         return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
 
     def run_each(self, layer: Running, variants: Sequence[ChunkedTensor]) -> list[ChunkedTensor]:
-        """`run` for several states of these rows, with each expert decoded once for all of them."""
+        """Run the layer on several states of these rows, with each expert decoded once for all of them."""
         if not variants:
             return []
         count, repeated = len(self.chunks), replace(self, chunks=self.chunks * len(variants))
-        after = repeated.run(
-            layer, replace(variants[0], chunks=[one for variant in variants for one in variant.chunks])
-        )
-        return [
-            replace(after, chunks=after.chunks[start : start + count]) for start in range(0, len(after.chunks), count)
-        ]
+        stacked = replace(variants[0], chunks=[chunk for variant in variants for chunk in variant.chunks])
+        after = repeated.run(layer, stacked)
+        return [replace(after, chunks=after.chunks[at : at + count]) for at in range(0, len(after.chunks), count)]
 
     def attend(self, layer: Running, states: ChunkedTensor) -> Halfway:
-        """The first half. Padding is in none of what it returns."""
-        held = [
-            [Spillable(part) for part in self._attend(layer, *pair)] for pair in zip(self.chunks, states, strict=True)
-        ]
-        rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*held, strict=True))
+        """Run the layer's first half, with its MLP silent. What it returns has no padding."""
+        by_chunk = [list(map(Spillable, self._attend(layer, *pair))) for pair in zip(self.chunks, states, strict=True)]
+        rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*by_chunk, strict=True))
         return Halfway(rest, inputs, Routing(experts, gates))
 
     def join(self, layer: Running, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor) -> ChunkedTensor:
-        """The states after the layer, given those before it and its MLP's outputs."""
+        """Return the states after the layer, given those before it and its MLP's outputs."""
         family = layer.layer.family
         if family.several_streams:  # only the layer knows how the outputs enter each, so it runs again
             return self._by_batch(
@@ -133,7 +127,7 @@ class Pass:
         return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.layerwise.residual_scale), outputs)
 
     def backward(self, layer: Running, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
-        """The gradient at the `states` that enter the layer, given the gradient at its output."""
+        """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
 
         def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
             inputs = batch.pad(before).requires_grad_()
@@ -166,23 +160,21 @@ class Pass:
         finally:
             del layer.hole.filling  # it holds a chunk's tensors
 
-    def _by_batch(self, function: Callable[..., torch.Tensor], *columns: ChunkedTensor) -> ChunkedTensor:
-        """States, from a function of each batch and of the columns' chunks that gives them padded."""
-        layerwise = self.layerwise
+    def _by_batch(self, function: Callable[..., torch.Tensor], *operands: ChunkedTensor) -> ChunkedTensor:
+        """Gather states from a function that takes a batch and the operands' chunks, and gives them padded."""
+        model = self.layerwise
 
         def whole(chunk: Chunk, *tensors: torch.Tensor) -> torch.Tensor:
-            result = torch.empty(
-                chunk.size, *layerwise.state_shape, dtype=layerwise.dtype, device=layerwise.device
-            ).flatten(1)
+            result = torch.empty(chunk.size, *model.state_shape, dtype=model.dtype, device=model.device).flatten(1)
             for batch in chunk.batches:
                 result[batch.tokens] = batch.unpad(function(batch, *tensors))
             return result
 
-        return self.column(map(whole, self.chunks, *columns))
+        return self.column(map(whole, self.chunks, *operands))
 
 
 def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTensor:
-    """The second half: the sum of gate x output over each token's experts."""
+    """Run a layer's second half: sum gate x output over each token's experts."""
     outputs = halfway.inputs.map(torch.zeros_like)
     for number, expert in enumerate(map(layer.decoded, layer.layer.mlps)):
         for visit in halfway.routing.visits(number):
@@ -199,12 +191,11 @@ def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTens
 def _mix_with_gradient(
     layer: Running, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor
 ) -> torch.Tensor:
-    """Each expert is decoded again on the way back, so that the graph holds none of them."""
+    """Do as `mix`, differentiably. Each expert is decoded again on the way back, so that the graph holds none."""
     outputs = torch.zeros_like(inputs)
     for number in experts.unique().tolist():
         tokens, slots = torch.where(experts == number)
-        written = recomputed(
-            lambda rows, mlp: layer.decoded(mlp)(rows), inputs[tokens], layer.layer.mlps[number], use_reentrant=False
-        )
+        mlp = layer.layer.mlps[number]
+        written = recomputed(lambda rows, mlp: layer.decoded(mlp)(rows), inputs[tokens], mlp, use_reentrant=False)
         outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
     return outputs

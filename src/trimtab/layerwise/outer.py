@@ -1,7 +1,7 @@
 """The parts of a model around its layers: the embedding, masks and rotary angles, and the head.
 
-The stock model runs with stand-ins for its layers, which catch what it
-would have passed to one, or hand it finished states for its head.
+The stock model runs with stand-ins for its layers, which catch what it would have passed to one, or hand it finished
+states for its head.
 """
 
 import copy
@@ -16,18 +16,18 @@ from trimtab.checkpoint.skeleton import path_of
 from trimtab.checkpoint.spill import Spillable
 from trimtab.checkpoint.weight import Weight
 
-SLAB_ROWS = 8192  # of the head's matrix, which for a large vocabulary is gigabytes
+Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
 
 
 class Entrance:
-    """What the stock model gives a layer. It is worked out for each call, because masks grow with the tokens."""
+    """Works out what the stock model gives a layer, anew for each call, because masks grow with the tokens."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self._model, self._stand_ins = _outer_model(checkpoint, device, dtype)
         stored = checkpoint.embedding.codes
 
         def look_up(embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            """Only the rows that these ids need are read."""
+            """Read only the rows that these ids need."""
             used, places = arguments[0].unique(return_inverse=True)
             rows = stored.read()[used.cpu()].to(device, dtype)
             embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
@@ -36,7 +36,7 @@ class Entrance:
         self._model.get_input_embeddings().register_forward_pre_hook(look_up)
 
     def call(self, ids: torch.Tensor, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Layer `index`'s arguments for a batch of ids. The first is the states that enter the model's first layer."""
+        """Return layer `index`'s arguments for a batch of ids. The first is the input of the model's first layer."""
         self._stand_ins[index].stops = True
         try:
             self._model.base_model(input_ids=ids, use_cache=False)
@@ -47,20 +47,16 @@ class Entrance:
         raise RuntimeError(f"The model never called layer {index}")
 
 
-def load_head(
-    checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function from the last layer's states, [n, features], to logits. It is float32: bfloat16 logits tie."""
+def load_head(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
+    """Return a function from final states to logits. It works in float32, because bfloat16 logits tie."""
     model, stand_ins = _outer_model(checkpoint, device, torch.float32)
     path = path_of(model, model.get_output_embeddings())
-    model.set_submodule(path, _Slabs(_weight(checkpoint, f"{path}.weight"), device))
+    model.set_submodule(path, _Slabs(checkpoint.outer_weight(f"{path}.weight"), device))
     return lambda states: _finish(model, stand_ins[-1], states, state_shape).logits[:, 0]
 
 
-def load_final_norm(
-    checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function from the last layer's states to what the head's matrix takes."""
+def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
+    """Return a function from final states to what the head's matrix takes."""
     model, stand_ins = _outer_model(checkpoint, device, torch.float32)
     return lambda states: _finish(model.base_model, stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
 
@@ -80,26 +76,20 @@ def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
 
 
 def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> tuple[Any, list["_StandIn"]]:
-    """The stock model, with only its decoder's small weights. A vision tower stays a skeleton."""
+    """Return the stock model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
     stand_ins = [_StandIn() for _ in checkpoint.layers]
     model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
     decoder = model.get_decoder()
     compute_buffers(decoder, decoder, device)
     for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
         for name, _ in [] if module is model.get_input_embeddings() else list(module.named_parameters(recurse=False)):
-            tensor = _weight(checkpoint, f"{path}.{name}").decode(dtype, device)
+            tensor = checkpoint.outer_weight(f"{path}.{name}").decode(dtype, device)
             setattr(module, name, nn.Parameter(tensor, requires_grad=False))
     return model, stand_ins
 
 
-def _weight(checkpoint: Checkpoint, name: str) -> Weight:
-    weight = checkpoint.outer_weight(name)
-    assert weight, "the checkpoint was checked"
-    return weight
-
-
 class _Reached(Exception):
-    pass
+    """Stops the stock model at a stand-in, and carries the arguments that it was called with."""
 
 
 class _StandIn(nn.Module):
@@ -117,8 +107,7 @@ class _Slabs(nn.Module):
 
     def __init__(self, weight: Weight, device: torch.device) -> None:
         super().__init__()
-        pieces = torch.arange(weight.shape[0]).split(SLAB_ROWS)
-        self.slabs = [Spillable(weight.take(rows, 0).decode(torch.float32, device)) for rows in pieces]
+        self.slabs = [Spillable(slab) for _, slab in weight.slabs(device)]
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         return torch.cat([states @ slab.get().T for slab in self.slabs], -1)

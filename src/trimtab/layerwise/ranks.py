@@ -1,4 +1,4 @@
-"""The processes of one `torchrun`. Without it there is one rank, and nothing here does anything."""
+"""Coordinates the processes of one `torchrun`. Without it there is one rank, and nothing here does anything."""
 
 import os
 from collections.abc import Iterator
@@ -43,14 +43,14 @@ def count() -> int:
 
 
 def total(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over ranks, which may take the tensor's place."""
+    """Return the sum over ranks, which may overwrite the tensor."""
     if dist.is_initialized():
         dist.all_reduce(tensor := tensor.contiguous())
     return tensor
 
 
 def everyones(value: T) -> list[T]:
-    """Each rank's value, in order. It returns once all have called it."""
+    """Return each rank's value, in order, once all have called this."""
     values = [value] * count()
     if dist.is_initialized():
         dist.all_gather_object(values, value)
@@ -58,5 +58,5 @@ def everyones(value: T) -> list[T]:
 
 
 def agreed(value: T) -> T:
-    """The first rank's value. Machines may round differently, and must still make the same choice."""
+    """Return the first rank's value. Machines may round differently, and must still make the same choice."""
     return everyones(value)[0]

@@ -1,4 +1,4 @@
-"""The hidden folder beside an output in which a run works. It outlives a stopped run, so that the next resumes."""
+"""Makes the folder in which a run works. A hidden one beside the output outlives a stopped run, which can resume."""
 
 import errno
 import hashlib
@@ -36,14 +36,14 @@ def state_budget(state_memory: str | None, device: torch.device) -> int:
 
 @contextmanager
 def scratch(budget: int) -> Iterator[Path]:
-    """A temporary folder, for work that has no output to stand beside."""
+    """Yield a temporary folder, for work that has no output to stand beside."""
     with tempfile.TemporaryDirectory(prefix="trimtab-") as folder, spilling(Path(folder), budget):
         yield Path(folder)
 
 
 @contextmanager
 def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
-    """A hidden folder on the output's disk, for work that does not resume."""
+    """Yield a hidden folder on the output's disk, for work that does not resume."""
     check_room(out, bytes_needed)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder, spilling(Path(folder), budget):
@@ -57,7 +57,7 @@ def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
 
 @contextmanager
 def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
-    """`job` is everything besides the source that decides the output's bytes. Only the same job finds this folder."""
+    """Yield a folder that only the same job finds again. `job` is all, besides the source, that decides the output."""
     job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
     if any(other != job for other in ranks.everyones(job)):
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
@@ -87,8 +87,6 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
-            raise InputError(
-                f"The disk is full. The finished work is safe in {folder}; "
-                "make room, and run the same command to resume."
-            ) from None
+            cure = "make room, and run the same command to resume"
+            raise InputError(f"The disk is full. The finished work is safe in {folder}; {cure}.") from None
     shutil.rmtree(folder)

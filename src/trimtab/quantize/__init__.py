@@ -1,1 +1,1 @@
-"""Writes a checkpoint in the formats that runtimes load."""
+"""Rounds weights to GGUF's block types, with GPTQ where there is calibration data, and writes the file."""

@@ -1,42 +1,40 @@
 """Streams a checkpoint into a GGUF: the header first, then one matrix at a time into its place."""
 
-import itertools
 from collections.abc import Iterator, Mapping
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 
-from trimtab.checkpoint.gguf_metadata import architecture_of, model_keys, rope_divisors
+from trimtab.checkpoint.gguf_metadata import architecture_of, model_keys, rope_divisors, unexpressed_window
 from trimtab.checkpoint.gguf_tensors import Converter, Piece
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import path_of
 from trimtab.errors import InputError
-from trimtab.gguf.header import ALIGNMENT, Gguf, Tensor, read_gguf
+from trimtab.gguf.header import ALIGNMENT, Gguf, Tensor, is_gguf, read_gguf
 from trimtab.gguf.types import EMBEDDING, HEAD, Quant, type_under
+from trimtab.layerwise.hessian import Hessian, LayerHessians
+from trimtab.models.source import KEV_HEAD, find_source
 from trimtab.quantize.blocks import encode
-from trimtab.quantize.calibration import Calibrator
-from trimtab.quantize.gptq import Inputs
-from trimtab.terminal import progress
+from trimtab.quantize.gptq import check_half_range
+from trimtab.terminal import note, progress
 
 FINAL_NORM, ROPE = "output_norm.weight", "rope_freqs.weight"
-SLAB_ROWS = 8192
-LARGEST_HALF = 65504
+Rows = tuple[str, int, torch.Tensor, Hessian | None]  # a tensor's name, the first row's number, the rows, their Hessian
 
 
-class Rows(NamedTuple):
-    """Some of a tensor's, ready to be rounded."""
-
-    name: str
-    first: int
-    values: torch.Tensor
-    inputs: Inputs | None = None
+def check_is_checkpoint(model: str) -> None:
+    if is_gguf(model):
+        raise InputError(f"{model} is not a checkpoint; name the folder or the hub name that it came from.")
+    if (find_source(model).folder / KEV_HEAD).exists():
+        raise InputError(f"{model} is in Kev's own layout, which makes no GGUF; use --to litert.")
 
 
 class Export:
-    """Making one reads only the config, and refuses what cannot be exported."""
+    """One checkpoint's export to GGUF. Making it reads only the config, and refuses what cannot be exported."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.architecture, config = checkpoint, architecture_of(checkpoint), checkpoint.config
@@ -54,7 +52,7 @@ class Export:
             self._shapes |= {one.name: one.shape for one in self._converter.pieces(index, checkpoint.meta_layer(index))}
 
     def header(self, quant: Quant, more_keys: Mapping[str, Any]) -> Gguf:
-        """What the file would hold. `more_keys` has the vocabulary."""
+        """Return the keys and tensors that the file would hold. `more_keys` has the vocabulary."""
         general = {
             "general.architecture": self.architecture.name,
             "general.name": self.checkpoint.source.public_name,
@@ -62,53 +60,53 @@ class Export:
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
         tied = HEAD not in self._shapes
-        tensors = {
-            name: Tensor(name, shape, type_under(quant, name, shape, tied)) for name, shape in self._shapes.items()
-        }
+        tensors = {name: Tensor(name, one, type_under(quant, name, one, tied)) for name, one in self._shapes.items()}
         return Gguf(Path(self.checkpoint.source.name), {**general, **self._metadata, **more_keys}, tensors)
 
-    def write(self, path: Path, header: Gguf, calibrator: Calibrator | None, device: torch.device) -> None:
+    def note_losses(self, header: Gguf, quant: Quant) -> None:
+        """Tell the user where the file falls short of the checkpoint or of `quant`."""
+        if not self.architecture.gemma and (span := unexpressed_window(self.checkpoint.config)):
+            note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens.")
+        if "vision_config" in self.checkpoint.source.config:
+            note("Only the text model is exported.")
+        wide = [one for one in header.tensors.values() if one.type == "F16"]
+        if wide and quant != "f16":
+            note(f"{len(wide)} tensors stay F16, because rows of {wide[0].shape[-1]} are not a multiple of 32.")
+
+    def write(self, path: Path, header: Gguf, hessians: LayerHessians | None, device: torch.device) -> None:
         self.checkpoint.check()
         _write_header(path, header)
-        tensors = read_gguf(path).tensors
+        tensors, all_rows = read_gguf(path).tensors, chain(self._outer_rows(device), self._layer_rows(hessians, device))
         with path.open("r+b") as file:
-            for rows in itertools.chain(self._outer_rows(device), self._layer_rows(calibrator, device)):
-                tensor = tensors[rows.name]
-                if not all(abs(extreme) <= LARGEST_HALF for extreme in rows.values.aminmax()):
-                    raise InputError(
-                        f"{rows.name} has values that are not finite in half precision; restore the model."
-                    )
-                file.seek(tensor.rows(rows.first, 0).start)
-                file.write(encode(rows.values, tensor.type, rows.inputs).tobytes())
+            for name, first, values, hessian in all_rows:
+                check_half_range(name, values)
+                file.seek(tensors[name].rows(first, 0).start)
+                file.write(encode(values, tensors[name].type, hessian).tobytes())
 
     def _outer_rows(self, device: torch.device) -> Iterator[Rows]:
         for name, stock_name in self._outer.items():
             weight = self.checkpoint.outer_weight(stock_name)
-            assert weight, "the checkpoint was checked"
             if name == FINAL_NORM:
-                yield Rows(name, 0, self._converter.values(Piece(name, weight.shape, "output_norm", weight), device))
+                yield name, 0, self._converter.values(Piece(name, weight.shape, "output_norm", weight), device), None
             else:
-                for slab in torch.arange(weight.shape[0]).split(SLAB_ROWS):
-                    yield Rows(name, int(slab[0]), weight.take(slab, 0).decode(torch.float32, device))
+                yield from ((name, first, slab, None) for first, slab in weight.slabs(device))
         if (divisors := rope_divisors(self.checkpoint.config)) is not None:
-            yield Rows(ROPE, 0, divisors)
+            yield ROPE, 0, divisors, None
 
-    def _layer_rows(self, calibrator: Calibrator | None, device: torch.device) -> Iterator[Rows]:
-        for index in progress(range(len(self.checkpoint.layers)), "Rounding" if calibrator else "Writing"):
+    def _layer_rows(self, hessians: LayerHessians | None, device: torch.device) -> Iterator[Rows]:
+        for index in progress(range(len(self.checkpoint.layers)), "Rounding" if hessians else "Writing"):
             layer = self.checkpoint.layer(index)
             # A checkpoint may store a bias that its config does not use.
             pieces = (piece for piece in self._converter.pieces(index, layer) if piece.name in self._shapes)
-            measured = calibrator.run_layer(index) if calibrator else ({} for _ in layer.mlps)
-            for inputs, (expert, group) in zip(
-                measured, itertools.groupby(pieces, lambda one: one.expert), strict=True
-            ):
+            by_expert = hessians.run_layer(index) if hessians else ({} for _ in layer.mlps)
+            for by_role, (expert, group) in zip(by_expert, groupby(pieces, lambda one: one.expert), strict=True):
                 for piece in group:
                     values = self._converter.values(piece, device)
-                    yield Rows(piece.name, expert * len(values), values, inputs.get(piece.role))
+                    yield piece.name, expert * len(values), values, by_role.get(piece.role)
 
 
 def file_bytes(header: Gguf) -> int:
-    """Of its tensors."""
+    """Return the bytes that the header's tensors take in the file."""
     return sum(tensor.size + -tensor.size % ALIGNMENT for tensor in header.tensors.values())
 
 

@@ -1,4 +1,4 @@
-"""A stock decoder as LiteRT graphs: `ids` and `valid` in, and `hidden` out, one for each length."""
+"""Builds a stock decoder as LiteRT graphs, one for each length: `ids` and `valid` in, and `hidden` out."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,26 +6,29 @@ from typing import Any
 
 import torch
 
-from trimtab.decider.litert import steps
-from trimtab.decider.litert.tflite import Array, File, Graph, Node, Stored
+from trimtab.decider.litert import ops
+from trimtab.decider.litert.tflite import Array, File, Graph, Matrix, Node
 from trimtab.errors import InputError
 from trimtab.models.families import FAMILIES
 from trimtab.terminal import progress
 
 EMBEDDING = "embed_tokens"
 ONLY_SIGNATURE = "serving_default"
+RUN_THE_CHECKPOINT = "give the checkpoint itself to `trimtab decide ask`"
 
 
 def check_family(name: str, config: Any) -> None:
-    if FAMILIES[config.model_type].litert_norm_offset is None or config.hidden_act != "silu":
+    if FAMILIES[config.model_type].litert_norm_offset is None:
         raise InputError(
             f"{name} is of type {config.model_type!r}, which has no LiteRT graph; "
-            "use Llama, Mistral, Qwen2, Qwen3 or Qwen3.5, or export --to gguf."
+            f"use Llama, Mistral, Qwen2, Qwen3 or Qwen3.5, or {RUN_THE_CHECKPOINT}."
         )
+    if config.hidden_act != "silu":
+        raise InputError(f"{name}'s activation, {config.hidden_act}, has no LiteRT graph; {RUN_THE_CHECKPOINT}.")
 
 
-def write_graphs(decoder: Any, matrices: Mapping[str, Stored], lengths: Sequence[int], path: Path) -> None:
-    """`matrices` has the embedding and every linear map, by its module's name."""
+def write_graphs(decoder: Any, matrices: Mapping[str, Matrix], lengths: Sequence[int], path: Path) -> None:
+    """Write a graph for each length. `matrices` has the embedding and every linear map, by its module's name."""
     file = File()
     for length in progress(lengths, "Building the graphs"):
         signature = f"prefill_{length}" if len(lengths) > 1 else ONLY_SIGNATURE
@@ -36,9 +39,9 @@ def write_graphs(decoder: Any, matrices: Mapping[str, Stored], lengths: Sequence
 
 
 class _Prefill:
-    """Between layers, states are [1, 1, L, hidden]."""
+    """Builds one length's graph. Between layers, states are [1, 1, L, hidden]."""
 
-    def __init__(self, decoder: Any, matrices: Mapping[str, Stored], valid: Node) -> None:
+    def __init__(self, decoder: Any, matrices: Mapping[str, Matrix], valid: Node) -> None:
         self.decoder, self.config, self.matrices, self.valid = decoder, decoder.config, matrices, valid
         self.names, self.length = {module: name for name, module in decoder.named_modules()}, valid.shape[1]
         positions = torch.arange(self.length, device=decoder.device)[None]
@@ -57,49 +60,45 @@ class _Prefill:
             x += self.delta_net(normed, layer.linear_attn) if is_linear else self.attention(normed, layer.self_attn)
             normed, mlp = self.norm(x, layer.post_attention_layernorm), layer.mlp
             gate, up = (self.linear(normed, one) for one in (mlp.gate_proj, mlp.up_proj))
-            x += self.linear(steps.silu(gate) * up, mlp.down_proj)
+            x += self.linear(ops.silu(gate) * up, mlp.down_proj)
         return self.norm(x, self.decoder.norm).reshape(1, self.length, -1)
 
     def attention(self, x: Node, module: Any) -> Node:
-        width = module.head_dim
+        width, kv_heads, gate = module.head_dim, self.config.num_key_value_heads, None
         query = self.by_head(self.linear(x, module.q_proj), self.config.num_attention_heads)
-        key, value = (
-            self.by_head(self.linear(x, one), self.config.num_key_value_heads) for one in (module.k_proj, module.v_proj)
-        )
-        query, gate = (
-            (query.part(3, 0, width), query.part(3, width, width)) if query.shape[3] > width else (query, None)
-        )
+        key, value = (self.by_head(self.linear(x, one), kv_heads) for one in (module.k_proj, module.v_proj))
+        if query.shape[3] > width:  # Qwen3.5 projects an output gate beside each query
+            query, gate = query.part(3, 0, width), query.part(3, width, width)
         if hasattr(module, "q_norm"):
             query, key = self.norm(query, module.q_norm), self.norm(key, module.k_norm)
         window = getattr(self.config if self.config.model_type == "mistral" else module, "sliding_window", None)
         if window not in self.masks:
-            self.masks[window] = steps.attention_mask(self.valid, window)
-        query, key = steps.rotated(query * module.scaling, *self.angles), steps.rotated(key, *self.angles)
-        mixed = steps.attend(query, key, value, self.masks[window])
+            self.masks[window] = ops.attention_mask(self.valid, window)
+        query, key = ops.rope(query * module.scaling, *self.angles), ops.rope(key, *self.angles)
+        mixed = ops.attend(query, key, value, self.masks[window])
         return self.linear(self.merged(mixed * gate.apply("LOGISTIC") if gate else mixed), module.o_proj)
 
     def delta_net(self, x: Node, module: Any) -> Node:
         x, heads, width = x * self.valid.reshape(1, 1, -1, 1), module.num_v_heads, module.key_dim
         taps = _array(module.conv1d.weight[:, 0])
-        mixed = steps.silu(steps.causal_convolution(self.linear(x, module.in_proj_qkv), taps))
+        mixed = ops.silu(ops.causal_convolution(self.linear(x, module.in_proj_qkv), taps))
 
         def shared(start: int) -> Node:
-            """A query or key, repeated for the value heads that share it."""
-            own = steps.unit(self.by_head(mixed.part(3, start, width), module.num_k_heads), 1e-6)
+            """Return the query or the key, repeated for the value heads that share it."""
+            own = ops.l2_norm(self.by_head(mixed.part(3, start, width), module.num_k_heads), 1e-6)
             return own.join(2, *[own] * (heads // module.num_k_heads - 1)).reshape(1, heads, self.length, -1)
 
-        decay = steps.softplus(self.linear(x, module.in_proj_a) + _array(module.dt_bias)) * _array(-module.A_log.exp())
+        decay = ops.softplus(self.linear(x, module.in_proj_a) + _array(module.dt_bias)) * _array(-module.A_log.exp())
         beta = self.linear(x, module.in_proj_b).apply("LOGISTIC")
-        value, decay, beta = (
-            self.by_head(one, heads) for one in (mixed.part(3, 2 * width, module.value_dim), decay, beta)
-        )
-        output = steps.delta_rule(shared(0) * module.head_k_dim**-0.5, shared(width), value, decay, beta)
-        normed = steps.rms_norm(output, _array(module.norm.weight), self.config.rms_norm_eps)
-        return self.linear(self.merged(normed) * steps.silu(self.linear(x, module.in_proj_z)), module.out_proj)
+        value = mixed.part(3, 2 * width, module.value_dim)
+        value, decay, beta = (self.by_head(one, heads) for one in (value, decay, beta))
+        output = ops.delta_rule(shared(0) * module.head_k_dim**-0.5, shared(width), value, decay, beta)
+        normed = ops.rms_norm(output, _array(module.norm.weight), self.config.rms_norm_eps)
+        return self.linear(self.merged(normed) * ops.silu(self.linear(x, module.in_proj_z)), module.out_proj)
 
     def norm(self, x: Node, module: Any) -> Node:
         weight = _array(module.weight) + (FAMILIES[self.config.model_type].litert_norm_offset or 0)
-        return steps.rms_norm(x, weight, self.config.rms_norm_eps)
+        return ops.rms_norm(x, weight, self.config.rms_norm_eps)
 
     def linear(self, x: Node, module: Any) -> Node:
         name = self.names[module]

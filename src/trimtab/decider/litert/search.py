@@ -7,120 +7,138 @@ promoted in order of harm undone for each byte, and bisection finds the fewest p
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from trimtab.decider.head import Head
-from trimtab.decider.layout import Row
+from trimtab.decider.decider import Decider
+from trimtab.decider.device.bundle import Bundle
+from trimtab.decider.device.fixtures import make_oracle, sorted_by_fit
+from trimtab.decider.device.judging import judge_graphs, judge_runs
+from trimtab.decider.files import set_aside, state_key
+from trimtab.decider.layout import Row, within
 from trimtab.decider.litert.graph import EMBEDDING
-from trimtab.decider.litert.tflite import Stored
+from trimtab.decider.litert.tflite import Matrix
 from trimtab.decider.litert.weights import BITS, embedding, matrices_of, rounded, values_of
+from trimtab.decider.parity import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
+from trimtab.decider.schema import Request
+from trimtab.decider.stock import StockBackbone
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import linear
-from trimtab.quantize.gptq import Inputs
+from trimtab.layerwise.hessian import Hessian, collect_grams
 from trimtab.terminal import note, progress
 
-HARM_ROWS = 64
+CALIBRATION_TOKENS = 16_384
+TEST_SHARE, VALIDATION_SHARE = 0.2, 0.5
+HARM_ROWS, VALIDATION_ROWS = 64, 96
 ROOM = 0.5  # of what the largest recipe leaves under the limit, this much is kept for rows that were not tried
 RUNGS = 32  # sizes that are told apart, from all int4 to all float16
 
-Forward = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # rows of ids to their padded final states
-Choices = dict[str, dict[str, Stored]]  # by matrix, then by type
+Choices = dict[str, dict[str, Matrix]]  # by matrix, then by type
 
 
-def smallest_first(
-    decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], error: Callable[[], float]
-) -> Iterator[dict[str, Stored]]:
-    """The best recipe, then ever larger ones. `error` measures the decoder as it stands, as a share of the limit."""
-    weights = matrices_of(decoder)
-    table = embedding(weights.pop(EMBEDDING))
-    moments, tokens = _moments(decoder, forward, rows), sum(len(row.ids) for row in rows)
-    choices: Choices = {}
-    for name, weight in progress(weights.items(), "Rounding"):
-        inputs = Inputs.of(moments.pop(name), tokens)
-        choices[name] = {type: rounded(name, weight, type, inputs) for type in BITS}
-    ladder = _ladder(choices, _harms(decoder, forward, head, rows[:HARM_ROWS], choices))
+class PrecisionSearch:
+    """Rounds on the train split of the requests, chooses on the validation split, and gates on the test split."""
 
-    def recipe(types: dict[str, str]) -> dict[str, Stored]:
-        return {EMBEDDING: table} | {name: choices[name][type] for name, type in types.items()}
+    def __init__(
+        self, decider: Decider, requests: Sequence[Request], holdout: Sequence[Request], length: int, tokens: int | None
+    ) -> None:
+        rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE)
+        test_keys = set(map(state_key, test))
+        train, validation = set_aside([one for one in rest if state_key(one) not in test_keys], VALIDATION_SHARE)
+        self._rows = within(sorted_by_fit(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
+        self._test, self._validation = (make_oracle(decider, part, length) for part in (test, validation))
+        self._decider, self._backbone = decider, cast(StockBackbone, decider.backbone)
+        self.tokens, decoder = sum(len(row.ids) for row in self._rows), self._backbone.decoder
+        self._weights = matrices_of(decoder)
+        self._linears = {name: decoder.get_submodule(name) for name in self._weights if name != EMBEDDING}
 
-    def error_of(types: dict[str, str]) -> float:
-        with _standing_in(decoder, recipe(types)):
-            found = error()
-        sizes = {name: weights[name].numel() for name in types}
-        bits = sum(BITS[types[name]] * size for name, size in sizes.items()) / sum(sizes.values())
-        note(f"At {bits:.1f} bits a weight, the error is {found:.0%} of the limit.")
-        return found
+    def recipes(self) -> Iterator[dict[str, Matrix]]:
+        """Yield the smallest recipe that should pass the gate, and then ever larger ones."""
+        table, grams, choices = embedding(self._weights[EMBEDDING]), self._grams(), Choices()
+        for name in progress(list(self._linears), "Rounding"):
+            hessian = Hessian.of(grams.pop(name), self.tokens)
+            choices[name] = {type: rounded(name, self._weights[name], type, hessian) for type in BITS}
+        ladder = [{EMBEDDING: table} | recipe for recipe in _ladder(choices, self._harms(choices))]
+        allowed = 1 - ROOM * (1 - self._error(ladder[-1]))
+        low = bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda recipe: self._error(recipe) <= allowed)
+        for rung in sorted({min(low + 2**step - 1, len(ladder) - 1) for step in range(RUNGS.bit_length() + 1)}):
+            yield ladder[rung]
 
-    allowed = 1 - ROOM * (1 - error_of(ladder[-1]))
-    low = bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda types: error_of(types) <= allowed)
-    for rung in sorted({min(low + 2**step - 1, len(ladder) - 1) for step in range(RUNGS.bit_length() + 1)}):
-        yield recipe(ladder[rung])
+    def judge(self, bundle: Bundle) -> DecisionGateResult:
+        return judge_graphs(self._test, bundle.host, bundle.head)
+
+    def _error(self, recipe: dict[str, Matrix]) -> float:
+        """Return a recipe's error as a share of the gate's limit, on the least sure rows, which rounding moves most."""
+        oracle, originals = self._validation, {name: weight.data for name, weight in self._weights.items()}
+        unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:VALIDATION_ROWS]
+        try:
+            for name, weight in self._weights.items():
+                weight.data = values_of(recipe[name]).to(weight.device)
+            found = judge_runs(oracle, {"": self._decider.outcomes(unsure, "Trying a size")})
+        finally:
+            for name, weight in self._weights.items():
+                weight.data = originals[name]
+        mean = found.mean_error * len(unsure) / (len(oracle.rows) - 1)  # the surer rows add little
+        error = max(found.max_error / MOST_ERROR, mean / MOST_MEAN_ERROR)
+        sizes = {name: recipe[name].values.size for name in self._linears}
+        bits = sum(BITS[recipe[name].type] * size for name, size in sizes.items()) / sum(sizes.values())
+        note(f"At {bits:.1f} bits a weight, the error is {error:.0%} of the limit.")
+        return error
+
+    def _grams(self) -> dict[str, torch.Tensor]:
+        """Return X^T X for each matrix. A row's first token is left out: it is the same in all, and dwarfs the rest."""
+        batches = [[row.ids for row in batch] for batch in _batches(self._rows)]
+        masks = [pad_sequence([torch.arange(len(ids)) > 0 for ids in batch], batch_first=True) for batch in batches]
+        with collect_grams(self._linears, masks, onednn=True) as grams:
+            for batch in progress(batches, "Watching the matrices' inputs"):
+                self._backbone.forward(batch)
+        return grams
+
+    def _harms(self, choices: Choices) -> dict[tuple[str, str], float]:
+        """Return, by matrix and type, the sum over rows of the squared first-order change in the margin."""
+        harms: dict[tuple[str, str], float] = defaultdict(float)
+        device = self._backbone.decoder.device
+        head = {name: torch.tensor(one, device=device) for name, one in self._decider.head.tensors.items()}
+
+        def watch(name: str, module: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
+            def add(gradient: torch.Tensor) -> None:
+                for type in ("int4", "int8"):
+                    change = linear(given[0].detach(), values_of(choices[name][type]).to(device) - module.weight)
+                    harms[name, type] += float((change * gradient).flatten(1).sum(1).square().sum())
+
+            (output if output.requires_grad else output.requires_grad_()).register_hook(add)
+
+        def margin(row: Row, states: torch.Tensor) -> torch.Tensor:
+            query = states[row.decide] @ head["q.weight"].T + head["q.bias"]
+            best = (states[row.opts] @ head["k.weight"].T @ query).topk(min(2, len(row.opts))).values
+            return best[0] - best[-1]
+
+        with ExitStack() as hooks, torch.enable_grad():
+            for name, module in self._linears.items():
+                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+            for batch in progress(_batches(self._rows[:HARM_ROWS]), "Measuring each matrix's harm"):
+                states = self._backbone.forward([row.ids for row in batch])
+                torch.stack(list(map(margin, batch, states))).sum().backward()
+        return harms
 
 
-@contextmanager
-def _hooked(decoder: Any, hook: Callable[..., None]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for name in matrices_of(decoder).keys() - {EMBEDDING}:
-            hooks.enter_context(decoder.get_submodule(name).register_forward_hook(partial(hook, name)))
-        yield
+def _batches(rows: Sequence[Row]) -> list[list[Row]]:
+    return [[rows[n] for n in members] for members in similar_lengths([len(row.ids) for row in rows])]
 
 
-def _batches(rows: Sequence[Row], label: str) -> Iterator[list[Row]]:
-    return progress([[rows[n] for n in members] for members in similar_lengths([len(row.ids) for row in rows])], label)
-
-
-def _moments(decoder: Any, forward: Forward, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
-    """Each row's first token is left out: it is the same in all, and its states dwarf the rest."""
-    moments: dict[str, torch.Tensor] = {}
-
-    def add(name: str, _: object, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        columns = torch.cat([own[1 : len(row.ids)] for row, own in zip(batch, given[0], strict=True)]).T.contiguous()
-        moments[name] = linear(columns, columns).add_(moments.get(name, 0))
-
-    with _hooked(decoder, add):
-        for batch in _batches(rows, "Watching the matrices' inputs"):
-            forward([row.ids for row in batch])
-    return moments
-
-
-def _harms(
-    decoder: Any, forward: Forward, head: Head, rows: Sequence[Row], choices: Choices
-) -> dict[tuple[str, str], float]:
-    harms: dict[tuple[str, str], float] = defaultdict(float)
-    tensors = {name: torch.tensor(one, device=decoder.device) for name, one in head.tensors.items()}
-
-    def watch(name: str, module: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        def add(gradient: torch.Tensor) -> None:
-            for type in ("int4", "int8"):
-                change = linear(given[0].detach(), values_of(choices[name][type]).to(output.device) - module.weight)
-                harms[name, type] += float((change * gradient).flatten(1).sum(1).square().sum())
-
-        (output if output.requires_grad else output.requires_grad_()).register_hook(add)
-
-    def margin(row: Row, states: torch.Tensor) -> torch.Tensor:
-        query = states[row.decide] @ tensors["q.weight"].T + tensors["q.bias"]
-        best = (states[row.opts] @ tensors["k.weight"].T @ query).topk(min(2, len(row.opts))).values
-        return best[0] - best[-1]
-
-    with _hooked(decoder, watch), torch.enable_grad():
-        for batch in _batches(rows, "Measuring each matrix's harm"):
-            torch.stack(list(map(margin, batch, forward([row.ids for row in batch])))).sum().backward()
-    return harms
-
-
-def _ladder(choices: Choices, harms: dict[tuple[str, str], float]) -> list[dict[str, str]]:
-    """Each matrix's type at a number of sizes, the smallest first."""
+def _ladder(choices: Choices, harms: dict[tuple[str, str], float]) -> list[dict[str, Matrix]]:
+    """Return a recipe for each of a number of sizes, the smallest first."""
     promotions = []
-    for name, stored in choices.items():
+    for name, by_type in choices.items():
         worth = math.inf
         for lower, higher in pairwise(BITS):
-            cost = (BITS[higher] - BITS[lower]) * stored[lower].values.size
+            cost = (BITS[higher] - BITS[lower]) * by_type[lower].values.size
             worth = min(worth, (harms[name, lower] - harms[name, higher]) / cost)
             promotions.append((worth, cost, name, higher))
     types, step, spent = dict.fromkeys(choices, "int4"), sum(one[1] for one in promotions) / RUNGS, 0
@@ -129,17 +147,5 @@ def _ladder(choices: Choices, harms: dict[tuple[str, str], float]) -> list[dict[
         types[name], spent = type, spent + cost
         if spent >= step * len(ladder):
             ladder.append(dict(types))
-    return ladder if ladder[-1] == types else [*ladder, types]
-
-
-@contextmanager
-def _standing_in(decoder: Any, matrices: dict[str, Stored]) -> Iterator[None]:
-    weights = matrices_of(decoder)
-    originals = {name: weight.data for name, weight in weights.items()}
-    try:
-        for name, weight in weights.items():
-            weight.data = values_of(matrices[name]).to(weight.device)
-        yield
-    finally:
-        for name, weight in weights.items():
-            weight.data = originals[name]
+    ladder = ladder if ladder[-1] == types else [*ladder, types]
+    return [{name: choices[name][type] for name, type in rung.items()} for rung in ladder]

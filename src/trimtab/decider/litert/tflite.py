@@ -24,7 +24,7 @@ OPTIONS = {
 }
 
 
-class Stored(NamedTuple):
+class Matrix(NamedTuple):
     """A matrix as the file holds it."""
 
     type: str  # float32, float16, int8 or int4
@@ -63,7 +63,7 @@ class Node:
         return self.graph.add(operator, [self], self.shape, **options)
 
     def reduce(self, operator: str) -> "Node":
-        """Over the last axis, which stays."""
+        """Reduce over the last axis, which stays with a size of 1."""
         axis = self.graph.integers([len(self.shape) - 1])
         return self.graph.add(operator, [self, axis], (*self.shape[:-1], 1), keepDims=True)
 
@@ -86,13 +86,14 @@ class Node:
         shape[axis] += sum(other.shape[axis] for other in others)
         return self.graph.add("CONCATENATION", [self, *others], shape, axis=axis) if others else self
 
-    def linear(self, matrix: Stored | ArrayLike, bias: ArrayLike | None = None, name: str = "") -> "Node":
-        """By a matrix of [outputs, inputs]. A quantized one is made float first, so activations are never rounded."""
-        stored = matrix if isinstance(matrix, Stored) else Stored("float32", np.asarray(matrix, np.float32))
+    def linear(self, matrix: Matrix | ArrayLike, bias: ArrayLike | None = None, name: str = "") -> "Node":
+        """Multiply by a matrix, [out, in]. A quantized one is made float first, so activations are never rounded."""
+        stored = matrix if isinstance(matrix, Matrix) else Matrix("float32", np.asarray(matrix, np.float32))
         weight = self.graph.store(stored, name)
         weight = weight if stored.type == "float32" else weight.apply("DEQUANTIZE")
         inputs = [self if stored.column_scales is None else self * stored.column_scales, weight]
-        inputs += [] if bias is None else [self.graph.constant(bias)]
+        if bias is not None:
+            inputs.append(self.graph.constant(bias))
         return self.graph.add("FULLY_CONNECTED", inputs, (*self.shape[:-1], weight.shape[0]), keepNumDims=True)
 
 
@@ -101,8 +102,7 @@ Operand = Node | ArrayLike
 
 class File:
     def __init__(self) -> None:
-        self._model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()])
-        self._model.signatureDefs = []
+        self._model = schema.ModelT(3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()], signatureDefs=[])
         self._operators: dict[str, int] = {}
         self._buffers: dict[bytes, int] = {}
         self._large: list[tuple[Any, Array]] = []
@@ -110,9 +110,8 @@ class File:
     def operator(self, name: str) -> int:
         if name not in self._operators:
             self._operators[name], code = len(self._operators), getattr(schema.BuiltinOperator, name)
-            self._model.operatorCodes.append(
-                schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code)
-            )
+            entry = schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code)
+            self._model.operatorCodes.append(entry)
         return self._operators[name]
 
     def buffer(self, values: Array) -> int:
@@ -125,12 +124,10 @@ class File:
         return self._buffers[key]
 
     def add(self, signature: str, graph: "Graph", inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> None:
-        maps = (
-            [schema.TensorMapT(name=name, tensorIndex=node.index) for name, node in nodes.items()]
-            for nodes in (inputs, outputs)
-        )
+        sides = inputs, outputs
+        maps = ([schema.TensorMapT(name=name, tensorIndex=one.index) for name, one in side.items()] for side in sides)
         self._model.signatureDefs.append(schema.SignatureDefT(*maps, signature, len(self._model.subgraphs)))
-        ends = ([node.index for node in nodes.values()] for nodes in (inputs, outputs))
+        ends = ([node.index for node in side.values()] for side in sides)
         self._model.subgraphs.append(schema.SubGraphT(graph.tensors, *ends, graph.operators, signature))
 
     def write(self, path: Path) -> None:
@@ -169,21 +166,21 @@ class Graph:
     def integers(self, values: ArrayLike) -> Node:
         return self.constant(values, "int32")
 
-    def store(self, stored: Stored, name: str) -> Node:
+    def store(self, stored: Matrix, name: str) -> Node:
         values, scales, quantization = stored.values, stored.row_scales, None
         if scales is not None:
             quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=np.zeros(len(scales), np.int64))
         if stored.type == "int4":
             nibbles = np.pad(values.reshape(-1), (0, values.size % 2)).view(np.uint8) & 15
             values = nibbles[::2] | nibbles[1::2] << 4
-        return self.tensor(
-            stored.values.shape, stored.type, name, buffer=self._file.buffer(values), quantization=quantization
-        )
+        buffer = self._file.buffer(values)
+        return self.tensor(stored.values.shape, stored.type, name, buffer=buffer, quantization=quantization)
 
     def add(self, operator: str, inputs: Sequence[Node], shape: Sequence[int], **options: Any) -> Node:
         is_ids = operator == "RESHAPE" and self.tensors[inputs[0].index].type == schema.TensorType.INT32
         output, read = self.tensor(shape, "int32" if is_ids else "float32"), [node.index for node in inputs]
-        read += [-1] * (operator == "FULLY_CONNECTED" and len(read) == 2)  # no bias
+        if operator == "FULLY_CONNECTED" and len(read) == 2:
+            read.append(-1)  # no bias
         self.operators.append(added := schema.OperatorT(self._file.operator(operator), read, [output.index]))
         if kind := OPTIONS.get(operator):
             added.builtinOptionsType = getattr(schema.BuiltinOptions, f"{kind}Options")

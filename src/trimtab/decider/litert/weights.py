@@ -6,55 +6,50 @@ import torch
 from torch import nn
 
 from trimtab.decider.litert.graph import EMBEDDING
-from trimtab.decider.litert.tflite import Stored
-from trimtab.errors import InputError
-from trimtab.quantize.gptq import Inputs, find_codes, lossless_int8
+from trimtab.decider.litert.tflite import Matrix
+from trimtab.layerwise.hessian import Hessian
+from trimtab.quantize.gptq import check_half_range, find_codes, lossless_int8
 
 BITS = {"int4": 4, "int8": 8, "float16": 16}
-LARGEST_HALF = 65504
 
 
 def matrices_of(decoder: Any) -> dict[str, nn.Parameter]:
-    linear = {name: module.weight for name, module in decoder.named_modules() if isinstance(module, nn.Linear)}
-    return {EMBEDDING: decoder.get_input_embeddings().weight, **linear}
+    return {name: one.weight for name, one in decoder.named_modules() if isinstance(one, nn.Embedding | nn.Linear)}
 
 
-def plain(decoder: Any, type: str) -> dict[str, Stored]:
-    return {
-        name: embedding(one) if name == EMBEDDING else rounded(name, one, type)
-        for name, one in matrices_of(decoder).items()
-    }
+def round_to_nearest(decoder: Any, type: str) -> dict[str, Matrix]:
+    weights = matrices_of(decoder).items()
+    return {name: embedding(one) if name == EMBEDDING else rounded(name, one, type) for name, one in weights}
 
 
-def embedding(weight: torch.Tensor) -> Stored:
-    """Always int8, since the GPU delegate takes no float16 table. Its rows have much in common, which is kept apart."""
+def embedding(weight: torch.Tensor) -> Matrix:
+    """Round the embedding, less its mean row, to int8: the GPU delegate takes no float16 table."""
     codes, scales = lossless_int8(weight)
     if torch.equal(codes * scales, weight):
-        return Stored("int8", codes.to(torch.int8).cpu().numpy(), scales[:, 0].cpu().numpy())
+        return Matrix("int8", codes.to(torch.int8).cpu().numpy(), scales[:, 0].cpu().numpy())
     mean = weight.mean(0)
     return rounded(EMBEDDING, weight - mean, "int8")._replace(mean=mean.cpu().numpy())
 
 
-def rounded(name: str, weight: torch.Tensor, type: str, inputs: Inputs | None = None) -> Stored:
-    """Columns are first brought to one size, or a few large ones would set every row's step.
+def rounded(name: str, weight: torch.Tensor, type: str, hessian: Hessian | None = None) -> Matrix:
+    """Round a matrix, [out, in]. Its columns are brought to one size first, or a few would set every row's step.
 
-    With `inputs`, a column that matters more is made larger, and each column's error is passed on to the others.
+    With a `hessian`, a column that matters more is made larger, and each column's error is passed on to the others.
     """
-    if not weight.abs().max() <= LARGEST_HALF:
-        raise InputError(f"{name} has values that are not finite in half precision; restore the model.")
+    check_half_range(name, weight)
     if type == "float16":
-        return Stored(type, weight.half().cpu().numpy())
+        return Matrix(type, weight.half().cpu().numpy())
     columns = weight.square().mean(0).sqrt().clamp(min=1e-6)
-    if inputs:
-        columns = (columns / inputs.importance.sqrt()).sqrt()
+    if hessian:
+        columns = (columns / hessian.importance.sqrt()).sqrt()
     columns /= columns.log().mean().exp()
     even, lowest = weight / columns, -(2 ** (BITS[type] - 1))
     rows = (even.abs().amax(1, keepdim=True) / (-lowest - 1)).clamp(min=1e-12)
-    codes = find_codes(even, rows, lowest, inputs.scaled(columns) if inputs else None).clamp(min=-127)
-    return Stored(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))
+    codes = find_codes(even, rows, lowest, hessian.scaled(columns) if hessian else None).clamp(min=-127)
+    return Matrix(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))
 
 
-def values_of(stored: Stored) -> torch.Tensor:
+def values_of(stored: Matrix) -> torch.Tensor:
     values = torch.from_numpy(stored.values).float()
     if stored.row_scales is not None:
         values *= torch.from_numpy(stored.row_scales)[:, None]

@@ -13,8 +13,8 @@ MASKED = 1e4
 CHUNK = 64  # of the delta rule
 
 
-def unit(x: Node, epsilon: float) -> Node:
-    """x / sqrt(sum(x^2) + epsilon). It is first divided by its largest magnitude, so no sum passes twice its width."""
+def l2_norm(x: Node, epsilon: float) -> Node:
+    """Return x / sqrt(sum(x^2) + epsilon). x is divided by its largest magnitude first, so that no sum overflows."""
     floor = math.sqrt(epsilon)
     largest = x.apply("ABS").reduce("REDUCE_MAX").pair("MAXIMUM", floor)
     scaled, small = x / largest, (largest * 0 + floor) / largest
@@ -22,7 +22,7 @@ def unit(x: Node, epsilon: float) -> Node:
 
 
 def rms_norm(x: Node, weight: Array, epsilon: float) -> Node:
-    return unit(x, epsilon * x.shape[-1]) * (weight * math.sqrt(x.shape[-1]))
+    return l2_norm(x, epsilon * x.shape[-1]) * (weight * math.sqrt(x.shape[-1]))
 
 
 def silu(x: Node) -> Node:
@@ -30,20 +30,19 @@ def silu(x: Node) -> Node:
 
 
 def softplus(x: Node) -> Node:
-    """The exponential is never above 1."""
+    """Return log(1 + exp(x)), in a form whose exponential is never above 1."""
     return x.apply("RELU") + ((x.apply("ABS") * -1).apply("EXP") + 1).apply("LOG")
 
 
 def attention_mask(valid: Node, window: int | None) -> Node:
-    """[1, 1, L, L], to add. It is computed, as a stored one takes 16 MB at 2,048 tokens.
+    """Return the additive causal mask, [1, 1, L, L]. It is computed, as a stored one takes 16 MB at 2,048 tokens.
 
     A position is two small digits, which float16 holds exactly.
     """
     length = valid.shape[1]
     zeros, ones = valid.reshape(1, 1, length, 1) * 0, np.ones((length, 1))
-    high, low = (
-        (zeros + digits.reshape(1, 1, -1, 1)).linear(ones, -digits) for digits in np.divmod(np.arange(length), 64)
-    )
+    digits = np.divmod(np.arange(length), 64)
+    high, low = ((zeros + digit.reshape(1, 1, -1, 1)).linear(ones, -digit) for digit in digits)
     barred = (high * 64 + low).pair("MINIMUM", 0)
     if window and window < length:
         far, near = divmod(window - 1, 64)
@@ -51,19 +50,17 @@ def attention_mask(valid: Node, window: int | None) -> Node:
     return (barred.pair("MAXIMUM", -1) + (valid.reshape(1, 1, 1, length) - 1)) * MASKED
 
 
-def rotated(x: Node, cos: Array, sin: Array) -> Node:
-    """x is [1, heads, L, width], and the tables [L, the part of that width that turns]."""
+def rope(x: Node, cos: Array, sin: Array) -> Node:
+    """Apply rotary embeddings to x, [1, heads, L, width]. The tables are [L, the part of that width that turns]."""
     half, rest = cos.shape[1] // 2, x.shape[3] - cos.shape[1]
     swapped = x.part(3, half, half).join(3, x.part(3, 0, half), *([x.part(3, 2 * half, rest)] if rest else []))
-    cos, sin = (
-        np.pad(one, ((0, 0), (0, rest)), constant_values=n)
-        for one, n in ((cos, 1), (sin * np.repeat([-1, 1], half), 0))
-    )
+    padding = ((0, 0), (0, rest))
+    cos, sin = np.pad(cos, padding, constant_values=1), np.pad(sin * np.repeat([-1, 1], half), padding)
     return x * cos[None, None] + swapped * sin[None, None]
 
 
 def attend(query: Node, key: Node, value: Node, mask: Node) -> Node:
-    """Each is [1, heads, L, width]. The heads that share a key stand end to end, so no key is repeated."""
+    """Attend over inputs of [1, heads, L, width]. Heads that share a key stand end to end, so no key is repeated."""
     (_, heads, length, width), groups = query.shape, key.shape[1]
     scores = (query.reshape(1, groups, -1, width) @ key.swap(2, 3)).reshape(1, heads, length, length)
     weights = (scores + mask).apply("SOFTMAX", beta=1.0)
@@ -71,7 +68,7 @@ def attend(query: Node, key: Node, value: Node, mask: Node) -> Node:
 
 
 def causal_convolution(x: Node, taps: Array) -> Node:
-    """x is [1, 1, L, channels], and the taps [channels, size]."""
+    """Convolve each channel of x, [1, 1, L, channels], with its taps, [channels, size]."""
     length, size = x.shape[2], taps.shape[1]
     padded = (x.part(2, 0, size - 1) * 0).join(2, x)
     first, *rest = (padded.part(2, shift, length) * taps[:, shift] for shift in range(size))
@@ -79,7 +76,7 @@ def causal_convolution(x: Node, taps: Array) -> Node:
 
 
 def delta_rule(query: Node, key: Node, value: Node, decay: Node, beta: Node) -> Node:
-    """The gated delta rule by chunks (Yang et al., 2024, arXiv:2412.06464). Each is [1, heads, L, its width].
+    """Apply the gated delta rule by chunks (Yang et al., 2024, arXiv:2412.06464) to inputs of [1, heads, L, width].
 
     At each token S becomes exp(decay) S, and then S + beta key^T (value - key S). The output is query S.
     """
@@ -107,7 +104,7 @@ def delta_rule(query: Node, key: Node, value: Node, decay: Node, beta: Node) -> 
 
 
 def _inverse_of_one_plus(matrix: Node) -> Node:
-    """Of the identity plus what is below the diagonal. Blocks are merged in pairs, which is exact and stable."""
+    """Invert the identity plus the strictly lower triangle, by merging blocks in pairs, which is exact and stable."""
     size = matrix.shape[3]
     row, column = np.indices((size, size))[:, None, None]
     inverse = matrix * -1.0 * ((row == column + 1) & (row % 2 == 1)) + (row == column)
