@@ -34,7 +34,7 @@ def head(args, count: int) -> Path:
 
 
 def stock_int4(args) -> None:
-    """Google's own recipe, applied to our graph in float32."""
+    """Gate Google's own int4 recipe, applied to our graph in float32."""
     from ai_edge_quantizer import quantizer, recipe
 
     def unrounded(decoder, type):

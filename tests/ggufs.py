@@ -34,7 +34,7 @@ def stock_logits(folder, ids=IDS):
 
 
 def error(actual, expected):
-    """The typical token's, relative to the logits' size. A few tokens may be routed otherwise."""
+    """Return the typical token's error, relative to the logits' size. A few tokens may be routed otherwise."""
     return np.quantile(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1), 0.8)
 
 
@@ -48,7 +48,7 @@ def tensors_of(file):
 
 
 def rewrite(file, out, metadata=(), tensors=(), widen=False):
-    """A copy, through the format's own library. None removes a key or a tensor; `widen` makes all float32."""
+    """Copy a GGUF through the format's own library. None removes a key or a tensor; `widen` makes all float32."""
     reader = gguf.GGUFReader(file)
     keys = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
     keys |= dict(metadata)

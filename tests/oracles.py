@@ -48,6 +48,6 @@ class LlamaCpp:
 
 
 def vulkan():
-    """The environment of a process whose GPU is Mesa's software one."""
+    """Return the environment of a process whose GPU is Mesa's software one."""
     driver = next(VULKAN.glob("share/vulkan/icd.d/lvp*.json"), None) or missing("mesa-lavapipe")
     return os.environ | {"VK_ICD_FILENAMES": str(driver), "LD_LIBRARY_PATH": str(VULKAN / "lib")}

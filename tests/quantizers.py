@@ -139,7 +139,7 @@ def quantize_model(folder, name):
 
 
 def decode_model(folder, name, into):
-    """A copy that stock transformers loads, decoded by the format's library."""
+    """Write a copy that stock transformers loads, decoded by the format's library."""
     form, tensors = FORMATS[name], read_tensors(folder)
     endings = list(form.encode(torch.ones(32, 32)))
     for stem in {key.removesuffix(endings[0]) for key in tensors if key.endswith(endings[0])}:

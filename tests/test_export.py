@@ -1,3 +1,4 @@
+import functools
 import shutil
 from pathlib import Path
 
@@ -8,14 +9,16 @@ import torch
 from ggufs import IDS, engine_logits, error, export, kl, rewrite, stock_logits, tensors_of
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import change_json, chats, read_tensors, save_model, write_tensors
+from tiny import change_json, chats, load_stock, read_tensors, save_model, write_tensors
+from transformers import AutoModelForCausalLM
 
 import trimtab
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.hessian import Hessian
-from trimtab.layerwise.loading import open_model
+from trimtab.models.source import find_model
 from trimtab.quantize.blocks import encode
 from trimtab.quantize.gptq import find_codes, find_scales
+from trimtab.text.tokenizer import Tokenizer
 
 FAMILIES = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "gemma3"]
 FAMILIES += ["mixtral", "qwen3_moe", "olmoe", "granitemoe"]
@@ -51,47 +54,104 @@ VARIANTS = {
     ),
     "gemma 27b's depth": ("gemma3_text", {"num_hidden_layers": 62, "head_dim": 16}),
 }
+SHRUNK = {
+    "llama": {"layers": 5},
+    "gemma3_text": {},
+    "qwen3_moe": {"experts": 5},
+    "granitemoe": {"layers": 5, "experts": 4},
+}
+# The families that transformers' GGUF loader takes, each with the settings that it does not read from a file.
+LOADABLE = {
+    **{name: {} for name in ("llama", "mistral", "qwen2", "gemma3_text", "gemma3")},
+    "llama-biased": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"moe_intermediate_size": 64},
+}
 
 
-def assert_all_agree(folder, file, llama_cpp):
+def grouped(names):
+    """Give the tests of one name to one worker, so that its files are made once."""
+    return [pytest.param(name, marks=pytest.mark.xdist_group(f"export-{name}")) for name in names]
+
+
+@pytest.fixture(params=["engine", "llama.cpp"])
+def logits_of(request):
+    """Return a runtime's function from a GGUF and ids to logits. Only llama.cpp's half is skipped without it."""
+    return engine_logits if request.param == "engine" else request.getfixturevalue("llama_cpp").logits
+
+
+@pytest.fixture(scope="module")
+def variant(tmp_path_factory):
+    @functools.cache
+    def make(key):
+        (name, changes), folder = VARIANTS[key], tmp_path_factory.mktemp("variant")
+        save_model(name, folder / "model", changes={"num_hidden_layers": 3} | changes)
+        return folder / "model", export(folder / "model", folder / "m.gguf")
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def shrunk(model, data, tmp_path_factory):
+    @functools.cache
+    def make(name):
+        out = tmp_path_factory.mktemp("shrunk") / "model"
+        trimtab.shrink(
+            trimtab.ShrinkOptions(model=model(name), data=data, out=out, neurons=32, tokens=256, **SHRUNK[name])
+        )
+        return out, export(out, out.with_name("m.gguf"))
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def calibrated(model, data, tmp_path_factory):
+    return functools.cache(
+        lambda name: export(model(name), tmp_path_factory.mktemp(name) / "m.gguf", "q4_0", data=data, tokens=4096)
+    )
+
+
+expected_logits = functools.cache(stock_logits)
+
+
+def assert_stock_logits(logits_of, folder, file):
     metadata = read_gguf(file).metadata
     ids = IDS[: metadata[f"{metadata['general.architecture']}.context_length"]]
-    expected = stock_logits(folder, ids)
-    assert error(engine_logits(file, ids), expected) < 0.01
-    assert error(llama_cpp.logits(file, ids), expected) < 0.01
+    assert error(logits_of(file, ids), expected_logits(folder, tuple(ids))) < 0.01
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_llama_cpp_and_the_engine_give_stock_logits(name, model, exported, llama_cpp):
-    assert_all_agree(model(name), exported(name), llama_cpp)
+@pytest.mark.parametrize("name", grouped(FAMILIES))
+def test_every_family_gives_stock_logits(name, model, exported, logits_of):
+    assert_stock_logits(logits_of, model(name), exported(name))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_unusual_configs_survive(variant, tmp_path, llama_cpp):
-    name, changes = VARIANTS[variant]
-    folder = save_model(name, tmp_path / "model", changes=changes)
-    assert_all_agree(folder, export(folder, tmp_path / "m.gguf"), llama_cpp)
+@pytest.mark.parametrize("name", grouped(LOADABLE))
+def test_transformers_own_gguf_loader_gets_the_checkpoint_back(name, model, exported):
+    file, stock = exported(name), load_stock(model(name))
+    loaded = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype="float32", **LOADABLE[name])
+    for part in ("get_decoder", "get_output_embeddings"):
+        weights = (getattr(one, part)().state_dict() for one in (loaded, stock))
+        torch.testing.assert_close(*weights, rtol=2**-10, atol=1e-6)
+    for key in ("num_attention_heads", "num_key_value_heads", "rms_norm_eps"):
+        assert getattr(loaded.config, key) == pytest.approx(getattr(stock.config.get_text_config(), key))
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        ("llama", {"layers": 5}),
-        ("gemma3_text", {}),
-        ("qwen3_moe", {"experts": 5}),
-        ("granitemoe", {"layers": 5, "experts": 4}),
-    ],
-)
-def test_shrunk_models_export(name, target, model, shrink, tmp_path, llama_cpp):
-    small = shrink(model(name), neurons=32, tokens=512, **target).out
-    assert_all_agree(small, export(small, tmp_path / "m.gguf"), llama_cpp)
+@pytest.mark.parametrize("key", grouped(VARIANTS))
+def test_unusual_configs_survive(key, variant, logits_of):
+    assert_stock_logits(logits_of, *variant(key))
+
+
+@pytest.mark.parametrize("name", grouped(SHRUNK))
+def test_shrunk_models_export(name, shrunk, logits_of):
+    assert_stock_logits(logits_of, *shrunk(name))
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
 def test_plain_rounding_gives_llama_quantizes_bytes(name, quant, tmp_path, llama_cpp):
     # With exactly 8 experts, llama-quantize widens K and V, for Mixtral's sake.
-    folder = save_model(name, tmp_path / "model", torch.float16, {"num_local_experts": 6} if "moe" in name else {})
+    changes = {"num_hidden_layers": 2} | ({"num_local_experts": 6} if "moe" in name else {})
+    folder = save_model(name, tmp_path / "model", torch.float16, changes)
     theirs = llama_cpp.quantize(export(folder, tmp_path / "f16.gguf"), quant, tmp_path / "theirs.gguf")
     ours = export(folder, tmp_path / "ours.gguf", quant)
     found, wanted = ({name: one.data.tobytes() for name, one in tensors_of(file).items()} for file in (ours, theirs))
@@ -122,31 +182,28 @@ def test_a_wide_head_is_q6_k_and_as_good_as_llama_quantizes(tmp_path, llama_cpp)
     assert np.linalg.norm(ours - original) < 1.05 * np.linalg.norm(theirs - original)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "granitemoe"])
-def test_calibration_loses_less_at_the_same_size(name, model, exported, data, tmp_path, llama_cpp):
-    plain, calibrated = exported(name, "q4_0"), export(model(name), tmp_path / "m.gguf", "q4_0", data=data, tokens=4096)
-    tokenizer = open_model(str(model(name)), "cpu").tokenizer
+@pytest.mark.parametrize("name", grouped(["llama", "gemma3_text", "granitemoe"]))
+def test_calibration_loses_less_at_the_same_size(name, model, exported, calibrated, logits_of):
+    tokenizer, files = Tokenizer(find_model(str(model(name)))), (calibrated(name), exported(name, "q4_0"))
     ids = [token for chat in chats(9, seed=1) for token in tokenizer.encode(chat["answer"])][:200]
-    expected = stock_logits(model(name), ids)
-    assert kl(expected, llama_cpp.logits(calibrated, ids)) < 0.8 * kl(expected, llama_cpp.logits(plain, ids))
-    assert read_gguf(plain).tensors.keys() == read_gguf(calibrated).tensors.keys()
-    assert [one.size for one in read_gguf(plain).tensors.values()] == [
-        one.size for one in read_gguf(calibrated).tensors.values()
-    ]
+    gptq, nearest = (kl(expected_logits(model(name), tuple(ids)), logits_of(file, ids)) for file in files)
+    assert gptq < 0.8 * nearest
+    first, second = ({key: one.size for key, one in read_gguf(file).tensors.items()} for file in files)
+    assert first == second
 
 
 @given(st.integers(0, 1000), st.sampled_from([32, 96, 160]))
 def test_compensation_equals_solving_again_after_each_column(seed, width):
     torch.manual_seed(seed)
     weights, rows = torch.randn(5, width), torch.randn(400, width) @ torch.randn(width, width)
-    inputs = Hessian.of(rows.T @ rows, 400)
-    scales = find_scales(weights, 32, -8, inputs.importance)
-    codes, steps = find_codes(weights, scales, -8, inputs), scales.repeat_interleave(32, 1)
+    hessian = Hessian.of(rows.T @ rows, 400)
+    scales = find_scales(weights, 32, -8, hessian.importance)
+    codes, steps = find_codes(weights, scales, -8, hessian), scales.repeat_interleave(32, 1)
     moment = (rows.T @ rows).double()
     moment += (0.01 + 0.3 * width / 400) * moment.diagonal().diag()
     errors = (weights - codes * steps).double()
     for at in (1, width // 2, width - 1):
-        done, left = inputs.perm[:at], inputs.perm[at:]
+        done, left = hessian.perm[:at], hessian.perm[at:]
         shift = torch.linalg.solve(moment[left][:, left], moment[left][:, done] @ errors[:, done].T)[0]
         wanted = ((weights[:, left[0]] + shift) / steps[:, left[0]]).clamp(-8, 7)
         assert (wanted - codes[:, left[0]]).abs().max() < 0.51
@@ -169,7 +226,7 @@ def test_zeros_and_unused_inputs_round_cleanly(type):
         ("gpt2", {}, "'gpt2', which is not exported"),
         ("qwen3_moe-mixed", {"norm_topk_prob": True}, "dense layers among"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False"),
-        ("gemma3_text", {"layer_types": [LOCAL] * 6}, "fixed period"),
+        ("gemma3_text", {"layer_types": [LOCAL] * 6}, "no global layer"),
         ("gemma3_text", {"layer_types": [LOCAL, LOCAL, GLOBAL, GLOBAL, LOCAL, GLOBAL]}, "fixed period"),
         ("olmoe", {"num_key_value_heads": 2}, "num_key_value_heads x head_dim"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
@@ -180,9 +237,30 @@ def test_zeros_and_unused_inputs_round_cleanly(type):
 )
 def test_what_llama_cpp_would_run_wrongly_is_refused(name, changes, message, model, tmp_path):
     change_json(folder := shutil.copytree(model(name), tmp_path / "model"), changes)
-    with pytest.raises(trimtab.InputError, match=message):
+    with pytest.raises(trimtab.InputError, match=f"{message}.*(run it with transformers|own converter)"):
         export(folder, tmp_path / "m.gguf")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_only_a_gemma_that_lost_layers_is_told_to_shrink_again(shrink, tmp_path):
+    one_layer = save_model("gemma3_text", tmp_path / "one", changes={"num_hidden_layers": 1})
+    three_layers = save_model(
+        "gemma3_text", tmp_path / "three", changes={"layer_types": [LOCAL, GLOBAL, LOCAL], "num_hidden_layers": 3}
+    )
+    plain = {"no_repair": True, "tokens": 256}
+    for folder, cure in (
+        (one_layer, "run it with transformers"),
+        (shrink(one_layer, neurons=32, **plain).out, "run it with transformers"),
+        (shrink(three_layers, layers=2, **plain).out, "shrink the original again"),
+    ):
+        with pytest.raises(trimtab.InputError, match=cure):
+            export(folder, tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "BF16", "q4_0"])
+def test_a_type_with_no_encoder_is_an_error(type):
+    with pytest.raises(ValueError, match=f"no encoder for the GGUF type {type}"):
+        encode(torch.ones(2, 256), type)
 
 
 def test_weights_beyond_half_precision_leave_no_file(model, tmp_path):

@@ -11,6 +11,7 @@ from tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
 
 from trimtab.checkpoint.weight import Weight
 from trimtab.layerwise.batches import BATCH_TOKENS, CHUNK_TOKENS, chunk_rows
+from trimtab.layerwise.hessian import collect_grams
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.predictor import LayerwisePredictor
@@ -18,27 +19,35 @@ from trimtab.layerwise.predictor import LayerwisePredictor
 ROWS = random_rows([40, 2, 38, 100, 37, 95, 11])
 
 
-def streamed(folder, device="cpu"):
+def layerwise_log_probs(folder, device="cpu"):
     with tempfile.TemporaryDirectory() as work:
         predictor = LayerwisePredictor(open_model(str(folder), device).layerwise, "model", Journal(Path(work)))
         return torch.from_numpy(np.concatenate([block.log_probs for block in predictor.predict(ROWS)]))
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_streamed_logits_equal_stock_logits(model, name):
-    torch.testing.assert_close(streamed(model(name)), stock_log_probs(load_stock(model(name)), ROWS), atol=1e-4, rtol=0)
+def test_layerwise_logits_equal_stock_logits(model, name):
+    torch.testing.assert_close(
+        layerwise_log_probs(model(name)), stock_log_probs(load_stock(model(name)), ROWS), atol=1e-4, rtol=0
+    )
 
 
-@pytest.mark.parametrize("saving", [{"max_shard_size": "50KB"}, {"save_original_format": False}])
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"])
-def test_sharded_and_fused_layouts_read_alike(model, tmp_path, name, saving):
-    assert torch.equal(streamed(save_model(name, tmp_path, **saving)), streamed(model(name)))
+def test_sharded_and_fused_layouts_read_alike(tmp_path, name):
+    layouts = {"usual": {}, "sharded": {"max_shard_size": "50KB"}, "fused": {"save_original_format": False}}
+    folders = (
+        save_model(name, tmp_path / key, changes={"num_hidden_layers": 2}, **one) for key, one in layouts.items()
+    )
+    usual, *others = map(layerwise_log_probs, folders)
+    assert all(torch.equal(usual, other) for other in others)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
 def test_cuda_agrees_with_the_cpu(model, shrink, name):
-    torch.testing.assert_close(streamed(model(name), "cuda"), streamed(model(name)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        layerwise_log_probs(model(name), "cuda"), layerwise_log_probs(model(name)), atol=1e-3, rtol=0
+    )
     on_cpu, on_gpu = (shrink(model(name), neurons=64, layers=5, device=device) for device in ("cpu", "cuda"))
     assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.1)
 
@@ -81,6 +90,17 @@ def test_backward_equals_stock_autograd(model):
     stock.requires_grad_(True)(torch.tensor([ROWS[0].ids]))
     [expected] = torch.autograd.grad(seen[1], seen[0], gradient[None, :40])
     torch.testing.assert_close(ours[:40], expected[0], atol=1e-4, rtol=1e-4)
+
+
+def test_hessians_count_only_the_masked_tokens_of_each_batch():
+    module, batches = torch.nn.Linear(3, 1), [torch.randn(2, 4, 3), torch.randn(1, 2, 3)]
+    masks = [torch.tensor([[False, True, True, True], [False, True, False, False]]), torch.tensor([[True, True]])]
+    with collect_grams({"only": module}, masks) as grams:
+        for batch in batches:
+            module(batch)
+    module(batches[0])
+    inputs = torch.cat([batches[0][0, 1:], batches[0][1, 1:2], batches[1][0]])
+    torch.testing.assert_close(grams["only"], inputs.T @ inputs)
 
 
 @given(st.lists(st.integers(1, BATCH_TOKENS), min_size=1, max_size=20))

@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import shutil
@@ -9,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from deciders import every_kind, requests
+from deciders import every_kind, requests, with_head
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import vulkan
-from tiny import load_stock, read_json, write_lines
+from tiny import load_stock, make_model, read_json, save_model, write_lines
 
 import trimtab
 from trimtab.decider.device.host import Accelerator, Host
@@ -24,6 +25,7 @@ from trimtab.decider.litert.weights import round_to_nearest, values_of
 from trimtab.decider.loading import open_bundle
 from trimtab.errors import InputError
 
+shares_bundle = pytest.mark.xdist_group("litert-bundle")
 FAMILIES = ("llama", "llama-biased", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_5")
 
 
@@ -41,6 +43,23 @@ def ask(decider, request):
     return trimtab.open_decider(trimtab.DeciderOptions(decider=decider))(request)["answers"]
 
 
+def two_layers(name):
+    """Return the changes that leave a model two layers, one of each kind where it has two kinds."""
+    return {"num_hidden_layers": 2} | ({"max_window_layers": 1} if name in ("qwen2", "qwen3") else {})
+
+
+@pytest.fixture(scope="module")
+def decider(tmp_path_factory):
+    """`decider(name)` is shallower than other tests', because building a graph takes time by the layer."""
+
+    @functools.cache
+    def make(name, **changes):
+        folder = save_model(name, tmp_path_factory.mktemp(name), changes=two_layers(name) | changes)
+        return with_head(folder, tmp_path_factory.mktemp(name))
+
+    return lambda name="llama", **changes: make(name, **changes)
+
+
 @pytest.fixture(scope="module")
 def bundle(decider, tmp_path_factory):
     return Path(export(decider(), tmp_path_factory.mktemp("bundle") / "out", lengths="32,128").out)
@@ -49,8 +68,8 @@ def bundle(decider, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "type"), [*((name, "float16") for name in FAMILIES), ("llama", "int8"), ("qwen3", "int4")]
 )
-def test_graphs_equal_stock_transformers_with_the_same_rounded_weights(model, tmp_path, name, type):
-    decoder = load_stock(model(name)).get_decoder()
+def test_graphs_equal_stock_transformers_with_the_same_rounded_weights(tmp_path, name, type):
+    decoder = make_model(name, **two_layers(name)).get_decoder()
     if name == "llama":
         decoder.config.sliding_window = 4  # a stray key, which Llama ignores
     write_graphs(decoder, matrices := round_to_nearest(decoder, type), [16, 192], tmp_path / "m.tflite")
@@ -82,6 +101,7 @@ def test_no_step_of_a_norm_leaves_half_precision(tmp_path_factory, exponent, see
     assert all(abs(runtime.get_tensor(index)).max() < 65504 for index in range(len(graph.tensors)))
 
 
+@shares_bundle
 def test_the_mask_hides_pads_wherever_they_are(bundle):
     run = Interpreter(str(bundle / "model.tflite")).get_signature_runner("prefill_32")
     valid = np.ones((1, 32), np.float32)
@@ -91,6 +111,7 @@ def test_the_mask_hides_pads_wherever_they_are(bundle):
     assert np.isfinite(run(ids=np.zeros((1, 32), np.int32), valid=0 * valid)["hidden"]).all()
 
 
+@shares_bundle
 def test_a_bundle_lists_its_files_and_types_and_stores_weights_once(decider, bundle, tmp_path):
     manifest = read_json(bundle, "manifest.json")
     assert {*manifest["files"], "manifest.json"} == {path.name for path in bundle.iterdir()}
@@ -106,6 +127,7 @@ def test_a_bundle_lists_its_files_and_types_and_stores_weights_once(decider, bun
     assert (bundle / "model.tflite").read_bytes().count(weight) == 1
 
 
+@shares_bundle
 def test_the_default_passes_the_gate_and_int4_fails(decider, bundle, asked, tmp_path):
     result = gate(decider(), bundle, asked, out=tmp_path / "report.html")
     assert (result.passed, result.red_arm.caught, result.rows) == (True, True, 84)
@@ -115,6 +137,7 @@ def test_the_default_passes_the_gate_and_int4_fails(decider, bundle, asked, tmp_
         gate(decider(), bundle, asked, max_kl=1)
 
 
+@shares_bundle
 def test_data_finds_a_smaller_bundle_that_passes(decider, bundle, asked, tmp_path):
     result = export(
         decider(), tmp_path / "small", lengths="32,128", data=write_lines(tmp_path / "d.jsonl", requests(80, 5))
@@ -124,6 +147,7 @@ def test_data_finds_a_smaller_bundle_that_passes(decider, bundle, asked, tmp_pat
     assert gate(decider(), result.out, asked).passed
 
 
+@shares_bundle
 def test_kevs_bundle_layout_runs_without_torch(decider, bundle, tmp_path):
     for length in (32, 128):
         export(decider(), one := tmp_path / str(length), lengths=length)
@@ -154,6 +178,7 @@ def test_kevs_bundle_layout_runs_without_torch(decider, bundle, tmp_path):
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
 
 
+@shares_bundle
 def test_the_host_checks_what_the_runtime_does_not(bundle, tmp_path):
     graph = open_bundle(str(bundle)).host.graphs[32]
     for ids in ([], [1] * 33, [320], [-1]):
@@ -168,6 +193,7 @@ def test_the_host_checks_what_the_runtime_does_not(bundle, tmp_path):
 
 
 @pytest.mark.parametrize("kept", [0, 100, 0.9])
+@shares_bundle
 def test_a_cut_off_file_is_refused_with_or_without_a_manifest(bundle, tmp_path, kept):
     copy = shutil.copytree(bundle, tmp_path / "copy")
     content = (copy / "model.tflite").read_bytes()
@@ -180,19 +206,29 @@ def test_a_cut_off_file_is_refused_with_or_without_a_manifest(bundle, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "message"),
+    ("options", "message"),
     [
-        ("gemma2", {}, "has no LiteRT graph"),
-        ("llama", {"lengths": "100"}, "not a multiple of 16"),
-        ("llama", {"lengths": "512"}, "up to 256"),
-        ("llama", {"quant": "q4_0"}, "has no q4_0"),
-        ("llama", {"quant": "int8", "data": "x"}, "leave --quant out"),
+        ({"lengths": "100"}, "not a multiple of 16"),
+        ({"lengths": "512"}, "up to 256"),
+        ({"quant": "q4_0"}, "has no q4_0"),
+        ({"quant": "int8", "data": "x"}, "leave --quant out"),
     ],
 )
-def test_an_impossible_export_is_refused(decider, tmp_path, name, options, message):
+def test_an_impossible_export_is_refused(decider, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
-        export(decider(name), tmp_path / "out", **options)
+        export(decider(), tmp_path / "out", **options)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [("gemma2", {}, "type 'gemma2'"), ("llama", {"hidden_act": "relu"}, "activation, relu")],
+)
+def test_a_model_with_no_graph_is_given_a_cure_that_works(decider, tmp_path, name, changes, cause):
+    with pytest.raises(InputError, match=f"{cause}.*no LiteRT graph.*checkpoint itself to `trimtab decide ask`"):
+        export(folder := decider(name, **changes), tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+    assert ask(folder, every_kind()).keys() == every_kind()["questions"].keys()
 
 
 def on_gpu(decider, folder):

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from tiny import (
     read_json,
     read_tensors,
     same_bytes,
+    save_model,
     stock_kl,
     stock_log_probs,
 )
@@ -55,12 +55,18 @@ def assert_decoded_alike(name, actual, expected):
 
 
 @pytest.fixture
-def quantized(model, tmp_path):
-    return lambda family, name: quantize_model(shutil.copytree(model(family), tmp_path / "source"), name)
+def quantized(tmp_path):
+    def make(family, name, layers=2):
+        changes = {"num_hidden_layers": layers}
+        if family == "deepseek_v4":
+            changes |= {"num_hash_layers": 1, "compress_ratios": [0, 4, 128][:layers]}
+        return quantize_model(save_model(family, tmp_path / "source", changes=changes), name)
+
+    return make
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(0, 1000), st.integers(1, 3), st.integers(2, 4))
 def test_decoding_cutting_and_encoding_agree_with_the_formats_library(name, seed, down, across):
     torch.manual_seed(seed)
@@ -121,8 +127,8 @@ def test_blocks_at_the_edges_may_be_partial():
 
 @pytest.mark.parametrize(("family", "name"), SOURCES)
 def test_a_plain_cut_keeps_its_bytes_and_equals_the_masked_original(quantized, shrink, tmp_path, family, name):
-    source, experts = quantized(family, name), {} if family == "llama" else {"experts": 5}
-    result = shrink(source, neurons=32, layers=5, score="block-influence", no_repair=True, tokens=256, **experts)
+    source, experts = quantized(family, name, layers=3), {} if family == "llama" else {"experts": 5}
+    result = shrink(source, neurons=32, layers=2, score="block-influence", no_repair=True, tokens=256, **experts)
     small, original = (
         load_stock(decode_model(folder, name, tmp_path / into)) for folder, into in ((result.out, "a"), (source, "b"))
     )
@@ -165,12 +171,12 @@ def test_a_layer_keeps_its_bytes_where_encoding_would_lose_the_gain(quantized, s
     source = quantized("qwen3_moe", "int4")
     # A grid so coarse that encoding ruins whatever it is given.
     monkeypatch.setattr("trimtab.checkpoint.quantized.Quantized._stored", lambda self, steps, up: self.scales * 50)
-    plain, mended = (shrink(source, experts=7, no_repair=flag, tokens=1024) for flag in (True, False))
+    plain, mended = (shrink(source, experts=7, no_repair=flag, tokens=512) for flag in (True, False))
     assert Path(mended.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
 
 
 def test_size_counts_a_quantized_models_real_bytes(quantized, shrink):
-    source = quantized("qwen3_moe", "nvfp4")
+    source = quantized("qwen3_moe", "nvfp4", layers=6)
     limit = int(0.7 * (source / "model.safetensors").stat().st_size)
     result = shrink(source, size=f"{limit}B", layers=6, no_repair=True, tokens=256)
     assert 0.7 * limit < Path(result.out, "model.safetensors").stat().st_size <= limit
@@ -182,13 +188,13 @@ def test_a_width_that_splits_blocks_is_refused(quantized, shrink):
 
 
 def test_lists_of_modules_follow_the_layers_in_both_files(quantized, shrink):
-    source, routers = quantized("qwen3_moe", "nvfp4-modelopt"), [f"model.layers.{index}.mlp.gate" for index in range(6)]
+    source, routers = quantized("qwen3_moe", "nvfp4-modelopt", 3), [f"model.layers.{n}.mlp.gate" for n in range(3)]
     change_json(source, {"quantization_config": FORMATS["nvfp4-modelopt"].config | {"ignore": [*routers, "lm_head"]}})
-    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": {"exclude_modules": ["model.layers.5*"]}}))
-    out = shrink(source, layers=4, score="block-influence", no_repair=True, tokens=256).out
-    assert read_json(out)["quantization_config"]["ignore"] == [*routers[:4], "lm_head"]
+    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": {"exclude_modules": ["model.layers.2*"]}}))
+    out = shrink(source, layers=2, score="block-influence", no_repair=True, tokens=256).out
+    assert read_json(out)["quantization_config"]["ignore"] == [*routers[:2], "lm_head"]
     excluded = read_json(out, "hf_quant_config.json")["quantization"]["exclude_modules"]
-    assert set(excluded) == {key.rpartition(".")[0] for key in read_tensors(out) if key.startswith("model.layers.3.")}
+    assert set(excluded) == {key.rpartition(".")[0] for key in read_tensors(out) if key.startswith("model.layers.1.")}
 
 
 @pytest.mark.parametrize(

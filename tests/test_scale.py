@@ -1,6 +1,6 @@
 """Spilling, resuming and sharing rows. What they cost is measured in benchmarks/scale.py."""
 
-import errno
+import functools
 import json
 import os
 import shutil
@@ -17,13 +17,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from test_cli import trimtab as run
-from tiny import kept_of, read_tensors, same_bytes
+from tiny import kept_of, read_tensors, same_bytes, save_model
 
 import trimtab
 from trimtab.checkpoint import spill, writer
 from trimtab.checkpoint.stored import DTYPES, Stored
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.models.source import read_headers
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """`shallow(name)` is a tiny model of three layers: the fewest of which one can be removed."""
+    return functools.cache(
+        lambda name: save_model(name, tmp_path_factory.mktemp(name), changes={"num_hidden_layers": 3})
+    )
 
 
 def files_of(folder):
@@ -39,61 +47,61 @@ def assert_close_models(first, second):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
-def test_spilling_changes_no_byte_and_chunks_only_the_rounding(model, shrink, monkeypatch, name):
-    target = {"neurons": 64, "layers": 5, "tokens": 1024}
-    whole = shrink(model(name), **target)
-    monkeypatch.setattr("trimtab.layerwise.batches.CHUNK_TOKENS", 400)
-    chunked, mapped, spilled_files = shrink(model(name), **target), spill.mapped, set()
+def test_spilling_changes_no_byte_and_chunks_only_the_rounding(shallow, shrink, monkeypatch, name):
+    target = {"neurons": 64, "layers": 2, "tokens": 512}
+    whole = shrink(shallow(name), **target)
+    monkeypatch.setattr("trimtab.layerwise.batches.CHUNK_TOKENS", 200)
+    chunked, mapped, spilled_files = shrink(shallow(name), **target), spill.mapped, set()
     monkeypatch.setattr(
         spill, "mapped", lambda path, *rest, **more: spilled_files.add(path) or mapped(path, *rest, **more)
     )
-    spilled = shrink(model(name), state_memory="0B", **target)
+    spilled = shrink(shallow(name), state_memory="0B", **target)
     assert len(spilled_files) > 100
     assert files_of(spilled.out)["model.safetensors"] == files_of(chunked.out)["model.safetensors"]
     assert_close_models(whole, chunked)
 
 
-def test_what_is_held_stays_within_the_budget_and_is_given_back(tmp_path):
+def test_what_is_in_memory_stays_within_the_budget_and_is_given_back(tmp_path):
     with spill.spilling(tmp_path, 1000):
-        held = [spill.Spillable(torch.full((100,), float(number))) for number in range(5)]
+        tensors = [spill.Spillable(torch.full((100,), float(number))) for number in range(5)]
         assert len(list(tmp_path.glob("*/*"))) == 3
-        held[4].in_place().add_(1)
-        assert [float(one.get()[0]) for one in held] == [0, 1, 2, 3, 5]
-        held.clear()
-        held.append(spill.Spillable(torch.zeros(250)))
+        tensors[4].in_place().add_(1)
+        assert [float(one.get()[0]) for one in tensors] == [0, 1, 2, 3, 5]
+        tensors.clear()
+        tensors.append(spill.Spillable(torch.zeros(250)))
         assert not list(tmp_path.glob("*/*"))
 
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("deepseek_v3", {"experts": 4, "neurons": 32, "layers": 5}), ("llama", {"keep": "85%"})],
+    [("deepseek_v3", {"experts": 4, "neurons": 32, "layers": 2}), ("llama", {"keep": "85%"})],
 )
-def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(model, shrink, monkeypatch, tmp_path, name, target):
+def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(shallow, shrink, monkeypatch, tmp_path, name, target):
     finish, steps, stopping = LayerLoop.finish, [], False
 
-    def stop_or_finish(walk, *arguments, **carried):
-        steps.append(walk)
-        if stopping and len(steps) % 5 == 0:
+    def stop_or_finish(loop, *arguments, **carried):
+        steps.append(loop)
+        if stopping and len(steps) % 4 == 0:
             raise KeyboardInterrupt
-        finish(walk, *arguments, **carried)
+        finish(loop, *arguments, **carried)
 
     monkeypatch.setattr(LayerLoop, "finish", stop_or_finish)
-    straight, needed, stopping, stops = shrink(model(name), tokens=512, **target), len(steps), True, 0
+    straight, needed, stopping, stops = shrink(shallow(name), tokens=256, **target), len(steps), True, 0
     steps.clear()
     while not (tmp_path / "resumed").exists():
         try:
-            shrink(model(name), tokens=512, out=tmp_path / "resumed", **target)
+            shrink(shallow(name), tokens=256, out=tmp_path / "resumed", **target)
         except KeyboardInterrupt:
             stops += 1
     assert len(steps) == needed + stops  # only the layer that was under way is done again
-    assert stops >= 8
+    assert stops >= 5
     assert files_of(tmp_path / "resumed") == files_of(straight.out)
     assert not list(tmp_path.glob(".*"))
 
 
 def test_a_killed_process_resumes(model, data, tmp_path):
     def command(out):
-        flags = f"--data {data} --tokens 2048 --experts 4 --out {tmp_path / out}"
+        flags = f"--data {data} --tokens 512 --experts 4 --out {tmp_path / out}"
         return ["shrink", str(model("mixtral")), *flags.split()]
 
     with subprocess.Popen(
@@ -110,58 +118,72 @@ def test_a_killed_process_resumes(model, data, tmp_path):
     assert files_of(tmp_path / "killed") == files_of(tmp_path / "straight")
 
 
-def test_other_settings_do_not_resume_and_two_runs_do_not_share_a_folder(model, shrink, monkeypatch, tmp_path, capsys):
+def test_other_settings_do_not_resume_and_two_runs_do_not_share_a_folder(
+    shallow, shrink, monkeypatch, tmp_path, capsys
+):
     def clash(*_, **__):
         with pytest.raises(trimtab.InputError, match="Another run is writing"):
-            shrink(model("mixtral"), experts=4, out=tmp_path / "small")
+            shrink(shallow("mixtral"), experts=4, tokens=256, out=tmp_path / "small")
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer.Shards, "finish", clash)
-        shrink(model("mixtral"), experts=4, out=tmp_path / "small")
-    shrink(model("mixtral"), experts=4, tokens=1024, out=tmp_path / "small")
+        shrink(shallow("mixtral"), experts=4, tokens=256, out=tmp_path / "small")
+    shrink(shallow("mixtral"), experts=4, tokens=512, out=tmp_path / "small")
     notes = capsys.readouterr().err
     assert "resuming" not in notes
     assert "a run with other settings" in notes
 
 
-def test_too_little_disk_is_refused_first(model, shrink, monkeypatch, tmp_path):
+def test_too_little_disk_is_refused_first(shallow, shrink, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     with pytest.raises(trimtab.InputError, match="make room"):
-        shrink(model("mixtral"), experts=4)
+        shrink(shallow("mixtral"), experts=4)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize(
-    "file", ["model-00004-of-00007.safetensors", "shrunk.1", "40"], ids=["shard", "journal", "spill"]
+    "file", ["model-00002-of-00004.safetensors", "shrunk.1", "40"], ids=["shard", "journal", "spill"]
 )
-def test_a_full_disk_is_a_clear_error_and_loses_nothing(model, shrink, monkeypatch, tmp_path, capsys, file):
-    target, open_path = {"experts": 4, "tokens": 512, "state_memory": "0B"}, Path.open
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(shallow, shrink, monkeypatch, tmp_path, capsys, file):
+    target, open_path = {"experts": 4, "tokens": 256, "state_memory": "0B"}, Path.open
     with monkeypatch.context() as patch, pytest.raises(trimtab.InputError, match=r"disk is full.*same command"):
         patch.setattr(
             Path,
             "open",
             lambda path, *rest, **more: open_path(Path("/dev/full") if path.name == file else path, *rest, **more),
         )
-        shrink(model("mixtral"), out=tmp_path / "small", **target)
-    resumed = shrink(model("mixtral"), out=tmp_path / "small", **target)
+        shrink(shallow("mixtral"), out=tmp_path / "small", **target)
+    resumed = shrink(shallow("mixtral"), out=tmp_path / "small", **target)
     assert "resuming" in capsys.readouterr().err
-    assert files_of(resumed.out) == files_of(shrink(model("mixtral"), **target).out)
+    assert files_of(resumed.out) == files_of(shrink(shallow("mixtral"), **target).out)
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [("gpt_oss", {"experts": 4, "neurons": 64, "tokens": 2048}), ("llama", {"keep": "85%", "tokens": 160})],
-)
-def test_two_ranks_give_what_one_gives(model, shrink, data, tmp_path, name, target):
-    """With 160 tokens there is one row to choose on, so a rank has none."""
-    flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / "two"}).items()]
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
-    command = [sys.executable, *torchrun.split(), "-m", "trimtab", "shrink", model(name), *flags, "--json"]
+# Starting a rank takes far longer than a job, so each runs several commands, in the group that the first one joined.
+RANK = """
+import json, sys, torch.distributed
+from trimtab.cli.app import app
+leave, torch.distributed.destroy_process_group = torch.distributed.destroy_process_group, lambda: None
+for command in json.loads(sys.argv[1]):
+    assert not app(command, standalone_mode=False)
+leave()
+"""
+
+
+def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path):
+    """With 160 tokens there is one validation row, so a rank has none."""
+    jobs = {"gpt_oss": {"experts": 4, "neurons": 64, "tokens": 2048}, "llama": {"keep": "85%", "tokens": 160}}
+    commands = []
+    for name, target in jobs.items():
+        flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
+        commands.append(["shrink", str(shallow(name)), *flags, "--json"])
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 --no-python"
+    command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(commands)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert_close_models(trimtab.ShrinkResult(**json.loads(done.stdout)), shrink(model(name), **target))
+    for (name, target), printed in zip(jobs.items(), done.stdout.splitlines(), strict=True):
+        assert_close_models(trimtab.ShrinkResult(**json.loads(printed)), shrink(shallow(name), **target))
     assert not list(tmp_path.glob(".*"))
 
 
@@ -171,20 +193,14 @@ def test_two_ranks_give_what_one_gives(model, shrink, data, tmp_path, name, targ
         min_size=1,
         max_size=5,
     ),
-    st.booleans(),
 )
-def test_safetensors_reads_what_the_writer_wrote_and_copied(tmp_path_factory, kinds, in_kernel):
-    def refuse(*_):
-        raise OSError(errno.EXDEV, "across file systems")
-
+def test_safetensors_reads_what_the_writer_wrote_and_copied(tmp_path_factory, kinds):
     folder = tmp_path_factory.mktemp("shards")
     tensors = {str(number): torch.rand(shape).to(dtype) for number, (dtype, shape) in enumerate(kinds)}
     writer.write_shard({name: Stored.of(tensor) for name, tensor in tensors.items()}, folder / "first")
     with pytest.MonkeyPatch.context() as patch:
-        if not in_kernel:
-            patch.setattr(os, "copy_file_range", refuse, raising=False)
-        writer.write_shard(
-            {name: Stored.at(one) for name, one in read_headers(folder / "first").items()}, folder / "copy"
-        )
+        patch.setattr(writer, "BUFFER_BYTES", 7)
+        stored = {name: Stored.at(one) for name, one in read_headers(folder / "first").items()}
+        writer.write_shard(stored, folder / "copy")
     assert all(same_bytes(tensors[name], tensor) for name, tensor in load_file(folder / "copy").items())
     assert (folder / "copy").read_bytes() == (folder / "first").read_bytes()
