@@ -23,7 +23,8 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
-from trimtab.layerwise.outer import Entrance, Head, load_head
+from trimtab.layerwise.outer import Entrance, load_head
+from trimtab.layerwise.outer import Head as Head
 
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
 Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]

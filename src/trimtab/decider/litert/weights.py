@@ -13,7 +13,7 @@ from trimtab.quantize.gptq import check_half_range, find_codes, lossless_int8
 BITS = {"int4": 4, "int8": 8, "float16": 16}
 
 
-def matrices_of(decoder: Any) -> dict[str, nn.Parameter]:
+def matrices_of(decoder: Any) -> dict[str, torch.Tensor]:
     return {name: one.weight for name, one in decoder.named_modules() if isinstance(one, nn.Embedding | nn.Linear)}
 
 
