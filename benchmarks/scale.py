@@ -38,7 +38,7 @@ def gigabytes(folder: Path) -> float:
 
 
 def growth(work: Path) -> None:
-    """The budget is small, so that even the first run spills."""
+    """Measure peak memory against depth and tokens, under a budget so small that even the first run spills."""
     peaks = []
     for sizes, tokens in ((SMALL, 16_384), (DEEP, 16_384), (SMALL, 163_840)):
         folder = generated(work, sizes)
@@ -55,7 +55,7 @@ def large(work: Path) -> None:
 
 
 def copy(work: Path) -> None:
-    """The whole command is timed, imports included. Both it and `cp` read what the page cache holds."""
+    """Time the whole command, imports included, against `cp`. Both read what the page cache holds."""
     folder, ratios = generated(work, LARGE), []
     for _ in range(COPY_ROUNDS):
         run = halve(folder, "--observations", folder / "observations.pt", "--score", "reap", "--no-repair")

@@ -4,7 +4,7 @@ import torch
 
 
 def mask(stock, kept, small):
-    """`small` is the cut model, from which only hash tables are taken: they have no masked form."""
+    """Mask `stock` in place. From `small`, the cut model, only hash tables are taken: they have no masked form."""
     by_index = {layer["layer"]: (layer, new) for layer, new in zip(kept, layers_of(small), strict=True)}
     for index, layer in enumerate(layers_of(stock)):
         if index not in by_index:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from test_cli import assert_refused
 from test_cli import trimtab as run
+from test_repair import two_layers
 from tiny import load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
 
 import trimtab
@@ -105,8 +106,9 @@ def test_an_unbalanced_selection_is_refused_and_the_balanced_one_named(model, sa
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v4", "glm4_moe", "gpt_oss", "minimax_m2", "lfm2_moe"])
-def test_padding_changes_no_logit(model, shrink, name):
-    plain, padded = (shrink(model(name), experts=4, pad_to=count, no_repair=True, tokens=256) for count in (None, 10))
+def test_padding_changes_no_logit(shrink, tmp_path, name):
+    source = two_layers(name, tmp_path)
+    plain, padded = (shrink(source, experts=4, pad_to=count, no_repair=True, tokens=256) for count in (None, 10))
     stock = load_stock(padded.out)
     torch.testing.assert_close(
         stock_log_probs(stock, ROWS), stock_log_probs(load_stock(plain.out), ROWS), atol=1e-5, rtol=0
