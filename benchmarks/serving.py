@@ -20,8 +20,7 @@ from runs import report
 
 import trimtab
 from trimtab.commands.engine_options import load
-from trimtab.proofs.prover import Prover
-from trimtab.proofs.receipt import EngineRecord
+from trimtab.proofs.receipt import EngineRecord, Prover
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.replies import ChatReply
 from trimtab.server.requests import ChatRequest

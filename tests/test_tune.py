@@ -141,10 +141,7 @@ def test_the_search_spends_the_budget_where_it_buys_most():
             for name, one in named
         ]
 
-    sweeps = [
-        search.Sweep(name, search.SPARSITIES, lambda level, name=name: LossyConfig(**{name: level}), name)
-        for name in ("qkv_sparsity", "down_sparsity")
-    ]
+    sweeps = [search.Sweep(name, name, search.SPARSITIES) for name in ("qkv_sparsity", "down_sparsity")]
     trials = search.search(sweeps, measure, 0.06)
     first, *_, last = (trial for trial in trials if trial.technique == "mix")
     assert last.speedup > max(trial.speedup for trial in trials if trial.technique != "mix" and trial.kl <= 0.06)

@@ -11,12 +11,12 @@ from trimtab.commands.engine_options import DecodingOptions, load
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
 from trimtab.terminal import note
+from trimtab.text.template import Message
 from trimtab.values import OneOrMore
 
 if TYPE_CHECKING:
     from trimtab.engine.request import GenerationRequest
     from trimtab.engine.sequence import Sequence
-    from trimtab.text.template import Message
 
 
 class SamplingOptions(DecodingOptions):
@@ -70,14 +70,13 @@ def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: Non
     from trimtab.engine.scheduler import Scheduler
 
     decoder, tokenizer = load(options)
-    if options.raw:
+    if options.raw or not (tokenizer.template or _system(options)):
+        if not options.raw:
+            note("The model has no chat template, so it continues the prompt as text.")
         prompt = tokenizer.encode(options.prompt)
-    elif tokenizer.template or options.system is not None:
-        messages: list[Message] = [*_system(options), {"role": "user", "content": options.prompt}]
-        prompt = tokenizer.encode_prompt(messages, None, date.today())
     else:
-        note("The model has no chat template, so it continues the prompt as text.")
-        prompt = tokenizer.encode(options.prompt)
+        messages = [*_system(options), Message(role="user", content=options.prompt)]
+        prompt = tokenizer.encode_prompt(messages, None, date.today())
     scheduler = Scheduler(decoder, tokenizer)
     sequence = scheduler.new_sequence(_request(options, prompt, options.seed))
     scheduler.stream(sequence, on_text)
@@ -95,7 +94,7 @@ def chat(
     tokenizer.require_template()
     scheduler, messages, seed, answers = Scheduler(decoder, tokenizer), _system(options), options.seed, []
     for turn in turns:
-        asked: list[Message] = [*messages, {"role": "user", "content": turn}]
+        asked = [*messages, Message(role="user", content=turn)]
         try:
             kept, prompt = trim(asked, tokenizer, decoder.engine, options.max_tokens, date.today())
             sequence = scheduler.new_sequence(_request(options, prompt, seed))
@@ -111,7 +110,7 @@ def chat(
     return ChatResult(answers=answers)
 
 
-def _system(options: SamplingOptions) -> list["Message"]:
+def _system(options: SamplingOptions) -> list[Message]:
     return [] if options.system is None else [{"role": "system", "content": options.system}]
 
 

@@ -64,7 +64,7 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     from trimtab.decider import server as decider_server
     from trimtab.decider.loading import form_of, open_decider
     from trimtab.engine.loading import open_gguf
-    from trimtab.proofs.prover import Prover
+    from trimtab.proofs.receipt import Prover
     from trimtab.server.app import make_app
     from trimtab.server.service import Service
 

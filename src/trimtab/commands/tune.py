@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import LossyOptions, lossy_flags
+from trimtab.data.files import read_data
 from trimtab.data.splits import FEWEST_TOKENS, split_records
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
 from trimtab.options import TextOptions
@@ -47,7 +48,6 @@ class TuneResult(BaseModel):
 
 def tune(options: TuneOptions) -> TuneResult:
     """Find the fastest lossy setting of the engine within a KL budget, and store it in a copy of the GGUF."""
-    from trimtab.data.files import read_data
     from trimtab.engine.loading import open_gguf
     from trimtab.engine.tuning.report import render_tuning
     from trimtab.engine.tuning.tuner import Tuner

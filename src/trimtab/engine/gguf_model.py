@@ -1,17 +1,14 @@
 """Maps a GGUF's tensors to the core's model. Every shape is checked here, and no tensor is left over."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from trimtab.engine.hparams import Hparams, read_hparams
+from trimtab.engine.hparams import Hparams
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.types import EMBEDDING, HEAD
 
-NORMS = {
-    **{"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "q_norm": "attn_q_norm", "k_norm": "attn_k_norm"},
-    **{"post_attention_norm": "post_attention_norm", "post_mlp_norm": "post_ffw_norm"},
-}
+NORMS = {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
+NORMS |= {"post_attention_norm": "post_attention_norm", "post_mlp_norm": "post_ffw_norm"}
 
 
 class Linear(NamedTuple):
@@ -22,8 +19,7 @@ class Linear(NamedTuple):
 Fused = tuple[Linear, ...]  # they read the same inputs, and run as one matrix
 
 
-@dataclass(frozen=True)
-class GgufLayer:
+class GgufLayer(NamedTuple):
     norms: dict[str, Tensor]  # by the core's names
     qkv: Fused
     out: Fused
@@ -33,8 +29,7 @@ class GgufLayer:
 
 class GgufModel:
     def __init__(self, file: Gguf) -> None:
-        self.file, self._left = file, dict(file.tensors)
-        self.hparams: Hparams = read_hparams(file)
+        self.file, self.hparams, self._left = file, Hparams(file), dict(file.tensors)
         table = self.hparams.vocabulary, self.hparams.hidden
         self.embedding: Fused = (Linear(self._take(EMBEDDING, *table)),)
         self.head: Fused = (Linear(self._take(HEAD, *table)),) if HEAD in self._left else self.embedding

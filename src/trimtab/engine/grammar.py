@@ -54,9 +54,8 @@ class Grammars:
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        return LLTokenizer(
-            TokenizerWrapper(_Table(self._vocabulary, self.size)), eos_token=sorted(self._vocabulary.stop_ids)
-        )
+        table = TokenizerWrapper(_Table(self._vocabulary, self.size))
+        return LLTokenizer(table, eos_token=sorted(self._vocabulary.stop_ids))
 
 
 class _Table:

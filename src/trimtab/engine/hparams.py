@@ -1,7 +1,6 @@
 """Reads and checks a GGUF's hyperparameters. Defaults and quirks are llama.cpp's, so that both agree."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,40 +16,6 @@ MOST |= {"context_length": 1 << 30, "attention.head_count": 1024, "attention.hea
 MOST_OF_ANY = 1 << 20
 EXPERT_WIDTH = "expert_feed_forward_length"
 YARN_TURNS = (32, 1)  # over the original context: faster pairs are left alone, and slower ones are stretched
-
-
-@dataclass(frozen=True)
-class Hparams:
-    """The fields up to `gelu` are those of the core's `Model`."""
-
-    depth: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    rotated: int
-    neurons: int
-    experts: int
-    active: int
-    vocabulary: int
-    epsilon: float
-    embedding_scale: float
-    attention_scale: float
-    residual_scale: float
-    logit_scale: float
-    rope_gain: float
-    window: int
-    rotates_halves: bool
-    norms_heads_apart: bool
-    renormalizes: bool
-    gelu: bool
-
-    routed: bool
-    norms: tuple[str, ...]
-    local: list[bool]
-    frequencies: NDArray[np.float64]  # [global and local, rotated / 2]
-    logit_cap: float
-    trained_context: int
 
 
 class _Keys:
@@ -81,79 +46,70 @@ class _Keys:
         return self.file.damaged(f"{self.name}.{key} is {str(self.raw(key, 'missing'))[:40]}, which cannot be run")
 
 
-def read_hparams(file: Gguf) -> Hparams:
-    if file.get("split.count", int, 1) > 1:
-        raise InputError(f"{file.path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`.")
-    keys = _Keys(file)
-    if not (architecture := ARCHITECTURES.get(keys.name)):
-        raise InputError(
-            f"{file.path} has the architecture {keys.name[:40]!r}, which is not supported; "
-            f"use {', '.join(ARCHITECTURES)}."
-        )
-    depth, hidden, heads = map(keys.count, ("block_count", "embedding_length", "attention.head_count"))
-    head_size, experts = keys.count("attention.key_length", hidden // heads), keys.count("expert_count", 0, least=0)
-    rotated = keys.count("rope.dimension_count", head_size)
-    frequencies, rope_gain = _rope(keys, rotated)
-    hparams = Hparams(
-        depth=depth,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=keys.count("attention.head_count_kv", heads),
-        head_size=head_size,
-        rotated=rotated,
-        neurons=keys.count(EXPERT_WIDTH if experts and keys.raw(EXPERT_WIDTH) else "feed_forward_length"),
-        experts=experts or 1,
-        active=keys.count("expert_used_count") if experts else 1,
-        vocabulary=len(file.array("tokenizer.ggml.tokens", str)),
-        epsilon=keys.scale("attention.layer_norm_rms_epsilon"),
-        embedding_scale=keys.scale("embedding_scale", 1.0),
-        attention_scale=keys.scale("attention.scale", head_size**-0.5),
-        residual_scale=keys.scale("residual_scale", 1.0),
-        logit_scale=keys.scale("logit_scale", 1.0),
-        rope_gain=rope_gain,
-        window=0,
-        rotates_halves=architecture.rotates_halves,
-        norms_heads_apart=architecture.norms_heads_apart,
-        renormalizes=architecture.renormalizes,
-        gelu=architecture.gemma,
-        routed=bool(experts),
-        norms=architecture.norms,
-        local=[False] * depth,
-        frequencies=frequencies,
-        logit_cap=keys.scale("final_logit_softcapping", 0.0),
-        trained_context=keys.count("context_length"),
-    )
-    faults = {
-        "attention.head_count_kv": heads % hparams.kv_heads,
-        "attention.value_length": keys.count("attention.value_length", head_size) != head_size,
-        "rope.dimension_count": rotated % 2 or rotated > head_size,
-        "expert_used_count": hparams.active > hparams.experts,
-    }
-    for key in filter(faults.get, faults):
-        raise keys.invalid(key)
-    if not 0 < hparams.vocabulary <= MOST_OF_ANY:
-        raise file.damaged(f"it has {hparams.vocabulary:,} tokens")
-    return _as_gemma(keys, hparams) if architecture.gemma else hparams
+class Hparams:
+    """A model's sizes and scales. The core's `Model` takes its numbers from the attributes of the same names."""
 
+    def __init__(self, file: Gguf) -> None:
+        if file.get("split.count", int, 1) > 1:
+            cure = "join the parts with `llama-gguf-split --merge`"
+            raise InputError(f"{file.path} is one part of a split GGUF; {cure}.")
+        keys = _Keys(file)
+        if not (architecture := ARCHITECTURES.get(keys.name)):
+            name, known = keys.name[:40], ", ".join(ARCHITECTURES)
+            raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
+        self.norms, self.norms_heads_apart = architecture.norms, architecture.norms_heads_apart
+        self.rotates_halves, self.renormalizes = architecture.rotates_halves, architecture.renormalizes
+        self.gelu = architecture.gemma
 
-def _as_gemma(keys: _Keys, hparams: Hparams) -> Hparams:
-    if keys.raw("rope.global.freq_base") or any(name.startswith(("v.", "mm.")) for name in keys.file.tensors):
-        raise InputError(f"{keys.file.path} is Gemma 3 in Ollama's own layout; use a GGUF that was made for llama.cpp.")
-    window, depth = keys.count("attention.sliding_window", 0, least=0), hparams.depth
-    local = keys.raw("attention.sliding_window_pattern")
-    if not isinstance(local, list):
-        period = keys.count("attention.sliding_window_pattern", 6, least=0)
-        local = [period == 0 or index % period < period - 1 for index in range(depth)]
-    if len(local) != depth:
-        raise keys.invalid("attention.sliding_window_pattern")
-    return replace(
-        hparams,
-        window=window,
-        local=[bool(window and flag) for flag in local],
-        embedding_scale=hparams.hidden**0.5,
+        self.depth, self.hidden = keys.count("block_count"), keys.count("embedding_length")
+        self.heads = keys.count("attention.head_count")
+        self.kv_heads = keys.count("attention.head_count_kv", self.heads)
+        self.head_size = keys.count("attention.key_length", self.hidden // self.heads)
+        self.rotated = keys.count("rope.dimension_count", self.head_size)
+        self.frequencies, self.rope_gain = _rope(keys, self.rotated)
+        self.window, self.local = 0, [False] * self.depth  # the layers that attend only within the window
+        self.trained_context = keys.count("context_length")
+        self.vocabulary = len(file.array("tokenizer.ggml.tokens", str))
+
+        experts = keys.count("expert_count", 0, least=0)
+        self.routed, self.experts = bool(experts), experts or 1  # a dense MLP is one expert
+        self.active = keys.count("expert_used_count") if experts else 1
+        self.neurons = keys.count(EXPERT_WIDTH if experts and keys.raw(EXPERT_WIDTH) else "feed_forward_length")
+
+        self.epsilon = keys.scale("attention.layer_norm_rms_epsilon")
+        self.embedding_scale = keys.scale("embedding_scale", 1.0)
+        self.attention_scale = keys.scale("attention.scale", self.head_size**-0.5)
+        self.residual_scale = keys.scale("residual_scale", 1.0)
+        self.logit_scale, self.logit_cap = keys.scale("logit_scale", 1.0), keys.scale("final_logit_softcapping", 0.0)
+        self._check(keys)
+        if architecture.gemma:
+            self._read_gemma(keys)
+
+    def _check(self, keys: _Keys) -> None:
+        faults = {
+            "attention.head_count_kv": self.heads % self.kv_heads,
+            "attention.value_length": keys.count("attention.value_length", self.head_size) != self.head_size,
+            "rope.dimension_count": self.rotated % 2 or self.rotated > self.head_size,
+            "expert_used_count": self.active > self.experts,
+        }
+        for key in filter(faults.get, faults):
+            raise keys.invalid(key)
+        if not 0 < self.vocabulary <= MOST_OF_ANY:
+            raise keys.file.damaged(f"it has {self.vocabulary:,} tokens")
+
+    def _read_gemma(self, keys: _Keys) -> None:
+        file = keys.file
+        if keys.raw("rope.global.freq_base") or any(name.startswith(("v.", "mm.")) for name in file.tensors):
+            raise InputError(f"{file.path} is Gemma 3 in Ollama's own layout; use a GGUF that was made for llama.cpp.")
+        self.window = keys.count("attention.sliding_window", 0, least=0)
+        if not isinstance(local := keys.raw("attention.sliding_window_pattern"), list):
+            period = keys.count("attention.sliding_window_pattern", 6, least=0)
+            local = [period == 0 or index % period < period - 1 for index in range(self.depth)]
+        if len(local) != self.depth:
+            raise keys.invalid("attention.sliding_window_pattern")
+        self.local, self.embedding_scale = [bool(self.window and flag) for flag in local], self.hidden**0.5
         # The 27B model has a scale of its own, and is known by its depth.
-        attention_scale=(max(1, hparams.hidden // hparams.heads) if depth == 62 else hparams.head_size) ** -0.5,
-    )
+        self.attention_scale = (max(1, self.hidden // self.heads) if self.depth == 62 else self.head_size) ** -0.5
 
 
 def _rope(keys: _Keys, rotated: int) -> tuple[NDArray[np.float64], float]:

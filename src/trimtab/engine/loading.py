@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trimtab.data.files import read_data
+from trimtab.data.splits import distinct
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds
@@ -14,6 +16,7 @@ from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine
 from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
 from trimtab.engine.tuned import Tuning, read_tuning
+from trimtab.engine.tuning.measuring import calibrate, samples_of
 from trimtab.errors import InputError
 from trimtab.gguf.header import is_gguf, read_gguf
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
@@ -83,10 +86,6 @@ def calibrated(
     lacks_losses = config.needs_losses and all(layer.loss is None for layer in stored)
     if not (lacks_losses or (any(config.sparsities) and not stored)):
         return LossyThresholds(engine.hparams.depth, config, stored)
-    from trimtab.data.files import read_data
-    from trimtab.data.splits import distinct
-    from trimtab.engine.tuning.measuring import calibrate, samples_of
-
     note(
         "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
     )

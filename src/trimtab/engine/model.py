@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -78,9 +78,9 @@ class Engine:
             )
         self._struct = describe(model.hparams)
         self.cache = self.new_cache()  # for those who have only one sequence
-        layout = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
-        self._tasks = layout.tasks_per_thread * self.threads
-        with closing(Packer(model.file, weight_bytes(model), layout.widest)) as self._packer:
+        tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
+        self._tasks = tasks_per_thread * self.threads
+        with closing(Packer(model.file, weight_bytes(model), widest)) as self._packer:
             self._load(model)
             self._head_rows = self._packer.unpacked(model.head[0].weight) if shortlists else None
         core = lib.engine_new(self._struct, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
@@ -105,9 +105,10 @@ class Engine:
         if len(lossy.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
             raise ValueError("The thresholds or the tally are another model's")
         with self._lock:
-            placed = []
+            placed, size = [], self.hparams.vocabulary
             for cache, tokens in runs.items():
-                self.check_ids(tokens)
+                if not all(0 <= token < size for token in tokens):
+                    raise InputError(f"A token id is outside the model's {size:,}; use its own tokenizer.")
                 self.check_room(len(cache) + len(tokens))
                 placed += [(token, position, cache.core) for position, token in enumerate(tokens, len(cache))]
             states = np.empty((len(placed), self.hparams.hidden), np.float32)
@@ -139,14 +140,10 @@ class Engine:
         logits, cap = logits[:, : self.hparams.vocabulary], self.hparams.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
-    def check_ids(self, tokens: Iterable[int]) -> None:
-        if not all(0 <= token < self.hparams.vocabulary for token in tokens):
-            raise InputError(f"A token id is outside the model's {self.hparams.vocabulary:,}; use its own tokenizer.")
-
     def check_room(self, tokens: int) -> None:
         if tokens > self.context:
             most = self.hparams.trained_context
-            cure = f", or raise --context, which can be up to {most:,}" * (self.context < most)
+            cure = f", or raise --context, which can be up to {most:,}" if self.context < most else ""
             raise TooLong(f"The text has {tokens:,} tokens, and the context holds {self.context:,}; shorten it{cure}.")
 
     def _rescore(self, state: Floats, logits: Floats, count: int) -> None:

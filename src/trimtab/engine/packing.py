@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,26 +23,11 @@ STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
 WIDENED = "Q8_0"  # what a type with no kernel becomes
 
+Piece = tuple[Any, int, Tensor]  # a panel, one of its outputs, and the rows that go there
 
-class Piece(NamedTuple):
-    """Some of a tensor's rows, and where in a panel they go."""
-
-    panel: Any
-    first: int
-    rows: Tensor
-
-
-class Layout(NamedTuple):
-    """How matrices are cut into panels. It changes speed, and never a result."""
-
-    tasks_per_thread: int
-    widest: int
-
-
-# A fast thread can take over from a slow one, and a panel's sums stay in the nearest cache.
-DENSE_LAYOUT = Layout(2, 2560)
-# Leaving an input's weights unread saves time only when they are a long run.
-SPARSE_LAYOUT = Layout(1, lib.WIDEST)
+# How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
+DENSE_LAYOUT = 2, 2560  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
+SPARSE_LAYOUT = 1, lib.WIDEST  # leaving an input's weights unread saves time only when they are a long run
 
 
 def padded(size: int) -> int:
@@ -63,9 +48,8 @@ def zeroed(size: int, *, huge: bool) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
-        raise InputError(
-            f"{size / 1e9:.1f} GB of memory cannot be had; lower --context, or see `trimtab fit`."
-        ) from None
+        cure = "lower --context, or see `trimtab fit`"
+        raise InputError(f"{size / 1e9:.1f} GB of memory cannot be had; {cure}.") from None
     with suppress(AttributeError, OSError):  # only some Linux kernels take this advice
         memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return memory
@@ -105,7 +89,7 @@ class Packer:
                 first, stop = max(start, panel.first), min(start + weight.shape[0], panel.first + panel.width)
                 for at in range(first, stop, READ_ROWS):
                     rows = weight.rows(at - start, min(READ_ROWS, stop - at))
-                    self._pieces.append(Piece(ffi.addressof(panel), at - panel.first, rows))
+                    self._pieces.append((ffi.addressof(panel), at - panel.first, rows))
         bias = np.zeros(starts[-1], np.float32)
         for start, part in zip(starts, fused, strict=False):
             if part.bias:
@@ -128,8 +112,7 @@ class Packer:
         step = math.ceil(len(self._pieces) / (8 * threads))
         shares = [self._pieces[first : first + step] for first in range(0, len(self._pieces), step)]
         with ThreadPoolExecutor(threads) as pool:
-            for _ in counted(pool.map(self._pack, shares), "Loading", f"/{len(shares)}"):
-                pass
+            list(counted(pool.map(self._pack, shares), "Loading", f"/{len(shares)}"))
         self._pieces.clear()
 
     def _pack(self, pieces: list[Piece]) -> None:

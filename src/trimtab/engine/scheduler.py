@@ -43,22 +43,13 @@ class Scheduler:
         sequences = list(map(self.new_sequence, requests))
         with self._submitted(sequences):
             for sequence in sequences:
-                while not sequence.is_finished:
-                    self.step()
-                if sequence.error:
-                    raise sequence.error
+                self._run_until_finished(sequence, lambda text: None)
                 yield sequence
 
     def stream(self, sequence: Sequence, on_text: Callable[[str], object]) -> None:
         """Run one sequence to its end, and pass on its text as it settles. An interruption leaves it readable."""
         with self._submitted([sequence]):
-            while not sequence.is_finished:
-                sent = len(sequence.output.text)
-                self.step()
-                if text := sequence.output.text[sent:]:
-                    on_text(text)
-        if sequence.error:
-            raise sequence.error
+            self._run_until_finished(sequence, on_text)
 
     def reset_prefix_cache(self) -> None:
         for cache in self._free_slots():
@@ -90,6 +81,15 @@ class Scheduler:
         finally:
             for sequence in sequences:
                 sequence.is_aborted = not sequence.is_finished
+
+    def _run_until_finished(self, sequence: Sequence, on_text: Callable[[str], object]) -> None:
+        while not sequence.is_finished:
+            sent = len(sequence.output.text)
+            self.step()
+            if text := sequence.output.text[sent:]:
+                on_text(text)
+        if sequence.error:
+            raise sequence.error
 
     def _run_batch(self) -> None:
         decoding = {sequence: cache for sequence, cache in self.running.items() if not self._is_prefilling(sequence)}

@@ -1,24 +1,24 @@
 """The routes that generate text."""
 
-from collections.abc import AsyncIterator, Callable
+import json
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from datetime import date
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
+from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from trimtab.server import requests
 from trimtab.server.frame import frame
-from trimtab.server.replies import ChatReply, CompletionReply, Json, Reply, SglangReply
+from trimtab.server.replies import ChatReply, CompletionReply, Reply, SglangReply
 from trimtab.server.service import Service, Update
-from trimtab.server.wire import WhileConnected, as_json, read_body, send_events
+from trimtab.server.wire import WhileConnected, as_json, explain, read_body
 
-ReplyMaker = Callable[[Service, Any, Any], Reply]
-
-ROUTES: dict[str, tuple[type[requests.Request], ReplyMaker]] = {
+EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+ROUTES: dict[str, tuple[type[requests.Request], type[Reply]]] = {
     "/v1/chat/completions": (requests.ChatRequest, ChatReply),
     "/v1/completions": (requests.CompletionRequest, CompletionReply),
     "/generate": (requests.SglangRequest, SglangReply),
@@ -32,34 +32,40 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
         running = len(service.scheduler.running)
         return running, max(0, service.admitted - running)
 
-    def add(path: str, kind: type[requests.Request], reply: ReplyMaker) -> None:
-        @routes.post(path)
-        async def generate(request: Request) -> Response:
-            body = kind.model_validate_json(await read_body(request, most_bytes))
-            return WhileConnected(partial(_answer, service, body, reply))
+    async def generate(request: Request) -> Response:
+        kind, reply = ROUTES[request.scope["route"].path]
+        body = kind.model_validate_json(await read_body(request, most_bytes))
+        return WhileConnected(partial(_answer, service, body, reply))
 
-    for path, (kind, reply) in ROUTES.items():
-        add(path, kind, reply)
+    for path in ROUTES:
+        routes.post(path)(generate)
     return frame(routes, service.name, service.scheduler.engine.context, load, api_key)
 
 
-async def _answer(service: Service, request: requests.Request, make_reply: ReplyMaker, send: Send) -> Response | None:
+async def _answer(service: Service, request: requests.Request, kind: type[Reply], send: Send) -> Response | None:
     with service.room_for(request):
         sequences = await run_in_threadpool(service.prepare, request, day := date.today())
-        reply = make_reply(service, sequences, request)
+        reply = kind(service, sequences, request)
         async with aclosing(service.updates(request, sequences, day)) as updates:
             if request.stream:
-                await send_events(_pieces(reply, updates), send)
+                await StreamingResponse(_events(reply, updates), headers=EVENT_STREAM).stream_response(send)
                 return None
             lasts = [update async for update in updates if update.is_last]
     return as_json(reply.whole(sorted(lasts, key=lambda update: update.number)))
 
 
-async def _pieces(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator[Json]:
-    for opening in reply.opening():
-        yield opening
-    async for update in updates:
-        if piece := reply.piece(update):
-            yield piece
-    for closing in reply.closing():
-        yield closing
+async def _events(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator[str]:
+    """Yield server-sent events. Once they have begun, an error can only be one more."""
+    try:
+        yield _event(*reply.opening())
+        async for update in updates:
+            if piece := reply.piece(update):
+                yield _event(piece)
+        yield _event(*reply.closing())
+    except Exception as error:
+        yield _event(explain(error)[1])
+    yield "data: [DONE]\n\n"
+
+
+def _event(*values: object) -> str:
+    return "".join(f"data: {json.dumps(value)}\n\n" for value in values)

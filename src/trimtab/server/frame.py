@@ -1,5 +1,6 @@
 """What every server has around its own routes: the key, the errors, `/health` and `/v1/models`."""
 
+import hmac
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from trimtab.errors import InputError
-from trimtab.server.wire import as_json, check_key, refusal
+from trimtab.server.wire import as_json, refusal
 
 
 def frame(
@@ -18,7 +19,9 @@ def frame(
     """Return an app around the routes. `load` counts the answers that are running, and those that wait."""
 
     async def authorize(request: Request) -> None:
-        check_key(request, api_key)
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), (api_key or "").encode()):
+            raise HTTPException(401, "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
 
     async def refuse(request: Request, error: Exception) -> Response:
         return Response(status_code=400) if isinstance(error, ClientDisconnect) else refusal(error)
@@ -43,5 +46,5 @@ def frame(
             raise HTTPException(404, f"There is no such model; this server has {name}.")
         return as_json(model)
 
-    app.include_router(routes, dependencies=[Depends(authorize)])
+    app.include_router(routes, dependencies=[Depends(authorize)] if api_key else [])
     return app

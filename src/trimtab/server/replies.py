@@ -4,12 +4,13 @@ import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
 from trimtab.engine.request import Finish, finish_of
 from trimtab.engine.sequence import Logprob, Sequence
-from trimtab.proofs.prover import Evidence
-from trimtab.server.requests import ChatRequest, CompletionRequest, OpenAiRequest, SglangRequest
+from trimtab.proofs.receipt import Evidence
+from trimtab.server.requests import ChatRequest, OpenAiRequest, SglangRequest
 from trimtab.server.service import Service, Update
 from trimtab.text.calls import surely_text
 
@@ -19,9 +20,11 @@ Json = dict[str, Any]
 class Reply(ABC):
     prefix = ""
 
-    def __init__(self, service: Service, sequences: list[Sequence]) -> None:
-        self.service, self.sequences, self.id = service, sequences, self.prefix + uuid.uuid4().hex
-        self._characters, self._logprobs = [0] * len(sequences), [0] * len(sequences)  # sent so far
+    def __init__(self, service: Service, sequences: list[Sequence], request: Any) -> None:
+        self.service, self.sequences, self.request = service, sequences, request
+        self.id, self.created = self.prefix + uuid.uuid4().hex, int(time.time())
+        # What each answer has been sent so far: characters, logprobs, and the characters of those logprobs' tokens.
+        self._characters, self._logprobs, self._offsets = Counter[int](), Counter[int](), Counter[int]()
 
     @abstractmethod
     def whole(self, updates: list[Update]) -> Json | list[Json]: ...
@@ -50,12 +53,12 @@ class Reply(ABC):
 
 class OpenAiReply(Reply):
     kinds: tuple[str, str]  # of a whole response, and of a piece
+    request: OpenAiRequest
 
-    def __init__(self, service: Service, sequences: list[Sequence], request: OpenAiRequest) -> None:
-        super().__init__(service, sequences)
-        self.request = request
-        kind = self.kinds[request.stream]
-        self._heading = {"id": self.id, "object": kind, "created": int(time.time()), "model": service.name}
+    @property
+    def _heading(self) -> Json:
+        kind = self.kinds[self.request.stream]
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
 
     def whole(self, updates: list[Update]) -> Json:
         choices = [self._choice(update, *self._delta(update)) for update in updates]
@@ -126,13 +129,9 @@ class ChatReply(OpenAiReply):
         def entry(token: int, value: float) -> Json:
             return {"token": self._token(token), "logprob": value, "bytes": list(self.service.tokenizer.spell(token))}
 
-        said = (one for one in logprobs if one.token not in self.service.tokenizer.stop_ids)
-        return {
-            "content": [
-                entry(token, value) | {"top_logprobs": list(itertools.starmap(entry, likeliest))}
-                for token, value, likeliest in said
-            ]
-        }
+        said = [one for one in logprobs if one.token not in self.service.tokenizer.stop_ids]
+        content = [entry(token, value) | {"top_logprobs": [entry(*one) for one in top]} for token, value, top in said]
+        return {"content": content}
 
     def _extras(self, update: Update) -> Json:
         listed = {"input_ids": update.sequence.request.prompt_ids, "output_ids": update.sequence.output.token_ids}
@@ -141,10 +140,6 @@ class ChatReply(OpenAiReply):
 
 class CompletionReply(OpenAiReply):
     prefix, kinds = "cmpl-", ("text_completion", "text_completion")
-
-    def __init__(self, service: Service, sequences: list[Sequence], request: CompletionRequest) -> None:
-        super().__init__(service, sequences, request)
-        self._offsets = [0] * len(sequences)
 
     def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
         return {"text": text}
@@ -161,12 +156,10 @@ class CompletionReply(OpenAiReply):
 
 
 class SglangReply(Reply):
-    def __init__(self, service: Service, sequences: list[Sequence], request: SglangRequest) -> None:
-        super().__init__(service, sequences)
-        self._is_batch = request.is_batch
+    request: SglangRequest
 
     def whole(self, updates: list[Update]) -> Json | list[Json]:
-        return list(map(self._so_far, updates)) if self._is_batch else self._so_far(updates[0])
+        return list(map(self._so_far, updates)) if self.request.is_batch else self._so_far(updates[0])
 
     def piece(self, update: Update) -> Json | None:
         return self._so_far(update) if any(self._delta(update)) else None

@@ -75,10 +75,6 @@ class Request(Body):
     def count(self) -> int:
         """The number of answers that the body asks for."""
 
-    @property
-    def answers_per_billed_prompt(self) -> int:
-        return 1
-
     @abstractmethod
     def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
         """Return the request for one of the answers. `seed` is for a body that names none."""
@@ -114,10 +110,6 @@ class ResponseFormat(Body):
 class OpenAiRequest(Request, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
-
-    @property
-    def answers_per_billed_prompt(self) -> int:
-        return self.n
 
 
 class Function(Body):

@@ -13,7 +13,7 @@ from trimtab.engine.sampling import new_seed
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
-from trimtab.proofs.prover import Evidence, Prover
+from trimtab.proofs.receipt import Evidence, Prover
 from trimtab.server.requests import Request
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 

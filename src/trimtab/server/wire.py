@@ -1,8 +1,7 @@
-"""What every route shares: the key, the body's limit, errors in OpenAI's shape, and noticing that a client has left."""
+"""What every route shares: the body's limit, errors in OpenAI's shape, and noticing that a client has left."""
 
-import hmac
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -17,12 +16,6 @@ from trimtab.terminal import note
 
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 TYPES = {429: "rate_limit_error", 500: "server_error"}
-
-
-def check_key(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
-        raise HTTPException(401, "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
 
 
 async def read_body(request: Request, most: int) -> bytes:
@@ -64,22 +57,6 @@ def refusal(error: Exception) -> Response:
 
 def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
-
-
-async def send_events(events: AsyncIterator[object], send: Send) -> None:
-    """Send server-sent events. Once they have begun, an error can only be one more."""
-
-    async def say(data: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
-
-    headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async for event in events:
-            await say(json.dumps(event))
-    except Exception as error:
-        await say(json.dumps(explain(error)[1]))
-    await say("[DONE]", more=False)
 
 
 class WhileConnected(Response):

@@ -52,7 +52,7 @@ def samples_of(records: Iterable[Record], tokenizer: GgufTokenizer, context: int
 def tally_of(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds | None = None) -> Tally:
     tally = Tally(engine.hparams.depth)
     for sample in counted(samples, "Counting", f"/{len(samples)} rows"):
-        _prefill(engine, sample)
+        engine.feed(engine.cache.rewind_for(sample.prompt))
         engine.feed(sample.generated, lossy, tally)
     return tally
 
@@ -87,7 +87,8 @@ def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[Lossy
         for lossy, found in counted(zip(candidates, scored, strict=True), label, f"/{len(candidates)} settings"):
             engine.cache.rewind(len(sample.prompt))
             states = engine.feed(sample.generated, lossy) if lossy.changes_states else exact.states
-            found.append(_scored(sample, exact, prediction_of(engine.logits(states, lossy), states)))
+            actual = prediction_of(engine.logits(states, lossy), states)
+            found.append((sample.row, compare([exact], [actual], [sample.row])[0]))
     return list(map(summarize, scored))
 
 
@@ -95,7 +96,7 @@ def speedup(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds, t
     ratios: list[float] = []
     for sample in samples:
         if (left := tokens - TURN * len(ratios)) > 0:
-            _prefill(engine, sample)
+            engine.feed(engine.cache.rewind_for(sample.prompt))
             ratios += _race(engine, sample.generated[:left], lossy)[0]
     return statistics.median(ratios)
 
@@ -106,24 +107,17 @@ def decoded(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds) -
     for sample in counted(samples, "Decoding", f"/{len(samples)} rows"):
         exact = _exact(engine, sample)
         engine.cache.rewind(len(sample.prompt))
-        row_ratios, actual = _race(engine, sample.generated, lossy)
+        row_ratios, results = _race(engine, sample.generated, lossy)
         ratios += row_ratios
-        scored.append(_scored(sample, exact, prediction_of(*map(np.concatenate, zip(*actual, strict=True)))))
+        actual = prediction_of(*map(np.concatenate, zip(*results, strict=True)))
+        scored.append((sample.row, compare([exact], [actual], [sample.row])[0]))
     return summarize(scored), statistics.median(ratios)
 
 
-def _prefill(engine: Engine, sample: Sample) -> None:
-    engine.feed(engine.cache.rewind_for(sample.prompt))
-
-
 def _exact(engine: Engine, sample: Sample) -> Prediction:
-    _prefill(engine, sample)
+    engine.feed(engine.cache.rewind_for(sample.prompt))
     states = engine.feed(sample.generated)
     return prediction_of(engine.logits(states), states)
-
-
-def _scored(sample: Sample, exact: Prediction, actual: Prediction) -> tuple[Row, Scores]:
-    return sample.row, compare([exact], [actual], [sample.row])[0]
 
 
 def _race(

@@ -27,10 +27,15 @@ Measure = Callable[[Sequence[tuple[str, LossyConfig]]], list[Trial]]
 
 
 class Sweep(NamedTuple):
+    """A technique, as one field of `LossyConfig` and the levels at which to try it."""
+
     name: str
+    field: str  # a mix takes at most one sweep of each
     levels: Sequence[float]
-    config: Callable[[float], LossyConfig]
-    group: str  # a mix takes at most one sweep of each
+    base: LossyConfig = LossyConfig()
+
+    def config(self, level: float) -> LossyConfig:
+        return self.base | LossyConfig.model_validate({self.field: level})
 
 
 class Estimate(NamedTuple):
@@ -40,25 +45,15 @@ class Estimate(NamedTuple):
 
 
 def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
-    def sparse(name: str) -> Callable[[float], LossyConfig]:
-        return lambda level: LossyConfig.model_validate({f"{name}_sparsity": level})
-
-    def skipping(strategy: Strategy) -> Callable[[float], LossyConfig]:
-        return lambda count: LossyConfig(skip_layers=strategy, most_skipped=int(count))
-
-    def shortlist(level: float) -> LossyConfig:
-        return LossyConfig(shortlist=SHORTLIST, head_sparsity=level)
-
     for name in PROJECTIONS if can_be_sparse(model) else ():
-        yield Sweep(f"{name} sparsity", SPARSITIES, sparse(name), name)
+        yield Sweep(f"{name} sparsity", f"{name}_sparsity", SPARSITIES)
     if is_quantized(model.head):
-        yield Sweep("shortlist", SPARSITIES[1:], shortlist, "head")
+        yield Sweep("shortlist", "head_sparsity", SPARSITIES[1:], LossyConfig(shortlist=SHORTLIST))
     if (active := model.hparams.active) > 1:
-        gates = [gate / active for gate in GATES]
-        yield Sweep("experts", gates, lambda gate: LossyConfig(skip_experts=gate), "experts")
+        yield Sweep("experts", "skip_experts", [gate / active for gate in GATES])
     counts = sorted({min(2**power, most_skipped) for power in range(most_skipped.bit_length() + 1)})
     for strategy in get_args(Strategy) if most_skipped else ():
-        yield Sweep(f"{strategy} layers", counts, skipping(strategy), "layers")
+        yield Sweep(f"{strategy} layers", "most_skipped", counts, LossyConfig(skip_layers=strategy))
 
 
 def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list[Trial]:
@@ -101,7 +96,7 @@ def confirm_fastest(trials: Sequence[Trial], confirm: Callable[[LossyConfig], Tr
 def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[Trial]) -> list[Estimate]:
     """Return the Pareto front: the mixes that no other beats in both loss and saving."""
     front = [Estimate(0, 0, LossyConfig())]
-    for _, group in itertools.groupby(all_sweeps, lambda sweep: sweep.group):
+    for _, group in itertools.groupby(all_sweeps, lambda sweep: sweep.field):
         choices = [estimate for sweep in group for estimate in _estimates(sweep, trials)]
         mixes = front + [
             Estimate(one.kl + other.kl, one.saving + other.saving, one.config | other.config)
@@ -117,7 +112,7 @@ def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[Trial]) -> list[Es
 def _estimates(sweep: Sweep, trials: Sequence[Trial]) -> Iterator[Estimate]:
     """Interpolate a sweep. Between two levels, the loss is taken to grow geometrically and the saving linearly."""
     own = [trial for trial in trials if trial.technique == sweep.name and np.isfinite(trial.kl)]
-    indices, steps = range(len(own)), 1 if sweep.group == "layers" else BETWEEN
+    indices, steps = range(len(own)), 1 if sweep.field == "most_skipped" else BETWEEN
     levels, savings = sweep.levels[: len(own)], [1 - 1 / trial.speedup for trial in own]
     if len(own) > 2:  # a line through them evens out the timing's noise
         savings = list(np.polyval(np.polyfit(levels, savings, 1), levels))
