@@ -8,8 +8,7 @@ from safetensors.torch import load_file
 from tiny import WORDS, load_stock, read_json, sentence
 from transformers import AutoTokenizer
 
-from trimtab.decider.delimiters import choose_delimiters
-from trimtab.decider.head import Head
+from trimtab.decider.head import Head, choose_delimiters
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 

@@ -11,13 +11,14 @@ from ggufs import export
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import serving
-from tiny import MODELS, change_json, load_stock, read_json, write_lines
+from tiny import MODELS, change_json, load_stock, read_json, save_model, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.decider import stock
 from trimtab.decider.calibration import best_temperature, quality
-from trimtab.decider.delimiters import choose_delimiters
-from trimtab.decider.head import softmax
+from trimtab.decider.head import choose_delimiters, softmax
 from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Layout
 from trimtab.decider.litert.weights import embedding, values_of
 from trimtab.decider.schema import Request, as_text
@@ -57,7 +58,7 @@ def test_labels_are_read_as_tools_write_them():
         "b": {"type": "choice", "criteria": {"False": None, "True": None}, "label": True},
         "c": {"type": "noul", "label": True},
     }
-    assert [one.right for one in Request(state="", questions=questions).questions.values()] == [1, 1, 1]
+    assert [one.label_index for one in Request(state="", questions=questions).questions.values()] == [1, 1, 1]
 
 
 def test_the_temperature_that_drew_the_labels_is_found():
@@ -116,6 +117,21 @@ def test_every_family_trains(model, tmp_path, name):
     result = train(model(name), write_lines(tmp_path / "few.jsonl", requests(4)), tmp_path / "out", epochs=1, rank=2)
     before, after = (load_stock(folder).get_decoder().state_dict() for folder in (model(name), result.out))
     assert sum(not torch.equal(before[key], after[key]) for key in before) > 6
+
+
+def test_memory_is_checked_before_training_and_never_after(tmp_path, monkeypatch):
+    half = save_model("llama", tmp_path / "half", torch.bfloat16, {"num_hidden_layers": 1})
+    data, parameters = write_lines(tmp_path / "few.jsonl", requests(4)), Checkpoint(find_model(str(half))).parameters
+    steps, step = [], torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(step(self)))
+    monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr(stock, "free_bytes", lambda _: 3 * parameters)  # enough for bfloat16, and not for float32
+    with pytest.raises(InputError, match="when loaded whole"):
+        train(half, data, tmp_path / "out", epochs=1)
+    assert not steps
+    monkeypatch.setattr(stock, "free_bytes", lambda _: 0 if steps else 4 * parameters)
+    assert read_json(train(half, data, tmp_path / "out", epochs=1).out, "head.json")["temperature"] > 0
+    assert steps
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from test_cli import trimtab as command
 from tiny import change_json, load_stock, read_json, save_model, write_lines
 
 import trimtab
+from trimtab.decider.decider import Decider
 from trimtab.decider.device.host import Graph
 from trimtab.decider.parity import NegativeControl, Outcome, judge
 from trimtab.errors import InputError
@@ -45,15 +46,16 @@ def judged(work, tmp_path, change, data="rows"):
     )
 
 
-def test_rows_are_all_that_fit_in_order_with_the_red_arm(work):
+def test_rows_are_all_that_fit_in_order_with_the_negative_control(work):
     oracle, rows = read_json(work, "rows/oracle.json"), read_json(work, "rows/rows_L320.json")
     assert (list(rows), list(rows["rows"][0])) == (["L", "pad_id", "rows"], ["key", "ids", "decide", "opts"])
-    every, red = [f"{number}/{name}" for number in range(1, 73) for name in ("which", "wet")], oracle["red_arm"]["key"]
-    assert keys(work, "rows/rows_L320.json") == [*every, red]
-    assert keys(work, "rows/rows_L32.json") == [*every[:140], red]
+    every = [f"{number}/{name}" for number in range(1, 73) for name in ("which", "wet")]
+    control = oracle["red_arm"]["key"]
+    assert keys(work, "rows/rows_L320.json") == [*every, control]
+    assert keys(work, "rows/rows_L32.json") == [*every[:140], control]
     assert keys(work, "rows/precision_L32.json") == every[:40]
     ties = [key for key in every[120:] if (top := sorted(oracle["probabilities"][key]))[-1] - top[-2] <= 0.02]
-    assert keys(work, "rows/cpu_L320.json") == [*every[:120], *ties, red]
+    assert keys(work, "rows/cpu_L320.json") == [*every[:120], *ties, control]
     decoder, head = load_stock(work / "decider").model, load_file(work / "decider/head.safetensors")
     for row in rows["rows"][-3:]:
         assert oracle["probabilities"][row["key"]] == pytest.approx(
@@ -113,8 +115,8 @@ def skew_one_run(results):
 
 def echo_the_unedited_row(results):
     rows = {row["key"]: row for row in first_rows(results)}
-    red = first_rows(results)[-1]
-    red["probabilities"] = rows[red["key"].removeprefix("red-arm-")]["probabilities"]
+    control = first_rows(results)[-1]
+    control["probabilities"] = rows[control["key"].removeprefix("red-arm-")]["probabilities"]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,7 @@ def echo_the_unedited_row(results):
         (lambda results: first_rows(results)[0].update(probabilities=[]), "off by over"),
         (lambda results: first_rows(results)[-1].update(probabilities=[7, -3]), "off by over"),
         (skew_one_run, "the mean error of run 1 (rows_L32.json)"),
-        (echo_the_unedited_row, "the red arm was missed"),
+        (echo_the_unedited_row, "the negative control was missed"),
     ],
 )
 def test_each_fault_fails(work, tmp_path, change, failure):
@@ -149,12 +151,12 @@ def test_each_fault_fails(work, tmp_path, change, failure):
     ],
 )
 def test_the_limits(expected, found, others, passed):
-    oracle = {"row": [expected, 1 - expected], "exact": [1, 0], "red": [0, 1]}
-    answers = [("row", found), ("red", 0.0), *[("exact", 1.0)] * others]
+    oracle = {"row": [expected, 1 - expected], "exact": [1, 0], "control": [0, 1]}
+    answers = [("row", found), ("control", 0.0), *[("exact", 1.0)] * others]
     outcomes = [Outcome(key=key, probabilities=[one, 1 - one], non_finite=0, all_zero=0) for key, one in answers]
     assert (
         judge(
-            oracle, {"run": outcomes}, [], NegativeControl(key="red", edit_of="exact", edit="", oracle_moves=1), 0
+            oracle, {"run": outcomes}, [], NegativeControl(key="control", edit_of="exact", edit="", oracle_moves=1), 0
         ).passed
         is passed
     )
@@ -195,3 +197,16 @@ def test_what_does_not_belong_together_is_refused(work, decider, tmp_path):
     )
     assert "into different tokens" in command("gate", work / "decider", moved, "--data", work / "rows").stderr
     assert not Path(tmp_path, "out").exists()
+
+
+def test_what_can_be_refused_is_refused_before_any_row_is_run(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(Decider, "outcomes", lambda *_: pytest.fail("the oracle ran"))
+    monkeypatch.setattr(Graph, "run", lambda _: pytest.fail("a graph ran"))
+    rows = "device", "rows", work / "bundle", "--out", tmp_path / "out", "--data"
+    first_rows(results := read_json(work, "results.json"))[0]["key"] = "other"
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    assert_refused(command(*rows, work / "data.jsonl", "--results", tmp_path / "results.json"), "that --data lacks")
+    lone = {"state": "a", "questions": {"q": {"type": "score", "criteria": ["old"]}}}
+    assert_refused(command(*rows, write_lines(tmp_path / "lone.jsonl", [lone])), "two options or more")
+    change_json(copy := shutil.copytree(work / "rows", tmp_path / "rows"), {"pad_id": 999}, "rows_L320.json")
+    assert_refused(command("device", "run", work / "bundle", "--data", copy, "--out", tmp_path / "out"), "do not fit")

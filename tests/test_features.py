@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -7,13 +9,14 @@ from saes import random_tensors, save_saelens, tagged
 from safetensors.torch import load_file, save_file
 from test_cli import assert_refused
 from test_cli import trimtab as cli
-from tiny import change_json, load_stock, read_tensors, write_lines, write_tensors
+from tiny import TEMPLATE, change_json, load_stock, read_tensors, write_lines, write_tensors
 
 import trimtab
 from trimtab.layerwise.loading import open_model
 from trimtab.sae import caching
 from trimtab.sae.probe import Probe, sparse_product
 
+pytestmark = pytest.mark.xdist_group("features")
 LAYERS = (1, 5)
 
 
@@ -210,3 +213,24 @@ def test_layers_are_matched_through_the_record_and_the_gate_reports_them(world, 
 def test_bad_flags_are_refused(flags, message, world, tmp_path):
     given = world["model"], "--sae", world["sae"], "--data", world["data"], "--out", tmp_path / "c", "--topics", "lamps"
     assert_refused(cli("features", "cache", *given, *flags), message)
+
+
+@pytest.mark.parametrize("name", [name for name in trimtab.__all__ if re.fullmatch("(Features|De).*Options", name)])
+def test_a_value_of_the_wrong_type_is_an_input_error(name):
+    options = getattr(trimtab, name)
+    required = {key: "1" for key, field in options.model_fields.items() if field.is_required()}
+    for key in options.model_fields:
+        with suppress(trimtab.InputError):  # some options take None
+            options(**required | {key: None})
+        with pytest.raises(trimtab.InputError, match=f"--{key.replace('_', '-')}"):
+            options(**required | {key: object()})
+
+
+def test_a_record_that_the_template_refuses_is_found_before_the_model_runs(world, cache, tmp_path, monkeypatch):
+    folder = shutil.copytree(world["model"], tmp_path / "strict")
+    refusal = "{% if messages[0].content == 'bad' %}{{ raise_exception('unwelcome') }}{% endif %}"
+    (folder / "chat_template.jinja").write_text(refusal + TEMPLATE)
+    data = write_lines(tmp_path / "late.jsonl", [*tagged(80), {"prompt": "bad", "response": "a"}])
+    monkeypatch.setattr(caching.Encoder, "shard", lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(trimtab.InputError, match="unwelcome"):
+        cache(model=folder, data=data)

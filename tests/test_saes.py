@@ -16,8 +16,8 @@ from tiny import load_stock, random_rows, write_lines
 import trimtab
 from trimtab.layerwise.loading import open_model
 from trimtab.sae.finding import find_saes
-from trimtab.sae.manifest import Choice
-from trimtab.sae.sae import Fired, above, largest
+from trimtab.sae.manifest import SaeSelection
+from trimtab.sae.sae import Firings, above, topk_indices
 from trimtab.sae.sites import Site, activations
 from trimtab.sae.training import gradients
 
@@ -28,7 +28,7 @@ X = torch.randn(600, 32, generator=torch.Generator().manual_seed(1)) * 2 + 0.5
 @pytest.fixture
 def find(model):
     checkpoint = open_model(str(model("llama")), "cpu").checkpoint
-    return lambda *names, **choice: find_saes(Choice(sae=list(map(str, names)), **choice), checkpoint)
+    return lambda *names, **choice: find_saes(SaeSelection(sae=list(map(str, names)), **choice), checkpoint)
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_saelens_architectures(kind, settings, find, tmp_path):
     theirs = randomized(getattr(sae_lens, f"{kind}SAE")(config))
     theirs.save_model(tmp_path)
     [file] = find(tmp_path)
-    assert file.layout.site == Site(2)
+    assert file.spec.site == Site(2)
     assert_same(file, features := theirs.encode(X), theirs.decode(features))
 
 
@@ -96,7 +96,7 @@ def test_an_early_saelens_config_of_a_centred_release(find, tmp_path):
     (folder / "cfg.json").write_text(json.dumps(flat | {"model_name": "gpt2-small", "device": "cpu"}))
     theirs, centred = SAE.load_from_disk(folder).requires_grad_(False), X - X.mean(1, keepdim=True)
     [file] = find(folder)
-    assert file.layout.site == Site(3, "input")
+    assert file.spec.site == Site(3, "input")
     assert_same(file, features := theirs.encode(centred), theirs.decode(features), centred)
 
 
@@ -109,7 +109,7 @@ def test_sparsify(activation, find, tmp_path):
     theirs.save_to_disk(tmp_path / "layers.4.mlp")
     values, places, _ = theirs.encode(X)
     [file] = find(tmp_path)
-    assert file.layout.site == Site(4, "mlp")
+    assert file.spec.site == Site(4, "mlp")
     decoded = eager_decode(places, values, theirs.W_dec.mT) + theirs.b_dec
     assert_same(file, torch.zeros(len(X), 256).scatter(1, places, values), decoded)
 
@@ -132,12 +132,12 @@ def test_gemma_scope_1(hub, find, tmp_path, monkeypatch):
         (folder := tmp_path / repository / f"layer_3/width_{width}/average_l0_{l0}").mkdir(parents=True)
         np.savez(folder / "params.npz", **random_tensors(seed=seed))
     choices = {}, {"l0": "big"}, {"l0": "60"}, {"width": "65k"}
-    assert [find("gemma-scope-2b-pt-res", **choice)[0].layout.l0 for choice in choices] == [22, 294, 71, 20]
+    assert [find("gemma-scope-2b-pt-res", **choice)[0].spec.l0 for choice in choices] == [22, 294, 71, 20]
     [file] = find("gemma-scope-2b-pt-res-canonical")
     theirs = scope_by_saelens(
         "gemma_2_sae_huggingface_loader", repository, "layer_3/width_16k/average_l0_71", monkeypatch
     )
-    assert file.layout.site == Site(3)
+    assert file.spec.site == Site(3)
     assert_same(file, features := theirs.encode(X), theirs.decode(features))
 
 
@@ -163,7 +163,7 @@ def test_gemma_scope_2_downloads_only_the_chosen_folders(hub, find, tmp_path, mo
     ]
     theirs = scope_by_saelens("gemma_3_sae_huggingface_loader", repository, folders[1], monkeypatch)
     assert_same(file, features := theirs.encode(X), theirs.decode(features))
-    assert find("gemma-scope-2-1b-it-mlp-all", layers=[1], l0="big")[0].layout.site == Site(1, "mlp_out")
+    assert find("gemma-scope-2-1b-it-mlp-all", layers=[1], l0="big")[0].spec.site == Site(1, "mlp_out")
     with pytest.raises(trimtab.InputError, match="no such SAE for layer 4"):
         find("gemma-scope-2-1b-it-res", layers=[3, 4])
 
@@ -244,8 +244,8 @@ def test_the_trainers_gradients_are_autograds():
 def test_the_quick_selections_equal_topk(k, width, seed):
     values = torch.rand(5, width, generator=torch.Generator().manual_seed(seed))
     best = values.topk(k).indices
-    assert torch.equal(largest(values, k).sort().values, best.sort().values)
+    assert torch.equal(topk_indices(values, k).sort().values, best.sort().values)
     assert torch.equal(torch.stack(above(values, values[0])), torch.stack(torch.where(values > values[0])))
     sparse = values * (values > torch.tensor([0, 0.5, 0.9, 0.99, 1])[:, None])
-    fired = Fired(*torch.where(sparse > 0), sparse[sparse > 0]).strongest(k)
+    fired = Firings(*torch.where(sparse > 0), sparse[sparse > 0]).strongest(k)
     assert torch.equal(dense(fired, 5, width), torch.zeros_like(values).scatter(1, best, sparse.gather(1, best)))

@@ -1,8 +1,14 @@
 """The public functions behind `trimtab decide` and `trimtab device`. Each imports torch only if it needs it."""
 
-from collections.abc import Callable, Mapping
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+from trimtab.decider.calibration import quality, quality_by_type
+from trimtab.decider.decider import Decider
+from trimtab.decider.device.files import Results, hashes
 from trimtab.decider.options import (
     DecideAskOptions,
     DecideEvalOptions,
@@ -11,6 +17,7 @@ from trimtab.decider.options import (
     DeviceRowsOptions,
     DeviceRunOptions,
 )
+from trimtab.decider.parity import is_near_tie
 from trimtab.decider.results import (
     DecideAskResult,
     DecideEvalResult,
@@ -18,41 +25,118 @@ from trimtab.decider.results import (
     DeviceRowsResult,
     DeviceRunResult,
 )
+from trimtab.decider.schema import Request, labels_of
+from trimtab.manifests import read_manifest
+from trimtab.outputs import check_free, publish, publish_file, publish_text
+from trimtab.paths import expanded
+from trimtab.terminal import counted
 
 
 def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
     """Train a pointer head and a LoRA, fit the temperature, and save the merged model with its head."""
-    from trimtab.decider.commands.train import run
+    from trimtab.decider import training
+    from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.workspace import scratch_beside
 
-    return run(options)
+    started = time.monotonic()
+    check_free(options.out)
+    train, validation = training.read_splits(options.data, options.holdout)
+    model = open_model(options.model, options.device)
+    checkpoint = model.checkpoint
+    check_free(options.out, checkpoint.source.folder)
+    with scratch_beside(options.out, 0, checkpoint.parameters * checkpoint.dtype.itemsize) as work:
+        decider = training.untrained_decider(model)
+        train_rows, validation_rows = (decider.checked(decider.layout.all_rows(one)) for one in (train, validation))
+        head = training.train(decider, train, options.epochs, options.rank, options.learning_rate, options.seed)
+        training.save_backbone(decider, checkpoint.dtype, folder := work / "unfinished")
+        del decider  # to make room for the saved model
+        temperature, figures = training.calibrate(folder, model.device, head, validation_rows, labels_of(validation))
+        result = DecideTrainResult(
+            **dict(figures),
+            trained_questions=len(train_rows),
+            temperature=temperature,
+            seconds=time.monotonic() - started,
+        )
+        training.write_companions(checkpoint.source, folder, result.describe())
+        result.out = str(publish(folder, options.out))
+    return result
 
 
 def decide_ask(options: DecideAskOptions) -> DecideAskResult:
     """Answer the requests in some files."""
-    from trimtab.decider.commands.ask import ask
-
-    return ask(options)
+    requests, decider = _open_for_requests(options, labelled=False)
+    responses = list(map(decider.respond, counted(requests, "Answering", f"/{len(requests):,}")))
+    return DecideAskResult(
+        responses=responses,
+        answers=responses[0].answers if len(responses) == 1 else None,
+        out=_write_lines((one.model_dump() for one in responses), options.out),
+    )
 
 
 def decide_eval(options: DecideEvalOptions) -> DecideEvalResult:
     """Measure a decider's accuracy and calibration on labelled requests."""
-    from trimtab.decider.commands.ask import evaluate
-
-    return evaluate(options)
+    requests, decider = _open_for_requests(options, labelled=True)
+    rows = decider.layout.all_rows(requests)
+    questions = [question for request in requests for question in request.questions.values()]
+    answers, labels = decider.probabilities(rows, "Answering"), labels_of(requests)
+    lines = (
+        {"key": row.key, "label": question.label, "probabilities": dict(zip(question.keys, answer, strict=True))}
+        for row, question, answer in zip(rows, questions, answers, strict=True)
+    )
+    types = quality_by_type(answers, labels, [question.type for question in questions])
+    return DecideEvalResult(**dict(quality(answers, labels)), types=types, out=_write_lines(lines, options.out))
 
 
 def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
     """Cut the fixtures that a device runs, from the float32 checkpoint that the bundle was made from."""
-    from trimtab.decider.commands.rows import run
+    from trimtab.decider import loading
+    from trimtab.decider.device import fixtures, judging
+    from trimtab.decider.files import read_requests
 
-    return run(options)
+    check_free(options.out)
+    requests, bundle = read_requests(options.data), loading.open_bundle(options.bundle)
+    results = read_manifest(options.results, Results, "trimtab device run") if options.results else None
+    bundle.check(strictly=False)
+    source = loading.find_checkpoint(options.model) if options.model else loading.find_exported(bundle)
+    check_free(options.out, source.folder, bundle.source.folder)
+    if results:
+        judging.check_keys(results, fixtures.possible_keys(bundle.decider.layout, requests, bundle.host.context))
+    decider = loading.open_checkpoint(source, options.device)
+    bundle.decider.layout.check(decider.layout.sample(requests))
+    sources = {
+        "data": hashes(map(expanded, options.data)),
+        "bundle": bundle.hashes,
+        "oracle": hashes([*loading.deciding_files(source), *(source.weight_files if source.config else ())]),
+        "results": hashes([options.results] if options.results else []),
+    }
+    oracle = fixtures.make_oracle(decider, requests, bundle.host.context)
+    oracle.fingerprint = loading.fingerprint(source)
+    files = fixtures.cut_files(oracle, bundle.host, judging.judge_results(oracle, results).broken if results else [])
+    timing = fixtures.timing_file(bundle.host, decider.layout, requests)
+    return DeviceRowsResult(
+        out=str(publish_file(lambda folder: fixtures.write_files(folder, files, timing, oracle, sources), options.out)),
+        files={name: len(one.rows) for name, one in files.items()},
+        fit_no_graph=oracle.fit_no_graph,
+        near_ties=sum(is_near_tie(oracle.probabilities[row.key]) for row in oracle.rows[:-1]),
+        red_arm=oracle.red_arm,
+    )
 
 
 def device_run(options: DeviceRunOptions) -> DeviceRunResult:
     """Run and time fixtures on this machine's CPU or GPU, and write the results that `gate` judges."""
-    from trimtab.decider.commands.running import run
+    from trimtab.decider.device.runner import read_fixtures, run_fixtures
+    from trimtab.decider.loading import open_bundle
 
-    return run(options)
+    check_free(options.out)
+    files, timed = read_fixtures(options.data)
+    precision = options.precision or ("fp16" if options.accelerator == "gpu" else "fp32")
+    bundle = open_bundle(options.bundle, options.accelerator, precision, options.threads)
+    bundle.check(strictly=False)
+    results = run_fixtures(bundle, files, timed)
+    outcomes = [one for run in results.runs for one in run.rows]
+    out = str(publish_text(results.model_dump_json(ensure_ascii=True), options.out))
+    broken = sum(one.is_broken for one in outcomes)
+    return DeviceRunResult(out=out, rows=len(outcomes), broken=broken, timings=results.timings)
 
 
 def open_decider(options: DeciderOptions) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
@@ -60,3 +144,21 @@ def open_decider(options: DeciderOptions) -> Callable[[Mapping[str, Any]], dict[
     from trimtab.decider.loading import open_decider
 
     return open_decider(options.decider, options.device, options.threads).answer
+
+
+def _open_for_requests(options: DecideAskOptions | DecideEvalOptions, labelled: bool) -> tuple[list[Request], Decider]:
+    """Read the requests and load the decider. A request that is too long is refused before any is answered."""
+    from trimtab.decider.files import read_requests
+    from trimtab.decider.loading import open_decider
+
+    if options.out:
+        check_free(options.out)
+    requests = read_requests(options.data, labelled=labelled)
+    decider = open_decider(options.decider, options.device, options.threads)
+    for request in requests:
+        decider.rows(request)
+    return requests, decider
+
+
+def _write_lines(values: Iterable[object], out: Path | None) -> str | None:
+    return str(publish_text("".join(json.dumps(value) + "\n" for value in values), out)) if out else None

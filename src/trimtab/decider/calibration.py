@@ -1,4 +1,4 @@
-"""How right, and how well calibrated, a decider is on labelled questions."""
+"""Measures a decider's accuracy and calibration, and fits its temperature (Guo et al., 2017, arXiv:1706.04599)."""
 
 from collections.abc import Sequence
 
@@ -10,25 +10,30 @@ from trimtab.decider.schema import Probabilities
 
 BINS = 10
 TEMPERATURES = np.geomspace(0.25, 4, 121)
-LEAST = 1e-12
+EPSILON = 1e-12
 
 
 class Quality(BaseModel):
     questions: int
     accuracy: float
-    calibration_error: float  # between the top option's probability and its being right, over ten equal bins
+    calibration_error: float  # the expected calibration error (ECE), over ten equal bins
     log_loss: float
 
 
-def quality(probabilities: Sequence[Probabilities], rights: Sequence[int]) -> Quality:
-    sure = np.array([one.max() for one in probabilities])
-    hits = np.array([one.argmax() for one in probabilities]) == rights
-    gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), sure - hits)
-    loss = -np.log([max(one[right], LEAST) for one, right in zip(probabilities, rights, strict=True)]).mean()
+def quality(probabilities: Sequence[Probabilities], labels: Sequence[int]) -> Quality:
+    confidence = np.array([one.max() for one in probabilities])
+    hits = np.array([one.argmax() for one in probabilities]) == labels
+    gaps = np.bincount(np.minimum(confidence * BINS, BINS - 1).astype(int), confidence - hits)
+    loss = -np.log([max(one[label], EPSILON) for one, label in zip(probabilities, labels, strict=True)]).mean()
     return Quality(
         questions=len(hits), accuracy=hits.mean(), calibration_error=abs(gaps).sum() / len(hits), log_loss=loss
     )
 
 
-def best_temperature(logits: Sequence[Probabilities], rights: Sequence[int]) -> float:
-    return float(min(TEMPERATURES, key=lambda t: quality([softmax(one / t) for one in logits], rights).log_loss))
+def quality_by_type(answers: Sequence[Probabilities], labels: Sequence[int], types: list[str]) -> dict[str, Quality]:
+    members = {name: [n for n, one in enumerate(types) if one == name] for name in sorted(set(types))}
+    return {name: quality([answers[n] for n in own], [labels[n] for n in own]) for name, own in members.items()}
+
+
+def best_temperature(logits: Sequence[Probabilities], labels: Sequence[int]) -> float:
+    return float(min(TEMPERATURES, key=lambda t: quality([softmax(one / t) for one in logits], labels).log_loss))

@@ -24,7 +24,7 @@ class Backbone(Protocol):
     vocabulary: int
 
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterable[States]:
-        """Each row's, after the final norm. All begin with the same `shared` tokens, whose states may be left out."""
+        """Yield each row's [tokens, hidden] after the final norm. The `shared` first tokens' may be left out."""
 
 
 class Decider:
@@ -38,7 +38,7 @@ class Decider:
             raise InputError(f"The head of {name} pads with a token that the model lacks; mend its pad_token_id.")
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Kev's response to a request."""
+        """Return the response to a request, both as JSON in Kev's schema."""
         try:
             return self.respond(Request.model_validate(request)).model_dump()
         except ValidationError as error:
@@ -50,7 +50,7 @@ class Decider:
         shared = self.layout.state_length(rows[0])
         states = self.backbone.states([row.ids for row in rows], shared)
         for (name, question), row, own in zip(request.questions.items(), rows, states, strict=True):
-            answers[name] = question.answer(self._sound(self._outcome(row, own)))
+            answers[name] = question.answer(self._sound(self.head.outcome(row, own)))
         read = shared + sum(len(row.ids) - shared for row in rows)
         usage = Usage(input_tokens=read, output_tokens=len(self.layout.encode(json.dumps(answers))))
         latency = round(1000 * (time.perf_counter() - started), 1)
@@ -58,13 +58,13 @@ class Decider:
 
     def outcomes(self, rows: Sequence[Row], label: str) -> list[Outcome]:
         states = self.backbone.states([row.ids for row in self.checked(rows)])
-        return [self._outcome(row, own) for row, own in zip(progress(rows, label), states, strict=True)]
+        return [self.head.outcome(row, own) for row, own in zip(progress(rows, label), states, strict=True)]
 
     def probabilities(self, rows: Sequence[Row], label: str) -> list[Probabilities]:
         return list(map(self._sound, self.outcomes(rows, label)))
 
     def rows(self, request: Request) -> Sequence[Row]:
-        """The state is measured before any row is made, as each holds a copy of it."""
+        """Return a request's rows, or refuse it. The state is measured first, as each row holds a copy of it."""
         state = 1 + len(self.layout.text(as_text(request.state)))
         name = "The state" if request.id is None else f"The state of request {str(request.id)[:80]}"
         self._check_length(name, state, min(MOST_STATE_TOKENS, self.backbone.context))
@@ -78,9 +78,6 @@ class Decider:
             if max(row.ids) >= self.backbone.vocabulary:
                 raise InputError(f"{name} has a token that the model has no embedding for; remove it from the text.")
         return rows
-
-    def _outcome(self, row: Row, states: States) -> Outcome:
-        return Outcome.of(row.key, self.head.probabilities(row, states), states)
 
     @staticmethod
     def _check_length(what: str, tokens: int, most: int) -> None:

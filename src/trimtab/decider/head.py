@@ -13,10 +13,12 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trimtab.decider.layout import KEV_TOKENS, Delimiters, Row
+from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Delimiters, Row
+from trimtab.decider.parity import Outcome
 from trimtab.decider.schema import Probabilities
 from trimtab.errors import InputError, reason
 from trimtab.manifests import parse_manifest, read_manifest
+from trimtab.text.tokenizer import Tokenizer
 
 HEAD = "head.safetensors"  # and its settings beside it, with the suffix .json
 NAMES = ("q.weight", "q.bias", "k.weight", "k.bias")
@@ -25,8 +27,8 @@ MAKER = "trimtab decide train"
 States = NDArray[np.float32]
 
 
-class Settings(BaseModel):
-    """The names are those in Kev's bundles, and so are the defaults."""
+class HeadSettings(BaseModel):
+    """The contents of head.json. The names and the defaults are those in Kev's bundles."""
 
     format_version: Literal[1] = 1
     temperature: float = Field(gt=0, allow_inf_nan=False)
@@ -40,10 +42,10 @@ class Settings(BaseModel):
 @dataclass(frozen=True)
 class Head:
     tensors: Mapping[str, States]
-    settings: Settings
+    settings: HeadSettings
 
     @classmethod
-    def of(cls, name: object, tensors: Mapping[str, Any], settings: Settings) -> Self:
+    def of(cls, name: object, tensors: Mapping[str, Any], settings: HeadSettings) -> Self:
         shapes = [tuple(tensors[key].shape) if key in tensors else () for key in NAMES]
         if len(shapes[0]) != 2 or 0 in shapes[0] or shapes != [shapes[0], shapes[0][:1]] * 2:
             raise InputError(f"{name} is not a pointer head, with {', '.join(NAMES)} of one size; restore it.")
@@ -53,17 +55,17 @@ class Head:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        settings = read_manifest(path.with_suffix(".json"), Settings, MAKER)
+        settings = read_manifest(path.with_suffix(".json"), HeadSettings, MAKER)
         return cls.of(path, _tensors(path, path.read_bytes()), settings)
 
     @classmethod
     def from_metadata(cls, name: object, metadata: Mapping[str, Any]) -> Self:
-        settings = parse_manifest(name, str(metadata[SETTINGS_KEY]), Settings, MAKER)
+        settings = parse_manifest(name, str(metadata[SETTINGS_KEY]), HeadSettings, MAKER)
         return cls.of(name, _tensors(name, str(metadata.get(TENSORS_KEY))), settings)
 
     @property
     def metadata(self) -> dict[str, str]:
-        """llama.cpp refuses a tensor that it does not know, and passes over a key."""
+        """Return the head as GGUF keys: llama.cpp refuses a tensor that it does not know, but passes over a key."""
         tensors = base64.b64encode(save(dict(self.tensors))).decode()
         return {SETTINGS_KEY: self.settings.model_dump_json(), TENSORS_KEY: tensors}
 
@@ -76,7 +78,7 @@ class Head:
         (folder / HEAD).with_suffix(".json").write_text(self.settings.model_dump_json(indent=2, ensure_ascii=True))
 
     def logits(self, row: Row, states: States) -> Probabilities:
-        """Before the temperature. `states` ends with the row's last token, and may lack its first ones."""
+        """Return [options], before the temperature. `states` ends with the row's last token, and may lack its first."""
         read = states[np.array([row.decide, *row.opts]) - len(row.ids)].astype(float)
         query, keys = (
             part @ self.tensors[f"{name}.weight"].T + self.tensors[f"{name}.bias"]
@@ -84,9 +86,33 @@ class Head:
         )
         return keys @ query / math.sqrt(len(query))
 
-    def probabilities(self, row: Row, states: States) -> Probabilities:
+    def outcome(self, row: Row, states: States) -> Outcome:
         with np.errstate(all="ignore"):  # what is not finite is the caller's to report
-            return softmax(self.logits(row, states) / self.settings.temperature)
+            probabilities = softmax(self.logits(row, states) / self.settings.temperature)
+        return Outcome(
+            key=row.key,
+            probabilities=[one if np.isfinite(one) else None for one in probabilities.tolist()],
+            non_finite=int((~np.isfinite(states).all(1)).sum()),
+            all_zero=int((~states.any(1)).sum()),
+        )
+
+
+def choose_delimiters(tokenizer: Tokenizer, size: int) -> HeadSettings:
+    """Choose Kev's delimiters if the model has them, or else its spare special tokens, and then its rarest."""
+    vocabulary = {text: number for text, number in tokenizer.vocabulary.items() if number < size}
+    tokens = KEV_TOKENS.values
+    if not vocabulary.keys() >= set(tokens):
+        busy, template = set(tokenizer.named.values()), tokenizer.chat_template or ""
+        spare = [text for text in vocabulary if text not in busy and text not in template]
+        spare.sort(key=lambda text: (text not in tokenizer.specials, -vocabulary[text]))
+        tokens = [text for text in spare if vocabulary[text] not in tokenizer.stop_ids][: len(tokens)]
+    ids = dict(zip(Delimiters.model_fields, map(vocabulary.__getitem__, tokens), strict=True))
+    return HeadSettings(
+        temperature=1,
+        delimiter_tokens=Delimiters[str](**{role: tokenizer.decode([number]) for role, number in ids.items()}),
+        delimiter_token_ids=Delimiters[int](**ids),
+        pad_token_id=vocabulary.get(KEV_PAD, min(tokenizer.stop_ids, default=0)),
+    )
 
 
 def softmax(logits: Probabilities) -> Probabilities:

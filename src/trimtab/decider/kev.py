@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.decider.delimiters import choose_delimiters
-from trimtab.decider.head import Head
+from trimtab.decider.head import Head, choose_delimiters
 from trimtab.decider.layout import KEV_TOKENS
 from trimtab.decider.stock import load_whole
 from trimtab.errors import InputError, reason
@@ -17,7 +16,7 @@ from trimtab.text.tokenizer import Tokenizer
 
 
 def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tuple[Any, Head]:
-    """The model in float32, with the LoRA merged in. A full fine-tune has none, and its own weights."""
+    """Return the model in float32 with the LoRA merged in, and the head. A full fine-tune has no LoRA."""
     saved = _read(path := source.folder / KEV_HEAD)
     if saved.get("option_isolation"):
         raise InputError(f"{source.name} isolates its options, which plain rows cannot do; use another release.")

@@ -53,7 +53,7 @@ class Sample(BaseModel):
 
 
 def within(rows: Sequence[Row], tokens: int) -> list[Row]:
-    """The first rows that this many tokens pay for, and at least one."""
+    """Return the first rows that have at most `tokens` tokens in all, and at least one row."""
     return list(rows[: max(1, sum(total <= tokens for total in accumulate(len(row.ids) for row in rows)))])
 
 
@@ -80,9 +80,8 @@ class Layout:
         texts = set[str]()
         for request in requests:
             texts.add(as_text(request.state))
-            texts.update(
-                text for one in request.questions.values() for text in (as_text(one.instructions), *one.options)
-            )
+            for question in request.questions.values():
+                texts.update([as_text(question.instructions), *question.options])
         return Sample(delimiters=self.ids, texts={text: self.text(text) for text in sorted(texts)})
 
     def check(self, sample: Sample) -> None:
@@ -96,7 +95,7 @@ class Layout:
         return row.ids.index(self.ids.question)
 
     def text(self, text: str) -> list[int]:
-        """A user's text, with no delimiter. Kev breaks the bars of `<|name|>`; any that is left is spelt out."""
+        """Encode a user's text with no delimiter in it. Kev breaks the bars of `<|name|>`; any other is spelt out."""
         ids = self.encode(SPECIAL_SHAPE.sub("<\u00a6\\1\u00a6>", text))
         return [token for one in ids for token in self._spelt.get(one, [one])]
 

@@ -1,11 +1,13 @@
 """Opens a decider, whichever form it is in. torch is imported only for a checkpoint."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from trimtab.decider.decider import Decider
-from trimtab.decider.head import HEAD, SETTINGS_KEY, Head
+from trimtab.decider.head import HEAD, SETTINGS_KEY, Head, States
 from trimtab.errors import InputError, needs_extra
 from trimtab.gguf.header import Gguf, is_gguf, read_gguf
 from trimtab.machine import cores
@@ -16,13 +18,26 @@ from trimtab.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from trimtab.decider.device.bundle import Bundle
+    from trimtab.engine.model import Engine
 
 Form = Literal["checkpoint", "gguf", "bundle"]
 HUB_FILES = ("*.tflite", "*head*", "tokenizer/*", "manifest.json", "adapter_config.json", KEV_ADAPTER)
 
 
+class EngineBackbone:
+    def __init__(self, engine: "Engine") -> None:
+        self.engine, self.context = engine, engine.context
+        self.hidden, self.vocabulary = engine.hparams.hidden, engine.hparams.vocabulary
+
+    def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
+        cache = self.engine.cache
+        for row in rows:
+            cache.rewind(min(shared, cache.reusable(row)))
+            yield self.engine.feed(row[len(cache) :])
+
+
 def form_of(name: str) -> Form | None:
-    """None for a model with no head."""
+    """Return the form that a decider is stored in, or None for a model with no head."""
     if expanded(name).suffix == ".tflite":
         raise InputError(f"{name} is one file of a bundle; name its folder.")
     if is_gguf(name):
@@ -65,8 +80,19 @@ def find_checkpoint(name: str) -> Source:
     return find_source(name)
 
 
+def find_exported(bundle: "Bundle") -> Source:
+    """Return the checkpoint that a bundle was made from, if it is unchanged and where the manifest says."""
+    if manifest := bundle.manifest:
+        beside = bundle.source.folder.resolve() / manifest.source
+        with suppress(InputError):
+            source = find_checkpoint(str(beside) if manifest.source.startswith(".") else manifest.source)
+            if fingerprint(source) == manifest.source_fingerprint:
+                return source
+    raise InputError(f"The checkpoint that {bundle.source.name} was made from was not found; name it with --model.")
+
+
 def open_checkpoint(source: Source, device: str, threads: int | None = None) -> Decider:
-    """In float32."""
+    """Load a decider in stock transformers, in float32."""
     import torch
 
     from trimtab.checkpoint.reader import Checkpoint
@@ -85,16 +111,8 @@ def open_checkpoint(source: Source, device: str, threads: int | None = None) -> 
 
 
 def deciding_files(source: Source) -> list[Path]:
-    """A checkpoint's, besides its model's weights."""
-    names = (
-        HEAD,
-        Path(HEAD).with_suffix(".json"),
-        KEV_HEAD,
-        KEV_ADAPTER,
-        "adapter_config.json",
-        "config.json",
-        "tokenizer.json",
-    )
+    """Return the files, besides the model's weights, that decide a checkpoint's answers."""
+    names = [HEAD, "head.json", KEV_HEAD, KEV_ADAPTER, "adapter_config.json", "config.json", "tokenizer.json"]
     return [path for name in names if (path := source.folder / name).is_file()]
 
 
@@ -104,7 +122,6 @@ def fingerprint(source: Source) -> str:
 
 
 def _open_gguf(file: Gguf, threads: int | None, context: int | None) -> Decider:
-    from trimtab.decider.engine_backbone import EngineBackbone
     from trimtab.engine.gguf_model import GgufModel
     from trimtab.engine.model import Engine
 

@@ -1,7 +1,6 @@
 """The gate for a decider: a candidate's probabilities against a float32 oracle's, by the limits of Kev's releases."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,27 +20,16 @@ class Outcome(BaseModel):
     non_finite: NonNegativeInt  # of the row's real tokens, those with any such number in their state
     all_zero: NonNegativeInt
 
-    @classmethod
-    def of(cls, key: str, probabilities: NDArray[np.float64], states: NDArray[np.float32]) -> Self:
-        return cls(
-            key=key,
-            probabilities=[one if np.isfinite(one) else None for one in probabilities.tolist()],
-            non_finite=int((~np.isfinite(states).all(1)).sum()),
-            all_zero=int((~states.any(1)).sum()),
-        )
-
     @property
     def is_broken(self) -> bool:
         return bool(self.non_finite or self.all_zero) or not np.isfinite(np.array(self.probabilities, float)).all()
 
     def errors(self, expected: Sequence[float]) -> NDArray[np.float64]:
-        """An answer that is no distribution over these options is as wrong as can be."""
+        """Return each option's absolute error, which is 1 if the answer is no distribution over these options."""
         found = np.array(self.probabilities, float)
-        return (
-            np.nan_to_num(abs(found - expected), nan=1, posinf=1)
-            if len(found) == len(expected)
-            else np.ones(len(expected))
-        )
+        if len(found) != len(expected):
+            return np.ones(len(expected))
+        return np.nan_to_num(abs(found - expected), nan=1, posinf=1)
 
     def flips(self, expected: Sequence[float]) -> bool:
         return not self.probabilities or np.array(self.probabilities, float).argmax() != np.argmax(expected)
@@ -59,11 +47,12 @@ class NegativeControl(BaseModel):
 
     def describe(self) -> str:
         moved = "" if self.moves is None else f", and the candidate by {self.moves:.3f}"
-        return f"The red arm, {self.edit_of} with {self.edit}, moves the oracle by {self.oracle_moves:.3f}{moved}."
+        control = f"The negative control, {self.edit_of} with {self.edit},"
+        return f"{control} moves the oracle by {self.oracle_moves:.3f}{moved}."
 
 
 class DecisionGateResult(BaseModel):
-    passed: bool | None  # None if nothing failed, and the rows had no red arm
+    passed: bool | None  # None if nothing failed, and the rows had no negative control
     failures: list[str]
     rows: int
     tokens: int
@@ -74,24 +63,25 @@ class DecisionGateResult(BaseModel):
     near_tie_flips: int
     broken: list[str]  # the keys of the rows that are non-finite, all zero, flipped or over the limit
     missing: list[str]
-    red_arm: NegativeControl
+    red_arm: NegativeControl  # the key's name is fixed
     left_out: int = 0  # rows of the data that fit no graph, or are in no file that was run
     report: str | None = None
 
     def findings(self) -> list[str]:
-        return [
+        lines = [
             f"Over {self.rows:,} rows, probabilities are off by at most {self.max_error:.2g} (limit {MOST_ERROR}), "
             f"and on average {self.mean_error:.2g} (limit {MOST_MEAN_ERROR}).",
             f"The top option agrees on {self.top1:.1%}. "
             f"Of {self.near_ties:,} near-ties, {self.near_tie_flips:,} flipped.",
             self.red_arm.describe(),
-            *[f"{self.left_out:,} more rows were left out: no graph or file that was run has them."]
-            * bool(self.left_out),
         ]
+        if self.left_out:
+            lines.append(f"{self.left_out:,} more rows were left out: no graph or file that was run has them.")
+        return lines
 
     def verdict(self) -> str:
         if self.passed is None:
-            return "No verdict: nothing failed, but these rows have no red arm."
+            return "No verdict: nothing failed, but these rows have no negative control."
         return "Passed." if self.passed else f"Failed: {'; '.join(self.failures)}."
 
 
@@ -103,25 +93,23 @@ def judge(
     oracle: Mapping[str, Sequence[float]],
     runs: Mapping[str, Sequence[Outcome]],
     missing: Collection[str],
-    red: NegativeControl,
+    control: NegativeControl,
     tokens: int,
 ) -> DecisionGateResult:
-    """The mean is each run's own, so that a good one hides no bad one. A key may have several outcomes."""
+    """Judge the runs against the oracle. Each has its own mean error, so that a good run hides no bad one."""
     outcomes = [one for run in runs.values() for one in run]
     means = {
         name: np.concatenate(errors).mean()
         for name, run in runs.items()
-        if (errors := [one.errors(oracle[one.key]) for one in run if one.key != red.key])
+        if (errors := [one.errors(oracle[one.key]) for one in run if one.key != control.key])
     }
-    pairs = [(one, oracle[one.key]) for one in outcomes if one.key != red.key]
-    worst = [one.errors(oracle[one.key]).max() for one in outcomes]  # the red arm too must give its own answer
+    pairs = [(one, oracle[one.key]) for one in outcomes if one.key != control.key]
+    worst = [(one.key, one.errors(oracle[one.key]).max()) for one in outcomes]  # the control's own answer counts too
     flipped = [(one.key, is_near_tie(expected)) for one, expected in pairs if one.flips(expected)]
     faults = {
         "non-finite or all zero": [one.key for one in outcomes if one.is_broken],
         "with another top option": [key for key, is_tie in flipped if not is_tie],
-        f"off by over {MOST_ERROR}": [
-            one.key for one, error in zip(outcomes, worst, strict=True) if error > MOST_ERROR
-        ],
+        f"off by over {MOST_ERROR}": [key for key, error in worst if error > MOST_ERROR],
     }
     failures = [
         f"{len(keys):,} row(s) {fault}, such as {', '.join(list(keys)[:SHOWN])}"
@@ -133,21 +121,23 @@ def judge(
         for name, mean in means.items()
         if mean > MOST_MEAN_ERROR
     ]
-    failures += ["no row was compared"] * (not pairs)
-    if moves := [float(one.errors(oracle[red.edit_of]).max()) for one in outcomes if one.key == red.key]:
-        red = red.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
-        failures += ["the red arm was missed, so the comparison does not see the text"] * (not red.caught)
+    if not pairs:
+        failures.append("no row was compared")
+    if moves := [float(one.errors(oracle[control.edit_of]).max()) for one in outcomes if one.key == control.key]:
+        control = control.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
+        if not control.caught:
+            failures.append("the negative control was missed, so the comparison does not see the text")
     return DecisionGateResult(
-        passed=False if failures else red.caught or None,
+        passed=False if failures else control.caught or None,
         failures=failures,
         rows=len(pairs),
         tokens=tokens,
-        max_error=max(worst, default=0),
+        max_error=max((error for _, error in worst), default=0),
         mean_error=max(means.values(), default=0),
         top1=1 - len(flipped) / max(len(pairs), 1),
         near_ties=sum(is_near_tie(expected) for _, expected in pairs),
         near_tie_flips=sum(is_tie for _, is_tie in flipped),
         broken=list(dict.fromkeys(key for keys in faults.values() for key in keys)),
         missing=list(missing),
-        red_arm=red,
+        red_arm=control,
     )

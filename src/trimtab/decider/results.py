@@ -11,7 +11,7 @@ from trimtab.decider.schema import Response
 
 
 class DecideTrainResult(Quality):
-    """The figures are from the held-out requests, on which the temperature was fitted."""
+    """The figures are from the validation requests, on which the temperature was fitted."""
 
     out: str = ""
     trained_questions: int

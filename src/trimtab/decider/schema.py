@@ -1,5 +1,6 @@
 """Requests and answers, in the schema of Kev's `POST /v1/systemone`."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ Name = Annotated[str, AfterValidator(_checked)]
 
 
 def as_text(value: Any, depth: int = 0) -> str:
-    """JSON as the model reads it: "key: value" and "- item" lines, two spaces deeper at each level."""
+    """Render JSON as the model reads it: "key: value" and "- item" lines, two spaces deeper at each level."""
     if isinstance(value, dict):
         gaps = ("\n" if isinstance(one, dict | list) else " " for one in value.values())
         lines = [f"{key}:{gap}{as_text(one, depth + 1)}" for (key, one), gap in zip(value.items(), gaps, strict=True)]
@@ -50,12 +51,11 @@ class _Question(BaseModel):
         raise NotImplementedError
 
     @property
-    def right(self) -> int | None:
-        """The labelled option's number."""
+    def label_index(self) -> int | None:
         return None if self.label is None else self.keys.index(self._label_key())
 
     def _label_key(self) -> str:
-        """`true` and 1.0, as tools write them, stand for "true" and "1"."""
+        """Return the label as a key. `true` and 1.0, as tools write them, stand for "true" and "1"."""
         text = str(self.label)
         return text if text in self.keys or isinstance(self.label, str) else text.lower().removesuffix(".0")
 
@@ -65,7 +65,7 @@ class _Question(BaseModel):
             raise ValueError(f"the label {str(self.label)[:40]!r} is not one of {', '.join(self.keys)[:80]}")
         return self
 
-    def _spread(self, probabilities: Probabilities, confidence: Any) -> dict[str, Any]:
+    def _distribution(self, probabilities: Probabilities, confidence: Any) -> dict[str, Any]:
         by_key = {key: round(float(one), 4) for key, one in zip(self.keys, probabilities, strict=True)}
         return {"probabilities": by_key, "confidence": round(float(max(0, confidence)), 4)}
 
@@ -102,11 +102,8 @@ class Choice(_Question):
     def answer(self, probabilities: Probabilities) -> dict[str, Any]:
         count = len(probabilities)
         confidence = (count * float(probabilities.max()) - 1) / (count - 1) if count > 1 else 1
-        return {
-            "type": self.type,
-            "choice": self.keys[probabilities.argmax()],
-            **self._spread(probabilities, confidence),
-        }
+        choice = self.keys[probabilities.argmax()]
+        return {"type": self.type, "choice": choice, **self._distribution(probabilities, confidence)}
 
 
 class Score(_Question):
@@ -128,7 +125,7 @@ class Score(_Question):
             "type": self.type,
             "score": round(float(probabilities @ levels), 4),
             "legend": dict(zip(self.keys, self.options, strict=True)),
-            **self._spread(probabilities, 1 - from_mode / (if_uniform or 1)),
+            **self._distribution(probabilities, 1 - from_mode / (if_uniform or 1)),
         }
 
 
@@ -140,6 +137,11 @@ class Request(BaseModel):
     state: Content
     model: Name = "kev-latest"
     questions: dict[Name, Annotated[Question, Field(discriminator="type")]] = Field(min_length=1)
+
+
+def labels_of(requests: Iterable[Request]) -> list[int]:
+    """Return the index of each question's labelled option, in the order of their rows."""
+    return [question.label_index or 0 for request in requests for question in request.questions.values()]
 
 
 class Usage(BaseModel):

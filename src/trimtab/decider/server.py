@@ -1,4 +1,4 @@
-"""Kev's route. One request is answered at a time, on all the threads."""
+"""Serves Kev's route, `POST /v1/systemone`. One request is answered at a time, on all the threads."""
 
 from functools import partial
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from trimtab.layerwise.devices import free_bytes, linear
 SORTED_ROWS = 128  # taken at a time, and batched by length
 
 
-def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+def check_loadable(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     name, needed = checkpoint.source.name, checkpoint.parameters * dtype.itemsize
     if checkpoint.quantization.method:
         raise InputError(f"{name} is quantized, and a decider is loaded whole; name an unquantized release.")
@@ -28,13 +29,21 @@ def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype 
             f"{name} needs {needed / 1e9:.1f} GB when loaded whole, and {free / 1e9:.1f} GB is free; "
             "shrink it first, or use a device with more."
         )
+
+
+def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    check_loadable(checkpoint, device, dtype)
     checkpoint.check()
+    return load_unchecked(checkpoint.source.folder, device, dtype)
+
+
+def load_unchecked(folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(checkpoint.source.folder, dtype=dtype).to(device).requires_grad_(False)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).requires_grad_(False)
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    """On the right, where no real token sees it."""
+    """Return [rows, longest], padded on the right, where no real token attends to it."""
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
@@ -55,9 +64,8 @@ class StockBackbone:
 
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
         if shared and len(rows) > 1:
-            cache = self.decoder(
-                input_ids=padded([rows[0][:shared]], self.model.device), use_cache=True
-            ).past_key_values
+            prefix = padded([rows[0][:shared]], self.model.device)
+            cache = self.decoder(input_ids=prefix, use_cache=True).past_key_values
             for row in rows:
                 own = padded([row[shared:]], self.model.device)
                 output = self.decoder(input_ids=own, cache=copy.deepcopy(cache), use_cache=True)

@@ -1,107 +1,145 @@
 """Trains a pointer head, a LoRA and the delimiters' embeddings together, by cross-entropy over the options."""
 
+import gc
 import math
 import random
+import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
 
-import peft
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from trimtab.checkpoint.skeleton import path_of
-from trimtab.decider.delimiters import LIKENESSES
-from trimtab.decider.head import Head, Settings
+from trimtab.decider.calibration import Quality, best_temperature, quality
+from trimtab.decider.decider import Decider
+from trimtab.decider.files import read_requests, set_aside, state_key
+from trimtab.decider.head import HEAD, Head, HeadSettings, choose_delimiters, softmax
 from trimtab.decider.layout import KEV_TOKENS, Layout, Row
-from trimtab.decider.schema import Choice, Request
-from trimtab.decider.stock import StockBackbone
+from trimtab.decider.schema import Choice, Request, labels_of
+from trimtab.decider.stock import StockBackbone, check_loadable, load_unchecked, load_whole
 from trimtab.errors import InputError
+from trimtab.layerwise.loading import Model
+from trimtab.models.card import card_metadata
+from trimtab.models.source import COMPANIONS, Source
+from trimtab.quantize.gptq import lossless_int8
 from trimtab.terminal import progress
+from trimtab.train.lora import lora, optimize
 
 HEAD_WIDTH = 256
 BATCH, SORTED_BATCHES = 8, 16  # rows are batched by length among this many batches
-PASS_TOKENS = 2048  # a larger batch takes several passes
-WARM_UP = 0.08
-ROUTERS = ("gate", "router")
+MICRO_BATCH_TOKENS = 2048
+VALIDATION_SHARE = 0.1
+INITIAL_TOKENS = "#?():"  # for each delimiter, the token that a spare one's embedding starts as
 
 
-@dataclass(frozen=True)
-class Training:
-    epochs: int
-    rank: int
-    learning_rate: float
-    seed: int
+def read_splits(data: Sequence[str], holdout: Sequence[str]) -> tuple[list[Request], list[Request]]:
+    """Return the train and validation requests, which share no state. Without `holdout`, a tenth are set aside."""
+    requests, validation = (read_requests(names, labelled=True) for names in (data, holdout))
+    if not validation:
+        return set_aside(requests, VALIDATION_SHARE)
+    states = set(map(state_key, validation))
+    if not (requests := [one for one in requests if state_key(one) not in states]):
+        raise InputError("Every state in --data is also in --holdout; give the two different requests.")
+    return requests, validation
 
 
-def option_logits(head: nn.ModuleDict, row: Row, states: torch.Tensor) -> torch.Tensor:
-    query = head["q"](states[row.decide].float())
-    return head["k"](states[row.opts].float()) @ query / math.sqrt(len(query))
+def untrained_decider(model: Model) -> Decider:
+    """Load the model for training. `calibrate` will need it in float32, so it is refused now unless that fits too."""
+    check_loadable(model.checkpoint, model.device)
+    backbone = StockBackbone(load_whole(model.checkpoint, model.device, model.layerwise.dtype))
+    head = _as_head(_new_head(backbone.hidden), choose_delimiters(model.tokenizer, backbone.vocabulary))
+    return Decider(model.checkpoint.source.name, backbone, head, model.tokenizer.encode_piece)
 
 
-def new_head(hidden: int, width: int = HEAD_WIDTH) -> nn.ModuleDict:
-    return nn.ModuleDict({name: nn.Linear(hidden, width) for name in "qk"})
+def train(decider: Decider, requests: list[Request], epochs: int, rank: int, learning_rate: float, seed: int) -> Head:
+    """Return a new head, and leave the decider's model with the LoRA merged in."""
+    backbone, layout, rng = cast(StockBackbone, decider.backbone), decider.layout, random.Random(seed)
+    device, dtype, embedding = backbone.model.device, backbone.model.dtype, backbone.decoder.get_input_embeddings()
+    if layout.spellings != KEV_TOKENS:  # spare tokens were seldom or never trained, and can be all alike
+        embedding.weight[layout.ids.values] = embedding.weight[[layout.text(one)[-1] for one in INITIAL_TOKENS]]
 
-
-def train(
-    backbone: StockBackbone, layout: Layout, settings: Settings, requests: Sequence[Request], training: Training
-) -> Head:
-    """The model is left with the LoRA merged in."""
-    device, dtype, draw = backbone.model.device, backbone.model.dtype, random.Random(training.seed)
-    torch.manual_seed(training.seed)
-    if device.type == "cpu":  # where the fused kernel's backward pass is slow
-        backbone.model.set_attn_implementation("eager")
-    adapted, head = _adapted(backbone, layout, training.rank), new_head(backbone.hidden).to(device)
-    weights = [one for one in (*adapted.parameters(), *head.parameters()) if one.requires_grad]
-    optimizer = torch.optim.AdamW(weights, training.learning_rate, weight_decay=0, fused=True)
-    batches = [batch for _ in range(training.epochs) for batch in _epoch(layout, requests, draw)]
-    for step, batch in enumerate(progress(batches, "Training steps"), 1):
-        done = step / (len(batches) + 1)
-        optimizer.param_groups[0]["lr"] = training.learning_rate * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
-        size = max(1, PASS_TOKENS // max(len(row.ids) for row, _ in batch))
+    def losses(batch: list[tuple[Row, int]]) -> Iterator[torch.Tensor]:
+        size = max(1, MICRO_BATCH_TOKENS // max(len(row.ids) for row, _ in batch))
         for part in (batch[first : first + size] for first in range(0, len(batch), size)):
             with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
                 states = backbone.forward([row.ids for row, _ in part])
             pairs = zip(part, states, strict=True)
-            chances = [option_logits(head, row, own).log_softmax(0)[right] for (row, right), own in pairs]
-            (-torch.stack(chances).sum() / BATCH).backward()
-        if not nn.utils.clip_grad_norm_(weights, 1).isfinite():
-            raise InputError(f"Training diverged at step {step}; lower --learning-rate.")
-        optimizer.step()
-        optimizer.zero_grad()
-    adapted.merge_and_unload().requires_grad_(False)
+            log_probs = [_option_logits(head, row, own).log_softmax(0)[label] for (row, label), own in pairs]
+            yield -torch.stack(log_probs).sum() / BATCH
+
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        with lora(backbone.decoder, rank, layout.ids.values) as parameters:
+            head = _new_head(backbone.hidden).to(device)
+            batches = [batch for _ in range(epochs) for batch in _epoch(layout, requests, rng)]
+            optimize([*parameters, *head.parameters()], batches, losses, learning_rate)
+    return _as_head(head, decider.head.settings)
+
+
+def save_backbone(decider: Decider, dtype: torch.dtype, folder: Path) -> None:
+    """Save the model with its embedding rounded to int8, as a phone's is, so that what is measured is what ships."""
+    backbone = cast(StockBackbone, decider.backbone)
+    table = backbone.decoder.get_input_embeddings().weight
+    table.copy_(torch.mul(*lossless_int8(table)))
+    backbone.model.to(dtype).save_pretrained(folder)
+
+
+def calibrate(
+    folder: Path, device: torch.device, head: Head, rows: Sequence[Row], labels: Sequence[int]
+) -> tuple[float, Quality]:
+    """Fit the temperature to the weights saved in `folder`, run as `decide ask` runs them, and write the head there."""
+    gc.collect()  # peft leaves the trained model in reference cycles
+    states = StockBackbone(load_unchecked(folder, device)).states([row.ids for row in rows])
+    logits = [head.logits(row, own) for row, own in zip(progress(rows, "Fitting the temperature"), states, strict=True)]
+    temperature = best_temperature(logits, labels)
+    replace(head, settings=head.settings.model_copy(update={"temperature": temperature})).write(folder)
+    return temperature, quality([softmax(one / temperature) for one in logits], labels)
+
+
+def write_companions(source: Source, folder: Path, figures: str) -> None:
+    """Copy the tokenizer and the licence, and write the model card."""
+    for path in (path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
+        (copy := folder / path.relative_to(source.folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    card = f"""{card_metadata(source, "transformers", "text-classification", "decider")}
+
+# A decider made from {source.public_name} with trimtab
+
+It scores the options of a question, and is no longer meant to write text. The original's licence applies.
+{figures}
+
+`{HEAD}` is its pointer head, and the JSON beside that has the temperature and the delimiter tokens. Run it with
+`trimtab decide ask`.
+"""
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _new_head(hidden: int) -> nn.ModuleDict:
+    return nn.ModuleDict({name: nn.Linear(hidden, HEAD_WIDTH) for name in "qk"})
+
+
+def _as_head(head: nn.ModuleDict, settings: HeadSettings) -> Head:
     return Head.of("The new head", {name: one.cpu().numpy() for name, one in head.state_dict().items()}, settings)
 
 
-def _adapted(backbone: StockBackbone, layout: Layout, rank: int) -> peft.PeftModel:
-    decoder, embedding = backbone.decoder, backbone.decoder.get_input_embeddings()
-    if layout.spellings != KEV_TOKENS:  # spare tokens were seldom or never trained, and can be all alike
-        embedding.weight[layout.ids.values] = embedding.weight[[layout.text(one)[-1] for one in LIKENESSES.values]]
-    linear = {name: type(one) for name, one in decoder.named_modules() if type(one) in (nn.Linear, Conv1D)}
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="|".join(name for name in linear if not set(name.split(".")) & set(ROUTERS)),
-        fan_in_fan_out=Conv1D in linear.values(),
-        trainable_token_indices={path_of(decoder, embedding): layout.ids.values},
-    )
-    adapted = peft.get_peft_model(decoder, config)
-    for name in linear:  # peft would copy each input to float32, and autocast copy it back
-        decoder.get_submodule(name).cast_input_dtype_enabled = False
-    return adapted
+def _option_logits(head: nn.ModuleDict, row: Row, states: torch.Tensor) -> torch.Tensor:
+    query = head["q"](states[row.decide].float())
+    return head["k"](states[row.opts].float()) @ query / math.sqrt(len(query))
 
 
-def _epoch(layout: Layout, requests: Sequence[Request], draw: random.Random) -> Iterator[list[tuple[Row, int]]]:
-    """A choice's options come in a new order each time, so that their places teach nothing."""
-    labelled = []
+def _epoch(layout: Layout, requests: Sequence[Request], rng: random.Random) -> Iterator[list[tuple[Row, int]]]:
+    """Yield one epoch's batches of (row, label). A choice's options are shuffled, so their places teach nothing."""
+    labelled = list[tuple[Row, int]]()
     for request in requests:
         request = request.model_copy(deep=True)
         for question in request.questions.values():
             if isinstance(question, Choice):
-                question.criteria = dict(draw.sample(list(question.criteria.items()), len(question.criteria)))
-        labelled += list(zip(layout.rows(request), (one.right or 0 for one in request.questions.values()), strict=True))
-    draw.shuffle(labelled)
+                question.criteria = dict(rng.sample(list(question.criteria.items()), len(question.criteria)))
+        labelled += zip(layout.rows(request), labels_of([request]), strict=True)
+    rng.shuffle(labelled)
     for first in range(0, len(labelled), span := BATCH * SORTED_BATCHES):
         some = sorted(labelled[first : first + span], key=lambda pair: len(pair[0].ids))
         batches = [some[start : start + BATCH] for start in range(0, len(some), BATCH)]
-        yield from draw.sample(batches, len(batches))
+        yield from rng.sample(batches, len(batches))

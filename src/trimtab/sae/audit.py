@@ -8,17 +8,20 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import torch
 
 from trimtab.data.rows import Row
+from trimtab.errors import InputError
 from trimtab.evaluate.features import AuditedLayer, FeatureAudit, LostFeature, Share
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.sae.excerpts import Reader
-from trimtab.sae.fit import fit_sums, judge
+from trimtab.models.provenance import seen_records
+from trimtab.models.source import Source
+from trimtab.sae.examples import Examples, rows_of, users_tokens
+from trimtab.sae.excerpts import ExcerptFinder
 from trimtab.sae.formats import SaeFile
-from trimtab.sae.sae import Fired
+from trimtab.sae.sae import Firings
 from trimtab.sae.sites import Site, activations
 from trimtab.terminal import note, progress
 
@@ -27,13 +30,24 @@ FADED, VANISHED = 0.5, 0.1  # a feature has kept less than this
 
 
 def matching_site(site: Site, kept: Sequence[int]) -> Site | None:
-    """Where a layer was removed, the stream is read as it passes that depth."""
+    """Return the candidate's site for one of the original's. For a removed layer, it is the residual stream there."""
     place = bisect_left(kept, site.layer)
     if site.layer in kept:
         return Site(place, site.kind)
     if site.kind not in ("input", "output"):
         return None
     return Site(place - 1) if place else Site(0, "input")
+
+
+def held_out_rows(examples: Examples, tokens: int, candidate: Source) -> tuple[list[Row], list[str | None]]:
+    """Return about `tokens` tokens that the candidate was not calibrated on, and each scored token's topic."""
+    chosen = examples.sample(tokens, without=seen_records(candidate))
+    if not any(counted := users_tokens(chosen)):
+        raise InputError("Too little text: the candidate was calibrated on all of it; add records to --data.")
+    flags = iter(counted)
+    rows = [replace(row, scored=tuple(own and next(flags) for own in row.scored)) for row in rows_of(chosen)]
+    labels = compress((label for example in chosen for label in example.labels), counted)
+    return rows, [examples.topics[label] if label >= 0 else None for label in labels]
 
 
 @dataclass(frozen=True)
@@ -45,10 +59,10 @@ class Auditor:
     decode: Callable[[Sequence[int]], str]
 
     def audit(self, rows: Sequence[Row], topics: Sequence[str | None]) -> FeatureAudit:
-        """On the rows' scored tokens, each of which has a topic."""
+        """Compare the two models on the rows' scored tokens. `topics` has an entry for each of those."""
         rows, topics = _without_repeats(rows, topics)
         ids = torch.tensor([token for row in rows for token in row.ids])
-        reader = Reader(ids, torch.tensor([len(row.ids) for row in rows]), self.decode)
+        finder = ExcerptFinder(ids, torch.tensor([len(row.ids) for row in rows]), self.decode)
         places = torch.where(torch.tensor([flag for row in rows for flag in row.scored]))[0]
         layers, fired = zip(*self._originals(rows), strict=True)
         compared = [(number, site) for number, site in enumerate(self.matches) if site]
@@ -57,7 +71,7 @@ class Auditor:
         for place, inputs in progress(states, "Reading the candidate's features", len(compared)):
             number = compared[place][0]
             layer, before = layers[number], fired[number]
-            after = Fired(*(part.cpu() for part in self.saes[number].load(inputs.device).encode(inputs)))
+            after = Firings(*(part.cpu() for part in self.saes[number].load(inputs.device).encode(inputs)))
             counts, shared = before.feature.bincount().tolist(), _shared(before, after, layer.features)
             for feature, own in enumerate(before.feature.argsort(stable=True).split(counts)):
                 if len(own) < FEWEST_FIRINGS:
@@ -68,7 +82,8 @@ class Auditor:
                 layer.judged += 1
                 judged[topic] += 1
                 if kept < FADED:
-                    layer.vanished, layer.faded = layer.vanished + (kept < VANISHED), layer.faded + (kept >= VANISHED)
+                    layer.vanished += kept < VANISHED
+                    layer.faded += kept >= VANISHED
                     gone = shared[own] < FADED * values
                     found = LostFeature(
                         layer=layer.layer,
@@ -77,7 +92,7 @@ class Auditor:
                         kept=kept,
                         vanished=kept < VANISHED,
                         mostly_in=topic,
-                        passages=reader.strongest(places[tokens[gone]], values[gone]),
+                        passages=finder.strongest(places[tokens[gone]], values[gone]),
                     )
                     lost.append(((1 - kept) * float(values.sum() / before.value.sum()), found))
         by_topic = Counter(one.mostly_in for _, one in lost)
@@ -88,22 +103,22 @@ class Auditor:
             lost=[one for _, one in sorted(lost, key=lambda pair: -pair[0])],
         )
 
-    def _originals(self, rows: Sequence[Row]) -> list[tuple[AuditedLayer, Fired]]:
-        found, states = [], activations(self.original, rows, [file.layout.site for file in self.saes])
+    def _originals(self, rows: Sequence[Row]) -> list[tuple[AuditedLayer, Firings]]:
+        found, states = [], activations(self.original, rows, [file.spec.site for file in self.saes])
         for number, inputs in progress(states, "Reading the original's features", len(self.saes)):
             file, match = self.saes[number], self.matches[number]
             sae = file.load(inputs.device)
             fired, counted = sae.encode(inputs), torch.ones(len(inputs), dtype=torch.bool, device=inputs.device)
-            fit = judge(file, len(sae.b_enc), fit_sums(sae, inputs, fired, counted))
+            fit = file.judge(len(sae.b_enc), sae.sums(inputs, fired, counted))
             if fit.warning:
                 note(fit.warning)
             layer = AuditedLayer(**dict(fit), candidate_layer=match.layer if match else None)
-            found.append((layer, Fired(*(part.cpu() for part in fired))))
+            found.append((layer, Firings(*(part.cpu() for part in fired))))
         return found
 
 
 def _without_repeats(rows: Sequence[Row], topics: Sequence[str | None]) -> tuple[list[Row], list[str | None]]:
-    """An opening that rows share, such as a system prompt, gives the same states in each, so it is scored once."""
+    """Score a prefix that rows share, such as a system prompt, only once: it gives the same states in each."""
     fresh, topic_at, remaining = [], dict[int, str | None](), iter(topics)
     for row in rows:
         scored = []
@@ -115,8 +130,8 @@ def _without_repeats(rows: Sequence[Row], topics: Sequence[str | None]) -> tuple
     return fresh, list(topic_at.values())
 
 
-def _shared(before: Fired, after: Fired, features: int) -> torch.Tensor:
-    """For each firing before, the lesser of it and the same feature at the same token after."""
+def _shared(before: Firings, after: Firings, features: int) -> torch.Tensor:
+    """Return, for each firing in `before`, the lesser of it and the same feature at the same token in `after`."""
     if not len(after.value):
         return torch.zeros_like(before.value)
     wanted, keys = (one.token * features + one.feature for one in (before, after))

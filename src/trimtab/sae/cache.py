@@ -1,4 +1,4 @@
-"""A cache of features, read back."""
+"""Reads a cache of features: a CSR matrix of [tokens, columns], with each token's id, role and topic."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,10 +18,8 @@ from trimtab.sae.examples import ROLES, SPLITS
 from trimtab.sae.manifest import CACHE, CacheManifest
 
 COLUMNS = "columns.safetensors"
-ARRAYS = {
-    **{"col": torch.int32, "val": torch.float16, "tok_ptr": torch.int64},
-    **{"ids": torch.int32, "labels": torch.int16, "roles": torch.int8, "lengths": torch.int32, "splits": torch.int8},
-}
+ARRAYS = {"col": torch.int32, "val": torch.float16, "tok_ptr": torch.int64, "ids": torch.int32}
+ARRAYS |= {"labels": torch.int16, "roles": torch.int8, "lengths": torch.int32, "splits": torch.int8}
 
 
 def shard_name(number: int) -> str:
@@ -77,7 +75,7 @@ class FeatureCache(Records):
         return replace(self, **moved)
 
     def batches(self, split: str | None = None, records: int = 16, seed: int | None = None) -> Iterator[Batch]:
-        """A split's records or all, shuffled if there is a seed. Sizes reach the host once, before the first batch."""
+        """Yield the records of a split, or all, shuffled if there is a seed. Only the first batch waits for a GPU."""
         if split not in (None, *SPLITS) or records < 1:
             raise InputError(f"A batch takes one record or more, of all or of {', '.join(SPLITS)}; ask for that.")
         chosen = torch.where(self.splits == SPLITS.index(split) if split else self.splits >= 0)[0]
@@ -97,12 +95,12 @@ class FeatureCache(Records):
             )
 
     def to_torch(self) -> torch.Tensor:
-        """[tokens, columns] in float32, as a sparse CSR tensor."""
+        """Return the features as a sparse CSR tensor of [tokens, columns], in float32."""
         shape = len(self.ids), len(self.layer)
         return torch.sparse_csr_tensor(self.tok_ptr, self.col.long(), self.val.float(), shape, check_invariants=False)
 
     def to_scipy(self) -> Any:
-        """The same as a `scipy.sparse.csr_matrix`."""
+        """Return the features as a `scipy.sparse.csr_matrix` of [tokens, columns]."""
         from scipy.sparse import csr_matrix
 
         arrays = tuple(one.cpu().numpy() for one in (self.val.float(), self.col, self.tok_ptr))
@@ -129,15 +127,14 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """Whole or not at all. `save_file` would hide a full disk's error inside one of its own."""
-    (staged := path.with_name("next")).write_bytes(
-        save({name: one.cpu().contiguous() for name, one in tensors.items()})
-    )
+    """Write a safetensors file atomically. `save_file` would hide a full disk's error inside one of its own."""
+    staged = path.with_name("next")
+    staged.write_bytes(save({name: one.cpu().contiguous() for name, one in tensors.items()}))
     staged.replace(path)
 
 
 def _ranges(starts: torch.Tensor, stops: torch.Tensor, total: int) -> torch.Tensor:
-    """The numbers from each start up to its stop, end to end."""
+    """Concatenate the ranges from each start up to its stop."""
     sizes = stops - starts
     shifts = (stops - sizes.cumsum(0)).repeat_interleave(sizes, output_size=total)
     return shifts + torch.arange(total, device=starts.device)

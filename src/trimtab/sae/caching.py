@@ -7,6 +7,7 @@ column, which is what a stopped run resumes from, and then again with the chosen
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,19 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from trimtab.errors import InputError
 from trimtab.evaluate.features import Fit
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.machine import return_freed_memory
 from trimtab.sae.cache import ARRAYS, COLUMNS, read_tensors, shard_name, write_tensors
-from trimtab.sae.examples import SPLITS, Example, rows_of, users_tokens
-from trimtab.sae.fit import fit_sums, judge
+from trimtab.sae.examples import SPLITS, Example, Examples, in_groups, rows_of, users_tokens
 from trimtab.sae.formats import SaeFile, Tensors
-from trimtab.sae.manifest import CachedLayer, CacheSummary
+from trimtab.sae.manifest import CACHE, CachedLayer, CacheManifest, CacheSummary, Origin
 from trimtab.sae.sites import activations
+from trimtab.terminal import note, progress
 
 SHARD_TOKENS = {"cpu": 8192, "cuda": 65_536}
-LARGEST = torch.finfo(torch.float16).max
+FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -39,23 +41,23 @@ class Encoder:
         return [len(file.load(torch.device("cpu")).b_enc) for file in self.saes]
 
     @cached_property
-    def firsts(self) -> list[int]:
-        """Where each SAE's features start among all, and at the end their count."""
+    def offsets(self) -> list[int]:
+        """Return where each SAE's features start among those of all the SAEs, and last their total."""
         return list(accumulate(self.widths, initial=0))
 
     def shard(self, examples: Sequence[Example]) -> Tensors:
-        """The cache's arrays, with every feature as a column, and each SAE's sums."""
+        """Return the cache's arrays with every feature as a column, and each SAE's sums for the summary."""
         device, counted, parts, sums = self.layerwise.device, torch.tensor(users_tokens(examples)), [], {}
-        for number, inputs in activations(self.layerwise, rows_of(examples), [one.layout.site for one in self.saes]):
+        for number, inputs in activations(self.layerwise, rows_of(examples), [one.spec.site for one in self.saes]):
             sae = self.saes[number].load(device)
             fired = sae.encode(inputs)
             return_freed_memory()
             token, feature, value = (part.cpu() for part in fired.strongest(self.top_k))
             totals = len(fired.value), fired.value.double().sum(), len(value), value.double().sum()
-            sums[f"fit.{number}"] = fit_sums(sae, inputs, fired, counted.to(device))
-            sums[f"totals.{number}"] = torch.tensor([*totals, (value > LARGEST).sum()], dtype=torch.float64)
-            columns = (feature + self.firsts[number]).int()
-            parts.append((token.bincount(minlength=len(inputs)), columns, value.clamp(max=LARGEST).half()))
+            sums[f"fit.{number}"] = sae.sums(inputs, fired, counted.to(device))
+            sums[f"totals.{number}"] = torch.tensor([*totals, (value > FLOAT16_MAX).sum()], dtype=torch.float64)
+            columns = (feature + self.offsets[number]).int()
+            parts.append((token.bincount(minlength=len(inputs)), columns, value.clamp(max=FLOAT16_MAX).half()))
         lists = {
             "ids": [token for one in examples for token in one.ids],
             "labels": [label for one in examples for label in one.labels],
@@ -65,23 +67,37 @@ class Encoder:
         }
         return _by_token(parts) | {name: torch.tensor(one, dtype=ARRAYS[name]) for name, one in lists.items()} | sums
 
+    def write_shards(self, examples: Examples, folder: Path) -> list[Path]:
+        """Write the shards that a stopped run did not. An SAE that does not match is reported after the first."""
+        if finished := len(list(folder.glob("shard-*"))):
+            note(f"Resuming after {finished} shard(s).")
+        shards, tokens = list[Path](), SHARD_TOKENS[self.layerwise.device.type]
+        for group in in_groups(progress(examples, "Caching records", examples.count), tokens):
+            shards.append(path := folder / shard_name(len(shards)))
+            if not path.exists():
+                write_tensors(shard := self.shard(group), path)
+                for fit in self.fits(shard):
+                    if fit.warning and len(shards) == 1:
+                        note(fit.warning)
+        return shards
+
     def fits(self, sums: Tensors) -> list[Fit]:
-        return [judge(file, self.widths[n], sums[f"fit.{n}"]) for n, file in enumerate(self.saes)]
+        return [file.judge(self.widths[n], sums[f"fit.{n}"]) for n, file in enumerate(self.saes)]
 
     def finish(self, shards: Sequence[Path], cap: int, topics: list[str], folder: Path) -> CacheSummary:
         """Choose the columns, and write the shards into the folder with only those."""
-        sums = _summed(shards, self.firsts[-1])
+        folder.mkdir(exist_ok=True)
+        sums = _summed(shards, self.offsets[-1])
         features = [_most_frequent(counts, cap) for counts in sums["trained"].split(self.widths)]
-        columns = [chosen + first for chosen, first in zip(features, self.firsts, strict=False)]
+        columns = [chosen + first for chosen, first in zip(features, self.offsets, strict=False)]
         for number, path in enumerate(shards):
-            write_tensors(
-                with_columns(read_tensors(path), torch.cat(columns), self.firsts[-1]), folder / shard_name(number)
-            )
-        layers = [torch.full_like(one, file.layout.site.layer) for one, file in zip(features, self.saes, strict=True)]
+            shard = with_columns(read_tensors(path), torch.cat(columns), self.offsets[-1])
+            write_tensors(shard, folder / shard_name(number))
+        layers = [torch.full_like(one, file.spec.site.layer) for one, file in zip(features, self.saes, strict=True)]
         write_tensors({"layer": torch.cat(layers).int(), "feature": torch.cat(features).int()}, folder / COLUMNS)
         totals = [
             torch.cat([sums[f"totals.{n}"], sums["mass"][:, own].sum(1), sums["mass"][:, first:last].sum(1)])
-            for n, (own, first, last) in enumerate(zip(columns, self.firsts, self.firsts[1:], strict=False))
+            for n, (own, first, last) in enumerate(zip(columns, self.offsets, self.offsets[1:], strict=False))
         ]
         return CacheSummary(
             **_losses(torch.stack(totals).sum(0)),
@@ -97,8 +113,24 @@ class Encoder:
         )
 
 
+def check_train_split(examples: Examples) -> None:
+    if not any(examples.split_of(record) == "train" for record in examples.records()):
+        raise InputError("No record is for training, and those choose the columns; add records, or mend their splits.")
+
+
+def write_manifest(
+    folder: Path, summary: CacheSummary, origin: Origin, examples: Examples, data: list[str], cap: int, shards: int
+) -> None:
+    settings = {"seed": examples.seed, "cap": cap, "shards": shards, "trimtab_version": version("trimtab")}
+    sources = {"origin": origin, "data": [Path(name).name for name in data], "data_sha256": examples.digest}
+    manifest = CacheManifest.model_validate(dict(summary) | settings | sources)
+    (folder / CACHE).write_text(manifest.model_dump_json(indent=2, ensure_ascii=True))
+    if summary.overflowed:
+        note(f"{summary.overflowed:,} values are beyond float16, and are stored as {FLOAT16_MAX:,.0f}.")
+
+
 def with_columns(shard: Tensors, columns: torch.Tensor, count: int) -> Tensors:
-    """The arrays with only these of `count` columns, numbered afresh."""
+    """Return a shard's arrays with only these of its `count` columns, numbered afresh."""
     numbers = torch.full((count,), -1, dtype=torch.int32)
     numbers[columns] = torch.arange(len(columns), dtype=torch.int32)
     col = numbers[shard["col"]]
@@ -108,7 +140,7 @@ def with_columns(shard: Tensors, columns: torch.Tensor, count: int) -> Tensors:
 
 
 def _by_token(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> Tensors:
-    """One CSR from each SAE's counts by token, columns and values."""
+    """Merge each SAE's (counts by token, columns, values) into one CSR matrix."""
     tok_ptr = pad(torch.stack([counts for counts, _, _ in parts]).sum(0).cumsum(0), (1, 0))
     col, val = (torch.empty(int(tok_ptr[-1]), dtype=ARRAYS[name]) for name in ("col", "val"))
     free = tok_ptr[:-1].clone()

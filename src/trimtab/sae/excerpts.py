@@ -1,4 +1,4 @@
-"""The passages in which a feature fired."""
+"""Finds the passages in which a feature fired."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ PASSAGES, BEFORE, AFTER = 3, 16, 6
 
 
 @dataclass(frozen=True)
-class Reader:
+class ExcerptFinder:
     ids: torch.Tensor  # of rows, end to end
     lengths: torch.Tensor
     decode: Callable[[Sequence[int]], str]
@@ -22,7 +22,7 @@ class Reader:
         return self.lengths.cumsum(0)
 
     def strongest(self, tokens: torch.Tensor, values: torch.Tensor) -> list[Excerpt]:
-        """Around the firings with the largest values, each in another row."""
+        """Return the text around the firings with the largest values, at most one from each row."""
         order, found = values.argsort(descending=True, stable=True), dict[int, Excerpt]()
         rows = torch.searchsorted(self.ends, tokens, right=True)
         for row, token, value in zip(*(part[order].tolist() for part in (rows, tokens, values)), strict=True):

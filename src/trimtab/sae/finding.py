@@ -1,4 +1,4 @@
-"""From `--sae`, `--layers`, `--width` and `--l0` to one SAE for each layer. Only their weights are downloaded."""
+"""Resolves `--sae`, `--layers`, `--width` and `--l0` to one SAE for each layer, and downloads only those."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import InputError
 from trimtab.models.tree import Tree, find_tree
 from trimtab.paths import expanded
-from trimtab.sae.formats import FORMATS, Layout, SaeFile, unusable
-from trimtab.sae.manifest import Choice
+from trimtab.sae.formats import FORMATS, SaeFile, SaeSpec, unusable
+from trimtab.sae.manifest import SaeSelection
 from trimtab.sae.sites import width_at
 
 SCOPE_2 = re.compile(r"(gemma-scope-2-\w+-(?:it|pt))-(res|mlp|att)(-all)?")
@@ -22,59 +22,59 @@ SCOPE_PATH = re.compile(r"layer_(\d+)[_/]width_([^_/]+)[_/](?:average_)?l0_([^_/
 CANONICAL_L0 = 100
 
 
-def find_saes(choice: Choice, checkpoint: Checkpoint) -> list[SaeFile]:
-    """In order of layer, and checked against the model."""
-    found: dict[int, tuple[Tree, str, Layout]] = {}
-    for name in choice.sae:
+def find_saes(selection: SaeSelection, checkpoint: Checkpoint) -> list[SaeFile]:
+    """Return the selected SAEs in order of layer, each checked against the model."""
+    found: dict[int, tuple[Tree, str, SaeSpec]] = {}
+    for name in selection.sae:
         tree = find_tree(_repository(name))
-        for file in _narrowed(tree, name, choice):
-            layout = _layout(tree, file)
-            if choice.layers and layout.site.layer not in choice.layers:
+        for file in _narrowed(tree, name, selection):
+            spec = _read_spec(tree, file)
+            if selection.layers and spec.site.layer not in selection.layers:
                 continue
-            other, twin, _ = found.setdefault(layout.site.layer, (tree, file, layout))
+            other, twin, _ = found.setdefault(spec.site.layer, (tree, file, spec))
             if (other.root, twin) != (tree.root, file):
                 raise InputError(
-                    f"Layer {layout.site.layer} has two SAEs, {other.root}/{twin} and {tree.root}/{file}; "
+                    f"Layer {spec.site.layer} has two SAEs, {other.root}/{twin} and {tree.root}/{file}; "
                     "name the folder of one with --sae."
                 )
-    if (missing := [layer for layer in choice.layers if layer not in found]) or not found:
+    if (missing := [layer for layer in selection.layers if layer not in found]) or not found:
         raise InputError(
-            f"{', '.join(choice.sae)} has no such SAE{f' for layer {missing[0]}' if missing else ''}; "
+            f"{', '.join(selection.sae)} has no such SAE{f' for layer {missing[0]}' if missing else ''}; "
             "check --layers, --width and --l0."
         )
-    widths = {layer: width_at(checkpoint, layout.site) for layer, (_, _, layout) in sorted(found.items())}
+    widths = {layer: width_at(checkpoint, spec.site) for layer, (_, _, spec) in sorted(found.items())}
     return [_fetched(*found[layer], width) for layer, width in widths.items()]
 
 
 def _repository(name: str) -> str:
-    """SAELens's names for Gemma Scope's releases."""
+    """Translate SAELens's name for a release of Gemma Scope to its folder on the hub. Leave any other name."""
     if expanded(name).exists():
         return name
     if found := SCOPE_2.fullmatch(name):
-        return f"google/{found[1]}/{SCOPE_2_FOLDERS[found[2]]}{'_all' * bool(found[3])}"
+        return f"google/{found[1]}/{SCOPE_2_FOLDERS[found[2]]}{'_all' if found[3] else ''}"
     return f"google/{found[1]}" if (found := SCOPE_1.fullmatch(name)) else name
 
 
-def _narrowed(tree: Tree, name: str, choice: Choice) -> list[str]:
-    """The weights' files. Gemma Scope has many for each layer, which their paths tell apart."""
+def _narrowed(tree: Tree, name: str, selection: SaeSelection) -> list[str]:
+    """Return the selected files of weights. Gemma Scope has many for each layer, which their paths tell apart."""
     files = [file for file in tree.files if PurePosixPath(file).name in FORMATS]
     if not files:
         raise InputError(f"{name} holds no SAE; name a folder with {' or '.join(FORMATS)} in it or under it.")
     paths = [found for file in files if (found := SCOPE_PATH.search(file))]
-    if not paths and (choice.width or choice.l0):
+    if not paths and (selection.width or selection.l0):
         raise InputError(f"--width and --l0 choose among Gemma Scope's folders, and {name} has none; leave them out.")
-    if not paths or (len(files) == 1 and not (choice.width or choice.l0)):
+    if not paths or (len(files) == 1 and not (selection.width or selection.l0)):
         return files
     chosen = []
-    for layer in choice.layers or sorted({int(path[1]) for path in paths}):
-        here = [path for path in paths if (int(path[1]), path[2]) == (layer, choice.width or "16k")]
-        l0 = _l0([path[3] for path in here], choice.l0 or (str(CANONICAL_L0) if "-canonical" in name else "small"))
+    for layer in selection.layers or sorted({int(path[1]) for path in paths}):
+        here = [path for path in paths if (int(path[1]), path[2]) == (layer, selection.width or "16k")]
+        l0 = _l0([path[3] for path in here], selection.l0 or (str(CANONICAL_L0) if "-canonical" in name else "small"))
         chosen += [path.string for path in here if path[3] == l0]
     return chosen
 
 
 def _l0(offered: Sequence[str], wanted: str) -> str:
-    """Gemma Scope 1 has numbers, of which the nearest is taken."""
+    """Return the L0 to take. Gemma Scope 1 offers numbers, of which the nearest is taken."""
     numbers = sorted((one for one in offered if one.isdigit()), key=int)
     if not numbers:
         return wanted
@@ -83,7 +83,7 @@ def _l0(offered: Sequence[str], wanted: str) -> str:
     return numbers[{"small": 0, "medium": len(numbers) // 2, "big": -1}[wanted]]
 
 
-def _layout(tree: Tree, file: str) -> Layout:
+def _read_spec(tree: Tree, file: str) -> SaeSpec:
     path, whole = PurePosixPath(file), f"{tree.root}/{file}"
     config_name, read = FORMATS[path.name]
     beside = str(path.with_name(config_name))
@@ -94,8 +94,8 @@ def _layout(tree: Tree, file: str) -> Layout:
         raise unusable(whole, error) from None
 
 
-def _fetched(tree: Tree, file: str, layout: Layout, width: int) -> SaeFile:
-    sae = SaeFile(f"{tree.root}/{file}", tree.fetch(file), layout)
+def _fetched(tree: Tree, file: str, spec: SaeSpec, width: int) -> SaeFile:
+    sae = SaeFile(f"{tree.root}/{file}", tree.fetch(file), spec)
     if (inputs := len(sae.load(torch.device("cpu")).w_enc)) != width:
         raise InputError(f"{sae.name} takes {inputs} inputs, and the model gives {width}; name an SAE of this model.")
     return sae

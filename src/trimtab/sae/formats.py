@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from trimtab.errors import InputError, reason
+from trimtab.evaluate.features import Fit
 from trimtab.sae.sae import Normalization, Sae
 from trimtab.sae.sites import Kind, Site
 from trimtab.terminal import note
@@ -31,10 +32,13 @@ SCOPE_KINDS: dict[str, Kind] = {"res": "output", "mlp": "mlp_out", "att": "heads
 CENTRED = re.compile("GPT2-Small-(SAEs-Reformatted|Feature-Splitting)|gpt2-small-mlp-out-saes", re.IGNORECASE)
 NO_STEP = (None, False, True, "expected_average_only_in", "covariance_whitening")
 TRANSCODER = "it is a transcoder, which predicts other activations than it reads"
+LEAST_EXPLAINED = 0.4
+L0_FACTOR = 3  # how far from its makers' figure L0 may be
+MOST_ACTIVE = 0.1  # the share of the features that may fire, where the makers give no figure
 
 
 @dataclass(frozen=True)
-class Layout:
+class SaeSpec:
     """What an SAE's config and path say. Its weights are read only when they are used."""
 
     site: Site
@@ -43,7 +47,7 @@ class Layout:
     l0: float | None = None  # as its makers state it
 
 
-def saelens(path: str, stored: Config) -> Layout:
+def saelens(path: str, stored: Config) -> SaeSpec:
     config = {key: value for key, value in (stored | (stored.get("metadata") or {})).items() if value is not None}
     kind = "topk" if config.get("activation_fn_str") == "topk" else config.get("architecture", "standard")
     if kind not in ("standard", "jumprelu", "topk", "gated"):
@@ -79,11 +83,11 @@ def saelens(path: str, stored: Config) -> Layout:
         "normalization": "none" if scaling in NO_STEP else scaling,
         "centres": bool(centres) and site.kind != "heads",
     }
-    return Layout(site, fold, settings, k or None)
+    return SaeSpec(site, fold, settings, k or None)
 
 
-def gemma_scope(path: str, config: Config) -> Layout:
-    """The first release has no config, so the site is in its path."""
+def gemma_scope(path: str, config: Config) -> SaeSpec:
+    """Read Gemma Scope's config (Lieberum et al., 2024). The first release has none, so its path gives the site."""
     if hook := config.get("hf_hook_point_in"):
         if config.get("hf_hook_point_out", hook) != hook:
             raise ValueError(TRANSCODER)
@@ -94,16 +98,16 @@ def gemma_scope(path: str, config: Config) -> Layout:
         raise ValueError("its path does not say what it reads, as gemma-scope-2b-pt-res/layer_20/... does")
     named = re.search(r"average_l0_(\d+)", path)
     l0 = float(named[1] if named else config.get("l0") or 0)
-    return Layout(site, lambda tensors: tensors | {"threshold": tensors["threshold"]}, l0=l0 or None)
+    return SaeSpec(site, lambda tensors: tensors | {"threshold": tensors["threshold"]}, l0=l0 or None)
 
 
-def sparsify(path: str, config: Config) -> Layout:
+def sparsify(path: str, config: Config) -> SaeSpec:
     if config.get("transcode") or config.get("skip_connection"):
         raise ValueError(TRANSCODER)
     if (activation := config.get("activation", "topk")) not in ("topk", "groupmax"):
         raise ValueError(f"its activation {activation!r} is unknown")
     settings = {"k": int(config["k"]), "subtracts_b_dec": True, "by_slice": activation == "groupmax"}
-    return Layout(
+    return SaeSpec(
         _site(Path(path).parent.name),
         lambda tensors: tensors | {"w_enc": tensors["encoder.weight"].T, "b_enc": tensors["encoder.bias"]},
         settings,
@@ -124,14 +128,14 @@ FORMATS = {
 class SaeFile:
     name: str
     path: Path
-    layout: Layout
+    spec: SaeSpec
 
     def load(self, device: torch.device) -> Sae:
         try:
-            tensors = self.layout.fold({name.lower(): one.to(device).float() for name, one in self._read().items()})
+            tensors = self.spec.fold({name.lower(): one.to(device).float() for name, one in self._read().items()})
             w_enc, b_enc, w_dec, b_dec = (tensors[name] for name in ("w_enc", "b_enc", "w_dec", "b_dec"))
             threshold = tensors.get("threshold", torch.zeros_like(b_enc)).clamp(min=0)
-            sae = Sae(w_enc, b_enc, w_dec, b_dec, threshold, **self.layout.settings)
+            sae = Sae(w_enc, b_enc, w_dec, b_dec, threshold, **self.spec.settings)
             (inputs, features), slices = w_enc.shape, sae.k if sae.by_slice else 1
             shapes = [one.shape for one in (b_enc, threshold, w_dec, b_dec)]
             if shapes != [(features,), (features,), (features, inputs), (inputs,)]:
@@ -143,6 +147,20 @@ class SaeFile:
         except (OSError, EOFError, SafetensorError, zipfile.BadZipFile, KeyError, ValueError, RuntimeError) as error:
             raise unusable(self.name, error) from None
         return sae
+
+    def judge(self, features: int, sums: torch.Tensor) -> Fit:
+        """Turn `Sae.sums` into explained variance and L0, with a warning if the SAE seems to be another model's."""
+        (tokens, firings, error, squares), stated, layer = sums[:4].tolist(), self.spec.l0, self.spec.site.layer
+        variance, l0 = squares - float(sums[4:].square().sum()) / max(tokens, 1), firings / max(tokens, 1)
+        explained = 1 - error / variance if tokens > 1 and variance > 0 else None
+        least, most = (stated / L0_FACTOR, stated * L0_FACTOR) if stated else (1, max(features * MOST_ACTIVE, 100))
+        fit = Fit(layer=layer, sae=self.name, features=features, explained_variance=explained, l0=l0, warning=None)
+        if explained is not None and (explained < LEAST_EXPLAINED or not least <= l0 <= most):
+            fit.warning = (
+                f"The SAE of layer {layer} does not seem to match this model or this text: it explains {explained:.0%} "
+                f"of the variance, with an L0 of {l0:.0f}{f' where {stated:g} is usual' if stated else ''}."
+            )
+        return fit
 
     def _read(self) -> Tensors:
         if self.path.suffix != ".npz":

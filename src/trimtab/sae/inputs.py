@@ -2,56 +2,74 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import each_record
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.models.provenance import RECORD, seen_records
+from trimtab.outputs import check_free
 from trimtab.paths import expanded, file_sha256
 from trimtab.sae.audit import Auditor, matching_site
 from trimtab.sae.caching import Encoder
 from trimtab.sae.examples import Examples, survey
 from trimtab.sae.finding import find_saes
-from trimtab.sae.manifest import Choice, Origin
-from trimtab.sae.options import MovedOptions, SaeOptions, TaggedOptions
+from trimtab.sae.manifest import Origin, SaeSelection
+from trimtab.sae.options import SaeOptions
 from trimtab.sae.sites import width_at
+from trimtab.terminal import counted
 
 
-def open_examples(options: TaggedOptions, model: Model, seed: int = 0) -> Examples:
-    records = partial(each_record, options.data, options.field)
-    return survey(records, model.tokenizer, model.row_maker, options.topics, seed)
+def open_model_for(out: Path, name: str, device: str) -> Model:
+    """Open a model, and refuse an output that is taken or lies inside it."""
+    check_free(out)
+    model = open_model(name, device)
+    check_free(out, model.checkpoint.source.folder)
+    return model
 
 
-def choice_of(options: SaeOptions) -> Choice:
-    return Choice(sae=list(map(_absolute, options.sae)), layers=options.layers, width=options.width, l0=options.l0)
+def open_examples(model: Model, data: list[str], field: str | None, topics: list[str], seed: int = 0) -> Examples:
+    return survey(partial(each_record, data, field), model.tokenizer, model.row_maker, topics, seed)
 
 
-def origin_of(encoder: Encoder, choice: Choice) -> Origin:
+def check_tokenizable(examples: Examples) -> None:
+    """Tokenize every record once, so that one which the chat template refuses does not end a long run."""
+    for _ in counted(examples, "Tokenizing the records"):
+        pass
+
+
+def selection_of(options: SaeOptions) -> SaeSelection:
+    names = list(map(_absolute, options.sae))
+    return SaeSelection(sae=names, layers=options.layers, width=options.width, l0=options.l0)
+
+
+def origin_of(encoder: Encoder, selection: SaeSelection) -> Origin:
     source = encoder.layerwise.checkpoint.source
     return Origin(
         model=_absolute(source.name),
         revision=source.revision,
         fingerprint=source.fingerprint,
-        choice=choice.model_copy(update={"layers": [file.layout.site.layer for file in encoder.saes]}),
+        choice=selection.model_copy(update={"layers": [file.spec.site.layer for file in encoder.saes]}),
         sae_sha256=[file_sha256(file.path) for file in encoder.saes],
         top_k=encoder.top_k,
     )
 
 
-def reopen(origin: Origin, options: MovedOptions) -> tuple[Model, Encoder, Origin]:
-    """The same model and SAEs, wherever they are now."""
-    choice = origin.choice.model_copy(update={"sae": list(map(_absolute, options.sae)) or origin.choice.sae})
+def reopen(origin: Origin, model_name: str | None, saes: list[str], device: str) -> tuple[Model, Encoder, Origin]:
+    """Open the model and SAEs that `origin` names, or the same ones where they have moved to."""
+    selection = origin.choice.model_copy(update={"sae": list(map(_absolute, saes)) or origin.choice.sae})
     try:
-        model = open_model(options.model or origin.model, options.device)
-        encoder = Encoder(model.layerwise, find_saes(choice, model.checkpoint), origin.top_k)
+        model = open_model(model_name or origin.model, device)
+        encoder = Encoder(model.layerwise, find_saes(selection, model.checkpoint), origin.top_k)
     except InputError as error:
         raise InputError(f"{error} If the model or the SAEs have moved, give --model or --sae.") from None
-    now = origin_of(encoder, choice)
+    now = origin_of(encoder, selection)
     if now.fingerprint != origin.fingerprint:
         raise InputError(f"{now.model} is not the model that made these features; name that one with --model.")
     if now.sae_sha256 != origin.sae_sha256:
-        raise InputError(f"{', '.join(choice.sae)} are not the SAEs that made these features; name those with --sae.")
+        names = ", ".join(selection.sae)
+        raise InputError(f"{names} are not the SAEs that made these features; name those with --sae.")
     return model, encoder, now
 
 
@@ -60,7 +78,7 @@ def _absolute(name: str) -> str:
 
 
 def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
-    """For each of the candidate's layers, the original's in whose place it stands."""
+    """Return, for each of the candidate's layers, the original's in whose place it stands."""
     count, record = len(candidate.layers), candidate.source.read_json(RECORD)
     if count == len(original.layers):
         return list(range(count))
@@ -77,9 +95,9 @@ def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
 
 def open_auditor(options: SaeOptions, original: Model, candidate: Model) -> Auditor:
     kept = original_layers(original.checkpoint, candidate.checkpoint)
-    saes = find_saes(choice_of(options), original.checkpoint)
-    matches = [matching_site(file.layout.site, kept) for file in saes]
+    saes = find_saes(selection_of(options), original.checkpoint)
+    matches = [matching_site(file.spec.site, kept) for file in saes]
     for file, match in zip(saes, matches, strict=True):
-        if match and width_at(candidate.checkpoint, match) != width_at(original.checkpoint, file.layout.site):
+        if match and width_at(candidate.checkpoint, match) != width_at(original.checkpoint, file.spec.site):
             raise InputError("The two models differ in width; name a candidate that was made from the original.")
     return Auditor(original.layerwise, candidate.layerwise, saes, matches, original.tokenizer.decode)

@@ -9,7 +9,7 @@ from trimtab.evaluate.features import Fit
 CACHE, PROBE, PROBE_WEIGHTS = "cache.json", "probe.json", "probe.safetensors"
 
 
-class Choice(BaseModel):
+class SaeSelection(BaseModel):
     """Which SAEs were asked for."""
 
     sae: list[str]
@@ -24,7 +24,7 @@ class Origin(BaseModel):
     model: str  # a hub name, or an absolute path
     revision: str | None
     fingerprint: str
-    choice: Choice
+    choice: SaeSelection  # the stored name
     sae_sha256: list[str]
     top_k: int = Field(ge=1)
 

@@ -1,6 +1,7 @@
 """The options of `trimtab features`."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,6 +13,8 @@ from trimtab.values import Layers, Location, Name, Names, listed
 
 
 def _topics(value: Any) -> list[str]:
+    if not isinstance(value, Iterable):
+        raise ValueError(f"{value!r} is not a list of tags' names; write them like math,code")
     names = [name.strip() for one in listed(value) for name in str(one).split(",")]
     if bad := [name for name in names if not re.fullmatch(NAME, name)]:
         raise ValueError(f"{bad[0]!r} is not a tag's name; write them like math,code")
@@ -43,7 +46,7 @@ class TaggedOptions(DataOptions):
 
 class SplitOptions(TaggedOptions):
     model: Name = Field(description=MODEL)
-    seed: int = Field(default=0, description="Deals the records that name no split.")
+    seed: int = Field(default=0, description="Splits the records that name no split.")
 
 
 class MovedOptions(DeviceOptions):

@@ -17,11 +17,11 @@ from trimtab.sae.cache import Batch, FeatureCache, Records
 from trimtab.terminal import progress
 
 EPOCHS, RECORDS = 20, 8
-LEARNING_RATES = (0.003, 0.01, 0.03)  # for inputs of length `LENGTH`; validation chooses
-LENGTH = 4.0
+LEARNING_RATES = (0.003, 0.01, 0.03)  # for inputs of `INPUT_NORM`; validation chooses
+INPUT_NORM = 4.0
 DROPOUT = 0.5
 GATES = 2
-OPEN = 2.0  # the gate's first bias
+GATE_BIAS = 2.0  # at the start
 
 # From a batch, a matrix and a share of inputs to drop, to [tokens, outputs].
 Product = Callable[[Batch, torch.Tensor, float], torch.Tensor]
@@ -38,7 +38,7 @@ class Probe:
     bias: torch.Tensor
 
     def scores(self, projected: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """[tokens, classes], from the inputs times `weight`. The running sum is a scan in log2(tokens) steps."""
+        """Return [tokens, classes], given the inputs times `weight`. The recurrence is a scan in log2(tokens) steps."""
         scores, (here, before) = projected[:, :-GATES] + self.bias[:-1], projected[:, -GATES:].T
         gates = (here + before.roll(1) + self.bias[-1]).sigmoid().index_fill(0, lengths.cumsum(0) - lengths, 0)[:, None]
         for shift in (2**power for power in range((len(scores) - 1).bit_length())):
@@ -48,10 +48,10 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ProbeTrainer:
     cache: FeatureCache
     product: Product
-    scales: torch.Tensor  # [inputs, 1]. They give each layer an equal part in a token's length
+    scales: torch.Tensor  # [inputs, 1]. They give each layer an equal part in a token's norm
 
     @classmethod
     def sparse(cls, cache: FeatureCache) -> Self:
@@ -63,7 +63,7 @@ class Inputs:
 
     @classmethod
     def dense(cls, cache: FeatureCache, values: torch.Tensor, layers: torch.Tensor) -> Self:
-        """`values` is [tokens, inputs], and may lie in a file. They are standardized by the training tokens."""
+        """Train on `values`, [tokens, inputs], which may lie in a file. The train split standardizes them."""
 
         def rows(batch: Batch) -> torch.Tensor:
             return values[batch.tokens.cpu()].to(batch.tokens.device).float()
@@ -72,36 +72,37 @@ class Inputs:
         for batch in cache.batches("train"):
             own = rows(batch)[_counted(batch)].double()
             total, squares, count = total + own.sum(0), squares + own.square().sum(0), count + len(own)
-        mean, spread = (total / count).float(), (squares / count - (total / count) ** 2).clamp(min=1e-12).sqrt().float()
+        mean, std = (total / count).float(), (squares / count - (total / count) ** 2).clamp(min=1e-12).sqrt().float()
 
         def product(batch: Batch, weight: torch.Tensor, dropped: float) -> torch.Tensor:
-            return dropout(rows(batch).sub_(mean).div_(spread), dropped) @ weight
+            return dropout(rows(batch).sub_(mean).div_(std), dropped) @ weight
 
         return cls(cache, product, _scales(cache, torch.full_like(mean, count), layers))
 
     def train(self, label: str) -> Probe:
-        """The probe with the best macro F1 on the validation records, or if there are none, on the training ones."""
+        """Return the probe with the best macro_f1 F1 on the validation split, or without one, on the train split."""
         split = "validation" if self.cache.manifest.splits["validation"] else "train"
         with torch.random.fork_rng():
             probes = [self._fit(rate, f"{label}, at a rate of {rate}") for rate in LEARNING_RATES]
-        return max(probes, key=lambda probe: macro(self.f1(probe, split)))
+        return max(probes, key=lambda probe: macro_f1(self.f1(probe, split)))
 
     def f1(self, probe: Probe, split: str) -> list[float | None]:
-        """For each topic, by token. It is None for a topic that the split lacks."""
+        """Return each topic's F1 over the split's tokens, or None for a topic that the split lacks."""
         classes = len(self.cache.topics) + 1
-        table = probe.bias.new_zeros(classes * classes, dtype=torch.long)
+        confusion = probe.bias.new_zeros(classes * classes, dtype=torch.long)
         for batch in self.cache.batches(split):
             guesses = probe.scores(self.product(batch, probe.weight, 0), batch.lengths).argmax(1)
-            table += ((batch.labels.long() + 1) * classes + guesses)[batch.roles > 0].bincount(minlength=len(table))
-        table = table.view(classes, classes)
-        right, true, guessed = (one[1:].tolist() for one in (table.diag(), table.sum(1), table.sum(0)))
-        return [2 * hit / (has + said) if has else None for hit, has, said in zip(right, true, guessed, strict=True)]
+            pairs = (batch.labels.long() + 1) * classes + guesses
+            confusion += pairs[batch.roles > 0].bincount(minlength=len(confusion))
+        confusion = confusion.view(classes, classes)
+        hits, actual, predicted = (one[1:].tolist() for one in (confusion.diag(), confusion.sum(1), confusion.sum(0)))
+        return [2 * tp / (n + m) if n else None for tp, n, m in zip(hits, actual, predicted, strict=True)]
 
     def _fit(self, rate: float, label: str) -> Probe:
         torch.manual_seed(0)
         classes = len(self.cache.topics) + 1
         weight, bias = self.scales.new_zeros(len(self.scales), classes + GATES), self.scales.new_zeros(classes + 1)
-        bias[-1] = OPEN
+        bias[-1] = GATE_BIAS
         optimizer = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], rate, fused=True)
         for epoch in progress(range(EPOCHS), label):
             optimizer.param_groups[0]["lr"] = rate * (1 - epoch / EPOCHS)
@@ -117,13 +118,13 @@ class Inputs:
         return Probe(weight.detach() * self.scales, bias.detach())
 
 
-def macro(f1: list[float | None]) -> float:
+def macro_f1(f1: list[float | None]) -> float:
     known = [one for one in f1 if one is not None]
     return sum(known) / max(len(known), 1)
 
 
 def contributions(cache: FeatureCache, probe: Probe) -> torch.Tensor:
-    """[topics, columns]: how much more a column raises a topic's score on its own training tokens than on others."""
+    """Return [topics, columns]: how much more a column raises a topic's score on its own train tokens than on all."""
     sums = probe.weight.new_zeros(len(cache.topics) + 1, len(cache.layer))
     counts = torch.zeros_like(sums[:, :1])
     for batch in cache.batches("train"):
@@ -136,11 +137,11 @@ def contributions(cache: FeatureCache, probe: Probe) -> torch.Tensor:
 
 
 def _counted(batch: Batch) -> torch.Tensor:
-    """Neither the template's tokens nor a record's first, which is often far longer than any other."""
+    """Mask out the template's tokens, and each record's first, whose norm is often far above any other's."""
     return (batch.roles > 0).index_fill(0, batch.lengths.cumsum(0) - batch.lengths, False)
 
 
 def _scales(cache: FeatureCache, squares: torch.Tensor, layers: torch.Tensor) -> torch.Tensor:
     count = sum(int(_counted(batch).sum()) for batch in cache.batches("train"))
     by_layer = layers.long().bincount(squares)[layers] / count
-    return (LENGTH / (by_layer * len(layers.unique())).clamp(min=1e-12).sqrt()).float()[:, None]
+    return (INPUT_NORM / (by_layer * len(layers.unique())).clamp(min=1e-12).sqrt()).float()[:, None]

@@ -1,4 +1,4 @@
-"""What the functions behind `trimtab features` return."""
+"""What the functions features `trimtab features` return."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ class FeaturesCacheResult(CacheSummary):
     out: str
 
 
-class Behind(BaseModel):
+class TopicFeature(BaseModel):
     layer: int
     feature: int
     passages: list[Excerpt]
@@ -29,7 +29,7 @@ class Topic(BaseModel):
     tokens: int  # in the test records
     f1: float | None  # None if there are none
     dense_f1: float | None
-    features: list[Behind]
+    features: list[TopicFeature]
 
 
 class FeaturesProbeResult(BaseModel):

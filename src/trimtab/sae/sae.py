@@ -17,7 +17,7 @@ GROUP = 8
 Normalization = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 
-class Fired(NamedTuple):
+class Firings(NamedTuple):
     """The features that are not zero, in order of token and then of feature."""
 
     token: torch.Tensor
@@ -28,7 +28,7 @@ class Fired(NamedTuple):
         return type(self)(*(part[keep] for part in self))
 
     def strongest(self, k: int) -> Self:
-        """Each token's k largest."""
+        """Keep each token's k largest values."""
         counts = self.token.bincount()
         if not (counts > k).any():
             return self
@@ -52,22 +52,29 @@ class Sae:
     normalization: Normalization = "none"
     centres: bool = False  # it was trained on a model whose states were made zero-mean
 
-    def encode(self, inputs: torch.Tensor) -> Fired:
+    def encode(self, inputs: torch.Tensor) -> Firings:
         product, blocks = packed_linear(self.w_enc.T, self.b_enc, min(len(inputs), BLOCK)), []
         for number, block in enumerate(inputs.split(BLOCK)):
             token, feature, value = self._fired(product(self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec))
             blocks.append((token + number * BLOCK, feature, value))
-        return Fired(*map(torch.cat, zip(*blocks, strict=True)))
+        return Firings(*map(torch.cat, zip(*blocks, strict=True)))
 
-    def errors(self, inputs: torch.Tensor, fired: Fired) -> torch.Tensor:
-        """Each token's squared distance from its reconstruction."""
+    def errors(self, inputs: torch.Tensor, fired: Firings) -> torch.Tensor:
+        """Return each token's squared reconstruction error, [tokens]."""
         starts = torch.searchsorted(fired.token, torch.arange(len(inputs), device=inputs.device))
         decoded = embedding_bag(fired.feature, self.w_dec, starts, mode="sum", per_sample_weights=fired.value)
         prepared, scale = self._prepared(inputs)
         return decoded.add_(self.b_dec).sub_(prepared).mul_(scale).square_().sum(1)
 
+    def sums(self, inputs: torch.Tensor, fired: Firings, counted: torch.Tensor) -> torch.Tensor:
+        """Return [tokens, firings, squared error, squared inputs, *inputs], each summed over the `counted` tokens."""
+        x = inputs[counted].float()
+        x = x - x.mean(1, keepdim=True) if self.centres else x
+        terms = counted, counted[fired.token], self.errors(inputs, fired)[counted], x.square().sum(1)
+        return torch.cat([torch.stack([term.sum(dtype=torch.float64) for term in terms]), x.sum(0).double()]).cpu()
+
     def _prepared(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """The normalized inputs, and what they were divided by."""
+        """Return the normalized inputs, and what they were divided by."""
         x = inputs.float()
         if self.centres or self.normalization == "layer_norm":
             x = x - x.mean(1, keepdim=True)
@@ -77,32 +84,32 @@ class Sae:
         scale = x.square().mean(1, keepdim=True).sqrt() if by_length else x.std(1, keepdim=True) + 1e-5
         return x / scale, scale
 
-    def _fired(self, dense: torch.Tensor) -> Fired:
+    def _fired(self, dense: torch.Tensor) -> Firings:
         if not self.k:
             token, feature = above(dense, self.threshold)
-            return Fired(token, feature, dense[token, feature])
+            return Firings(token, feature, dense[token, feature])
         if self.by_slice:
             slices = dense.unflatten(1, (self.k, -1))
             chosen = slices.argmax(2) + torch.arange(self.k, device=dense.device) * slices.shape[2]
         else:
-            chosen = largest(dense, self.k).sort().values
+            chosen = topk_indices(dense, self.k).sort().values
         values = dense.gather(1, chosen)
         token, slot = torch.where(values > 0)
-        return Fired(token, chosen[token, slot], values[token, slot])
+        return Firings(token, chosen[token, slot], values[token, slot])
 
 
 def above(values: torch.Tensor, thresholds: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """`torch.where(values > thresholds)`, which on a CPU takes several times as long as NumPy."""
+    """Return `torch.where(values > thresholds)`, which on a CPU is several times as quick in NumPy."""
     if not values.is_cpu:
         return torch.where(values > thresholds)
     return tuple(map(torch.from_numpy, divmod(np.flatnonzero(values.numpy() > thresholds.numpy()), len(thresholds))))
 
 
-def largest(values: torch.Tensor, k: int) -> torch.Tensor:
-    """The places of each row's k largest. They lie in the k groups with the largest maxima, which are quick to find."""
+def topk_indices(values: torch.Tensor, k: int) -> torch.Tensor:
+    """Return the indices of each row's k largest values. They lie in the k groups with the largest maxima."""
     groups, rest = divmod(values.shape[1], GROUP)
     if rest or groups < 2 * k:
         return values.topk(k, sorted=False).indices
-    best = largest(values.unflatten(1, (GROUP, groups)).amax(1), k)
+    best = topk_indices(values.unflatten(1, (GROUP, groups)).amax(1), k)
     places = (best[:, None] + torch.arange(GROUP, device=values.device)[:, None] * groups).flatten(1)
     return places.gather(1, values.gather(1, places).topk(k, sorted=False).indices)

@@ -1,4 +1,4 @@
-"""The results of `trimtab features` in a terminal."""
+"""Shows the results of `trimtab features` in a terminal."""
 
 from collections.abc import Sequence
 
@@ -7,27 +7,20 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.evaluate.features import Excerpt, FeatureAudit, Fit
-from trimtab.sae.results import (
-    FeaturesAuditResult,
-    FeaturesCacheResult,
-    FeaturesProbeResult,
-    FeaturesTagResult,
-    FeaturesTrainResult,
-    Tagged,
-)
+from trimtab.sae import results
 from trimtab.tables import Line, new_table
 from trimtab.terminal import printable
 
 COLOURS = ("blue", "green", "magenta", "yellow", "cyan", "red")
-SHOWN_LOST, SHOWN_BEHIND, SHOWN_CHARACTERS = 10, 3, 40
+SHOWN_LOST, SHOWN_FEATURES, SHOWN_CHARACTERS = 10, 3, 40
 
 
 def feature_lines(result: BaseModel) -> list[Line]:
-    """Nothing, for another command's result."""
-    if isinstance(result, FeaturesTrainResult):
+    """Return the lines that show a result, or none if it is another command's."""
+    if isinstance(result, results.FeaturesTrainResult):
         measured = f"Trained on {result.tokens:,} tokens, and measured on the {result.measured_on} records."
         return [_fits(result.layers), measured, f"SAEs: {result.out}"]
-    if isinstance(result, FeaturesCacheResult):
+    if isinstance(result, results.FeaturesCacheResult):
         return [
             _fits(result.layers),
             f"{result.tokens:,} tokens of {result.records:,} records, in {result.columns:,} columns.",
@@ -35,11 +28,11 @@ def feature_lines(result: BaseModel) -> list[Line]:
             f"and the choice of columns {result.lost_to_cap:.1%} ({result.value_lost_to_cap:.1%}).",
             f"Cache: {result.out}",
         ]
-    if isinstance(result, FeaturesProbeResult):
+    if isinstance(result, results.FeaturesProbeResult):
         return [_topics(result), result.describe(), f"Probe: {result.out}", f"Report: {result.report}"]
-    if isinstance(result, FeaturesTagResult):
+    if isinstance(result, results.FeaturesTagResult):
         return [*(_tagged(one, result.topics) for one in result.texts), *_report(result.report)]
-    if isinstance(result, FeaturesAuditResult):
+    if isinstance(result, results.FeaturesAuditResult):
         return [*audit_lines(result), *_report(result.report)]
     return []
 
@@ -66,12 +59,12 @@ def _fits(fits: Sequence[Fit]) -> Table:
     return table
 
 
-def _topics(result: FeaturesProbeResult) -> Table:
+def _topics(result: results.FeaturesProbeResult) -> Table:
     table = new_table("Topic", "Tokens", "F1", "Dense F1", "Layer/feature, and where it fired")
     for name, topic in result.topics.items():
         scores = ("none" if f1 is None else f"{f1:.3f}" for f1 in (topic.f1, topic.dense_f1))
-        behind = (Text(f"{one.layer}/{one.feature} ") + _excerpt(one.passages[0]) for one in topic.features)
-        table.add_row(Text(printable(name)), str(topic.tokens), *scores, Text("\n").join([*behind][:SHOWN_BEHIND]))
+        features = (Text(f"{one.layer}/{one.feature} ") + _excerpt(one.passages[0]) for one in topic.features)
+        table.add_row(Text(printable(name)), str(topic.tokens), *scores, Text("\n").join([*features][:SHOWN_FEATURES]))
     return table
 
 
@@ -80,8 +73,8 @@ def _excerpt(excerpt: Excerpt) -> Text:
     return Text.assemble(before, (f"«{token}»", "bold"))
 
 
-def _tagged(tagged: Tagged, topics: list[str]) -> Text:
-    """The tags are spelled out, so that a log shows them without colour."""
+def _tagged(tagged: results.Tagged, topics: list[str]) -> Text:
+    """Colour the spans, and spell out their tags so that a log shows them too."""
     line = Text()
     for text, span in tagged.pieces():
         style = COLOURS[topics.index(span.topic) % len(COLOURS)] if span else ""

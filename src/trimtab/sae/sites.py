@@ -16,7 +16,7 @@ from trimtab.layerwise.layer import Running
 from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
 
 # `mlp` and `attention` are those modules' outputs. `mlp_out` and `attn_out` come after the norm that Gemma has there.
-# `heads` is what attention's last matrix takes, and `middle` the stream before the MLP is added.
+# `heads` is what attention's last matrix takes, and `middle` the residual stream before the MLP is added.
 Kind = Literal["input", "heads", "attention", "attn_out", "middle", "mlp", "mlp_out", "output"]
 IN_ATTENTION = ("heads", "attention", "attn_out")
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}  # a CPU is faster while the temporaries fit its cache
@@ -28,7 +28,7 @@ class Site(NamedTuple):
 
 
 def width_at(checkpoint: Checkpoint, site: Site) -> int:
-    """How many numbers a token has there. A site that the model lacks is refused."""
+    """Return the width of the activations at a site, and refuse a site that the model lacks."""
     name, count = checkpoint.source.name, len(checkpoint.layers)
     if site.layer >= count:
         raise InputError(f"{name} has layers 0 to {count - 1}, and no layer {site.layer}; choose others with --layers.")
@@ -45,7 +45,7 @@ def width_at(checkpoint: Checkpoint, site: Site) -> int:
 def activations(
     layerwise: LayerwiseModel, rows: Sequence[Row], sites: Sequence[Site]
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each site's number, with its [scored tokens, width], by layer. The layers after the last are not run."""
+    """Yield each site's index and its [scored tokens, width], in order of layer. No later layer is run."""
     order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))  # so that batches are full
     chunks = chunk_rows([rows[row] for row in order], layerwise.device, CHUNK_TOKENS[layerwise.device.type])
     forward = Pass(layerwise, chunks, len(chunks), shared=False)
@@ -68,14 +68,14 @@ def activations(
 
 
 def _scored_places(rows: Sequence[Row], order: list[int]) -> torch.Tensor:
-    """Where the rows' scored tokens stand once the rows are put in that order."""
+    """Return where the rows' scored tokens stand once the rows are put in that order."""
     starts = dict(zip(order, accumulate((len(rows[row].ids) for row in order), initial=0), strict=False))
     places = [starts[n] + at for n, row in enumerate(rows) for at, is_scored in enumerate(row.scored) if is_scored]
     return torch.tensor(places, dtype=torch.long)
 
 
 def _inner(layer: nn.Module, kind: Kind) -> nn.Module | None:
-    """The module whose output is this kind, or for `heads`, whose input is."""
+    """Return the module whose output is this kind of site, or for `heads`, whose input is."""
     modules = dict(layer.named_modules())
     if kind == "attn_out" and "post_feedforward_layernorm" in modules:
         return modules["post_attention_layernorm"]

@@ -2,35 +2,90 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch.nn.functional import embedding_bag, normalize
 
+from trimtab.checkpoint.skeleton import path_of
+from trimtab.errors import InputError
+from trimtab.evaluate.features import Fit
 from trimtab.layerwise.devices import linear
+from trimtab.layerwise.loading import Model
 from trimtab.sae.cache import write_tensors
-from trimtab.sae.sae import Sae, largest
-from trimtab.terminal import progress
+from trimtab.sae.examples import Example, Examples, rows_of, users_tokens
+from trimtab.sae.formats import SaeFile, saelens
+from trimtab.sae.sae import Sae, topk_indices
+from trimtab.sae.sites import Site, activations, width_at
+from trimtab.terminal import note, progress
 
+EXPANSION_FACTOR = 8  # features for each input, by default
 BATCH = 512
 LEARNING_RATE = 2e-3
 OUTLIER = 5  # times the median length. Attention sinks are far longer, and would be all that the loss sees
 SAELENS_VERSION = "6.0.0"  # from which its configs have `metadata`
 
 
+def sample_splits(examples: Examples, tokens: int, top_k: int) -> tuple[list[Example], list[Example]]:
+    """Return about `tokens` tokens of the train split, and an eighth as many of the validation split."""
+    train = examples.sample(tokens, "train")
+    if sum(users_tokens(train)) < top_k:
+        found = sum(len(example.ids) for example in train)
+        raise InputError(f"Too little text: the training records have {found} tokens; add records to --data.")
+    return train, examples.sample(tokens // 8 + 1, "validation")
+
+
+class SaeTrainer:
+    def __init__(self, model: Model, layers: Sequence[int], width: int | None, top_k: int, epochs: int) -> None:
+        self.model, self.sites, self.top_k, self.epochs = model, [Site(layer) for layer in layers], top_k, epochs
+        self.inputs = max(width_at(model.checkpoint, site) for site in self.sites)
+        self.width = width or EXPANSION_FACTOR * self.inputs
+        if top_k > self.width:
+            raise InputError(f"--top-k {top_k} is more than the {self.width} features; lower it, or raise --width.")
+
+    def disk_bytes(self, tokens: int) -> int:
+        return 8 * self.inputs * (self.width * len(self.sites) + 2 * tokens)
+
+    def run(self, train: list[Example], validation: list[Example], folder: Path) -> list[Fit]:
+        """Train each SAE that `folder` lacks. Measure all on `validation`, or if it is empty, on `train`."""
+        checkpoint, device, fits = self.model.checkpoint, self.model.device, []
+        tokens = sum(len(example.ids) for example in train)
+        counted = torch.tensor(users_tokens(validation or train), device=device)
+        folder.mkdir(exist_ok=True)
+        note(f"Running {tokens:,} training tokens through the model")
+        for number, values in activations(self.model.layerwise, rows_of(train + validation), self.sites):
+            layer = self.sites[number].layer
+            if not (saved := folder / f"layer_{layer}").exists():
+                sae = train_sae(values[:tokens], self.width, self.top_k, self.epochs, f"Training layer {layer}'s SAE")
+                module = path_of(checkpoint.skeleton, checkpoint.layers[layer])
+                save_sae(sae, staged := folder.with_name("next"), checkpoint.source.public_name, layer, module)
+                staged.rename(saved)
+            spec = saelens(saved.name, json.loads((saved / "cfg.json").read_bytes()))
+            file = SaeFile(saved.name, saved / "sae_weights.safetensors", spec)
+            sae, measured = file.load(device), values[tokens:] if validation else values
+            fits.append(file.judge(self.width, sae.sums(measured, sae.encode(measured), counted)))
+            if fits[-1].warning:
+                note(f"{fits[-1].warning} More text or more --epochs would help.")
+        return fits
+
+
 def train_sae(inputs: torch.Tensor, features: int, k: int, epochs: int, label: str) -> Sae:
-    """Each feature starts as one token's direction, which leaves few dead even on little text."""
-    draw, lengths = torch.Generator().manual_seed(0), inputs.norm(dim=1)
+    """Train an SAE on `inputs`, [tokens, width].
+
+    Each feature starts as one token's direction, which leaves few dead even on little text.
+    """
+    generator, lengths = torch.Generator().manual_seed(0), inputs.norm(dim=1)
     inputs = inputs[lengths <= OUTLIER * lengths.median()]
-    sample = inputs[torch.randint(len(inputs), (features,), generator=draw)].float()
+    sample = inputs[torch.randint(len(inputs), (features,), generator=generator)].float()
     mean = sample.mean(0)
     scale = (sample - mean).square().mean().sqrt().clamp(min=1e-12)
-    noise = torch.randn(sample.shape, generator=draw).to(inputs.device)
+    noise = torch.randn(sample.shape, generator=generator).to(inputs.device)
     w_dec = normalize((sample - mean) / scale + noise, dim=1)
     w_enc, b_enc, b_dec = w_dec / math.sqrt(k), w_dec.new_zeros(features), torch.zeros_like(mean)
     weights = [w_enc, b_enc, w_dec, b_dec]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
-    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs), generator=draw).split(BATCH)]
+    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs), generator=generator).split(BATCH)]
     for step, batch in enumerate(progress(batches, label)):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / 10, 3 * (1 - step / len(batches)))
         x = (inputs[batch] - mean) / scale - b_dec
@@ -44,37 +99,35 @@ def train_sae(inputs: torch.Tensor, features: int, k: int, epochs: int, label: s
 def gradients(
     x: torch.Tensor, w_enc: torch.Tensor, b_enc: torch.Tensor, w_dec: torch.Tensor, k: int
 ) -> tuple[torch.Tensor, ...]:
-    """Of the mean squared error, for those three and the `b_dec` that was taken from x. Matrices are by feature.
+    """Return the mean squared error's gradients for `w_enc`, `b_enc`, `w_dec`, and the `b_dec` taken from `x`.
 
-    Only k features of a token have a gradient, which autograd would not exploit.
+    Both matrices are [features, inputs]. Only k features of a token have a gradient, which autograd would not exploit.
     """
     dense = linear(x, w_enc, b_enc)
-    chosen = largest(dense, k)
+    chosen = topk_indices(dense, k)
     values = dense.gather(1, chosen).relu()
     error = (embedding_bag(chosen, w_dec, per_sample_weights=values, mode="sum") - x) * (2 / x.numel())
-    pull = linear(error, w_dec).gather(1, chosen) * (values > 0)
+    d_values = linear(error, w_dec).gather(1, chosen) * (values > 0)
     features, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(features, torch.arange(len(w_enc), device=x.device))
 
     def by_feature(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return embedding_bag(order // k, rows, starts, mode="sum", per_sample_weights=weights.flatten()[order])
 
-    bias = by_feature(torch.ones_like(x[:, :1]), pull)[:, 0]
-    return by_feature(x, pull), bias, by_feature(error, values), error.sum(0) - bias @ w_enc
+    bias = by_feature(torch.ones_like(x[:, :1]), d_values)[:, 0]
+    return by_feature(x, d_values), bias, by_feature(error, values), error.sum(0) - bias @ w_enc
 
 
 def save_sae(sae: Sae, folder: Path, model: str, layer: int, module: str) -> None:
-    config = {
-        **{"architecture": "topk", "k": sae.k, "d_in": sae.w_enc.shape[0], "d_sae": sae.w_enc.shape[1]},
-        **{"dtype": "float32", "device": "cpu", "apply_b_dec_to_input": True, "normalize_activations": "none"},
-        "rescale_acts_by_decoder_norm": False,
-        "metadata": {
-            "sae_lens_version": SAELENS_VERSION,
-            "model_name": model,
-            "hook_name": f"blocks.{layer}.hook_resid_post",
-            "hf_hook_name": module,
-        },
+    metadata = {
+        "sae_lens_version": SAELENS_VERSION,
+        "model_name": model,
+        "hook_name": f"blocks.{layer}.hook_resid_post",
+        "hf_hook_name": module,
     }
+    config = {"architecture": "topk", "k": sae.k, "d_in": sae.w_enc.shape[0], "d_sae": sae.w_enc.shape[1]}
+    config |= {"dtype": "float32", "device": "cpu", "apply_b_dec_to_input": True, "normalize_activations": "none"}
+    config |= {"rescale_acts_by_decoder_norm": False, "metadata": metadata}
     tensors = {"W_enc": sae.w_enc, "b_enc": sae.b_enc, "W_dec": sae.w_dec, "b_dec": sae.b_dec}
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(tensors, folder / "sae_weights.safetensors")

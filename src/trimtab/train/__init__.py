@@ -1,1 +1,1 @@
-"""A decider in stock transformers, loaded whole: running it, training it, and reading Kev's layout."""
+"""Gradient training of a model that is loaded whole."""

@@ -22,7 +22,7 @@ class Bundle:
 
     @cached_property
     def manifest(self) -> BundleManifest | None:
-        """Another maker's bundle has none that we know."""
+        """Return trimtab's manifest, or None for another maker's bundle."""
         is_ours = "trimtab_version" in self.source.read_json(MANIFEST)
         return read_manifest(self.source.folder / MANIFEST, BundleManifest, "trimtab export") if is_ours else None
 
@@ -41,12 +41,12 @@ class Bundle:
 
     @cached_property
     def hashes(self) -> dict[str, Hashed]:
-        """Of the files that decide its answers."""
+        """Return the hashes of the files that decide the bundle's answers."""
         files = [*self._graph_files, self._head_file, self._head_file.with_suffix(".json"), self._tokenizer_file]
         return hashes(filter(Path.is_file, files), self.source.folder)
 
     def check(self, *, strictly: bool) -> None:
-        """A bundle that was changed may still be measured."""
+        """Compare the files with the manifest. Unless `strictly`, only note a change, so that it can be measured."""
         listed = self.manifest.files if self.manifest else None
         if listed and (changed := [name for name, found in self.hashes.items() if listed.get(name) != found]):
             problem = f"{changed[0]} in {self.source.name} does not match {MANIFEST}"

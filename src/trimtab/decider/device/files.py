@@ -44,7 +44,7 @@ def read_rows(path: Path) -> Rows:
 
 
 class TimingRows(Rows):
-    """One call runs them all."""
+    """A set of rows that one timed call runs."""
 
     name: str
     synthetic: bool
@@ -56,7 +56,7 @@ class TimingFile(BaseModel):
 
 
 class Oracle(BaseModel):
-    """Every row that fits a graph, and last the red arm, with the float32 checkpoint's probabilities."""
+    """Every row that fits a graph, and last the negative control, with the float32 checkpoint's probabilities."""
 
     format_version: Literal[1] = 1
     fingerprint: str = ""
@@ -64,7 +64,7 @@ class Oracle(BaseModel):
     fit_no_graph: list[str]
     rows: list[Row] = Field(min_length=2)
     probabilities: dict[str, list[float]]
-    red_arm: NegativeControl
+    red_arm: NegativeControl  # the stored name
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

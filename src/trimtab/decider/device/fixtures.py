@@ -2,15 +2,35 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from importlib.metadata import version
 from itertools import cycle, islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
 
 from trimtab.decider.decider import Decider
-from trimtab.decider.device.files import Oracle
-from trimtab.decider.device.negative_control import find_red_arm
+from trimtab.decider.device.files import (
+    MANIFEST,
+    ORACLE,
+    TIMING,
+    Hashed,
+    Oracle,
+    Rows,
+    RowsManifest,
+    TimingFile,
+    TimingRows,
+    hashes,
+)
+from trimtab.decider.device.negative_control import NO_CONTROL, control_prefix, find_negative_control
 from trimtab.decider.layout import Layout, Row, within
 from trimtab.decider.parity import is_near_tie
 from trimtab.decider.schema import Request
 from trimtab.errors import InputError
+from trimtab.terminal import note
+
+if TYPE_CHECKING:
+    from trimtab.decider.device.host import Host
 
 FIRST_ROWS = {"rows": None, "cpu": 120, "precision": 40}  # by the kind of file
 TIMED_QUESTIONS, TIMED_TOKENS = 5, (300, 1000)
@@ -18,7 +38,7 @@ NEAR = 0.9  # a real row stands for a timed length if it is this near
 
 
 def sorted_by_fit(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[str]]:
-    """The rows that fit, and the keys of the others."""
+    """Return the rows of at most `longest` tokens, and the keys of the others."""
     if twice := [key for key, count in Counter(row.key for row in rows).items() if count > 1]:
         raise InputError(f"Two questions have the key {twice[0][:80]!r}; give their requests other ids.")
     if not (fitting := [row for row in rows if len(row.ids) <= longest]):
@@ -27,22 +47,32 @@ def sorted_by_fit(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[st
 
 
 def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tokens: int | None = None) -> Oracle:
-    """Of the rows that fit, or the first `tokens` of those."""
+    """Run the decider on the rows that fit, or on the first `tokens` of those, and add a negative control."""
     rows, too_long = sorted_by_fit(decider.layout.all_rows(requests), min(longest, decider.backbone.context))
-    answers = decider.probabilities(rows := within(rows, tokens) if tokens else rows, "Running the oracle")
+    rows = within(rows, tokens) if tokens else rows
+    if all(len(row.opts) < 2 for row in rows):
+        raise InputError(NO_CONTROL)
+    answers = decider.probabilities(rows, "Running the oracle")
     probabilities = {row.key: answer.tolist() for row, answer in zip(rows, answers, strict=True)}
-    red_arm, red_row, answer = find_red_arm(decider, rows, probabilities)
+    control, control_row, answer = find_negative_control(decider, rows, probabilities)
     return Oracle(
         sample=decider.layout.sample(requests),
         fit_no_graph=too_long,
-        rows=[*rows, red_row],
-        probabilities=probabilities | {red_row.key: answer},
-        red_arm=red_arm,
+        rows=[*rows, control_row],
+        probabilities=probabilities | {control_row.key: answer},
+        red_arm=control,
     )
 
 
+def possible_keys(layout: Layout, requests: Sequence[Request], longest: int) -> set[str]:
+    """Return every key that the oracle of these requests could have, without running it."""
+    keys = {row.key for row in sorted_by_fit(layout.all_rows(requests), longest)[0]}
+    prefix = control_prefix(keys)
+    return keys | {prefix + key for key in keys}
+
+
 def rows_of(oracle: Oracle, kind: str, length: int, broken: Collection[str] = ()) -> list[Row]:
-    """What the file `<kind>_L<length>.json` holds."""
+    """Return the rows that the file `<kind>_L<length>.json` holds."""
 
     def is_added(key: str) -> bool:
         if kind == "precision":
@@ -54,8 +84,41 @@ def rows_of(oracle: Oracle, kind: str, length: int, broken: Collection[str] = ()
     return [row for row in fitting if row.key in first or is_added(row.key)]
 
 
-def timing_rows(layout: Layout, requests: Sequence[Request]) -> Iterator[tuple[str, list[Row], bool]]:
-    """Each set's name, its rows, and whether they had to be built."""
+def cut_files(oracle: Oracle, host: "Host", broken: Collection[str]) -> dict[str, Rows]:
+    return {
+        f"{kind}_L{length}.json": Rows(L=length, pad_id=host.pad_id, rows=rows_of(oracle, kind, length, broken))
+        for kind in FIRST_ROWS
+        for length in host.graphs
+    }
+
+
+def write_files(
+    folder: Path, rows: dict[str, Rows], timing: TimingFile, oracle: Oracle, sources: dict[str, dict[str, Hashed]]
+) -> None:
+    contents: dict[str, BaseModel] = {**rows, TIMING: timing, ORACLE: oracle}
+    folder.mkdir()
+    for name, content in contents.items():
+        (folder / name).write_text(content.model_dump_json(ensure_ascii=True))
+    written = hashes(map(folder.joinpath, contents))
+    manifest = RowsManifest(
+        trimtab_version=version("trimtab"), files=written, sources=sources, fit_no_graph=oracle.fit_no_graph
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2, ensure_ascii=True))
+
+
+def timing_file(host: "Host", layout: Layout, requests: Sequence[Request]) -> TimingFile:
+    sets = []
+    for name, rows, synthetic in _timing_rows(layout, requests):
+        if (tokens := max(len(row.ids) for row in rows)) > host.context:
+            note(f"The timing rows of {name} fit no graph, and are left out.")
+        else:
+            length = host.shortest(tokens).length
+            sets.append(TimingRows(L=length, pad_id=host.pad_id, rows=rows, name=name, synthetic=synthetic))
+    return TimingFile(sets=sets)
+
+
+def _timing_rows(layout: Layout, requests: Sequence[Request]) -> Iterator[tuple[str, list[Row], bool]]:
+    """Yield each set's name, its rows, and whether they are synthetic."""
     request = next((one for one in requests if len(one.questions) >= TIMED_QUESTIONS), requests[0])
     five = islice(cycle(layout.rows(request)), TIMED_QUESTIONS)
     yield "five questions", _timed(*five), len(request.questions) < TIMED_QUESTIONS
@@ -70,7 +133,7 @@ def _timed(*rows: Row) -> list[Row]:
 
 
 def _stretched(layout: Layout, rows: Sequence[Row], tokens: int) -> Row:
-    """The shortest question, after as much of the states as makes up the length."""
+    """Build a row of `tokens` tokens: the shortest question, after as much of the states as it takes."""
     row = min(rows, key=lambda row: len(row.ids) - layout.state_length(row))
     question = row.ids[layout.state_length(row) :]
     text = [token for one in rows[:tokens] for token in one.ids[1 : layout.state_length(one)]] or layout.text(".")

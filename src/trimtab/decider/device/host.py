@@ -32,14 +32,14 @@ class Accelerator(NamedTuple):
 
 @dataclass
 class File:
-    """The runtime compiles all of a file's graphs together."""
+    """A .tflite file, all of whose graphs the runtime compiles together."""
 
     path: Path
     accelerator: Accelerator
 
     @cached_property
     def compiled(self) -> Any:
-        """The GPU alone is asked for, so a graph that it does not take whole is refused."""
+        """Compile the file. On a GPU there is no fallback, so a graph that it does not take whole is refused."""
         options, on_gpu = Options(HardwareAccelerator[self.accelerator.name.upper()]), self.accelerator.name == "gpu"
         if on_gpu:
             options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
@@ -116,12 +116,12 @@ class Host:
         return next(graph for length, graph in self.graphs.items() if tokens <= length)
 
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
-        """These graphs keep no cache, so nothing is shared."""
+        """Yield each row's states. The graphs keep no KV cache, so a shared prefix is run again."""
         return (self.shortest(len(row)).states(row, self.pad_id) for row in rows)
 
 
 def _graphs(file: File) -> list[Graph]:
-    """The signatures of the right form, found without compiling anything."""
+    """Return the signatures of the right form, without compiling anything."""
     try:
         model, found = schema.Model.GetRootAs(np.memmap(file.path, mode="r").data), []
         for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
@@ -131,12 +131,9 @@ def _graphs(file: File) -> list[Graph]:
             tensors = {one.Name().decode(): graph.Tensors(one.TensorIndex()) for one in ends}
             forms = {name: (one.Type(), *map(one.Shape, range(one.ShapeLength()))) for name, one in tensors.items()}
             if len(forms.get("hidden", ())) == 4:
-                (length, hidden), whole, real = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
-                if forms == {
-                    "ids": (whole, 1, length),
-                    "valid": (real, 1, length),
-                    "hidden": (real, 1, length, hidden),
-                }:
+                (length, hidden), i32, f32 = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
+                expected = {"ids": (i32, 1, length), "valid": (f32, 1, length), "hidden": (f32, 1, length, hidden)}
+                if forms == expected:
                     name = signature.SignatureKey().decode()
                     found.append(Graph(file, name, length, hidden, _vocabulary(model, graph)))
         return found
@@ -145,7 +142,7 @@ def _graphs(file: File) -> list[Graph]:
 
 
 def _vocabulary(model: Any, graph: Any) -> int:
-    """The embedding's rows, if it can be found. On a GPU, an id beyond them raises nothing."""
+    """Return the embedding's rows, if it can be found. On a GPU, an id beyond them raises nothing."""
     for operator in map(graph.Operators, range(graph.OperatorsLength())):
         if model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode() == schema.BuiltinOperator.EMBEDDING_LOOKUP:
             return graph.Tensors(operator.Inputs(1)).Shape(0)
@@ -159,7 +156,7 @@ def _environment() -> Environment:
 
 @contextmanager
 def _caught_log() -> Iterator[Any]:
-    """The runtime writes a screenful to stderr about accelerators that were not asked for."""
+    """Capture stderr, where the runtime writes a screenful about accelerators that were not asked for."""
     sys.stderr.flush()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         saved = os.dup(2)

@@ -1,6 +1,6 @@
-"""Brings a bundle, or a device's results, before the gate."""
+"""Judges a bundle, or a device's results, against the oracle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,27 +29,29 @@ def judge_runs(
 
 
 def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult:
-    """Each row takes the graph that an app would give it. A graph that few take runs some shorter ones too."""
+    """Judge each row on the graph that an app would give it. A graph that few rows take runs shorter ones too."""
     outcomes, shorter = [], 0
     for length, graph in host.graphs.items():
         fitting = sorted((row for row in oracle.rows[:-1] if len(row.ids) <= length), key=lambda row: -len(row.ids))
         rows = fitting[: max(FEWEST_ROWS, sum(len(row.ids) > shorter for row in fitting))]
         if not rows:
             note(f"No row fits the graph of {length} tokens, so it is not checked; add shorter requests to --data.")
-        red = [row for row in oracle.rows[-1:] if len(row.ids) <= length]
-        outcomes += run_rows(graph, head, rows + red, host.pad_id)
+        control = [row for row in oracle.rows[-1:] if len(row.ids) <= length]
+        outcomes += run_rows(graph, head, rows + control, host.pad_id)
         shorter = length
     return judge_runs(oracle, {"the bundle": outcomes}, [row.key for row in oracle.rows if len(row.ids) > host.context])
 
 
+def check_keys(results: Results, known: Container[str]) -> None:
+    if unknown := [one.key for run in results.runs for one in run.rows if one.key not in known]:
+        raise InputError(f"The results have a row {unknown[0][:80]!r} that --data lacks; give the rows that were run.")
+
+
 def judge_results(oracle: Oracle, results: Results, folder: Path | None = None) -> DecisionGateResult:
-    """A run owes every row of the file that it names, which is in `folder`, or else is cut again."""
+    """Judge a device's runs. Each owes every row of the file that it names, which is in `folder` or is cut again."""
+    check_keys(results, oracle.probabilities)
     runs, missing = dict[str, list[Outcome]](), dict[str, None]()
     for number, run in enumerate(results.runs, 1):
-        if strange := [one.key for one in run.rows if one.key not in oracle.probabilities]:
-            raise InputError(
-                f"The results have a row {strange[0][:80]!r} that --data lacks; give the rows that were run."
-            )
         owed = read_rows(folder / run.file).rows if folder else rows_of(oracle, *kind_and_length(run.file))
         runs[f"run {number} ({run.file})"], found = run.rows, {one.key for one in run.rows}
         missing |= {row.key: None for row in owed if row.key not in found}

@@ -1,6 +1,6 @@
-"""Finds an edit that really moves this decider. One that moves some models leaves others unmoved."""
+"""Finds a negative control: an edit of a row that really moves this decider's answer. No one edit moves every model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 
 import numpy as np
@@ -13,32 +13,38 @@ from trimtab.errors import InputError
 
 TRIED_ROWS = 8
 LEAST_MOVE = 2.5 * MOST_ERROR  # so that a candidate within the limit still shows it
-PREFIX = "red-arm-"
+NO_CONTROL = (
+    f"No edit moves this decider's answers by {LEAST_MOVE}, so a gate could not tell whether it reads the text; "
+    "give requests of the kind that it was trained on, with two options or more."
+)
 
 
-def find_red_arm(
+def control_prefix(keys: Collection[str]) -> str:
+    """Return a prefix for the control's key that none of `keys` has. Stored rows and results spell it this way."""
+    prefix = "red-arm-"
+    while any(key.startswith(prefix) for key in keys):
+        prefix += "-"
+    return prefix
+
+
+def find_negative_control(
     decider: Decider, rows: Sequence[Row], probabilities: Mapping[str, Sequence[float]]
 ) -> tuple[NegativeControl, Row, list[float]]:
-    """The slightest edit that is enough, to one of the shortest rows, so that it fits every graph that they do."""
-    prefix = PREFIX
-    while any(key.startswith(prefix) for key in probabilities):
-        prefix += "-"
+    """Return the slightest edit that is enough, its row and its answer. A short row is edited, to fit every graph."""
+    prefix = control_prefix(probabilities)
     by_size = sorted((row for row in rows if len(row.opts) > 1), key=_size)
     for _, group in groupby(by_size, _size):
         least_sure = sorted(group, key=lambda row: max(probabilities[row.key]))[:TRIED_ROWS]
         edits = [dict(_edits(row, decider.layout, prefix + row.key)) for row in least_sure]
         for edit in edits[0]:
-            answers = decider.probabilities(edited := [one[edit] for one in edits], f"Trying a red arm with {edit}")
+            edited = [one[edit] for one in edits]
+            answers = decider.probabilities(edited, f"Trying a negative control with {edit}")
             moves = [abs(one - probabilities[row.key]).max() for row, one in zip(least_sure, answers, strict=True)]
             if moves[best := int(np.argmax(moves))] >= LEAST_MOVE:
-                red = NegativeControl(
-                    key=edited[best].key, edit_of=least_sure[best].key, edit=edit, oracle_moves=moves[best]
-                )
-                return red, edited[best], answers[best].tolist()
-    raise InputError(
-        f"No edit moves this decider's answers by {LEAST_MOVE}, so a gate could not tell whether it reads the text; "
-        "give requests of the kind that it was trained on, with two options or more."
-    )
+                row, key = edited[best], least_sure[best].key
+                control = NegativeControl(key=row.key, edit_of=key, edit=edit, oracle_moves=moves[best])
+                return control, row, answers[best].tolist()
+    raise InputError(NO_CONTROL)
 
 
 def _size(row: Row) -> int:
@@ -46,7 +52,7 @@ def _size(row: Row) -> int:
 
 
 def _edits(row: Row, layout: Layout, key: str) -> Iterator[tuple[str, Row]]:
-    """From the slightest. None makes the row longer."""
+    """Yield named edits of a row, from the slightest. None makes the row longer."""
 
     def joined(opening: list[int], options: list[list[int]]) -> Row:
         ids = [*opening, *(token for option in options for token in option), row.ids[-1]]
@@ -54,10 +60,8 @@ def _edits(row: Row, layout: Layout, key: str) -> Iterator[tuple[str, Row]]:
         return Row(key=key, ids=ids, decide=len(ids) - 1, opts=ends)
 
     state, first = layout.state_length(row), row.ids.index(layout.ids.option_start)
-    options, middle = (
-        [row.ids[start + 1 : end + 1] for start, end in pairwise([first - 1, *row.opts])],
-        (state + 1) // 2,
-    )
+    options = [row.ids[start + 1 : end + 1] for start, end in pairwise([first - 1, *row.opts])]
+    middle = (state + 1) // 2
     yield "one token of the state dropped", joined(row.ids[:middle] + row.ids[min(middle + 1, state) : first], options)
     yield "half of the state dropped", joined(row.ids[:middle] + row.ids[state:first], options)
     yield "the instructions dropped", joined(row.ids[: state + 1], options)

@@ -1,28 +1,74 @@
-"""What a phone's app does with the rows: it runs them, and times them."""
+"""Does with the rows what a phone's app does: runs them, and times them."""
 
+import platform
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trimtab.decider.device.files import Timing, TimingRows
+from trimtab.decider.device.files import (
+    ROWS_FILE,
+    TIMING,
+    Results,
+    Rows,
+    Run,
+    Timing,
+    TimingFile,
+    TimingRows,
+    kind_and_length,
+    read_rows,
+)
 from trimtab.decider.head import Head
 from trimtab.decider.layout import Row
 from trimtab.decider.parity import Outcome
+from trimtab.errors import InputError
+from trimtab.manifests import read_manifest
+from trimtab.paths import expanded
 from trimtab.terminal import progress
 
 if TYPE_CHECKING:
+    from trimtab.decider.device.bundle import Bundle
     from trimtab.decider.device.host import Graph
 
 WARM_UPS, CALLS = 5, 20
+MAKER = "trimtab device rows"
+
+
+def read_fixtures(names: Sequence[str]) -> tuple[list[tuple[str, Rows]], list[TimingRows]]:
+    """Return each file of rows with its name, and the sets to time. A folder stands for all its rows and its timing."""
+    paths = list[Path]()
+    for path in map(expanded, names):
+        if path.is_dir() and (found := [one for one in path.glob("rows_L*") if ROWS_FILE.fullmatch(one.name)]):
+            paths += [*sorted(found, key=lambda one: kind_and_length(one.name)), *path.glob(TIMING)]
+        elif not path.is_dir() and (path.name == TIMING or ROWS_FILE.fullmatch(path.name)):
+            paths.append(path)
+        else:
+            raise InputError(f"--data {path} is not what `{MAKER}` writes; name its folder, or a file of rows in it.")
+    files = [(path.name, read_rows(path)) for path in paths if path.name != TIMING]
+    return files, [one for path in paths if path.name == TIMING for one in read_manifest(path, TimingFile, MAKER).sets]
+
+
+def run_fixtures(bundle: "Bundle", files: list[tuple[str, Rows]], timed: list[TimingRows]) -> Results:
+    """Run and time the rows, once it is known that each has a graph that compiles and takes it."""
+    graphs, head = bundle.host.graphs, bundle.decider.head
+    for one in [*(rows for _, rows in files), *timed]:
+        if one.L not in graphs:
+            raise InputError(f"{bundle.source.name} has no graph of length {one.L}; use rows that were cut for it.")
+        for row in one.rows:
+            graphs[one.L].write(row.ids, one.pad_id)
+    return Results(
+        device=f"{platform.system()} {platform.machine()}",
+        accelerator=bundle.accelerator.name,
+        precision=bundle.accelerator.precision,
+        runs=[Run(file=name, rows=run_rows(graphs[one.L], head, one.rows, one.pad_id)) for name, one in files],
+        timings=[time_rows(graphs[one.L], one) for one in timed],
+    )
 
 
 def run_rows(graph: "Graph", head: Head, rows: Sequence[Row], pad_id: int) -> list[Outcome]:
-    outcomes = []
-    for row in progress(rows, f"Running at L{graph.length} on the {graph.file.accelerator.name.upper()}"):
-        states = graph.states(row.ids, pad_id)
-        outcomes.append(Outcome.of(row.key, head.probabilities(row, states), states))
-    return outcomes
+    label = f"Running at L{graph.length} on the {graph.file.accelerator.name.upper()}"
+    return [head.outcome(row, graph.states(row.ids, pad_id)) for row in progress(rows, label)]
 
 
 def time_rows(graph: "Graph", timed: TimingRows) -> Timing:

@@ -1,1 +1,0 @@
-"""`trimtab decide` and `trimtab device`, and what `export`, `gate` and `serve` do with a decider."""
