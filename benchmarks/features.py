@@ -18,13 +18,13 @@ LAYERS, WIDTH, L0, TOP_K = range(16, 26), 16_384, 32, 150
 
 
 def write_saes(model: str, kind: str, folder: Path) -> None:
-    """JumpReLU's thresholds are set for about the same L0 as TopK's."""
-    stock, draw = AutoModel.from_pretrained(model, dtype=torch.float32), torch.Generator().manual_seed(0)
+    """Write random SAEs. JumpReLU's thresholds are set for about the same L0 as TopK's."""
+    stock, generator = AutoModel.from_pretrained(model, dtype=torch.float32), torch.Generator().manual_seed(0)
     ids = open_model(model, "cpu").tokenizer.encode(json.__doc__)[:512]
     states = stock(torch.tensor([ids]), output_hidden_states=True).hidden_states
     for layer in LAYERS:
         x = states[layer + 1][0, 1:]
-        weight = torch.randn(x.shape[1], WIDTH, generator=draw) / x.shape[1] ** 0.5
+        weight = torch.randn(x.shape[1], WIDTH, generator=generator) / x.shape[1] ** 0.5
         threshold = ((x - x.mean(0)) @ weight).topk(L0).values[:, -1].mean().repeat(WIDTH)
         tensors = {"W_enc": weight, "W_dec": weight.T.contiguous(), "b_enc": torch.zeros(WIDTH), "b_dec": x.mean(0)}
         (inner := folder / str(layer)).mkdir(parents=True)
@@ -33,8 +33,8 @@ def write_saes(model: str, kind: str, folder: Path) -> None:
         (inner / "cfg.json").write_text(json.dumps(config))
 
 
-def loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
-    """It is given the token ids, computes in our precision, runs no head, and neither measures nor stores anything."""
+def plain_loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
+    """Encode given token ids in our precision. The loop runs no LM head, and neither measures nor stores anything."""
     stock, kept = AutoModel.from_pretrained(model, dtype=open_model(model, "cpu").layerwise.dtype), []
     weights = {layer: load_file(saes / f"{layer}/sae_weights.safetensors") for layer in LAYERS}
     for ids in records:
@@ -45,7 +45,7 @@ def loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
     return kept
 
 
-def head(args, count: int, work: Path) -> Path:
+def first_records(args, count: int, work: Path) -> Path:
     (path := work / f"{count}.jsonl").write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
     return path
 
@@ -53,11 +53,11 @@ def head(args, count: int, work: Path) -> Path:
 def speed(args, work: Path) -> None:
     for kind in ("jumprelu", "topk"):
         write_saes(args.model, kind, saes := work / kind)
-        started, data = time.perf_counter(), head(args, args.records, work)
+        started, data = time.perf_counter(), first_records(args, args.records, work)
         options = trimtab.FeaturesCacheOptions(model=args.model, sae=saes, data=data, out=work / f"{kind}-cache")
         cache = trimtab.FeatureCache.open(trimtab.features_cache(options).out)
         ours = time.perf_counter() - started
-        loop(args.model, saes, cache.ids.split(cache.lengths.tolist()))
+        plain_loop(args.model, saes, cache.ids.split(cache.lengths.tolist()))
         peer = time.perf_counter() - started - ours
         report(work=kind, ratio=peer / ours, tokens=len(cache.ids), seconds=ours, peer_seconds=peer)
 
@@ -65,7 +65,7 @@ def speed(args, work: Path) -> None:
 def memory(args, work: Path) -> None:
     write_saes(args.model, "topk", saes := work / "saes")
     for count in (args.records // 4, args.records // 4 * 10):
-        flags = "--sae", saes, "--data", head(args, count, work), "--out", work / str(count), "--json"
+        flags = "--sae", saes, "--data", first_records(args, count, work), "--out", work / str(count), "--json"
         peak = peak_bytes("-m", "trimtab", "features", "cache", args.model, *flags)
         report(work="memory", tokens=trimtab.FeatureCache.open(work / str(count)).manifest.tokens, peak_bytes=peak)
 

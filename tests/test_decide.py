@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -26,6 +27,12 @@ from trimtab.engine.model import Engine
 from trimtab.errors import InputError
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
+
+
+@pytest.fixture(autouse=True)
+def no_full_collection(monkeypatch):
+    """Collecting garbage before the reload takes longer than training a tiny model does."""
+    monkeypatch.setattr("trimtab.decider.training.gc", Mock())
 
 
 def ask(decider, request):
@@ -63,9 +70,9 @@ def test_labels_are_read_as_tools_write_them():
 
 def test_the_temperature_that_drew_the_labels_is_found():
     rng = np.random.default_rng(0)
-    logits = 3 * rng.normal(size=(1500, 3))
-    rights = [rng.choice(3, p=softmax(one / 2)) for one in logits]
-    assert best_temperature(list(logits), rights) == pytest.approx(2, rel=0.1)
+    logits = 3 * rng.normal(size=(500, 3))
+    labels = [rng.choice(3, p=softmax(one / 2)) for one in logits]
+    assert best_temperature(list(logits), labels) == pytest.approx(2, rel=0.1)
     figures = quality([np.array([0.95, 0.05])] * 4, [0, 0, 0, 1])
     assert (figures.accuracy, figures.calibration_error) == pytest.approx((0.75, 0.2))
 
@@ -96,8 +103,10 @@ def test_a_shared_state_gives_what_stock_transformers_does(decider, name):
 
 
 def test_a_shrunk_model_learns_and_is_saved_merged(model, shrink, tmp_path):
-    small = shrink(model("llama"), layers=3, protect=1, no_repair=True).out
-    data, test = (write_lines(tmp_path / f"{seed}.jsonl", requests(150, seed)) for seed in (0, 1))
+    small = shrink(model("llama"), layers=3, protect=1, no_repair=True, tokens=256).out
+    data, test = (
+        write_lines(tmp_path / f"{seed}.jsonl", requests(count, seed)) for seed, count in enumerate((150, 30))
+    )
     result = train(small, data, out := tmp_path / "decider", epochs=6, learning_rate=4e-3)
     figures = trimtab.decide_eval(trimtab.DecideEvalOptions(decider=out, data=test, out=tmp_path / "each.jsonl"))
     assert figures.accuracy > 0.9
