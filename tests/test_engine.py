@@ -125,7 +125,7 @@ def test_a_nan_reaches_the_logits(tensor, exported, tmp_path):
 def check_core(folder, compiler, *flags, runner=()):
     """Build and run core_check.c, and return what it prints: its kernels' name and a hash of their logits."""
     sources = (ROOT / "tests/core_check.c", *CORE.glob("*.c"))
-    strict = ("-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
+    strict = ("-Og", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
     call(compiler, *strict, *flags, f"-I{CORE}", *sources, "-o", folder / "check", "-lm", "-pthread")
     return call(*runner, folder / "check").decode().split()
 
