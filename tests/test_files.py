@@ -262,3 +262,10 @@ def test_passages_lose_no_text_however_it_arrives(parts):
     assert pieces == list(passages("".join(parts)))
     assert "".join("".join(pieces).split()) == "".join("".join(parts).split())
     assert all(len(piece) <= PASSAGE_CHARACTERS for piece in pieces)
+
+
+def test_a_folders_json_list_that_goes_wrong_late_is_refused(tmp_path):
+    (tmp_path / "notes.txt").write_text("Some text.")
+    (tmp_path / "chats.json").write_text('[{"text": "a"},\n{"text": "b"},\n{"text": ]')
+    with pytest.raises(InputError, match="line 3: not valid JSON"):
+        read_data([str(tmp_path)])

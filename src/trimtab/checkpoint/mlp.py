@@ -37,7 +37,7 @@ class Mlp:
         return self.down.shape[1]
 
     @property
-    def heldout_rows(self) -> slice:
+    def gate_rows(self) -> slice:
         return slice(0, None, 2) if self.interleaved else slice(self.width)
 
     @property

@@ -8,8 +8,7 @@ import re
 import signal
 import sys
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
@@ -24,7 +23,7 @@ from trimtab.terminal import is_first_rank, note
 FAILED, BAD_INPUT = 1, 2
 ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle")
 # A flag's metavar follows from its type, or for text from its name.
-METAVARS = {
+METAVARS: dict[str, list[object]] = {
     "N": [int],
     "X": [float],
     "LIST": [list[int]],
@@ -34,6 +33,8 @@ METAVARS = {
     "N%": ["sparsity", "skip_experts"],
     "TEXT": ["prompt", "system", "stop", "text"],
     "MODEL": ["reference"],
+    "HOW": ["draft"],
+    "KEY": ["api_key"],
 }
 
 app = typer.Typer(
@@ -118,7 +119,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _metavar(name: str, field: FieldInfo) -> str:
     kind: Any = field.annotation
-    while get_origin(kind) in (Annotated, Union, UnionType):
+    while get_origin(kind) and get_origin(kind) is not list:  # through Annotated and unions
         kind = get_args(kind)[0]
     return next((metavar for metavar, keys in METAVARS.items() if kind in keys or name in keys), "NAME")
 

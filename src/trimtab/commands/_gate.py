@@ -24,7 +24,7 @@ from trimtab.layerwise.workspace import scratch, state_budget
 from trimtab.models.provenance import seen_records
 from trimtab.outputs import check_free, publish_text
 from trimtab.paths import expanded
-from trimtab.sae.inputs import open_auditor
+from trimtab.sae.inputs import open_auditor, selection_of
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 
@@ -51,7 +51,7 @@ def run(options: GateOptions) -> GateResult:
         check_free(options.out, original.checkpoint.source.folder)
     maker, seen = original.row_maker, candidate.seen
     maker = replace(maker, context=min(maker.context, candidate.context))
-    if left_out := sum(record.key in seen for record in records):
+    if left_out := sum(record.is_in(seen) for record in records):
         note(f"Leaving out {left_out:,} records that the candidate was calibrated on.")
     rows = heldout_rows(records, seen, maker, options.tokens or DEFAULT_TOKENS)
     prompts = prompt_rows(records, seen, maker, options.generate)
@@ -59,7 +59,9 @@ def run(options: GateOptions) -> GateResult:
         raise InputError(
             "--sae reads each layer's states, which a GGUF does not give; name the candidate's checkpoint."
         )
-    auditor = open_auditor(options, original, candidate.model) if options.sae and candidate.model else None
+    auditor = (
+        open_auditor(selection_of(options), original, candidate.model) if options.sae and candidate.model else None
+    )
 
     with scratch(state_budget(options.state_memory, original.device)) as work:
         result, passages = measure(original, candidate.predictor, rows, prompts, options, work)

@@ -129,7 +129,7 @@ def _calibration_rows(options: ExportOptions, model: "Model", head: "Head | None
     from trimtab.data.files import read_data
     from trimtab.data.rows import Row
     from trimtab.data.splits import calibration_rows, split_records
-    from trimtab.decider.device.fixtures import sorted_by_fit
+    from trimtab.decider.device.fixtures import split_by_length
     from trimtab.decider.files import read_requests
     from trimtab.decider.layout import Layout, within
     from trimtab.prune.budget import token_budget
@@ -140,7 +140,7 @@ def _calibration_rows(options: ExportOptions, model: "Model", head: "Head | None
     if head:
         options.reject_if_set("field", "holdout", because="A decider is calibrated on requests alone")
         layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
-        fitting, _ = sorted_by_fit(layout.all_rows(read_requests(options.data)), model.row_maker.context)
+        fitting, _ = split_by_length(layout.all_rows(read_requests(options.data)), model.row_maker.context)
         return [Row(tuple(row.ids), (True,) * len(row.ids)) for row in within(fitting, tokens)], set()
     splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
     calibration = calibration_rows(splits, model.row_maker, tokens)

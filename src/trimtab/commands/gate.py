@@ -27,10 +27,14 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
 
     Deciders are compared by their answers to requests, and give a `DecisionGateResult`.
     """
-    from trimtab.decider import gate
+    from trimtab.decider.gate import applies, gate_decider
 
-    if gate.applies(options):
-        return gate.run(options)
+    if applies(options.original, options.candidate):
+        because = "A decider is judged by fixed limits on its requests"
+        options.reject_if_set("max_kl", "generate", "sae", "field", because=because)
+        return gate_decider(
+            options.original, options.candidate, options.data, options.tokens, options.device, options.out
+        )
     from trimtab.commands._gate import run
 
     return run(options)

@@ -90,21 +90,25 @@ class _Document(json.JSONDecoder):
         """Yield the top-level values, and in place of a list its elements."""
         end = 0
         while found := NOT_SPACE.search(self._text, end):
-            origin = self._move_to(found.start())
+            origin, self._located = self._move_to(found.start()), list[tuple[str, Any]]()
             try:
                 value, end = self.raw_decode(self._text, found.start())
             except (ValueError, RecursionError) as error:
+                if found[0] == "[":  # its first records show that the file is data, which a folder does not pass over
+                    yield from self._located
                 raise _invalid(self._move_to(getattr(error, "pos", self._place)), error) from None
             yield from value.located if isinstance(value, _List) else [(origin, value)]
 
     def _parse_list(self, start: tuple[str, int], _: object) -> tuple[_List, int]:
         def scan(text: str, place: int) -> Any:
             origin, (value, end) = self._move_to(place), self._scan_element(text, place)
-            return (origin, value), end
+            self._located.append((origin, value))
+            return value, end
 
-        located, end = json.decoder.JSONArray(start, scan)  # type: ignore[attr-defined]
-        elements = _List(value for _, value in located)
-        elements.located = located
+        self._located = []
+        values, end = json.decoder.JSONArray(start, scan)  # type: ignore[attr-defined]
+        elements = _List(values)
+        elements.located = self._located
         return elements, end
 
     def _move_to(self, place: int) -> str:

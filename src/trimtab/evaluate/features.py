@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 
-class Fit(BaseModel):
+class Reconstruction(BaseModel):
     """Says how well one layer's SAE reconstructs the activations."""
 
     layer: int
@@ -33,7 +33,7 @@ class LostFeature(BaseModel):
     passages: list[Excerpt]
 
 
-class AuditedLayer(Fit):
+class AuditedLayer(Reconstruction):
     candidate_layer: int | None  # None if the layer was removed, and the SAE reads a part of it
     judged: int = 0  # features that fired often enough
     faded: int = 0

@@ -15,7 +15,7 @@ Function = Callable[..., torch.Tensor]
 @dataclass(frozen=True)
 class ChunkedTensor:
     chunks: Sequence[Spillable]
-    fitted: int  # the chunks before this one hold the train rows, and the rest the validation rows
+    train_chunks: int  # the chunks before this one hold the train rows, and the rest the validation rows
     shared: bool  # whether other ranks hold the other rows
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -23,11 +23,11 @@ class ChunkedTensor:
 
     @property
     def train(self) -> "ChunkedTensor":
-        return replace(self, chunks=self.chunks[: self.fitted])
+        return replace(self, chunks=self.chunks[: self.train_chunks])
 
     @property
     def validation(self) -> "ChunkedTensor":
-        return replace(self, chunks=self.chunks[self.fitted :], fitted=0)
+        return replace(self, chunks=self.chunks[self.train_chunks :], train_chunks=0)
 
     @property
     def width(self) -> int:
@@ -49,7 +49,7 @@ class ChunkedTensor:
         result = next(terms)
         for term in terms:
             result += term
-        return ranks.total(result) if self.shared else result
+        return ranks.all_reduce(result) if self.shared else result
 
     def rows(self, chunk: int, tokens: torch.Tensor) -> torch.Tensor:
         stored = self.chunks[chunk].in_place()

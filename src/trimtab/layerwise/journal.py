@@ -20,7 +20,7 @@ class Journal:
     folder: Path
     together: bool = True  # whether all ranks run the same loops
 
-    def walk(self, name: str, steps: Sequence[int], label: str) -> "LayerLoop":
+    def loop(self, name: str, steps: Sequence[int], label: str) -> "LayerLoop":
         return LayerLoop(self.folder / name, steps, label, self.together)
 
 
@@ -29,7 +29,7 @@ class LayerLoop:
 
     def __init__(self, folder: Path, steps: Sequence[int], label: str, together: bool) -> None:
         self._folder, self._steps, self._label = folder, steps, label
-        self._all_gather: Callable[[Any], list[Any]] = ranks.everyones if together else lambda value: [value]
+        self._all_gather: Callable[[Any], list[Any]] = ranks.all_gather if together else lambda value: [value]
         folder.mkdir(exist_ok=True)
         finished = [number for number in range(len(steps)) if self._result_file(number).exists()]
         self._done = min(self._all_gather(len(finished)))

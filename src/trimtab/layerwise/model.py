@@ -23,8 +23,7 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
-from trimtab.layerwise.outer import Entrance, load_head
-from trimtab.layerwise.outer import Head as Head
+from trimtab.layerwise.outer import Entrance, Head, load_head
 
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
 Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -71,25 +70,25 @@ class LayerwiseModel:
 
 @dataclass(frozen=True)
 class Pass:
-    """One set of rows on its way through the model. The chunks before `fitted` are train, and the rest validation."""
+    """One set of rows on its way through the model. The first `train_chunks` are train, and the rest validation."""
 
     layerwise: LayerwiseModel
     chunks: list[Chunk]
-    fitted: int
+    train_chunks: int
     shared: bool
 
     @property
     def validation(self) -> "Pass":
-        return replace(self, chunks=self.chunks[self.fitted :], fitted=0)
+        return replace(self, chunks=self.chunks[self.train_chunks :], train_chunks=0)
 
-    def column(self, chunks: Iterable[torch.Tensor]) -> ChunkedTensor:
-        return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.fitted, self.shared)
+    def chunked(self, chunks: Iterable[torch.Tensor]) -> ChunkedTensor:
+        return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.train_chunks, self.shared)
 
     def embed(self) -> ChunkedTensor:
         return self._by_batch(lambda batch: self.layerwise.entrance.call(batch.ids, 0)[0][0])
 
     def final_states(self, journal: Journal, name: str, label: str) -> ChunkedTensor:
-        loop, states = journal.walk(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
+        loop, states = journal.loop(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
         states = loop.carried("states", states) or states
         for index in loop:
             states = self.run(self.layerwise.load(index), states)
@@ -171,7 +170,7 @@ class Pass:
                 result[batch.tokens] = batch.unpad(function(batch, *tensors))
             return result
 
-        return self.column(map(whole, self.chunks, *operands))
+        return self.chunked(map(whole, self.chunks, *operands))
 
 
 def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTensor:

@@ -11,7 +11,8 @@ from trimtab.evaluate.predictor import BLOCK, Prediction
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.model import Head, LayerwiseModel, Pass
+from trimtab.layerwise.model import LayerwiseModel, Pass
+from trimtab.layerwise.outer import Head
 from trimtab.terminal import progress
 
 GENERATION_BATCH = 8

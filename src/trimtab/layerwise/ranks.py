@@ -42,14 +42,14 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Return the sum over ranks, which may overwrite the tensor."""
     if dist.is_initialized():
         dist.all_reduce(tensor := tensor.contiguous())
     return tensor
 
 
-def everyones(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Return each rank's value, in order, once all have called this."""
     values = [value] * count()
     if dist.is_initialized():
@@ -57,6 +57,6 @@ def everyones(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """Return the first rank's value. Machines may round differently, and must still make the same choice."""
-    return everyones(value)[0]
+    return all_gather(value)[0]

@@ -59,7 +59,7 @@ def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
 def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
     """Yield a folder that only the same job finds again. `job` is all, besides the source, that decides the output."""
     job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
-    if any(other != job for other in ranks.everyones(job)):
+    if any(other != job for other in ranks.all_gather(job)):
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
     key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
     folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
@@ -78,7 +78,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
         try:
             with spilling(folder, budget):
                 yield folder
-            ranks.everyones(None)  # a run resumes only from what every rank still has
+            ranks.all_gather(None)  # a run resumes only from what every rank still has
         except InputError as error:
             if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
                 shutil.rmtree(folder)

@@ -29,7 +29,7 @@ def removal_losses(
     validation = first_rows(calibration.validation, SCORED_TOKENS, scored_only=True)
     forward = layerwise.over(train, validation)
     weights, states = token_weights(forward, train + validation), forward.embed()
-    loop = journal.walk("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
+    loop = journal.loop("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
     states = loop.carried("states", states) or states
     variants = {index: found for index in candidates if (found := loop.carried(f"without-{index}", states.validation))}
     for index in loop:

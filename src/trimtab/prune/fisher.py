@@ -25,13 +25,13 @@ class FisherMetrics:
     def __init__(self, layerwise: LayerwiseModel, rows: Sequence[Row], journal: Journal) -> None:
         rows, layers = first_rows(rows, SCORED_TOKENS, scored_only=True), range(len(layerwise.checkpoint.layers))
         forward, self._device = layerwise.over(rows), layerwise.device
-        down, states = journal.walk("states", layers, "Measuring sensitivity, forward"), forward.embed()
+        down, states = journal.loop("states", layers, "Measuring sensitivity, forward"), forward.embed()
         states = down.carried("states", states) or states
         for index in down:
             entering, states = states, forward.run(layerwise.load(index), states)
             down.finish(list(entering), states=states)
 
-        self._up = up = journal.walk("metrics", layers[::-1], "Measuring sensitivity, backward")
+        self._up = up = journal.loop("metrics", layers[::-1], "Measuring sensitivity, backward")
         gradient = up.carried("gradient", states) or _head_gradient(forward, states)
         states = up.carried("states", states) or states
         weights = token_weights(forward, rows)

@@ -49,7 +49,7 @@ def token_weights(forward: Pass, all_rows: Sequence[Row]) -> ChunkedTensor:
         values = [(1.0 if predicting else PROMPT_WEIGHT) / repeats.get(key, 1) ** 0.5 for predicting, key in pairs]
         return torch.tensor(values, device=forward.layerwise.device)[:, None]
 
-    return forward.column(weights(chunk.rows) for chunk in forward.chunks)
+    return forward.chunked(weights(chunk.rows) for chunk in forward.chunks)
 
 
 def relative_weights(weights: ChunkedTensor, before: ChunkedTensor, after: ChunkedTensor) -> ChunkedTensor:

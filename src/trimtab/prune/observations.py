@@ -70,7 +70,7 @@ def load_observations(path: Path, source: Source) -> Observations:
 def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal: Journal) -> Observations:
     checkpoint, (forward, weights) = layerwise.checkpoint, calibration_pass(layerwise, calibration)
     layers = range(len(checkpoint.layers))
-    loop, states = journal.walk("observe", layers, "Observing"), forward.embed()
+    loop, states = journal.loop("observe", layers, "Observing"), forward.embed()
     states = loop.carried("states", states) or states
     for index in loop:
         states, statistics = _observe_layer(forward, layerwise.load(index), states, weights)
@@ -123,7 +123,7 @@ class _Observer:
     ) -> None:
         if number not in self._column_energy:
             self._column_energy = {number: expert.down.float().square().sum(0)}
-        self.active[number] += (projected[:, expert.mlp.heldout_rows] > 0).sum(0, dtype=torch.int32)
+        self.active[number] += (projected[:, expert.mlp.gate_rows] > 0).sum(0, dtype=torch.int32)
         self.energy[number] += visit.gates[:, 0].square() @ values.float().square() * self._column_energy[number]
         self.largest[number] = torch.maximum(self.largest[number], outputs.max())
         slots = torch.nn.functional.one_hot(visit.slots, self.norms.width)
@@ -132,8 +132,8 @@ class _Observer:
     def neuron_statistics(self) -> Statistics:
         counts = self.counts.clamp(min=1)[:, None]
         return {
-            "neuron_importance": (ranks.total(self.energy) / counts).sqrt().float(),
-            "neuron_activity": (ranks.total(self.active) / counts).float(),
+            "neuron_importance": (ranks.all_reduce(self.energy) / counts).sqrt().float(),
+            "neuron_activity": (ranks.all_reduce(self.active) / counts).float(),
         }
 
     def expert_statistics(self, weights: ChunkedTensor) -> Statistics:
@@ -146,7 +146,7 @@ class _Observer:
             "expert_output_norm": norm_sum / counts,
             "expert_output_norm_sum": norm_sum,
             "expert_gate_sum": self._by_expert(self.routing.gates),
-            "expert_max_activation": torch.stack(ranks.everyones(self.largest.cpu())).amax(0),
+            "expert_max_activation": torch.stack(ranks.all_gather(self.largest.cpu())).amax(0),
             "expert_energy": self._by_expert(saliency.map(lambda values, factor: values.square() * factor, weights)),
         }
 

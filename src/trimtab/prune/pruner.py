@@ -77,7 +77,7 @@ class Pruner:
 
     def loop(self, plan: Plan, name: str) -> LayerLoop:
         label = "Cutting and repairing" if plan.repair and plan.cuts else "Cutting"
-        return self.journal.walk(name, plan.kept_layers, label)
+        return self.journal.loop(name, plan.kept_layers, label)
 
     def layers(
         self, plan: Plan, loop: LayerLoop, calibration: Calibration
@@ -149,7 +149,7 @@ class Pruner:
             losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
             losses = removal_losses(self.layerwise, self.calibration, removable, self.repair, self.journal)
-        return ranks.agreed(sorted(removable, key=losses.__getitem__))
+        return ranks.broadcast(sorted(removable, key=losses.__getitem__))
 
     @cached_property
     def _expected_states(self) -> ChunkedTensor:
@@ -181,7 +181,7 @@ class Pruner:
             del layer, carried
         head = layerwise.load_head()
         scores = compare(predictions(head, forward, expected), predictions(head, forward, states), rows)
-        figures = ranks.agreed(summarize(list(zip(rows, scores, strict=True))))
+        figures = ranks.broadcast(summarize(list(zip(rows, scores, strict=True))))
         self.trials.append(Trial(**shape._asdict(), calibration_tokens=calibration.tokens, kl=figures.kl))
         note(f"KL {figures.kl:.4f} on the validation rows")
         return figures

@@ -63,7 +63,7 @@ class Refit:
         kept = []
         for number, mlp in enumerate(self.mlps):
             down = self.objective.metric.T @ self._decoded(mlp).down
-            kept.append(ranks.agreed(obs_select(self.blocks[number].hessian(), down, count).tolist()))
+            kept.append(ranks.broadcast(obs_select(self.blocks[number].hessian(), down, count).tolist()))
             self.mlps[number], block = mlp.with_neurons(kept[-1]), self.blocks[number]
             self.blocks[number] = replace(block, features=block.features.map(lambda features: features[:, kept[-1]]))
         return kept

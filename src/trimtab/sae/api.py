@@ -116,7 +116,7 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
     check_vocabulary(original, candidate)
     examples = inputs.open_examples(original, options.data, options.field, options.topics)
     rows, topics = audit.held_out_rows(examples, options.tokens, candidate.checkpoint.source)
-    auditor = inputs.open_auditor(options, original, candidate)
+    auditor = inputs.open_auditor(inputs.selection_of(options), original, candidate)
     with scratch(state_budget(options.state_memory, original.device)):
         result = FeaturesAuditResult(**dict(auditor.audit(rows, topics)))
     if options.out:

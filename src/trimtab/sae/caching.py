@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import pad
 
 from trimtab.errors import InputError
-from trimtab.evaluate.features import Fit
+from trimtab.evaluate.features import Reconstruction
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.machine import return_freed_memory
 from trimtab.sae.cache import ARRAYS, COLUMNS, read_tensors, shard_name, write_tensors
@@ -81,7 +81,7 @@ class Encoder:
                         note(fit.warning)
         return shards
 
-    def fits(self, sums: Tensors) -> list[Fit]:
+    def fits(self, sums: Tensors) -> list[Reconstruction]:
         return [file.judge(self.widths[n], sums[f"fit.{n}"]) for n, file in enumerate(self.saes)]
 
     def finish(self, shards: Sequence[Path], cap: int, topics: list[str], folder: Path) -> CacheSummary:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from trimtab.errors import InputError, reason
-from trimtab.evaluate.features import Fit
+from trimtab.evaluate.features import Reconstruction
 from trimtab.sae.sae import Normalization, Sae
 from trimtab.sae.sites import Kind, Site
 from trimtab.terminal import note
@@ -148,13 +148,15 @@ class SaeFile:
             raise unusable(self.name, error) from None
         return sae
 
-    def judge(self, features: int, sums: torch.Tensor) -> Fit:
+    def judge(self, features: int, sums: torch.Tensor) -> Reconstruction:
         """Turn `Sae.sums` into explained variance and L0, with a warning if the SAE seems to be another model's."""
         (tokens, firings, error, squares), stated, layer = sums[:4].tolist(), self.spec.l0, self.spec.site.layer
         variance, l0 = squares - float(sums[4:].square().sum()) / max(tokens, 1), firings / max(tokens, 1)
         explained = 1 - error / variance if tokens > 1 and variance > 0 else None
         least, most = (stated / L0_FACTOR, stated * L0_FACTOR) if stated else (1, max(features * MOST_ACTIVE, 100))
-        fit = Fit(layer=layer, sae=self.name, features=features, explained_variance=explained, l0=l0, warning=None)
+        fit = Reconstruction(
+            layer=layer, sae=self.name, features=features, explained_variance=explained, l0=l0, warning=None
+        )
         if explained is not None and (explained < LEAST_EXPLAINED or not least <= l0 <= most):
             fit.warning = (
                 f"The SAE of layer {layer} does not seem to match this model or this text: it explains {explained:.0%} "

@@ -93,9 +93,9 @@ def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
     )
 
 
-def open_auditor(options: SaeOptions, original: Model, candidate: Model) -> Auditor:
+def open_auditor(selection: SaeSelection, original: Model, candidate: Model) -> Auditor:
     kept = original_layers(original.checkpoint, candidate.checkpoint)
-    saes = find_saes(selection_of(options), original.checkpoint)
+    saes = find_saes(selection, original.checkpoint)
     matches = [matching_site(file.spec.site, kept) for file in saes]
     for file, match in zip(saes, matches, strict=True):
         if match and width_at(candidate.checkpoint, match) != width_at(original.checkpoint, file.spec.site):

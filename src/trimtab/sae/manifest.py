@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from trimtab.evaluate.features import Fit
+from trimtab.evaluate.features import Reconstruction
 
 CACHE, PROBE, PROBE_WEIGHTS = "cache.json", "probe.json", "probe.safetensors"
 
@@ -39,7 +39,7 @@ class Losses(BaseModel):
     overflowed: int  # values beyond float16, which are stored as its largest
 
 
-class CachedLayer(Losses, Fit):
+class CachedLayer(Losses, Reconstruction):
     columns: int
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from trimtab.evaluate.features import Excerpt, FeatureAudit, Fit
+from trimtab.evaluate.features import Excerpt, FeatureAudit, Reconstruction
 from trimtab.sae.manifest import CacheSummary
 
 
@@ -12,7 +12,7 @@ class FeaturesTrainResult(BaseModel):
     out: str
     tokens: int
     measured_on: str  # a split: validation, if there is one
-    layers: list[Fit]
+    layers: list[Reconstruction]
 
 
 class FeaturesCacheResult(CacheSummary):

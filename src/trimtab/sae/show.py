@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.evaluate.features import Excerpt, FeatureAudit, Fit
+from trimtab.evaluate.features import Excerpt, FeatureAudit, Reconstruction
 from trimtab.sae import results
 from trimtab.tables import Line, new_table
 from trimtab.terminal import printable
@@ -51,7 +51,7 @@ def _report(path: str | None) -> list[str]:
     return [f"Report: {path}"] if path else []
 
 
-def _fits(fits: Sequence[Fit]) -> Table:
+def _fits(fits: Sequence[Reconstruction]) -> Table:
     table = new_table("Layer", "Features", "Explained variance", "L0")
     for fit in fits:
         explained = "unknown" if fit.explained_variance is None else f"{fit.explained_variance:.1%}"

@@ -99,4 +99,4 @@ def _attend(
             places = torch.cat([batch.tokens for batch in chunk.batches]).argsort()
             yield torch.cat([batch.unpad(batches.pop(0)) for batch in chunk.batches])[places]
 
-    return halfway, {kind: forward.column(unpadded(list(batches))) for kind, batches in caught.items()}
+    return halfway, {kind: forward.chunked(unpadded(list(batches))) for kind, batches in caught.items()}

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from trimtab.checkpoint.skeleton import path_of
 from trimtab.errors import InputError
-from trimtab.evaluate.features import Fit
+from trimtab.evaluate.features import Reconstruction
 from trimtab.layerwise.devices import linear
 from trimtab.layerwise.loading import Model
 from trimtab.sae.cache import write_tensors
@@ -47,7 +47,7 @@ class SaeTrainer:
     def disk_bytes(self, tokens: int) -> int:
         return 8 * self.inputs * (self.width * len(self.sites) + 2 * tokens)
 
-    def run(self, train: list[Example], validation: list[Example], folder: Path) -> list[Fit]:
+    def run(self, train: list[Example], validation: list[Example], folder: Path) -> list[Reconstruction]:
         """Train each SAE that `folder` lacks. Measure all on `validation`, or if it is empty, on `train`."""
         checkpoint, device, fits = self.model.checkpoint, self.model.device, []
         tokens = sum(len(example.ids) for example in train)

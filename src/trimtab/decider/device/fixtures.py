@@ -37,7 +37,7 @@ TIMED_QUESTIONS, TIMED_TOKENS = 5, (300, 1000)
 NEAR = 0.9  # a real row stands for a timed length if it is this near
 
 
-def sorted_by_fit(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[str]]:
+def split_by_length(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[str]]:
     """Return the rows of at most `longest` tokens, and the keys of the others."""
     if twice := [key for key, count in Counter(row.key for row in rows).items() if count > 1]:
         raise InputError(f"Two questions have the key {twice[0][:80]!r}; give their requests other ids.")
@@ -48,7 +48,7 @@ def sorted_by_fit(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[st
 
 def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tokens: int | None = None) -> Oracle:
     """Run the decider on the rows that fit, or on the first `tokens` of those, and add a negative control."""
-    rows, too_long = sorted_by_fit(decider.layout.all_rows(requests), min(longest, decider.backbone.context))
+    rows, too_long = split_by_length(decider.layout.all_rows(requests), min(longest, decider.backbone.context))
     rows = within(rows, tokens) if tokens else rows
     if all(len(row.opts) < 2 for row in rows):
         raise InputError(NO_CONTROL)
@@ -66,7 +66,7 @@ def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tok
 
 def possible_keys(layout: Layout, requests: Sequence[Request], longest: int) -> set[str]:
     """Return every key that the oracle of these requests could have, without running it."""
-    keys = {row.key for row in sorted_by_fit(layout.all_rows(requests), longest)[0]}
+    keys = {row.key for row in split_by_length(layout.all_rows(requests), longest)[0]}
     prefix = control_prefix(keys)
     return keys | {prefix + key for key in keys}
 

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trimtab.decider.decider import Decider
 from trimtab.decider.device.bundle import Bundle
-from trimtab.decider.device.fixtures import make_oracle, sorted_by_fit
+from trimtab.decider.device.fixtures import make_oracle, split_by_length
 from trimtab.decider.device.judging import judge_graphs, judge_runs
 from trimtab.decider.files import set_aside, state_key
 from trimtab.decider.layout import Row, within
@@ -51,7 +51,7 @@ class PrecisionSearch:
         rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE)
         test_keys = set(map(state_key, test))
         train, validation = set_aside([one for one in rest if state_key(one) not in test_keys], VALIDATION_SHARE)
-        self._rows = within(sorted_by_fit(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
+        self._rows = within(split_by_length(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
         self._test, self._validation = (make_oracle(decider, part, length) for part in (test, validation))
         self._decider, self._backbone = decider, cast(StockBackbone, decider.backbone)
         self.tokens, decoder = sum(len(row.ids) for row in self._rows), self._backbone.decoder
