@@ -143,8 +143,9 @@ static Layer make_layer(const Model *m, bool local) {
 
 static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count, int batch,
                   bool lossy) {
-    static const LayerShortcuts none[2], some[2] = {{{0.5f, 0.1f, 0.5f, 0.01f}, 0}, {{0.5f, 0.1f, 0.5f, 0.01f}, 1.15f}};
-    Shortcuts shortcuts = lossy ? (Shortcuts){some, 1, 0.3f} : (Shortcuts){none, 0, 0};
+    static const LayerThresholds none[2];
+    static const LayerThresholds some[2] = {{{0.5f, 0.1f, 0.5f, 0.01f}, 0}, {{0.5f, 0.1f, 0.5f, 0.01f}, 1.15f}};
+    LossyThresholds skipped = lossy ? (LossyThresholds){some, 1, 0.3f} : (LossyThresholds){none, 0, 0};
     Tally *tallies = own(2 * sizeof(Tally));
     float thresholds[BATCH];
     for (int i = 0; i < BATCH; i++) thresholds[i] = lossy ? 0.5f : 0;
@@ -154,7 +155,7 @@ static float *run(const Model *model, const Kernels *kernels, int threads, const
     for (int at = 0; at < count; at += batch) {
         Token placed[BATCH];
         for (int i = 0; i < least(batch, count - at); i++) placed[i] = (Token){tokens[at + i], at + i, cache};
-        forward(engine, placed, least(batch, count - at), &shortcuts, tallies, states);
+        forward(engine, placed, least(batch, count - at), &skipped, tallies, states);
         project(engine, states, thresholds, least(batch, count - at), logits + at * model->head.outputs);
     }
     copy_cache(model, padded(count, STRIP), own(cache_bytes(model, padded(count, STRIP))), cache, count);

@@ -80,7 +80,7 @@ class LossyThresholds:
     """A config, resolved against a calibration into the thresholds that the core compares with."""
 
     def __init__(self, depth: int, config: LossyConfig, calibration: Sequence[LayerCalibration] = ()) -> None:
-        self.config, self.layers = config, ffi.new("LayerShortcuts[]", depth)
+        self.config, self.layers = config, ffi.new("LayerThresholds[]", depth)
         for layer, found in zip(self.layers, calibration, strict=False):
             layer.thresholds = [
                 float(np.interp(share, [0, *LEVELS], [0, *thresholds]))
@@ -89,7 +89,7 @@ class LossyThresholds:
         most = min(config.most_skipped, len(skippable(depth)))
         for index, below in _skipped_below(depth, config, most, calibration).items():
             self.layers[index].skip_below = below
-        self.core = ffi.new("Shortcuts *", [self.layers, most, config.skip_experts])
+        self.core = ffi.new("LossyThresholds *", [self.layers, most, config.skip_experts])
 
     @property
     def digest(self) -> str:
@@ -126,7 +126,7 @@ class Tally:
         return [
             LayerCalibration(
                 thresholds=[_quantiles(_counts(one), LEVELS) for one in layer.magnitudes],
-                update_ratio=_quantiles(_counts(layer.stirs), [0.5])[0],
+                update_ratio=_quantiles(_counts(layer.update_ratios), [0.5])[0],
             )
             for layer in self.core
         ]
@@ -138,7 +138,7 @@ class Tally:
                     name: layer.unread[number] / max(1, int(_counts(layer.magnitudes[number]).sum()))
                     for number, name in enumerate(PROJECTIONS)
                 },
-                skipped=1 - layer.runs / max(1, int(_counts(layer.stirs).sum())),
+                skipped=1 - layer.runs / max(1, int(_counts(layer.update_ratios).sum())),
                 experts=layer.experts / max(1, layer.runs),
             )
             for layer in self.core

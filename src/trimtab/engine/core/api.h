@@ -50,19 +50,19 @@ typedef enum { QKV, OUT, GATE_UP, DOWN, PROJECTIONS } Projection;
 
 typedef struct {
     float thresholds[PROJECTIONS];  // smaller inputs are left out. DOWN's count times their expert's gate
-    float skip_below;               // a token skips the layer if its stir (see `Course`) is less
-} LayerShortcuts;
+    float skip_below;               // a token skips the layer if its update ratio (see `SkipState`) is less
+} LayerThresholds;
 
 // Work that is left undone. Each token decides for itself, whatever the batch. All zeros give the exact model.
 typedef struct {
-    const LayerShortcuts *layers;
+    const LayerThresholds *layers;
     int most_skipped;  // layers, by one token
     float least_gate;  // a token drops the experts, but for its first, that have a smaller share of its gates
-} Shortcuts;
+} LossyThresholds;
 
 // What one layer saw and did.
 typedef struct {
-    uint64_t magnitudes[PROJECTIONS][BINS], stirs[BINS];
+    uint64_t magnitudes[PROJECTIONS][BINS], update_ratios[BINS];
     uint64_t unread[PROJECTIONS];  // of the inputs in `magnitudes`
     uint64_t runs, experts;        // tokens that ran the layer, and the experts that they ran
 } Tally;
@@ -92,7 +92,8 @@ void copy_cache(const Model *model, int context, uint16_t *to, const uint16_t *f
 size_t scratch_bytes(const Model *model, int tokens);
 // Runs tokens, and writes their states after the final norm: [count][hidden].
 // It adds to `tallies`, one for each layer, unless that is NULL.
-void forward(Engine *engine, const Token *tokens, int count, const Shortcuts *shortcuts, Tally *tallies, float *states);
+void forward(Engine *engine, const Token *tokens, int count, const LossyThresholds *lossy, Tally *tallies,
+             float *states);
 // Writes [count][head.outputs]. Each state's entries under its threshold are left out.
 void project(Engine *engine, const float *states, const float *thresholds, int count, float *logits);
 // Overwrites some of one state's logits with their exact values. `rows` is a quantized head, as GGUF stores it.

@@ -45,39 +45,39 @@ static uint16_t *values_at(const Engine *engine, int token, int head, int positi
 }
 
 // A token's cosines and then its sines, for global layers or for local ones.
-static float *turns_of(const Engine *engine, int token, bool local) {
-    return engine->turns + (size_t)(2 * token + local) * engine->model->rotated;
+static float *rope_of(const Engine *engine, int token, bool local) {
+    return engine->rope + (size_t)(2 * token + local) * engine->model->rotated;
 }
 
-void find_turns(Engine *engine, int token) {
+void compute_rope(Engine *engine, int token) {
     const Model *model = engine->model;
     int pairs = model->rotated / 2;
     for (int local = 0; local < (model->window ? 2 : 1); local++) {
-        float *turns = turns_of(engine, token, local), gain = local ? 1 : model->rope_gain;
+        float *rope = rope_of(engine, token, local), gain = local ? 1 : model->rope_gain;
         for (int i = 0; i < pairs; i++) {
             double angle = engine->tokens[token].position * model->frequencies[local * pairs + i];
-            turns[i] = (float)cos(angle) * gain, turns[pairs + i] = (float)sin(angle) * gain;
+            rope[i] = (float)cos(angle) * gain, rope[pairs + i] = (float)sin(angle) * gain;
         }
     }
 }
 
-INLINE void rotate(float *restrict head, const float *restrict turns, int pairs, int step, int gap) {
+INLINE void rotate(float *restrict head, const float *restrict rope, int pairs, int step, int gap) {
     for (int i = 0; i < pairs; i++) {
         float x = head[i * step], y = head[i * step + gap];
-        head[i * step] = x * turns[i] - y * turns[pairs + i];
-        head[i * step + gap] = x * turns[pairs + i] + y * turns[i];
+        head[i * step] = x * rope[i] - y * rope[pairs + i];
+        head[i * step + gap] = x * rope[pairs + i] + y * rope[i];
     }
 }
 
 static void norm_and_rotate(const Engine *engine, int token, float *heads, int count, const float *gains) {
     const Model *model = engine->model;
-    const float *turns = turns_of(engine, token, engine->layer->local);
+    const float *rope = rope_of(engine, token, engine->layer->local);
     int size = model->head_size, normed = model->norms_heads_apart ? size : count * size, pairs = model->rotated / 2;
     for (int first = 0; gains && first < count * size; first += normed)
         engine->kernels->normalize(heads + first, heads + first, gains, normed, model->epsilon);
     for (float *head = heads; head < heads + count * size; head += size) {
-        if (model->rotates_halves) rotate(head, turns, pairs, 1, pairs);
-        else rotate(head, turns, pairs, 2, 1);
+        if (model->rotates_halves) rotate(head, rope, pairs, 1, pairs);
+        else rotate(head, rope, pairs, 2, 1);
     }
 }
 
@@ -86,12 +86,12 @@ typedef struct {
     int count;
 } Batch;
 
-static void remember_token(const Engine *engine, int token) {
+static void store_kv_token(const Engine *engine, int token) {
     const Model *model = engine->model;
     int size = model->head_size, position = engine->tokens[token].position;
     float *queries = engine->qkv + (size_t)token * qkv_size(model);
     float *keys = queries + padded(model->heads * size, STRIP), *values = keys + padded(model->kv_heads * size, STRIP);
-    if (!engine->courses[token].skips) norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
+    if (!engine->skip_states[token].skips) norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
     norm_and_rotate(engine, token, keys, model->kv_heads, engine->layer->k_norm);
     for (int head = 0; head < model->kv_heads; head++) {
         uint16_t key[BAND], *column = keys_at(engine, token, head, position);
@@ -105,10 +105,10 @@ static void remember_token(const Engine *engine, int token) {
 }
 
 // A task is BAND neighbouring tokens, whose keys share cache lines.
-static void remember_band(void *context, int band, int thread) {
+static void store_kv_band(void *context, int band, int thread) {
     const Batch *batch = context;
     for (int token = band * BAND; token < least(batch->count, (band + 1) * BAND); token++)
-        remember_token(batch->engine, token);
+        store_kv_token(batch->engine, token);
 }
 
 static int tiles_per_head(const Model *model) { return padded(model->heads / model->kv_heads, TILE) / TILE; }
@@ -119,7 +119,7 @@ static void look_back(void *context, int task, int thread) {
     const Engine *engine = batch->engine;
     const Model *model = engine->model;
     int token = task % batch->count, tile = task / batch->count, tiles = tiles_per_head(model), size = model->head_size;
-    if (engine->courses[token].skips) return;
+    if (engine->skip_states[token].skips) return;
     int kv_head = tile / tiles, sharing = model->heads / model->kv_heads;
     int head = kv_head * sharing + tile % tiles * TILE, count = least(TILE, (kv_head + 1) * sharing - head);
     int end = engine->tokens[token].position + 1,
@@ -150,8 +150,8 @@ static void quantize_attended(void *context, int token, int thread) {
     engine->kernels->quantize(engine->attended[token], engine->model->heads * engine->model->head_size, threshold_of(engine, OUT));
 }
 
-void remember(Engine *engine, int count) {
-    pool_run(engine->pool, remember_band, &(Batch){engine, count}, padded(count, BAND) / BAND);
+void store_kv(Engine *engine, int count) {
+    pool_run(engine->pool, store_kv_band, &(Batch){engine, count}, padded(count, BAND) / BAND);
 }
 
 void attend(Engine *engine, int count) {

@@ -41,13 +41,13 @@ static size_t lay_out(Engine *engine, uint8_t *memory, size_t tokens, size_t thr
     size_t slots = tokens * model->active;
     Arena arena = {memory, 0};
     engine->residual = take(&arena, tokens * model->hidden, sizeof(float));
-    engine->turns = take(&arena, tokens * 2 * model->rotated, sizeof(float));
+    engine->rope = take(&arena, tokens * 2 * model->rotated, sizeof(float));
     engine->qkv = take(&arena, tokens * qkv_size(model), sizeof(float));
     engine->routing = take(&arena, tokens * routing_size(model), sizeof(float));
     engine->normed = take_rows(&arena, tokens, model->hidden);
     engine->attended = take_rows(&arena, tokens, model->heads * model->head_size);
     engine->choices = take(&arena, slots, sizeof(Choice));
-    engine->courses = take(&arena, tokens, sizeof(Course));
+    engine->skip_states = take(&arena, tokens, sizeof(SkipState));
     engine->gates = take(&arena, slots, sizeof(float));
     engine->gate_up = take(&arena, slots * 2 * padded(model->neurons, STRIP), sizeof(float));
     engine->written = take(&arena, slots * padded(model->hidden, STRIP), sizeof(float));

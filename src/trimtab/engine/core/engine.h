@@ -20,12 +20,12 @@ typedef struct {
 } Choice;
 enum { DROPPED = -1 };  // in place of an expert
 
-// A token's way down the layers.
+// Which layers a token skips.
 typedef struct {
-    float stir;   // the size of what the layer before's MLP added, against the residual's. Vast if it was skipped
-    int skipped;  // layers so far
-    bool skips;   // this one. It still leaves its keys and values there
-} Course;
+    float update_ratio;  // |what the previous layer's MLP added| / |the residual|. FLT_MAX if that layer was skipped
+    int skipped;         // layers so far
+    bool skips;          // this one. It still leaves its keys and values there
+} SkipState;
 
 struct Engine {
     const Model *model;
@@ -35,14 +35,14 @@ struct Engine {
 
     const Layer *layer;
     const Token *tokens;
-    const Shortcuts *shortcuts;
+    const LossyThresholds *lossy;
     Tally *tallies;
 
     // By token.
-    float *residual, *turns, *qkv, *routing;
+    float *residual, *rope, *qkv, *routing;
     Row *normed, *attended;
     Choice *choices;
-    Course *courses;
+    SkipState *skip_states;
     // By slot.
     float *gates, *gate_up, *written;
     Row *routed, *activated;
@@ -60,11 +60,11 @@ INLINE int qkv_size(const Model *model) {
 }
 INLINE int routing_size(const Model *model) { return padded(model->experts, STRIP); }
 INLINE int scores_size(int context) { return context + BAND; }
-INLINE const LayerShortcuts *shortcuts_in(const Engine *engine, const Layer *layer) {
-    return engine->shortcuts->layers + (layer - engine->model->layers);
+INLINE const LayerThresholds *layer_thresholds(const Engine *engine, const Layer *layer) {
+    return engine->lossy->layers + (layer - engine->model->layers);
 }
 INLINE float threshold_of(const Engine *engine, Projection projection) {
-    return shortcuts_in(engine, engine->layer)->thresholds[projection];
+    return layer_thresholds(engine, engine->layer)->thresholds[projection];
 }
 
 // products.c
@@ -77,6 +77,6 @@ void tally_attention(const Engine *engine, int count);
 void tally_experts(const Engine *engine, int slots);
 
 // attention.c
-void find_turns(Engine *engine, int token);
-void remember(Engine *engine, int count);
+void compute_rope(Engine *engine, int token);
+void store_kv(Engine *engine, int count);
 void attend(Engine *engine, int count);

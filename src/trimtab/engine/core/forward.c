@@ -36,14 +36,15 @@ static float length_of(const float *values, int size) {
 
 // `added` is what the layer before's MLP gave, or NULL.
 static void enter(const Engine *engine, int token, const Layer *layer, const float *added) {
-    const LayerShortcuts *shortcuts = shortcuts_in(engine, layer);
-    Course *course = engine->courses + token;
+    const LayerThresholds *own = layer_thresholds(engine, layer);
+    SkipState *state = engine->skip_states + token;
     int hidden = engine->model->hidden;
-    bool stirs = added && (shortcuts->skip_below > 0 || engine->tallies);
-    course->stir = stirs ? fminf(length_of(added, hidden) / length_of(residual_of(engine, token), hidden), FLT_MAX) : FLT_MAX;
-    course->skips = course->stir < shortcuts->skip_below && course->skipped < engine->shortcuts->most_skipped;
-    course->skipped += course->skips;
-    read_residual(engine, token, layer->attention_norm, shortcuts->thresholds[QKV]);
+    bool measured = added && (own->skip_below > 0 || engine->tallies);
+    float ratio = measured ? length_of(added, hidden) / length_of(residual_of(engine, token), hidden) : FLT_MAX;
+    state->update_ratio = fminf(ratio, FLT_MAX);
+    state->skips = state->update_ratio < own->skip_below && state->skipped < engine->lossy->most_skipped;
+    state->skipped += state->skips;
+    read_residual(engine, token, layer->attention_norm, own->thresholds[QKV]);
 }
 
 static void embed(void *context, int token, int thread) {
@@ -54,14 +55,14 @@ static void embed(void *context, int token, int thread) {
     float *residual = residual_of(engine, token);
     read_weights(panel, engine->tokens[token].id - panel->first, residual);
     for (int i = 0; i < model->hidden; i++) residual[i] *= model->embedding_scale;
-    find_turns(engine, token);
-    engine->courses[token].skipped = 0;
+    compute_rope(engine, token);
+    engine->skip_states[token].skipped = 0;
     enter(engine, token, model->layers, NULL);
 }
 
 static void after_attention(void *context, int token, int thread) {
     const Engine *engine = context;
-    if (engine->courses[token].skips) return;
+    if (engine->skip_states[token].skips) return;
     add_to_residual(engine, token, written_at(engine, token), engine->layer->post_attention_norm);
     read_residual(engine, token, engine->layer->mlp_norm, threshold_of(engine, GATE_UP));
 }
@@ -80,7 +81,7 @@ static void choose_experts(void *context, int token, int thread) {
         odds[best] = -1;
     }
     for (int i = 1; i < model->active; i++)
-        if (choices[i].gate < engine->shortcuts->least_gate * sum) choices[i].expert = DROPPED;
+        if (choices[i].gate < engine->lossy->least_gate * sum) choices[i].expert = DROPPED;
     for (int i = 0; model->renormalizes && i < model->active; i++) choices[i].gate /= sum;
 }
 
@@ -97,7 +98,7 @@ static int route(Engine *engine, int count) {
     memset(ends, 0, model->experts * sizeof(int));
     for (int i = 0; i < chosen; i++) {
         Choice *choice = engine->choices + i;
-        if (engine->courses[i / model->active].skips) choice->expert = DROPPED;
+        if (engine->skip_states[i / model->active].skips) choice->expert = DROPPED;
         if (choice->expert != DROPPED) choice->slot = ends[choice->expert]++;
     }
     for (int expert = 1; expert < model->experts; expert++) ends[expert] += ends[expert - 1];
@@ -134,7 +135,7 @@ static const float *add_experts(const Engine *engine, int token) {
 static void leave(void *context, int token, int thread) {
     const Engine *engine = context;
     const Model *model = engine->model;
-    const float *added = engine->courses[token].skips ? NULL : add_experts(engine, token);
+    const float *added = engine->skip_states[token].skips ? NULL : add_experts(engine, token);
     if (engine->layer == model->layers + model->depth - 1) read_residual(engine, token, model->final_norm, 0);
     else enter(engine, token, engine->layer + 1, added);
 }
@@ -148,11 +149,11 @@ static Matrix without_queries(const Model *model, Matrix qkv) {
 static void run_layer(Engine *engine, int count) {
     const Layer *layer = engine->layer;
     bool all_skip = true;
-    for (int token = 0; token < count; token++) all_skip &= engine->courses[token].skips;
+    for (int token = 0; token < count; token++) all_skip &= engine->skip_states[token].skips;
     Matrix qkv = all_skip ? without_queries(engine->model, layer->qkv) : layer->qkv;
     if (engine->tallies) tally_entry(engine, count);
     multiply_rows(engine, &qkv, engine->normed, count, threshold_of(engine, QKV) > 0, engine->qkv);
-    remember(engine, count);
+    store_kv(engine, count);
     if (all_skip) return;
 
     attend(engine, count);
@@ -167,9 +168,10 @@ static void run_layer(Engine *engine, int count) {
     multiply_experts(engine, DOWN, engine->activated, engine->written);
 }
 
-void forward(Engine *engine, const Token *tokens, int count, const Shortcuts *shortcuts, Tally *tallies, float *states) {
+void forward(Engine *engine, const Token *tokens, int count, const LossyThresholds *lossy, Tally *tallies,
+             float *states) {
     const Model *model = engine->model;
-    engine->tokens = tokens, engine->shortcuts = shortcuts, engine->tallies = tallies;
+    engine->tokens = tokens, engine->lossy = lossy, engine->tallies = tallies;
     pool_run(engine->pool, embed, engine, count);
     for (engine->layer = model->layers; engine->layer < model->layers + model->depth; engine->layer++) {
         run_layer(engine, count);

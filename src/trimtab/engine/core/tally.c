@@ -1,4 +1,4 @@
-// Counts what a layer saw and what it left undone, for calibrating shortcuts and for reporting on them.
+// Counts what a layer saw and what it left undone, for calibrating thresholds and for reporting on them.
 #include "engine.h"
 #include "layout.h"
 
@@ -16,14 +16,14 @@ static void tally_row(const Engine *engine, Projection projection, const Matrix 
 
 void tally_entry(const Engine *engine, int count) {
     for (int token = 0; token < count; token++) {
-        tally_of(engine)->stirs[bin_of(engine->courses[token].stir)]++;
+        tally_of(engine)->update_ratios[bin_of(engine->skip_states[token].update_ratio)]++;
         tally_row(engine, QKV, &engine->layer->qkv, engine->normed[token], 1);
     }
 }
 
 void tally_attention(const Engine *engine, int count) {
     for (int token = 0; token < count; token++) {
-        if (engine->courses[token].skips) continue;
+        if (engine->skip_states[token].skips) continue;
         tally_of(engine)->runs++;
         tally_row(engine, OUT, &engine->layer->out, engine->attended[token], 1);
     }
