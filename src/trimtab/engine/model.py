@@ -28,7 +28,7 @@ DEFAULT_CONTEXT = 8192
 
 def kernel_sets() -> list[str]:
     """Return the names of the kernel sets that this CPU runs, fastest first."""
-    return [name for name in ("avx2", "neon", "plain") if lib.find_kernels(name.encode())]
+    return [name for name in ("avx512", "avx2", "neon", "plain") if lib.find_kernels(name.encode())]
 
 
 def choose_context(hparams: Hparams, wanted: int | None) -> int:

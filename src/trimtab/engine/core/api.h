@@ -76,7 +76,7 @@ typedef struct {
 typedef struct Kernels Kernels;
 typedef struct Engine Engine;
 
-// "avx2", "neon" or "plain"; NULL if this CPU cannot run them.
+// "avx512", "avx2", "neon" or "plain"; NULL if this CPU cannot run them.
 const Kernels *find_kernels(const char *name);
 
 size_t panel_bytes(const Panel *panel);

@@ -80,5 +80,5 @@ INLINE Floats join(Sums low, Sums high, int half, int extra) {
 #pragma clang attribute pop
 #endif
 
-const Kernels AVX2 = KERNELS;
+const Kernels AVX2 = KERNELS(multiply), AVX512 = KERNELS(multiply_vnni);
 #endif

@@ -54,7 +54,8 @@ struct Kernels {
     uint64_t (*read)(const uint64_t *words, size_t count);
 };
 
-extern const Kernels AVX2, NEON, PLAIN;
+extern const Kernels AVX512, AVX2, NEON, PLAIN;
+void multiply_vnni(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
 
 // One output's weights, as floats.
 void read_weights(const Panel *panel, int output, float *weights);

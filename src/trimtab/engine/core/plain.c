@@ -39,10 +39,12 @@ static void weigh(Type type, const void *band, int inputs, const Row *rows, int 
     }
 }
 
-const Kernels PLAIN = KERNELS;
+const Kernels PLAIN = KERNELS(multiply);
 
 const Kernels *find_kernels(const char *name) {
 #if defined(__x86_64__)
+    // Every CPU with VNNI has the other parts of AVX-512 that are used.
+    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512vnni")) return &AVX512;
     // Every CPU with these two has F16C as well.
     if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &AVX2;
 #elif defined(__aarch64__)

@@ -128,4 +128,5 @@ static uint64_t read_words(const uint64_t *words, size_t count) {
     return sum;
 }
 
-#define KERNELS {multiply, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}
+#define KERNELS(multiply) \
+    {multiply, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}
