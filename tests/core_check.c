@@ -67,9 +67,9 @@ static Row make_row(int inputs) {
 
 // The extreme codes and inputs are where an int16 sum would overflow.
 static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
-    int inputs = (type == Q4_K || type == Q6_K ? 256 : 32 * (1 + draw(5))), count = 1 + draw(12);
+    int inputs = (type == Q4_K || type == Q6_K ? 256 : 32 * (1 + draw(5))), count = 1 + draw(16);
     Panel panel = make_panel(type, inputs, 0, 1 + draw(140), fill);
-    Row rows[12];
+    Row rows[16];
     for (int row = 0; row < count; row++) {
         rows[row] = make_row(inputs);
         for (int i = 0; sign && i < inputs; i++) rows[row].values[i] = sign;
@@ -222,9 +222,9 @@ static void check_numbers(const Kernels *fast) {
     }
 }
 
-int main(void) {
-    const char *name = find_kernels("avx2") ? "avx2" : find_kernels("neon") ? "neon" : "plain";
-    const Kernels *fast = find_kernels(name);
+// Takes the name of the kernels to check.
+int main(int count, char **arguments) {
+    const Kernels *fast = find_kernels(arguments[1]);
     check_numbers(fast);
     for (int type = 0; type < 5; type++)
         for (int fill = 0; fill < 5; fill++)
@@ -236,5 +236,5 @@ int main(void) {
     check_model(fast, 256, 4, 64, 256, 1, 64);
     check_model(fast, 96, 5, 40, 50, 5, 70);
     check_model(fast, 33, 8, 6, 32, 3, 320);
-    printf("%s %llx\n", name, (unsigned long long)hash);
+    printf("%llx\n", (unsigned long long)hash);
 }

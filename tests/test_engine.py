@@ -122,19 +122,17 @@ def test_a_nan_reaches_the_logits(tensor, exported, tmp_path):
     assert np.isnan(engine_logits(broken)).all()
 
 
-def check_core(folder, compiler, *flags, runner=()):
-    """Build and run core_check.c, and return what it prints: its kernels' name and a hash of their logits."""
+def check_core(folder, kernels, compiler, *flags, runner=()):
+    """Build core_check.c and run it on each set of kernels. Return the hashes of their logits."""
     sources = (ROOT / "tests/core_check.c", *CORE.glob("*.c"))
     strict = ("-Og", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
     call(compiler, *strict, *flags, f"-I{CORE}", *sources, "-o", folder / "check", "-lm", "-pthread")
-    return call(*runner, folder / "check").decode().split()
+    return {call(*runner, folder / "check", name) for name in kernels}
 
 
 def test_kernels_equal_the_reference_under_sanitizers_and_on_the_other_cpu(tmp_path):
-    here = check_core(tmp_path, "cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    assert here[0] == kernel_sets()[0]
+    fast = kernel_sets()[:-1] or ["plain"]
+    here = check_core(tmp_path, fast, "cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     cpu, kernels = ("x86_64", "avx2") if os.uname().machine in ("aarch64", "arm64") else ("aarch64", "neon")
-    there = check_core(
-        tmp_path, require(f"{cpu}-linux-gnu-gcc"), "-static", runner=(require(f"qemu-{cpu}"), "-cpu", "max")
-    )
-    assert there == [kernels, here[1]]
+    runner = require(f"qemu-{cpu}"), "-cpu", "max"
+    assert check_core(tmp_path, [kernels], require(f"{cpu}-linux-gnu-gcc"), "-static", runner=runner) == here

@@ -15,7 +15,8 @@ from trimtab.evaluate.answers import loops
 from trimtab.evaluate.compare import SCORE
 from trimtab.evaluate.figures import summarize
 from trimtab.evaluate.predictor import Prediction
-from trimtab.evaluate.verdict import run_gate, verdict
+from trimtab.evaluate.verdict import verdict
+from trimtab.layerwise.predictor import CheckpointPredictor
 
 
 def gate(original, candidate, data, **options):
@@ -91,19 +92,19 @@ def test_non_finite_and_all_zero_states_fail_without_a_limit(model, data, tmp_pa
     assert json.loads(result.model_dump_json(), parse_constant=pytest.fail)["passed"] is False
 
 
-def test_a_predictor_that_ignores_its_input_cannot_pass():
-    class Blind:
-        def predict(self, rows):
-            tokens = sum(sum(row.scored) for row in rows)
-            yield Prediction(np.tile(torch.arange(300.0).log_softmax(0).numpy(), (tokens, 1)), np.ones((tokens, 4)))
+def test_a_predictor_that_ignores_its_input_cannot_pass(model, data, monkeypatch):
+    def blind(self, rows, *_):
+        tokens = sum(sum(row.scored) for row in rows)
+        yield Prediction(np.tile(torch.arange(320.0).log_softmax(0).numpy(), (tokens, 1)), np.ones((tokens, 4)))
 
-    result, _ = run_gate(Blind(), Blind(), random_rows([9, 12]), str, max_kl=1)
+    monkeypatch.setattr(CheckpointPredictor, "predict", blind)
+    result = gate(model("llama"), model("llama"), data, tokens=50, max_kl=1)
     assert (result.kl, result.red_arm.caught, result.passed) == (0, False, False)
 
 
-def test_generated_answers_are_stock_greedy_answers(model, shrink, data):
-    small = shrink(model("llama"), neurons=64, no_repair=True).out
-    generation = gate(model("llama"), small, data, tokens=100, generate=3).generation
+def test_a_family_that_the_engine_lacks_gives_stock_greedy_answers(model, shrink, data):
+    small = shrink(model("phi3"), neurons=64, no_repair=True).out
+    generation = gate(model("phi3"), small, data, tokens=100, generate=3, max_tokens=40).generation
     stock, tokenizer = load_stock(small), AutoTokenizer.from_pretrained(small)
     for pair in generation.answers:
         assert pair.prompt.endswith("<|turn|>assistant\n")
@@ -115,10 +116,19 @@ def test_generated_answers_are_stock_greedy_answers(model, shrink, data):
     assert generation.never_stops == sum(pair.candidate.never_stops for pair in generation.answers)
 
 
-def test_generation_is_left_out_when_the_model_does_not_fit(model, data, monkeypatch, capsys):
+def test_a_model_that_does_not_fit_leaves_generation_out_and_refuses_a_task(model, data, monkeypatch, capsys):
     monkeypatch.setattr("trimtab.layerwise.predictor.free_bytes", lambda _: 1000)
-    assert gate(model("llama"), model("llama"), data, tokens=100, generate=1).generation is None
+    assert gate(model("phi3"), model("phi3"), data, tokens=100, generate=1).generation is None
     assert "not enough memory" in capsys.readouterr().err
+    with pytest.raises(trimtab.InputError, match="not enough memory"):
+        gate(model("phi3"), model("phi3"), data, task="exact")
+
+
+def test_plain_text_is_continued_from_its_opening(exported, tmp_path):
+    texts = write_lines(tmp_path / "t.jsonl", [{"text": chat["answer"] * 4} for chat in chats(4)])
+    generation = gate(exported("llama"), exported("llama", "q4_0"), texts, generate=2, max_tokens=8).generation
+    assert (len(generation.answers), generation.never_stops) == (2, 0)
+    assert all(pair.prompt in texts.read_text() and pair.candidate.text for pair in generation.answers)
 
 
 def test_a_row_cut_off_inside_its_prompt_leaves_the_interval_finite():
@@ -136,8 +146,15 @@ def test_a_loop_is_a_repeating_end():
 def test_the_report_is_self_contained_and_users_text_stays_text(model, shrink, tmp_path):
     attack = "<script>alert(1)</script> {{ 7 * 7 }} naïve 日本語"
     records = [{"question": "q", "answer": f"{n} {attack}", "domain": "<img src=x>"} for n in range(6)]
+    marks = iter([True] * 6 + [False] * 6)  # so that every problem is lost, and quoted
     result = shrink(
-        model("granitemoe"), experts=4, layers=5, generate=1, holdout=write_lines(tmp_path / "h.jsonl", records)
+        model("granitemoe"),
+        experts=4,
+        layers=5,
+        generate=1,
+        task=lambda *_: next(marks),
+        max_tokens=8,
+        holdout=write_lines(tmp_path / "h.jsonl", records),
     )
     tags, text, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), text.append
@@ -147,4 +164,4 @@ def test_the_report_is_self_contained_and_users_text_stays_text(model, shrink, t
     ]
     assert attack in "".join(text)
     charts = [dict(attributes)["aria-label"] for tag, attributes in tags if tag == "svg"]
-    assert charts == ["Loss by domain", "Expert map", "Influence by layer", "Error by layer"]
+    assert charts == ["Loss against bytes", "Loss by domain", "Expert map", "Influence by layer", "Error by layer"]

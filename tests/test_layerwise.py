@@ -14,15 +14,17 @@ from trimtab.layerwise.batches import BATCH_TOKENS, CHUNK_TOKENS, chunk_rows
 from trimtab.layerwise.hessian import collect_grams
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
-from trimtab.layerwise.predictor import LayerwisePredictor
+from trimtab.layerwise.predictor import CheckpointPredictor
 
 ROWS = random_rows([40, 2, 38, 100, 37, 95, 11])
 
 
 def layerwise_log_probs(folder, device="cpu"):
     with tempfile.TemporaryDirectory() as work:
-        predictor = LayerwisePredictor(open_model(str(folder), device).layerwise, "model", Journal(Path(work)))
-        return torch.from_numpy(np.concatenate([block.log_probs for block in predictor.predict(ROWS)]))
+        predictor = CheckpointPredictor(open_model(str(folder), device), None)
+        return torch.from_numpy(
+            np.concatenate([block.log_probs for block in predictor.predict(ROWS, "it", Path(work))])
+        )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -160,9 +160,7 @@ def test_repair_stays_in_the_format_and_the_gate_measures_what_was_written(
     }
     assert all(same_bytes(before[key], after[key]) for key in before if "attn" in key)
 
-    rows = heldout_rows(
-        split_records(read_data([str(data)])).test, set(), open_model(str(source), "cpu").row_maker, 512
-    )
+    rows = heldout_rows(split_records(read_data([str(data)])).test, open_model(str(source), "cpu").row_maker, 512)
     decoded = (decode_model(folder, name, tmp_path / into) for folder, into in ((source, "a"), (mended.out, "b")))
     assert mended.kl == pytest.approx(stock_kl(*decoded, rows), rel=0.02)
 

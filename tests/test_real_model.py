@@ -36,9 +36,7 @@ def test_real_model_loses_far_less_than_with_shortgpt(tmp_path, monkeypatch):
         trimtab.ShrinkOptions(model=MODEL, data=data, holdout=holdout, out=tmp_path / "ours", **target)
     )
 
-    rows = heldout_rows(
-        split_records([], read_data([str(holdout)])).test, set(), open_model(MODEL, "cpu").row_maker, 512
-    )
+    rows = heldout_rows(split_records([], read_data([str(holdout)])).test, open_model(MODEL, "cpu").row_maker, 512)
     stock, small = load_stock(MODEL), load_stock(ours.out)
     expected = stock_log_probs(stock, rows)
 

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Only a function that needs torc
 from typing import TYPE_CHECKING
 
 from trimtab.commands.bench import BenchOptions, BenchResult, bench
-from trimtab.commands.export import BundleResult, ExportOptions, ExportResult, export
+from trimtab.commands.export import BundleResult, ExportOptions, ExportResult, GatedExportResult, export
 from trimtab.commands.fit import FitOptions, FitResult, fit
 from trimtab.commands.gate import GateOptions, gate
 from trimtab.commands.observe import ObserveOptions, ObserveResult, observe
@@ -89,6 +89,7 @@ __all__ = [
     "FitResult",
     "GateOptions",
     "GateResult",
+    "GatedExportResult",
     "InputError",
     "ObserveOptions",
     "ObserveResult",

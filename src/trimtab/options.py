@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trimtab.data.records import Columns
 from trimtab.data.splits import FEWEST_TOKENS
 from trimtab.errors import InputError, reason
 from trimtab.values import Device, Name, Names, Size
@@ -13,6 +14,7 @@ MODEL = "A folder or a hub name."
 RUNNABLE = "A GGUF, a checkpoint's folder or a hub name."
 MOST_THREADS = 1024
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
+FIELDS = ("field", "prompt_field", "answer_field")
 
 
 class Options(BaseModel):
@@ -41,6 +43,20 @@ class Options(BaseModel):
 class TextOptions(Options):
     data: Names = Field(min_length=1, description=DATA)
     field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
+    prompt_field: str | None = Field(default=None, description="The field or column that holds each prompt.")
+    answer_field: str | None = Field(default=None, description="The field or column that holds each prompt's answer.")
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.field, self.prompt_field, self.answer_field)
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if self.field:
+            self.reject_if_set("prompt_field", "answer_field", because="--field reads one field alone")
+        if self.prompt_field and self.prompt_field.strip().lower() == (self.answer_field or "").strip().lower():
+            raise InputError("--prompt-field and --answer-field name the same field; name two different ones.")
+        return self
 
 
 class DeviceOptions(Options):
@@ -59,4 +75,7 @@ class CalibrationOptions(DataOptions):
     holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
     tokens: int | None = Field(
         default=None, ge=FEWEST_TOKENS, description="Calibration tokens. The default suits the model and the device."
+    )
+    own_answers: bool = Field(
+        default=False, description="Calibrate on the model's own answers, in place of the data's."
     )

@@ -7,17 +7,19 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
 import trimtab
 from trimtab.cli.dialogue import Dialogue
 from trimtab.cli.show import show
 from trimtab.errors import CheckFailed, InputError
-from trimtab.options import Options
+from trimtab.options import FIELDS, Options
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
@@ -27,9 +29,9 @@ METAVARS: dict[str, list[object]] = {
     "N": [int],
     "X": [float],
     "LIST": [list[int]],
-    "PATH": [Path, "data", "holdout", "sae"],
+    "PATH": [Path, "data", "holdout", "sae", "against"],
     "SIZE": ["size", "state_memory", "memory", "max_body"],
-    "N|N%": ["keep", "experts", "neurons", "layers", "protect", "max_skip_rate"],
+    "N|N%": ["keep", "experts", "neurons", "layers", "protect", "max_skip_rate", "max_drop"],
     "N%": ["sparsity", "skip_experts"],
     "TEXT": ["prompt", "system", "stop", "text"],
     "MODEL": ["reference"],
@@ -45,6 +47,19 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 groups: dict[str, typer.Typer] = {}
+
+
+class _Command(TyperCommand):
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        """Say so when a flag that takes one value is given twice. The last counts, but a field would lose data."""
+        for flag, count in Counter(self.make_parser(context).parse_args(list(arguments))[2]).items():
+            if count > 1 and flag.name in FIELDS:
+                cure = "give it once, or name two columns with --prompt-field and --answer-field"
+                note(f"Error: {flag.opts[0]} is given {count} times, and takes one name; {cure}.", from_any_rank=True)
+                raise typer.Exit(BAD_INPUT)
+            if count > 1 and not flag.multiple and not getattr(flag, "is_flag", False):
+                note(f"{flag.opts[0]} is given {count} times, and only the last counts.")
+        return super().parse_args(context, arguments)
 
 
 def main() -> None:
@@ -98,7 +113,7 @@ def _add_command(name: str, options: type[Options], summary: str) -> None:
     parameters = [_parameter(flag, field) for flag, field in (options.model_fields | {"json": json}).items()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     group, _, last = name.rpartition(" ")
-    (groups[group] if group else app).command(last, help=summary)(command)
+    (groups[group] if group else app).command(last, cls=_Command, help=summary)(command)
 
 
 def _add_group(name: str, summary: str) -> None:
@@ -133,7 +148,7 @@ def _memory_cure(flags: dict[str, Any]) -> str:
 
 _add_command("shrink", trimtab.ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
 _add_command("observe", trimtab.ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
-_add_command("gate", trimtab.GateOptions, "Measure how far a candidate is from its original.")
+_add_command("gate", trimtab.GateOptions, "Measure what a candidate lost: its KL, and the tasks that it gets right.")
 _add_command("export", trimtab.ExportOptions, "Write a checkpoint as a GGUF, or a decider as a LiteRT bundle.")
 _add_command("fit", trimtab.FitOptions, "Estimate whether a model fits this machine, and how fast it would decode.")
 _add_command("run", trimtab.RunOptions, "Answer one prompt.")

@@ -14,8 +14,9 @@ from trimtab.commands.shrink import CutResult, PlanResult, ShrinkResult
 from trimtab.commands.tune import TuneResult
 from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
+from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.answers import Answer, Generation
-from trimtab.evaluate.verdict import GateResult, meaning, negative_control_line, verdict
+from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, verdict
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.sae.show import audit_lines, feature_lines
 from trimtab.tables import Line, new_table
@@ -35,14 +36,18 @@ def show(result: BaseModel) -> None:
             lines += [_answers(result.generation), result.generation.describe()]
         if result.features:
             lines += audit_lines(result.features)
-        lines += [_figures(result), meaning(result), negative_control_line(result.red_arm), verdict(result)]
-        if isinstance(result, ShrinkResult):
+        lines += [_rivals(result) if result.rivals else _figures(result), meaning(result)]
+        lines.append(negative_control_line(result.red_arm))
+        if result.task and result.task.keys:
+            lines.append(_by_key(result.task))
+        lines += [*(result.task.describe() if result.task else []), verdict(result)]
+        if isinstance(result, ShrinkResult) or (isinstance(result, ExportResult) and not result.out):
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
         if result.report:
             lines.append(f"Report: {result.report}")
     if isinstance(result, BundleResult):
         lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
-    if isinstance(result, ExportResult):
+    if isinstance(result, ExportResult) and result.out:
         lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant}: {result.out}")
     if isinstance(result, RunResult) and result.ending == "context":
         note("The answer ends here because the context is full.")
@@ -128,9 +133,33 @@ def _figures(result: GateResult) -> Table:
     return table
 
 
+def _rivals(result: GateResult) -> Table:
+    table = new_table("", "MB", "KL", "Top-1", result.task.measure.capitalize() if result.task else "", "Tokens/s")
+    table.add_row(
+        "original", f"{result.bytes_original / 1e6:,.1f}", "", "", f"{result.task.original:.1%}" if result.task else ""
+    )
+    for one in (as_rival(result), *result.rivals):
+        table.add_row(
+            Text(printable(one.name)),
+            f"{one.bytes / 1e6:,.1f}",
+            f"{one.kl:.4f}",
+            f"{one.top1:.1%}",
+            f"{one.task.candidate:.1%}" if one.task else "",
+            f"{one.decode_tokens_per_second:.1f}" if one.decode_tokens_per_second else "",
+        )
+    return table
+
+
+def _by_key(task: TaskResult) -> Table:
+    table = new_table("JSON key", "Problems", "Original", "Candidate")
+    for key, one in task.keys.items():
+        table.add_row(Text(printable(key)), str(one.problems), f"{one.original:.1%}", f"{one.candidate:.1%}")
+    return table
+
+
 def _answers(generation: Generation) -> Table:
     def cell(answer: Answer) -> Text:
-        faults = " (loops)" * answer.loops + " (never stops)" * answer.never_stops
+        faults = (" (loops)" if answer.loops else "") + (" (never stops)" if answer.never_stops else "")
         return Text.assemble(printable(answer.text), (faults, "red"))
 
     table = new_table("Prompt", "Original", "Candidate")

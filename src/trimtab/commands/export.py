@@ -3,24 +3,28 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cast, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from trimtab.commands.gate import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
 from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
+from trimtab.evaluate.verdict import GateResult
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
-from trimtab.options import DATA, CalibrationOptions
-from trimtab.outputs import check_free, publish
+from trimtab.options import DATA, FIELDS, CalibrationOptions
+from trimtab.outputs import check_free, publish, publish_text
 from trimtab.values import Location, Names
 
 if TYPE_CHECKING:
     from trimtab.data.rows import Row
     from trimtab.decider.head import Head
+    from trimtab.evaluate.gate import Gate
     from trimtab.layerwise.loading import Model
 
 LITERT_TYPES = {"f16": "float16", "int8": "int8", "int4": "int4"}  # by --quant
+FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "own_answers")
 
 
 def _parse_lengths(value: Any) -> list[int]:
@@ -34,7 +38,7 @@ def _parse_lengths(value: Any) -> list[int]:
 Lengths = Annotated[list[int], BeforeValidator(_parse_lengths)]
 
 
-class ExportOptions(CalibrationOptions):
+class ExportOptions(GatingOptions, CalibrationOptions):
     data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
     to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
     quant: Literal[Quant, "int8", "int4"] | None = Field(
@@ -44,6 +48,10 @@ class ExportOptions(CalibrationOptions):
     lengths: Lengths = Field(default=[], description="For litert: the graphs' lengths. By default 512,1024,2048.")
     out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")
 
+    @property
+    def gates(self) -> bool:
+        return bool(self.task or self.generate) or self.max_kl is not None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         quants = get_args(Quant) if self.to == "gguf" else tuple(LITERT_TYPES)
@@ -52,13 +60,17 @@ class ExportOptions(CalibrationOptions):
         if self.to == "gguf":
             self.reject_if_set("lengths", because="A GGUF takes any length")
         else:
-            self.reject_if_set("field", "state_memory", because="--to litert reads requests, and loads the model whole")
+            self.reject_if_set(
+                *FOR_TEXT, "state_memory", because="--to litert reads requests, and loads the model whole"
+            )
             if self.data:
                 self.reject_if_set("quant", because="--data chooses each matrix's precision")
-        if self.data and self.quant == "f16":
+        if self.data and self.quant == "f16" and not self.gates:
             raise InputError("--data guides rounding, and f16 needs none; leave it out, or use q8_0 or q4_0.")
-        if not self.data and (self.tokens or self.field or self.holdout):
-            raise InputError("--tokens, --field and --holdout are for calibration; give --data too.")
+        if not self.data and (self.tokens or self.own_answers):
+            raise InputError("--tokens and --own-answers are for calibration; give --data too.")
+        if not self.data and not (self.holdout and self.gates):
+            self.reject_if_set("holdout", *FOR_TEXT, because="There is no --data to calibrate or to gate on")
         return self
 
 
@@ -67,6 +79,10 @@ class ExportResult(BaseModel):
     quant: str
     bytes: int
     calibration_tokens: int
+
+
+class GatedExportResult(ExportResult, GateResult):
+    out: str | None  # type: ignore[assignment]  # None when the gate failed, and no file was published
 
 
 class BundleResult(ExportResult):
@@ -110,7 +126,7 @@ def export(options: ExportOptions) -> ExportResult:
     exporter, vocabulary = Export(model.checkpoint), vocabulary_keys(source, model.checkpoint.config.vocab_size)
     head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
 
-    rows, records = _calibration_rows(options, model, head)
+    rows, records, gate = _decider_rows(options, model, head) if head else _text_rows(options, model, quant)
     tokens = count_tokens(rows)
     provenance = gguf_record(source, tokens, seen_records(source) | records)
     header = exporter.header(quant, vocabulary | provenance | (head.metadata if head else {}))
@@ -120,31 +136,64 @@ def export(options: ExportOptions) -> ExportResult:
     with scratch_beside(out, state_budget(options.state_memory, model.device), needed) as work:
         hessians = LayerHessians(model.layerwise, rows) if rows else None
         exporter.write(work / "unfinished", header, hessians, model.device)
-        out = publish(work / "unfinished", out)
-    return ExportResult(out=str(out), quant=quant, bytes=out.stat().st_size, calibration_tokens=tokens)
+        result = ExportResult(
+            out="", quant=quant, bytes=(work / "unfinished").stat().st_size, calibration_tokens=tokens
+        )
+        if gate and (result := _gate(gate, work / "unfinished", out, result)).passed is False:
+            return result
+        result.out = str(publish(work / "unfinished", out))
+    return result
 
 
-def _calibration_rows(options: ExportOptions, model: "Model", head: "Head | None") -> tuple[list["Row"], set[str]]:
-    """Return the rows to calibrate on, and the keys of their records. A decider's rows come from requests."""
+class _Rows(NamedTuple):
+    calibration: list["Row"]
+    records: set[str]  # their keys
+    gate: "Gate | None"
+
+
+def _text_rows(options: ExportOptions, model: "Model", quant: Quant) -> _Rows:
+    from trimtab.commands.predictors import checkpoint_predictor, quant_beside
     from trimtab.data.files import read_data
-    from trimtab.data.rows import Row
     from trimtab.data.splits import calibration_rows, split_records
+    from trimtab.evaluate.answers import answering_maker
+    from trimtab.evaluate.gate import Gate
+    from trimtab.prune.budget import token_budget
+
+    splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
+    original = checkpoint_predictor(model, quant_beside(4 if quant == "q4_0" else 8))
+    gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS)) if options.gates else None
+    if not options.data or quant == "f16":
+        return _Rows([], set(), gate)
+    maker = answering_maker(original, options.max_tokens, options.own_answers)
+    calibration = calibration_rows(splits, maker, token_budget(options.tokens, model))
+    return _Rows(calibration.rows, set(calibration.records), gate)
+
+
+def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows:
+    from trimtab.data.rows import Row
     from trimtab.decider.device.fixtures import split_by_length
     from trimtab.decider.files import read_requests
     from trimtab.decider.layout import Layout, within
     from trimtab.prune.budget import token_budget
 
-    if not options.data:
-        return [], set()
-    tokens = token_budget(options.tokens, model)
-    if head:
-        options.reject_if_set("field", "holdout", because="A decider is calibrated on requests alone")
-        layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
-        fitting, _ = split_by_length(layout.all_rows(read_requests(options.data)), model.row_maker.context)
-        return [Row(tuple(row.ids), (True,) * len(row.ids)) for row in within(fitting, tokens)], set()
-    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
-    calibration = calibration_rows(splits, model.row_maker, tokens)
-    return calibration.rows, set(calibration.records)
+    options.reject_if_set("holdout", *FOR_TEXT, because="A decider is calibrated on requests alone")
+    layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
+    fitting, _ = split_by_length(layout.all_rows(read_requests(options.data)), model.row_maker.context)
+    rows = within(fitting, token_budget(options.tokens, model)) if options.data else []
+    return _Rows([Row(tuple(row.ids), (True,) * len(row.ids)) for row in rows], set(), None)
+
+
+def _gate(gate: "Gate", file: Path, out: Path, written: ExportResult) -> GatedExportResult:
+    """Measure the unpublished `file` against the original, and write the report beside `out`."""
+    from trimtab.commands.predictors import open_gguf_predictor
+    from trimtab.evaluate.report import render_report
+
+    gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
+    result = GatedExportResult(**dict(gated) | dict(written) | {"out": None})
+    summary = f"It is {written.quant}, calibrated on {written.calibration_tokens:,} tokens."
+    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence)
+    result.report = str(publish_text(report, out.with_name(f"{out.stem}-report.html")))
+    return result
 
 
 def _export_bundle(options: ExportOptions) -> BundleResult:

@@ -20,6 +20,8 @@ class ObserveResult(BaseModel):
 
 def observe(options: ObserveOptions) -> ObserveResult:
     """Record what a model's experts, neurons and layers do on the data, for `shrink` to reuse."""
+    from trimtab.commands.predictors import checkpoint_predictor
+    from trimtab.evaluate.answers import answering_maker
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
@@ -28,10 +30,11 @@ def observe(options: ObserveOptions) -> ObserveResult:
     from trimtab.prune.observations import observe_layers
 
     check_free(out := options.out)
-    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
+    splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     model = open_model(options.model, options.device)
     check_free(out, model.checkpoint.source.folder)
-    calibration = calibration_rows(splits, model.row_maker, token_budget(options.tokens, model))
+    maker = answering_maker(checkpoint_predictor(model), replaces_answers=options.own_answers)
+    calibration = calibration_rows(splits, maker, token_budget(options.tokens, model))
 
     job = ["observe", calibration.digest, str(model.layerwise.dtype)]
     budget = state_budget(options.state_memory, model.device)

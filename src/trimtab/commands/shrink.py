@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from trimtab.commands.gate import GatingOptions
+from trimtab.commands.gate import TASK_FLAGS, GatingOptions, criteria_of
 from trimtab.data.files import read_data
-from trimtab.data.rows import Row, digest
-from trimtab.data.splits import Calibration, Splits, calibration_rows, heldout_rows, prompt_rows, split_records
+from trimtab.data.splits import Calibration, Splits, calibration_rows, split_records
 from trimtab.errors import InputError
 from trimtab.evaluate.verdict import GateResult
-from trimtab.options import DATA, CalibrationOptions
+from trimtab.options import DATA, FIELDS, CalibrationOptions
 from trimtab.outputs import check_free, publish, publish_text
 from trimtab.paths import file_sha256
 from trimtab.prune.plan import Plan, Target
@@ -22,6 +21,7 @@ from trimtab.terminal import note
 from trimtab.values import Amount, Location, Name, Names, Size
 
 if TYPE_CHECKING:
+    from trimtab.evaluate.gate import Gate
     from trimtab.evaluate.report import LayerView
     from trimtab.layerwise.loading import Model
 
@@ -29,7 +29,7 @@ FEWEST_GATE_TOKENS = 512
 GATE_SHARE = 1 / 4  # of the calibration budget
 REPORT = "report.html"
 # These options name files, whose contents count in their place, or leave the weights as they are.
-NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate"}
+NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", *TASK_FLAGS}
 
 
 class ShrinkOptions(GatingOptions, CalibrationOptions):
@@ -79,8 +79,11 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
             raise InputError(
                 "--data is missing; only a cut of named counts, with --observations and --no-repair, goes without."
             )
-        if not (self.data or self.holdout) and (self.max_kl is not None or self.generate or self.tokens or self.field):
-            raise InputError("--max-kl, --generate, --tokens and --field need text; give --data or --holdout.")
+        if not (self.data or self.holdout):
+            unused = ("max_kl", "generate", "tokens", *FIELDS, *TASK_FLAGS)
+            self.reject_if_set(*unused, because="There is no text without --data or --holdout")
+        if not self.data:
+            self.reject_if_set("own_answers", because="There is no calibration without --data")
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the folder to write.")
         return self
@@ -113,8 +116,7 @@ class ShrinkResult(PlanResult, GateResult):
 class _Rows(NamedTuple):
     calibration: Calibration
     seen: set[str]  # the keys of the records that this or an earlier calibration saw
-    heldout: list[Row]
-    prompts: list[Row]
+    gate: "Gate | None"
 
 
 def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
@@ -137,7 +139,7 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
     started, out = time.monotonic(), None if options.dry_run else options.out
     if options.out:
         check_free(options.out)
-    data, holdout = read_data(options.data, options.field), read_data(options.holdout, options.field)
+    data, holdout = read_data(options.data, options.columns), read_data(options.holdout, options.columns)
     model = open_model(options.model, options.device)
     checkpoint = model.checkpoint
     if out:
@@ -170,7 +172,7 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
 
         # Gate, and publish unless that fails.
         views = layer_views(pruner.observations, kept)
-        gated = _gate(options, model, folder, out, rows, cut, views) if rows.heldout else None
+        gated = _gate(rows.gate, folder, out, options.device, cut, views) if rows.gate else None
         if gated and gated.passed is False:
             return gated
         settings = options.model_dump(mode="json", exclude=NOT_SETTINGS | {"dry_run"})
@@ -184,17 +186,21 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
 
 def _make_rows(options: ShrinkOptions, model: "Model", splits: Splits, observed: list[str]) -> _Rows:
     """Tokenize the splits. The gate gets no record that a calibration saw, nor one whose key is in `observed`."""
-    from trimtab.models.provenance import seen_records
+    from trimtab.commands.predictors import checkpoint_predictor
+    from trimtab.evaluate.answers import answering_maker
+    from trimtab.evaluate.gate import Gate
     from trimtab.prune.budget import token_budget
 
-    seen = seen_records(model.checkpoint.source).union(observed)
-    if not (options.data or options.holdout):
-        return _Rows(Calibration([], []), seen, [], [])
-    maker, budget = model.row_maker, token_budget(options.tokens, model)
-    calibration = calibration_rows(splits, maker, budget) if options.data else Calibration([], [])
-    seen.update(calibration.records)
-    heldout = heldout_rows(splits.test, seen, maker, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
-    return _Rows(calibration, seen, heldout, prompt_rows(splits.test, seen, maker, options.generate))
+    original, budget = checkpoint_predictor(model), token_budget(options.tokens, model)
+    original.seen.update(observed)
+    gate, calibration = None, Calibration([], [])
+    if options.data or options.holdout:
+        gate = Gate(original, splits.test, criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE))))
+    if options.data:
+        calibration = calibration_rows(
+            splits, answering_maker(original, options.max_tokens, options.own_answers), budget
+        )
+    return _Rows(calibration, original.seen.union(calibration.records), gate)
 
 
 def _workspace(options: ShrinkOptions, model: "Model", rows: _Rows, model_bytes: int) -> AbstractContextManager[Path]:
@@ -206,30 +212,21 @@ def _workspace(options: ShrinkOptions, model: "Model", rows: _Rows, model_bytes:
     if options.dry_run or options.out is None:
         return scratch(budget)
     job: list[object] = [options.model_dump(mode="json", exclude=NOT_SETTINGS | {"device"}), str(model.layerwise.dtype)]
-    job += [rows.calibration.digest, digest(rows.heldout), options.observations and file_sha256(options.observations)]
+    job += [rows.calibration.digest, options.observations and file_sha256(options.observations)]
     needed = disk_bytes(model.checkpoint, rows.calibration.tokens, not options.no_repair, model_bytes)
     return workspace(options.out, model.checkpoint.source, job, budget, needed)
 
 
-def _gate(
-    options: ShrinkOptions,
-    model: "Model",
-    folder: Path,
-    out: Path,
-    rows: _Rows,
-    cut: CutResult,
-    views: "list[LayerView]",
-) -> ShrinkResult:
+def _gate(gate: "Gate", folder: Path, out: Path, device: str, cut: CutResult, views: "list[LayerView]") -> ShrinkResult:
     """Measure the model in `folder` against the original. The report goes into it, or beside `out` if it fails."""
-    from trimtab.commands.measure import measure, streamed
+    from trimtab.commands.predictors import checkpoint_predictor
     from trimtab.evaluate.report import render_report
     from trimtab.layerwise.loading import open_model
 
-    candidate = streamed(open_model(str(folder), options.device))
-    gated, passages = measure(model, candidate, rows.heldout, rows.prompts, options, folder.parent)
+    candidate = checkpoint_predictor(open_model(str(folder), device), name=out.name, work=folder.parent)
+    gated, evidence = gate.measure(candidate, folder.parent)
     result = ShrinkResult(**dict(cut) | dict(gated))
-    title = f"{model.checkpoint.source.public_name}, shrunk"
-    report = render_report(title, cut.plan.describe(), result, passages, views)
+    report = render_report(f"{gate.original.name}, shrunk", cut.plan.describe(), result, evidence, views)
     if result.passed is False:
         result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
     else:

@@ -54,7 +54,7 @@ def tune(options: TuneOptions) -> TuneResult:
     from trimtab.outputs import check_free, check_room, publish_text
 
     check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
-    splits = split_records(read_data(options.data, options.field), read_data(options.holdout, options.field))
+    splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     model = open_gguf(options.model, options.quant)
     check_room(options.out, model.file.path.stat().st_size)
 

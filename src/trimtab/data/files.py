@@ -10,7 +10,7 @@ from pathlib import Path
 from trimtab.data.json_files import Values, read_json, read_json_lines
 from trimtab.data.lines import read_lines
 from trimtab.data.passages import passages
-from trimtab.data.records import NotData, Record, parse_record
+from trimtab.data.records import ANY_COLUMNS, Columns, NotData, Record, parse_record
 from trimtab.data.sample import python_sample
 from trimtab.data.tables import read_delimited, read_hub, read_parquet
 from trimtab.errors import InputError
@@ -43,21 +43,21 @@ class Dataset:
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
-def read_data(names: Sequence[str], field: str | None = None) -> list[Dataset]:
+def read_data(names: Sequence[str], columns: Columns = ANY_COLUMNS) -> list[Dataset]:
     basenames = [Path(name).resolve().name for name in names]
     datasets = []
     for name, basename in zip(names, basenames, strict=True):
-        records = _read(name, basename if basenames.count(basename) == 1 else name, field)
+        records = _read(name, basename if basenames.count(basename) == 1 else name, columns)
         datasets.append(sample(name, counted(records, f"Reading {name}")))
         if not datasets[-1].records:
             raise InputError(f"{name} holds no text; name a file or folder that does.")
     return datasets
 
 
-def each_record(names: Sequence[str], field: str | None = None) -> Iterator[Record]:
+def each_record(names: Sequence[str], columns: Columns = ANY_COLUMNS) -> Iterator[Record]:
     """Yield every record in order, with none kept in memory."""
     for name in names:
-        yield from _read(name, name, field)
+        yield from _read(name, name, columns)
 
 
 def sample(name: str, records: Iterable[Record]) -> Dataset:
@@ -79,27 +79,27 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
     return Dataset(name, [record for group in kept.values() for record in group.values()], count)
 
 
-def _read(name: str, domain: str, field: str | None) -> Iterator[Record]:
+def _read(name: str, domain: str, columns: Columns) -> Iterator[Record]:
     path = expanded(name)
     if name == "sample:python":
         for kind, text in python_sample():
             yield from (Record(passage, kind, name) for passage in passages(text))
     elif path.is_dir():
-        yield from _read_folder(path, domain, field)
+        yield from _read_folder(path, domain, columns)
     elif path.exists():
-        yield from _read_file(path, domain, field)
+        yield from _read_file(path, domain, columns)
     elif name.startswith("hf:"):
-        yield from _parse(read_hub(name), name, field)
+        yield from _parse(read_hub(name), name, columns)
     else:
         raise InputError(f"{name} does not exist; name a file, a folder, a dataset as hf:OWNER/NAME, or sample:python.")
 
 
-def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Record]:
+def _read_folder(folder: Path, domain: str, columns: Columns) -> Iterator[Record]:
     inside = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
     skipped = []
     for file in files:
-        records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, field)
+        records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, columns)
         try:
             first = next(records, None)
         except InputError as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
@@ -114,9 +114,9 @@ def _read_folder(folder: Path, domain: str, field: str | None) -> Iterator[Recor
         note("\n  ".join([f"{folder}: left out {len(skipped)} file(s) with no usable text, such as:", *skipped[:5]]))
 
 
-def _read_file(path: Path, domain: str, field: str | None) -> Iterator[Record]:
+def _read_file(path: Path, domain: str, columns: Columns) -> Iterator[Record]:
     if reader := READERS.get(_reader_suffix(path)):
-        return _parse(reader(path, field), domain, field)
+        return _parse(reader(path, columns), domain, columns)
     return (Record(passage, domain, str(path)) for passage in passages(read_lines(path, whole=False)))
 
 
@@ -124,10 +124,10 @@ def _reader_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _parse(values: Values, domain: str, field: str | None) -> Iterator[Record]:
+def _parse(values: Values, domain: str, columns: Columns) -> Iterator[Record]:
     empty, first_empty = 0, ""
     for origin, value in values:
-        record = parse_record(value, domain, origin, field)
+        record = parse_record(value, domain, origin, columns)
         if isinstance(record.content, str) and not record.content.strip():
             empty, first_empty = empty + 1, first_empty or origin
         else:

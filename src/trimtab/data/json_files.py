@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.data.lines import read_lines
-from trimtab.data.records import known_names, too_deep
+from trimtab.data.records import Columns, known_names, too_deep
 from trimtab.errors import InputError
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
@@ -17,7 +17,7 @@ EVENT_SYNTAX = re.compile(r"^data: ?(?:\[DONE\])?", re.MULTILINE)
 Values = Iterator[tuple[str, Any]]  # each after its origin, such as "chats.json, line 7"
 
 
-def read_json_lines(path: Path, field: str | None) -> Values:
+def read_json_lines(path: Path, columns: Columns) -> Values:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for number, line in enumerate(map(str.strip, read_lines(path)), 1):
         try:
@@ -27,11 +27,11 @@ def read_json_lines(path: Path, field: str | None) -> Values:
             raise _invalid(f"{path}, line {number}", error) from None
 
 
-def read_json(path: Path, field: str | None) -> Values:
+def read_json(path: Path, columns: Columns) -> Values:
     """Yield the records of a list, of an object that holds one such list, or that stand one after another."""
     for origin, value in _Document(path, _read_whole(path, "save it as JSON Lines")).values():
-        is_wrapper = isinstance(value, dict) and not known_names(value, field)
-        lists = {key: one for key, one in value.items() if _holds_records(one, field)} if is_wrapper else {}
+        is_wrapper = isinstance(value, dict) and known_names(value, columns) < 1
+        lists = {key: one for key, one in value.items() if _holds_records(one, columns)} if is_wrapper else {}
         if len(lists) > 1:
             names = ", ".join(map(repr, lists))
             raise InputError(f"{origin}: it is ambiguous which of {names} is meant; save each in its own file.")
@@ -54,9 +54,9 @@ def _read_whole(path: Path, cure: str) -> str:
     return "".join(lines).rstrip()
 
 
-def _holds_records(value: Any, field: str | None) -> bool:
+def _holds_records(value: Any, columns: Columns) -> bool:
     first = value[0] if isinstance(value, _List) and value else None
-    return isinstance(first, dict) and known_names(first, field) > 0
+    return isinstance(first, dict) and known_names(first, columns) > 0
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

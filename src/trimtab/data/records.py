@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.data.chats import MOST_NESTING, Fields, fields_of, parse_turns, structured, text_of
 from trimtab.errors import InputError
@@ -18,13 +18,48 @@ PAIRS = (
     *(("instruction", "output"), ("instruction", "response")),
 )
 SHAPES = (*((name,) for name in CHATS), *PAIRS, ("text",), ("record",))
-CURE = "give it text, messages, conversations, or a pair such as prompt and response; or name a field with --field."
+PROMPTS = ("prompt", "question", "instruction")
+LONE_PROMPT = 0.5  # what a prompt with no answer counts for among known names, so that any whole shape comes first
 
 Content = str | list[Message]
 
 
 class NotData(InputError):
     """A file that is refused when it is named, and passed over with a note inside a folder."""
+
+
+class Columns(NamedTuple):
+    """The fields that the user named: one with a text or a chat, or those with the prompt and the answer."""
+
+    text: str | None = None
+    prompt: str | None = None
+    answer: str | None = None
+
+    @property
+    def shapes(self) -> Sequence[tuple[str, ...]]:
+        if self.text:
+            return [(_plain(self.text),)]
+        if not (self.prompt or self.answer):
+            return SHAPES
+        answer = [_plain(self.answer)] if self.answer else []
+        return [(_plain(prompt), *answer) for prompt in ([self.prompt] if self.prompt else PROMPTS)]
+
+    @property
+    def cure(self) -> str:
+        """Return what to tell the user when a record lacks these fields."""
+        if self.text and "," in self.text:
+            prompt, answer = map(str.strip, self.text.split(",", 1))
+            return f"--field takes one name; for two, give --prompt-field {prompt} --answer-field {answer}."
+        flags = zip(("--field", "--prompt-field", "--answer-field"), self, strict=True)
+        if named := " and ".join(f"{flag} {name!r}" for flag, name in flags if name):
+            return f"with {named}, name only what is there."
+        return (
+            "name the columns with --prompt-field and --answer-field, or one of text with --field; "
+            "or call them text, messages, or prompt and response."
+        )
+
+
+ANY_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
@@ -34,6 +69,29 @@ class Record:
     origin: str  # the file and line, for messages
     tools: Tools | None = None
     split: str = ""  # as the record spells it
+    own_answer: str | None = None  # the original's answer to `prompt`. It is no part of the keys
+
+    @property
+    def prompt(self) -> list[Message]:
+        """Return the turns before a chat's last answer, or all if it ends on the user's. A text has none."""
+        if isinstance(self.content, str):
+            return []
+        if self.content[-1]["role"] == "user":
+            return self.content
+        answers = [place for place, turn in enumerate(self.content) if turn["role"] == "assistant"]
+        return self.content[: answers[-1]]
+
+    @property
+    def reference(self) -> str | None:
+        """Return the record's own answer to `prompt`, or None if it has none or a blank one."""
+        if isinstance(self.content, str) or self.prompt is self.content:
+            return None
+        turn = self.content[len(self.prompt)]
+        return turn["content"] if turn["content"].strip() or turn.get("tool_calls") else None
+
+    @property
+    def has_answers(self) -> bool:
+        return not isinstance(self.content, str) and any(turn["role"] == "assistant" for turn in self.content)
 
     @cached_property
     def content_key(self) -> str:
@@ -68,24 +126,28 @@ def too_deep(origin: str) -> InputError:
     return InputError(f"{origin}: the record nests deeper than the limit of {MOST_NESTING} levels; flatten it.")
 
 
-def known_names(names: Collection[str], field: str | None) -> int:
+def known_names(names: Collection[str], columns: Columns) -> float:
     """Return how many of the names make up a record's shape, or 0 if they make none."""
-    present = {name.strip().lower() for name in names}
-    shapes = [(field.strip().lower(),)] if field else SHAPES
-    return max((len(shape) for shape in shapes if present.issuperset(shape)), default=0)
+    present = set(map(_plain, names))
+    alone = LONE_PROMPT if columns == ANY_COLUMNS and present.intersection(PROMPTS) else 0
+    return max((len(shape) for shape in columns.shapes if present.issuperset(shape)), default=alone)
 
 
-def parse_record(value: Any, domain: str, origin: str, field: str | None = None) -> Record:
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_COLUMNS) -> Record:
     """Return the record that a value holds. Names match in any case; a bare string is a text, a bare list a chat."""
     _check_limits(value, origin)
     try:
-        if not field and isinstance(value, str | list):
+        if columns == ANY_COLUMNS and isinstance(value, str | list):
             value = {"text" if isinstance(value, str) else "messages": value}
         fields = fields_of(value, 'this is not a JSON object; write each record like {"text": "..."}.')
-        if "record" in fields and known_names(fields.keys() - {"record"}, field) == 0 and field != "record":
+        if "record" in fields and known_names(fields.keys() - {"record"}, columns) < 1 and "record" not in columns:
             inner = structured(fields.pop("record"))
             fields |= fields_of(inner, '"record" is not an object; make it one.')
-        content, tools = _content(fields, field), structured(fields.get("tools")) or None
+        content, tools = _content(fields, columns), structured(fields.get("tools")) or None
         if not isinstance(content, str) and not isinstance(tools, list | None):
             raise InputError('"tools" is not a list; make it one.')
         domain = text_of(fields.get("domain", ""), "domain").strip() or domain
@@ -94,11 +156,14 @@ def parse_record(value: Any, domain: str, origin: str, field: str | None = None)
         raise type(error)(f"{origin}: {error}") from None
 
 
-def _content(fields: Fields, field: str | None) -> Content:
-    if field:
-        if (value := fields.get(field.strip().lower())) is None:
-            raise NotData(f"--field {field}: the record has only {_listed(fields)}; name one of those.")
-        turns = structured(value)
+def _content(fields: Fields, columns: Columns) -> Content:
+    if columns != ANY_COLUMNS and not known_names(fields, columns):
+        raise NotData(f"the record has only {_listed(fields)}; {columns.cure}")
+    if columns.prompt or columns.answer:
+        names = next(shape for shape in columns.shapes if fields.keys() >= set(shape))
+        return _named_pair(fields, *names)
+    if field := columns.text:
+        turns = structured(value := fields[_plain(field)])
         is_chat = isinstance(value, list) or (isinstance(turns, list) and turns and isinstance(turns[0], dict))
         return _chat(fields, parse_turns(turns, field)) if is_chat else text_of(value, field)
 
@@ -116,18 +181,37 @@ def _content(fields: Fields, field: str | None) -> Content:
         return _chat(fields, chats[0])
     if "text" in fields:
         return text_of(fields["text"], "text")
-    if known_names(fields, None):
+    if asked := next(filter(given, PROMPTS), None):
+        return _chat(fields, _pair(fields, asked))
+    if known_names(fields, columns):
         return ""
-    raise NotData(f"the record has {_listed(fields)}; {CURE}")
+    raise NotData(f"the record has {_listed(fields)}; {columns.cure}")
 
 
-def _pair(fields: Fields, asked: str, answered: str) -> list[Message]:
+def _named_pair(fields: Fields, *names: str) -> Content:
+    """Return the turns of a prompt's field and any answer's. An answer that is a JSON value becomes its text."""
+    turns = []
+    for name, role in zip(names, ("user", "assistant"), strict=False):
+        if role == "user" and isinstance(fields[name], list):
+            turns += parse_turns(fields[name], name)
+        else:
+            turns.append(Message(role=role, content=_answer_text(fields[name], name)))
+    return _chat(fields, turns) if any(turn["content"].strip() for turn in turns) else ""
+
+
+def _answer_text(value: Any, name: str) -> str:
+    is_json = isinstance(value, dict | list | bool)
+    return text_of(json.dumps(value, ensure_ascii=False, default=str) if is_json else value, name)
+
+
+def _pair(fields: Fields, asked: str, answered: str | None = None) -> list[Message]:
     """Return a pair's turns, after its `history`. A `context` goes before the question and an `input` after it."""
 
     def turns(name: str, role: str, *parts: str) -> list[Message]:
         if isinstance(fields[name], list):
             return parse_turns(fields[name], name)
-        texts = (text_of(fields.get(part, ""), part) for part in parts)
+        read = _answer_text if role == "assistant" else text_of
+        texts = (read(fields.get(part, ""), part) for part in parts)
         return [Message(role=role, content="\n\n".join(filter(None, texts)))]
 
     history = structured(fields.get("history")) or []
@@ -138,12 +222,13 @@ def _pair(fields: Fields, asked: str, answered: str) -> list[Message]:
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    return earlier + turns(asked, "user", "context", asked, "input") + turns(answered, "assistant", answered)
+    answer = turns(answered, "assistant", answered) if answered else []
+    return earlier + turns(asked, "user", "context", asked, "input") + answer
 
 
 def _chat(fields: Fields, turns: list[Message]) -> list[Message]:
-    if not any(turn["role"] == "assistant" for turn in turns):
-        raise InputError('the chat has no "assistant" turn, and those are what is scored; add one, or use "text".')
+    if not (turns and turns[-1]["role"] == "user") and not any(turn["role"] == "assistant" for turn in turns):
+        raise InputError('the chat has no "assistant" turn, and does not end on a "user" turn to answer; add one.')
     system = text_of(fields.get("system", ""), "system")
     return [Message(role="system", content=system), *turns] if system and turns[0]["role"] != "system" else turns
 

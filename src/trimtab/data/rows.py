@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -10,6 +11,7 @@ from trimtab.data.passages import passages
 from trimtab.data.records import Record
 from trimtab.errors import InputError
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.template import Message
 
 LONGEST_ROW = 2048
 MOST_TOKENS_PER_SCORED = 16
@@ -40,6 +42,9 @@ class RowMaker:
     tokenizer: BaseTokenizer
     context: int  # the most tokens that the model takes
     vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
+    complete: Callable[[Iterable[Record]], Iterable[Record]] = (
+        iter  # gives records their `own_answer`, as they are needed
+    )
 
     def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
         """Return rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
@@ -62,17 +67,27 @@ class RowMaker:
         return rows
 
     def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
+        self._check_ids(record, ids)
+        for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
+            yield Row(window_ids, window_scored, record.domain, record.key)
+
+    def _check_ids(self, record: Record, ids: list[int]) -> None:
         if (highest := max(ids, default=0)) >= self.vocabulary:
             raise InputError(
                 f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
                 "remove it from the text, or restore the model's own tokenizer."
             )
-        for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
-            yield Row(window_ids, window_scored, record.domain, record.key)
+
+    def prompt_ids(self, record: Record, turns: Sequence[Message]) -> tuple[int, ...]:
+        """Return the ids that ask for an answer to some of a record's turns. With no template, they are paragraphs."""
+        with _naming(record):
+            ids = BaseTokenizer.encode_prompt(self.tokenizer, turns, record.tools)
+        self._check_ids(record, ids)
+        return tuple(ids)
 
     def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
         """Yield a row from each record in turn, so that one long record cannot take the whole budget."""
-        turn: Iterable[Iterator[Row]] = map(self._record_rows, records)
+        turn: Iterable[Iterator[Row]] = map(self._record_rows, self.complete(records))
         while turn:
             unfinished = []
             for rows in turn:
@@ -90,10 +105,20 @@ class RowMaker:
             for ids in map(self.tokenizer.encode, passages(record.content)):
                 yield ids, [True] * len(ids)
             return
-        try:
-            yield self.tokenizer.encode_chat(record.content, record.tools)
-        except InputError as error:
-            raise InputError(f"{record.origin}: {error}") from None
+        turns = record.content
+        if record.own_answer is not None:
+            turns = [*record.prompt, Message(role="assistant", content=record.own_answer)]
+        with _naming(record):
+            encoded = self.tokenizer.encode_chat(turns, record.tools)
+        yield encoded
+
+
+@contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{record.origin}: {error}") from None
 
 
 def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:

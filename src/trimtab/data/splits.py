@@ -5,9 +5,9 @@ record moved to another split, their gates would score text that they were calib
 """
 
 import hashlib
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle
 from typing import NamedTuple, TypeVar
 
 from trimtab.data.files import Dataset
@@ -120,9 +120,8 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
     return calibration
 
 
-def heldout_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tokens: int) -> list[Row]:
-    """Return rows with about `tokens` scored tokens, from the records that `seen` does not list."""
-    unseen = [record for record in records if not record.is_in(seen)]
+def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list[Row]:
+    """Return rows with about `tokens` scored tokens, from records that no calibration saw."""
     rows = maker.take(unseen, tokens, scored_only=True)
     if len(used := {row.record for row in rows}) < FEWEST_GATE_RECORDS:
         rows += maker.take([record for record in unseen if record.key not in used], 1, scored_only=True)
@@ -131,14 +130,4 @@ def heldout_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, tok
             f"Too little text: the gate needs {FEWEST_GATE_RECORDS} records that calibration never saw; "
             "add records or text to the data."
         )
-    return rows
-
-
-def prompt_rows(records: Sequence[Record], seen: Set[str], maker: RowMaker, count: int) -> list[Row]:
-    """Return the first row of `count` records that `seen` does not list, and that leave half the context free."""
-    unseen = sorted((record for record in records if not record.is_in(seen)), key=lambda one: one.content_key)
-    firsts = (row for record in unseen for row in maker.take([record], 1, scored_only=True))
-    rows = list(islice((row for row in firsts if row.scored.index(True) < maker.context // 2), count))
-    if len(rows) < count:
-        note(f"--generate {count}: only {len(rows)} held-out records are there to answer.")
     return rows

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trimtab.data.json_files import Values
 from trimtab.data.lines import read_lines
-from trimtab.data.records import CURE, MOST_RECORD_CHARACTERS, NotData, known_names, too_large
+from trimtab.data.records import MOST_RECORD_CHARACTERS, Columns, NotData, known_names, too_large
 from trimtab.errors import InputError, needs_extra, reason
 from trimtab.terminal import note
 
@@ -20,12 +20,12 @@ MOST_HUB_ROWS = 1_000_000
 HUB_NAME = re.compile(r"hf:(?P<path>[^:@]+)(?::(?P<name>[^:@]+))?(?:@(?P<split>[^:@]+))?")
 
 
-def read_delimited(path: Path, field: str | None) -> Values:
+def read_delimited(path: Path, columns: Columns) -> Values:
     lines = read_lines(path)
     top = list(itertools.islice(lines, HEADER_LINES))
     if not "".join(top).strip():
         return
-    place, delimiter = _find_header(top, path, field)
+    place, delimiter = _find_header(top, path, columns)
     if above := [line for line in top[:place] if line.strip(DELIMITERS + '" \n')]:
         note(f"{path}: the header is on line {place + 1}, so {len(above)} line(s) above it are taken for a title.")
     rows = _rows(itertools.chain(top[place:], lines), delimiter, path, place)
@@ -45,7 +45,7 @@ def read_delimited(path: Path, field: str | None) -> Values:
         yield origin, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def read_parquet(path: Path, field: str | None) -> Values:
+def read_parquet(path: Path, columns: Columns) -> Values:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -79,24 +79,29 @@ def read_hub(name: str) -> Values:
         ) from None
 
 
-def _find_header(top: list[str], path: Path, field: str | None) -> tuple[int, str]:
+def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str]:
     """Return the line and the delimiter that give the most column names of a known shape; of equals, the first."""
 
     def cells(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line[:10_000].strip("\n")], delimiter=delimiter, skipinitialspace=True), [])
 
     choices = [(place, delimiter) for place in range(len(top)) for delimiter in DELIMITERS]
-    place, delimiter = max(choices, key=lambda choice: known_names(cells(top[choice[0]], choice[1]), field))
+    if "," in (columns.text or ""):  # under another delimiter, a whole header would pass for that one column
+        choices = [
+            (place, delimiter) for place, delimiter in choices if len(cells(top[place], delimiter)) > 1
+        ] or choices
+    place, delimiter = max(choices, key=lambda choice: known_names(cells(top[choice[0]], choice[1]), columns))
     header = cells(top[place], delimiter)
-    known = known_names(header, field)
+    known = known_names(header, columns)
     # A lone "text" under full rows is a cell of some other table.
-    under_rows = known == 1 < len(header) and any(
+    under_rows = 0 < known <= 1 < len(header) and any(
         sum(map(bool, cells(line, delimiter))) == len(header) for line in top[:place]
     )
     if not known or under_rows:
         first = next(number for number, line in enumerate(top) if line.strip())
-        cure = f"name one of its columns with --field, which is now {field!r}." if field else CURE
-        raise NotData(f"{path}, line {first + 1}: no known header is here ({top[first].strip()[:80]!r}); {cure}")
+        raise NotData(
+            f"{path}, line {first + 1}: no known header is here ({top[first].strip()[:80]!r}); {columns.cure}"
+        )
     return place, delimiter if len(header) > 1 else NO_DELIMITER
 
 

@@ -13,7 +13,7 @@ from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
 from trimtab.machine import peak_memory
 from trimtab.terminal import progress
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 
 PROMPT_TOKENS, DECODED_TOKENS = 512, 128
 
@@ -29,7 +29,7 @@ def choose_lengths(context: int, prompt_tokens: int | None, max_tokens: int | No
     return read, decoded
 
 
-def time_decoder(decoder: Decoder, tokenizer: Vocabulary, read: int, decoded: int, repeats: int) -> dict[str, Any]:
+def time_decoder(decoder: Decoder, tokenizer: BaseTokenizer, read: int, decoded: int, repeats: int) -> dict[str, Any]:
     """Return the figures of `BenchResult` that need the model. Speeds are medians, after a run to warm up."""
     ids = itertools.chain.from_iterable(tokenizer.encode(text[: 8 * read]) for _, text in python_sample())
     prompt = list(itertools.islice(itertools.cycle(ids), read))  # real text routes as real work does

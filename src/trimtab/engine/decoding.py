@@ -1,16 +1,14 @@
 """The steps of generation. A sequence's tokens never depend on speculative decoding, or on the rest of its batch."""
 
 import time
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine
-from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
-from trimtab.engine.speculative import Drafter, continuation
+from trimtab.engine.speculative import Drafter
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,3 @@ class Decoder:
         sequence.drafted_tokens += len(draft)
         sequence.accepted_tokens += sum(token == guess for token, guess in zip(sampled, draft, strict=False))
         sequence.decode_seconds += seconds
-
-    def decode(self, tokens: Iterable[int], sampler: SamplingParams) -> Iterator[int]:
-        """Yield the exact model's tokens after those in the engine's own KV cache and these, with no request."""
-        return continuation(self.engine, list(tokens), sampler, self.engine.hparams.vocabulary)

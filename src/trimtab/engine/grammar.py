@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.errors import InputError, needs_extra
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -39,7 +39,7 @@ def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None =
 
 
 class Grammars:
-    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+    def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
         """Compile grammars for a model with `size` logits, which may be more than the vocabulary has tokens."""
         self._vocabulary, self.size = vocabulary, size
 
@@ -61,7 +61,7 @@ class Grammars:
 class _Table:
     """A vocabulary, as llguidance takes one."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+    def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
         spelled = (vocabulary.spell(number) if number < len(vocabulary.tokens) else b"" for number in range(size))
         self.tokens = [text or b"%b<%d>" % (SPECIAL, number) for number, text in enumerate(spelled)]
         self.eos_token_id, self.bos_token_id, self._encode = min(vocabulary.stop_ids), None, vocabulary.encode_answer

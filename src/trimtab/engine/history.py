@@ -4,15 +4,15 @@ from datetime import date
 
 from trimtab.engine.model import Engine
 from trimtab.terminal import note
+from trimtab.text.chat import BaseTokenizer
 from trimtab.text.template import Message
-from trimtab.text.vocabulary import Vocabulary
 
 ANSWER_SHARE = 1 / 4  # of the context, which is kept free unless the answer's limit is lower
 REFILL_SHARE = 3 / 4  # of the room. Trimming makes the KV cache useless, so it trims enough to last some turns
 
 
 def trim(
-    messages: list[Message], tokenizer: Vocabulary, engine: Engine, max_tokens: int | None, day: date
+    messages: list[Message], tokenizer: BaseTokenizer, engine: Engine, max_tokens: int | None, day: date
 ) -> tuple[list[Message], list[int]]:
     """Return the messages to keep, and their ids. Exchanges go whole; a system message and the last message stay."""
     room = engine.context - min(max_tokens or engine.context, int(engine.context * ANSWER_SHARE))

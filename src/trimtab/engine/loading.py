@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.data.files import read_data
+from trimtab.data.rows import RowMaker
 from trimtab.data.splits import distinct
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
@@ -21,7 +22,7 @@ from trimtab.errors import InputError
 from trimtab.gguf.header import is_gguf, read_gguf
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
 from trimtab.models.source import COMPANIONS, find_model
-from trimtab.paths import expanded
+from trimtab.paths import cache_folder, expanded
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -33,7 +34,7 @@ EXPORT_VERSION = 1  # raise it when an export's bytes change
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
     """Read the header of a GGUF, or of a checkpoint's export to `quant`, which is made if it is not cached."""
     if not is_gguf(name):
-        return GgufModel(read_gguf(_cached_export(name, quant or DEFAULT_QUANT)))
+        return GgufModel(read_gguf(cached_export(name, quant or DEFAULT_QUANT, _export_in_subprocess)))
     if quant:
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
     return GgufModel(read_gguf(expanded(name)))
@@ -89,7 +90,8 @@ def calibrated(
     note(
         "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
     )
-    if not (samples := samples_of(distinct(read_data(["sample:python"])), tokenizer, context, SAMPLE_TOKENS)):
+    maker = RowMaker(tokenizer, context, len(tokenizer.tokens))
+    if not (samples := samples_of(distinct(read_data(["sample:python"])), maker, SAMPLE_TOKENS)):
         raise InputError(f"A context of {context} leaves nothing to calibrate on; raise --context.")
     calibration = calibrate(engine, samples, config.needs_losses)
     engine.cache.rewind(0)
@@ -97,7 +99,8 @@ def calibrated(
     return LossyThresholds(engine.hparams.depth, config, kept or calibration)
 
 
-def _cached_export(model: str, quant: Quant) -> Path:
+def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path], object]) -> Path:
+    """Return where a checkpoint's plain export is cached, after calling `export` to write it if it is not."""
     from filelock import FileLock  # slow to import
 
     source = find_model(model)
@@ -105,15 +108,14 @@ def _cached_export(model: str, quant: Quant) -> Path:
     digest = hashlib.sha256(json.dumps([EXPORT_VERSION, identity, source.config]).encode())
     for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
         digest.update(companion.read_bytes())
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = expanded(os.environ.get("TRIMTAB_CACHE") or shared / "trimtab").absolute()
+    folder = cache_folder()
     path = folder / f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             if not path.exists():  # another run may have made it meanwhile
                 note(f"Exporting {source.public_name} once, to {path}")
-                _export_in_subprocess(model, quant, path)
+                export(model, quant, path)
     return path
 
 

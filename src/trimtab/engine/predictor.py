@@ -1,19 +1,32 @@
-"""A GGUF as the gate sees it."""
+"""A GGUF as the gate sees it: its predictions of held-out text, and its greedy answers in batches."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from trimtab.data.rows import Row
+from trimtab.data.rows import Row, RowMaker
+from trimtab.engine.core import lib
 from trimtab.engine.decoding import Decoder
-from trimtab.engine.model import Engine, Floats
-from trimtab.engine.sampling import Sampler
-from trimtab.evaluate.predictor import BLOCK, Prediction
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.model import Engine, Floats, describe
+from trimtab.engine.request import GenerationRequest
+from trimtab.engine.scheduler import Scheduler
+from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
+from trimtab.machine import free_memory
+from trimtab.models.provenance import seen_records
+from trimtab.paths import file_sha256
 from trimtab.terminal import progress
+from trimtab.text.gguf_tokenizer import KEY, GgufTokenizer, Kind
 
-UNREACHABLE = -1e4  # the logit of a spare embedding row that the converter dropped
+MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens
+KV_SHARE = 0.5  # of the free memory
+TIMED_TOKENS = 64
 
 
 def prediction_of(logits: Floats, states: Floats) -> Prediction:
@@ -23,32 +36,83 @@ def prediction_of(logits: Floats, states: Floats) -> Prediction:
     return Prediction(logits, states)
 
 
-@dataclass(frozen=True)
-class EnginePredictor:
-    engine: Engine
-    vocabulary: int  # the original's, spare rows included
+class EngineGenerator:
+    def __init__(self, open_model: Callable[[], GgufModel], precision: str) -> None:
+        """`open_model` is called when the file is first needed, because it may have to be exported."""
+        self._open_model, self.precision = open_model, precision
 
-    def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
-        states = itertools.chain.from_iterable(map(self._scored_states, progress(rows, "Scoring the candidate")))
-        while len(block := np.array(list(itertools.islice(states, BLOCK)))):
-            logits = self.engine.logits(block)[:, : self.vocabulary]
-            spare = (0, 0), (0, self.vocabulary - logits.shape[1])
-            yield prediction_of(np.pad(logits, spare, constant_values=UNREACHABLE), block)
+    @cached_property
+    def _model(self) -> GgufModel:
+        return self._open_model()
 
-    def why_not_generate(self) -> str | None:
-        return None
+    @cached_property
+    def identity(self) -> str:
+        return file_sha256(self._model.file.path)
 
-    def generate(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: set[int]) -> list[list[int]]:
-        answers: list[list[int]] = []
-        for prompt in progress(prompts, "Generating with the candidate"):
-            answers.append([])
-            unread = self.engine.cache.rewind_for(prompt)
-            for token in itertools.islice(Decoder(self.engine).decode(unread, Sampler()), limit):
-                answers[-1].append(token)
-                if token in stop_ids:
-                    break
-        return answers
+    def check(self) -> None:
+        """Do nothing: whoever made this has checked the file's header, and the engine needs nothing else."""
 
-    def _scored_states(self, row: Row) -> Floats:
-        self.engine.cache.rewind(0)
-        return self.engine.feed(row.ids)[np.array(row.predicting)]
+    def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
+        context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
+        engine = Engine(self._model, context=min(context, self._model.hparams.trained_context))
+        affordable = int(KV_SHARE * free_memory() / lib.cache_bytes(describe(engine.hparams), context))
+        slots = max(1, min(affordable, MOST_SEQUENCES, len(prompts)))
+        scheduler = Scheduler(Decoder(engine), GgufTokenizer(self._model.file), slots)
+        asked = {  # in sorted order, neighbours share the longest prefixes
+            scheduler.new_sequence(GenerationRequest(prompt_ids=list(one.ids), max_tokens=one.max_tokens)): one
+            for one in sorted(prompts)
+        }
+        scheduler.waiting += asked
+        while scheduler.waiting or scheduler.running:
+            for sequence in scheduler.step():
+                if sequence.error:
+                    raise sequence.error
+                if sequence.is_finished:
+                    ids, stopped = sequence.output.token_ids, sequence.output.ending == "end"
+                    yield asked[sequence], ids[:-1] if stopped else ids, stopped
+
+
+class GgufPredictor:
+    def __init__(self, model: GgufModel, name: str = "") -> None:
+        self._model, file = model, model.file
+        self.name, self.context, self.seen = name or file.path.name, model.hparams.trained_context, seen_records(file)
+        self.bytes = file.path.stat().st_size
+        self.parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+        self.generator = EngineGenerator(lambda: model, "as stored")
+
+    @property
+    def tokens(self) -> list[str]:
+        file = self._model.file
+        pairs = itertools.zip_longest(file.array(KEY + "tokens", str), file.array(KEY + "token_type", int, []))
+        return ["" if kind == Kind.UNUSED else token or "" for token, kind in pairs]
+
+    @cached_property
+    def row_maker(self) -> RowMaker:
+        return RowMaker(GgufTokenizer(self._model.file), self.context, self._model.hparams.vocabulary)
+
+    @property
+    def identity(self) -> str:
+        return self.generator.identity
+
+    def predict(
+        self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
+    ) -> Iterator[Prediction]:
+        engine = Engine(self._model, context=max(len(row.ids) for row in rows))
+
+        def scored_states() -> Iterator[Floats]:
+            for row in progress(rows, f"Scoring {label}"):
+                engine.cache.rewind(0)
+                yield from engine.feed(row.ids)[np.array(row.predicting)]
+
+        remaining = scored_states() if states is None else iter(states)
+        while len(block := np.array(list(itertools.islice(remaining, BLOCK)))):
+            yield prediction_of(engine.logits(block), block)
+
+    def decode_speed(self) -> float:
+        """Return the median speed over the first tokens of a sequence, with no drafting."""
+        engine, seconds = Engine(self._model, context=min(TIMED_TOKENS, self.context)), []
+        for token in range(engine.context):
+            started = time.perf_counter()
+            engine.logits(engine.feed([token % engine.hparams.vocabulary]))
+            seconds.append(time.perf_counter() - started)
+        return 1 / statistics.median(seconds)

@@ -12,7 +12,7 @@ from trimtab.engine.model import Floats
 from trimtab.engine.sampling import SamplingParams
 from trimtab.errors import InputError
 from trimtab.text.calls import Call, Functions, split_calls
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -40,7 +40,7 @@ class GenerationRequest(Data):
             raise InputError("The prompt has no tokens; give some text.")
         return ids
 
-    def detokenizer(self, vocabulary: Vocabulary, context: int) -> Detokenizer:
+    def detokenizer(self, vocabulary: BaseTokenizer, context: int) -> Detokenizer:
         ends = () if self.ignore_eos and not self.grammar else vocabulary.stop_ids
         return Detokenizer(vocabulary.spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
 

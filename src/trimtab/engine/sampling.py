@@ -85,6 +85,3 @@ class SamplingParams:
         # NumPy promises that a bit generator's raw stream never changes.
         generator = np.random.Philox(key=position << 64 | self.seed % (1 << 64))
         return generator.random_raw((count + 1) // 2).view(np.uint32)[:count]
-
-
-Sampler = SamplingParams  # for predictor.py

@@ -12,14 +12,14 @@ from trimtab.engine.grammar import Grammars
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.request import GenerationRequest, LogitsProcessor
 from trimtab.engine.sequence import Sequence
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 
 
 class Scheduler:
     def __init__(
         self,
         decoder: Decoder,
-        vocabulary: Vocabulary,
+        vocabulary: BaseTokenizer,
         slots: int = 1,
         prefill_chunk: int | None = None,
         keeps_states: bool = False,

@@ -1,22 +1,31 @@
-"""Generated answers side by side. Damage often shows first as output that loops or never stops."""
+"""Greedy answers as text. Damage often shows first as output that loops or never stops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
 
 from pydantic import BaseModel
 
-from trimtab.data.rows import Row
-from trimtab.text.tokenizer import Tokenizer
+from trimtab.data.records import Record
+from trimtab.data.rows import RowMaker
+from trimtab.evaluate.cache import cached_answers
+from trimtab.evaluate.predictor import Predictor, Prompt
+from trimtab.terminal import note
+from trimtab.text.chat import BaseTokenizer
+from trimtab.text.reasoning import without_reasoning
 
-ANSWER_TOKENS = 256
-TEXT_PROMPT_TOKENS = 48
+ANSWER_TOKENS = 384
 LOOP_REPEATS = 3
 LOOP_TOKENS = 24
+FIRST_WAVE, LARGEST_WAVE = 16, 64  # records that are answered together, when it is not known how many are needed
 
 
 class Answer(BaseModel):
     text: str
     loops: bool
-    never_stops: bool  # false for plain text, which has no end to reach
+    never_stops: bool  # it was cut off. False for plain text, which has no end to reach
+    final: str = ""  # the text without its reasoning
 
 
 class Answers(BaseModel):
@@ -33,17 +42,23 @@ class Generation(BaseModel):
     never_stops_original: int
     never_stops: int
 
+    @classmethod
+    def of(cls, pairs: list[Answers], max_tokens: int) -> "Generation":
+        return cls(
+            max_tokens=max_tokens,
+            answers=pairs,
+            loops_original=sum(pair.original.loops for pair in pairs),
+            loops=sum(pair.candidate.loops for pair in pairs),
+            never_stops_original=sum(pair.original.never_stops for pair in pairs),
+            never_stops=sum(pair.candidate.never_stops for pair in pairs),
+        )
+
     def describe(self) -> str:
         return (
             f"Of {len(self.answers)} greedy answers of up to {self.max_tokens} tokens, the original has "
             f"{self.loops_original} that loop and {self.never_stops_original} that never stop; "
             f"the candidate has {self.loops} and {self.never_stops}."
         )
-
-
-def prompt_of(row: Row) -> tuple[int, ...]:
-    """Return a chat up to the assistant's first token, or the opening of a text."""
-    return row.ids[: row.scored.index(True) if _is_chat(row) else min(TEXT_PROMPT_TOKENS, len(row.ids) // 2)]
 
 
 def loops(ids: Sequence[int]) -> bool:
@@ -55,27 +70,43 @@ def loops(ids: Sequence[int]) -> bool:
     return False
 
 
-def pair_answers(
-    rows: Sequence[Row], original: Sequence[list[int]], candidate: Sequence[list[int]], limit: int, tokenizer: Tokenizer
-) -> Generation:
-    def read(row: Row, ids: list[int]) -> Answer:
-        stopped = ids[-1] in tokenizer.stop_ids
-        ids = ids[:-1] if stopped else ids
-        return Answer(text=tokenizer.decode(ids), loops=loops(ids), never_stops=_is_chat(row) and not stopped)
-
-    pairs = [
-        Answers(prompt=tokenizer.decode(prompt_of(row)), original=read(row, expected), candidate=read(row, actual))
-        for row, expected, actual in zip(rows, original, candidate, strict=True)
-    ]
-    return Generation(
-        max_tokens=limit,
-        answers=pairs,
-        loops_original=sum(pair.original.loops for pair in pairs),
-        loops=sum(pair.candidate.loops for pair in pairs),
-        never_stops_original=sum(pair.original.never_stops for pair in pairs),
-        never_stops=sum(pair.candidate.never_stops for pair in pairs),
-    )
+def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer, label: str) -> list[Answer]:
+    """Return the model's greedy answers, from the cache where it has them."""
+    answers = []
+    for prompt, one in zip(prompts, cached_answers(model.generator, prompts, label), strict=True):
+        text = tokenizer.decode(one.ids)
+        final = without_reasoning(text, tokenizer.decode(prompt.ids[-8:]))
+        answers.append(Answer(text=text, final=final, loops=loops(one.ids), never_stops=not one.stopped))
+    return answers
 
 
-def _is_chat(row: Row) -> bool:
-    return not row.scored[1]
+def answering_maker(model: Predictor, max_tokens: int | None = None, replaces_answers: bool = False) -> RowMaker:
+    """Return the model's row maker, for which the model answers the chats that have no answer, or all of them."""
+    maker, say_once = model.row_maker, cache(note)
+
+    def complete(records: Iterable[Record]) -> Iterator[Record]:
+        remaining, size = iter(records), FIRST_WAVE
+        while wave := list(islice(remaining, size)):
+            size = min(2 * size, LARGEST_WAVE)
+            asked = [one for one in wave if one.prompt and (replaces_answers or one.reference is None)]
+            by_key = {one.key: prompt_of(one, maker, max_tokens or ANSWER_TOKENS) for one in asked}
+            prompts = {key: prompt for key, prompt in by_key.items() if prompt.max_tokens > 0}
+            if prompts and not replaces_answers:
+                say_once(
+                    "Some records have no answer, so the original answers them; --answer-field names one of theirs."
+                )
+            found = answer(model, list(prompts.values()), maker.tokenizer, "the original") if prompts else []
+            texts = {key: one.text for key, one in zip(prompts, found, strict=True)}
+            for one in wave:
+                if one.key in by_key and one.key not in texts and not one.has_answers:
+                    note(f"{one.origin} is left out, because its prompt fills the model's context.")
+                else:
+                    yield replace(one, own_answer=texts.get(one.key))
+
+    return replace(maker, complete=complete)
+
+
+def prompt_of(record: Record, maker: RowMaker, max_tokens: int) -> Prompt:
+    """Return a chat's prompt. Its answer gets no more tokens than the context has left, which may be none."""
+    ids = maker.prompt_ids(record, record.prompt)
+    return Prompt(ids, min(max_tokens, maker.context - len(ids)))

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.data.rows import Row
-from trimtab.evaluate.predictor import Prediction
+from trimtab.evaluate.predictor import Floats, Prediction
 
 NEAR_TIE = 0.02  # in the original's probabilities, between its own first choice and the candidate's
+UNREACHABLE = -1e4  # the log-probability of a spare embedding row that a converter dropped
 SCORE = np.dtype(
     [
         ("kl", float),
@@ -39,7 +40,8 @@ def compare(original: Iterable[Prediction], candidate: Iterable[Prediction], row
 
 
 def _score(expected: Prediction, actual: Prediction, targets: NDArray[np.int_], into: Scores) -> None:
-    log_p, log_q = expected.log_probs, actual.log_probs
+    width = max(expected.log_probs.shape[1], actual.log_probs.shape[1])
+    log_p, log_q = (_widened(one.log_probs, width) for one in (expected, actual))
     p, tokens = np.exp(log_p), np.arange(len(targets))
     top_p, top_q = log_p.argmax(-1), log_q.argmax(-1)
     into["kl"] = np.maximum((p * (log_p - log_q)).sum(-1, dtype=float), 0)
@@ -47,6 +49,11 @@ def _score(expected: Prediction, actual: Prediction, targets: NDArray[np.int_], 
     into["near_tie"] = (top_p != top_q) & (p[tokens, top_p] - p[tokens, top_q] <= NEAR_TIE)
     into["nll_original"], into["nll"] = -log_p[tokens, targets], -log_q[tokens, targets]
     into["sound_original"], into["sound"] = _sound(expected), _sound(actual)
+
+
+def _widened(log_probs: Floats, width: int) -> Floats:
+    spare = width - log_probs.shape[1]
+    return np.pad(log_probs, ((0, 0), (0, spare)), constant_values=UNREACHABLE) if spare else log_probs
 
 
 def _sound(prediction: Prediction) -> NDArray[np.bool_]:

@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
 
 from trimtab.data.rows import Row
+from trimtab.evaluate.accuracy import Attempt
 from trimtab.evaluate.compare import Scores
-from trimtab.evaluate.verdict import GateResult, meaning, negative_control_line, verdict
+from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, verdict
 
 WORST_PASSAGES = 5
 DARKEST_KL = 4.0
@@ -34,6 +36,13 @@ class Passage:
     domain: str
     kl: float
     pieces: list[tuple[str, float | None]]  # text, and its KL if it was scored
+
+
+class Evidence(NamedTuple):
+    """Holds the user's text that the report quotes, which the result leaves out."""
+
+    lost: list[Attempt]
+    passages: list[Passage]
 
 
 def worst_passages(scored_rows: Sequence[tuple[Row, Scores]], decode: Callable[[Sequence[int]], str]) -> list[Passage]:
@@ -62,7 +71,7 @@ def render_page(template: str, **values: object) -> str:
 
 
 def render_report(
-    title: str, summary: str, result: GateResult, passages: Sequence[Passage], layers: Sequence[LayerView] = ()
+    title: str, summary: str, result: GateResult, evidence: Evidence, layers: Sequence[LayerView] = ()
 ) -> str:
     return render_page(
         "evaluate/templates/report.html.jinja",
@@ -72,7 +81,10 @@ def render_report(
         verdict=verdict(result),
         meaning=meaning(result),
         negative_control=negative_control_line(result.red_arm),
-        passages=passages,
+        headline=headline(result),
+        models=[as_rival(result), *result.rivals],
+        lost=evidence.lost,
+        passages=evidence.passages,
         layers=layers,
         darkest=DARKEST_KL,
     )

@@ -1,17 +1,29 @@
-"""Runs the comparison, applies the limit, and says what the result means."""
+"""The gate's result, the limits that decide it, and what it means in words."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from trimtab.data.rows import Row
+from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.answers import Generation
-from trimtab.evaluate.compare import Scores, compare
+from trimtab.evaluate.compare import Scores
 from trimtab.evaluate.features import FeatureAudit
-from trimtab.evaluate.figures import Figures, summarize
-from trimtab.evaluate.negative_control import NegativeControl, change_words, judge
-from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.figures import Figures
+from trimtab.evaluate.negative_control import NegativeControl
+
+
+class Rival(BaseModel):
+    """Holds one model's line in the comparison."""
+
+    name: str
+    bytes: int
+    kl: float
+    kl_interval: tuple[float, float] | None
+    top1: float
+    task: TaskResult | None
+    decode_tokens_per_second: float | None
 
 
 class GateResult(Figures):
@@ -20,52 +32,65 @@ class GateResult(Figures):
     failures: list[str]
     domains: dict[str, Figures]
     red_arm: NegativeControl  # the key is released under this name
+    name: str = ""  # the candidate's
+    bytes: int = 0
+    bytes_original: int = 0
+    decode_tokens_per_second: float | None = None  # of a GGUF, measured only beside rivals
+    task: TaskResult | None = None
+    rivals: list[Rival] = Field(default_factory=list)
     generation: Generation | None = None
     features: FeatureAudit | None = None
     report: str | None = None  # where the HTML report was written
 
 
-def run_gate(
-    original: Predictor,
-    candidate: Predictor,
-    rows: list[Row],
-    decode: Callable[[Sequence[int]], str],
-    max_kl: float | None,
-) -> tuple[GateResult, list[tuple[Row, Scores]]]:
-    """Score both models on the rows, and return the result and each row with its tokens' scores."""
-    changes = change_words(rows, decode)
-    unchanged = rows + [change.unchanged for change in changes]
-    changed = rows + [change.changed for change in changes]
-    scores = compare(original.predict(unchanged), candidate.predict(changed), unchanged)
-    control = judge(changes, scores[len(rows) :], scores)
-    scored_rows = list(zip(rows, scores[: len(rows)], strict=True))
-    overall = summarize(scored_rows)
+def as_rival(result: GateResult) -> Rival:
+    return Rival(**{name: getattr(result, name) for name in Rival.model_fields})
 
-    failures = _broken_states(np.concatenate(scores[: len(rows)]))
-    if not failures and not control.caught:
+
+def judge(result: GateResult, scores: Sequence[Scores]) -> None:
+    """Fill in `failures` and `passed`."""
+    tokens, task, failures = np.concatenate(scores), result.task, result.failures
+    for model, sound in (("original", tokens["sound_original"]), ("candidate", tokens["sound"])):
+        if not sound.all():
+            failures.append(f"the {model} gave non-finite or all-zero states on {(~sound).sum()} tokens")
+    if not failures and not result.red_arm.caught:
         failures.append("the negative control was missed, so the comparison does not see the text")
-    if max_kl is not None and overall.kl > max_kl:
-        failures.append(f"KL {overall.kl:.4g} is over the limit of {max_kl:g}")
-    result = GateResult(
-        **dict(overall),
-        passed=False if failures else None if max_kl is None else True,
-        max_kl=max_kl,
-        failures=failures,
-        domains={
-            domain: summarize([pair for pair in scored_rows if pair[0].domain == domain])
-            for domain in sorted({row.domain for row in rows})
-        },
-        red_arm=control,
-    )
-    return result, scored_rows
+    if result.max_kl is not None and result.kl > result.max_kl:
+        failures.append(f"KL {result.kl:.4g} is over the limit of {result.max_kl:g}")
+    if task and task.max_drop is not None and task.drop > task.max_drop:
+        failures.append(f"the drop of {task.drop:.1%} in {task.measure} is over the limit of {task.max_drop:.1%}")
+    result.passed = False if failures else True if _limits_met(result) else None
 
 
 def verdict(result: GateResult) -> str:
     if result.failures:
         return f"Failed: {'; '.join(result.failures)}."
     if result.passed:
-        return f"Passed: KL {result.kl:.4g} is within the limit of {result.max_kl:g}."
-    return "No limit was set, so this is a measurement and not a verdict; --max-kl sets one."
+        return f"Passed: {' and '.join(_limits_met(result))}."
+    flags = "--max-drop or --max-kl" if result.task else "--max-kl"
+    return f"No limit was set, so this is a measurement and not a verdict; {flags} sets one."
+
+
+def headline(result: GateResult) -> str:
+    """Say in one sentence what the candidate saved and what it lost."""
+    if not math.isfinite(result.kl):
+        loss = "gives output that is not finite"
+    elif (task := result.task) and task.measure == "accuracy":
+        right, before = (round(share * task.problems) for share in (task.candidate, task.original))
+        loss = f"gets {right:,} of {task.problems:,} problems right, where the original gets {before:,}"
+    elif task:
+        loss = f"agrees with the original on {round(task.candidate * task.problems):,} of {task.problems:,} prompts"
+    else:
+        loss = f"picks the original's next token {result.top1:.1%} of the time"
+    closer = min((rival for rival in result.rivals if rival.kl < result.kl), key=lambda rival: rival.kl, default=None)
+    if closer:
+        loss += f"; by KL, {closer.name} stays closer to the original"
+    elif result.rivals and math.isfinite(result.kl):
+        loss += "; by KL, no rival stays closer to the original"
+    outcome = {True: "Passed: ", False: "Failed: ", None: ""}[result.passed]
+    return (
+        f"{outcome}{result.name} takes {result.bytes / result.bytes_original:.0%} of the original's bytes and {loss}."
+    )
 
 
 def meaning(figures: Figures) -> str:
@@ -85,8 +110,8 @@ def negative_control_line(control: NegativeControl) -> str:
     return f"Negative control {outcome}: one changed word moves the next token's KL {shift}."
 
 
-def _broken_states(scores: Scores) -> list[str]:
-    counts = {"original": (~scores["sound_original"]).sum(), "candidate": (~scores["sound"]).sum()}
-    return [
-        f"the {model} gave non-finite or all-zero states on {count} tokens" for model, count in counts.items() if count
-    ]
+def _limits_met(result: GateResult) -> list[str]:
+    limits = [] if result.max_kl is None else [f"KL {result.kl:.4g} is within the limit of {result.max_kl:g}"]
+    if (task := result.task) and task.max_drop is not None:
+        limits.append(f"the drop of {task.drop:.1%} in {task.measure} is within the limit of {task.max_drop:.1%}")
+    return limits

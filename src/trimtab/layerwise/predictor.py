@@ -1,65 +1,122 @@
-"""A checkpoint as the gate sees it."""
+"""A checkpoint as the gate sees it: scored layer by layer, and answering in stock transformers if it has to."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from trimtab.data.rows import Row
-from trimtab.evaluate.predictor import BLOCK, Prediction
+from trimtab.data.rows import Row, RowMaker, digest
+from trimtab.errors import InputError
+from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.model import LayerwiseModel, Pass
+from trimtab.layerwise.loading import Model
+from trimtab.layerwise.model import Pass
 from trimtab.layerwise.outer import Head
-from trimtab.terminal import progress
+from trimtab.models.provenance import seen_records
 
-GENERATION_BATCH = 8
+SEQUENCES = {"cpu": 16, "cuda": 64}  # answered together
 HEADROOM = 1.5  # loading a model and caching its keys take more than its weights
 
 
-class LayerwisePredictor:
-    def __init__(self, layerwise: LayerwiseModel, label: str, journal: Journal) -> None:
-        self.layerwise, self.label, self.journal = layerwise, label, journal
+class StockGenerator:
+    """Answers with stock transformers, which loads the model whole."""
 
-    def predict(self, rows: Sequence[Row]) -> Iterator[Prediction]:
-        forward = self.layerwise.over(rows)
-        states = forward.final_states(self.journal, self.label, f"Scoring the {self.label}")
-        yield from predictions(self.layerwise.load_head(), forward, states)
+    def __init__(self, model: Model) -> None:
+        self._model, self.precision = model, f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
 
-    def why_not_generate(self) -> str | None:
-        checkpoint, layerwise = self.layerwise.checkpoint, self.layerwise
+    @property
+    def identity(self) -> str:
+        return repr((_identity(self._model), sorted(self._model.tokenizer.stop_ids)))
+
+    def check(self) -> None:
+        checkpoint, dtype = self._model.checkpoint, self._model.layerwise.dtype
+        problem = f"{checkpoint.source.name} would have to answer in transformers, which"
         if checkpoint.quantization.method:
-            return "transformers needs kernels of their own for quantized ones"
-        if checkpoint.parameters * layerwise.dtype.itemsize * HEADROOM > free_bytes(layerwise.device):
-            return "there is not enough memory for that"
-        return None
+            raise InputError(f"{problem} needs kernels of their own for quantized weights; use its 16-bit checkpoint.")
+        if checkpoint.parameters * dtype.itemsize * HEADROOM > free_bytes(self._model.device):
+            raise InputError(f"{problem} loads it whole, and there is not enough memory; use a device with more.")
 
-    def generate(self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: set[int]) -> list[list[int]]:
-        """Answer greedily with the stock model, loaded whole. An answer that stopped ends with its stop token."""
-        device = self.layerwise.device
+    def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
+        self.check()
         disable_progress_bar()
-        model = AutoModelForCausalLM.from_pretrained(
-            self.layerwise.checkpoint.source.folder, dtype=self.layerwise.dtype
+        device, stop_ids = self._model.device, self._model.tokenizer.stop_ids
+        stock = AutoModelForCausalLM.from_pretrained(
+            self._model.checkpoint.source.folder, dtype=self._model.layerwise.dtype
         )
         # The model's own config could add sampling, or a penalty that hides loops.
-        model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
-        model.to(device)
-        answers = []
-        for start in progress(range(0, len(prompts), GENERATION_BATCH), f"Generating with the {self.label}"):
-            batch = prompts[start : start + GENERATION_BATCH]
-            length = max(map(len, batch))
-            ids = torch.tensor([[-1] * (length - len(prompt)) + list(prompt) for prompt in batch], device=device)
-            output = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
-            for answer in output[:, length:].tolist():
-                answers.append(answer[: next((n + 1 for n, token in enumerate(answer) if token in stop_ids), limit)])
-        return answers
+        stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+        stock.to(device)
+        ordered = sorted(prompts, key=lambda prompt: (prompt.max_tokens, len(prompt.ids)))
+        for limit, group in itertools.groupby(ordered, lambda prompt: prompt.max_tokens):
+            while batch := list(itertools.islice(group, SEQUENCES[device.type])):
+                length = len(batch[-1].ids)
+                ids = torch.tensor([(-1,) * (length - len(one.ids)) + one.ids for one in batch], device=device)
+                output = stock.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
+                for prompt, padded in zip(batch, output[:, length:].tolist(), strict=True):
+                    answer = list(itertools.takewhile(lambda token: token not in stop_ids, padded))
+                    yield prompt, answer, len(answer) < len(padded)
 
 
-def predictions(head: Head, forward: Pass, states: ChunkedTensor) -> Iterator[Prediction]:
-    """Yield what the last layer's states predict at the rows' scored tokens."""
-    for block in scored_blocks(forward, states):
+class CheckpointPredictor:
+    def __init__(self, model: Model, choose_generator: Callable[[], Generator], name: str = "") -> None:
+        self.model, self._choose_generator, source = model, choose_generator, model.checkpoint.source
+        self.name, self.seen = name or source.public_name, seen_records(source)
+        self.context: int = model.checkpoint.config.max_position_embeddings
+
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.model.checkpoint.source.weight_files)
+
+    @property
+    def parameters(self) -> int:
+        return self.model.checkpoint.parameters
+
+    @property
+    def tokens(self) -> list[str]:
+        return self.model.tokenizer.tokens
+
+    @property
+    def row_maker(self) -> RowMaker:
+        return self.model.row_maker
+
+    @property
+    def identity(self) -> str:
+        return _identity(self.model)
+
+    @cached_property
+    def generator(self) -> Generator:
+        return self._choose_generator()
+
+    def predict(
+        self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
+    ) -> Iterator[Prediction]:
+        layerwise = self.model.layerwise
+        if states is None:
+            forward, name = layerwise.over(rows), f"{label}-{digest(rows)[:12]}"
+            final = forward.final_states(Journal(work, together=False), name, f"Scoring {label}")
+            yield from predictions(layerwise.load_head(), scored_blocks(forward, final))
+        else:
+            yield from predictions(layerwise.load_head(), torch.from_numpy(states).to(layerwise.device).split(BLOCK))
+
+    def decode_speed(self) -> None:
+        return None
+
+
+def _identity(model: Model) -> str:
+    source, libraries = model.checkpoint.source, (version("torch"), version("transformers"))
+    return repr((source.fingerprint, source.stamp, source.config, model.layerwise.dtype, model.device.type, libraries))
+
+
+def predictions(head: Head, blocks: Iterable[torch.Tensor]) -> Iterator[Prediction]:
+    """Yield what each block of the last layer's states, [tokens, hidden], predicts."""
+    for block in blocks:
         yield Prediction(head(block).log_softmax(-1).cpu().numpy(), block.float().cpu().numpy())
 
 

@@ -17,8 +17,8 @@ from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.paths import file_sha256
 from trimtab.proofs.receipt import Receipt
+from trimtab.text.chat import BaseTokenizer
 from trimtab.text.gguf_tokenizer import GgufTokenizer
-from trimtab.text.vocabulary import Vocabulary
 
 
 class Replay(NamedTuple):
@@ -27,7 +27,7 @@ class Replay(NamedTuple):
 
 
 class Replayer(Protocol):
-    vocabulary: Vocabulary
+    vocabulary: BaseTokenizer
     sha256: str | None  # None for a checkpoint, which is not one file
     size: int  # of the logits
     context: int

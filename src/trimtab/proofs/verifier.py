@@ -22,7 +22,7 @@ from trimtab.proofs.replay import Replay, Replayer
 from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
 from trimtab.proofs.verdict import Verdict
 from trimtab.terminal import progress
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ TOLERANT = Limits(38, 10, 8, slack=0.5)
 class SentRequest(Protocol):
     """The body that a client sent, as `server.requests` reads it."""
 
-    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest: ...
+    def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def judge_request(verdict: Verdict, receipt: Receipt, sent: GenerationRequest) -
         verdict.fail("request", f"The receipt differs from the request in {', '.join(differing)}.", chunk)
 
 
-def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Vocabulary) -> None:
+def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: BaseTokenizer) -> None:
     output = receipt.detokenizer(vocabulary, receipt.engine.context)
     for token in receipt.output_ids:
         if output.ending:

@@ -17,7 +17,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal, LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.layerwise.predictor import predictions
+from trimtab.layerwise.predictor import predictions, scored_blocks
 from trimtab.prune import search
 from trimtab.prune.ablation import removal_losses
 from trimtab.prune.constraints import Constraints
@@ -180,7 +180,9 @@ class Pruner:
             loop.finish(scored=states, **carried)
             del layer, carried
         head = layerwise.load_head()
-        scores = compare(predictions(head, forward, expected), predictions(head, forward, states), rows)
+        scores = compare(
+            predictions(head, scored_blocks(forward, expected)), predictions(head, scored_blocks(forward, states)), rows
+        )
         figures = ranks.broadcast(summarize(list(zip(rows, scores, strict=True))))
         self.trials.append(Trial(**shape._asdict(), calibration_tokens=calibration.tokens, kl=figures.kl))
         note(f"KL {figures.kl:.4f} on the validation rows")

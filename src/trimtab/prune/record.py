@@ -22,7 +22,14 @@ from trimtab.prune.scores import REAP_SPELLINGS
 
 SELECTION = "reap_selection.json"
 SELECTION_VERSION = 1
-GATE_KEYS = set(GateResult.model_fields) - {"generation", "report", "features"}
+GATE_KEYS = set(GateResult.model_fields) - {
+    "generation",
+    "report",
+    "features",
+    "name",
+    "rivals",
+    "decode_tokens_per_second",
+}
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ def _measurements(tokens: int, gate: GateResult) -> str:
 |---|---|---|---|
 | {gate.kl:.4f} | {gate.top1:.1%} | {gate.perplexity:.4g} | {gate.perplexity_original:.4g} |
 
-{meaning(gate)} {verdict(gate)}"""
+{" ".join([*(gate.task.describe() if gate.task else []), meaning(gate), verdict(gate)])}"""
 
 
 def _write_by_key(content: dict[str, Any], path: Path) -> None:

@@ -28,7 +28,7 @@ def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
 
     model = inputs.open_model_for(options.out, options.model, options.device)
     trainer = training.SaeTrainer(model, options.layers, options.width, options.top_k, options.epochs)
-    examples = inputs.open_examples(model, options.data, options.field, options.topics, options.seed)
+    examples = inputs.open_examples(model, options.data, options.columns, options.topics, options.seed)
     train, validation = training.sample_splits(examples, options.tokens, options.top_k)
     tokens = sum(len(example.ids) for example in train)
     job: list[object] = [options.model_dump(mode="json", exclude={"out", "state_memory"}), examples.digest]
@@ -46,7 +46,7 @@ def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
     from trimtab.sae import caching, finding, inputs
 
     model, selection = inputs.open_model_for(options.out, options.model, options.device), inputs.selection_of(options)
-    examples = inputs.open_examples(model, options.data, options.field, options.topics, options.seed)
+    examples = inputs.open_examples(model, options.data, options.columns, options.topics, options.seed)
     caching.check_train_split(examples)
     inputs.check_tokenizable(examples)
     saes = finding.find_saes(selection, model.checkpoint)
@@ -90,7 +90,7 @@ def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
     if options.out:
         check_free(options.out)
     manifest = read_manifest(options.probe / PROBE, ProbeManifest, "trimtab features probe")
-    records = tagging.read_records(options.text, options.data, options.field, manifest.chats)
+    records = tagging.read_records(options.text, options.data, options.columns, manifest.chats)
     model, encoder, _ = inputs.reopen(manifest.origin, options.model, options.sae, options.device)
     probe, columns = tagging.load_probe(options.probe, manifest, encoder)
     # Tags in --data are removed, as they were in training. --text is taken as it is.
@@ -114,7 +114,7 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
         check_free(options.out)
     original, candidate = (open_model(name, options.device) for name in (options.original, options.candidate))
     check_vocabulary(original, candidate)
-    examples = inputs.open_examples(original, options.data, options.field, options.topics)
+    examples = inputs.open_examples(original, options.data, options.columns, options.topics)
     rows, topics = audit.held_out_rows(examples, options.tokens, candidate.checkpoint.source)
     auditor = inputs.open_auditor(inputs.selection_of(options), original, candidate)
     with scratch(state_budget(options.state_memory, original.device)):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import DATA, MODEL, DataOptions, DeviceOptions, Options
+from trimtab.options import DATA, MODEL, DataOptions, DeviceOptions, Options, TextOptions
 from trimtab.sae.tags import NAME
 from trimtab.values import Layers, Location, Name, Names, listed
 
@@ -74,16 +74,15 @@ class FeaturesProbeOptions(MovedOptions):
     out: Location | None = Field(default=None, description="The folder to write. By default CACHE-probe.")
 
 
-class FeaturesTagOptions(MovedOptions):
+class FeaturesTagOptions(MovedOptions, TextOptions):
     probe: Location = Field(description="A folder that `features probe` wrote.")
     text: str | None = Field(default=None, description="The text to tag, in place of --data.")
     data: Names = Field(default=[], description=DATA)
-    field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
     out: Location | None = Field(default=None, description="The HTML page to write.")
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
-        if bool(self.text and self.text.strip()) == bool(self.data) or (self.field and not self.data):
+        if bool(self.text and self.text.strip()) == bool(self.data) or (any(self.columns) and not self.data):
             raise InputError("There must be one thing to tag; give either --text, or --data with any --field.")
         return self
 

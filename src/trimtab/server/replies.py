@@ -100,7 +100,7 @@ class OpenAiReply(Reply):
 
     def _token(self, token: int) -> str:
         tokenizer = self.service.tokenizer
-        return tokenizer.decode([token]) or tokenizer.tokens[token]
+        return tokenizer.decode([token])
 
 
 class ChatReply(OpenAiReply):

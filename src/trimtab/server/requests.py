@@ -16,7 +16,7 @@ from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.errors import InputError, reason
-from trimtab.text.vocabulary import Vocabulary
+from trimtab.text.chat import BaseTokenizer
 from trimtab.values import listed
 
 MOST_LOGPROBS = 20
@@ -76,7 +76,7 @@ class Request(Body):
         """The number of answers that the body asks for."""
 
     @abstractmethod
-    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         """Return the request for one of the answers. `seed` is for a body that names none."""
 
     def top_logprobs_wanted(self) -> int | None:
@@ -144,7 +144,7 @@ class ChatRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n
 
-    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         functions, schema = self._functions(), self.response_format.wanted()
         forced, grammar = self.tool_choice not in ("auto", "none"), None
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
@@ -159,7 +159,7 @@ class ChatRequest(OpenAiRequest):
     def fingerprint(self, index: int) -> str | None:
         return self.toploc_verification_fingerprint_to_validate
 
-    def _prompt(self, vocabulary: Vocabulary, day: date) -> list[int]:
+    def _prompt(self, vocabulary: BaseTokenizer, day: date) -> list[int]:
         turns, said = parse_turns(self.messages, "messages"), ""
         if self.fingerprint(0) is not None and len(turns) > 1 and turns[-1]["role"] == "assistant":
             said = turns.pop()["content"]  # it is replayed as it was generated, with no end of turn
@@ -185,7 +185,7 @@ class CompletionRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n * len(_batch(self.prompt))
 
-    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
         return self._for_prompt(
             prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema)
@@ -229,7 +229,7 @@ class SglangRequest(Request):
     def is_batch(self) -> bool:
         return self.count > 1 or _batch(self.prompt) is self.prompt
 
-    def generation_request(self, index: int, vocabulary: Vocabulary, day: date, seed: int) -> GenerationRequest:
+    def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         which, number = divmod(index, self.sampling_params[0].n)
         sampling = self.sampling_params[which % len(self.sampling_params)]
         grammar = None if sampling.json_schema is None else json_grammar(sampling.json_schema)
@@ -270,5 +270,5 @@ def _batch(prompt: Any) -> list[Prompt]:
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
 
-def _ids(prompt: Prompt, vocabulary: Vocabulary) -> list[int]:
+def _ids(prompt: Prompt, vocabulary: BaseTokenizer) -> list[int]:
     return vocabulary.encode(prompt) if isinstance(prompt, str) else prompt

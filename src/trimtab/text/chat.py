@@ -44,7 +44,8 @@ class BaseTokenizer(ABC):
         """Return the bytes that a token adds to the text, which may be part of a character."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text, with control tokens spelled out."""
 
     @abstractmethod
     def _encode_rendered(self, text: str, answers: Sequence[Span] = ()) -> tuple[list[int], list[bool]]:

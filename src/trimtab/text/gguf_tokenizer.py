@@ -86,7 +86,8 @@ class GgufTokenizer(BaseTokenizer):
         return super().encode_prompt(chat, tools, day)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self.spell, ids)).decode(errors="replace")
+        known = (number for number in ids if number < len(self.tokens))  # another model may have more spare rows
+        return b"".join(self.spell(number) or self.tokens[number].encode() for number in known).decode(errors="replace")
 
     def spell(self, number: int) -> bytes:
         kind, token = self._kinds[number], self.tokens[number]

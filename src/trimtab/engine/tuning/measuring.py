@@ -23,7 +23,6 @@ from trimtab.evaluate.compare import Scores, compare
 from trimtab.evaluate.figures import Figures, summarize
 from trimtab.evaluate.predictor import Prediction
 from trimtab.terminal import counted, note
-from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 LONGEST_ROW = 320  # so that a small budget still sees several records
 PROMPT_TOKENS = 32  # of running text. A chat's prompt is what comes before its answer
@@ -39,8 +38,8 @@ class Sample(NamedTuple):
     generated: Sequence[int]
 
 
-def samples_of(records: Iterable[Record], tokenizer: GgufTokenizer, context: int, tokens: int) -> list[Sample]:
-    samples, maker = [], RowMaker(tokenizer, max(2, min(context, LONGEST_ROW)), len(tokenizer.tokens))
+def samples_of(records: Iterable[Record], maker: RowMaker, tokens: int) -> list[Sample]:
+    samples, maker = [], replace(maker, context=max(2, min(maker.context, LONGEST_ROW)))
     for row in maker.take(records, tokens, scored_only=True):
         start = max(row.scored.index(True), min(PROMPT_TOKENS, len(row.ids) // 2) if row.scored[1] else 0)
         if generated := row.ids[start:-1]:

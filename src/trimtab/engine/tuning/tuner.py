@@ -1,6 +1,7 @@
 """Tunes one model: calibrates on the train split, searches on the validation split, and confirms on the test split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trimtab.data.splits import Splits
@@ -8,14 +9,15 @@ from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
 from trimtab.engine.model import Engine, choose_context
+from trimtab.engine.predictor import GgufPredictor
 from trimtab.engine.tuned import KEY, Tuning, signature
 from trimtab.engine.tuning import measuring, search
 from trimtab.errors import InputError
+from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.figures import Figures
 from trimtab.gguf.copy import copy_with_text
 from trimtab.outputs import publish_file
 from trimtab.terminal import note
-from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 TIMED_SHARE = 1 / 4  # of the tokens, in each trial
 
@@ -28,9 +30,10 @@ class Tuner:
         self._model, self._flags, self._timed_tokens = model, flags, int(TIMED_SHARE * tokens)
         given = flags.applied_to(LossyConfig(), model)
         self._given = None if given == LossyConfig() else given
-        tokenizer, context = GgufTokenizer(model.file), choose_context(model.hparams, context)
+        context = choose_context(model.hparams, context)
+        maker = replace(answering_maker(GgufPredictor(model)), context=context)
         train, self._validation, self._test = (
-            measuring.samples_of(records, tokenizer, context, tokens)
+            measuring.samples_of(records, maker, tokens)
             for records in (splits.train, splits.validation + splits.train, splits.test)
         )
         if not (train and self._test):

@@ -1,0 +1,59 @@
+"""The gate's task accuracy against batched llama.cpp, on the same GGUF and the same GSM8K problems.
+
+    python benchmarks/gate.py ORIGINAL MODEL.gguf --data data/gsm8k-heldout.jsonl --referee SCRIPT
+
+SCRIPT is a Python file with a class `Peer(path, tokenizer, threads)`, which loads a GGUF in llama.cpp, and a function
+`solved(peer, data, count)`, which answers the last `count` problems greedily and counts the right ones. Both sides are
+timed from opening the file to the last mark. Ours also scores a few tokens, and starts from an empty cache.
+"""
+
+import argparse
+import os
+import runpy
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from runs import report
+from transformers import AutoTokenizer
+
+import trimtab
+from trimtab.machine import cores
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("original")
+    parser.add_argument("gguf", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--referee", type=Path, required=True)
+    parser.add_argument("--problems", type=int, default=200)
+    args = parser.parse_args()
+    sys.path.append(str(args.referee.parent))
+    referee, tokenizer = runpy.run_path(args.referee), AutoTokenizer.from_pretrained(args.original)
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRIMTAB_CACHE"] = folder
+        (data := Path(folder, "problems.jsonl")).write_text(
+            "\n".join(args.data.read_text().splitlines()[-args.problems :])
+        )
+        options = {"data": data, "task": "number", "problems": args.problems, "max_tokens": 384, "tokens": 1}
+        started = time.perf_counter()
+        task = trimtab.gate(trimtab.GateOptions(original=args.gguf, candidate=args.gguf, **options)).task
+        ours = time.perf_counter() - started
+
+    started = time.perf_counter()
+    solved = referee["solved"](referee["Peer"](args.gguf, tokenizer, cores()), args.data, args.problems)
+    theirs = time.perf_counter() - started
+    report(
+        model=args.gguf.name,
+        solved=round(task.candidate * task.problems),
+        solved_by_llama_cpp=solved,
+        problems_per_minute=60 * task.problems / ours,
+        speed_ratio=theirs / ours,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Opens the models that the gate compares, and chooses what each one answers on. Only a checkpoint needs torch."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.loading import cached_export
+from trimtab.engine.predictor import EngineGenerator, GgufPredictor
+from trimtab.engine.tuned import KEY as TUNING
+from trimtab.errors import InputError
+from trimtab.evaluate.predictor import Generator, Predictor
+from trimtab.gguf.header import is_gguf, read_gguf
+from trimtab.gguf.types import Quant
+from trimtab.paths import expanded
+from trimtab.terminal import note
+
+if TYPE_CHECKING:
+    from trimtab.layerwise.loading import Model
+    from trimtab.layerwise.predictor import CheckpointPredictor
+
+FINE_BITS = 8  # a file with this many for each weight would lose nothing that shows beside the original's q8_0
+
+
+def open_predictors(names: list[str], device: str) -> list[Predictor]:
+    """Open GGUFs and checkpoints. Checkpoints answer through q8_0, or f16 where a GGUF among them is as fine."""
+    files = {name: open_gguf_predictor(expanded(name)) for name in names if is_gguf(name)}
+    if files.keys() >= set(names):
+        return [files[name] for name in names]
+    from trimtab.layerwise.loading import open_model
+
+    quant = quant_beside(max((8 * one.bytes / one.parameters for one in files.values()), default=0))
+    return [files.get(name) or checkpoint_predictor(open_model(name, device), quant) for name in names]
+
+
+def quant_beside(bits: float) -> Quant:
+    """Return the precision at which a checkpoint answers, beside a GGUF with this many bits for each weight."""
+    return "f16" if bits >= FINE_BITS else "q8_0"
+
+
+def open_gguf_predictor(path: Path, name: str = "") -> GgufPredictor:
+    file = read_gguf(path)
+    if TUNING in file.metadata:
+        note(f"The gate runs {path.name} exactly; what its tuning loses besides is in the report of `trimtab tune`.")
+    return GgufPredictor(GgufModel(file), name)
+
+
+def checkpoint_predictor(
+    model: "Model", quant: Quant = "q8_0", name: str = "", work: Path | None = None
+) -> "CheckpointPredictor":
+    """Open a checkpoint for the gate. One that may never be published keeps its export in `work`, not in the cache."""
+    from trimtab.layerwise.predictor import CheckpointPredictor
+
+    return CheckpointPredictor(model, partial(_choose_generator, model, quant, work), name)
+
+
+def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Generator:
+    from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
+    from trimtab.layerwise.predictor import StockGenerator
+    from trimtab.quantize.export import Export
+
+    checkpoint, name = model.checkpoint, model.checkpoint.source.name
+    if model.device.type != "cpu":
+        return StockGenerator(model)
+    try:
+        GgufModel(Export(checkpoint).header(quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size)))
+    except InputError:
+        note(f"The engine does not run {checkpoint.source.public_name}, so it answers in stock transformers.")
+        return StockGenerator(model)
+
+    def open_export() -> GgufModel:
+        if work is None:
+            return GgufModel(read_gguf(cached_export(name, quant, _export)))
+        (path := work / "candidate.gguf").unlink(missing_ok=True)
+        _export(name, quant, path)
+        return GgufModel(read_gguf(path))
+
+    return EngineGenerator(open_export, quant)
+
+
+def _export(model: str, quant: Quant, out: Path) -> None:
+    from trimtab.commands.export import ExportOptions, export
+
+    export(ExportOptions(model=model, quant=quant, out=out))

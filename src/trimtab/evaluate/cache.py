@@ -1,0 +1,95 @@
+"""Keeps models' answers and the original's predictions between runs. A damaged entry is computed again."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from trimtab.data.rows import Row, digest
+from trimtab.errors import InputError
+from trimtab.evaluate.predictor import Generator, Prediction, Predictor, Prompt
+from trimtab.outputs import publish_file
+from trimtab.paths import cache_folder
+from trimtab.terminal import note, progress
+
+FORMAT_VERSION = 1
+MOST_CACHED_TOKENS = 65_536  # their states are held in memory together
+
+
+class Completion(BaseModel):
+    """One line of a file of answers."""
+
+    format_version: Literal[1] = 1
+    prompt: str  # the hash of its ids
+    ids: list[int]
+    stopped: bool
+
+    def within(self, max_tokens: int) -> "Completion | None":
+        """Return the answer that this limit would have given, or None if it would have gone further."""
+        if len(self.ids) >= max_tokens:
+            return Completion(prompt=self.prompt, ids=self.ids[:max_tokens], stopped=False)
+        return self if self.stopped else None
+
+
+def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) -> list[Completion]:
+    """Return each prompt's greedy answer. Each is stored as it finishes, so a stopped run goes on where it was."""
+    from filelock import FileLock  # slow to import
+
+    path = cache_folder() / "answers" / f"{_hash(generator.identity)}.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise InputError(f"Answers cannot be cached ({error}); set TRIMTAB_CACHE to a folder that can.") from None
+    with FileLock(path.with_suffix(".lock")), path.open("r+b") as file:
+        known = dict[str, Completion]()
+
+        def remember(new: Completion) -> None:
+            old = known.get(new.prompt, new)
+            known[new.prompt] = max(old, new, key=lambda one: (one.stopped, len(one.ids)))
+
+        def lookup(prompt: Prompt) -> Completion | None:
+            found = known.get(_hash(prompt.ids))
+            return found and found.within(prompt.max_tokens)
+
+        for line in file:
+            with suppress(ValidationError):
+                remember(Completion.model_validate_json(line))
+        missing = [prompt for prompt in dict.fromkeys(prompts) if not lookup(prompt)]
+        if reused := len(set(prompts)) - len(missing):
+            note(f"Reusing {reused:,} cached answers of {label}")
+        finishing = progress(generator.generate(missing), f"Answering with {label}", len(missing)) if missing else ()
+        for prompt, ids, stopped in finishing:
+            remember(new := Completion(prompt=_hash(prompt.ids), ids=ids, stopped=stopped))
+            file.write(b"\n" + new.model_dump_json().encode())  # a line that a kill tore off stays on its own
+            file.flush()
+        return list(filter(None, map(lookup, prompts)))
+
+
+def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: Path) -> Iterator[Prediction]:
+    """Yield the model's predictions. Their final states are cached, since they are far smaller than the logits."""
+    path = cache_folder() / "states" / f"{_hash([model.identity, digest(rows)])}.safetensors"
+    tokens, states = sum(sum(row.scored) for row in rows), None
+    with suppress(OSError, SafetensorError, KeyError):
+        states = load_file(path)["states"]
+    if states is not None or tokens > MOST_CACHED_TOKENS:
+        yield from model.predict(rows, label, work, states)
+        return
+    blocks = []
+    for prediction in model.predict(rows, label, work):
+        blocks.append(prediction.states)
+        yield prediction
+    tensors, metadata = {"states": np.concatenate(blocks)}, {"format_version": str(FORMAT_VERSION)}
+    with suppress(OSError, SafetensorError):  # the gate needs no cache
+        path.unlink(missing_ok=True)
+        publish_file(lambda staged: save_file(tensors, staged, metadata), path)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr((FORMAT_VERSION, value)).encode()).hexdigest()[:24]
