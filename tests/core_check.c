@@ -13,7 +13,9 @@
 #define ASAN_POISON_MEMORY_REGION(start, size) (void)(start)
 #endif
 
-static const Type TYPES[] = {Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, F16, BF16, F32};
+static const Type TYPES[] = {Q4_0,    Q4_1,   Q5_0,  Q5_1,    Q8_0,  Q4_K,   Q5_K,   Q6_K, Q2_K, Q3_K,
+                             IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, F16,  BF16, F32};
+enum { PLANAR = 8, QUANTIZED = 17, ALL = 20 };  // how many of them
 static uint64_t seed = 1, hash;
 static void *owned[4096];
 static int owned_count;
@@ -33,29 +35,35 @@ static float *floats(int count, float centre) {
     return values;
 }
 
+static int weights_of(Type type) { return is_float(type) ? 1 : BLOCK_SIZES[type].weights; }
+
+// Any codebook will do. Its first and last values are the extremes.
+static Codebook *make_codebook(void) {
+    Codebook *codebook = own(sizeof(Codebook));
+    for (int i = 0; i < CODEWORDS; i++) codebook->codewords[i] = draw(65536);
+    for (int i = 0; i < 16; i++) codebook->values[i] = i == 0 ? -127 : i == 15 ? 127 : (int)draw(255) - 127;
+    return codebook;
+}
+
 // Rows as GGUF stores them. Every code byte is `fill`, or random if that is negative.
 static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
-    int weights = is_float(type) ? 1 : type == Q4_K || type == Q6_K ? 256 : 32, blocks = count * inputs / weights;
-    int size = is_float(type) ? (int)float_bytes(type)
-               : type == Q4_0 ? 18
-               : type == Q5_0 ? 22
-               : type == Q8_0 ? 34
-               : type == Q4_K ? 144
-                              : 210;
+    int weights = weights_of(type), blocks = count * inputs / weights;
+    int size = is_float(type) ? float_bytes(type) : stored_bytes(type, weights);
+    int scale = type == Q6_K ? 208 : type == Q3_K ? 108 : type == Q2_K ? 80 : 0;
     uint8_t *rows = own(blocks * size);
     for (uint8_t *block = rows; block < rows + blocks * size; block += size) {
         for (int i = 0; i < size; i++) block[i] = fill < 0 ? (int)draw(256) : fill;
         float value = signed_unit() / (is_float(type) ? 8 : weights == 256 ? 20000 : 400);
         uint16_t half = type == BF16 ? to_bits(value) >> 16 : to_half(value);
         if (type == F32) memcpy(block, &value, 4);
-        else memcpy(block + (type == Q6_K ? 208 : 0), &half, 2);
-        if (type == Q4_K) memcpy(block + 2, &half, 2);
+        else memcpy(block + scale, &half, 2);
+        if (type == Q2_K || format_of(type).has_offsets) memcpy(block + scale + 2, &half, 2);
     }
     return rows;
 }
 
 static Panel make_panel(Type type, int inputs, int first, int outputs, int fill) {
-    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP)};
+    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook()};
     panel.data = own(panel_bytes(&panel));
     pack(&panel, 0, stored_rows(type, outputs, inputs, fill), outputs);
     return panel;
@@ -67,7 +75,7 @@ static Row make_row(int inputs) {
 
 // The extreme codes and inputs are where an int16 sum would overflow.
 static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
-    int inputs = (type == Q4_K || type == Q6_K ? 256 : 32 * (1 + draw(5))), count = 1 + draw(16);
+    int inputs = weights_of(type) * (1 + draw(weights_of(type) == 256 ? 2 : 10)), count = 1 + draw(16);
     Panel panel = make_panel(type, inputs, 0, 1 + draw(140), fill);
     Row rows[16];
     for (int row = 0; row < count; row++) {
@@ -77,8 +85,8 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     }
     size_t size = count * panel.width * sizeof(float);
     float *actual = own(size), *expected = own(size), *weights = floats(inputs, 0);
-    fast->multiply(&panel, rows, count, actual, panel.width);
-    PLAIN.multiply(&panel, rows, count, expected, panel.width);
+    (is_interleaved(type) ? fast->multiply_interleaved : fast->multiply)(&panel, rows, count, actual, panel.width);
+    (is_interleaved(type) ? PLAIN.multiply_interleaved : PLAIN.multiply)(&panel, rows, count, expected, panel.width);
     assert(!memcmp(actual, expected, size));
     for (int output = 0; output < panel.width; output++) {
         double sum = 0, bound = 0;
@@ -93,7 +101,7 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
 static void check_sparse(const Kernels *fast, Type type, float threshold) {
     int inputs = 256 * (1 + draw(2)), outputs = 1 + draw(200);
     uint8_t *stored = stored_rows(type, outputs, inputs, -1);
-    Panel panel = {NULL, type, inputs, 0, padded(outputs, STRIP)};
+    Panel panel = {NULL, type, inputs, 0, padded(outputs, STRIP), NULL};
     panel.data = own(panel_bytes(&panel));
     pack(&panel, 0, stored, outputs);
     Row row = make_row(inputs), zeroed = make_row(inputs);
@@ -102,7 +110,8 @@ static void check_sparse(const Kernels *fast, Type type, float threshold) {
     float *actual = floats(panel.width, 0), *expected = floats(panel.width, 0);
     PLAIN.multiply(&panel, &zeroed, 1, expected, 0);
     for (int output = 0; output < outputs; output++)
-        assert(fast->multiply_stored(type, stored + output * stored_bytes(type, inputs), row, inputs) == expected[output]);
+        assert(fast->multiply_stored(type, stored + output * stored_bytes(type, inputs), row, inputs) ==
+               expected[output]);
     Format format = format_of(type);
     for (int i = 0; i < inputs; i++) {
         Strip strip = strip_at(&panel, format, i / format.group, 0);
@@ -117,9 +126,8 @@ static Matrix make_matrix(int inputs, int parts, const int outputs[]) {
     Panel *panels = own(parts * sizeof(Panel));
     int first = 0;
     for (int part = 0; part < parts; first += panels[part++].width) {
-        Type type = TYPES[draw(8)];
-        bool fits = inputs % (type == Q4_K || type == Q6_K ? 256 : 32) == 0;
-        panels[part] = make_panel(fits || is_float(type) ? type : F16, inputs, first, outputs[part], -1);
+        Type type = TYPES[draw(draw(2) ? PLANAR : ALL)];
+        panels[part] = make_panel(inputs % weights_of(type) ? F16 : type, inputs, first, outputs[part], -1);
     }
     return (Matrix){panels, parts, first, draw(2) ? floats(first, 0) : NULL};
 }
@@ -226,11 +234,11 @@ static void check_numbers(const Kernels *fast) {
 int main(int count, char **arguments) {
     const Kernels *fast = find_kernels(arguments[1]);
     check_numbers(fast);
-    for (int type = 0; type < 5; type++)
+    for (int type = 0; type < QUANTIZED; type++)
         for (int fill = 0; fill < 5; fill++)
             for (int sign = -1; sign <= 1; sign++)
                 check_multiply(fast, TYPES[type], (int[]){-1, 0, 127, 128, 255}[fill], sign);
-    for (int type = 0; type < 5; type++)
+    for (int type = 0; type < PLANAR; type++)
         for (int level = 0; level < 6; level++)
             check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);
     check_model(fast, 256, 4, 64, 256, 1, 64);

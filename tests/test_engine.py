@@ -1,22 +1,35 @@
+import functools
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from ggufs import IDS, engine_logits, error, export, load, rewrite, tensors_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import ROOT, call, require
+from oracles import LLAMA_CPP, ROOT, call, require
 from tiny import load_stock, save_model
 
 from trimtab import InputError
-from trimtab.engine.model import kernel_sets
+from trimtab.engine.codebooks import INTERLEAVED
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.model import Engine, kernel_sets
+from trimtab.engine.packing import packed_bytes
+from trimtab.gguf.header import read_gguf
+from trimtab.gguf.types import HEAD, NATIVE
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.03}
 WIDE |= {"head_dim": 64, "num_local_experts": 2}  # every token takes both, so rounding cannot reroute one
 CORE = ROOT / "src/trimtab/engine/core"
+QUANTIZED = [type for type, block in NATIVE.items() if block.weights > 1]
+PRESETS = ["BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0", "Q3_K_M", "Q2_K"]
+PRESETS += ["IQ4_NL", "IQ4_XS", "IQ3_S", "TQ2_0"]  # the last is widened
+# llama-quantize takes seconds to set up each lattice, so they share IQ3_S's file.
+LATTICES = {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ3_XXS"}
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +39,74 @@ def wide(tmp_path_factory):
     return export(save_model("mixtral", folder / "model", changes=WIDE), folder / "f16.gguf")
 
 
-@pytest.mark.parametrize(
-    "type", ["Q4_0", "Q5_0", "Q4_K_M", "Q6_K", "Q8_0", "BF16", "Q4_1", "Q3_K_M", "Q5_K_M", "IQ4_NL"]
-)
-def test_llama_quantizes_files_run_as_their_float32_weights_do(type, wide, tmp_path, llama_cpp):
-    file = llama_cpp.quantize(wide, type, tmp_path / "quantized.gguf")
+@pytest.fixture(scope="module")
+def long_rows(tmp_path_factory):
+    """`long_rows(size)` has a head of its own, with that many inputs."""
+
+    @functools.cache
+    def make(size):
+        folder = tmp_path_factory.mktemp("long")
+        changes = {"hidden_size": size, "head_dim": 8, "num_hidden_layers": 1, "tie_word_embeddings": False}
+        return export(save_model("llama", folder / "model", changes=changes), folder / "f16.gguf")
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def imatrix(wide):
+    """llama-quantize wants one for its lowest types. This weighs all inputs alike."""
+    writer = gguf.GGUFWriter(path := wide.with_name("imatrix.gguf"), "llama")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["flat"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, tensor in tensors_of(wide).items():
+        experts = len(tensor.data) if tensor.data.ndim == 3 else 1
+        writer.add_tensor(f"{name}.in_sum2", np.ones((experts, tensor.data.shape[-1]), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((experts, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def random_rows(type, outputs, inputs):
+    """Return rows of random bytes, [outputs, bytes], without the blocks whose scales are extreme or not finite."""
+    block, kind = NATIVE[type], gguf.GGMLQuantizationType[type]
+    count = outputs * inputs // block.weights
+    blocks = np.random.default_rng(0).integers(0, 256, (8 * count, block.size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(largest > 0.01) & (largest < 1000)][:count].reshape(outputs, -1)
+
+
+@pytest.mark.parametrize("type", QUANTIZED)
+def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(type, long_rows, tmp_path):
+    """A state with one 1 in it reads a column of the head."""
+    file = read_gguf(long_rows(288 if NATIVE[type].weights == 32 else 512))
+    head, content = file.tensors[HEAD], file.path.read_bytes()
+    rows = random_rows(type, *head.shape)
+    (path := tmp_path / "m.gguf").write_bytes(content + rows.tobytes())
+    head = replace(head, type=type, start=len(content))
+    model = GgufModel(replace(file, path=path, tensors={**file.tensors, HEAD: head}))
+    assert rows.nbytes <= packed_bytes(model.head) <= (1 if type in INTERLEAVED else 1.12) * rows.nbytes
+
+    expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[type]).reshape(len(rows), -1, NATIVE[type].weights)
+    slack = (1e-6 if type in INTERLEAVED else 2e-3) * abs(expected).max(-1, keepdims=True)  # planes round scales
+    for kernels in kernel_sets()[:-1] or ["plain"]:
+        found = Engine(model, 1, kernels=kernels).logits(np.eye(head.shape[1]))
+        assert (abs(found.T.reshape(expected.shape) - expected) <= slack).all()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_llama_quantizes_files_run_as_their_float32_weights_do(preset, wide, imatrix, tmp_path, llama_cpp):
+    file, mixed = tmp_path / "quantized.gguf", LATTICES if preset == "IQ3_S" else {}
+    flags = [flag for name, type in mixed.items() for flag in ("--tensor-type", f"{name}={type}")]
+    call(LLAMA_CPP / "bin/llama-quantize", "--imatrix", imatrix, *flags, wide, file, preset, 1)
     exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)
     ours = engine_logits(file)
-    assert any(type.startswith(tensor.tensor_type.name) for tensor in tensors_of(file).values())
+    assert {preset.removesuffix("_M"), *mixed.values()} <= {one.tensor_type.name for one in tensors_of(file).values()}
     assert error(ours, exact) < 0.025  # rounding the activations to int8 gives about 0.01
     assert np.array_equal(ours[:3], engine_logits(file, IDS[:3], kernels="plain"))
 

@@ -10,6 +10,7 @@ import torch
 from ggufs import IDS, engine_logits, error, load, rewrite, tensors_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracles import LLAMA_CPP, call, require
 from tiny import load_stock
 
 from trimtab.engine.lossy import LossyThresholds, Tally
@@ -142,6 +143,21 @@ def test_a_shortlist_is_exact_for_the_tokens_that_score_best_cheaply(name, expor
     cheap = engine.logits(np.where(abs(states) > np.median(abs(states), 1, keepdims=True), states, 0))
     listed = cheap >= np.sort(cheap)[:, [-20]]
     assert np.array_equal(engine.logits(states, lossy), np.where(listed, engine.logits(states), cheap))
+
+
+def test_matrices_that_cannot_skip_stay_exact_beside_those_that_can(exported, tmp_path):
+    def quantized(name, *flags):
+        call(require(LLAMA_CPP / "bin/llama-quantize"), *flags, exported("llama"), tmp_path / name, "IQ4_NL", 1)
+        return tmp_path / name
+
+    file = quantized("pure.gguf", "--pure")
+    logits, _ = run_lossy(file, thresholds_of(file, **SPARSE, shortlist=20, head_sparsity=0.5), range(60))
+    assert np.array_equal(logits, engine_logits(file)[len(PROMPT) :])
+
+    file = quantized("mixed.gguf", "--tensor-type", "attn_v=q4_1", "--tensor-type", "ffn_down=q5_1")
+    alone, work = run_lossy(file, lossy := thresholds_of(file, **SPARSE), range(60))
+    assert np.array_equal(alone, run_lossy(file, lossy)[0])
+    assert work[0].sparsity == pytest.approx(dict.fromkeys(PROJECTIONS, 0) | {"down": 0.4}, abs=0.07)
 
 
 def test_a_cached_prefix_is_kept_only_up_to_where_lossy_decoding_began(exported):

@@ -2,6 +2,7 @@ import base64
 import copy
 import json
 from datetime import date
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from test_cli import trimtab as cli
 from tiny import TEMPLATE, load_stock, save_model
 
 import trimtab
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.gguf.header import read_gguf
+from trimtab.gguf.types import NATIVE
 from trimtab.proofs import build_proof, check_proof
-from trimtab.proofs.receipt import chunks_of
+from trimtab.proofs.receipt import FORMAT_VERSION, NATIVE_TYPES, chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.server import app
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -99,6 +102,20 @@ def test_every_kind_of_honest_response_passes_in_one_log(server, verify):
     assert len(result.verdicts[0].proofs) == 4
 
 
+def test_a_receipts_version_says_which_types_were_widened(file, honest, exported, llama_cpp, verify, tmp_path):
+    assert NATIVE_TYPES[FORMAT_VERSION] == set(NATIVE)  # or a new kernel needs a new version
+    assert honest["receipt"]["format_version"] == 1
+    source = rewrite(exported("llama"), tmp_path / "f16.gguf", {"llama.context_length": 999})
+    file = llama_cpp.quantize(source, "IQ4_NL", tmp_path / "m.gguf")
+    native = answer_of(file)
+    with mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, NATIVE_TYPES[1])):
+        widened = answer_of(file)
+    assert [one["receipt"]["format_version"] for one in (native, widened)] == [2, 1]
+    mislabelled = native | {"receipt": native["receipt"] | {"format_version": 1}}
+    result = verify("\n".join(map(json.dumps, (native, widened, mislabelled, native))), model=file)
+    assert [one.check for one in result.verdicts] == [None, None, "proof", None]
+
+
 def test_the_clients_own_dumps_pass(server, verify):
     pieces = "\n".join(piece.model_dump_json() for piece in server.chat(stream=True))
     whole = server.chat().model_dump_json(indent=2)
@@ -158,7 +175,7 @@ NULL, SHORT = (base64.b64encode(proof).decode() for proof in (bytes(258), b"\xff
         ("output_ids", lambda ids: ids[:-1], ("text", None)),
         ("max_tokens", lambda _: 5, ("text", None)),
         ("model_sha256", lambda _: "\ud800", ("receipt", None)),
-        ("format_version", lambda _: 2, ("receipt", None)),
+        ("format_version", lambda _: 3, ("receipt", None)),
         ("limits", lambda _: {"exp_mismatches": 128}, ("receipt", None)),
         ("sampler", lambda sampler: sampler | {"seed": 4}, ("token", 1)),
         ("sampler", lambda sampler: sampler | {"min_p": -1}, ("receipt", None)),

@@ -78,6 +78,6 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     model, prover = open_gguf(options.model, options.quant), None
     decoder, tokenizer = load(options, model)
     if options.toploc_verification:
-        prover = Prover.of(decoder, model.file.path, options.toploc_verification_topk)
+        prover = Prover.of(decoder, model, options.toploc_verification_topk)
     with Service(name, decoder, tokenizer, options.parallel, options.max_queue, prover) as service:
         yield make_app(service, api_key, bytes_of(options.max_body))

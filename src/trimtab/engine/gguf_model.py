@@ -1,18 +1,21 @@
 """Maps a GGUF's tensors to the core's model. Every shape is checked here, and no tensor is left over."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from trimtab.engine.hparams import Hparams
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor
-from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.gguf.types import EMBEDDING, HEAD, NATIVE, Block
 
 NORMS = {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "q_norm": "attn_q_norm", "k_norm": "attn_k_norm"}
 NORMS |= {"post_attention_norm": "post_attention_norm", "post_mlp_norm": "post_ffw_norm"}
+WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
+    block: Block  # the type that it runs in
     bias: Tensor | None = None
 
 
@@ -28,11 +31,13 @@ class GgufLayer(NamedTuple):
 
 
 class GgufModel:
-    def __init__(self, file: Gguf) -> None:
+    def __init__(self, file: Gguf, native: Collection[str] = NATIVE) -> None:
+        """Matrices of the `native` types run from their own bits, and the others are widened."""
+        self._native = native
         self.file, self.hparams, self._left = file, Hparams(file), dict(file.tensors)
         table = self.hparams.vocabulary, self.hparams.hidden
-        self.embedding: Fused = (Linear(self._take(EMBEDDING, *table)),)
-        self.head: Fused = (Linear(self._take(HEAD, *table)),) if HEAD in self._left else self.embedding
+        self.embedding: Fused = (self._matrix(self._take(EMBEDDING, *table)),)
+        self.head: Fused = (self._matrix(self._take(HEAD, *table)),) if HEAD in self._left else self.embedding
         self.final_norm = self._take("output_norm.weight", self.hparams.hidden)
         self.rope_divisors = self._optional("rope_freqs.weight", self.hparams.rotated // 2)
         self.layers = [self._layer(f"blk.{index}.") for index in range(self.hparams.depth)]
@@ -40,6 +45,11 @@ class GgufModel:
             raise InputError(
                 f"{file.path} has the tensor {name[:64]!r}, for which the engine has no place; run it in llama.cpp."
             )
+
+    @property
+    def types(self) -> set[str]:
+        """The types that the embedding and the matrices run in."""
+        return {part.block.type for fused in (self.embedding, *self.matrices()) for part in fused}
 
     def matrices(self, experts: int | None = None) -> list[Fused]:
         """Return the head and the layers' matrices, with all of each layer's experts or only so many."""
@@ -71,7 +81,9 @@ class GgufModel:
         if f"{prefix}attn_qkv.weight" in self._left:
             whole = self._linear(prefix + "attn_qkv", queries + 2 * keys, self.hparams.hidden)
             spans = (0, queries), (queries, keys), (queries + keys, keys)
-            return tuple(Linear(whole.weight.rows(*span), whole.bias and whole.bias.rows(*span)) for span in spans)
+            return tuple(
+                self._matrix(whole.weight.rows(*span), whole.bias and whole.bias.rows(*span)) for span in spans
+            )
         sizes = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         return tuple(self._linear(prefix + name, size, self.hparams.hidden) for name, size in sizes.items())
 
@@ -79,10 +91,13 @@ class GgufModel:
         if not self.hparams.routed:
             return [self._linear(stem, outputs, inputs)]
         stacked = self._take(f"{stem}_exps.weight", self.hparams.experts, outputs, inputs)
-        return [Linear(stacked.rows(number * outputs, outputs)) for number in range(self.hparams.experts)]
+        return [self._matrix(stacked.rows(number * outputs, outputs)) for number in range(self.hparams.experts)]
 
     def _linear(self, stem: str, outputs: int, inputs: int) -> Linear:
-        return Linear(self._take(f"{stem}.weight", outputs, inputs), self._optional(f"{stem}.bias", outputs))
+        return self._matrix(self._take(f"{stem}.weight", outputs, inputs), self._optional(f"{stem}.bias", outputs))
+
+    def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return Linear(weight, NATIVE[weight.type] if weight.type in self._native else WIDENED, bias)
 
     def _optional(self, name: str, size: int) -> Tensor | None:
         return self._take(name, size) if name in self._left else None

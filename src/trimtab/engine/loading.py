@@ -10,6 +10,7 @@ from pathlib import Path
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
 from trimtab.data.splits import distinct
+from trimtab.engine.codebooks import INTERLEAVED
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds
@@ -60,6 +61,8 @@ def load_decoder(
     if config != LossyConfig():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and config == stored else "its loss was not measured"
         note(f"Decoding with {config.describe()} ({loss}).")
+        if config.is_sparse and (types := sorted(INTERLEAVED & model.types)):
+            note(f"Weights in {', '.join(types)} cannot be skipped, so their matrices are multiplied exactly.")
         lossy = calibrated(config, tuning, engine, tokenizer, engine.context)
     drafter = Drafter(PromptLookup()) if draft == "lookup" else None
     if smaller:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import HEAD_SPARSITY, LEVELS, PROJECTIONS, LayerCalibration, LayerWork, LossyConfig
-from trimtab.engine.packing import is_quantized
+from trimtab.engine.packing import can_skip, is_quantized
 from trimtab.errors import InputError
 from trimtab.values import count_of, share_of
 
@@ -27,6 +27,12 @@ def skippable(depth: int) -> range:
 
 def can_be_sparse(model: GgufModel) -> bool:
     return any(is_quantized(layer.experts[0][0]) for layer in model.layers)
+
+
+def skipping_projections(model: GgufModel) -> list[str]:
+    """Return the projections whose weights sparsity can leave unread, in at least one layer."""
+    layers = [(layer.qkv, layer.out, *layer.experts[0]) for layer in model.layers]
+    return [name for name, *matrices in zip(PROJECTIONS, *layers, strict=True) if any(map(can_skip, matrices))]
 
 
 def checked(config: LossyConfig, model: GgufModel) -> LossyConfig:

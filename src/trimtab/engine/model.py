@@ -15,7 +15,7 @@ from trimtab.engine.hparams import Hparams
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import LossyConfig
-from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, is_quantized, packed_bytes, padded
+from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, packed_bytes, padded
 from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
@@ -41,7 +41,7 @@ def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
     matrices = model.matrices()
     if model.embedding is not model.head:
         matrices.append(model.embedding)
-    if shortlists and is_quantized(model.head):
+    if shortlists and can_skip(model.head):
         matrices.append(model.head)
     return sum(map(packed_bytes, matrices))
 
@@ -62,7 +62,7 @@ class Engine:
         shortlists: bool = False,
         sparse: bool = False,
     ) -> None:
-        """Load the weights. With `shortlists`, a quantized head is held twice: scoring single tokens needs its rows.
+        """Load the weights. With `shortlists`, a planar head is held twice: scoring single tokens needs its rows.
 
         A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less.
         """
@@ -70,7 +70,8 @@ class Engine:
         self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
-        shortlists &= is_quantized(model.head)
+        self._head_skips = can_skip(model.head)
+        shortlists &= self._head_skips
         if (needed := weight_bytes(model, shortlists)) > (free := free_memory()):
             raise InputError(
                 f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
@@ -82,7 +83,7 @@ class Engine:
         self._tasks = tasks_per_thread * self.threads
         with closing(Packer(model.file, weight_bytes(model), widest)) as self._packer:
             self._load(model)
-            self._head_rows = self._packer.unpacked(model.head[0].weight) if shortlists else None
+            self._head_rows = self._packer.unpacked(model.head[0]) if shortlists else None
         core = lib.engine_new(self._struct, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
         if not core:
             raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
@@ -128,15 +129,16 @@ class Engine:
             raise ValueError(f"States of shape {states.shape} do not fit the model")
         logits = np.empty((len(states), self._struct.head.outputs), np.float32)
         config, thresholds = (lossy or self._exact).config, np.zeros(len(states), np.float32)
-        if config.shortlist:
+        shortlist = config.shortlist if self._head_skips else 0
+        if shortlist:
             place = int(config.head_sparsity * self.hparams.hidden)
             thresholds[:] = np.partition(np.abs(states), place)[:, place]
         with self._lock:
             for first in range(0, len(states), BATCH):
                 batch, out = states[first : first + BATCH], _pointer(logits[first:])
                 lib.project(self._core, _pointer(batch), _pointer(thresholds[first:]), len(batch), out)
-            for state, scores in zip(states, logits, strict=True) if config.shortlist else ():
-                self._rescore(state, scores[: self.hparams.vocabulary], config.shortlist)
+            for state, scores in zip(states, logits, strict=True) if shortlist else ():
+                self._rescore(state, scores[: self.hparams.vocabulary], shortlist)
         logits, cap = logits[:, : self.hparams.vocabulary], self.hparams.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 

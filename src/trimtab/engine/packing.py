@@ -1,4 +1,4 @@
-"""Reads a GGUF's matrices into the core's panels. core/layout.h describes a panel's bytes."""
+"""Reads a GGUF's matrices into the core's panels. core/layout.h and core/interleaved.h describe their bytes."""
 
 import itertools
 import math
@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.gguf_model import Fused
+from trimtab.engine.gguf_model import Fused, Linear
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor
-from trimtab.gguf.types import NATIVE
+from trimtab.gguf.types import Block
 from trimtab.terminal import counted
 
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
-WIDENED = "Q8_0"  # what a type with no kernel becomes
 
-Piece = tuple[Any, int, Tensor]  # a panel, one of its outputs, and the rows that go there
+Piece = tuple[Any, int, Tensor, Block]  # a panel, one of its outputs, the rows that go there, and its type
 
 # How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
 DENSE_LAYOUT = 2, 2560  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
@@ -35,12 +35,17 @@ def padded(size: int) -> int:
 
 
 def packed_bytes(fused: Fused) -> int:
-    return sum(lib.panel_bytes([_panel(part.weight, 0, padded(part.weight.shape[0]))]) for part in fused)
+    return sum(lib.panel_bytes([_panel(part, 0, padded(part.weight.shape[0]))]) for part in fused)
 
 
 def is_quantized(fused: Fused) -> bool:
-    """Return whether the matrix is in quantized blocks. Only then can some of its weights be left unread."""
-    return all(NATIVE.get(part.weight.type, NATIVE[WIDENED]).weights > 1 for part in fused)
+    """Return whether the matrix is in quantized blocks, and not in floats."""
+    return all(part.block.weights > 1 for part in fused)
+
+
+def can_skip(fused: Fused) -> bool:
+    """Return whether all of the matrix is in planes. Only then can some of its weights be left unread."""
+    return is_quantized(fused) and not any(part.block.type in INTERLEAVED for part in fused)
 
 
 def zeroed(size: int, *, huge: bool) -> mmap.mmap:
@@ -80,30 +85,31 @@ class Packer:
     def matrix(self, fused: Fused, tasks: int) -> dict[str, Any]:
         """Return a `Matrix`, in a multiple of `tasks` panels where its size allows."""
         starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
-        placed = [(start, part.weight) for start, part in zip(starts, fused, strict=False)]
+        placed = list(zip(starts, fused, strict=False))
         panels = self.array("Panel", list(_divide(placed, tasks, self._widest)))
         for panel in panels:
             panel.data = self._memory + self._used
             self._used += lib.panel_bytes(ffi.addressof(panel))
-            for start, weight in placed:
+            for start, (weight, block, _) in placed:
                 first, stop = max(start, panel.first), min(start + weight.shape[0], panel.first + panel.width)
                 for at in range(first, stop, READ_ROWS):
                     rows = weight.rows(at - start, min(READ_ROWS, stop - at))
-                    self._pieces.append((ffi.addressof(panel), at - panel.first, rows))
+                    self._pieces.append((ffi.addressof(panel), at - panel.first, rows, block))
         bias = np.zeros(starts[-1], np.float32)
-        for start, part in zip(starts, fused, strict=False):
+        for start, part in placed:
             if part.bias:
                 bias[start : start + part.bias.shape[0]] = self.floats(part.bias)
         pointer = self.array("float", bias) if bias.any() else ffi.NULL
         return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": pointer}
 
-    def unpacked(self, weight: Tensor) -> Any:
+    def unpacked(self, matrix: Linear) -> Any:
         """Return a matrix's rows as GGUF stores them, in the type that its panels have."""
-        count, row = weight.shape[0], self._native(weight.rows(0, 1)).size
+        weight, block, _ = matrix
+        count, row = weight.shape[0], self._native(weight.rows(0, 1), block).size
         stored = np.empty((count, row), np.uint8)
         for first in range(0, count, READ_ROWS):
             rows = weight.rows(first, min(READ_ROWS, count - first))
-            stored[first : first + READ_ROWS] = self._native(rows).reshape(-1, row)
+            stored[first : first + READ_ROWS] = self._native(rows, block).reshape(-1, row)
         return self.array("uint8_t", stored)
 
     def fill(self, threads: int) -> None:
@@ -116,17 +122,17 @@ class Packer:
         self._pieces.clear()
 
     def _pack(self, pieces: list[Piece]) -> None:
-        for panel, first, rows in pieces:
-            lib.pack(panel, first, ffi.from_buffer("uint8_t[]", self._native(rows)), rows.shape[0])
+        for panel, first, rows, block in pieces:
+            lib.pack(panel, first, ffi.from_buffer("uint8_t[]", self._native(rows, block)), rows.shape[0])
 
-    def _native(self, rows: Tensor) -> NDArray[np.uint8]:
+    def _native(self, rows: Tensor, block: Block) -> NDArray[np.uint8]:
         stored = self._read(rows)
-        if rows.type in NATIVE:
+        if rows.type == block.type:
             return stored
         import gguf
 
         with np.errstate(all="ignore"):
-            return gguf.quantize(self._decode(stored, rows), gguf.GGMLQuantizationType[WIDENED]).reshape(-1)
+            return gguf.quantize(self._decode(stored, rows), gguf.GGMLQuantizationType[block.type]).reshape(-1)
 
     def _read(self, tensor: Tensor) -> NDArray[np.uint8]:
         stored = np.empty(tensor.size, np.uint8)
@@ -143,22 +149,23 @@ class Packer:
             raise _unreadable(tensor) from None
 
 
-def _divide(placed: list[tuple[int, Tensor]], tasks: int, widest: int) -> Iterator[dict[str, int]]:
+def _divide(placed: list[tuple[int, Linear]], tasks: int, widest: int) -> Iterator[dict[str, Any]]:
     """Yield even panels, cut again wherever the type changes."""
     if not placed:
         return
-    strips = (placed[-1][0] + padded(placed[-1][1].shape[0])) // STRIP
+    strips = (placed[-1][0] + padded(placed[-1][1].weight.shape[0])) // STRIP
     count = tasks * math.ceil(strips * STRIP / (tasks * widest))
     cuts = {strips * number // count * STRIP for number in range(count + 1)}
-    cuts |= {start for (_, before), (start, weight) in itertools.pairwise(placed) if weight.type != before.type}
+    cuts |= {start for (_, before), (start, part) in itertools.pairwise(placed) if part.block != before.block}
     for first, stop in itertools.pairwise(sorted(cuts)):
-        yield _panel(next(weight for start, weight in reversed(placed) if start <= first), first, stop - first)
+        part = next(part for start, part in reversed(placed) if start <= first)
+        yield {**_panel(part, first, stop - first), "codebook": codebook(part.block.type)}
 
 
-def _panel(weight: Tensor, first: int, width: int) -> dict[str, int]:
-    block, inputs = NATIVE.get(weight.type, NATIVE[WIDENED]), weight.shape[1]
+def _panel(part: Linear, first: int, width: int) -> dict[str, int]:
+    block, inputs = part.block, part.weight.shape[1]
     if inputs % block.weights:
-        raise _unreadable(weight)
+        raise _unreadable(part.weight)
     return {"type": block.number, "inputs": inputs, "first": first, "width": width}
 
 

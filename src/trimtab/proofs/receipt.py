@@ -4,12 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 from datetime import date
 from importlib.metadata import version
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic import Field
 
 from trimtab.engine.decoding import Decoder
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import Data, LossyConfig
 from trimtab.engine.request import GenerationRequest, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
@@ -18,7 +18,11 @@ from trimtab.paths import file_sha256
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.terminal import note
 
-FORMAT_VERSION = 1
+# A format version fixes the arithmetic: these types run from their own bits, and the others are widened to Q8_0.
+NATIVE_TYPES = {1: {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"}}
+NATIVE_TYPES[2] = NATIVE_TYPES[1] | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
+NATIVE_TYPES[2] |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
+FORMAT_VERSION = max(NATIVE_TYPES)
 CHUNK = 32  # decoding steps in one proof
 
 
@@ -70,9 +74,10 @@ class Prover:
     model_sha256: str
     engine: EngineRecord
     topk: int  # the values in a fingerprint
+    format_version: int = FORMAT_VERSION
 
     @classmethod
-    def of(cls, decoder: Decoder, file: Path, topk: int | None) -> Self:
+    def of(cls, decoder: Decoder, model: GgufModel, topk: int | None) -> Self:
         engine, topk = decoder.engine, topk or TOPK
         if topk > engine.hparams.hidden:
             note(f"A state has only {engine.hparams.hidden} values, so a fingerprint takes them all.")
@@ -86,7 +91,8 @@ class Prover:
             threads=engine.threads,
             drafts=bool(decoder.drafter),
         )
-        return cls(file_sha256(file), record, topk)
+        oldest = min(number for number, native in NATIVE_TYPES.items() if model.types <= native)  # for older verifiers
+        return cls(file_sha256(model.file.path), record, topk, oldest)
 
     def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> Evidence:
         """Return the evidence for a finished sequence, and free its states."""
@@ -100,7 +106,7 @@ class Prover:
         prompt_proof, *output_proofs = map(encode_proof, chunks_of(bits, first + 1))
         receipt = Receipt(
             **dict(sequence.request),
-            format_version=FORMAT_VERSION,
+            format_version=self.format_version,
             model_sha256=self.model_sha256,
             engine=self.engine,
             day=day,

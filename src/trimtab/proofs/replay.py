@@ -16,7 +16,7 @@ from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.paths import file_sha256
-from trimtab.proofs.receipt import Receipt
+from trimtab.proofs.receipt import NATIVE_TYPES, Receipt
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -38,12 +38,16 @@ class Replayer(Protocol):
 
 class EngineReplayer(Replayer):
     def __init__(self, model: GgufModel, threads: int | None) -> None:
-        self._model, self._threads, self._tokenizer = model, threads, GgufTokenizer(model.file)
+        self._file, self._threads, self._tokenizer = model.file, threads, GgufTokenizer(model.file)
         self.vocabulary, self.sha256 = self._tokenizer, file_sha256(model.file.path)
         self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
-        model, configs = self._model, [receipt.engine.setting for receipt in receipts]
+        for version, alike in itertools.groupby(receipts, lambda receipt: receipt.format_version):
+            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), list(alike))
+
+    def _replay(self, model: GgufModel, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+        configs = [receipt.engine.setting for receipt in receipts]
         context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
         engine = Engine(model, self._threads, context, shortlists=any(one and one.shortlist for one in configs))
 

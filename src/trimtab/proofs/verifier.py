@@ -98,6 +98,7 @@ class Verifier:
 
     def _judge_replays(self, answers: list[tuple[Verdict, Receipt]]) -> None:
         limits, grammars = TOLERANT if self.tolerant else EXACT, Grammars(self.replayer.vocabulary, self.replayer.size)
+        answers = sorted(answers, key=lambda answer: answer[1].format_version)  # each version loads the model once
         replays = self.replayer.replay([receipt for _, receipt in answers])
         for (verdict, receipt), replay in zip(progress(answers, "Verifying"), replays, strict=True):
             if isinstance(replay, InputError):

@@ -2,19 +2,36 @@
 // Nothing here checks its arguments: the Python side validates every shape, token and position first.
 
 // ggml's numbers for the types that have kernels.
-typedef enum { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 } Type;
+// clang-format off
+typedef enum {
+    F32 = 0, F16 = 1, BF16 = 30,
+    Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
+    Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
+    IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21, IQ4_NL = 20, IQ4_XS = 23,
+} Type;
+// clang-format on
 enum {
     STRIP = 64,      // outputs that are packed together
     WIDEST = 16384,  // the most outputs in a panel
     BATCH = 256,     // the most tokens in one call
     BINS = 4096,     // in a histogram, where a magnitude's bin is the top 13 bits of its float
 };
+enum { CODEWORDS = 1024 };
 
-// Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h has the bytes.
+// What the codes of an interleaved type stand for.
+typedef struct {
+    // A lattice's magnitudes, as codes. Weights 0 to 3 are at bits 0, 8, 4 and 12, and 4 to 7 two bits above those.
+    uint16_t codewords[CODEWORDS];
+    int8_t values[16];  // by code. A lattice's minus sign adds 8 to the code
+} Codebook;
+
+// Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h and interleaved.h have the
+// bytes.
 typedef struct {
     uint8_t *data;
     Type type;
     int inputs, first, width;  // the last two count outputs, and are multiples of STRIP
+    const Codebook *codebook;  // for an interleaved type
 } Panel;
 
 // Fused parts, such as Q, K and V, each start at a multiple of STRIP.
@@ -96,7 +113,7 @@ void forward(Engine *engine, const Token *tokens, int count, const LossyThreshol
              float *states);
 // Writes [count][head.outputs]. Each state's entries under its threshold are left out.
 void project(Engine *engine, const float *states, const float *thresholds, int count, float *logits);
-// Overwrites some of one state's logits with their exact values. `rows` is a quantized head, as GGUF stores it.
+// Overwrites some of one state's logits with their exact values. `rows` is a planar head, as GGUF stores it.
 void rescore(Engine *engine, const uint8_t *rows, const float *state, const int32_t *ids, int count, float *logits);
 
 // Reads every word, for measuring bandwidth.

@@ -80,5 +80,6 @@ INLINE Floats join(Sums low, Sums high, int half, int extra) {
 #pragma clang attribute pop
 #endif
 
-const Kernels AVX2 = KERNELS(multiply), AVX512 = KERNELS(multiply_vnni);
+const Kernels AVX2 = KERNELS(multiply, multiply_interleaved_avx2);
+const Kernels AVX512 = KERNELS(multiply_vnni, multiply_interleaved_avx512);
 #endif

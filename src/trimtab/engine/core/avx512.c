@@ -1,4 +1,4 @@
-// The product of a quantized panel with several rows, for AVX-512 VNNI. The set's other kernels are avx2.c's.
+// The product of a planar panel with several rows, for AVX-512 VNNI. With fewer, the set uses avx2.c's kernels.
 //
 // Codes are unpacked once into bytes, four inputs to each 32-bit lane, so that one `vpdpbusd` does 64 multiply-adds.
 // A group's integer sums are exact, and are scaled in plain.c's order, so the results have the same bits.
@@ -12,8 +12,6 @@
 #else
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vnni,fma")
 #endif
-
-#define UNROLLED _Pragma("GCC unroll 16")
 
 enum {
     VECTORS = STRIP / 16,  // vector v holds a strip's outputs 8v to 8v + 7, and the same 32 further on
@@ -135,7 +133,7 @@ INLINE void multiply_as(Type type, Panel panel, const Row *rows, int count, floa
 
 void multiply_vnni(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
     if (count < ROWS) AVX2.multiply(panel, rows, count, out, stride);  // reading the weights is what takes the time
-    else FOR_QUANTIZED(panel->type, multiply_as, *panel, rows, count, out, stride);
+    else FOR_FORMATS(panel->type, multiply_as, *panel, rows, count, out, stride);
 }
 
 #if defined(__clang__)

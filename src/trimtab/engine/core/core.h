@@ -12,10 +12,12 @@
 #include "api.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 enum {
     BLOCK = 32,  // inputs that share a scale
-    BAND = 32,   // outputs of a float matrix that are stored together
+    BAND = 32,   // outputs of a float or interleaved matrix that are stored together
     TILE = 3,    // rows that `weigh` takes at once
     LINE = 64,   // bytes in a cache line
     LANES = 8,   // partial sums in a reduction
@@ -37,10 +39,12 @@ typedef struct {
     int32_t *live;  // only under a threshold: where the codes are not zero, and then SPARE times the padded size
 } Row;
 
+// Writes out[row * stride + output].
+typedef void Multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
+
 struct Kernels {
-    // out[row * stride + output], for a quantized panel.
-    void (*multiply)(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
-    // The same for one row with a list of live inputs. It does not read the others' codes.
+    Multiply *multiply, *multiply_interleaved;  // the first is for planar panels
+    // For a planar panel and one row with a list of live inputs. It does not read the others' codes.
     void (*multiply_live)(const Panel *panel, Row row, float *out);
     // The same for one band of floats, [inputs][BAND], and up to TILE rows.
     void (*weigh)(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride);
@@ -55,7 +59,8 @@ struct Kernels {
 };
 
 extern const Kernels AVX512, AVX2, NEON, PLAIN;
-void multiply_vnni(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
+Multiply multiply_vnni;
+Multiply multiply_interleaved_avx512, multiply_interleaved_avx2, multiply_interleaved_neon, multiply_interleaved_plain;
 
 // One output's weights, as floats.
 void read_weights(const Panel *panel, int output, float *weights);

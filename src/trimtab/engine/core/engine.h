@@ -1,7 +1,7 @@
 // The engine's working memory, and the call in progress.
 #pragma once
 
-#include "core.h"
+#include "blocks.h"
 #include "pool.h"
 
 // A matrix times some rows.
@@ -63,8 +63,15 @@ INLINE int scores_size(int context) { return context + BAND; }
 INLINE const LayerThresholds *layer_thresholds(const Engine *engine, const Layer *layer) {
     return engine->lossy->layers + (layer - engine->model->layers);
 }
+// An interleaved panel cannot skip, so its matrix loses nothing either: it gets every input.
+INLINE float threshold_in(const Engine *engine, const Layer *layer, Projection projection) {
+    const Matrix *matrices[] = {&layer->qkv, &layer->out, &layer->experts->gate_up, &layer->experts->down};
+    for (int i = 0; i < matrices[projection]->count; i++)
+        if (is_interleaved(matrices[projection]->panels[i].type)) return 0;
+    return layer_thresholds(engine, layer)->thresholds[projection];
+}
 INLINE float threshold_of(const Engine *engine, Projection projection) {
-    return layer_thresholds(engine, engine->layer)->thresholds[projection];
+    return threshold_in(engine, engine->layer, projection);
 }
 
 // products.c

@@ -44,7 +44,7 @@ static void enter(const Engine *engine, int token, const Layer *layer, const flo
     state->update_ratio = fminf(ratio, FLT_MAX);
     state->skips = state->update_ratio < own->skip_below && state->skipped < engine->lossy->most_skipped;
     state->skipped += state->skips;
-    read_residual(engine, token, layer->attention_norm, own->thresholds[QKV]);
+    read_residual(engine, token, layer->attention_norm, threshold_in(engine, layer, QKV));
 }
 
 static void embed(void *context, int token, int thread) {

@@ -1,41 +1,50 @@
-// A panel's bytes. They are input-major: all of one input's weights are one run, which a kernel can leave unread.
+// Planar and float panels. They are input-major: all of one input's weights are one run, which a kernel can skip.
 //
-// A quantized panel is a series of groups, one for every 32 or 16 inputs:
+// A planar panel is a series of groups, one for every 32 or 16 inputs:
 //
 //     half scales[width]
-//     half offsets[width]                                 Q4_K only
+//     half offsets[width]                                 Q4_1, Q5_1, Q4_K and Q5_K only
 //     for each input:
 //         low plane:  4 bits for each output
 //         high plane: 0, 1, 2 or 4 bits for each output
 //
 // and weight = scale * (low + 16 * high - zero) + offset. Codes are the file's own. The K types' two levels of scales
-// are multiplied out and rounded to half precision.
+// are multiplied out. Those, and every offset, are rounded to half precision.
 //
 // A float panel is a series of bands, each [inputs][BAND].
 #pragma once
 
-#include "numbers.h"
+#include "blocks.h"
 
 typedef struct {
     int group, high_bits, zero;
     bool has_offsets;
 } Format;
 
-INLINE bool is_float(Type type) { return type == F32 || type == F16 || type == BF16; }
-INLINE size_t float_bytes(Type type) { return type == F32 ? 4 : 2; }
-
 INLINE Format format_of(Type type) {
-    int high_bits = type == Q8_0 ? 4 : type == Q6_K ? 2 : type == Q5_0 ? 1 : 0;
-    return (Format){type == Q6_K ? 16 : 32, high_bits, 8 << high_bits, type == Q4_K};
+    int high_bits = type == Q8_0 ? 4 : type == Q6_K ? 2 : type == Q5_0 || type == Q5_1 || type == Q5_K ? 1 : 0;
+    bool has_offsets = type == Q4_1 || type == Q5_1 || type == Q4_K || type == Q5_K;
+    return (Format){type == Q6_K ? 16 : 32, high_bits, 8 << high_bits, has_offsets};
 }
 
 // Calls an inline function with the type as a constant, so that it is compiled once for each.
-#define FOR_QUANTIZED(type, call, ...)             \
+#define FOR_PLANAR(type, call, ...)                    \
+    switch (type) {                                    \
+        case Q4_1: call(Q4_1, __VA_ARGS__); break;     \
+        case Q5_1: call(Q5_1, __VA_ARGS__); break;     \
+        default: FOR_FORMATS(type, call, __VA_ARGS__); \
+    }
+
+// The same where only the format matters: packed, Q4_1 is Q4_K and Q5_1 is Q5_K.
+#define FOR_FORMATS(type, call, ...)               \
     switch (type) {                                \
         case Q4_0: call(Q4_0, __VA_ARGS__); break; \
         case Q5_0: call(Q5_0, __VA_ARGS__); break; \
         case Q8_0: call(Q8_0, __VA_ARGS__); break; \
+        case Q4_1:                                 \
         case Q4_K: call(Q4_K, __VA_ARGS__); break; \
+        case Q5_1:                                 \
+        case Q5_K: call(Q5_K, __VA_ARGS__); break; \
         default: call(Q6_K, __VA_ARGS__);          \
     }
 

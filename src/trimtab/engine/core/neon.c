@@ -72,5 +72,5 @@ INLINE Floats join(Sums low, Sums high, int half, int extra) {
 
 #include "vector.h"
 
-const Kernels NEON = KERNELS(multiply);
+const Kernels NEON = KERNELS(multiply, multiply_interleaved_neon);
 #endif

@@ -1,4 +1,5 @@
 // From GGUF's rows to a panel, and from a panel back to floats.
+#include "interleaved.h"
 #include "stored.h"
 
 // Writes `bits` bits of each code, from bit `shift` up, into the runs of BLOCK inputs.
@@ -60,16 +61,22 @@ INLINE void pack_floats(size_t size, const Panel *panel, int first, const uint8_
 void pack(const Panel *panel, int first, const uint8_t *rows, int count) {
     if (panel->type == F32) pack_floats(4, panel, first, rows, count);
     else if (is_float(panel->type)) pack_floats(2, panel, first, rows, count);
-    else FOR_QUANTIZED(panel->type, pack_as, panel, first, rows, count);
+    else if (is_interleaved(panel->type)) pack_interleaved(panel, first, rows, count);
+    else FOR_PLANAR(panel->type, pack_as, panel, first, rows, count);
 }
 
 size_t panel_bytes(const Panel *panel) {
     if (is_float(panel->type)) return (size_t)panel->width * panel->inputs * float_bytes(panel->type);
+    if (is_interleaved(panel->type)) return panel->width * stored_bytes(panel->type, panel->inputs);
     Format format = format_of(panel->type);
     return panel->inputs / format.group * group_bytes(format, panel->width);
 }
 
 void read_weights(const Panel *panel, int output, float *weights) {
+    if (is_interleaved(panel->type)) {
+        read_interleaved(panel, output, weights);
+        return;
+    }
     if (is_float(panel->type)) {
         const uint8_t *band = band_at(panel, output - output % BAND);
         for (int input = 0; input < panel->inputs; input++)

@@ -39,7 +39,7 @@ static void weigh(Type type, const void *band, int inputs, const Row *rows, int 
     }
 }
 
-const Kernels PLAIN = KERNELS(multiply);
+const Kernels PLAIN = KERNELS(multiply, multiply_interleaved_plain);
 
 const Kernels *find_kernels(const char *name) {
 #if defined(__x86_64__)

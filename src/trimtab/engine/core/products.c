@@ -10,6 +10,8 @@ static void multiply_panel(const Kernels *kernels, const Product *product, const
             for (int row = 0; row < product->count; row += TILE)
                 kernels->weigh(panel->type, band_at(panel, first), panel->inputs, product->rows + row,
                                least(TILE, product->count - row), out + row * stride + first, stride);
+    } else if (is_interleaved(panel->type)) {
+        kernels->multiply_interleaved(panel, product->rows, product->count, out, stride);
     } else if (product->sparse && product->count == 1) {  // several rows between them need almost every weight
         kernels->multiply_live(panel, *product->rows, out);
     } else {

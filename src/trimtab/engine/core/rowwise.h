@@ -67,7 +67,7 @@ INLINE float multiply_stored_as(Type type, const uint8_t *weights, Row row, int 
         const Block *block = row.blocks + first / BLOCK;
         for (int start = 0; start < BLOCK; start += format.group) {
             int products = 0, sum = format.group == BLOCK ? block->sums[0] + block->sums[1] : block->sums[start / 16];
-            _Pragma("GCC unroll 1") for (int i = start; i < start + format.group; i++)  // unrolled, it is not vectorized
+            ROLLED for (int i = start; i < start + format.group; i++)  // unrolled, it is not vectorized
                 products += patch.codes[0][i] * row.codes[first + i];
             result = fmaf(products - format.zero * sum, from_half(patch.scales[start / 16][0]) * block->scale, result);
             if (format.has_offsets) result = fmaf(from_half(patch.offsets[0]), sum * block->scale, result);
@@ -78,7 +78,7 @@ INLINE float multiply_stored_as(Type type, const uint8_t *weights, Row row, int 
 
 // One output, from its weights as GGUF stores them. It has the bits that its panel gives.
 static float multiply_stored(Type type, const uint8_t *weights, Row row, int size) {
-    FOR_QUANTIZED(type, return multiply_stored_as, weights, row, size);
+    FOR_PLANAR(type, return multiply_stored_as, weights, row, size);
 }
 
 // RMSNorm. `out` may be `values`.
@@ -128,5 +128,6 @@ static uint64_t read_words(const uint64_t *words, size_t count) {
     return sum;
 }
 
-#define KERNELS(multiply) \
-    {multiply, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}
+// Takes the set's two `Multiply` kernels.
+#define KERNELS(...) \
+    {__VA_ARGS__, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}

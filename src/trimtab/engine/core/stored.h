@@ -1,4 +1,4 @@
-// Reads quantized blocks as GGUF stores them.
+// Reads the planar types' blocks as GGUF stores them.
 #pragma once
 
 #include "layout.h"
@@ -8,11 +8,6 @@ typedef struct {
     uint8_t codes[STRIP][BLOCK];
     uint16_t scales[2][STRIP], offsets[STRIP];
 } Patch;
-
-INLINE size_t stored_bytes(Type type, size_t inputs) {
-    if (type == Q4_K || type == Q6_K) return inputs / 256 * (type == Q4_K ? 144 : 210);
-    return inputs / BLOCK * (type == Q4_0 ? 18 : type == Q5_0 ? 22 : 34);
-}
 
 INLINE void split_nibbles(uint8_t *restrict codes, const uint8_t *restrict bytes) {
     for (int i = 0; i < 16; i++) codes[i] = bytes[i] & 15;
@@ -27,14 +22,16 @@ INLINE void add_fifth_bits(uint8_t *codes, uint8_t bits) {
     memcpy(codes, &word, 8);
 }
 
-INLINE void read_q4_k(Patch *restrict patch, int output, const uint8_t *restrict block, int part) {
-    const uint8_t *six = block + 4 + part % 4, *nibbles = block + 16 + part / 2 * 32;
+// Q5_K is Q4_K with 32 bytes of fifth bits before the nibbles.
+INLINE void read_q4_or_q5_k(Patch *restrict patch, int output, Type type, const uint8_t *restrict block, int part) {
+    const uint8_t *six = block + 4 + part % 4, *nibbles = block + (type == Q5_K ? 48 : 16) + part / 2 * 32;
     int times = part < 4 ? six[0] & 63 : (six[8] & 15) | six[0] >> 6 << 4;
     int minimum = part < 4 ? six[4] & 63 : six[8] >> 4 | six[4] >> 6 << 4;
     float scale = half_at(block) * times;
     patch->scales[0][output] = to_half(scale);
-    patch->offsets[output] = to_half(8 * scale - half_at(block + 2) * minimum);
+    patch->offsets[output] = to_half(format_of(type).zero * scale - half_at(block + 2) * minimum);
     for (int i = 0; i < BLOCK; i++) patch->codes[output][i] = part % 2 ? nibbles[i] >> 4 : nibbles[i] & 15;
+    for (int i = 0; type == Q5_K && i < BLOCK; i++) patch->codes[output][i] |= (block[16 + i] >> part & 1) << 4;
 }
 
 INLINE void read_q6_k(Patch *restrict patch, int output, const uint8_t *restrict block, int part) {
@@ -48,12 +45,16 @@ INLINE void read_q6_k(Patch *restrict patch, int output, const uint8_t *restrict
 INLINE void read_block(Patch *restrict patch, int output, Type type, const uint8_t *restrict row, int input) {
     const uint8_t *block = row + stored_bytes(type, input);
     uint8_t *codes = patch->codes[output];
-    if (type == Q4_K) read_q4_k(patch, output, block, input / BLOCK % 8);
+    if (type == Q4_K || type == Q5_K) read_q4_or_q5_k(patch, output, type, block, input / BLOCK % 8);
     else if (type == Q6_K) read_q6_k(patch, output, block, input / BLOCK % 8);
     else memcpy(&patch->scales[0][output], block, 2);
 
-    if (type == Q4_0) split_nibbles(codes, block + 2);
-    if (type == Q5_0) {
+    if (type == Q4_1 || type == Q5_1) {  // after their minimum, they are like Q4_0 and Q5_0
+        patch->offsets[output] = to_half(format_of(type).zero * half_at(block) + half_at(block + 2));
+        block += 2;
+    }
+    if (type == Q4_0 || type == Q4_1) split_nibbles(codes, block + 2);
+    if (type == Q5_0 || type == Q5_1) {
         split_nibbles(codes, block + 6);
         for (int i = 0; i < 4; i++) add_fifth_bits(codes + 8 * i, block[2 + i]);
     }

@@ -12,9 +12,6 @@
 #include "layout.h"
 #include "rowwise.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
-
 enum {
     QUARTERS = STRIP / 16,
     SWEEP = 4,    // inputs whose runs are read side by side
@@ -178,7 +175,7 @@ INLINE void multiply_live_as(Type type, Panel panel, Row row, float *out) {
 }
 
 static void multiply_live(const Panel *panel, Row row, float *out) {
-    FOR_QUANTIZED(panel->type, multiply_live_as, *panel, row, out);
+    FOR_FORMATS(panel->type, multiply_live_as, *panel, row, out);
 }
 
 // A strip with its codes unpacked, for many rows to use.
@@ -247,7 +244,7 @@ INLINE void multiply_as(Type type, const Panel *panel, const Row *rows, int coun
 }
 
 static void multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    FOR_QUANTIZED(panel->type, multiply_as, panel, rows, count, out, stride);
+    FOR_FORMATS(panel->type, multiply_as, panel, rows, count, out, stride);
 }
 
 INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride) {

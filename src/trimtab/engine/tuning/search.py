@@ -10,9 +10,9 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.lossy import can_be_sparse
-from trimtab.engine.lossy_config import PROJECTIONS, SHORTLIST, LossyConfig, Strategy, Trial
-from trimtab.engine.packing import is_quantized
+from trimtab.engine.lossy import can_be_sparse, skipping_projections
+from trimtab.engine.lossy_config import SHORTLIST, LossyConfig, Strategy, Trial
+from trimtab.engine.packing import can_skip
 
 SPARSITIES = (0.35, 0.5, 0.65, 0.8)
 GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
@@ -45,9 +45,9 @@ class Estimate(NamedTuple):
 
 
 def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
-    for name in PROJECTIONS if can_be_sparse(model) else ():
+    for name in skipping_projections(model) if can_be_sparse(model) else ():
         yield Sweep(f"{name} sparsity", f"{name}_sparsity", SPARSITIES)
-    if is_quantized(model.head):
+    if can_skip(model.head):
         yield Sweep("shortlist", "head_sparsity", SPARSITIES[1:], LossyConfig(shortlist=SHORTLIST))
     if (active := model.hparams.active) > 1:
         yield Sweep("experts", "skip_experts", [gate / active for gate in GATES])

@@ -1,0 +1,31 @@
+"""What the codes of the interleaved types stand for. core/interleaved.h describes those types' panels."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from trimtab.engine.core import ffi
+
+LOWEST = {"Q2_K": 0, "Q3_K": -4}  # of their evenly spaced values
+INTERLEAVED = {*LOWEST, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
+PLACES = (0, 8, 4, 12, 2, 10, 6, 14)  # the bit of a codeword at which each weight's code starts
+
+
+@functools.cache
+def codebook(type: str) -> Any:
+    """Return the core's `Codebook` for a type, or NULL if it needs none. It lives as long as the process."""
+    if type not in INTERLEAVED:
+        return ffi.NULL
+    if type in LOWEST:
+        return ffi.new("Codebook *", {"values": [LOWEST[type] + code for code in range(16)]})
+    from gguf import quants  # slow to import
+
+    if type.startswith("IQ4"):
+        return ffi.new("Codebook *", {"values": quants.IQ4_NL.kvalues})
+    lattice = getattr(quants, type)
+    lattice.init_grid()
+    codes = np.searchsorted(lattice.grid_map, lattice.grid.reshape(lattice.grid_shape))
+    codewords = (codes << PLACES[: codes.shape[1]]).sum(1)
+    magnitudes = np.resize(lattice.grid_map, 8)
+    return ffi.new("Codebook *", {"codewords": codewords.tolist(), "values": [*magnitudes, *-magnitudes]})
