@@ -77,7 +77,8 @@ def with_fresh_proofs(response, file, states=None):
     states = load(file).feed(receipt["prompt_ids"] + receipt["output_ids"][:-1]) if states is None else states
     proofs = map(encode_proof, chunks_of(to_bits(states), len(receipt["prompt_ids"])))
     receipt["prompt_proof"], *receipt["output_proofs"] = proofs
-    response["choices"][0]["message"]["content"] = GgufTokenizer(read_gguf(file)).decode(receipt["output_ids"])
+    spelt = b"".join(map(GgufTokenizer(read_gguf(file)).spell, receipt["output_ids"]))
+    response["choices"][0]["message"]["content"] = spelt.decode(errors="replace")
     return response
 
 
