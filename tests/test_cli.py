@@ -55,7 +55,7 @@ def test_a_failed_gate_keeps_the_report_and_publishes_no_model(model, data, tmp_
     results = [trimtab("shrink", model("llama"), *flags) for _ in range(2)]
     assert [result.exit_code for result in results] == [1, 1]
     assert "over the limit" in results[0].stdout
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["small-report-2.html", "small-report.html"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "small-report-2.html", "small-report.html"]
 
 
 @pytest.mark.usefixtures("no_long_work")
@@ -189,6 +189,6 @@ def test_an_interrupted_run_leaves_nothing_that_looks_like_a_model(model, data, 
         process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode != 0
-    left = [path.name for path in tmp_path.iterdir()]
+    left = [path.name for path in tmp_path.iterdir() if path.name != "cache"]
     assert all(name.startswith(".") and name.endswith(".partial") for name in left)
     assert len(left) == 1

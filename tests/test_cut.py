@@ -87,4 +87,4 @@ def test_the_output_is_a_whole_sharded_checkpoint_with_its_record(model, shrink,
     assert (record["format_version"], record["gate"]["kl"], record["settings"]["experts"]) == (1, result.kl, "4")
     assert len(record["data"][0]["sha256"]) == 64
     assert str(out.parent.parent) not in json.dumps(record)
-    assert [path.name for path in out.parent.iterdir()] == [out.name]
+    assert {path.name for path in out.parent.iterdir()} == {"cache", out.name}

@@ -17,7 +17,7 @@ from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.hessian import Hessian
 from trimtab.models.source import find_model
 from trimtab.quantize.blocks import encode
-from trimtab.quantize.gptq import find_codes, find_scales
+from trimtab.quantize.rowwise import find_codes, find_scales
 from trimtab.text.tokenizer import Tokenizer
 
 FAMILIES = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "gemma3"]
@@ -197,7 +197,7 @@ def test_compensation_equals_solving_again_after_each_column(seed, width):
     torch.manual_seed(seed)
     weights, rows = torch.randn(5, width), torch.randn(400, width) @ torch.randn(width, width)
     hessian = Hessian.of(rows.T @ rows, 400)
-    scales = find_scales(weights, 32, -8, hessian.importance)
+    scales = find_scales(weights, 32, -8)
     codes, steps = find_codes(weights, scales, -8, hessian), scales.repeat_interleave(32, 1)
     moment = (rows.T @ rows).double()
     moment += (0.01 + 0.3 * width / 400) * moment.diagonal().diag()
@@ -210,14 +210,12 @@ def test_compensation_equals_solving_again_after_each_column(seed, width):
 
 
 @pytest.mark.parametrize("type", ["Q4_0", "Q8_0", "Q6_K"])
-def test_zeros_and_unused_inputs_round_cleanly(type):
+def test_zeros_round_cleanly(type):
     weights = torch.randn(4, 256, generator=torch.manual_seed(0))
     weights[1], weights[2, :32] = 0, 1e-30
-    decoded = gguf.dequantize(
-        encode(weights, type, Hessian.of(torch.zeros(256, 256), 0)), gguf.GGMLQuantizationType[type]
-    )
-    assert not decoded.reshape(4, 256)[1].any()
-    assert np.abs(decoded.reshape(4, 256) - weights.numpy()).max() < 0.6
+    decoded = gguf.dequantize(encode("w", weights, type).numpy(), gguf.GGMLQuantizationType[type])
+    assert not decoded[1].any()
+    assert np.abs(decoded - weights.numpy()).max() < 0.6
 
 
 @pytest.mark.parametrize(
@@ -257,10 +255,10 @@ def test_only_a_gemma_that_lost_layers_is_told_to_shrink_again(shrink, tmp_path)
             export(folder, tmp_path / "m.gguf")
 
 
-@pytest.mark.parametrize("type", ["Q4_K", "BF16", "q4_0"])
+@pytest.mark.parametrize("type", ["IQ1_S", "MXFP4", "q4_0"])
 def test_a_type_with_no_encoder_is_an_error(type):
     with pytest.raises(ValueError, match=f"no encoder for the GGUF type {type}"):
-        encode(torch.ones(2, 256), type)
+        encode("w", torch.ones(2, 256), type)
 
 
 def test_weights_beyond_half_precision_leave_no_file(model, tmp_path):

@@ -15,7 +15,7 @@ from tiny import chats, write_lines
 from trimtab import InputError
 from trimtab.data.files import each_record, read_data
 from trimtab.data.passages import PASSAGE_CHARACTERS, passages
-from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, parse_record
+from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, Columns, parse_record
 
 ASKED, ANSWERED = 'Où est la "rivière"; here, or there?', "A café.\nIt costs €3 — naïve."
 CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]
@@ -30,7 +30,7 @@ JSON = st.recursive(
 
 
 def records(path, field=None):
-    return read_data([str(path)], field)[0].records
+    return read_data([str(path)], Columns(field))[0].records
 
 
 def contents(path, field=None):
@@ -174,7 +174,7 @@ BROKEN_LINES = {
     '{"text": "é'.encode() + b'\xe9"}': "mixes encodings",
     '{"text": "привет мир"}'.encode("cp1251"): "an unknown one",
     b'{"prompt": "p", "response": "a", "completion": "b"}': "ambiguous",
-    b'{"messages": [{"role": "user", "content": "x"}]}': 'no "assistant"',
+    b'{"messages": [{"role": "system", "content": "x"}]}': 'no "assistant"',
     b'{"messages": [{"role": "narrator", "content": "x"}]}': "'narrator' is unknown",
     b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}': "'image_url'",
 }

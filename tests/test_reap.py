@@ -153,7 +153,7 @@ class Tracker:
         ([1, 2], "", "does not map layer numbers"),
         (observations(), "--neurons 32", "cannot rank neurons"),
         (observations(), "--layers 5", "cannot rank layers"),
-        (observations(), "--max-kl 1", "need text"),
+        (observations(), "--max-kl 1", "no text"),
     ],
     ids=range(9),
 )

@@ -13,8 +13,9 @@ from trimtab.data.files import read_data
 from trimtab.data.splits import calibration_rows, split_records
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.loading import open_model
+from trimtab.layerwise.token_weights import token_weights
 from trimtab.prune import repair, solvers
-from trimtab.prune.objective import Objective, token_weights
+from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge
 
 # Those that end in "_text" run inside their models with vision, and the mixed one needs its depth.

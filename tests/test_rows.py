@@ -153,7 +153,7 @@ def test_chats_that_differ_only_in_their_tools_are_kept_and_move_no_record(tmp_p
 def test_a_chat_with_tools_is_left_out_under_either_key(tokenizer):
     records = [Record([{"role": "user", "content": text}, CHAT[1]], "d", "", TOOLS) for text in "abcd"]
     seen = {records[0].key, Record(records[1].content, "d", "").key}
-    rows = heldout_rows(records, seen, RowMaker(tokenizer, 256, 320), 1000)
+    rows = heldout_rows([record for record in records if not record.is_in(seen)], RowMaker(tokenizer, 256, 320), 1000)
     assert {row.record for row in rows} == {record.key for record in records[2:]}
 
 

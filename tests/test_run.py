@@ -273,7 +273,7 @@ def test_the_gate_takes_a_gguf_and_leaves_out_its_calibration(model, exported, d
     assert exact.generation.answers[0].original.text[:20] == exact.generation.answers[0].candidate.text[:20]
     rounded = gate(export(model("granitemoe"), tmp_path / "m.gguf", "q4_0", data=data, tokens=512))
     assert rounded.kl > 10 * exact.kl
-    assert "records that the candidate was calibrated on" in capsys.readouterr().err
+    assert "records that a model was calibrated on" in capsys.readouterr().err
     with pytest.raises(trimtab.InputError, match="different vocabularies"):
         gate(
             rewrite(

@@ -88,6 +88,7 @@ def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(shallow, shrink,
     monkeypatch.setattr(LayerLoop, "finish", stop_or_finish)
     straight, needed, stopping, stops = shrink(shallow(name), tokens=256, **target), len(steps), True, 0
     steps.clear()
+    shutil.rmtree(tmp_path / "cache")
     while not (tmp_path / "resumed").exists():
         try:
             shrink(shallow(name), tokens=256, out=tmp_path / "resumed", **target)

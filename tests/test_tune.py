@@ -13,6 +13,7 @@ from test_run import run
 import trimtab
 from trimtab.commands import engine_options
 from trimtab.data.files import read_data
+from trimtab.data.rows import RowMaker
 from trimtab.engine import costs
 from trimtab.engine.lossy_config import LossyConfig, Trial
 from trimtab.engine.tuned import KEY
@@ -118,7 +119,7 @@ def test_the_measured_loss_is_a_direct_computation_on_the_answers(exported, data
     file = exported("granitemoe", "q4_0")
     engine, lossy = load(file, shortlists=True), thresholds_of(file, **EVERYTHING)
     tokenizer, record = GgufTokenizer(read_gguf(file)), read_data([str(data)])[0].records[0]
-    [sample] = measuring.samples_of([record], tokenizer, 256, 999)
+    [sample] = measuring.samples_of([record], RowMaker(tokenizer, 256, 320), 999)
     assert list(sample.prompt) == tokenizer.encode_prompt(record.content[:-1])
     assert tokenizer.decode(sample.generated) == record.content[-1]["content"]
     exact = engine.logits(engine.feed([*sample.prompt, *sample.generated]))[len(sample.prompt) :]

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Only a function that needs torc
 from typing import TYPE_CHECKING
 
 from trimtab.commands.bench import BenchOptions, BenchResult, bench
-from trimtab.commands.export import BundleResult, ExportOptions, ExportResult, GatedExportResult, export
+from trimtab.commands.export import BundleResult, ExportOptions, ExportPlan, ExportResult, GatedExportResult, export
 from trimtab.commands.fit import FitOptions, FitResult, fit
 from trimtab.commands.gate import GateOptions, gate
 from trimtab.commands.observe import ObserveOptions, ObserveResult, observe
@@ -73,6 +73,7 @@ __all__ = [
     "DeviceRunOptions",
     "DeviceRunResult",
     "ExportOptions",
+    "ExportPlan",
     "ExportResult",
     "FeatureCache",
     "FeaturesAuditOptions",

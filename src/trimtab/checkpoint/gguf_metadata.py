@@ -56,6 +56,14 @@ def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def embedding_scale(checkpoint: Checkpoint) -> float:
+    """Return what the model multiplies a token's embedding by."""
+    config, architecture = checkpoint.config, checkpoint.family.gguf
+    return (
+        config.hidden_size**0.5 if architecture and architecture.gemma else getattr(config, "embedding_multiplier", 1)
+    )
+
+
 def model_keys(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Any]:
     config = checkpoint.config
     keys: dict[str, Any] = {key: int(value) for key, name in COUNTS.items() if (value := getattr(config, name, None))}

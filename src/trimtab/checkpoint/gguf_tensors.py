@@ -18,6 +18,7 @@ NAMES = {
     **{"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"},
     **{"mlp.gate": "ffn_gate_inp", "block_sparse_moe.router": "ffn_gate_inp"},
 }
+ATTENTION = {role: path for path, role in NAMES.items() if path.startswith("self_attn") and path.endswith("_proj")}
 GEMMA_NAMES = NAMES | {
     **{"post_attention_layernorm": "post_attention_norm", "pre_feedforward_layernorm": "ffn_norm"},
     "post_feedforward_layernorm": "post_ffw_norm",
@@ -33,6 +34,10 @@ class Piece(NamedTuple):
     weight: Weight
     rows: slice = slice(None)
     expert: int = 0
+
+
+def matrix_name(layer: int, role: str, routed: bool) -> str:
+    return f"blk.{layer}.{role}{'_exps' if routed and role.startswith('ffn') else ''}.weight"
 
 
 class Converter(NamedTuple):
@@ -60,8 +65,12 @@ class Converter(NamedTuple):
 
     def values(self, piece: Piece, device: torch.device) -> torch.Tensor:
         values, config = piece.weight.decode(torch.float32, device)[piece.rows], self.checkpoint.config
-        if not self.architecture.rotates_halves and piece.role in ("attn_q", "attn_k"):
-            return values.unflatten(0, (-1, 2, head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
         if self.architecture.gemma and piece.role.endswith("norm"):
             return (values + 1) * (query_gain(config) if piece.role == "attn_q_norm" else 1)
-        return values
+        return self.arranged(piece.name, values)
+
+    def arranged(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """Return a tensor's rows, as floats or as bytes, in GGUF's order."""
+        if self.architecture.rotates_halves or not (".attn_q." in name or ".attn_k." in name):
+            return rows
+        return rows.unflatten(0, (-1, 2, head_size(self.checkpoint.config) // 2)).transpose(1, 2).flatten(0, 2)

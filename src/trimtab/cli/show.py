@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.commands.bench import BenchResult
-from trimtab.commands.export import BundleResult, ExportResult
+from trimtab.commands.export import BundleResult, ExportPlan, ExportResult
 from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
 from trimtab.commands.run import RunResult
@@ -17,6 +17,7 @@ from trimtab.decider.show import decision_lines
 from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.answers import Answer, Generation
 from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, verdict
+from trimtab.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.sae.show import audit_lines, feature_lines
 from trimtab.tables import Line, new_table
@@ -29,6 +30,8 @@ def show(result: BaseModel) -> None:
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
     if isinstance(result, PlanResult):
         lines += _plan(result.plan)
+    if type(result) is ExportPlan or (isinstance(result, ExportPlan) and result.quant == "mixed" and result.types):
+        lines += _types(result)
     if isinstance(result, CutResult):
         lines += [UNMEASURED, f"Model: {result.out}"]
     if isinstance(result, GateResult):
@@ -96,10 +99,19 @@ def _work(result: BenchResult | TuneResult) -> Table:
 
 
 def _fit(result: FitResult) -> list[Line]:
-    machine, table = result.machine, new_table("", "Memory", "Fits", "Tokens/s at first", "With the context full")
+    machine, table = (
+        result.machine,
+        new_table("", "File", "Memory", "Fits", "Tokens/s at first", "With the context full"),
+    )
     for quant, one in result.quants.items():
         speeds = (f"{speed:.1f}" for speed in (one.decode_tokens_per_second, one.full_context_tokens_per_second))
-        table.add_row(quant, f"{one.bytes_needed / 1e9:.2f} GB", "yes" if one.fits else "no", *speeds)
+        table.add_row(
+            quant,
+            f"{one.file_bytes / 1e6:,.0f} MB",
+            f"{one.bytes_needed / 1e9:.2f} GB",
+            "yes" if one.fits else "no",
+            *speeds,
+        )
     return [
         f"{machine.threads} threads, {machine.memory_bytes / 1e9:.2f} GB of memory, the {machine.kernels[0]} kernels, "
         f"and a measured {machine.bandwidth_bytes_per_second / 1e9:.1f} GB/s.",
@@ -115,6 +127,20 @@ def _plan(plan: Plan) -> list[str]:
     if plan.removed_layers:
         lines.append(f"  layers removed: {', '.join(map(str, plan.removed_layers))}")
     return lines
+
+
+def _types(plan: ExportPlan) -> list[Line]:
+    outer, roles, rows = types_by_layer(plan.types)
+    table = new_table("Layer", *(role.removesuffix("_exps").split("_")[1] for role in roles))
+    for layer, row in enumerate(rows):
+        table.add_row(str(layer), *row)
+    summary = (
+        f"{', '.join(f'{name} is {type}' for name, type in outer.items())}. The file takes {plan.bytes / 1e6:,.1f} MB"
+    )
+    return [
+        table,
+        summary + ("." if plan.estimated_kl is None else f", with an estimated KL of {plan.estimated_kl:.3f}."),
+    ]
 
 
 def _figures(result: GateResult) -> Table:

@@ -2,23 +2,26 @@
 
 import re
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cast, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from trimtab.commands.gate import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
+from trimtab.data.files import read_data
+from trimtab.data.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, split_records
 from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
 from trimtab.evaluate.verdict import GateResult
-from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
 from trimtab.outputs import check_free, publish, publish_text
-from trimtab.values import Location, Names
+from trimtab.terminal import note
+from trimtab.values import Location, Names, Size
 
 if TYPE_CHECKING:
-    from trimtab.data.rows import Row
     from trimtab.decider.head import Head
     from trimtab.evaluate.gate import Gate
     from trimtab.layerwise.loading import Model
@@ -39,46 +42,64 @@ Lengths = Annotated[list[int], BeforeValidator(_parse_lengths)]
 
 
 class ExportOptions(GatingOptions, CalibrationOptions):
-    data: Names = Field(default=[], description=f"{DATA} Rounding then compensates its own error on this text.")
+    data: Names = Field(default=[], description=f"{DATA} Rounding is calibrated on it, and the file is gated on it.")
     to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
-    quant: Literal[Quant, "int8", "int4"] | None = Field(
+    quant: Annotated[Literal[Preset, "int8", "int4"], PresetName] | None = Field(
         default=None,
-        description="For gguf: f16, q8_0 (the default) or q4_0. For litert: f16 (the default), int8 or int4.",
+        description="For gguf: llama.cpp's name, like q4_k_m, iq3_xxs or q8_0 (the default). "
+        "For litert: f16 (the default), int8 or int4.",
     )
+    size: Size | None = Field(default=None, description="The file's most bytes, like 500MB. trimtab chooses the types.")
+    bits: float | None = Field(
+        default=None, gt=0, description="The same, as the tensors' bits for each weight, like 3.2."
+    )
+    dry_run: bool = Field(default=False, description="Print each tensor's type, and write nothing.")
     lengths: Lengths = Field(default=[], description="For litert: the graphs' lengths. By default 512,1024,2048.")
     out: Location | None = Field(default=None, description="By default NAME-QUANT.gguf or NAME-litert, here.")
 
-    @property
-    def gates(self) -> bool:
-        return bool(self.task or self.generate) or self.max_kl is not None
-
     @model_validator(mode="after")
     def _check(self) -> Self:
-        quants = get_args(Quant) if self.to == "gguf" else tuple(LITERT_TYPES)
+        quants = get_args(Preset) if self.to == "gguf" else tuple(LITERT_TYPES)
         if self.quant not in (None, *quants):
             raise InputError(f"--to {self.to} has no {self.quant}; give --quant one of {', '.join(quants)}.")
         if self.to == "gguf":
             self.reject_if_set("lengths", because="A GGUF takes any length")
         else:
-            self.reject_if_set(
-                *FOR_TEXT, "state_memory", because="--to litert reads requests, and loads the model whole"
-            )
+            unused = (*FOR_TEXT, "state_memory", "size", "bits", "dry_run")
+            self.reject_if_set(*unused, because="--to litert reads requests, and loads the model whole")
             if self.data:
                 self.reject_if_set("quant", because="--data chooses each matrix's precision")
-        if self.data and self.quant == "f16" and not self.gates:
-            raise InputError("--data guides rounding, and f16 needs none; leave it out, or use q8_0 or q4_0.")
-        if not self.data and (self.tokens or self.own_answers):
+        if sum(map(bool, (self.quant, self.size, self.bits))) > 1:
+            raise InputError("--quant, --size and --bits each set the size; give one of them.")
+        if self.data and self.quant in FLOATS and not _asks_for_gate(self):
+            raise InputError(f"--data guides rounding, and {self.quant} needs none; leave it out, or use q8_0 or less.")
+        if self.data:
+            return self
+        if self.size or self.bits:
+            raise InputError("Types are chosen by what they lose on your text; give --data, if only sample:python.")
+        if self.quant in NEED_DATA:
+            raise InputError(
+                f"{self.quant} keeps too few bits to round without calibration; give --data, or use q3_k_s."
+            )
+        if self.tokens or self.own_answers:
             raise InputError("--tokens and --own-answers are for calibration; give --data too.")
-        if not self.data and not (self.holdout and self.gates):
+        if not (self.holdout and _asks_for_gate(self)):
             self.reject_if_set("holdout", *FOR_TEXT, because="There is no --data to calibrate or to gate on")
         return self
 
 
-class ExportResult(BaseModel):
-    out: str
-    quant: str
+class ExportPlan(BaseModel):
+    """A dry run stops at the plan."""
+
+    quant: str  # "mixed" under --size or --bits
     bytes: int
     calibration_tokens: int
+    types: dict[str, str] = {}  # by tensor
+    estimated_kl: float | None = None  # what the allocator expects of these types, with --data
+
+
+class ExportResult(ExportPlan):
+    out: str
 
 
 class GatedExportResult(ExportResult, GateResult):
@@ -104,69 +125,122 @@ class BundleResult(ExportResult):
         )
 
 
-def export(options: ExportOptions) -> ExportResult:
-    """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`."""
-    if options.to == "litert":
-        return _export_bundle(options)
-    from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
-    from trimtab.data.rows import count_tokens
-    from trimtab.decider.head import HEAD, Head
-    from trimtab.layerwise.hessian import LayerHessians
-    from trimtab.layerwise.loading import open_model
-    from trimtab.layerwise.workspace import scratch_beside, state_budget
-    from trimtab.models.provenance import gguf_record, seen_records
-    from trimtab.prune.budget import working_bytes
-    from trimtab.quantize.export import Export, check_is_checkpoint, file_bytes
-
-    check_is_checkpoint(options.model)
-    model, quant = open_model(options.model, options.device), cast(Quant, options.quant or DEFAULT_QUANT)
-    source = model.checkpoint.source
-    out = options.out or Path(f"{Path(source.public_name).name}-{quant}.gguf")
-    check_free(out, source.folder)
-    exporter, vocabulary = Export(model.checkpoint), vocabulary_keys(source, model.checkpoint.config.vocab_size)
-    head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
-
-    rows, records, gate = _decider_rows(options, model, head) if head else _text_rows(options, model, quant)
-    tokens = count_tokens(rows)
-    provenance = gguf_record(source, tokens, seen_records(source) | records)
-    header = exporter.header(quant, vocabulary | provenance | (head.metadata if head else {}))
-    exporter.note_losses(header, quant)
-
-    needed = file_bytes(header) + working_bytes(model.checkpoint, tokens, repair=False)
-    with scratch_beside(out, state_budget(options.state_memory, model.device), needed) as work:
-        hessians = LayerHessians(model.layerwise, rows) if rows else None
-        exporter.write(work / "unfinished", header, hessians, model.device)
-        result = ExportResult(
-            out="", quant=quant, bytes=(work / "unfinished").stat().st_size, calibration_tokens=tokens
-        )
-        if gate and (result := _gate(gate, work / "unfinished", out, result)).passed is False:
-            return result
-        result.out = str(publish(work / "unfinished", out))
-    return result
-
-
 class _Rows(NamedTuple):
-    calibration: list["Row"]
-    records: set[str]  # their keys
+    calibration: Calibration
     gate: "Gate | None"
 
 
-def _text_rows(options: ExportOptions, model: "Model", quant: Quant) -> _Rows:
+def export(options: ExportOptions) -> ExportResult | ExportPlan:
+    """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`.
+
+    With data, the GGUF is gated, which gives a `GatedExportResult`. A dry run returns an `ExportPlan`, as does every
+    rank of a `torchrun` but the first.
+    """
+    if options.to == "litert":
+        return _export_bundle(options)
+    from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
+    from trimtab.decider.head import HEAD, Head
+    from trimtab.layerwise import ranks
+    from trimtab.layerwise.journal import Journal
+    from trimtab.layerwise.loading import open_model
+    from trimtab.models.provenance import gguf_record, seen_records
+    from trimtab.quantize.calibrated import write_calibrated
+    from trimtab.quantize.export import Export, check_is_checkpoint
+    from trimtab.quantize.planning import Target
+    from trimtab.quantize.sensitivity import measure_sensitivity
+    from trimtab.quantize.writer import GgufWriter, file_bytes
+
+    # Read every input, and refuse what can be refused before any long work.
+    check_is_checkpoint(options.model)
+    model = open_model(options.model, options.device)
+    source, exporter = model.checkpoint.source, Export(model.checkpoint)
+    head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
+    keys = vocabulary_keys(source, model.checkpoint.config.vocab_size) | (head.metadata if head else {})
+    target = Target(exporter, cast("Preset | None", options.quant), options.size, options.bits)
+    check_free(out := options.out or Path(f"{Path(source.public_name).name}-{target.name}.gguf"), source.folder)
+    target.check(keys)
+    calibration, gate = (
+        _decider_rows(options, model, head) if head else _text_rows(options, model, target.bits_per_weight)
+    )
+    keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
+    needed = target.check(keys)
+    exporter.note_losses()
+
+    together = ranks.joined(model.device) if calibration.rows else nullcontext()
+    with together, _workspace(options, model, calibration, out, needed) as work:
+        # Measure, and allocate the bytes.
+        journal, sensitivity = Journal(work), None
+        if calibration.rows and not (options.dry_run and target.preset):
+            sensitivity = measure_sensitivity(model.layerwise, calibration, exporter.tied, journal)
+        header, estimate = target.plan(keys, sensitivity)
+        types = {name: tensor.type for name, tensor in header.tensors.items()}
+        plan = ExportPlan(
+            quant=target.preset or "mixed",
+            bytes=file_bytes(header),
+            calibration_tokens=calibration.tokens,
+            types=types,
+            estimated_kl=estimate,
+        )
+        if options.dry_run:
+            return plan
+
+        # Round and write, a layer at a time.
+        is_first = not calibration.rows or ranks.rank() == 0
+        writer = GgufWriter(file := work / "unfinished", header, discards=not is_first)
+        if sensitivity:
+            write_calibrated(exporter, writer, model.layerwise, calibration, sensitivity, journal)
+        else:
+            exporter.write(writer, model.device)
+        if not is_first:
+            return plan
+
+        # Gate, and publish unless that fails.
+        gated = _gate(gate, file, out, plan, _asks_for_gate(options)) if gate else None
+        if gated and gated.passed is False:
+            return gated
+        out = publish(file, out)
+    return (gated or ExportResult(**dict(plan), out="")).model_copy(update={"out": str(out)})
+
+
+def _asks_for_gate(options: ExportOptions) -> bool:
+    return bool(options.task or options.generate) or options.max_kl is not None
+
+
+def _workspace(
+    options: ExportOptions, model: "Model", calibration: Calibration, out: Path, file_bytes: int
+) -> AbstractContextManager[Path]:
+    """Return the folder to work in. Only calibrated work is long enough to be worth resuming."""
+    from trimtab.layerwise.workspace import scratch, scratch_beside, state_budget, workspace
+    from trimtab.prune.budget import disk_bytes
+
+    budget = state_budget(options.state_memory, model.device)
+    if options.dry_run:
+        return scratch(budget)
+    if not calibration.rows:
+        return scratch_beside(out, budget, file_bytes)
+    job = ["export", options.quant, options.size, options.bits, calibration.digest, str(model.layerwise.dtype)]
+    needed = disk_bytes(model.checkpoint, calibration.tokens, True, file_bytes)
+    needed += 4 * calibration.tokens * model.checkpoint.config.hidden_size * len(model.checkpoint.layers)  # to go back
+    return workspace(out, model.checkpoint.source, job, budget, needed)
+
+
+def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float) -> _Rows:
     from trimtab.commands.predictors import checkpoint_predictor, quant_beside
-    from trimtab.data.files import read_data
-    from trimtab.data.splits import calibration_rows, split_records
     from trimtab.evaluate.answers import answering_maker
     from trimtab.evaluate.gate import Gate
     from trimtab.prune.budget import token_budget
 
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
-    original = checkpoint_predictor(model, quant_beside(4 if quant == "q4_0" else 8))
-    gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS)) if options.gates else None
-    if not options.data or quant == "f16":
-        return _Rows([], set(), gate)
+    original, gate = checkpoint_predictor(model, quant_beside(bits_per_weight)), None
+    unseen = [record for record in splits.test if not record.is_in(original.seen)]
+    if _asks_for_gate(options) or len(unseen) >= FEWEST_GATE_RECORDS:
+        gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS))
+    elif options.data:
+        note("Too few records are held out to gate the file on.")
+    if not options.data or options.quant in FLOATS:
+        return _Rows(Calibration([], []), gate)
     maker = answering_maker(original, options.max_tokens, options.own_answers)
-    calibration = calibration_rows(splits, maker, token_budget(options.tokens, model))
-    return _Rows(calibration.rows, set(calibration.records), gate)
+    return _Rows(calibration_rows(splits, maker, token_budget(options.tokens, model)), gate)
 
 
 def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows:
@@ -177,21 +251,29 @@ def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows
     from trimtab.prune.budget import token_budget
 
     options.reject_if_set("holdout", *FOR_TEXT, because="A decider is calibrated on requests alone")
+    if not options.data:
+        return _Rows(Calibration([], []), None)
     layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
     fitting, _ = split_by_length(layout.all_rows(read_requests(options.data)), model.row_maker.context)
-    rows = within(fitting, token_budget(options.tokens, model)) if options.data else []
-    return _Rows([Row(tuple(row.ids), (True,) * len(row.ids)) for row in rows], set(), None)
+    rows = within(fitting, token_budget(options.tokens, model))
+    return _Rows(Calibration([Row(tuple(row.ids), (False,) + (True,) * (len(row.ids) - 1)) for row in rows], []), None)
 
 
-def _gate(gate: "Gate", file: Path, out: Path, written: ExportResult) -> GatedExportResult:
+def _gate(gate: "Gate", file: Path, out: Path, plan: ExportPlan, was_asked: bool) -> GatedExportResult | None:
     """Measure the unpublished `file` against the original, and write the report beside `out`."""
     from trimtab.commands.predictors import open_gguf_predictor
     from trimtab.evaluate.report import render_report
 
-    gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
-    result = GatedExportResult(**dict(gated) | dict(written) | {"out": None})
-    summary = f"It is {written.quant}, calibrated on {written.calibration_tokens:,} tokens."
-    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence)
+    try:
+        gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
+    except InputError as error:  # such as a file that is made for a machine with more memory
+        if was_asked:
+            raise
+        note(f"The file is not gated. {error}")
+        return None
+    result = GatedExportResult(**dict(gated) | dict(plan), out=None)
+    summary = f"It is {plan.quant}, calibrated on {plan.calibration_tokens:,} tokens."
+    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence, types=plan.types)
     result.report = str(publish_text(report, out.with_name(f"{out.stem}-report.html")))
     return result
 

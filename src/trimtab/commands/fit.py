@@ -1,12 +1,13 @@
 """`trimtab fit`: whether a model fits this machine. It reads configs and headers, and never a weight."""
 
 import shlex
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import EngineOptions
-from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.gguf.presets import Preset, PresetName
+from trimtab.gguf.types import DEFAULT_QUANT
 from trimtab.machine import cores, free_memory
 from trimtab.paths import expanded
 from trimtab.values import Size, bytes_of
@@ -18,7 +19,9 @@ STORED = "stored"
 
 
 class FitOptions(EngineOptions):
-    quant: Quant | None = Field(default=None, description="The one to judge. By default q8_0, or a GGUF as it is.")
+    quant: Annotated[Preset, PresetName] | None = Field(  # type: ignore[assignment]
+        default=None, description="The one to judge. By default q8_0, or a GGUF as it is."
+    )
     memory: Size | None = Field(default=None, description="Judge against this much memory, and not what is free here.")
 
 
@@ -30,6 +33,7 @@ class Machine(BaseModel):
 
 
 class Estimate(BaseModel):
+    file_bytes: int = 0  # of the tensors. The tokenizer adds a few MB
     bytes_needed: int  # with the context full
     fits: bool
     decode_tokens_per_second: float  # at the start of the context
@@ -59,6 +63,7 @@ def fit(options: FitOptions) -> FitResult:
     needed = {name: costs.memory_needed(one, context, shortlists and name == STORED) for name, one in models.items()}
     estimates = {
         name: Estimate(
+            file_bytes=sum(tensor.size for tensor in model.file.tensors.values()),
             bytes_needed=needed[name],
             fits=needed[name] <= memory,
             decode_tokens_per_second=costs.expected_speed(model, 0, bandwidth),
@@ -82,11 +87,11 @@ def _headers(name: str) -> dict[str, "GgufModel"]:
 
     if is_gguf(name):
         stored = GgufModel(read_gguf(expanded(name)))
-        return {STORED: stored} | {quant: requantized(stored, quant) for quant in get_args(Quant)}
+        return {STORED: stored} | {quant: requantized(stored, quant) for quant in get_args(Preset)}
     from trimtab.checkpoint.reader import Checkpoint
     from trimtab.models.source import find_model
     from trimtab.quantize.export import Export
 
     export = Export(Checkpoint(find_model(name)))
     blanks = {"tokenizer.ggml.tokens": [""] * export.checkpoint.config.vocab_size}  # only their count matters
-    return {quant: GgufModel(export.header(quant, blanks)) for quant in get_args(Quant)}
+    return {quant: GgufModel(export.preset_header(quant, blanks)) for quant in get_args(Preset)}

@@ -63,7 +63,9 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
     if model.device.type != "cpu":
         return StockGenerator(model)
     try:
-        GgufModel(Export(checkpoint).header(quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size)))
+        GgufModel(
+            Export(checkpoint).preset_header(quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size))
+        )
     except InputError:
         note(f"The engine does not run {checkpoint.source.public_name}, so it answers in stock transformers.")
         return StockGenerator(model)

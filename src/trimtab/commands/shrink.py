@@ -223,7 +223,7 @@ def _gate(gate: "Gate", folder: Path, out: Path, device: str, cut: CutResult, vi
     from trimtab.evaluate.report import render_report
     from trimtab.layerwise.loading import open_model
 
-    candidate = checkpoint_predictor(open_model(str(folder), device), name=out.name, work=folder.parent)
+    candidate = checkpoint_predictor(open_model(str(folder), device), name="The shrunk model", work=folder.parent)
     gated, evidence = gate.measure(candidate, folder.parent)
     result = ShrinkResult(**dict(cut) | dict(gated))
     report = render_report(f"{gate.original.name}, shrunk", cut.plan.describe(), result, evidence, views)

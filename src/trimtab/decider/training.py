@@ -23,7 +23,7 @@ from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model
 from trimtab.models.card import card_metadata
 from trimtab.models.source import COMPANIONS, Source
-from trimtab.quantize.gptq import lossless_int8
+from trimtab.quantize.rowwise import lossless_int8
 from trimtab.terminal import progress
 from trimtab.train.lora import lora, optimize
 

@@ -4,7 +4,6 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
-from trimtab.gguf.types import HEAD, Quant, type_under
+from trimtab.gguf.presets import NEED_DATA, Preset, preset_types
 from trimtab.machine import free_memory
 from trimtab.terminal import note
 
@@ -26,7 +25,9 @@ BANDWIDTH_SHARE = 0.72
 PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 
-SMALLEST: Quant = "q4_0"
+SMALLEST: Preset = "q4_0"  # for a model that is cut, since its blocks fit any width that a cut gives
+# The presets that are advised in place of a cut, the finest first.
+ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "iq3_xxs")
 LEAST_KEPT = 0.1  # of the MLPs. Below this there is no model left to advise
 MARGIN = 1.05  # of the cut, since some of what goes is not worth its share of bytes
 
@@ -76,17 +77,23 @@ def has_shortlist(model: GgufModel) -> bool:
     return bool(tuning and tuning.setting.shortlist)
 
 
-def requantized(model: GgufModel, quant: Quant) -> GgufModel:
+def requantized(model: GgufModel, preset: Preset) -> GgufModel:
     """Return the header that the model would have under another quantization."""
-    file, tied = model.file, HEAD not in model.file.tensors
-    tensors = {name: replace(one, type=type_under(quant, name, one.shape, tied)) for name, one in file.tensors.items()}
-    return GgufModel(replace(file, tensors=tensors))
+    tensors = model.file.tensors
+    types = preset_types(preset, {name: one.shape for name, one in tensors.items()})
+    return GgufModel(
+        replace(model.file, tensors={name: replace(one, type=types[name]) for name, one in tensors.items()})
+    )
 
 
 def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], memory: int) -> list[str]:
     """Return the commands that would fit `source` into `memory` bytes. Both dictionaries are by quantization."""
-    if quant := next((quant for quant in get_args(Quant) if needed[quant] <= memory), None):
-        return ["Quantize it, which loses less than cutting:", f"  trimtab export {source} --to gguf --quant {quant}"]
+    if quant := next((quant for quant in ADVISED if needed[quant] <= memory), None):
+        data = " --data YOUR_TEXT" if quant in NEED_DATA else ""
+        return [
+            "Quantize it, which loses less than cutting:",
+            f"  trimtab export {source} --to gguf --quant {quant}{data}",
+        ]
     smallest = models[SMALLEST]
     mlps = [fused for layer in smallest.layers for expert in layer.experts for fused in expert]
     cut = MARGIN * (needed[SMALLEST] - memory) / sum(map(packed_bytes, mlps))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from trimtab.data.rows import Row
 from trimtab.evaluate.accuracy import Attempt
 from trimtab.evaluate.compare import Scores
 from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, verdict
+from trimtab.gguf.presets import types_by_layer
 
 WORST_PASSAGES = 5
 DARKEST_KL = 4.0
@@ -71,7 +72,12 @@ def render_page(template: str, **values: object) -> str:
 
 
 def render_report(
-    title: str, summary: str, result: GateResult, evidence: Evidence, layers: Sequence[LayerView] = ()
+    title: str,
+    summary: str,
+    result: GateResult,
+    evidence: Evidence,
+    layers: Sequence[LayerView] = (),
+    types: Mapping[str, str] | None = None,
 ) -> str:
     return render_page(
         "evaluate/templates/report.html.jinja",
@@ -86,6 +92,7 @@ def render_report(
         lost=evidence.lost,
         passages=evidence.passages,
         layers=layers,
+        types=types and types_by_layer(types),
         darkest=DARKEST_KL,
     )
 

@@ -1,8 +1,8 @@
-"""GGUF's tensor types, and which one each tensor gets under each `--quant`."""
+"""GGUF's tensor types, and their sizes."""
 
 from typing import Literal, NamedTuple
 
-Quant = Literal["f16", "q8_0", "q4_0"]
+Quant = Literal["f16", "q8_0", "q4_0"]  # what a checkpoint can be run as, through its cached export
 DEFAULT_QUANT: Quant = "q8_0"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
@@ -47,12 +47,3 @@ def block_of(name_or_number: str | int) -> Block:
 def stored_bytes(type: str, weights: int) -> int:
     block = block_of(type)
     return weights // block.weights * block.size
-
-
-def type_under(quant: Quant, name: str, shape: tuple[int, ...], tied: bool) -> str:
-    """Choose a tensor's type as llama-quantize does: the head is finer, and rows of partial blocks fall back."""
-    if len(shape) == 1 or "ffn_gate_inp" in name:
-        return "F32"
-    is_head = name == (EMBEDDING if tied else HEAD)
-    wanted = ("Q6_K", "Q8_0") if is_head and quant == "q4_0" else (quant.upper(),)
-    return next(type for type in (*wanted, "F16") if shape[-1] % NATIVE[type].weights == 0)

@@ -4,20 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 from torch import nn
 
-from trimtab.data.rows import Row, count_tokens
-from trimtab.errors import InputError
-from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import linear
-from trimtab.layerwise.layer import Running
-from trimtab.layerwise.model import Halfway, LayerwiseModel
 
 LEAST_DAMPING, DAMPING_PER_DIMENSION = 0.01, 0.3
-PRIOR_TOKENS = 256  # the weight that all of the layer's tokens have beside an expert's own
-SAME_INPUTS = {"q_proj": ("attn_q", "attn_k", "attn_v"), "o_proj": ("attn_output",)}  # a module, and GGUF's matrices
+ISOTROPIC = 0.2  # of the median input's energy
+RIDGE = 3  # times the damping. Less mends a little more on the calibration's kind of text, and harms other kinds
+PADDING = 128  # tokens
 
 
 @dataclass(frozen=True)
@@ -67,54 +65,60 @@ def collect_grams(
         yield grams
 
 
-class LayerHessians:
-    """Runs a checkpoint over the calibration rows a layer at a time, and gives each matrix's Hessian."""
+class Moments:
+    """Sums over weighted tokens a matrix's Hessian X^T X, [in, in], and R^T X, [out, in], for residuals R to fit."""
 
-    def __init__(self, layerwise: LayerwiseModel, rows: Sequence[Row]) -> None:
-        self._layerwise, self._pass, self._tokens = layerwise, layerwise.over(rows), count_tokens(rows)
-        self._states = self._pass.embed()
+    def __init__(self, inputs: int, device: torch.device, outputs: int = 0) -> None:
+        self.gram, self.cross = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
+        self._powers = torch.zeros(
+            2, dtype=torch.float64, device=device
+        )  # the sums of the weights and of their squares
 
-    def run_layer(self, index: int) -> Iterator[dict[str, Hessian]]:
-        """Yield, for each expert, its Hessians and attention's by GGUF's names. Exhaust it, and go in layer order."""
-        layer = self._layerwise.load(index)
-        modules = {name: layer.module.get_submodule(f"self_attn.{name}") for name in SAME_INPUTS}
-        with collect_grams(modules, [batch.real for chunk in self._pass.chunks for batch in chunk.batches]) as grams:
-            halfway = self._pass.attend(layer, self._states)
-        attention: dict[str, Hessian] = {}
-        for name, roles in SAME_INPUTS.items():
-            attention |= dict.fromkeys(roles, self._factorize(grams.pop(name), self._tokens))
-        prior = halfway.inputs.total(_gram) * (PRIOR_TOKENS / self._tokens)
-        outputs = halfway.inputs.map(torch.zeros_like)
-        for number in range(len(layer.layer.mlps)):
-            up_gram, down_gram, tokens = _run_expert(layer, number, halfway, outputs)
-            up = self._factorize(up_gram + prior, tokens + PRIOR_TOKENS)
-            yield attention | {"ffn_gate": up, "ffn_up": up, "ffn_down": self._factorize(down_gram, tokens)}
-        self._states = self._pass.join(layer, self._states, halfway.rest, outputs)
+    def add(self, inputs: torch.Tensor, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
+        """Add inputs, [tokens, in], with their weights, [tokens, 1], and residuals, [tokens, out]."""
+        columns = _columns(inputs, roots := weights.sqrt())
+        self.gram += linear(columns, columns)
+        if residuals is not None:
+            self.cross += linear(_columns(residuals, roots), columns)
+        self._powers += torch.cat([weights, weights], 1).double().cumprod(1).sum(0)
 
-    def _factorize(self, gram: torch.Tensor, tokens: float) -> Hessian:
-        if not gram.isfinite().all():
-            raise InputError(f"{self._layerwise.checkpoint.source.name} gives states that are not finite; restore it.")
-        return Hessian.of(gram, tokens)
+    def all_reduce(self) -> Self:
+        """Add up all ranks' sums. Call it once, when all tokens are in."""
+        self.gram, self.cross, self._powers = map(ranks.all_reduce, (self.gram, self.cross, self._powers))
+        return self
+
+    @property
+    def effective_tokens(self) -> torch.Tensor:
+        """Return how many tokens of equal weight would be as informative (Kish's effective sample size)."""
+        return (self._powers[0] ** 2 / self._powers[1]).nan_to_num(0).float()
+
+    def with_prior(self, prior: "Moments", tokens: int) -> Self:
+        """Mix in another Hessian as so many more tokens, which stands in where an expert has few of its own."""
+        own = self.effective_tokens
+        self.gram = self.gram * (own / self._powers[0]).nan_to_num(0) + prior.gram * (tokens / prior._powers[0])
+        self._powers = (own + tokens).double().repeat(2)
+        return self
+
+    def damped(self, tokens: int | None = None, strength: float = 1) -> torch.Tensor:
+        """Return H with a heavier diagonal.
+
+        Correlations from few tokens are mostly noise, so they shrink with `in / tokens`. And an input that is quiet on
+        this text may be loud on another, so each also gets a share of the typical input's energy.
+        """
+        energy, count = self.gram.diagonal(), tokens or self.effective_tokens.clamp(min=1)
+        damping = (LEAST_DAMPING + DAMPING_PER_DIMENSION * len(energy) / count) * energy + ISOTROPIC * energy.median()
+        return self.gram + (strength * damping + 1e-5 * energy.mean() + 1e-30).diag()
+
+    def regression(self) -> torch.Tensor:
+        """Return the ridge solution C, [out, in], for which X C^T is nearest R."""
+        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=RIDGE)).L).T
 
 
-def _run_expert(
-    layer: Running, number: int, halfway: Halfway, outputs: ChunkedTensor
-) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """Add an expert's part to `outputs`. Return X^T X of its inputs and of its neurons, and its effective token count.
-
-    A token is weighted by its gate, because its output is.
-    """
-    expert = layer.decoded(layer.layer.mlps[number])
-    up_gram, down_gram = (torch.zeros(size, size, device=layer.device) for size in expert.mlp.down.shape)
-    mass = squares = 1e-12
-    for visit in halfway.routing.visits(number):
-        rows = halfway.inputs.rows(visit.chunk, visit.tokens)
-        values = expert.values(rows)
-        outputs.add_rows(visit.chunk, visit.tokens, expert.write(values) * visit.gates)
-        up_gram += _gram(rows * visit.gates)
-        down_gram += _gram(values * visit.gates)
-        mass, squares = mass + float((visit.gates**2).sum()), squares + float((visit.gates**4).sum())
-    return up_gram * (mass / squares), down_gram, mass**2 / squares
+def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Return `rows x factors` transposed, and padded with zeros so that few shapes occur: oneDNN compiles each anew."""
+    columns = rows.new_zeros(rows.shape[1], len(rows) // PADDING * PADDING + PADDING, dtype=torch.float32)
+    columns[:, : len(rows)] = (rows * factors).T
+    return columns
 
 
 def _gram(rows: torch.Tensor, onednn: bool = False) -> torch.Tensor:

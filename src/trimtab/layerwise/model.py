@@ -114,6 +114,19 @@ class Pass:
         rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*by_chunk, strict=True))
         return Halfway(rest, inputs, Routing(experts, gates))
 
+    def attend_watching(self, layer: Running, states: ChunkedTensor, path: str) -> tuple[ChunkedTensor, ChunkedTensor]:
+        """Return `attend`'s `rest`, and the inputs that the layer's module at `path` was given on the way."""
+        module, rest, inputs = layer.module.get_submodule(path), [], []
+        for chunk, entering in zip(self.chunks, states, strict=True):
+            seen = list[torch.Tensor]()
+            with module.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.append(arguments[0])):
+                rest.append(Spillable(self._attend(layer, chunk, entering)[0]))
+            whole = entering.new_empty(chunk.size, module.get_parameter("weight").shape[1])
+            for batch, padded in zip(chunk.batches, seen, strict=True):
+                whole[batch.tokens] = batch.unpad(padded)
+            inputs.append(Spillable(whole))
+        return replace(states, chunks=rest), replace(states, chunks=inputs)
+
     def join(self, layer: Running, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor) -> ChunkedTensor:
         """Return the states after the layer, given those before it and its MLP's outputs."""
         family = layer.layer.family
@@ -126,13 +139,15 @@ class Pass:
         norm = layer.module.get_submodule(family.norm_after_mlp) if family.norm_after_mlp else nn.Identity()
         return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.layerwise.residual_scale), outputs)
 
-    def backward(self, layer: Running, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
+    def backward(
+        self, layer: Running, states: ChunkedTensor, gradient: ChunkedTensor, filling: Filling | None = None
+    ) -> ChunkedTensor:
         """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
 
         def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
             inputs = batch.pad(before).requires_grad_()
             with torch.enable_grad():
-                outputs = self._call(layer, batch, inputs, partial(_mix_with_gradient, layer))
+                outputs = self._call(layer, batch, inputs, filling or partial(_mix_with_gradient, layer))
             return torch.autograd.grad(outputs, inputs, batch.pad(after).view_as(outputs))[0]
 
         return self._by_batch(back, states, gradient)

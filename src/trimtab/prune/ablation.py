@@ -10,7 +10,8 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
-from trimtab.prune.objective import Objective, relative_weights, token_weights
+from trimtab.layerwise.token_weights import relative_weights, token_weights
+from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import Block, ridge
 
 TRAIN_TOKENS = 3072

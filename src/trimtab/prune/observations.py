@@ -17,9 +17,9 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
 from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
+from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.manifests import check_version
 from trimtab.models.source import Source
-from trimtab.prune.objective import calibration_pass, relative_weights
 
 FORMAT_VERSION = 1
 HEADER_KEY = "trimtab.observations"

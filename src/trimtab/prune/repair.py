@@ -16,10 +16,11 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.layer import Running
 from trimtab.layerwise.model import Halfway, LayerwiseModel, mix
+from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.models.families import ATTENTION_IN
 from trimtab.prune.cut import CutLayer
 from trimtab.prune.fisher import FisherMetrics
-from trimtab.prune.objective import Objective, calibration_pass, relative_weights
+from trimtab.prune.objective import Objective
 from trimtab.prune.refit import Refit
 from trimtab.prune.solvers import Block, ridge
 

@@ -1,1 +1,1 @@
-"""Rounds weights to GGUF's block types, with GPTQ where there is calibration data, and writes the file."""
+"""Chooses each tensor's GGUF type, rounds to it, and writes the file. `calibrated.py` joins the steps."""

@@ -8,7 +8,8 @@ from torch import nn
 from trimtab.decider.litert.graph import EMBEDDING
 from trimtab.decider.litert.tflite import Matrix
 from trimtab.layerwise.hessian import Hessian
-from trimtab.quantize.gptq import check_half_range, find_codes, lossless_int8
+from trimtab.quantize.formats import check_half_range
+from trimtab.quantize.rowwise import find_codes, lossless_int8
 
 BITS = {"int4": 4, "int8": 8, "float16": 16}
 

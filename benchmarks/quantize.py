@@ -1,0 +1,85 @@
+"""`export --size` against llama-quantize with an importance matrix from the same tokens, at the same bytes.
+
+    python benchmarks/quantize.py MODEL IQ3_XXS Q4_K_M --calibration data/gsm8k-calibration.jsonl \\
+        --heldout data/gsm8k-heldout.jsonl data/wikitext2-heldout.txt --llama-cpp FOLDER --work FOLDER
+
+Files that are already in the work folder are not made again. The gate scores both sides, or with `--referee` a script
+that takes `ORIGINAL FILE.gguf ... --data FILE` and prints a JSON line with `kl` for each file.
+"""
+
+import argparse
+import subprocess
+import time
+from pathlib import Path
+
+from runs import python, report
+
+from trimtab.data.files import read_data
+from trimtab.data.rows import RowMaker
+from trimtab.data.splits import calibration_rows, split_records
+from trimtab.machine import cores
+from trimtab.models.source import find_model
+from trimtab.text.tokenizer import Tokenizer
+
+
+def calibration_text(args):
+    """Return the rows that `export` calibrates on, as text."""
+    source = find_model(args.model)
+    maker = RowMaker(Tokenizer(source), source.config["max_position_embeddings"], source.config["vocab_size"])
+    rows = calibration_rows(split_records(read_data([str(args.calibration)])), maker, args.tokens).rows
+    return "".join(maker.tokenizer.decode(row.ids) for row in rows)
+
+
+def llama_cpp(args, tool, *arguments):
+    started = time.monotonic()
+    subprocess.run([args.llama_cpp / tool, *map(str, arguments)], check=True, capture_output=True)
+    return time.monotonic() - started
+
+
+def kls(args, files, heldout):
+    if args.referee:
+        return [line["kl"] for line in python(args.referee, args.model, *files, "--data", heldout).lines]
+    gate = ("-m", "trimtab", "gate", args.model, files[0], "--against", files[1], "--data", heldout, "--json")
+    [result] = python(*gate).lines
+    return result["kl"], result["rivals"][0]["kl"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("presets", nargs="+")
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--heldout", type=Path, nargs="*", default=[])
+    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-imatrix and llama-quantize")
+    parser.add_argument("--referee", type=Path)
+    parser.add_argument("--work", type=Path, required=True)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    export, stem = ("-m", "trimtab", "export", args.model, "--json"), f"{Path(args.model).name}-{args.calibration.stem}"
+
+    exact, imatrix = args.work / f"{Path(args.model).name}-f16.gguf", args.work / f"{stem}-imatrix.gguf"
+    if not exact.exists():
+        python(*export, "--quant", "f16", "--out", exact)
+    if not imatrix.exists():
+        (text := imatrix.with_suffix(".txt")).write_text(calibration_text(args))
+        flags = ("--process-output", "--parse-special", "--no-ppl", "-t", cores())
+        report(imatrix_seconds=llama_cpp(args, "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, *flags))
+
+    for preset in args.presets:
+        ours, theirs = (args.work / f"{stem}-{preset}-{side}.gguf" for side in ("ours", "theirs"))
+        if not theirs.exists():
+            seconds = llama_cpp(args, "llama-quantize", "--imatrix", imatrix, exact, theirs, preset, cores())
+            report(preset=preset, bytes=theirs.stat().st_size, llama_quantize_seconds=seconds)
+        if not ours.exists():
+            size = f"{theirs.stat().st_size}B"
+            run = python(*export, "--size", size, "--data", args.calibration, "--tokens", args.tokens, "--out", ours)
+            figures = {key: run.lines[0][key] for key in ("bytes", "estimated_kl", "kl")}
+            report(preset=preset, seconds=run.seconds, peak_bytes=run.peak_bytes, **figures)
+        for heldout in args.heldout:
+            our_kl, their_kl = kls(args, [ours, theirs], heldout)
+            report(preset=preset, heldout=heldout.name, ours=our_kl, theirs=their_kl, ratio=our_kl / their_kl)
+
+
+if __name__ == "__main__":
+    main()

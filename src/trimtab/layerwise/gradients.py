@@ -1,0 +1,58 @@
+"""Backpropagates the Fisher information of a model's predictions, one layer at a time.
+
+With g the gradient of a sampled token's log-probability with respect to a state, the sum of g g^T is that state's
+Fisher information F, and a small error e there costs about e^T F e / 2 of KL.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from trimtab.evaluate.predictor import BLOCK
+from trimtab.layerwise.batches import Chunk
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.model import Pass
+
+
+class ForwardStates:
+    """Runs the rows through every layer. The states that enter each wait on disk for the way back."""
+
+    def __init__(self, forward: Pass, journal: Journal) -> None:
+        layerwise, states = forward.layerwise, forward.embed()
+        self._loop = loop = journal.loop(
+            "states", range(len(layerwise.checkpoint.layers)), "Measuring sensitivity, forward"
+        )
+        states = loop.carried("states", states) or states
+        for index in loop:
+            entering, states = states, forward.run(layerwise.load(index), states)
+            loop.finish(list(entering), states=states)
+        self.final, self._device = states, layerwise.device
+
+    def entering(self, index: int) -> ChunkedTensor:
+        return self.final.like(chunk.to(self._device) for chunk in self._loop.result(index))
+
+
+def head_gradient(
+    forward: Pass, states: ChunkedTensor, tap: Callable[[torch.Tensor, torch.Tensor], object] | None = None
+) -> ChunkedTensor:
+    """Return the gradient at the last states. Noise with the softmax's covariance stands in for a sampled token.
+
+    `tap` is shown each block of scored states, [tokens, hidden], and their probabilities, [tokens, vocabulary].
+    """
+    head, generator = forward.layerwise.load_head(), torch.Generator().manual_seed(0)
+
+    def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
+        gradient = torch.zeros_like(states)
+        for tokens in filter(len, chunk.predicting.split(BLOCK)):
+            block = states[tokens].requires_grad_()
+            with torch.enable_grad():
+                logits = head(block)
+            p = logits.detach().softmax(-1)
+            noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device)
+            gradient[tokens] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))[0]
+            if tap:
+                tap(block.detach(), p)
+        return gradient
+
+    return states.map(gradient_of, forward.chunks)

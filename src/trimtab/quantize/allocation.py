@@ -1,0 +1,64 @@
+"""Chooses each matrix's type, for the least estimated KL within a size.
+
+A matrix adds its sensitivity times its type's relative error to the KL, and these add up (HIGGS; Malinovskii et al.,
+2024). Choosing one type for each matrix is then a multiple-choice knapsack, which dynamic programming solves.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from trimtab.gguf.header import ALIGNMENT
+from trimtab.gguf.presets import Shapes, fits, is_matrix
+from trimtab.gguf.types import stored_bytes
+from trimtab.quantize.formats import FORMATS
+
+ERRORS = {type: format.error for type, format in FORMATS.items()} | dict.fromkeys(("BF16", "F16", "F32"), 0.0)
+STEPS = 1 << 16  # into which the spare bytes are divided. Sizes round up to a step, so the budget always holds
+
+
+def padded_bytes(type: str, shape: tuple[int, ...]) -> int:
+    size = stored_bytes(type, math.prod(shape))
+    return size + -size % ALIGNMENT
+
+
+def choices_for(name: str, shape: tuple[int, ...]) -> list[str]:
+    """Return the types that a tensor can take and that no other beats on both size and error, the smallest first."""
+    if not is_matrix(name, shape):
+        return ["F32"]
+    usable = [type for type in (*FORMATS, "F16") if fits(type, shape)]
+    kept: list[str] = []
+    for type in sorted(usable, key=lambda type: (padded_bytes(type, shape), ERRORS[type])):
+        if not kept or ERRORS[type] < ERRORS[kept[-1]]:
+            kept.append(type)
+    return kept
+
+
+def smallest_bytes(shapes: Shapes) -> int:
+    return sum(padded_bytes(choices_for(name, shape)[0], shape) for name, shape in shapes.items())
+
+
+def estimated_kl(types: Mapping[str, str], sensitivities: Mapping[str, float]) -> float:
+    return sum(sensitivity * ERRORS[types[name]] for name, sensitivity in sensitivities.items())
+
+
+def allocate(shapes: Shapes, sensitivities: Mapping[str, float], budget: int) -> dict[str, str]:
+    """Return each tensor's type, so that together they take at most `budget` bytes, which `smallest_bytes` must fit."""
+    choices = {name: choices_for(name, shape) for name, shape in shapes.items()}
+    spare = budget - smallest_bytes(shapes)
+    step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
+    least = np.zeros(spare // step + 1)  # the least KL of the tensors so far, by the steps that they may take
+    picks, extras = {}, {}
+    for name, types in choices.items():
+        sizes = [padded_bytes(type, shapes[name]) for type in types]
+        extras[name] = [math.ceil((size - sizes[0]) / step) for size in sizes]
+        totals = np.full((len(types), len(least)), np.inf)
+        for total, type, extra in zip(totals, types, extras[name], strict=True):
+            total[extra:] = least[: max(0, len(least) - extra)] + sensitivities.get(name, 0) * ERRORS[type]
+        picks[name], least = totals.argmin(0).astype(np.uint8), totals.min(0)
+    chosen, left = {}, len(least) - 1
+    for name in reversed(choices):
+        chosen[name] = choices[name][pick := picks[name][left]]
+        left -= extras[name][pick]
+    return {name: chosen[name] for name in shapes}

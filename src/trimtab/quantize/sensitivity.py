@@ -1,0 +1,147 @@
+"""Measures how much each matrix and each token matters to the predictions, by one backward pass over the calibration.
+
+Rounding adds noise to a matrix in proportion to each row's variance. At a token with input x and output gradient g that
+costs |x|^2 sum_r g_r^2 var_r / 2 of KL for each unit of relative error, and error feedback then takes a share back.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from trimtab.checkpoint.gguf_metadata import embedding_scale
+from trimtab.checkpoint.gguf_tensors import ATTENTION, matrix_name
+from trimtab.data.splits import Calibration
+from trimtab.errors import InputError
+from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.layerwise import ranks
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.gradients import ForwardStates, head_gradient
+from trimtab.layerwise.hessian import Moments
+from trimtab.layerwise.journal import Journal, LayerLoop
+from trimtab.layerwise.layer import Running
+from trimtab.layerwise.model import LayerwiseModel, Pass
+from trimtab.layerwise.outer import load_final_norm
+from trimtab.layerwise.token_weights import calibration_pass
+from trimtab.quantize.gptq import upper_factor
+
+READS_AS = {"attn_k": "attn_q", "attn_v": "attn_q", "ffn_up": "ffn_gate"}  # matrices that share another's inputs
+SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    by_name: dict[str, float]  # each matrix's KL, in nats, for each unit of squared error over variance
+    outer_hessians: dict[str, torch.Tensor]  # of the embedding and the head, [hidden, hidden], damped
+    _loop: LayerLoop
+
+    def gradient_energies(self, index: int) -> list[list[torch.Tensor]]:
+        """Return |g|^2 before and after a layer, each as the chunks of [tokens, 1]."""
+        return self._loop.result(index)[1:]
+
+
+def measure_sensitivity(
+    layerwise: LayerwiseModel, calibration: Calibration, tied: bool, journal: Journal
+) -> Sensitivity:
+    checkpoint, forward = layerwise.checkpoint, calibration_pass(layerwise, calibration)[0]
+    states, layers = ForwardStates(forward, journal), range(len(checkpoint.layers))
+    if not states.final.total(lambda chunk: chunk.float().sum()).isfinite():
+        raise InputError(f"{checkpoint.source.name} gives states that are not finite; restore it.")
+
+    # The head's rows share one Hessian, in which a token counts by the variance of its prediction.
+    head, embedding = (Moments(checkpoint.config.hidden_size, layerwise.device) for _ in range(2))
+    norm = load_final_norm(checkpoint, layerwise.device, layerwise.state_shape)
+    logit_scale = getattr(checkpoint.config, "logits_scaling", 1)
+    gradient = head_gradient(
+        forward, states.final, lambda block, p: head.add(norm(block) / logit_scale, (1 - _energy(p)).clamp(min=0))
+    )
+
+    loop = journal.loop("sensitivities", layers[::-1], "Measuring sensitivity, backward")
+    gradient = loop.carried("gradient", gradient) or gradient
+    for index in loop:
+        meter, after = _Meter(layerwise.load(index)), list(map(_energy, gradient))
+        gradient = meter.backward(forward, states.entering(index), gradient)
+        loop.finish([meter.costs(calibration.tokens), list(map(_energy, gradient)), after], gradient=gradient)
+
+    # An error in an embedding's row goes straight into the stream, so its Hessian is the stream's Fisher information.
+    scale, embedded = embedding_scale(checkpoint), states.entering(0)
+    for chunk in gradient:
+        embedding.add(chunk * scale, torch.ones_like(_energy(chunk)))
+    hessians = {EMBEDDING: embedding.all_reduce().damped(), HEAD: head.all_reduce().damped()}
+    if tied:
+        hessians = {EMBEDDING: hessians[EMBEDDING] + hessians[HEAD]}
+    variance = embedded.total(lambda chunk: _energy(chunk).sum()) / (calibration.tokens * embedded.width * scale**2)
+    costs = {name: float(variance * _left_by_feedback(hessian)) for name, hessian in hessians.items()}
+    costs |= {name: cost for index in layers for name, cost in loop.result(index)[0].items()}
+    scored = sum(sum(row.scored) for row in calibration.rows)
+    return Sensitivity(ranks.broadcast({name: cost / (2 * scored) for name, cost in costs.items()}), hessians, loop)
+
+
+class _Meter:
+    """Sums, over one layer's backward pass, what noise in each of its matrices would cost."""
+
+    def __init__(self, layer: Running) -> None:
+        hidden, width = layer.layer.mlps[0].down.shape
+        widths = {role: layer.layer.weights[f"{path}.weight"].shape[1] for role, path in ATTENTION.items()}
+        widths |= {"ffn_gate": hidden, "ffn_up": hidden, "ffn_down": width}
+        self._layer, self._sums = layer, {role: torch.zeros((), device=layer.device) for role in widths}
+        self._inputs = {role: Moments(size, layer.device) for role, size in widths.items() if role not in READS_AS}
+        self._sampled = 0
+
+    def backward(self, forward: Pass, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
+        def watch(role: str, module: nn.Linear, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
+            self._watch(role, module.weight, arguments[0].flatten(0, 1), outputs)
+
+        with ExitStack() as hooks:
+            for role, path in ATTENTION.items():
+                hooks.enter_context(self._layer.module.get_submodule(path).register_forward_hook(partial(watch, role)))
+            return forward.backward(self._layer, states, gradient, self._mix)
+
+    def costs(self, tokens: int) -> dict[str, float]:
+        """Return the sums by GGUF's names, less the share that error feedback on so many tokens will take back."""
+        hessians = ((role, moments.all_reduce().damped(tokens)) for role, moments in self._inputs.items())
+        shares = {role: _left_by_feedback(hessian) / hessian.trace() for role, hessian in hessians}
+        index, routed = self._layer.index, bool(self._layer.layer.experts)
+        return {
+            matrix_name(index, role, routed): float(ranks.all_reduce(total) * shares[READS_AS.get(role, role)])
+            for role, total in self._sums.items()
+        }
+
+    def _mix(self, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        outputs = torch.zeros_like(inputs)
+        for number in experts.unique().tolist():
+            tokens, slots = torch.where(experts == number)
+            expert, rows = self._layer.decoded(self._layer.layer.mlps[number]), inputs[tokens]
+            projected = expert.project(rows)
+            written = expert.write(values := expert.activate(projected))
+            self._watch("ffn_gate", expert.up, rows, projected, slice(expert.mlp.width))
+            self._watch("ffn_up", expert.up, rows, projected, slice(expert.mlp.width, None))
+            self._watch("ffn_down", expert.down, values, written)
+            outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
+        self._sampled += experts.numel()
+        return outputs
+
+    def _watch(
+        self, role: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: slice = slice(None)
+    ) -> None:
+        """Count some `rows` of a matrix that made `outputs` from `inputs`, [tokens, in], once their gradient comes."""
+        energy, variances = _energy(inputs.detach()), _energy(weight[rows]) / weight.shape[1]
+        if role in self._inputs and self._sampled < SAMPLE_TOKENS:
+            self._inputs[role].add(inputs.detach(), 1 / (energy + 1e-20))
+
+        def add(gradient: torch.Tensor) -> None:
+            self._sums[role] += (gradient.flatten(0, -2)[:, rows].float().square() @ variances * energy).sum()
+
+        outputs.register_hook(add)
+
+
+def _energy(rows: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square_()
+
+
+def _left_by_feedback(hessian: torch.Tensor) -> torch.Tensor:
+    """Return the loss that errors of unit variance leave after error feedback, with the largest inputs first."""
+    order = hessian.diagonal().argsort(descending=True)
+    return upper_factor(hessian[order][:, order]).diagonal().square().sum()

@@ -1,0 +1,119 @@
+"""The encoders of ggml's block types, GPTQ over them, and the allocator."""
+
+import itertools
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trimtab.layerwise.hessian import Moments
+from trimtab.quantize.allocation import allocate, choices_for, estimated_kl, padded_bytes, smallest_bytes
+from trimtab.quantize.formats import FORMATS
+from trimtab.quantize.gptq import quantize
+from trimtab.quantize.grids import Lattice, codebook
+from trimtab.quantize.packing import pack
+
+LATTICES = [type for type, format in FORMATS.items() if isinstance(format.grid, Lattice)]
+
+
+def correlated(matrices, width):
+    """Return damped Hessians of inputs that differ in size and mostly share a few directions."""
+    moments = [Moments(width, torch.device("cpu")) for _ in range(matrices)]
+    for one in moments:
+        rows = torch.randn(4 * width, 32) @ torch.randn(32, width) + 2 * torch.randn(4 * width, width)
+        one.add(rows * torch.rand(width), torch.ones(4 * width, 1))
+    return torch.stack([one.damped() for one in moments])
+
+
+def decoded(quantized, type):
+    return torch.from_numpy(gguf.dequantize(pack(quantized, type).numpy(), gguf.GGMLQuantizationType[type]))
+
+
+@pytest.mark.parametrize("type", FORMATS)
+def test_the_gguf_package_decodes_what_was_meant_and_error_feedback_lowers_the_loss(type):
+    torch.manual_seed(0)
+    weights, hessian = 0.02 * torch.randn(2, 24, 512), correlated(2, 512)
+    plain, calibrated = (quantize(weights, FORMATS[type], given) for given in (None, hessian))
+    for one in plain, calibrated:
+        torch.testing.assert_close(decoded(one, type), one.decode(), atol=1e-7, rtol=0)
+    before, after = (one.decode() - weights for one in (plain, calibrated))
+    assert before.square().sum() / weights.square().sum() == pytest.approx(FORMATS[type].error, rel=0.06)
+    assert (after @ hessian * after).sum() < 0.75 * (before @ hessian * before).sum()
+
+
+@pytest.mark.parametrize("type", FORMATS)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 1000), size=st.sampled_from([1e-30, 1e-6, 1, 6e4]), calibrated=st.booleans())
+def test_any_weights_within_half_precision_give_finite_blocks(type, seed, size, calibrated):
+    torch.manual_seed(seed)
+    weights = size * (2 * torch.rand(1, 5, 256) - 1)
+    weights[0, 0], weights[0, 1], weights[0, 2, 1:], weights[0, 3, :32] = 0, size, 0, 0
+    quantized = quantize(weights, FORMATS[type], correlated(1, 256) if calibrated else None)
+    torch.testing.assert_close(found := decoded(quantized, type), quantized.decode(), atol=1e-5 * size, rtol=0)
+    assert not found[0, 0].any()
+    assert (found[0, 4] - weights[0, 4]).norm() < max(0.7 * weights[0, 4].norm(), 1e-3)
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "IQ4_NL", "IQ3_XXS"])
+def test_a_matrix_rounds_alike_in_any_batch(type):
+    torch.manual_seed(0)
+    weights, hessian = torch.randn(3, 8, 256), correlated(3, 256)
+    together, alone = (quantize(weights[at:], FORMATS[type], hessian[at:]).decode()[-1] for at in (0, 2))
+    assert (together == alone).all(1).float().mean() > 0.7  # sums in another order can turn a tie, and so a row
+
+
+@pytest.mark.parametrize("type", LATTICES)
+def test_a_lattices_search_finds_the_best_codeword_for_its_signs(type):
+    torch.manual_seed(0)
+    grid, words = FORMATS[type].grid, codebook(type, torch.device("cpu"))
+    x, importance = grid.rms * torch.randn(2, grid.width, 50), 0.5 + torch.rand(2, grid.width, 1)
+    found = grid.nearest(x, importance)
+    assert not grid.parity or (found.sign().prod(1) == 1).all()
+    parts, costs = (one.reshape(-1, 1, words.shape[1], one.shape[2]) for one in (x * found.sign(), importance))
+    best = ((parts - words[..., None]).square() * costs).sum(2).amin(1)
+    torch.testing.assert_close(((x - found).square() * importance).sum(), best.sum())
+
+
+@pytest.mark.parametrize("type", FORMATS)
+def test_rounding_stays_on_its_device_and_never_waits_for_it(type):
+    """The meta device has no values, so it refuses both a tensor from the CPU and any look at a result."""
+    weights, hessian = torch.empty(2, 4, FORMATS[type].block, device="meta"), None
+    if type in ("Q4_1", "IQ4_NL", "IQ3_XXS"):  # the others take the same steps, and meta kernels are slow
+        hessian = torch.empty(2, *[FORMATS[type].block] * 2, device="meta")
+    assert pack(quantize(weights, FORMATS[type], hessian), type).is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("type", FORMATS)
+def test_cuda_rounds_as_well_as_the_cpu(type):
+    torch.manual_seed(0)
+    weights, hessian, losses = torch.randn(2, 64, 512), correlated(2, 512), []
+    for device in "cpu", "cuda":
+        quantized = quantize(weights.to(device), FORMATS[type], hessian.to(device))
+        stored = pack(quantized, type).cpu().numpy()
+        errors = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[type])) - weights
+        losses.append((errors @ hessian * errors).sum())
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.floats(0, 1.1))
+def test_the_allocation_is_the_best_that_fits(seed, share):
+    random = np.random.default_rng(seed)
+    shapes = {f"blk.0.{n}.weight": (int(random.integers(1, 40)), int(random.choice([40, 96, 256]))) for n in range(3)}
+    shapes["norm"], costs = (32,), {name: float(np.exp(3 * random.normal())) for name in shapes}
+
+    def size(types):
+        return sum(padded_bytes(types[name], shape) for name, shape in shapes.items())
+
+    every = [
+        dict(zip(shapes, one, strict=True)) for one in itertools.product(*map(choices_for, shapes, shapes.values()))
+    ]
+    budget = smallest_bytes(shapes) + int(share**3 * max(map(size, every)))
+    types = allocate(shapes, costs, budget)
+    assert size(types) <= budget
+    best = min(estimated_kl(one, costs) for one in every if size(one) <= budget)
+    assert estimated_kl(types, costs) == pytest.approx(best)
