@@ -40,6 +40,8 @@ def test_any_number_is_read_back(number, form):
         *[("B", "B"), ("b", "B"), ("(C)", "C"), ("D. Paris", "D"), ("**A**", "A"), ("A) 12", "A"), ("C\nBecause", "C")],
         *[("A cat is no fish, so the answer is (B).", "B"), ("Answer: c", "C"), ("I think it is D", "D")],
         *[("A) is wrong. The correct option is B.", "B"), ("\\boxed{\\text{E}}", "E"), ("I'd pick option C here", "C")],
+        *[("The answer is A because it is big.", "A"), ("A is correct.", "A"), ("Answer: A since B is wrong", "A")],
+        *[("C is correct, not (A)", "C"), ("B - vitamin C", "B"), ("Answer: I think D", "D")],
         *[("The answer is a cat", None), ("A dog barks", None), ("e.g. nothing", None), ("", None)],
     ],
 )

@@ -121,6 +121,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(wide, data, tmp_path, monk
         ("--data DATA --size 1MB --quant q4_0", "give one of them"),
         ("--data DATA --bits 1.9", "bits for each weight; ask for more"),
         ("--data DATA --quant bf16", "bf16 needs none"),
+        ("--data DATA --quant f16 --task exact --tokens 999", "leave --tokens out"),
+        ("--data DATA --dry-run --max-kl 1", "leave --max-kl out"),
         ("--to litert --size 1MB", "leave --size out"),
     ],
 )

@@ -16,6 +16,8 @@ from tiny import chats, load_stock, read_json, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
+from trimtab.data.files import read_data
+from trimtab.data.records import Columns
 from trimtab.engine.model import Engine
 from trimtab.engine.predictor import EngineGenerator
 from trimtab.gguf.header import read_gguf
@@ -273,6 +275,7 @@ def test_what_cannot_be_gated_is_refused_before_any_model_runs(model, files, dat
         (("--data", long, "--task", "exact"), "long.jsonl, line 3: the prompt has"),
         (("--data", prompts, "--against", other), "other.gguf and "),
         (("--data", prompts, "--against", tmp_path / "none.gguf"), "is not a file"),
+        (("--data", prompts, "--against", model("llama")), "is not a GGUF"),
         (("--data", data, "--task", "sum"), "use exact, contains, number, choice, json"),
         (("--data", data, "--max-drop", "2%"), "give --task too"),
         (("--data", data, "--task", "exact", "--max-drop", "0.02"), "ambiguous"),
@@ -309,6 +312,41 @@ def test_any_two_columns_can_be_named(files, tickets, tmp_path):
 )
 def test_columns_that_are_named_wrongly_get_the_cure(files, tickets, flags, message):
     assert_refused(command("gate", *files[:2], "--data", tickets, *flags.split()), message)
+
+
+def test_named_fields_keep_a_usual_prompts_context_and_take_a_null_answer(tmp_path):
+    lines = [{"question": "Who?", "context": "Ann ran.", "sol": "Ann"}, {"question": "Why?", "sol": None}]
+    [dataset] = read_data([str(write_lines(tmp_path / "a.jsonl", lines))], Columns(answer="sol"))
+    found = [(record.prompt[0]["content"], record.reference) for record in dataset.records]
+    assert found == [("Ann ran.\n\nWho?", "Ann"), ("Why?", None)]
+
+
+def test_a_model_too_large_to_answer_is_refused_early_unless_its_chats_have_answers(
+    model, shrink, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trimtab.engine.model.free_memory", lambda: 1000)
+    roles = ("user", "assistant", "user")
+    turns = ([*chat.values(), "thanks"] for chat in chats(30))
+    data = [
+        {"messages": [{"role": role, "content": text} for role, text in zip(roles, one, strict=True)]} for one in turns
+    ]
+    options = {"data": write_lines(tmp_path / "a.jsonl", data), "neurons": 64, "no_repair": True, "tokens": 256}
+    assert shrink(model("llama"), **options).kl > 0
+    monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("long work began"))
+    with pytest.raises(trimtab.InputError, match="of memory is free"):
+        shrink(model("llama"), task="exact", **options)
+
+
+@pytest.mark.usefixtures("no_model_runs")
+def test_a_prompt_must_fit_the_window_that_the_export_is_limited_to(model, data):
+    with pytest.raises(trimtab.InputError, match="context of 8"):
+        gate(model("mistral"), model("mistral"), data, task="exact")
+
+
+def test_agreement_leaves_out_the_prompts_that_the_original_gave_no_number_for(files, prompts, questions):
+    task = gate(files[0], files[0], prompts, task="number", max_tokens=20).task
+    assert (task.original, task.candidate) == (1, 1)
+    assert 0 < task.problems < len(questions)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

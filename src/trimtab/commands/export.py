@@ -73,6 +73,10 @@ class ExportOptions(GatingOptions, CalibrationOptions):
             raise InputError("--quant, --size and --bits each set the size; give one of them.")
         if self.data and self.quant in FLOATS and not _asks_for_gate(self):
             raise InputError(f"--data guides rounding, and {self.quant} needs none; leave it out, or use q8_0 or less.")
+        if self.quant in FLOATS:
+            self.reject_if_set("tokens", "own_answers", because=f"{self.quant} needs no calibration")
+        if self.dry_run:
+            self.reject_if_set("task", "max_kl", "generate", because="A dry run writes no file to gate")
         if self.data:
             return self
         if self.size or self.bits:

@@ -85,6 +85,8 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
         )
 
     names = [options.original, options.candidate, *options.against]
+    if other := next((name for name in options.against if not is_gguf(name)), None):
+        raise InputError(f"--against {other} is not a GGUF; export it first, or gate it as the candidate.")
     if options.out:
         check_free(options.out, *filter(Path.is_dir, map(expanded, names)))
     records = distinct(read_data(options.data, options.columns))

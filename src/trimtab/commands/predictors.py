@@ -63,7 +63,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
     if model.device.type != "cpu":
         return StockGenerator(model)
     try:
-        GgufModel(
+        header = GgufModel(
             Export(checkpoint).preset_header(quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size))
         )
     except InputError:
@@ -77,7 +77,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
         _export(name, quant, path)
         return GgufModel(read_gguf(path))
 
-    return EngineGenerator(open_export, quant)
+    return EngineGenerator(header, open_export, quant)
 
 
 def _export(model: str, quant: Quant, out: Path) -> None:

@@ -147,6 +147,8 @@ def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_CO
         if "record" in fields and known_names(fields.keys() - {"record"}, columns) < 1 and "record" not in columns:
             inner = structured(fields.pop("record"))
             fields |= fields_of(inner, '"record" is not an object; make it one.')
+        if columns.answer and _plain(columns.answer) in map(_plain, map(str, value)):
+            fields.setdefault(_plain(columns.answer), "")  # a null answer is a blank one
         content, tools = _content(fields, columns), structured(fields.get("tools")) or None
         if not isinstance(content, str) and not isinstance(tools, list | None):
             raise InputError('"tools" is not a list; make it one.')
@@ -188,18 +190,19 @@ def _content(fields: Fields, columns: Columns) -> Content:
     raise NotData(f"the record has {_listed(fields)}; {columns.cure}")
 
 
-def _named_pair(fields: Fields, *names: str) -> Content:
-    """Return the turns of a prompt's field and any answer's. An answer that is a JSON value becomes its text."""
-    turns = []
-    for name, role in zip(names, ("user", "assistant"), strict=False):
-        if role == "user" and isinstance(fields[name], list):
-            turns += parse_turns(fields[name], name)
-        else:
-            turns.append(Message(role=role, content=_answer_text(fields[name], name)))
+def _named_pair(fields: Fields, asked: str, answered: str | None = None) -> Content:
+    """Return the turns of a prompt's field and any answer's. A usual prompt keeps its context, input and history."""
+    if asked in PROMPTS or isinstance(fields[asked], list):
+        turns = _pair({name: value for name, value in fields.items() if name != answered}, asked)
+    else:
+        turns = [Message(role="user", content=_answer_text(fields[asked], asked))]
+    if answered:
+        turns.append(Message(role="assistant", content=_answer_text(fields[answered], answered)))
     return _chat(fields, turns) if any(turn["content"].strip() for turn in turns) else ""
 
 
 def _answer_text(value: Any, name: str) -> str:
+    """Return a field's text, or the JSON of a value that has structure."""
     is_json = isinstance(value, dict | list | bool)
     return text_of(json.dumps(value, ensure_ascii=False, default=str) if is_json else value, name)
 

@@ -46,6 +46,14 @@ def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
     return sum(map(packed_bytes, matrices))
 
 
+def check_memory(model: GgufModel, shortlists: bool = False) -> None:
+    if (needed := weight_bytes(model, shortlists)) > (free := free_memory()):
+        raise InputError(
+            f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
+            "`trimtab fit` says what would fit."
+        )
+
+
 def describe(hparams: Hparams) -> Any:
     """Return the core's `Model`, with its sizes and no weights."""
     numbers = [name for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"]
@@ -72,11 +80,7 @@ class Engine:
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
-        if (needed := weight_bytes(model, shortlists)) > (free := free_memory()):
-            raise InputError(
-                f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
-                "`trimtab fit` says what would fit."
-            )
+        check_memory(model, shortlists)
         self._struct = describe(model.hparams)
         self.cache = self.new_cache()  # for those who have only one sequence
         tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT

@@ -14,7 +14,7 @@ from trimtab.data.rows import Row, RowMaker
 from trimtab.engine.core import lib
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.model import Engine, Floats, describe
+from trimtab.engine.model import Engine, Floats, check_memory, describe
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
@@ -37,9 +37,10 @@ def prediction_of(logits: Floats, states: Floats) -> Prediction:
 
 
 class EngineGenerator:
-    def __init__(self, open_model: Callable[[], GgufModel], precision: str) -> None:
+    def __init__(self, header: GgufModel, open_model: Callable[[], GgufModel], precision: str) -> None:
         """`open_model` is called when the file is first needed, because it may have to be exported."""
-        self._open_model, self.precision = open_model, precision
+        self._header, self._open_model = header, open_model
+        self.precision, self.context = precision, header.hparams.trained_context
 
     @cached_property
     def _model(self) -> GgufModel:
@@ -50,7 +51,7 @@ class EngineGenerator:
         return file_sha256(self._model.file.path)
 
     def check(self) -> None:
-        """Do nothing: whoever made this has checked the file's header, and the engine needs nothing else."""
+        check_memory(self._header)
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
@@ -78,7 +79,7 @@ class GgufPredictor:
         self.name, self.context, self.seen = name or file.path.name, model.hparams.trained_context, seen_records(file)
         self.bytes = file.path.stat().st_size
         self.parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
-        self.generator = EngineGenerator(lambda: model, "as stored")
+        self.generator = EngineGenerator(model, lambda: model, "as stored")
 
     @property
     def tokens(self) -> list[str]:

@@ -41,8 +41,8 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
     """Return each prompt's greedy answer. Each is stored as it finishes, so a stopped run goes on where it was."""
     from filelock import FileLock  # slow to import
 
-    path = cache_folder() / "answers" / f"{_hash(generator.identity)}.jsonl"
     try:
+        path = cache_folder() / "answers" / f"{_hash(generator.identity)}.jsonl"  # which may cache an export first
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     except OSError as error:

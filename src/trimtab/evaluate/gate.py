@@ -14,7 +14,7 @@ from trimtab.evaluate.answers import Answer, Answers, Generation, answer, answer
 from trimtab.evaluate.cache import cached_predictions
 from trimtab.evaluate.compare import compare
 from trimtab.evaluate.figures import summarize
-from trimtab.evaluate.marking import Marker, TaskName
+from trimtab.evaluate.marking import TASKS, Marker, TaskName
 from trimtab.evaluate.predictor import Predictor, Prompt
 from trimtab.evaluate.problems import choose_problems, choose_samples
 from trimtab.evaluate.report import Evidence, worst_passages
@@ -61,11 +61,13 @@ class Gate:
         maker = replace(maker, context=min(model.context for model in (original, *others)))
         self.original, self.criteria, self.tokenizer = original, criteria, maker.tokenizer
         task, limit = criteria.task, criteria.max_tokens
-        self.problems = choose_problems(unseen, maker, task, criteria.problems, limit) if task and unseen else []
-        self.samples = choose_samples(unseen, maker, criteria.generate, limit) if criteria.generate else []
+        generators = [model.generator for model in (original, *others)] if task or criteria.generate else []
+        asking = replace(maker, context=min([maker.context, *(generator.context for generator in generators)]))
+        self.problems = choose_problems(unseen, asking, task, criteria.problems, limit) if task and unseen else []
+        self.samples = choose_samples(unseen, asking, criteria.generate, limit) if criteria.generate else []
         try:
-            for model in (original, *others) if self.problems or self.samples else ():
-                model.generator.check()
+            for generator in generators:
+                generator.check()
         except InputError as error:
             if self.problems:
                 raise
@@ -119,11 +121,18 @@ class Gate:
             Attempt(problem.question, before.final if problem.reference is None else problem.reference, before, after)
             for problem, (before, after) in zip(self.problems, pairs, strict=True)
         ]
-        limit = None
+        is_agreement, limit = self.problems[0].reference is None, None
+        if is_agreement and not callable(task):  # if none can be read, all stay, and the result says how few are right
+            readable = [one for one in attempts if TASKS[task].read(one.reference) is not None] or attempts
+            if len(readable) < len(attempts):
+                note(
+                    f"Leaving out {len(attempts) - len(readable)} prompts to which the original gave no {task} answer."
+                )
+            attempts = readable
         if max_drop is not None:
             limit = share_of(max_drop) if max_drop.endswith("%") else int(max_drop) / len(attempts)
         precisions = self.original.generator.precision, model.generator.precision
-        return score(task, attempts, self.problems[0].reference is None, limit, precisions)
+        return score(task, attempts, is_agreement, limit, precisions)
 
     def _generation(self, model: Predictor) -> Generation | None:
         try:

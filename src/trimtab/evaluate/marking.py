@@ -12,14 +12,13 @@ Marker = Callable[[str, str, str], bool]  # takes the prompt, the answer and the
 
 # A hyphen after a word or a number is no minus sign, and a comma is part of a number only before three digits.
 NUMBER = re.compile(r"((?<![\w)])-[$€£]?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-LETTER = r"(?!A [a-z]|I [a-z]|I')([A-J])\b"  # but not the article or the pronoun
 # The ways to name an option, the most explicit first. The last match of the first way that is used counts.
 CHOICES = (
-    r"(?i:answer|option|choice)\W*(?i:is|would be|:)\W*(?i:option\W*)?(?:" + LETTER + r"|([a-j])(?=[).]|$))",
+    r"(?i:answer|option|choice)\W*(?i:is|would be|:)\W*(?i:option\W*)?(?!I [a-z]|I')(?:([A-J])\b|([a-j])(?=[).]|$))",
     r"\\boxed\W*(?:text\W*)?([A-J])\b",
-    r"\A\W*([A-Ja-j])(?:[).:\]*\n](?!\w\.)|\Z)",
+    r"\A\W*([A-Ja-j])(?:[).:\]*\n](?!\w\.)| - | is\b|\Z)",
     r"\(([A-J])\)|(?i:option)\W*([A-J])\b",
-    r"\b" + LETTER,
+    r"\b(?!A [a-z]|I [a-z]|I')([A-J])\b",  # any capital but the article and the pronoun
 )
 FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 

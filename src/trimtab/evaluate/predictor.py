@@ -28,6 +28,7 @@ class Prompt(NamedTuple):
 
 class Generator(Protocol):
     precision: str  # what it computes in, for the result: "q8_0", "as stored"
+    context: int  # the most tokens of a prompt and its answer. An export's can be less than its checkpoint's
 
     @property
     def identity(self) -> str:

@@ -43,7 +43,9 @@ def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callab
 
 def free_bytes(device: torch.device) -> int:
     """Return the bytes of memory that could still be taken, within a container's limit."""
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    if device.type != "cuda":
+        return free_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def _suits_onednn(tensor: torch.Tensor) -> bool:

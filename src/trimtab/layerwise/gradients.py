@@ -25,12 +25,13 @@ class ForwardStates:
         )
         states = loop.carried("states", states) or states
         for index in loop:
-            entering, states = states, forward.run(layerwise.load(index), states)
-            loop.finish(list(entering), states=states)
-        self.final, self._device = states, layerwise.device
+            loop.keep(states)
+            states = forward.run(layerwise.load(index), states)
+            loop.finish(states=states)
+        self.final = states
 
     def entering(self, index: int) -> ChunkedTensor:
-        return self.final.like(chunk.to(self._device) for chunk in self._loop.result(index))
+        return self._loop.kept(index, self.final)
 
 
 def head_gradient(

@@ -116,9 +116,7 @@ class Moments:
 
 def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """Return `rows x factors` transposed, and padded with zeros so that few shapes occur: oneDNN compiles each anew."""
-    columns = rows.new_zeros(rows.shape[1], len(rows) // PADDING * PADDING + PADDING, dtype=torch.float32)
-    columns[:, : len(rows)] = (rows * factors).T
-    return columns
+    return nn.functional.pad(rows * factors, (0, 0, 0, PADDING - len(rows) % PADDING)).T.contiguous()
 
 
 def _gram(rows: torch.Tensor, onednn: bool = False) -> torch.Tensor:

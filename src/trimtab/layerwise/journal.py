@@ -63,6 +63,15 @@ class LayerLoop:
         files = [self._folder / str(self._done - 1) / f"{name}.{number}" for number in range(len(like.chunks))]
         return like.like(_load(file).to(like.chunks[0].device) for file in files) if files[0].exists() else None
 
+    def keep(self, tensor: ChunkedTensor) -> None:
+        """Store states of the step that is under way, to outlive the steps after it."""
+        for number, chunk in enumerate(tensor):
+            _save(chunk, self._folder / f"{self._done}.kept.{number}")
+
+    def kept(self, step: int, like: ChunkedTensor) -> ChunkedTensor:
+        files = (self._folder / f"{self._steps.index(step)}.kept.{number}" for number in range(len(like.chunks)))
+        return like.like(_load(file).to(like.chunks[0].device) for file in files)
+
     def result(self, step: int) -> Any:
         return _load(self._result_file(self._steps.index(step)))
 

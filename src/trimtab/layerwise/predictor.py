@@ -30,6 +30,7 @@ class StockGenerator:
 
     def __init__(self, model: Model) -> None:
         self._model, self.precision = model, f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
+        self.context: int = model.checkpoint.config.max_position_embeddings
 
     @property
     def identity(self) -> str:

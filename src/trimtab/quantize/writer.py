@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import torch
 
+from trimtab.errors import InputError
 from trimtab.gguf.header import ALIGNMENT, Gguf, read_gguf
 from trimtab.quantize.allocation import padded_bytes
 from trimtab.quantize.blocks import encode
@@ -22,6 +23,10 @@ class GgufWriter:
                 file.truncate(size + _tensor_bytes(header))
             staged.rename(path)
         self._tensors = {} if discards else read_gguf(path).tensors
+        if any(tensor.type != self.types[name] for name, tensor in self._tensors.items()):
+            raise InputError(
+                "The stopped run chose other types, as another machine's rounding can, so it cannot resume."
+            )
 
     def put(self, name: str, data: torch.Tensor, first_row: int = 0) -> None:
         """Write rows of encoded bytes. The rows of stacked experts are numbered through."""
