@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 from trimtab.cli.app import app
 from trimtab.layerwise.model import LayerwiseModel
+from trimtab.terminal import progress
 
 
 def trimtab(*arguments):
@@ -147,6 +149,14 @@ def test_users_text_cannot_steer_the_terminal(model, tmp_path):
     assert "\x1b" not in result.stdout
     assert "[/b]" in result.stdout
     assert "passed" not in result.stdout.lower()
+
+
+def test_a_log_of_long_work_says_how_much_time_is_left(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("trimtab.terminal.time", clock)
+    for _ in progress(range(4), "Rounding"):
+        clock.now += 120
+    assert capsys.readouterr().err.splitlines()[1:3] == [f"Rounding: {n}/4, about {8 - 2 * n} min left" for n in (1, 2)]
 
 
 def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Progress and notes, on stderr so that stdout holds only results."""
 
+import math
 import os
 import re
 import time
@@ -39,14 +40,15 @@ def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterat
         yield from track(steps, escape(printable(label)), total, console=console)
         return
     note(label)
-    yield from counted(steps, label, f"/{total:,}")
+    yield from counted(steps, label, f"/{total:,}", total)
 
 
-def counted(steps: Iterable[T], label: str, ending: str = "") -> Iterator[T]:
-    """Yield the steps, with an occasional line if they take long."""
-    logged = time.monotonic()
+def counted(steps: Iterable[T], label: str, ending: str = "", total: int = 0) -> Iterator[T]:
+    """Yield the steps, with an occasional line if they take long. Given their `total`, it estimates the time left."""
+    started = logged = time.monotonic()
     for done, step in enumerate(steps):
         if time.monotonic() - logged > LOG_EVERY_SECONDS:
-            note(f"{label}: {done:,}{ending}")
             logged = time.monotonic()
+            minutes = math.ceil((logged - started) * (total - done) / max(done, 1) / 60)
+            note(f"{label}: {done:,}{ending}" + (f", about {minutes:,} min left" if 0 < done < total else ""))
         yield step
