@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ggufs import rewrite, tensors_of
+from ggufs import export, rewrite, tensors_of
 from test_cli import assert_refused
 from test_cli import trimtab as command
 from tiny import chats, load_stock, read_json, write_lines
@@ -169,7 +169,7 @@ def test_cached_answers_serve_a_lower_limit_and_not_a_higher_one(files, prompts,
 
 
 def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, questions, prompts, tmp_path):
-    def export(data, name, **more):
+    def calibrated(data, name, **more):
         options = {"model": model("llama"), "quant": "q4_0", "data": data, "max_tokens": 20, "out": tmp_path / name}
         return Path(trimtab.export(trimtab.ExportOptions(**options, **more)).out)
 
@@ -177,8 +177,8 @@ def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, qu
         return all((tensors_of(other)[name].data == tensor.data).all() for name, tensor in tensors_of(one).items())
 
     turns = [{"messages": [{"role": "user", "content": question}]} for question in questions]
-    ours = export(prompts, "a.gguf")
-    assert same(ours, export(write_lines(tmp_path / "turns.jsonl", turns), "b.gguf"))
+    ours = calibrated(prompts, "a.gguf")
+    assert same(ours, calibrated(write_lines(tmp_path / "turns.jsonl", turns), "b.gguf"))
     assert not same(ours, files[1])
     result = gate(model("llama"), ours, prompts, task="exact", tokens=10_000, max_tokens=20)
     unseen = len(questions) - len(read_gguf(ours).metadata["trimtab.calibration_records"])
@@ -188,15 +188,10 @@ def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, qu
     )
 
 
-def test_own_answers_replace_the_datas_and_keep_its_records_out_of_the_gate(model, data, tmp_path):
-    options = {"model": model("llama"), "quant": "q4_0", "data": data, "tokens": 512, "max_tokens": 20}
-    plain, own = (
-        trimtab.export(trimtab.ExportOptions(**options, own_answers=flag, out=tmp_path / f"{flag}.gguf")).out
-        for flag in (False, True)
-    )
-    name, key = "blk.0.ffn_up.weight", "trimtab.calibration_records"
-    assert (tensors_of(plain)[name].data != tensors_of(own)[name].data).any()
-    assert set(read_gguf(Path(plain)).metadata[key]) & set(read_gguf(Path(own)).metadata[key])
+def test_a_record_whose_prompt_alone_was_calibrated_on_stays_out_of_the_gate(model, tmp_path):
+    data, options = write_lines(tmp_path / "d.jsonl", chats(10)), {"quant": "q4_0", "max_tokens": 20}
+    ours = export(model("llama"), tmp_path / "m.gguf", data=data, prompt_field="question", **options)
+    assert gate(model("llama"), ours, data, tokens=10_000).records == 2
 
 
 def test_shrink_takes_prompts_and_a_task_and_keeps_their_text_out_of_its_record(model, shrink, prompts, tmp_path):

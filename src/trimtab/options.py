@@ -76,6 +76,3 @@ class CalibrationOptions(DataOptions):
     tokens: int | None = Field(
         default=None, ge=FEWEST_TOKENS, description="Calibration tokens. The default suits the model and the device."
     )
-    own_answers: bool = Field(
-        default=False, description="Calibrate on the model's own answers, in place of the data's."
-    )

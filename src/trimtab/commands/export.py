@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from trimtab.layerwise.loading import Model
 
 LITERT_TYPES = {"f16": "float16", "int8": "int8", "int4": "int4"}  # by --quant
-FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "own_answers")
+FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate")
 
 
 def _parse_lengths(value: Any) -> list[int]:
@@ -74,7 +74,7 @@ class ExportOptions(GatingOptions, CalibrationOptions):
         if self.data and self.quant in FLOATS and not _asks_for_gate(self):
             raise InputError(f"--data guides rounding, and {self.quant} needs none; leave it out, or use q8_0 or less.")
         if self.quant in FLOATS:
-            self.reject_if_set("tokens", "own_answers", because=f"{self.quant} needs no calibration")
+            self.reject_if_set("tokens", because=f"{self.quant} needs no calibration")
         if self.dry_run:
             self.reject_if_set("task", "max_kl", "generate", because="A dry run writes no file to gate")
         if self.data:
@@ -85,8 +85,8 @@ class ExportOptions(GatingOptions, CalibrationOptions):
             raise InputError(
                 f"{self.quant} keeps too few bits to round without calibration; give --data, or use q3_k_s."
             )
-        if self.tokens or self.own_answers:
-            raise InputError("--tokens and --own-answers are for calibration; give --data too.")
+        if self.tokens:
+            raise InputError("--tokens is for calibration; give --data too.")
         if not (self.holdout and _asks_for_gate(self)):
             self.reject_if_set("holdout", *FOR_TEXT, because="There is no --data to calibrate or to gate on")
         return self
@@ -243,7 +243,7 @@ def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float) -
         note("Too few records are held out to gate the file on.")
     if not options.data or options.quant in FLOATS:
         return _Rows(Calibration([], []), gate)
-    maker = answering_maker(original, options.max_tokens, options.own_answers)
+    maker = answering_maker(original, options.max_tokens)
     return _Rows(calibration_rows(splits, maker, token_budget(options.tokens, model)), gate)
 
 

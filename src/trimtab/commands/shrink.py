@@ -82,8 +82,6 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
         if not (self.data or self.holdout):
             unused = ("max_kl", "generate", "tokens", *FIELDS, *TASK_FLAGS)
             self.reject_if_set(*unused, because="There is no text without --data or --holdout")
-        if not self.data:
-            self.reject_if_set("own_answers", because="There is no calibration without --data")
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the folder to write.")
         return self
@@ -197,9 +195,7 @@ def _make_rows(options: ShrinkOptions, model: "Model", splits: Splits, observed:
     if options.data or options.holdout:
         gate = Gate(original, splits.test, criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE))))
     if options.data:
-        calibration = calibration_rows(
-            splits, answering_maker(original, options.max_tokens, options.own_answers), budget
-        )
+        calibration = calibration_rows(splits, answering_maker(original, options.max_tokens), budget)
     return _Rows(calibration, original.seen.union(calibration.records), gate)
 
 

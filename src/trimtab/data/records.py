@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -106,8 +106,11 @@ class Record:
         return self.content_key
 
     def is_in(self, seen: Container[str]) -> bool:
-        """Return whether stored keys list this record. Version 0.1.0 lists a chat with tools by `content_key`."""
-        return self.key in seen or self.content_key in seen
+        """Return whether stored keys list this record, or its prompt alone.
+
+        Version 0.1.0 lists a chat with tools by `content_key`.
+        """
+        return self.key in seen or self.content_key in seen or replace(self, content=self.prompt).key in seen
 
     @property
     def characters(self) -> int:

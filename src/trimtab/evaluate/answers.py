@@ -81,20 +81,19 @@ def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer
     return answers
 
 
-def answering_maker(model: Predictor, max_tokens: int | None = None, replaces_answers: bool = False) -> RowMaker:
-    """Return the model's row maker, for which the model answers the chats that have no answer, or all of them."""
+def answering_maker(model: Predictor, max_tokens: int | None = None) -> RowMaker:
+    """Return the model's row maker, for which the model answers the chats that have no answer."""
     maker, say_once = model.row_maker, cache(note)
 
     def own_answers(records: list[Record]) -> dict[str, str]:
         try:
             model.generator.check()
         except InputError as error:
-            if replaces_answers or not all(one.has_answers for one in records):
+            if not all(one.has_answers for one in records):
                 raise
             say_once(f"Chats that end on the user's turn are scored on their earlier answers. {error}")
             return {}
-        if not replaces_answers:
-            say_once("Some records have no answer, so the original answers them; --answer-field names one of theirs.")
+        say_once("Some records have no answer, so the original answers them; --answer-field names one of theirs.")
         asking = replace(maker, context=min(maker.context, model.generator.context))
         by_key = {one.key: prompt_of(one, asking, max_tokens or ANSWER_TOKENS) for one in records}
         prompts = {key: prompt for key, prompt in by_key.items() if prompt.max_tokens > 0}
@@ -105,10 +104,8 @@ def answering_maker(model: Predictor, max_tokens: int | None = None, replaces_an
         remaining, size = iter(records), FIRST_WAVE
         while wave := list(islice(remaining, size)):
             size = min(2 * size, LARGEST_WAVE)
-            asked = [one for one in wave if one.prompt and (replaces_answers or one.reference is None)]
+            asked = [one for one in wave if one.prompt and one.reference is None]
             texts = own_answers(asked) if asked else {}
-            if replaces_answers and len(asked) < len(wave):
-                say_once("--own-answers leaves plain text as it is, because that has no prompt to answer.")
             for one in wave:
                 if one.prompt and not one.has_answers and one.key not in texts:
                     note(f"{one.origin} is left out, because its prompt fills the model's context.")
