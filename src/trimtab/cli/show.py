@@ -51,7 +51,7 @@ def show(result: BaseModel) -> None:
     if isinstance(result, BundleResult):
         lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
     if isinstance(result, ExportResult) and result.out:
-        lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant}: {result.out}")
+        lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant} weights: {result.out}")
     if isinstance(result, RunResult) and result.ending == "context":
         note("The answer ends here because the context is full.")
     if isinstance(result, BenchResult):

@@ -276,7 +276,7 @@ def _gate(gate: "Gate", file: Path, out: Path, plan: ExportPlan, was_asked: bool
         note(f"The file is not gated. {error}")
         return None
     result = GatedExportResult(**dict(gated) | dict(plan), out=None)
-    summary = f"It is {plan.quant}, calibrated on {plan.calibration_tokens:,} tokens."
+    summary = f"The file's types are {plan.quant}, calibrated on {plan.calibration_tokens:,} tokens."
     report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence, types=plan.types)
     result.report = str(publish_text(report, out.with_name(f"{out.stem}-report.html")))
     return result
