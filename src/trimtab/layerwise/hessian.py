@@ -47,9 +47,7 @@ class Hessian:
 
 
 @contextmanager
-def collect_grams(
-    modules: Mapping[str, nn.Module], masks: Sequence[torch.Tensor], onednn: bool = False
-) -> Iterator[dict[str, torch.Tensor]]:
+def collect_grams(modules: Mapping[str, nn.Module], masks: Sequence[torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
     """Sum X^T X, [in, in], of each module's inputs over the batches that run inside this context.
 
     `masks` has one [rows, length] for each batch in turn, true at the tokens that count.
@@ -57,7 +55,10 @@ def collect_grams(
     grams: dict[str, torch.Tensor] = {}
 
     def add(name: str, remaining: Iterator[torch.Tensor], _: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        grams[name] = _gram(arguments[0][next(remaining)], onednn).add_(grams.get(name, 0))
+        rows = arguments[0][next(remaining)]
+        moments = Moments(rows.shape[1], rows.device)
+        moments.add(rows, torch.ones(len(rows), 1, device=rows.device))
+        grams[name] = moments.gram.add_(grams.get(name, 0))
 
     with ExitStack() as hooks:
         for name, module in modules.items():
@@ -117,9 +118,3 @@ class Moments:
 def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """Return `rows x factors` transposed, and padded with zeros so that few shapes occur: oneDNN compiles each anew."""
     return nn.functional.pad(rows * factors, (0, 0, 0, PADDING - len(rows) % PADDING)).T.contiguous()
-
-
-def _gram(rows: torch.Tensor, onednn: bool = False) -> torch.Tensor:
-    """Return X^T X in float32. oneDNN is quicker on some CPUs, and its sums differ in their last bits."""
-    columns = rows.float().T
-    return linear(columns := columns.contiguous(), columns) if onednn else columns @ columns.T

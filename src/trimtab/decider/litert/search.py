@@ -95,7 +95,7 @@ class PrecisionSearch:
         """Return X^T X for each matrix. A row's first token is left out: it is the same in all, and dwarfs the rest."""
         batches = [[row.ids for row in batch] for batch in _batches(self._rows)]
         masks = [pad_sequence([torch.arange(len(ids)) > 0 for ids in batch], batch_first=True) for batch in batches]
-        with collect_grams(self._linears, masks, onednn=True) as grams:
+        with collect_grams(self._linears, masks) as grams:
             for batch in progress(batches, "Watching the matrices' inputs"):
                 self._backbone.forward(batch)
         return grams
