@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from trimtab.checkpoint.mlp import Mlp
@@ -82,6 +83,12 @@ class Layer:
 
     def with_mlps(self, mlps: Sequence[Mlp]) -> Self:
         return replace(self, experts=mlps) if self.experts else self.with_weights(*mlps[0].weights)
+
+    def widened(self) -> Self:
+        """Return the layer with weights whose new values will not be rounded to the checkpoint's format."""
+        wide = partial(replace, widens=True)
+        experts = [replace(one, ups=tuple(map(wide, one.ups)), down=wide(one.down)) for one in self.experts]
+        return replace(self, weights={name: wide(weight) for name, weight in self.weights.items()}, experts=experts)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Yield each parameter's name and shape in transformers' module. Fused ones come once for each expert."""

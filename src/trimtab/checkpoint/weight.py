@@ -31,6 +31,7 @@ class Weight:
     parts: Mapping[str, Stored]  # by the ending that follows the stem on disk
     settings: Quantization
     transposed: bool = False  # stored as [inputs, outputs]. The methods speak of [outputs, inputs] either way
+    widens: bool = False  # new values are kept in float32, for a weight that will be rounded to another format
 
     @property
     def name(self) -> str:
@@ -87,6 +88,8 @@ class Weight:
         matrix that runs `alone`; in another, values past its reach are clipped.
         """
         values = values.T if self.transposed else values
+        if self.widens:
+            return replace(self, parts={self.name.removeprefix(self.stem): Stored.of(values.float())})
         if not self.quantized:
             return self._with({self._codes: values.to(self.codes.dtype)})
         matrix, global_scales = self._unpack(values.device), self.parts.keys() & {MULTIPLIER, DIVISOR}

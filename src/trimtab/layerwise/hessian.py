@@ -14,7 +14,6 @@ from trimtab.layerwise.devices import linear
 
 LEAST_DAMPING, DAMPING_PER_DIMENSION = 0.01, 0.3
 ISOTROPIC = 0.2  # of the median input's energy
-RIDGE = 3  # times the damping. Less mends a little more on the calibration's kind of text, and harms other kinds
 PADDING = 128  # tokens
 
 
@@ -71,9 +70,7 @@ class Moments:
 
     def __init__(self, inputs: int, device: torch.device, outputs: int = 0) -> None:
         self.gram, self.cross = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
-        self._powers = torch.zeros(
-            2, dtype=torch.float64, device=device
-        )  # the sums of the weights and of their squares
+        self._powers = torch.zeros(2, dtype=torch.float64, device=device)  # sums of the weights and of their squares
 
     def add(self, inputs: torch.Tensor, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
         """Add inputs, [tokens, in], with their weights, [tokens, 1], and residuals, [tokens, out]."""
@@ -110,9 +107,9 @@ class Moments:
         damping = (LEAST_DAMPING + DAMPING_PER_DIMENSION * len(energy) / count) * energy + ISOTROPIC * energy.median()
         return self.gram + (strength * damping + 1e-5 * energy.mean() + 1e-30).diag()
 
-    def regression(self) -> torch.Tensor:
-        """Return the ridge solution C, [out, in], for which X C^T is nearest R."""
-        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=RIDGE)).L).T
+    def regression(self, ridge: float) -> torch.Tensor:
+        """Return C, [out, in], for which X C^T is nearest R, under a penalty of `ridge` times the damping."""
+        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=ridge)).L).T
 
 
 def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

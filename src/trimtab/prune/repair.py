@@ -4,34 +4,24 @@ A layer's target is the original's state after it, or after the removed layers t
 also mends what it can of the drift from those before.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.weight import Weight
 from trimtab.data.splits import Calibration
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.layer import Running
-from trimtab.layerwise.model import Halfway, LayerwiseModel, mix
+from trimtab.layerwise.mending import Goal, Mender, advance
+from trimtab.layerwise.model import Halfway, LayerwiseModel
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
-from trimtab.models.families import ATTENTION_IN
-from trimtab.prune.cut import CutLayer
+from trimtab.prune.cut import CutLayer, KeptLayer
 from trimtab.prune.fisher import FisherMetrics
 from trimtab.prune.objective import Objective
 from trimtab.prune.refit import Refit
-from trimtab.prune.solvers import Block, ridge
 
-
-@dataclass
-class _Targets:
-    """These are what the original's layer read and gave, [tokens, hidden]. Each is freed once it is used."""
-
-    attention_inputs: ChunkedTensor | None = None
-    mlp_inputs: ChunkedTensor | None = None
-    mlp_outputs: ChunkedTensor | None = None  # the target, where the MLP cannot mend the stream
+RIDGE = 0.3  # of the correction for drift, which after a cut is large and regular
 
 
 class Repairer:
@@ -71,10 +61,15 @@ class Repairer:
             self.shrunk = self.original = run(plain)
             return plain
 
+        goal = advance(self.forward, self.original, plain.kept.layer, stands_for)
+        scale = relative_weights(self.weights, self.original, goal.after).map(torch.sqrt)
+        self.original = goal.after
         try:
-            best, predicted = self._refit(plain, skeleton, *self._advance_original(plain.kept.layer, stands_for))
+            objective = Objective(scale, self.fisher.metric(stands_for[-1]) if self.fisher else self.identity)
+            best, predicted = self._refit(plain, skeleton, objective, goal)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             best, predicted = plain, None
+        del goal
         # The verdict is on the layer holding its weights as they will be stored.
         states = predicted.with_validation(run(best, validation=True)) if predicted else run(best)
         before, after = self._error(run(plain, validation=True)), self._error(states.validation)
@@ -83,81 +78,26 @@ class Repairer:
         self.shrunk = states
         return replace(best, kept=best.kept.model_copy(update={"error_before": before, "error_after": after}))
 
-    def _advance_original(self, index: int, stands_for: range) -> tuple[Objective, _Targets]:
-        entering, targets = self.original, _Targets()
-        for number in stands_for:
-            layer = self.layerwise.load(number)
-            halfway = self.forward.attend(layer, self.original)
-            outputs = mix(layer, halfway)
-            if number == index and self.undoes_drift:
-                norm = layer.module.get_submodule(self.family.attention_norm)
-                targets = _Targets(self.original.map(norm), halfway.inputs)
-            elif number == index and not self.family.adds_mlp:
-                targets.mlp_outputs = _with_shared(outputs, layer, halfway.inputs, 1)
-            self.original = self.forward.join(layer, self.original, halfway.rest, outputs)
-            del layer, halfway, outputs
-        scale = relative_weights(self.weights, entering, self.original).map(torch.sqrt)
-        return Objective(scale, self.fisher.metric(stands_for[-1]) if self.fisher else self.identity), targets
-
     def _refit(
-        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, targets: _Targets
+        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, goal: Goal
     ) -> tuple[CutLayer, ChunkedTensor | None]:
         """Return the refitted layer, and the states that it gives where those follow from the fit."""
-        kept, layer, scale = plain.kept, plain.layer, self.layerwise.residual_scale
-        count = len(kept.neurons[0]) if kept.neurons and self.picks_neurons else None
-        if count:
-            wide = self.layerwise.checkpoint.layer(kept.layer).mlps
-            layer = layer.with_mlps([wide[number] for number in kept.experts or range(len(wide))])
-        running, (rest, inputs, routing) = self._attend(kept.layer, layer, skeleton, targets)
-        if targets.mlp_outputs:
-            target = _with_shared(targets.mlp_outputs, running, inputs, -1).map(torch.mul, objective.scale)
-        else:
-            target = rest.map(
-                lambda rest, goal, factor: (goal.float() - rest).mul_(factor / scale), self.original, objective.scale
-            )
-        refit = Refit(self.layerwise, skeleton, running, inputs.map(torch.Tensor.float), routing, target, objective)
-        del rest, inputs, running, target
-
-        if layer.experts:
-            refit.refit_routing()
-        if count:
-            kept = kept.model_copy(update={"neurons": refit.narrow(count)})
-        if not layer.experts:
-            refit.refit_up()
-        layer, residual = refit.finish()
+        mender = Mender(self.forward, plain.kept.layer, plain.layer, skeleton, RIDGE)
+        if self.picks_neurons:
+            restore_neurons(mender, plain.kept)
+        if self.undoes_drift:
+            mender.undo_attention_drift(goal.before, self.shrunk, self.weights.train)
+        halfway = self.forward.attend(mender.running, self.shrunk)
+        if self.undoes_drift:
+            halfway, _ = mender.undo_mlp_drift(goal.mlp_inputs, halfway, self.weights.train)
+        kept, residual = refit_mlp(mender, plain.kept, goal, halfway, objective, self.picks_neurons)
         if self.quantized or not self.family.adds_mlp:
-            return CutLayer(kept, layer), None
-        states = self.original.map(
-            lambda goal, left, factor: (goal - left * (scale / factor)).to(goal.dtype), residual, objective.scale
+            return CutLayer(kept, mender.layer), None
+        scale = self.layerwise.residual_scale
+        states = goal.after.map(
+            lambda after, left, factor: (after - left * (scale / factor)).to(after.dtype), residual, objective.scale
         )
-        return CutLayer(kept, layer), states
-
-    def _attend(self, index: int, layer: Layer, skeleton: nn.Module, targets: _Targets) -> tuple[Running, Halfway]:
-        """Run the layer's first half on the shrunk stream, undoing the drift in what its matrices read."""
-        running = self.layerwise.load(index, layer, skeleton)
-        if targets.attention_inputs:
-            drifted = self.shrunk.map(running.module.get_submodule(self.family.attention_norm))
-            correction, targets.attention_inputs = self._drift_correction(drifted, targets.attention_inputs), None
-            readers = [layer.weights[name] for path in ATTENTION_IN if (name := f"{path}.weight") in layer.weights]
-            layer = layer.with_weights(*(_times(weight, correction) for weight in readers))
-            del running, drifted
-            running = self.layerwise.load(index, layer, skeleton)
-        halfway = self.forward.attend(running, self.shrunk)
-        if targets.mlp_inputs:
-            correction, targets.mlp_inputs = self._drift_correction(halfway.inputs, targets.mlp_inputs), None
-            mlps = [replace(mlp, ups=tuple(_times(up, correction) for up in mlp.ups)) for mlp in layer.mlps]
-            running = running.with_mlps(mlps)
-            if layer.experts:
-                layer = running.layer.with_weights(_times(layer.router, correction))
-                running = self.layerwise.load(index, layer, skeleton)
-                halfway = halfway._replace(routing=running.route(halfway.inputs))
-        return running, halfway
-
-    def _drift_correction(self, drifted: ChunkedTensor, true: ChunkedTensor) -> torch.Tensor:
-        """Return M, [hidden, hidden], with `drifted @ M.T` nearest `true`. A matrix W that reads them becomes W M."""
-        objective = Objective(self.weights.map(torch.sqrt), self.identity)
-        residual = true.map(lambda true, drifted, scale: (true.float() - drifted).mul_(scale), drifted, objective.scale)
-        return self.identity + ridge([Block.whole(drifted, objective.scale)], residual, objective, start=0.03)[0].get()
+        return CutLayer(kept, mender.layer), states
 
     def _error(self, states: ChunkedTensor) -> float:
         """Return the relative distance of the validation rows' states from the original's."""
@@ -170,13 +110,37 @@ class Repairer:
         return float((states.total(squares, self.original.validation, weights) / weights.total(torch.sum)).sqrt())
 
 
-def _times(weight: Weight, matrix: torch.Tensor) -> Weight:
-    return weight.with_values(weight.decode(torch.float32, matrix.device) @ matrix)
+def restore_neurons(mender: Mender, kept: KeptLayer) -> None:
+    """Give the kept MLPs all their neurons back, for `refit_mlp` to choose among."""
+    if kept.neurons:
+        wide = mender.forward.layerwise.checkpoint.layer(kept.layer).mlps
+        mender.use(mender.layer.with_mlps([wide[number] for number in kept.experts or range(len(wide))]))
 
 
-def _with_shared(outputs: ChunkedTensor, layer: Running, inputs: ChunkedTensor, sign: int) -> ChunkedTensor:
+def refit_mlp(
+    mender: Mender, kept: KeptLayer, goal: Goal, halfway: Halfway, objective: Objective, picks_neurons: bool
+) -> tuple[KeptLayer, ChunkedTensor]:
+    """Refit the mender's router and MLPs. Return what they keep, and the scaled error that is left."""
+    layerwise, running, target = mender.forward.layerwise, mender.running, mender.mlp_target(goal, halfway)
+    if running.layer.shared and not running.layer.family.adds_mlp:  # the routed experts make up for what it lost
+        target = _add_shared(target, layerwise.load(kept.layer), goal.mlp_inputs, 1)
+        target = _add_shared(target, running, halfway.inputs, -1)
+    inputs, target = halfway.inputs.map(torch.Tensor.float), target.map(torch.mul, objective.scale)
+    refit = Refit(layerwise, mender.skeleton, running, inputs, halfway.routing, target, objective)
+    del inputs, running, target
+
+    if mender.layer.experts:
+        refit.refit_routing()
+    if kept.neurons and picks_neurons:
+        kept = kept.model_copy(update={"neurons": refit.narrow(len(kept.neurons[0]))})
+    if not mender.layer.experts:
+        refit.refit_up()
+    layer, residual = refit.finish()
+    mender.use(layer)
+    return kept, residual
+
+
+def _add_shared(outputs: ChunkedTensor, layer: Running, inputs: ChunkedTensor, sign: int) -> ChunkedTensor:
     """Return the outputs plus or minus the shared expert's."""
-    if not layer.layer.shared:
-        return outputs
     shared = layer.decoded(layer.layer.shared[0])
     return outputs.map(lambda given, read: given + sign * shared(read), inputs)

@@ -12,6 +12,7 @@ from trimtab.gguf.presets import is_matrix
 from trimtab.gguf.types import EMBEDDING
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.mending import Mender, advance
 from trimtab.layerwise.model import LayerwiseModel, Pass
 from trimtab.layerwise.token_weights import calibration_pass
 from trimtab.machine import return_freed_memory
@@ -21,7 +22,7 @@ from trimtab.quantize.formats import FORMATS, check_half_range
 from trimtab.quantize.gptq import quantize
 from trimtab.quantize.packing import pack
 from trimtab.quantize.sensitivity import Sensitivity
-from trimtab.quantize.sequential import LayerRounder, Store
+from trimtab.quantize.sequential import RIDGE, LayerRounder, Store, TokenWeights
 from trimtab.quantize.writer import GgufWriter
 
 
@@ -40,15 +41,28 @@ def write_calibrated(
     original = loop.carried("original", weights) or forward.embed()
     quantized = loop.carried("quantized", weights) or _round_outer(export, forward, sensitivity.outer_hessians, store)
     for index in loop:
-        rounder = LayerRounder(forward, index, store)
-        original, quantized = rounder.run(original, quantized, weights, sensitivity.gradient_energies(index))
-        for piece in export.pieces(index):
-            if piece.role == "ffn_gate_inp" and rounder.router is not None:
-                writer.put_plain(piece.name, rounder.router)
-            elif not is_matrix(piece.name, piece.shape):
+        goal, energies = (
+            advance(forward, original, index, range(index, index + 1)),
+            sensitivity.gradient_energies(index),
+        )
+        mender = Mender(
+            forward, index, export.checkpoint.layer(index).widened(), export.checkpoint.layers[index], RIDGE
+        )
+        rounder = LayerRounder(mender, index, store)
+        halfway = rounder.round_attention(
+            goal, quantized, TokenWeights.of(weights, energies[0], goal.before, goal.rest)
+        )
+        own = TokenWeights.of(weights, energies[1], goal.rest, goal.after)
+        halfway, pooled = mender.undo_mlp_drift(goal.mlp_inputs, halfway, own.reading)
+        original, target = goal.after, mender.mlp_target(goal, halfway)
+        del goal
+        outputs = rounder.round_mlp(halfway, target, own, pooled)
+        quantized = forward.join(mender.running, quantized, halfway.rest, outputs)
+        for piece in export.pieces(index, mender.layer):
+            if not is_matrix(piece.name, piece.shape):
                 writer.put_plain(piece.name, export.converter.values(piece, layerwise.device))
         loop.finish(original=original, quantized=quantized)
-        del rounder
+        del rounder, mender, halfway, target, outputs
         return_freed_memory()
 
 

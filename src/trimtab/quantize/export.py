@@ -9,6 +9,7 @@ import torch
 
 from trimtab.checkpoint.gguf_metadata import architecture_of, model_keys, rope_divisors, unexpressed_window
 from trimtab.checkpoint.gguf_tensors import Converter, Piece
+from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import path_of
 from trimtab.checkpoint.weight import Weight
@@ -82,7 +83,7 @@ class Export:
             for first, slab in self.outer_weight(name).slabs(device):
                 writer.put_plain(name, slab, first)
         for index in progress(range(len(self.checkpoint.layers)), "Writing"):
-            for piece in self.pieces(index):
+            for piece in self.pieces(index, self.checkpoint.layer(index)):
                 values = self.converter.values(piece, device)
                 writer.put_plain(piece.name, values, piece.expert * len(values))
 
@@ -95,6 +96,6 @@ class Export:
     def outer_weight(self, name: str) -> Weight:
         return self.checkpoint.outer_weight(self._outer[name])
 
-    def pieces(self, index: int) -> Iterator[Piece]:
+    def pieces(self, place: int, layer: Layer) -> Iterator[Piece]:
         """Yield a layer's tensors, but not a bias that the checkpoint stores and its config does not use."""
-        return (one for one in self.converter.pieces(index, self.checkpoint.layer(index)) if one.name in self.shapes)
+        return (one for one in self.converter.pieces(place, layer) if one.name in self.shapes)
