@@ -27,6 +27,7 @@ docs: install
 	$(BIN)/python docs/make_flags.py
 
 # Each run gets a folder of its own, because trimtab never replaces an output.
+demo: OUT := demo/$(shell date +%Y%m%d-%H%M%S)/small.gguf
 demo: install
-	$(BIN)/trimtab shrink HuggingFaceTB/SmolLM2-135M-Instruct --data sample:python \
-		--neurons 1280 --tokens 3072 --out demo/$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/trimtab shrink HuggingFaceTB/SmolLM2-135M-Instruct --data sample:python --size 85MB --effort quick --out $(OUT)
+	$(BIN)/trimtab run $(OUT) --prompt "What is a Python list? Answer in one sentence." --max-tokens 60

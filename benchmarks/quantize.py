@@ -44,38 +44,54 @@ def kls(args, files, heldout):
     return result["kl"], result["rivals"][0]["kl"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("presets", nargs="+")
+def add_flags(parser):
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--heldout", type=Path, nargs="*", default=[])
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-imatrix and llama-quantize")
     parser.add_argument("--referee", type=Path)
     parser.add_argument("--work", type=Path, required=True)
-    args = parser.parse_args()
-    args.work.mkdir(parents=True, exist_ok=True)
-    export, stem = ("-m", "trimtab", "export", args.model, "--json"), f"{Path(args.model).name}-{args.calibration.stem}"
 
-    exact, imatrix = args.work / f"{Path(args.model).name}-f16.gguf", args.work / f"{stem}-imatrix.gguf"
+
+def path_for(args, ending):
+    args.work.mkdir(parents=True, exist_ok=True)
+    return args.work / f"{Path(args.model).name}-{args.calibration.stem}-{ending}.gguf"
+
+
+def rival(args, preset):
+    """Return llama-quantize's file, with an importance matrix from the tokens that trimtab calibrates on."""
+    exact, imatrix = args.work / f"{Path(args.model).name}-f16.gguf", path_for(args, "imatrix")
     if not exact.exists():
-        python(*export, "--quant", "f16", "--out", exact)
+        python("-m", "trimtab", "export", args.model, "--json", "--quant", "f16", "--out", exact)
     if not imatrix.exists():
         (text := imatrix.with_suffix(".txt")).write_text(calibration_text(args))
         flags = ("--process-output", "--parse-special", "--no-ppl", "-t", cores())
         report(imatrix_seconds=llama_cpp(args, "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, *flags))
+    if not (theirs := path_for(args, f"{preset}-theirs")).exists():
+        seconds = llama_cpp(args, "llama-quantize", "--imatrix", imatrix, exact, theirs, preset, cores())
+        report(preset=preset, bytes=theirs.stat().st_size, llama_quantize_seconds=seconds)
+    return theirs
 
+
+def make(args, name, command, *flags):
+    """Return the file that a command of trimtab's makes from the calibration."""
+    if not (out := path_for(args, f"{name}-ours")).exists():
+        data = ("--data", args.calibration, "--tokens", args.tokens)
+        run = python("-m", "trimtab", command, args.model, *flags, *data, "--json", "--out", out)
+        figures = {key: run.lines[0].get(key) for key in ("bytes", "estimated_kl", "kl", "plan")}
+        report(made=name, seconds=run.seconds, peak_bytes=run.peak_bytes, **figures)
+    return out
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("presets", nargs="+")
+    add_flags(parser)
+    args = parser.parse_args()
     for preset in args.presets:
-        ours, theirs = (args.work / f"{stem}-{preset}-{side}.gguf" for side in ("ours", "theirs"))
-        if not theirs.exists():
-            seconds = llama_cpp(args, "llama-quantize", "--imatrix", imatrix, exact, theirs, preset, cores())
-            report(preset=preset, bytes=theirs.stat().st_size, llama_quantize_seconds=seconds)
-        if not ours.exists():
-            size = f"{theirs.stat().st_size}B"
-            run = python(*export, "--size", size, "--data", args.calibration, "--tokens", args.tokens, "--out", ours)
-            figures = {key: run.lines[0][key] for key in ("bytes", "estimated_kl", "kl")}
-            report(preset=preset, seconds=run.seconds, peak_bytes=run.peak_bytes, **figures)
+        theirs = rival(args, preset)
+        ours = make(args, preset, "export", "--size", f"{theirs.stat().st_size}B")
         for heldout in args.heldout:
             our_kl, their_kl = kls(args, [ours, theirs], heldout)
             report(preset=preset, heldout=heldout.name, ours=our_kl, theirs=their_kl, ratio=our_kl / their_kl)

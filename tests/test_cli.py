@@ -57,7 +57,8 @@ def test_a_failed_gate_keeps_the_report_and_publishes_no_model(model, data, tmp_
     results = [trimtab("shrink", model("llama"), *flags) for _ in range(2)]
     assert [result.exit_code for result in results] == [1, 1]
     assert "over the limit" in results[0].stdout
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "small-report-2.html", "small-report.html"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["cache", "small-report-2.html", "small-report.html"]
+    assert "resuming after 6 of 6 layers" in results[1].stderr
 
 
 @pytest.mark.usefixtures("no_long_work")

@@ -97,7 +97,7 @@ def shrunk(model, data, tmp_path_factory):
     def make(name):
         out = tmp_path_factory.mktemp("shrunk") / "model"
         trimtab.shrink(
-            trimtab.ShrinkOptions(model=model(name), data=data, out=out, neurons=32, tokens=256, **SHRUNK[name])
+            trimtab.ShrinkOptions(model=model(name), data=data, out=out, neurons=32, tokens=320, **SHRUNK[name])
         )
         return out, export(out, out.with_name("m.gguf"))
 

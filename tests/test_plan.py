@@ -24,17 +24,25 @@ def count(shape):
 def loss_with(layers, experts, neurons):
     return lambda shape: (
         layers * (1 - shape.layers / 30) ** 2
-        + experts * (1 - shape.experts / 16) ** 2
+        + experts * max(0, 1 - shape.experts / 16) ** 2 * (shape.experts > 1)
         + neurons * (1 - shape.neurons / 1536) ** 2
     )
 
 
+def losses_of(measure, choices=CHOICES, trials=4):
+    """The priors have another slope and another bend than the truth."""
+    full = search.largest(choices)
+    priors = {axis: {n: (1 - n / most) ** 1.6 for n in range(1, most + 1)} for axis, most in full._asdict().items()}
+    return search.CutLosses(full, lambda: priors, measure, trials)
+
+
 @given(st.floats(0.3, 0.9), *[st.floats(0.3, 3)] * 3)
 def test_the_search_stays_in_budget_and_comes_near_the_best_mix(share, layers, experts, neurons):
-    budget, loss = int(share * count(search.largest(CHOICES))), loss_with(layers, experts, neurons)
-    found = search.best_mix(CHOICES, count, budget, loss)
+    budget, loss, tried = int(share * count(search.largest(CHOICES))), loss_with(layers, experts, neurons), []
+    found = search.best_mix(CHOICES, count, budget, losses_of(lambda shape: tried.append(shape) or loss(shape)))
     assert count(found) <= budget
     assert found.neurons % 32 == 0
+    assert len(set(tried)) == len(tried) <= 4
     assert loss(found) <= 1.5 * min(map(loss, search.frontier(CHOICES, count, budget)))
 
 
@@ -48,17 +56,27 @@ def test_no_shape_on_the_frontier_could_grow_where_counts_come_in_groups(axis, s
 
 
 @pytest.mark.parametrize(("slope", "width"), [(1e-6, 1024), (1e-2, 1056)])
-def test_a_width_rounds_to_256_only_where_that_costs_little(slope, width):
-    def loss(shape):
-        return 1 + (30 - shape.layers) + slope * (1536 - shape.neurons) ** 3 / 1e3
+def test_a_width_rounds_to_256_only_where_that_costs_little_and_one_shape_needs_no_trial(slope, width):
+    priors = {"neurons": {n: 1 + slope * (1536 - n) ** 3 / 1e3 for n in range(1, 1537)}}
+    losses = search.CutLosses(Shape(30, 1, 1536), lambda: priors, pytest.fail, 4)
+    assert search.best_mix(DENSE | {"layers": [30]}, count, count(Shape(30, 1, 1056)), losses).neurons == width
 
-    assert search.best_mix(DENSE | {"layers": [30]}, count, count(Shape(30, 1, 1056)), loss).neurons == width
+
+@pytest.mark.parametrize(("full", "share", "width"), [(1536, "80%", 1216), (12288, "80%", 9728), (96, "20%", 19)])
+def test_a_share_of_neurons_is_a_multiple_of_the_block_size(shrink, tmp_path, full, share, width):
+    folder = save_model("llama", tmp_path / "source", changes={"intermediate_size": full, "num_hidden_layers": 1})
+    assert shrink(folder, neurons=share, dry_run=True).plan.neurons.kept == width
+
+
+def test_a_count_of_neurons_is_obeyed_with_a_warning(model, shrink, capsys):
+    assert shrink(model("llama"), neurons=50, dry_run=True).plan.neurons.kept == 50
+    assert "no multiple of 32" in capsys.readouterr().err
 
 
 @given(st.floats(0, 2))
 def test_the_smallest_shape_within_a_limit_is_within_it(limit):
     loss = loss_with(3, 0, 1)
-    found = search.smallest_within(DENSE, count, loss, lambda shape: loss(shape) <= limit)
+    found = search.smallest_within(DENSE, count, losses_of(loss, DENSE), lambda shape: loss(shape) <= limit)
     assert loss(found) <= limit
     assert found == search.smallest(DENSE) or loss(found) > 0.6 * limit - 0.002
 
@@ -73,8 +91,7 @@ def test_keep_is_a_ceiling_that_is_nearly_reached(shrink, tmp_path, name):
     result = shrink(source := shallow(name, tmp_path), keep="85%", tokens=256)
     assert 0.72 < load_stock(result.out).num_parameters() / load_stock(source).num_parameters() <= 0.85
     assert result.plan.neurons.kept % 32 == 0
-    best = min(result.plan.trials, key=lambda trial: trial.kl)
-    assert (best.layers, best.neurons) == (result.plan.layers.kept, result.plan.neurons.kept)
+    assert 0 < len(result.plan.trials) <= 4
 
 
 def test_size_bounds_the_files_and_a_named_axis_stays_as_named(model, shrink):

@@ -237,14 +237,14 @@ def test_fits_advice_makes_it_fit(data, tmp_path):
         "mixtral", tmp_path / "model", changes={"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 2}
     )
     needed = fit(folder).quants["q4_0"].bytes_needed
-    assert fit(folder, memory=f"{needed}B").advice[1].endswith("--quant q4_0")
+    assert fit(folder, memory=f"{needed}B").advice[-1].endswith("--quant q4_0")
     assert "No cut would" in fit(folder, memory="1MB").advice[0]
     memory = f"{needed - 300_000}B"
     command = (
         fit(folder, memory=memory).advice[1].replace("YOUR_TEXT", str(data)).replace("small", str(tmp_path / "small"))
     )
     assert cli(*shlex.split(command)[1:], "--tokens", 512).exit_code == 0
-    assert fit(export(tmp_path / "small", tmp_path / "small.gguf", "q4_0"), memory=memory).fits
+    assert fit(tmp_path / "small.gguf", memory=memory).fits
 
 
 def test_container_limits_count(tmp_path, monkeypatch):

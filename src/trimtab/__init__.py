@@ -12,7 +12,15 @@ from trimtab.commands.gate import GateOptions, gate
 from trimtab.commands.observe import ObserveOptions, ObserveResult, observe
 from trimtab.commands.run import ChatOptions, ChatResult, RunOptions, RunResult, chat, run
 from trimtab.commands.serve import ServeOptions, ServeResult, serve
-from trimtab.commands.shrink import CutResult, PlanResult, ShrinkOptions, ShrinkResult, shrink
+from trimtab.commands.shrink import (
+    CutResult,
+    GgufPlanResult,
+    GgufShrinkResult,
+    PlanResult,
+    ShrinkOptions,
+    ShrinkResult,
+    shrink,
+)
 from trimtab.commands.tune import TuneOptions, TuneResult, tune
 from trimtab.commands.verify import VerifyOptions, VerifyResult, verify
 from trimtab.decider.api import decide_ask, decide_eval, decide_train, device_rows, device_run, open_decider
@@ -91,6 +99,8 @@ __all__ = [
     "GateOptions",
     "GateResult",
     "GatedExportResult",
+    "GgufPlanResult",
+    "GgufShrinkResult",
     "InputError",
     "ObserveOptions",
     "ObserveResult",

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import length_hint
 from typing import TypeVar
 
@@ -41,6 +41,20 @@ def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterat
         return
     note(label)
     yield from counted(steps, label, f"/{total:,}", total)
+
+
+def countdown(label: str, most: int) -> Callable[[str], None]:
+    """Return a function that announces each of up to `most` long steps, with its number and the time that is left."""
+    starts: list[float] = []
+
+    def announce(what: str) -> None:
+        starts.append(time.monotonic())
+        done = len(starts) - 1
+        minutes = math.ceil((starts[-1] - starts[0]) * max(most - done, 1) / max(done, 1) / 60)
+        left = f", with up to about {minutes:,} min left" if done else ""
+        note(f"{label} {done + 1} of at most {max(most, done + 1)}{left}: {what}")
+
+    return announce
 
 
 def counted(steps: Iterable[T], label: str, ending: str = "", total: int = 0) -> Iterator[T]:

@@ -45,6 +45,10 @@ def _amount(value: Any) -> str:
     return text
 
 
+def _amount_or_auto(value: Any) -> str:
+    return "auto" if str(value).strip().lower() == "auto" else _amount(value)
+
+
 def _share(value: Any) -> str:
     if not re.fullmatch(rf"{NUMBER}%", text := str(value).strip()):
         raise ValueError(f"{text!r} is not a share; write one like 40%, or 0% for none")
@@ -80,6 +84,8 @@ Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstan
 OneOrMore = BeforeValidator(listed)
 Names = Annotated[list[Name], OneOrMore]
 Amount = Annotated[str, BeforeValidator(_amount)]
+AmountOrAuto = Annotated[str, BeforeValidator(_amount_or_auto)]
+Lowered = BeforeValidator(lambda value: str(value).strip().lower())
 Layers = Annotated[list[int], BeforeValidator(lambda value: [] if value == [] else _layers(value))]
 Share = Annotated[str, BeforeValidator(_share)]
 Size = Annotated[str, AfterValidator(_size)]

@@ -78,6 +78,19 @@ class Checkpoint:
             raise InputError(f"{self.source.name}'s embedding is quantized; use another release.")
         return weight
 
+    @property
+    def token_parameters(self) -> dict[str, torch.Tensor]:
+        """Return the empty parameters with a row for each token, by name: the embedding, the head and its bias."""
+        modules = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
+        return {
+            name: one for module in modules for name, one in module.named_parameters(path_of(self.skeleton, module))
+        }
+
+    @property
+    def token_tables(self) -> list[Weight]:
+        """Return those of them that are stored."""
+        return [self._outer_weights[name] for name in self.token_parameters if name in self._outer_weights]
+
     @cached_property
     def layer_prefix(self) -> str:
         """Return what stands before a layer's number on disk."""

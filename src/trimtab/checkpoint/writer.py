@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from trimtab.checkpoint.spill import Spillable, raw_bytes
 from trimtab.checkpoint.stored import DTYPES, Extent, Stored
+from trimtab.checkpoint.vocabulary import SECOND_COPIES
 from trimtab.models.source import COMPANIONS, INDEX, WEIGHTS, Source, read_headers
 
 ONE_FILE_BYTES = 500_000_000  # a model up to this size is joined into one file
@@ -60,7 +61,8 @@ class Shards:
 def write_companions(source: Source, changed: Mapping[str, dict[str, Any]], folder: Path) -> None:
     """Copy the config, tokenizer, chat template, licence and so on, but for the JSON files that `changed`."""
     patterns = ("config.json", *COMPANIONS)
-    for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
+    stale = {source.folder / name for name in SECOND_COPIES if "tokenizer.json" in changed}
+    for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()} - stale:
         target = folder / path.relative_to(source.folder)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target)

@@ -31,7 +31,7 @@ METAVARS: dict[str, list[object]] = {
     "LIST": [list[int]],
     "PATH": [Path, "data", "holdout", "sae", "against"],
     "SIZE": ["size", "state_memory", "memory", "max_body"],
-    "N|N%": ["keep", "experts", "neurons", "layers", "protect", "max_skip_rate", "max_drop"],
+    "N|N%": ["keep", "experts", "neurons", "layers", "vocabulary", "protect", "max_skip_rate", "max_drop"],
     "N%": ["sparsity", "skip_experts"],
     "TEXT": ["prompt", "system", "stop", "text"],
     "MODEL": ["reference"],
@@ -146,7 +146,7 @@ def _memory_cure(flags: dict[str, Any]) -> str:
     return "lower --context, or use a smaller model" if "context" in flags else "free some, or use a smaller model"
 
 
-_add_command("shrink", trimtab.ShrinkOptions, "Cut a model, mend the cut, and measure what it kept.")
+_add_command("shrink", trimtab.ShrinkOptions, "Fit a model to a size on your data, and measure what it kept.")
 _add_command("observe", trimtab.ObserveOptions, "Record what a model's experts, neurons and layers do on your data.")
 _add_command("gate", trimtab.GateOptions, "Measure what a candidate lost: its KL, and the tasks that it gets right.")
 _add_command("export", trimtab.ExportOptions, "Write a checkpoint as a GGUF, or a decider as a LiteRT bundle.")

@@ -10,13 +10,13 @@ from trimtab.commands.export import BundleResult, ExportPlan, ExportResult
 from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
 from trimtab.commands.run import RunResult
-from trimtab.commands.shrink import CutResult, PlanResult, ShrinkResult
+from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult, ShrinkResult
 from trimtab.commands.tune import TuneResult
 from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
 from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.answers import Answer, Generation
-from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, verdict
+from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, other_text, verdict
 from trimtab.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.sae.show import audit_lines, feature_lines
@@ -32,6 +32,8 @@ def show(result: BaseModel) -> None:
         lines += _plan(result.plan)
     if type(result) is ExportPlan or (isinstance(result, ExportPlan) and result.quant == "mixed" and result.types):
         lines += _types(result)
+    if isinstance(result, GgufPlanResult):
+        lines += [*_types(result), _frontier(result)]
     if isinstance(result, CutResult):
         lines += [UNMEASURED, f"Model: {result.out}"]
     if isinstance(result, GateResult):
@@ -39,7 +41,7 @@ def show(result: BaseModel) -> None:
             lines += [_answers(result.generation), result.generation.describe()]
         if result.features:
             lines += audit_lines(result.features)
-        lines += [_rivals(result) if result.rivals else _figures(result), meaning(result)]
+        lines += [_rivals(result) if result.rivals else _figures(result), meaning(result), *other_text(result)]
         lines.append(negative_control_line(result.red_arm))
         if result.task and result.task.keys:
             lines.append(_by_key(result.task))
@@ -48,6 +50,8 @@ def show(result: BaseModel) -> None:
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
         if result.report:
             lines.append(f"Report: {result.report}")
+    if isinstance(result, GgufShrinkResult) and result.card:
+        lines.append(f"Card: {result.card}")
     if isinstance(result, BundleResult):
         lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
     if isinstance(result, ExportResult) and result.out:
@@ -129,7 +133,16 @@ def _plan(plan: Plan) -> list[str]:
     return lines
 
 
-def _types(plan: ExportPlan) -> list[Line]:
+def _frontier(result: GgufPlanResult) -> Table:
+    table = new_table("MB", "KL", "", "Layers", *["Experts"] * bool(result.plan.experts), "Neurons", "Tokens")
+    for one in result.frontier:
+        counts = one.layers, *[one.experts] * bool(result.plan.experts), one.neurons, one.vocabulary
+        kind = ("estimate" if one.estimated else "measured") + (", chosen" if one.chosen else "")
+        table.add_row(f"{one.bytes / 1e6:,.1f}", f"{one.kl:.4f}", kind, *(f"{count:,}" for count in counts))
+    return table
+
+
+def _types(plan: ExportPlan | GgufPlanResult) -> list[Line]:
     outer, roles, rows = types_by_layer(plan.types)
     table = new_table("Layer", *(role.removesuffix("_exps").split("_")[1] for role in roles))
     for layer, row in enumerate(rows):

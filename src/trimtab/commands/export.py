@@ -10,11 +10,12 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from trimtab.commands.gate import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
 from trimtab.data.files import read_data
-from trimtab.data.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, split_records
+from trimtab.data.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, split_records, with_fragments
 from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
 from trimtab.evaluate.verdict import GateResult
+from trimtab.gguf.header import read_gguf
 from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
 from trimtab.outputs import check_free, publish, publish_text
@@ -143,12 +144,14 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
     if options.to == "litert":
         return _export_bundle(options)
     from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
+    from trimtab.compress.compressor import Compressor
     from trimtab.decider.head import HEAD, Head
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.workspace import keep_work
+    from trimtab.models.card import gguf_origin
     from trimtab.models.provenance import gguf_record, seen_records
-    from trimtab.quantize.calibrated import write_calibrated
     from trimtab.quantize.export import Export, check_is_checkpoint
     from trimtab.quantize.planning import Target
     from trimtab.quantize.sensitivity import measure_sensitivity
@@ -167,6 +170,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         _decider_rows(options, model, head) if head else _text_rows(options, model, target.bits_per_weight)
     )
     keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
+    keys |= gguf_origin(source) if calibration.rows else {}
     needed = target.check(keys)
     exporter.note_losses()
 
@@ -192,7 +196,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         is_first = not calibration.rows or ranks.rank() == 0
         writer = GgufWriter(file := work / "unfinished", header, discards=not is_first)
         if sensitivity:
-            write_calibrated(exporter, writer, model.layerwise, calibration, sensitivity, journal)
+            Compressor(model.layerwise, calibration, sensitivity, journal).write(exporter, writer, "rounding")
         else:
             exporter.write(writer, model.device)
         if not is_first:
@@ -201,6 +205,8 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         # Gate, and publish unless that fails.
         gated = _gate(gate, file, out, plan, _asks_for_gate(options)) if gate else None
         if gated and gated.passed is False:
+            if calibration.rows:
+                keep_work(work)
             return gated
         out = publish(file, out)
     return (gated or ExportResult(**dict(plan), out="")).model_copy(update={"out": str(out)})
@@ -215,7 +221,7 @@ def _workspace(
 ) -> AbstractContextManager[Path]:
     """Return the folder to work in. Only calibrated work is long enough to be worth resuming."""
     from trimtab.layerwise.workspace import scratch, scratch_beside, state_budget, workspace
-    from trimtab.prune.budget import disk_bytes
+    from trimtab.prune.budget import gguf_disk_bytes
 
     budget = state_budget(options.state_memory, model.device)
     if options.dry_run:
@@ -223,8 +229,7 @@ def _workspace(
     if not calibration.rows:
         return scratch_beside(out, budget, file_bytes)
     job = ["export", options.quant, options.size, options.bits, calibration.digest, str(model.layerwise.dtype)]
-    needed = disk_bytes(model.checkpoint, calibration.tokens, True, file_bytes)
-    needed += 4 * calibration.tokens * model.checkpoint.config.hidden_size * len(model.checkpoint.layers)  # to go back
+    needed = gguf_disk_bytes(model.checkpoint, calibration.tokens, file_bytes)
     return workspace(out, model.checkpoint.source, job, budget, needed)
 
 
@@ -244,7 +249,7 @@ def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float) -
     if not options.data or options.quant in FLOATS:
         return _Rows(Calibration([], []), gate)
     maker = answering_maker(original, options.max_tokens)
-    return _Rows(calibration_rows(splits, maker, token_budget(options.tokens, model)), gate)
+    return _Rows(with_fragments(calibration_rows(splits, maker, token_budget(options.tokens, model)), maker), gate)
 
 
 def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows:
@@ -277,7 +282,7 @@ def _gate(gate: "Gate", file: Path, out: Path, plan: ExportPlan, was_asked: bool
         return None
     result = GatedExportResult(**dict(gated) | dict(plan), out=None)
     summary = f"The file's types are {plan.quant}, calibrated on {plan.calibration_tokens:,} tokens."
-    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence, types=plan.types)
+    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence, file=read_gguf(file))
     result.report = str(publish_text(report, out.with_name(f"{out.stem}-report.html")))
     return result
 

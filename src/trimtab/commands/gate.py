@@ -117,10 +117,11 @@ def criteria_of(options: GatingOptions, tokens: int) -> "Criteria":
 def _open_auditor(options: GateOptions) -> "Auditor":
     if is_gguf(options.original) or is_gguf(options.candidate):
         raise InputError("--sae reads each layer's states, which a GGUF does not give; name both checkpoints.")
-    from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.loading import check_vocabulary, open_model
     from trimtab.sae.inputs import open_auditor, selection_of
 
-    models = (open_model(name, options.device) for name in (options.original, options.candidate))
+    models = [open_model(name, options.device) for name in (options.original, options.candidate)]
+    check_vocabulary(*models)
     return open_auditor(selection_of(options), *models)
 
 

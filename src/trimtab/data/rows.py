@@ -42,9 +42,7 @@ class RowMaker:
     tokenizer: BaseTokenizer
     context: int  # the most tokens that the model takes
     vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
-    complete: Callable[[Iterable[Record]], Iterable[Record]] = (
-        iter  # gives records their `own_answer`, as they are needed
-    )
+    complete: Callable[[Iterable[Record]], Iterable[Record]] = iter  # gives records their `own_answer` when needed
 
     def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
         """Return rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
@@ -68,7 +66,7 @@ class RowMaker:
 
     def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
         self._check_ids(record, ids)
-        for window_ids, window_scored in _windows(ids, scored, min(self.context, LONGEST_ROW)):
+        for window_ids, window_scored in windows(ids, scored, min(self.context, LONGEST_ROW)):
             yield Row(window_ids, window_scored, record.domain, record.key)
 
     def _check_ids(self, record: Record, ids: list[int]) -> None:
@@ -121,7 +119,7 @@ def _naming(record: Record) -> Iterator[None]:
         raise InputError(f"{record.origin}: {error}") from None
 
 
-def _windows(ids: list[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:
+def windows(ids: Sequence[int], scored: list[bool], length: int) -> Iterator[tuple[tuple[int, ...], tuple[bool, ...]]]:
     """Yield windows that score each scored token once. Each keeps the first token, and half a window of context."""
     done = 1
     while any(scored[done:]):

@@ -1,8 +1,9 @@
-"""`sample:python`: prose and code that every Python has, so that a first run needs no file."""
+"""Text that needs no file: `sample:python`, from what every Python has, and the gate's general sample."""
 
 import importlib
 import inspect
 from collections.abc import Iterator
+from importlib.resources import files
 from pydoc_data.topics import topics
 
 MODULES = ("argparse", "calendar", "configparser", "difflib", "fractions", "ipaddress", "shutil", "statistics")
@@ -15,3 +16,8 @@ def python_sample() -> Iterator[tuple[str, str]]:
     yield "prose", "\n\n".join(paragraphs)
     for name in MODULES:
         yield "code", inspect.getsource(importlib.import_module(name))
+
+
+def general_passages() -> list[str]:
+    """Return a few short passages of many kinds and in four languages, which a model wrote for the gate."""
+    return files("trimtab.data").joinpath("general.txt").read_text(encoding="utf-8").strip().split("\n\n")

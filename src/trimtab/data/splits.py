@@ -6,13 +6,13 @@ record moved to another split, their gates would score text that they were calib
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
 from trimtab.data.files import Dataset
 from trimtab.data.records import Record
-from trimtab.data.rows import Row, RowMaker, count_tokens, digest
+from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows
 from trimtab.errors import InputError
 from trimtab.terminal import note
 
@@ -20,6 +20,7 @@ PATTERN = ("train", "test", "validation", "train", "test", "train", "train", "tr
 STREAM_PATTERN = ("validation", "test", *["train"] * 8)
 SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
 VALIDATION_SHARE = 1 / 8
+FRAGMENT_SHARE, FRAGMENT_TOKENS = 1 / 8, 17
 FEWEST_TOKENS = 128
 FEWEST_GATE_RECORDS = 2  # a confidence interval needs two
 
@@ -77,6 +78,13 @@ def split_records(data: Sequence[Dataset], holdout: Sequence[Dataset] = ()) -> S
     return splits
 
 
+def set_aside(splits: Splits) -> tuple[Splits, list[Record]]:
+    """Return splits that do without the validation records, and those records, on which whole files can be judged."""
+    every = round(1 / VALIDATION_SHARE)
+    train = [record for number, record in enumerate(splits.train) if number % every]
+    return Splits(train, splits.train[::every], splits.test), splits.validation
+
+
 def named_split(record: Record) -> str:
     """Return the split that the record's own field names, or "" if it names none."""
     name = SPELLINGS.get(record.split.lower(), record.split.lower())
@@ -118,6 +126,23 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
     if calibration.tokens < tokens:
         note(f"The data has {calibration.tokens:,} of the {tokens:,} tokens wanted; more text would lose less.")
     return calibration
+
+
+def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
+    """Cut the last train rows into fragments, if all rows open alike and the model has no opening token of its own.
+
+    A model makes its attention sink from whatever token comes first. Rounded on chats alone, it can forget how to make
+    one from any token but the template's, and then plain text gives nonsense.
+    """
+    if maker.tokenizer.encode("") or len({row.ids[0] for row in calibration.rows}) > 1:
+        return calibration
+    whole = first_rows(calibration.train, int((1 - FRAGMENT_SHARE) * count_tokens(calibration.train)))
+    fragments = [
+        replace(row, ids=(ids := row.ids[start : start + FRAGMENT_TOKENS]), scored=(False, *[True] * (len(ids) - 1)))
+        for row in calibration.train[len(whole) :]
+        for start in range(0, len(row.ids), FRAGMENT_TOKENS)
+    ]
+    return Calibration(whole + fragments, calibration.validation)
 
 
 def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list[Row]:

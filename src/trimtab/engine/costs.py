@@ -13,7 +13,7 @@ from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
 from trimtab.engine.packing import packed_bytes, zeroed
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
-from trimtab.gguf.presets import NEED_DATA, Preset, preset_types
+from trimtab.gguf.presets import Preset, preset_types
 from trimtab.machine import free_memory
 from trimtab.terminal import note
 
@@ -25,11 +25,11 @@ BANDWIDTH_SHARE = 0.72
 PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 
-SMALLEST: Preset = "q4_0"  # for a model that is cut, since its blocks fit any width that a cut gives
-# The presets that are advised in place of a cut, the finest first.
-ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "iq3_xxs")
-LEAST_KEPT = 0.1  # of the MLPs. Below this there is no model left to advise
-MARGIN = 1.05  # of the cut, since some of what goes is not worth its share of bytes
+# The presets that are advised to a user with no text, the finest first.
+ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m")
+SMALLEST: Preset = "iq2_xxs"
+LEAST_KEPT = 0.3  # of the smallest preset's bytes. Below this there is no model left to advise
+MARGIN = 1.05  # for a mix of types that the engine packs less tightly than any preset
 
 
 def memory_needed(model: GgufModel, context: int, shortlists: bool) -> int:
@@ -88,25 +88,18 @@ def requantized(model: GgufModel, preset: Preset) -> GgufModel:
 
 def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], memory: int) -> list[str]:
     """Return the commands that would fit `source` into `memory` bytes. Both dictionaries are by quantization."""
-    if quant := next((quant for quant in ADVISED if needed[quant] <= memory), None):
-        data = " --data YOUR_TEXT" if quant in NEED_DATA else ""
-        return [
-            "Quantize it, which loses less than cutting:",
-            f"  trimtab export {source} --to gguf --quant {quant}{data}",
-        ]
-    smallest = models[SMALLEST]
-    mlps = [fused for layer in smallest.layers for expert in layer.experts for fused in expert]
-    cut = MARGIN * (needed[SMALLEST] - memory) / sum(map(packed_bytes, mlps))
-    if cut > 1 - LEAST_KEPT:
-        rest = needed[SMALLEST] - weight_bytes(smallest)
+    files = {name: sum(tensor.size for tensor in one.file.tensors.values()) for name, one in models.items()}
+    rest = needed[SMALLEST] - weight_bytes(models[SMALLEST])
+    packing = max(weight_bytes(models[preset]) / files[preset] for preset in (*ADVISED[1:], SMALLEST))
+    if (size := (memory - rest) / packing / MARGIN) < LEAST_KEPT * files[SMALLEST]:
         return [
             f"No cut would make it fit. {rest / 1e9:.2f} GB is not weights; lower --context, or use a smaller model."
         ]
-    removed = cut * sum(math.prod(part.weight.shape) for fused in mlps for part in fused)
-    share = math.floor(100 * (1 - removed / sum(math.prod(one.shape) for one in smallest.file.tensors.values())))
-    layers = " --layers 100%" if smallest.hparams.window else ""  # a GGUF needs Gemma's layers in their period
-    return [
-        f"Quantizing comes first, but even {SMALLEST} does not fit. Shrink it on your own text, and then quantize:",
-        f"  trimtab shrink {source} --data YOUR_TEXT --keep {share}%{layers} --out small",
-        f"  trimtab export small --to gguf --quant {SMALLEST} --data YOUR_TEXT",
+    megabytes = math.floor(size / 1e6) if size > 1e8 else math.floor(size / 1e4) / 100
+    advice = [
+        "Shrink it to this machine, on your own text:",
+        f"  trimtab shrink {source} --data YOUR_TEXT --size {megabytes}MB --out small.gguf",
     ]
+    if quant := next((quant for quant in ADVISED if needed[quant] <= memory), None):
+        advice += ["Or, with no text and more loss:", f"  trimtab export {source} --to gguf --quant {quant}"]
+    return advice

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.data.records import Record
+from trimtab.data.sample import general_passages
 from trimtab.data.splits import heldout_rows
 from trimtab.errors import InputError
 from trimtab.evaluate import negative_control
@@ -18,11 +19,13 @@ from trimtab.evaluate.marking import TASKS, Marker, TaskName
 from trimtab.evaluate.predictor import Predictor, Prompt
 from trimtab.evaluate.problems import choose_problems, choose_samples
 from trimtab.evaluate.report import Evidence, worst_passages
+from trimtab.evaluate.trimmed import Trimmed, original_ids
 from trimtab.evaluate.verdict import GateResult, as_rival, judge
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 from trimtab.values import share_of
 
+GENERAL_TOKENS = 1024
 LEAST_SHARED = 0.99  # of the original's tokens. Converters drop those for images, which come last
 
 
@@ -52,7 +55,7 @@ class Gate:
     ) -> None:
         """Prepare to measure `others`, or a model yet to be made from the original, on records that none has seen."""
         for other in others:
-            check_vocabulary(original, other)
+            comparable(original, other)
         seen = set[str]().union(*(model.seen for model in others or [original]))
         unseen = [record for record in records if not record.is_in(seen)]
         if len(unseen) < len(records):
@@ -74,9 +77,12 @@ class Gate:
             note(f"--generate is left out. {error}")
             self.samples = []
         self.rows = heldout_rows(unseen, maker, criteria.tokens)
+        general = [Record(text, "general", "the general sample") for text in general_passages()]
+        self.general = maker.take(general, GENERAL_TOKENS)
 
     def measure(self, candidate: Predictor, work: Path, rivals: Sequence[Predictor] = ()) -> Measured:
         """Score each model in turn. `work` is a folder from which a stopped pass over a checkpoint resumes."""
+        candidate, *rivals = (comparable(self.original, model) for model in (candidate, *rivals))
         result, evidence = self._score(candidate, "the candidate", work, self.criteria.max_drop)
         if self.samples:
             result.generation = self._generation(candidate)
@@ -90,8 +96,8 @@ class Gate:
 
     def _score(self, model: Predictor, label: str, work: Path, max_drop: str | None) -> Measured:
         rows, changes = self.rows, negative_control.change_words(self.rows, self.tokenizer.decode)
-        unchanged = rows + [change.unchanged for change in changes]
-        changed = rows + [change.changed for change in changes]
+        unchanged = rows + self.general + [change.unchanged for change in changes]
+        changed = rows + self.general + [change.changed for change in changes]
         expected = cached_predictions(self.original, unchanged, "the original", work)
         scores = compare(expected, model.predict(changed, label, work), unchanged)
         scored_rows = list(zip(rows, scores, strict=False))
@@ -102,7 +108,9 @@ class Gate:
             max_kl=self.criteria.max_kl,
             failures=[],
             domains={name: summarize([pair for pair in scored_rows if pair[0].domain == name]) for name in domains},
-            red_arm=negative_control.judge(changes, scores[len(rows) :], scores),
+            red_arm=negative_control.judge(changes, scores[-len(changes) :], scores),
+            general=summarize(list(zip(self.general, scores[len(rows) :], strict=False))),
+            vocabulary=model.trimming(rows, self.general) if isinstance(model, Trimmed) else None,
             name=model.name,
             bytes=model.bytes,
             bytes_original=self.original.bytes,
@@ -152,11 +160,15 @@ class Gate:
         return list(zip(expected, answer(model, prompts, self.tokenizer, label), strict=True))
 
 
-def check_vocabulary(original: Predictor, other: Predictor) -> None:
+def comparable(original: Predictor, other: Predictor) -> Predictor:
+    """Return the other model as one with the original's tokens, or refuse it."""
     ours, theirs = ([token.replace(" ", SPACE) for token in model.tokens] for model in (original, other))
     pairs = [pair for pair in zip(ours, theirs, strict=False) if all(pair)]
-    if len(pairs) < LEAST_SHARED * sum(map(bool, ours)) or any(one != two for one, two in pairs):
-        raise InputError(
-            f"{other.name} and {original.name} have different vocabularies, so their predictions cannot be compared; "
-            "name a model that was made from the original."
-        )
+    if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(one == two for one, two in pairs):
+        return other
+    if ids := original_ids(original, other):
+        return Trimmed(other, original, ids)
+    raise InputError(
+        f"{other.name} and {original.name} have different vocabularies, so their predictions cannot be compared; "
+        "name a model that was made from the original."
+    )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +13,8 @@ import numpy as np
 from trimtab.data.rows import Row
 from trimtab.evaluate.accuracy import Attempt
 from trimtab.evaluate.compare import Scores
-from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, verdict
+from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, other_text, verdict
+from trimtab.gguf.header import Gguf
 from trimtab.gguf.presets import types_by_layer
 
 WORST_PASSAGES = 5
@@ -63,7 +64,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shade=_shade, finite=lambda value: value if math.isfinite(value) else 0)
+    environment.filters.update(shade=_shade, log=math.log, finite=lambda value: value if math.isfinite(value) else 0)
     return environment
 
 
@@ -77,7 +78,7 @@ def render_report(
     result: GateResult,
     evidence: Evidence,
     layers: Sequence[LayerView] = (),
-    types: Mapping[str, str] | None = None,
+    file: Gguf | None = None,
 ) -> str:
     return render_page(
         "evaluate/templates/report.html.jinja",
@@ -92,7 +93,9 @@ def render_report(
         lost=evidence.lost,
         passages=evidence.passages,
         layers=layers,
-        types=types and types_by_layer(types),
+        types=file and types_by_layer({name: tensor.type for name, tensor in file.tensors.items()}),
+        parts=file and file.bytes_by_part(),
+        other_text=other_text(result),
         darkest=DARKEST_KL,
     )
 

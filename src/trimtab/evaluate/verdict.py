@@ -12,6 +12,9 @@ from trimtab.evaluate.compare import Scores
 from trimtab.evaluate.features import FeatureAudit
 from trimtab.evaluate.figures import Figures
 from trimtab.evaluate.negative_control import NegativeControl
+from trimtab.evaluate.trimmed import Trimming
+
+NARROW = 1.5  # times the KL on the user's text, past which that on the general sample is called a loss
 
 
 class Rival(BaseModel):
@@ -36,6 +39,8 @@ class GateResult(Figures):
     bytes: int = 0
     bytes_original: int = 0
     decode_tokens_per_second: float | None = None  # of a GGUF, measured only beside rivals
+    general: Figures | None = None  # on a small sample of many kinds of text
+    vocabulary: Trimming | None = None
     task: TaskResult | None = None
     rivals: list[Rival] = Field(default_factory=list)
     generation: Generation | None = None
@@ -102,6 +107,22 @@ def meaning(figures: Figures) -> str:
         f"{math.exp(-figures.kl):.0%} as likely under the candidate, whose first choice differs "
         f"on {100 * (1 - figures.top1):.0f} tokens in 100."
     )
+
+
+def other_text(result: GateResult) -> list[str]:
+    """Say what the candidate does to text that is unlike the user's."""
+    lines = [result.vocabulary.describe()] if result.vocabulary else []
+    if (general := result.general) and math.isfinite(general.kl):
+        worse = general.kl > max(NARROW * result.kl, 0.01)
+        lines.append(
+            f"On a small general sample of prose, code and other languages the KL is {general.kl:.3f}"
+            + (
+                f": outside your kind of work it is worse, and differs on {1 - general.top1:.0%} of tokens."
+                if worse
+                else "."
+            )
+        )
+    return lines
 
 
 def negative_control_line(control: NegativeControl) -> str:

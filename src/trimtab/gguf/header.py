@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ STRING, ARRAY = 8, 9
 MOST_DIMENSIONS = 4
 MOST_ITEMS = 1 << 22  # in an array. The largest vocabularies have under a million merges
 ALIGNMENT = 32
+PARTS = {"embedding": "^token_embd", "head": r"^output\.", "attention": r"attn_(q|k|v|output)\."}
+PARTS |= {"experts": "_exps", "MLPs": r"ffn_(gate|up|down)\."}
 AGAIN = "download or export it again."
 
 
@@ -53,6 +56,15 @@ class Gguf:
         if type(value) is not kind:
             raise self.damaged(f"{key} is missing" if value is None else f"{key} is not of type {kind.__name__}")
         return value
+
+    def bytes_by_part(self) -> dict[str, tuple[int, int]]:
+        """Return the bytes and the weights of each part of the model, the largest first."""
+        parts = {"tokenizer and header": (min(tensor.start for tensor in self.tensors.values()), 0)}
+        for name, tensor in self.tensors.items():
+            part = next((part for part, pattern in PARTS.items() if re.search(pattern, name)), "norms and routers")
+            size, weights = parts.get(part, (0, 0))
+            parts[part] = size + tensor.size, weights + math.prod(tensor.shape)
+        return dict(sorted(parts.items(), key=lambda item: -item[1][0]))
 
     def array(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
         values = self.get(key, list, default)

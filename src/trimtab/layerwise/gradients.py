@@ -18,10 +18,10 @@ from trimtab.layerwise.model import Pass
 class ForwardStates:
     """Runs the rows through every layer. The states that enter each wait on disk for the way back."""
 
-    def __init__(self, forward: Pass, journal: Journal) -> None:
+    def __init__(self, forward: Pass, journal: Journal, name: str) -> None:
         layerwise, states = forward.layerwise, forward.embed()
         self._loop = loop = journal.loop(
-            "states", range(len(layerwise.checkpoint.layers)), "Measuring sensitivity, forward"
+            name, range(len(layerwise.checkpoint.layers)), "Measuring sensitivity, forward"
         )
         states = loop.carried("states", states) or states
         for index in loop:

@@ -14,6 +14,7 @@ from trimtab.layerwise.devices import linear
 
 LEAST_DAMPING, DAMPING_PER_DIMENSION = 0.01, 0.3
 ISOTROPIC = 0.2  # of the median input's energy
+RIDGE = 3  # times the damping. Less mends no more after a cut, and harms text that is unlike the calibration
 PADDING = 128  # tokens
 
 
@@ -107,9 +108,9 @@ class Moments:
         damping = (LEAST_DAMPING + DAMPING_PER_DIMENSION * len(energy) / count) * energy + ISOTROPIC * energy.median()
         return self.gram + (strength * damping + 1e-5 * energy.mean() + 1e-30).diag()
 
-    def regression(self, ridge: float) -> torch.Tensor:
-        """Return C, [out, in], for which X C^T is nearest R, under a penalty of `ridge` times the damping."""
-        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=ridge)).L).T
+    def regression(self) -> torch.Tensor:
+        """Return the ridge solution C, [out, in], for which X C^T is nearest R."""
+        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=RIDGE)).L).T
 
 
 def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

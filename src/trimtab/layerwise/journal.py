@@ -23,6 +23,9 @@ class Journal:
     def loop(self, name: str, steps: Sequence[int], label: str) -> "LayerLoop":
         return LayerLoop(self.folder / name, steps, label, self.together)
 
+    def forget(self, name: str) -> None:
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+
 
 class LayerLoop:
     """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each."""

@@ -13,7 +13,9 @@ from trimtab.layerwise.model import LayerwiseModel
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 
-OTHER_VOCABULARY = "The two models have different vocabularies; name a candidate that was made from the original."
+OTHER_VOCABULARY = (
+    "The two models have different vocabularies; name a candidate that was made from the original, with all its tokens."
+)
 
 
 @dataclass

@@ -52,7 +52,6 @@ class Mender:
     index: int
     layer: Layer
     skeleton: nn.Module
-    ridge: float  # times a Hessian's damping
 
     def __post_init__(self) -> None:
         self.use(self.layer)
@@ -64,7 +63,7 @@ class Mender:
         """Correct what reads the `drifted` states that enter the layer, and return the moments of its inputs."""
         layer, norm = self.layer, self.running.module.get_submodule(self.layer.family.attention_norm)
         moments = self._moments(map(norm, true), map(norm, drifted), weights)
-        drift = moments.regression(self.ridge)
+        drift = moments.regression()
         readers = (layer.weights[name] for path in ATTENTION_IN if (name := f"{path}.weight") in layer.weights)
         self.use(layer.with_weights(*(_corrected(reader, drift) for reader in readers)))
         return moments
@@ -72,7 +71,7 @@ class Mender:
     def undo_mlp_drift(self, true: ChunkedTensor, halfway: Halfway, weights: ChunkedTensor) -> tuple[Halfway, Moments]:
         """Correct gate, up and the router. Return the tokens as they are then routed, and the moments of the inputs."""
         layer, moments = self.layer, self._moments(true, halfway.inputs, weights)
-        drift = moments.regression(self.ridge)
+        drift = moments.regression()
         mlps = [replace(mlp, ups=tuple(_corrected(up, drift) for up in mlp.ups)) for mlp in layer.mlps]
         self.use(layer.with_mlps(mlps).with_weights(*([_corrected(layer.router, drift)] if layer.experts else [])))
         return halfway._replace(routing=self.running.route(halfway.inputs)), moments

@@ -147,7 +147,7 @@ class Pass:
         def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
             inputs = batch.pad(before).requires_grad_()
             with torch.enable_grad():
-                outputs = self._call(layer, batch, inputs, filling or partial(_mix_with_gradient, layer))
+                outputs = self._call(layer, batch, inputs, filling or partial(mix_with_gradient, layer, None))
             return torch.autograd.grad(outputs, inputs, batch.pad(after).view_as(outputs))[0]
 
         return self._by_batch(back, states, gradient)
@@ -203,14 +203,28 @@ def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTens
     return outputs
 
 
-def _mix_with_gradient(
-    layer: Running, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor
+def mix_with_gradient(
+    layer: Running,
+    tap: Callable[[int, torch.Tensor], object] | None,
+    inputs: torch.Tensor,
+    experts: torch.Tensor,
+    gates: torch.Tensor,
 ) -> torch.Tensor:
-    """Do as `mix`, differentiably. Each expert is decoded again on the way back, so that the graph holds none."""
+    """Do as `mix`, differentiably. Each expert is decoded again on the way back, so that the graph holds none.
+
+    `tap` is shown each expert's number and its activations.
+    """
+
+    def run(rows: torch.Tensor, number: int) -> torch.Tensor:
+        expert = layer.decoded(layer.layer.mlps[number])
+        values = expert.values(rows)
+        if tap:
+            tap(number, values)
+        return expert.write(values)
+
     outputs = torch.zeros_like(inputs)
     for number in experts.unique().tolist():
         tokens, slots = torch.where(experts == number)
-        mlp = layer.layer.mlps[number]
-        written = recomputed(lambda rows, mlp: layer.decoded(mlp)(rows), inputs[tokens], mlp, use_reentrant=False)
+        written = recomputed(run, inputs[tokens], number, use_reentrant=False)
         outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
     return outputs

@@ -23,6 +23,7 @@ from trimtab.outputs import check_room
 from trimtab.terminal import note
 from trimtab.values import bytes_of
 
+KEEP = "keep"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
@@ -73,12 +74,13 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
     except Timeout:
         raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
     with lock:
+        (folder / KEEP).unlink(missing_ok=True)
         for left in folder.glob("spill-*"):
             shutil.rmtree(left)
         try:
             with spilling(folder, budget):
                 yield folder
-            ranks.all_gather(None)  # a run resumes only from what every rank still has
+            is_kept = any(ranks.all_gather((folder / KEEP).exists()))  # a run resumes only from what every rank has
         except InputError as error:
             if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
                 shutil.rmtree(folder)
@@ -89,4 +91,12 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
                 raise
             cure = "make room, and run the same command to resume"
             raise InputError(f"The disk is full. The finished work is safe in {folder}; {cure}.") from None
-    shutil.rmtree(folder)
+    if is_kept:
+        note(f"The work is kept in {folder}, so the same command with a looser limit goes on from it; or remove it.")
+    else:
+        shutil.rmtree(folder)
+
+
+def keep_work(folder: Path) -> None:
+    """Let a workspace outlive a run whose gate failed."""
+    (folder / KEEP).touch()

@@ -20,6 +20,15 @@ def card_metadata(source: Source, library: str, task: str, tag: str) -> str:
     return f"---\n{metadata.to_yaml()}\n---"
 
 
+def gguf_origin(source: Source) -> dict[str, Any]:
+    """Return the same as GGUF's own keys."""
+    card, (owner, _, name) = _inherited_metadata(source), source.public_name.rpartition("/")
+    keys = {key.replace("_", "."): str(card[key]) for key in INHERITED[:3] if card.get(key)}
+    base = {"name": name, "organization": owner, "version": source.revision}
+    keys |= {f"base_model.0.{key}": value for key, value in base.items() if value}
+    return {f"general.{key}": value for key, value in keys.items()} | {"general.base_model.count": 1}
+
+
 def _inherited_metadata(source: Source) -> dict[str, Any]:
     path = source.folder / "README.md"
     try:

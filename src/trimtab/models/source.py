@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,9 @@ class Source:
     name: str
     folder: Path
     revision: str | None = None  # the hub's commit; a local folder has none
+    changed: Mapping[str, dict[str, Any]] = field(
+        default_factory=dict, compare=False
+    )  # JSON files as a cut leaves them
 
     @property
     def public_name(self) -> str:
@@ -51,6 +55,8 @@ class Source:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return one of the model's JSON files, or an empty dict if it has no such file."""
+        if name in self.changed:
+            return self.changed[name]
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}

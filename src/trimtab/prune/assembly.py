@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trimtab.checkpoint.config import changed_config, draftless_settings, layer_settings, width_settings
 from trimtab.checkpoint.quantization import Renumbering
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
@@ -30,10 +32,14 @@ def write_model(pruner: Pruner, plan: Plan, folder: Path) -> tuple[list[KeptLaye
     checkpoint, groups, writes = pruner.checkpoint, pruner.space.groups, ranks.rank() == 0
     shards, loop = Shards(folder, plan.layers.kept + 1, pruner.constraints.most_bytes), pruner.loop(plan, "model")
 
+    tokens = pruner.kept_tokens(plan)
+
     def write(layer: CutLayer) -> dict[str, Any]:
         if writes:
             place = plan.kept_layers.index(layer.kept.layer)
             padded = pad(layer.layer, plan.padding_experts, groups)
+            if tokens and padded.hash_table:
+                padded = padded.with_weights(padded.hash_table.take(torch.tensor(tokens), 0))
             shards.write(place, padded.tensors(f"{checkpoint.layer_prefix}.{place}"))
         return layer.kept.model_dump()
 
@@ -50,10 +56,12 @@ def write_model(pruner: Pruner, plan: Plan, folder: Path) -> tuple[list[KeptLaye
     kept = [KeptLayer(**loop.result(index) | {"neurons": None}) for index in plan.kept_layers]
     if writes:
         rest = {name: tensor for name, tensor in checkpoint.outer.items() if plan.keeps_mtp or not DRAFT.search(name)}
+        for table in (one.take(torch.tensor(tokens), 0) for one in checkpoint.token_tables) if tokens else ():
+            rest |= {table.stem + ending: part for ending, part in table.parts.items()}
         drafts, kept_drafts = _cut_drafts(checkpoint, plan, groups)
         shards.write(plan.layers.kept, rest | drafts)
         shards.finish()
-        write_companions(checkpoint.source, _configs(checkpoint, plan, kept + kept_drafts, groups), folder)
+        write_companions(checkpoint.source, changed_files(pruner, plan, kept + kept_drafts), folder)
     return kept, map(loop.result, plan.kept_layers)
 
 
@@ -71,17 +79,19 @@ def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[s
     return tensors, sorted(numbered, key=lambda kept: kept.layer)
 
 
-def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], groups: int) -> dict[str, dict[str, Any]]:
+def changed_files(pruner: Pruner, plan: Plan, kept: Sequence[KeptLayer]) -> dict[str, dict[str, Any]]:
     """Return the JSON files that a cut changes, by name."""
     if plan.changes_nothing:
         return {}
-    experts, order = None, {}
+    checkpoint, experts, order = pruner.checkpoint, None, {}
     if plan.experts and (plan.experts.score or plan.padding_experts):
-        places = padded_order(plan.experts.kept, plan.padding_experts, groups)
+        places = padded_order(plan.experts.kept, plan.padding_experts, pruner.space.groups)
         experts = len(places)
         order = {one.layer: [one.experts[place] for place in places] if one.experts else places for one in kept}
     settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
     settings |= layer_settings(checkpoint, plan.kept_layers)
+    if plan.vocabulary:
+        settings["vocab_size"] = plan.vocabulary.kept
     if not plan.keeps_mtp:
         settings |= draftless_settings(checkpoint)
 
@@ -93,4 +103,7 @@ def _configs(checkpoint: Checkpoint, plan: Plan, kept: Sequence[KeptLayer], grou
             del section[key]
         if "quantization_config" in section:
             section["quantization_config"] = renumbering.apply(section["quantization_config"])
-    return {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}
+    files = {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}
+    if (tokens := pruner.kept_tokens(plan)) and (vocabulary := pruner.constraints.vocabulary):
+        files |= vocabulary.files(tokens, config)
+    return files

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.vocabulary import Vocabulary
 from trimtab.data.rows import Row
 from trimtab.data.splits import FEWEST_GATE_RECORDS
 from trimtab.errors import InputError
@@ -14,9 +15,12 @@ from trimtab.prune import search
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import Shape, Target
 from trimtab.prune.scores import scores_by_axis
-from trimtab.prune.search_space import SearchSpace, Sizes
+from trimtab.prune.search_space import WIDTH_STEP, SearchSpace, Sizes
+from trimtab.terminal import note
 from trimtab.values import bytes_of, count_of
 
+ROUNDED_SHARE = 0.05  # of a width, that rounding to blocks of 256 may take
+TOKEN_STEPS = 40
 DSPARK = "dspark_"  # the config keys of a draft head that reads the states of certain layers
 
 
@@ -26,19 +30,46 @@ class Constraints:
     space: SearchSpace
     choices: search.Choices
     scores: dict[str, str]  # by axis
-    budget: tuple[Sizes, int] | None  # how shapes are sized and the largest size allowed, under --keep or --size
+    vocabulary: Vocabulary | None  # under --vocabulary
+    token_counts: Sequence[int]  # that it may keep, in ascending order
+
+    def dropped_rows(self, tokens: int | None) -> int:
+        """Return how many of the embedding's rows go when so many tokens stay. Spare rows go with the first token."""
+        return self.vocabulary.rows - tokens if self.vocabulary and tokens and tokens < self.vocabulary.most else 0
+
+    def budget(self, tokens: int | None) -> tuple[Sizes, int] | None:
+        """Return, under --keep or --size, how shapes are sized and the largest size allowed beside so many tokens."""
+        target, space, smallest = self.target, self.space, search.smallest(self.choices)
+        if target.keep:
+            size, limit, asked = (
+                space.parameters,
+                count_of(target.keep, space.parameters.total),
+                f"--keep {target.keep}",
+            )
+        elif target.size:
+            size, limit, asked = space.bytes(target.keep_mtp), bytes_of(target.size), f"--size {target.size}"
+        else:
+            return None
+        saved = (dropped := self.dropped_rows(tokens)) * size.token
+        if (least := size(smallest) - saved) > limit:
+            kept = space.parameters(smallest) - dropped * space.parameters.token
+            share = f"{least / size.total:.1%}" if target.keep else f"{least / 1e6:,.1f} MB"
+            raise InputError(
+                f"{asked} is out of reach: the smallest cut keeps {kept:,} parameters, or {share}; ask for more."
+            )
+        return size, limit + saved
 
     @cached_property
     def most_bytes(self) -> int:
         """Return the most bytes that the weights will take; under `--keep`, an estimate."""
-        size = self.space.bytes(self.target.keep_mtp)
-        shapes = search.frontier(self.choices, *self.budget) if self.budget else [search.largest(self.choices)]
+        size, budget = self.space.bytes(self.target.keep_mtp), self.budget(self.token_counts[0])
+        shapes = search.frontier(self.choices, *budget) if budget else [search.largest(self.choices)]
         return max(size(shape._replace(experts=self.target.pad_to or shape.experts)) for shape in shapes)
 
     def check_validation(self, rows: Sequence[Row]) -> None:
         """Refuse validation rows that give no confidence interval, where a search for `--max-kl` needs one."""
         records = {row.record for row in rows if any(row.scored)}
-        if self.target.searches and not self.budget and len(records) < FEWEST_GATE_RECORDS:
+        if self.target.searches and not (self.target.keep or self.target.size) and len(records) < FEWEST_GATE_RECORDS:
             raise InputError(
                 "--max-kl alone needs several records to choose on, and an eighth of the tokens holds only one; "
                 "raise --tokens, or give more records."
@@ -57,11 +88,18 @@ def resolve_target(target: Target, checkpoint: Checkpoint, saved: Observations |
         raise InputError("--balance-groups is for REAP's observations of a model with routing groups; leave it out.")
     if target.keep_mtp:
         _check_drafts(checkpoint, space, choices["layers"][0] if target.searches else choices["layers"][-1])
-    budget = _budget(target, space, search.smallest(choices))
     axes = [axis for axis in Shape._fields if axis in named or (target.searches and len(choices[axis]) > 1)]
     statistics = set.intersection(*(set(saved.layers[index]) for index in space.narrowable)) if saved else None
     scores = scores_by_axis(target.score, axes, statistics, has_data, repair=not target.no_repair)
-    return Constraints(target, space, choices, scores, budget)
+    vocabulary = Vocabulary(checkpoint) if target.vocabulary else None
+    counts = _token_counts(target.vocabulary or "", vocabulary) if vocabulary else [checkpoint.config.vocab_size]
+    constraints = Constraints(target, space, choices, scores, vocabulary, counts)
+    constraints.budget(counts[0])
+    if (width := named.get("neurons", 0)) % WIDTH_STEP and width < space.full.neurons:
+        note(
+            f"A width of {width:,} is no multiple of {WIDTH_STEP}, so a GGUF would store every down projection in F16."
+        )
+    return constraints
 
 
 def _counts(target: Target, space: SearchSpace, imported: bool) -> dict[str, int]:
@@ -73,23 +111,28 @@ def _counts(target: Target, space: SearchSpace, imported: bool) -> dict[str, int
             if axis == "experts" and amount.endswith("%") and (imported or "reap" in target.score):
                 counts[axis] = full - int(full * float(1 - Fraction(amount[:-1]) / 100))
             elif amount.endswith("%") and counts[axis] < full:
-                counts[axis] -= counts[axis] % {"layers": 1, "experts": space.groups, "neurons": space.width_step}[axis]
+                steps = {"layers": 1, "experts": space.groups, "neurons": _block_for(counts[axis], space)}
+                counts[axis] -= counts[axis] % steps[axis]
     return counts
 
 
-def _budget(target: Target, space: SearchSpace, smallest: Shape) -> tuple[Sizes, int] | None:
-    if target.keep:
-        size, limit = space.parameters, count_of(target.keep, space.parameters.total)
-        asked, least = f"--keep {target.keep}", f"{size(smallest) / size.total:.1%}"
-    elif target.size:
-        size, limit = space.bytes(target.keep_mtp), bytes_of(target.size)
-        asked, least = f"--size {target.size}", f"{size(smallest) / 1e6:,.1f} MB"
-    else:
-        return None
-    if size(smallest) > limit:
-        kept = f"{space.parameters(smallest):,} parameters, or {least}"
-        raise InputError(f"{asked} is out of reach: the smallest cut keeps {kept}; ask for more.")
-    return size, limit
+def _block_for(width: int, space: SearchSpace) -> int:
+    """Return the block size that a width is rounded down to: the largest that the model has and that costs little."""
+    usual, wide = (math.lcm(block, space.width_step) for block in (WIDTH_STEP, search.ROUND_WIDTH))
+    if not space.full.neurons % wide and width % wide <= ROUNDED_SHARE * width:
+        return wide
+    return usual if width >= usual else space.width_step
+
+
+def _token_counts(amount: str, vocabulary: Vocabulary) -> list[int]:
+    fewest, most = vocabulary.fewest, vocabulary.most
+    if amount == "auto":
+        return sorted({fewest, *(max(fewest, round(most * 0.9**step)) for step in range(TOKEN_STEPS))})
+    if (count := count_of(amount, most)) > most:
+        raise InputError(f"--vocabulary {amount}: the model has only {most:,} tokens; keep that many or fewer.")
+    if count < fewest:
+        raise InputError(f"--vocabulary {amount}: bytes and control tokens alone are {fewest:,}; keep at least those.")
+    return [count]
 
 
 def _check_drafts(checkpoint: Checkpoint, space: SearchSpace, fewest_layers: int) -> None:

@@ -23,6 +23,10 @@ class KeptLayer(BaseModel):
     error_before: float | None = None
     error_after: float | None = None
 
+    def with_all_neurons(self) -> "KeptLayer":
+        """Return the cut that a refit starts from, when it is to choose the neurons itself."""
+        return self.model_copy(update={"neurons": None})
+
 
 @dataclass(frozen=True)
 class CutLayer:

@@ -1,38 +1,83 @@
-"""Finds which directions of the residual stream the predictions depend on after each layer, from a few rows."""
+"""Finds by one backward pass over a few rows what the predictions depend on: directions, experts, neurons, layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 
 from trimtab.data.rows import Row, first_rows
+from trimtab.layerwise import ranks
 from trimtab.layerwise.gradients import ForwardStates, head_gradient
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.model import LayerwiseModel
+from trimtab.layerwise.layer import Running
+from trimtab.layerwise.model import LayerwiseModel, mix_with_gradient
 from trimtab.layerwise.token_weights import token_weights
+from trimtab.prune.search import Priors
+from trimtab.prune.search_space import SearchSpace
 
 SCORED_TOKENS = 1024
 FLOOR = 0.05  # of the mean eigenvalue: a direction that these few rows did not show still matters
 
 
-class FisherMetrics:
+class Fisher:
     def __init__(self, layerwise: LayerwiseModel, rows: Sequence[Row], journal: Journal) -> None:
         rows, layers = first_rows(rows, SCORED_TOKENS, scored_only=True), range(len(layerwise.checkpoint.layers))
         forward, self._device = layerwise.over(rows), layerwise.device
-        passed = ForwardStates(forward, journal)
-        states = passed.final
+        self._scored, passed = sum(sum(row.scored) for row in rows), ForwardStates(forward, journal, "few-states")
+        after = passed.final
         self._up = up = journal.loop("metrics", layers[::-1], "Measuring sensitivity, backward")
-        gradient = up.carried("gradient", states) or head_gradient(forward, states)
-        states = up.carried("states", states) or states
+        gradient = up.carried("gradient", after) or head_gradient(forward, after)
+        after = up.carried("states", after) or after
         weights = token_weights(forward, rows)
         for index in up:
-            metric = _square_root(torch.cat(list(map(_relative, gradient, states, weights))))
-            states = passed.entering(index)
-            gradient = forward.backward(layerwise.load(index), states, gradient)
-            up.finish(metric.contiguous(), gradient=gradient, states=states)
+            layer, before = layerwise.load(index), passed.entering(index)
+            meter, found = _RemovalMeter(layer), {"layers": gradient.total(_removal_cost, before, after).cpu()}
+            if layer.layer.family.adds_mlp:
+                found["metric"] = _square_root(torch.cat(list(map(_relative, gradient, after, weights)))).contiguous()
+            gradient, after = forward.backward(layer, before, gradient, meter.mix), before
+            up.finish(found | meter.costs(), gradient=gradient, states=after)
 
     def metric(self, index: int) -> torch.Tensor:
         """Return M, [hidden, hidden], with M M^T proportional to the Fisher information of the layer's output."""
-        return self._up.result(index).to(self._device)
+        return self._up.result(index)["metric"].to(self._device)
+
+    def priors(self, space: SearchSpace) -> Priors:
+        """Return, for each axis and each count that it may keep, the second-order KL of removing the cheapest rest."""
+        costs = {axis: sum(self._up.result(one)[axis] for one in space.narrowable) for axis in ("experts", "neurons")}
+        costs["layers"] = torch.tensor(sorted(float(self._up.result(index)["layers"]) for index in space.removable))
+        priors = {}
+        for axis, full in space.full._asdict().items():
+            removing = np.cumsum([0, *torch.as_tensor(costs[axis]).nan_to_num().clamp(min=1e-12).tolist()]) / (
+                2 * self._scored
+            )
+            priors[axis] = dict(zip(range(full, 0, -1), removing.tolist(), strict=False))
+        return ranks.broadcast(priors)
+
+
+class _RemovalMeter:
+    """Sums (gradient x activation)^2 over tokens, for each of a layer's experts and neurons."""
+
+    def __init__(self, layer: Running) -> None:
+        self._experts = torch.zeros(len(layer.layer.mlps), device=layer.device)
+        self._neurons = torch.zeros(len(layer.layer.mlps), layer.layer.mlps[0].width, device=layer.device)
+        self.mix = partial(mix_with_gradient, layer, self._watch)
+
+    def costs(self) -> dict[str, torch.Tensor]:
+        """Return each axis's costs in ascending order. A neuron's is summed over its like in every expert."""
+        return {"experts": self._experts.sort().values.cpu(), "neurons": self._neurons.sort().values.sum(0).cpu()}
+
+    def _watch(self, number: int, values: torch.Tensor) -> None:
+        values.register_hook(partial(self._add, number, values.detach()))
+
+    def _add(self, number: int, values: torch.Tensor, gradient: torch.Tensor) -> None:
+        effects = gradient.float() * values
+        self._experts[number] += effects.sum(1).square().sum()
+        self._neurons[number] += effects.square().sum(0)
+
+
+def _removal_cost(gradient: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    return ((after.float() - before) * gradient).sum(1).square().sum()
 
 
 def _relative(gradient: torch.Tensor, states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,16 @@ from pydantic import BaseModel
 UNMEASURED = "What it lost was not measured, because there was no data; `trimtab gate` measures it."
 
 
+class Effort(NamedTuple):
+    tokens: float  # times the default count
+    trials: int  # the most cuts that a search measures
+    files: int  # the most that are made to find the smallest within a limit, once one of them is within it
+    scales: int  # the stored scales on each side of the fitted one that rounding tries
+
+
+EFFORTS = {"quick": Effort(0.25, 2, 2, 0), "normal": Effort(1, 4, 4, 1), "best": Effort(2, 8, 6, 2)}
+
+
 @dataclass(frozen=True)
 class Target:
     """The user's target. Each field has the name and meaning of an option of `shrink`."""
@@ -18,7 +28,9 @@ class Target:
     layers: str | None
     experts: str | None
     neurons: str | None
+    vocabulary: str | None
     searches: bool
+    effort: str
     protect: str
     score: list[str]
     no_repair: bool
@@ -51,10 +63,24 @@ class Trial(BaseModel):
     kl: float
 
 
+class FrontierPoint(BaseModel):
+    """Holds the best cut for one size of GGUF."""
+
+    bytes: int
+    kl: float
+    estimated: bool  # or else a file was made and measured
+    chosen: bool = False
+    layers: int
+    experts: int
+    neurons: int
+    vocabulary: int
+
+
 class Plan(BaseModel):
     layers: Axis
     experts: Axis | None  # None for a dense model
     neurons: Axis
+    vocabulary: Axis | None = None  # None where all of it stays
     removed_layers: list[int]
     padding_experts: int = 0  # in each layer, besides those kept
     keeps_mtp: bool = False  # whether the model will have a multi-token prediction head
@@ -67,6 +93,13 @@ class Plan(BaseModel):
     def kept_layers(self) -> list[int]:
         return [index for index in range(self.layers.original) if index not in self.removed_layers]
 
+    def stands_for(self, index: int) -> range:
+        """Return a kept layer and the removed ones after it. The first also stands for those before it."""
+        kept = self.kept_layers
+        return range(
+            0 if index == kept[0] else index, min([*(one for one in kept if one > index), self.layers.original])
+        )
+
     @property
     def cuts(self) -> dict[str, Axis]:
         axes = {"layers": self.layers, "experts": self.experts, "neurons": self.neurons}
@@ -74,7 +107,7 @@ class Plan(BaseModel):
 
     @property
     def changes_nothing(self) -> bool:
-        return not (self.cuts or self.padding_experts)
+        return not (self.cuts or self.padding_experts or self.vocabulary)
 
     @property
     def share_kept(self) -> float:
@@ -82,8 +115,9 @@ class Plan(BaseModel):
 
     def describe(self) -> str:
         cuts = [f"{axis.kept:,} of {axis.original:,} {name}" for name, axis in self.cuts.items()]
+        cuts += [f"{self.vocabulary.kept:,} of {self.vocabulary.original:,} tokens"] if self.vocabulary else []
         padding = f", padded with {self.padding_experts} that no token reaches" if self.padding_experts else ""
         return (
-            f"{', '.join(cuts) or 'Nothing cut'}{', repaired' if cuts and self.repair else ''}{padding}: "
+            f"{', '.join(cuts) or 'Nothing cut'}{', repaired' if self.cuts and self.repair else ''}{padding}: "
             f"{self.parameters:,} of {self.parameters_original:,} parameters ({self.share_kept:.1%})."
         )

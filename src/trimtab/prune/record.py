@@ -11,9 +11,10 @@ from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import Dataset
 from trimtab.evaluate.report import LayerView
-from trimtab.evaluate.verdict import GateResult, meaning, verdict
+from trimtab.evaluate.verdict import GateResult, meaning, other_text, verdict
 from trimtab.models.card import card_metadata
 from trimtab.models.provenance import FORMAT_VERSION, RECORD
+from trimtab.models.source import Source
 from trimtab.paths import file_sha256
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Observations
@@ -116,15 +117,26 @@ def _card(checkpoint: Checkpoint, plan: Plan, tokens: int, gate: GateResult | No
 """
 
 
+def gguf_card(source: Source, plan: Plan, tokens: int, gate: GateResult) -> str:
+    return f"""{card_metadata(source, "gguf", "text-generation", "quantized")}
+
+# {source.public_name}, shrunk with trimtab
+
+A GGUF of {gate.bytes / 1e6:,.1f} MB for stock llama.cpp. {plan.describe()} The original's licence applies.
+
+{_measurements(tokens, gate)}
+"""
+
+
 def _measurements(tokens: int, gate: GateResult) -> str:
     return f"""It was calibrated on {tokens:,} tokens, and measured against the original on \
-{gate.tokens:,} held-out tokens. On other kinds of text it may lose far more.
+{gate.tokens:,} held-out tokens. A model that is fitted to narrow work is worse at everything else.
 
 | Mean KL (nats) | Top-1 agreement | Perplexity | The original's perplexity |
 |---|---|---|---|
 | {gate.kl:.4f} | {gate.top1:.1%} | {gate.perplexity:.4g} | {gate.perplexity_original:.4g} |
 
-{" ".join([*(gate.task.describe() if gate.task else []), meaning(gate), verdict(gate)])}"""
+{" ".join([*(gate.task.describe() if gate.task else []), meaning(gate), *other_text(gate), verdict(gate)])}"""
 
 
 def _write_by_key(content: dict[str, Any], path: Path) -> None:

@@ -16,12 +16,10 @@ from trimtab.layerwise.layer import Running
 from trimtab.layerwise.mending import Goal, Mender, advance
 from trimtab.layerwise.model import Halfway, LayerwiseModel
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
-from trimtab.prune.cut import CutLayer, KeptLayer
-from trimtab.prune.fisher import FisherMetrics
+from trimtab.prune.cut import CutLayer, KeptLayer, cut
+from trimtab.prune.fisher import Fisher
 from trimtab.prune.objective import Objective
 from trimtab.prune.refit import Refit
-
-RIDGE = 0.3  # of the correction for drift, which after a cut is large and regular
 
 
 class Repairer:
@@ -31,7 +29,7 @@ class Repairer:
         self,
         layerwise: LayerwiseModel,
         calibration: Calibration,
-        fisher: FisherMetrics | None,
+        fisher: Fisher | None,
         picks_neurons: bool,
         loop: LayerLoop,
     ) -> None:
@@ -82,9 +80,10 @@ class Repairer:
         self, plain: CutLayer, skeleton: nn.Module, objective: Objective, goal: Goal
     ) -> tuple[CutLayer, ChunkedTensor | None]:
         """Return the refitted layer, and the states that it gives where those follow from the fit."""
-        mender = Mender(self.forward, plain.kept.layer, plain.layer, skeleton, RIDGE)
+        layer = plain.layer
         if self.picks_neurons:
-            restore_neurons(mender, plain.kept)
+            layer = cut(self.layerwise.checkpoint.layer(plain.kept.layer), plain.kept.with_all_neurons()).layer
+        mender = Mender(self.forward, plain.kept.layer, layer, skeleton)
         if self.undoes_drift:
             mender.undo_attention_drift(goal.before, self.shrunk, self.weights.train)
         halfway = self.forward.attend(mender.running, self.shrunk)
@@ -108,13 +107,6 @@ class Repairer:
 
         weights = self.weights.validation
         return float((states.total(squares, self.original.validation, weights) / weights.total(torch.sum)).sqrt())
-
-
-def restore_neurons(mender: Mender, kept: KeptLayer) -> None:
-    """Give the kept MLPs all their neurons back, for `refit_mlp` to choose among."""
-    if kept.neurons:
-        wide = mender.forward.layerwise.checkpoint.layer(kept.layer).mlps
-        mender.use(mender.layer.with_mlps([wide[number] for number in kept.experts or range(len(wide))]))
 
 
 def refit_mlp(

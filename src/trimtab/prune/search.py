@@ -1,21 +1,67 @@
-"""Chooses a shape by trying cuts and measuring them. It knows shapes and losses, and nothing of tensors."""
+"""Chooses a shape by estimates that trials correct. It knows shapes and losses, and nothing of tensors."""
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+
+import numpy as np
 
 from trimtab.prune.plan import Shape
 
 Choices = dict[str, Sequence[int]]  # each axis's possible counts, in ascending order
+Priors = dict[str, dict[int, float]]  # each axis's estimated KL with no repair, by the count that it keeps
 Count = Callable[[Shape], int]
 Loss = Callable[[Shape], float]
 
+HOPED = {"layers": 1, "experts": 2, "neurons": 1.5}  # times a prior. They are low, so that what could win is tried
+FEARED = 3  # times that, for an axis that no trial is left to measure
+NEAR = 1.6  # a trial speaks for the counts whose prior is within this factor of its own
 ROUND_WIDTH = 256  # the block size of llama.cpp's K formats
 ROUND_COST = 1.05  # the rise in loss that a round width is worth
 ROUND_GROWTH = 1.01  # and the rise in size, where the loss is what is bounded
-FINEST_STRIDE = 16  # the search stops at about this fraction of an axis
 PROBE_SHARE = 0.2  # of the way to the smallest shape
 PATH_STEPS = 16
+PATH_TRIALS = math.ceil(math.log2(2 * PATH_STEPS + 1))
+
+
+class CutLosses:
+    """Estimates a shape's KL as a sum over its axes. Each axis's prior is scaled to pass through that axis's trials."""
+
+    def __init__(self, full: Shape, find_priors: Callable[[], Priors], measure: Loss, trials: int) -> None:
+        self._full, self._find_priors, self._measure, self._trials_left = full, find_priors, measure, trials
+        self._log_ratios: dict[str, dict[int, float]] = {axis: {} for axis in Shape._fields}
+
+    @cached_property
+    def _priors(self) -> Priors:
+        return self._find_priors()
+
+    def __call__(self, shape: Shape) -> float:
+        return sum(self._along(axis, count) for axis, count in zip(Shape._fields, shape, strict=True))
+
+    def settle(self, best: Callable[[], Shape], axes: Collection[str]) -> Shape:
+        """Try the cuts along these axes that the `best` shape relies on, one at a time, until it stays the best."""
+        while True:
+            shape = best()
+            unknown = [pair for pair in shape._asdict().items() if pair[0] in axes and self._is_guess(*pair)]
+            if not (unknown and self._trials_left):
+                return shape
+            axis, count = max(unknown, key=lambda pair: (not self._log_ratios[pair[0]], self._along(*pair)))
+            measured = np.nan_to_num(self._measure(self._full._replace(**{axis: count})), nan=1e9).clip(1e-9, 1e9)
+            self._log_ratios[axis][count] = math.log(measured / self._priors[axis][count])
+            self._trials_left -= 1
+
+    def _along(self, axis: str, count: int) -> float:
+        if count == getattr(self._full, axis):
+            return 0
+        if tried := sorted(ratios := self._log_ratios[axis]):
+            return self._priors[axis][count] * math.exp(np.interp(count, tried, [ratios[one] for one in tried]))
+        return self._priors[axis][count] * HOPED[axis] * (1 if self._trials_left else FEARED)
+
+    def _is_guess(self, axis: str, count: int) -> bool:
+        prior, tried = self._priors[axis][count], (self._priors[axis][one] for one in self._log_ratios[axis])
+        return prior > 0 and not any(prior / NEAR <= other <= prior * NEAR for other in tried)
 
 
 def largest(choices: Choices) -> Shape:
@@ -39,17 +85,11 @@ def frontier(choices: Choices, count: Count, budget: int) -> list[Shape]:
     ]
 
 
-def best_mix(choices: Choices, count: Count, budget: int, loss: Loss) -> Shape:
-    """Return the shape within the budget that loses least, by a pattern search over experts and then layers."""
+def best_mix(choices: Choices, count: Count, budget: int, loss: CutLosses) -> Shape:
+    """Return the shape within the budget that loses least."""
     shapes = frontier(choices, count, budget)
-    depths = sorted({shape.layers for shape in shapes}, reverse=True)
-    best = _descend(sorted((shape for shape in shapes if shape.layers == depths[0]), reverse=True), loss)
-    by_depth = [
-        min((shape for shape in shapes if shape.layers == layers), key=lambda shape: abs(shape.experts - best.experts))
-        for layers in depths
-    ]
-    best = _descend(by_depth, loss)
-
+    free = [axis for axis in Shape._fields if len(choices[axis]) > 1]
+    best = loss.settle(lambda: min(shapes, key=loss), free) if len(shapes) > 1 else shapes[0]
     rounded = best._replace(neurons=best.neurons // ROUND_WIDTH * ROUND_WIDTH)
     near = best.neurons - rounded.neurons <= (choices["neurons"][-1] - best.neurons) / 4
     if rounded != best and near and rounded.neurons in choices["neurons"] and loss(rounded) <= ROUND_COST * loss(best):
@@ -57,10 +97,10 @@ def best_mix(choices: Choices, count: Count, budget: int, loss: Loss) -> Shape:
     return best
 
 
-def smallest_within(choices: Choices, count: Count, proxy_loss: Loss, within: Callable[[Shape], bool]) -> Shape:
+def smallest_within(choices: Choices, count: Count, loss: CutLosses, within: Callable[[Shape], bool]) -> Shape:
     """Return the smallest shape that is `within` the limit, on a path through the best mix for a mild cut."""
     top, bottom = largest(choices), smallest(choices)
-    probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), proxy_loss)
+    probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), loss)
     path = [
         _between(start, end, (step / PATH_STEPS) ** 1.5, choices)
         for start, end in ((top, probe), (probe, bottom))
@@ -80,15 +120,3 @@ def _between(start: Shape, end: Shape, share: float, choices: Choices) -> Shape:
 
 def _nearest(values: Sequence[int], ideal: float) -> int:
     return min(values, key=lambda value: abs(value - ideal))
-
-
-def _descend(line: Sequence[Shape], loss: Loss) -> Shape:
-    """Move along the line while the loss falls, halving the stride whenever it does not."""
-    place, stride = 0, max(2, len(line) // 3)
-    while len(line) > 1 and stride >= max(1, len(line) // FINEST_STRIDE):
-        steps = [step for step in (place + stride, place - stride) if 0 <= step < len(line)]
-        if (better := next((step for step in steps if loss(line[step]) < loss(line[place])), None)) is None:
-            stride //= 2
-        else:
-            place = better
-    return line[place]

@@ -51,6 +51,7 @@ class Sizes:
     layers: Sequence[LayerSize]
     full: Shape
     removable: Sequence[int]
+    token: int  # one row of the embedding and of the head
 
     def __call__(self, shape: Shape, removed: Collection[int] | None = None) -> int:
         """Return the model's size at the shape. Until the `removed` layers are known, it is an upper bound."""
@@ -93,7 +94,10 @@ class SearchSpace:
     @cached_property
     def parameters(self) -> Sizes:
         checkpoint = self._checkpoint
-        return self._sizes(checkpoint.parameters, checkpoint.meta_layer, lambda weight: (math.prod(weight.shape),) * 2)
+        tables = sum(one.numel() for one in set(checkpoint.token_parameters.values()))
+        return self._sizes(
+            checkpoint.parameters, tables, checkpoint.meta_layer, lambda one: (math.prod(one.shape),) * 2
+        )
 
     def bytes(self, with_drafts: bool) -> Sizes:
         """Return upper bounds on the bytes on disk: scales and a draft head count at their full width."""
@@ -101,7 +105,8 @@ class SearchSpace:
         total = sum(file.stat().st_size for file in checkpoint.source.weight_files)
         if not with_drafts:
             total -= sum(one.nbytes for prefix in checkpoint.drafts for one in checkpoint.block(prefix).all_weights)
-        return self._sizes(total, checkpoint.layer, lambda weight: (weight.nbytes, weight.codes.nbytes))
+        tables = sum(weight.codes.nbytes for weight in checkpoint.token_tables)
+        return self._sizes(total, tables, checkpoint.layer, lambda weight: (weight.nbytes, weight.codes.nbytes))
 
     def choices(self, named: dict[str, int]) -> dict[str, Sequence[int]]:
         """Return each axis's possible counts in ascending order: the named one, or else all that a search may try."""
@@ -128,9 +133,9 @@ class SearchSpace:
             grouping = f", and a multiple of the {self.groups} routing groups" if self.groups > 1 else ""
             raise InputError(f"--pad-to {padded}: it must be at least the {kept} experts that are kept{grouping}.")
 
-    def _sizes(self, total: int, layer_at: Callable[[int], Layer], measure: Measure) -> Sizes:
+    def _sizes(self, total: int, tables: int, layer_at: Callable[[int], Layer], measure: Measure) -> Sizes:
         layers = [LayerSize.of(layer_at(index), measure, index in self.narrowable) for index in range(self.full.layers)]
-        return Sizes(total, layers, self.full, self.removable)
+        return Sizes(total, layers, self.full, self.removable, tables // self._checkpoint.config.vocab_size)
 
     def _check(self, axis: str, value: int) -> None:
         least, full = getattr(self.least, axis), getattr(self.full, axis)

@@ -5,9 +5,11 @@ A matrix adds its sensitivity times its type's relative error to the KL, and the
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trimtab.gguf.header import ALIGNMENT
 from trimtab.gguf.presets import Shapes, fits, is_matrix
@@ -23,6 +25,7 @@ def padded_bytes(type: str, shape: tuple[int, ...]) -> int:
     return size + -size % ALIGNMENT
 
 
+@cache
 def choices_for(name: str, shape: tuple[int, ...]) -> list[str]:
     """Return the types that a tensor can take and that no other beats on both size and error, the smallest first."""
     if not is_matrix(name, shape):
@@ -41,6 +44,29 @@ def smallest_bytes(shapes: Shapes) -> int:
 
 def estimated_kl(types: Mapping[str, str], sensitivities: Mapping[str, float]) -> float:
     return sum(sensitivity * ERRORS[types[name]] for name, sensitivity in sensitivities.items())
+
+
+def loss_curve(tensors: Iterable[tuple[str, tuple[int, ...], float]]) -> tuple[NDArray[np.float64], ...]:
+    """Return ascending bytes, and the least estimated KL at each, for tensors' names, shapes and sensitivities.
+
+    It takes the steps between types by their gain for each byte, which is far quicker than `allocate` and near it.
+    """
+    ladders = [_ladder(name, shape) * (1, sensitivity) for name, shape, sensitivity in tensors]
+    steps = np.concatenate([ladder[1:] for ladder in ladders])
+    ordered = steps[np.argsort(steps[:, 1] / steps[:, 0].clip(min=1), kind="stable")]
+    sizes, losses = np.cumsum(np.vstack([sum(ladder[0] for ladder in ladders), ordered]), axis=0).T
+    return sizes, losses.clip(min=0)
+
+
+@cache
+def _ladder(name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    """Return the bytes and the error of a tensor's smallest type, and then the steps along their lower convex hull."""
+    points = np.array([(padded_bytes(type, shape), ERRORS[type]) for type in choices_for(name, shape)])
+    ladder = [points[0]]
+    while len(steps := points[1:] - points[0]):
+        ladder.append(steps[best := (steps[:, 1] / steps[:, 0].clip(min=1)).argmin()])
+        points = points[best + 1 :]
+    return np.array(ladder)
 
 
 def allocate(shapes: Shapes, sensitivities: Mapping[str, float], budget: int) -> dict[str, str]:

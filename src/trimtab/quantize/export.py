@@ -34,7 +34,11 @@ def check_is_checkpoint(model: str) -> None:
 class Export:
     """One checkpoint's export to GGUF. Making it reads only the config, and refuses what cannot be exported."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, original: Checkpoint | None = None, tokens: list[int] | None = None
+    ) -> None:
+        """For a cut that is never stored, `checkpoint` has its config, and `original` the weights of all tokens."""
+        self._original, self.tokens = original or checkpoint, tokens
         self.checkpoint, self.architecture, config = checkpoint, architecture_of(checkpoint), checkpoint.config
         self.converter, skeleton = Converter(checkpoint, self.architecture), checkpoint.skeleton
         self._metadata = model_keys(checkpoint, self.architecture)
@@ -94,7 +98,8 @@ class Export:
             writer.put_plain(ROPE, divisors)
 
     def outer_weight(self, name: str) -> Weight:
-        return self.checkpoint.outer_weight(self._outer[name])
+        weight = self._original.outer_weight(self._outer[name])
+        return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name != FINAL_NORM else weight
 
     def pieces(self, place: int, layer: Layer) -> Iterator[Piece]:
         """Yield a layer's tensors, but not a bias that the checkpoint stores and its config does not use."""

@@ -16,15 +16,17 @@ from trimtab.quantize.formats import LARGEST_HALF, Format, Quantized, spread
 from trimtab.quantize.grids import Lattice, safe_inverse
 
 HEADROOM = 1.08  # of a block's `d`, because error feedback makes the later weights a little larger
-NUDGES = (0, 1, -1)  # the scales that are tried, in levels from the fitted one
 FLOAT_LEVEL = 0.02  # what counts as a level, where the scale is a float
 
 
-def quantize(weights: torch.Tensor, format: Format, hessian: torch.Tensor | None = None) -> Quantized:
-    """Round `weights`, [matrices, rows, inputs], for their damped `hessian`, [matrices, inputs, inputs], if any."""
+def quantize(weights: torch.Tensor, format: Format, hessian: torch.Tensor | None = None, reach: int = 1) -> Quantized:
+    """Round `weights`, [matrices, rows, inputs], for their damped `hessian`, [matrices, inputs, inputs], if any.
+
+    Each sub-block tries the stored scales up to `reach` levels from its fitted one.
+    """
     w, size = weights.mT.contiguous(), format.sub_block
     if hessian is None:
-        return _quantize_apart(w, format)
+        return _quantize_apart(w, format, reach)
     hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
     order = _input_order(hessian.diagonal(dim1=1, dim2=2), format)
     sub_blocks, restored = order[:, ::size] // size, order.argsort(1)
@@ -40,7 +42,7 @@ def quantize(weights: torch.Tensor, format: Format, hessian: torch.Tensor | None
         own = factor[:, span, span]
         passed = factor[:, : span.start, span].mT @ errors[:, : span.start]
         target = errors[:, span] + _inverse(own).mT @ passed
-        values[:, span], scales[:, at], offsets[:, at] = _round(target, own, own_d[:, at], own_m[:, at], format)
+        values[:, span], scales[:, at], offsets[:, at] = _round(target, own, own_d[:, at], own_m[:, at], format, reach)
         errors[:, span] -= values[:, span] * scales[:, at] + offsets[:, at]
 
     places = sub_blocks.argsort(1)
@@ -53,13 +55,13 @@ def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
     return torch.linalg.cholesky_ex(hessian.flip(-2, -1)).L.flip(-2, -1)
 
 
-def _quantize_apart(w: torch.Tensor, format: Format) -> Quantized:
+def _quantize_apart(w: torch.Tensor, format: Format, reach: int) -> Quantized:
     """Round with no Hessian. Sub-blocks are then independent, so they are all rounded at once, as more rows."""
     size, count = format.sub_block, w.shape[1] // format.sub_block
     d, m = _block_scales(w, torch.ones_like(w[..., :1]), format)
     own_d, own_m = (one.repeat_interleave(format.block // size, 1).flatten(1)[:, None] for one in (d, m))
     side_by_side = w.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
-    values, scales, offsets = _round(side_by_side, None, own_d, own_m, format)
+    values, scales, offsets = _round(side_by_side, None, own_d, own_m, format, reach)
     values = values.unflatten(2, (count, -1)).transpose(1, 2).flatten(1, 2)
     return _as_stored(values, scales.view(len(w), count, -1), offsets.view(len(w), count, -1), d, m, format)
 
@@ -87,7 +89,7 @@ def _block_scales(w: torch.Tensor, importance: torch.Tensor, format: Format) -> 
 
 
 def _round(
-    x: torch.Tensor, factor: torch.Tensor | None, d: torch.Tensor, m: torch.Tensor, format: Format
+    x: torch.Tensor, factor: torch.Tensor | None, d: torch.Tensor, m: torch.Tensor, format: Format, reach: int
 ) -> tuple[torch.Tensor, ...]:
     """Round one sub-block for the least |(x - q)^T factor|^2. Return its values, and each row's scale and offset."""
     grid, size = format.grid, x.shape[1]
@@ -96,7 +98,7 @@ def _round(
         groups = torch.arange(size, device=x.device) // grid.width
         within = factor * (groups[:, None] == groups)
         importance, feedback = within.square().sum(2, keepdim=True), (factor @ _inverse(within)).mT
-    scales, offsets = (torch.cat(one, 2) for one in _candidates(*grid.fit(x, importance), d, m, format))
+    scales, offsets = (torch.cat(one, 2) for one in _candidates(*grid.fit(x, importance), d, m, format, reach))
     tries, inverses = scales.shape[2] // x.shape[2], safe_inverse(scales)
     errors = x.repeat(1, 1, tries).sub_(offsets)
     values = torch.empty_like(errors)
@@ -117,14 +119,15 @@ def _round(
 
 
 def _candidates(
-    scale: torch.Tensor, offset: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: Format
+    scale: torch.Tensor, offset: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: Format, reach: int
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return scales and offsets near the fitted ones that the format can store."""
+    nudges = sorted(range(reach, -reach - 1, -1), key=abs)
     if not (levels := format.levels):
-        factors = [1 + nudge * FLOAT_LEVEL for nudge in NUDGES]
+        factors = [1 + nudge * FLOAT_LEVEL for nudge in nudges]
         return [_half(scale * one) for one in factors], [_half(offset * one) for one in factors]
-    s = ((scale * safe_inverse(d) - levels.start) / levels.step).round_().clamp_(1, len(levels) - 2)
-    scales = [d * (levels.start + levels.step * (s + nudge)) for nudge in NUDGES]
+    s = ((scale * safe_inverse(d) - levels.start) / levels.step).round_().clamp_(reach, len(levels) - 1 - reach)
+    scales = [d * (levels.start + levels.step * (s + nudge)) for nudge in nudges]
     if isinstance(format.grid, Lattice) or format.grid.lowest:
         return scales, [offset] * len(scales)
     # The middle of the range stays where it was fitted.

@@ -46,7 +46,7 @@ def measure_sensitivity(
     layerwise: LayerwiseModel, calibration: Calibration, tied: bool, journal: Journal
 ) -> Sensitivity:
     checkpoint, forward = layerwise.checkpoint, calibration_pass(layerwise, calibration)[0]
-    states, layers = ForwardStates(forward, journal), range(len(checkpoint.layers))
+    states, layers = ForwardStates(forward, journal, "states"), range(len(checkpoint.layers))
     if not states.final.total(lambda chunk: chunk.float().sum()).isfinite():
         raise InputError(f"{checkpoint.source.name} gives states that are not finite; restore it.")
 

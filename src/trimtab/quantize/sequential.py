@@ -13,7 +13,6 @@ from trimtab.layerwise.layer import Decoded, Routing
 from trimtab.layerwise.mending import Goal, Mender
 from trimtab.layerwise.model import Halfway
 
-RIDGE = 3  # times the damping. Less mends a little more on the calibration's kind of text, and harms other kinds
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 NUMBERS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
@@ -61,7 +60,7 @@ class LayerRounder:
         for x, weight, gap in zip(mixed, weights.writing, map(mender.gap, goal.rest, rest), strict=True):
             moments.add(x, weight, gap if mender.layer.family.adds_mlp else None)
         del rest, mixed
-        self._round(writer, moments.all_reduce().damped(), moments.regression(RIDGE))
+        self._round(writer, moments.all_reduce().damped(), moments.regression())
         return self._forward.attend(mender.running, states)
 
     def round_mlp(self, halfway: Halfway, gap: ChunkedTensor, weights: TokenWeights, pooled: Moments) -> ChunkedTensor:
@@ -108,7 +107,7 @@ class LayerRounder:
                 own = Moments(expert.mlp.width, self._device, gap.width)
                 for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
                     own.add(values, weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates)
-                downs.append(expert.down + own.all_reduce().regression(RIDGE))
+                downs.append(expert.down + own.all_reduce().regression())
                 hessians.append(own.damped())
             del own
             rounded = self._store(

@@ -17,7 +17,8 @@ class GgufWriter:
     def __init__(self, path: Path, header: Gguf, discards: bool = False) -> None:
         """Make the file at its full size, unless a stopped run left it. One that `discards` writes nothing."""
         self.types, self._path = {name: tensor.type for name, tensor in header.tensors.items()}, path
-        if not (discards or path.exists()):
+        self.is_new = not (discards or path.exists())
+        if self.is_new:
             size = _write_header(staged := path.with_suffix(".header"), header)
             with staged.open("r+b") as file:
                 file.truncate(size + _tensor_bytes(header))

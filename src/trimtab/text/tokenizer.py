@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, read from its tokenizer.json."""
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,7 +26,10 @@ class Located(NamedTuple):
 class Tokenizer(BaseTokenizer):
     def __init__(self, source: Source) -> None:
         try:
-            self._backend = tokenizers.Tokenizer.from_file(str(source.folder / "tokenizer.json"))
+            changed, path = source.changed.get("tokenizer.json"), source.folder / "tokenizer.json"
+            self._backend = tokenizers.Tokenizer.from_buffer(
+                json.dumps(changed).encode() if changed else path.read_bytes()
+            )
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(
                 f"{source.name} has no usable tokenizer.json ({reason(error)}); "

@@ -1,0 +1,163 @@
+"""`trimtab shrink --to gguf`."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
+from trimtab.commands.predictors import open_gguf_predictor, quant_beside
+from trimtab.commands.shrink import GgufPlanResult, GgufShrinkResult, ShrinkOptions
+from trimtab.commands.shrink.job import Job
+from trimtab.compress.compressor import Compressor, Cut
+from trimtab.compress.planner import Planner, Recipe
+from trimtab.compress.sizes import FileSizes
+from trimtab.compress.smallest import Outcome, smallest_size
+from trimtab.compress.timing import describe_time
+from trimtab.data.records import Record
+from trimtab.data.splits import set_aside
+from trimtab.evaluate.gate import Gate
+from trimtab.evaluate.report import LayerView, render_report
+from trimtab.gguf.header import read_gguf
+from trimtab.layerwise import ranks
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.workspace import keep_work
+from trimtab.models.card import gguf_origin
+from trimtab.models.provenance import gguf_record
+from trimtab.outputs import publish, publish_text
+from trimtab.prune.budget import gguf_disk_bytes
+from trimtab.prune.plan import EFFORTS, FrontierPoint
+from trimtab.prune.record import gguf_card, layer_views
+from trimtab.quantize.export import Export, check_is_checkpoint
+from trimtab.quantize.sensitivity import measure_sensitivity
+from trimtab.quantize.writer import GgufWriter
+from trimtab.terminal import countdown, note
+from trimtab.values import bytes_of
+
+FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
+
+
+def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
+    # Read every input, and refuse what can be refused before any long work.
+    check_is_checkpoint(options.model)
+    job, effort = Job(options), EFFORTS[options.effort]
+    checkpoint, source, out = job.checkpoint, job.checkpoint.source, job.out
+    whole, vocabulary = Export(checkpoint), vocabulary_keys(source, checkpoint.config.vocab_size)
+    FileSizes(whole, job.constraints, vocabulary, {}).check(options.size)  # first, since making rows can be long
+    size = bytes_of(options.size) if options.size else 0
+    splits, judged = (job.splits, []) if size else set_aside(job.splits)
+    job.make_rows(splits, quant_beside(8 * size / checkpoint.parameters))
+    judge = _judge(job, judged) if out and not size else None
+    seen = job.seen.union(row.record for row in judge.rows) if judge else job.seen
+    keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)
+    (sizes := FileSizes(whole, job.constraints, vocabulary, keys)).check(options.size)
+    whole.note_losses()
+
+    needed = gguf_disk_bytes(
+        checkpoint, job.calibration.tokens, min(size, sizes.most) or sizes.most * effort.files // 2
+    )
+    with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}) as work:
+        # Measure, and spend the bytes.
+        pruner, journal = job.pruner(work), Journal(work)
+        note(describe_time(pruner, files=1 if size else effort.files))
+        sensitivity = measure_sensitivity(job.model.layerwise, job.calibration, whole.tied, journal)
+        planner = Planner(pruner, sizes, sensitivity, keys)
+        compressor = Compressor(job.model.layerwise, job.calibration, sensitivity, journal, effort.scales)
+
+        def write(recipe: Recipe) -> Path:
+            """Cut, repair and round, a layer at a time. A file that is already there is not made again."""
+            note(f"Plan: {recipe.describe()}")
+            name = "file-" + hashlib.sha256(repr((recipe.plan.describe(), recipe.types)).encode()).hexdigest()[:12]
+            writer = GgufWriter(file := work / f"{name}.gguf", recipe.header, discards=ranks.rank() > 0)
+            compressor.write(recipe.export, writer, name, Cut(pruner, recipe.plan) if recipe.plan.cuts else None)
+            return file
+
+        aim = FIRST_AIM if options.max_kl is None else options.max_kl
+        recipe, tried = _smallest(planner, write, judge, aim, effort.files) if judge else (None, [])
+        recipe = recipe or planner.recipe(size or planner.size_for(aim), is_ceiling=bool(size))
+        plan, point = recipe.plan, recipe.point.model_copy(update={"chosen": True})
+        planned = GgufPlanResult(
+            plan=plan,
+            parameters_kept=plan.share_kept,
+            calibration_tokens=job.calibration.tokens,
+            bytes=point.bytes,
+            types=recipe.types,
+            estimated_kl=point.kl,
+            frontier=sorted([point, *tried, *planner.frontier(point.bytes)], key=lambda one: one.bytes),
+        )
+        if out is None or job.gate is None:
+            return planned
+        file = write(recipe)
+        if ranks.rank():
+            return planned
+
+        # Gate, and publish unless that fails.
+        kept = [pruner.select(plan, index) for index in plan.kept_layers]
+        views = layer_views(pruner.observations, kept) if plan.cuts else []
+        result = _gate(job.gate, file, out, planned, views, time.monotonic() - job.started)
+        if result.passed is False:
+            keep_work(work)
+            return result
+        result.out = str(out := publish(file, out))
+    result.card = str(publish_text(gguf_card(source, plan, result.calibration_tokens, result), _beside(out, "card.md")))
+    return result
+
+
+def _judge(job: Job, records: list[Record]) -> Gate:
+    """Return the gate that the files of a search go through. It marks answers only if they are limited."""
+    criteria = replace(job.criteria, generate=0)
+    if not (criteria.max_drop and job.gate):
+        criteria = replace(criteria, task=None)
+    elif not criteria.max_drop.endswith("%"):  # a count is one of the last gate's problems
+        criteria = replace(criteria, max_drop=f"{100 * int(criteria.max_drop) / len(job.gate.problems):f}%")
+    return Gate(job.original, records, criteria)
+
+
+def _smallest(
+    planner: Planner, write: Callable[[Recipe], Path], judge: Gate, aim: float, files: int
+) -> tuple[Recipe, list[FrontierPoint]]:
+    """Return the smallest file that `judge` finds within the limits, and the others that were made."""
+    made, announce = dict[int, tuple[Recipe, float]](), countdown("File", files)
+
+    def attempt(size: int) -> Outcome:
+        announce(f"{size / 1e6:,.1f} MB")
+        file = write(recipe := planner.recipe(size))
+        kl, outcome = ranks.broadcast((0.0, Outcome(False, None)) if ranks.rank() else _measure(judge, file))
+        made[size] = recipe, kl
+        return outcome
+
+    best, _ = made.pop(smallest_size(planner.size_for, attempt, aim, files))
+    return best, [recipe.point.model_copy(update={"kl": kl, "estimated": False}) for recipe, kl in made.values()]
+
+
+def _measure(judge: Gate, file: Path) -> tuple[float, Outcome]:
+    result = judge.measure(open_gguf_predictor(file), file.parent).result
+    drop = f" and a drop of {result.task.drop:.1%}" if result.task else ""
+    note(f"KL {result.kl:.4f}{drop} on the validation records")
+    if result.max_kl is None:
+        return result.kl, Outcome(result.passed is not False, None)
+    # The gate will read other rows, so the whole interval has to be under the limit.
+    room = result.max_kl / max(result.kl_interval[1] if result.kl_interval else math.inf, 1e-9)
+    if room < 1:
+        return result.kl, Outcome(False, room)
+    return result.kl, Outcome(True, room) if result.passed else Outcome(False, None)
+
+
+def _gate(
+    gate: Gate, file: Path, out: Path, planned: GgufPlanResult, views: list[LayerView], seconds: float
+) -> GgufShrinkResult:
+    """Measure the unpublished `file` against the original, and write the report beside `out`."""
+    gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
+    result = GgufShrinkResult(**dict(planned) | dict(gated), out=None, seconds_before_gate=seconds)
+    for point in filter(lambda point: point.chosen, result.frontier):
+        point.kl, point.estimated = result.kl, False
+    title, summary = f"{gate.original.name}, shrunk", planned.plan.describe()
+    report = render_report(title, summary, result, evidence, views, read_gguf(file))
+    result.report = str(publish_text(report, _beside(out, "report.html")))
+    return result
+
+
+def _beside(out: Path, ending: str) -> Path:
+    return out.with_name(f"{out.stem}-{ending}")

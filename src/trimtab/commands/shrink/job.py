@@ -1,0 +1,83 @@
+"""What a shrink was given, read and checked before any long work, whichever format it writes."""
+
+import time
+from contextlib import AbstractContextManager
+from dataclasses import fields, replace
+from pathlib import Path
+
+from trimtab.commands.gate import TASK_FLAGS, criteria_of
+from trimtab.commands.predictors import checkpoint_predictor
+from trimtab.commands.shrink import ShrinkOptions
+from trimtab.data.files import read_data
+from trimtab.data.rows import digest
+from trimtab.data.splits import Calibration, Splits, calibration_rows, split_records, with_fragments
+from trimtab.decider.head import HEAD
+from trimtab.evaluate.answers import answering_maker
+from trimtab.evaluate.gate import Gate
+from trimtab.gguf.types import Quant
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.loading import open_model
+from trimtab.layerwise.workspace import scratch, state_budget, workspace
+from trimtab.outputs import check_free
+from trimtab.paths import file_sha256
+from trimtab.prune.budget import token_budget
+from trimtab.prune.constraints import resolve_target
+from trimtab.prune.plan import Target
+from trimtab.prune.pruner import Pruner
+from trimtab.prune.reap import open_observations
+from trimtab.terminal import note
+
+FEWEST_GATE_TOKENS = 512
+GATE_SHARE = 1 / 4  # of the calibration budget
+COUNTED_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
+# These options name files, whose contents count in their place, or leave the weights as they are.
+NOT_SETTINGS = {"model", "data", "holdout", "observations", "reference", "out", "state_memory", "generate", *TASK_FLAGS}
+
+
+class Job:
+    def __init__(self, options: ShrinkOptions) -> None:
+        self.options, self.started, self.out = options, time.monotonic(), None if options.dry_run else options.out
+        if options.out:
+            check_free(options.out)
+        self.data, self.holdout = read_data(options.data, options.columns), read_data(options.holdout, options.columns)
+        self.splits, self.model = split_records(self.data, self.holdout), open_model(options.model, options.device)
+        self.checkpoint = checkpoint = self.model.checkpoint
+        if self.out:
+            check_free(self.out, checkpoint.source.folder)
+        self.saved = open_observations(options.observations, checkpoint) if options.observations else None
+        target = Target(**{field.name: getattr(options, field.name) for field in fields(Target)})
+        if options.writes_gguf:  # the size is then the file's, which the planner sees to
+            target = replace(target, size=None)
+        self.constraints = resolve_target(target, checkpoint, self.saved, has_data=bool(self.data))
+
+    def make_rows(self, splits: Splits, answers_at: Quant = "q8_0") -> None:
+        """Tokenize the splits. The gate gets no record that a calibration or the saved observations saw."""
+        options, self.original = self.options, checkpoint_predictor(self.model, answers_at)
+        self.original.seen.update(self.saved.origin.calibration_records if self.saved else [])
+        budget = token_budget(options.tokens, self.model, options.effort)
+        self.criteria = criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
+        self.gate = Gate(self.original, splits.test, self.criteria) if self.data or self.holdout else None
+        self.calibration = Calibration([], [])
+        if self.data:
+            self.calibration = calibration_rows(splits, answering_maker(self.original, options.max_tokens), budget)
+        if options.writes_gguf:
+            self.calibration = with_fragments(self.calibration, self.model.row_maker)
+        self._counted = self.model.row_maker.take(splits.train, COUNTED_TOKENS) if options.vocabulary else []
+        self.seen = self.original.seen.union(self.calibration.records)
+        if (self.checkpoint.source.folder / HEAD).exists():
+            note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
+
+    def workspace(self, bytes_needed: int, free: set[str]) -> AbstractContextManager[Path]:
+        """Return the folder to work in. Only the same job resumes from it, though the `free` options may differ."""
+        options, budget = self.options, state_budget(self.options.state_memory, self.model.device)
+        if self.out is None:
+            return scratch(budget)
+        settings = options.model_dump(mode="json", exclude=NOT_SETTINGS | free | {"device"})
+        job: list[object] = [settings, str(self.model.layerwise.dtype), self.calibration.digest, digest(self._counted)]
+        job.append(options.observations and file_sha256(options.observations))
+        return workspace(self.out, self.checkpoint.source, job, budget, bytes_needed)
+
+    def pruner(self, work: Path) -> Pruner:
+        return Pruner(
+            self.model.layerwise, self.constraints, self.calibration, Journal(work), self.saved, self._counted
+        )

@@ -1,0 +1,1 @@
+"""Joins pruning and quantization: one budget for both, and one pass over the layers."""

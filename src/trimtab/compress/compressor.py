@@ -1,0 +1,151 @@
+"""Writes a GGUF in one pass: the embedding and the head, and then each layer, cut, repaired and rounded in turn."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+
+from trimtab.checkpoint.gguf_metadata import embedding_scale
+from trimtab.data.splits import Calibration
+from trimtab.errors import InputError
+from trimtab.gguf.presets import is_matrix
+from trimtab.gguf.types import EMBEDDING
+from trimtab.layerwise import ranks
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.mending import Mender, advance
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.layerwise.token_weights import calibration_pass
+from trimtab.machine import return_freed_memory
+from trimtab.prune.cut import KeptLayer, cut
+from trimtab.prune.objective import Objective
+from trimtab.prune.plan import Plan
+from trimtab.prune.pruner import Pruner
+from trimtab.prune.repair import refit_mlp
+from trimtab.prune.scores import REFIT
+from trimtab.quantize.blocks import FLOATS
+from trimtab.quantize.export import Export
+from trimtab.quantize.formats import FORMATS, check_half_range
+from trimtab.quantize.gptq import quantize
+from trimtab.quantize.packing import pack
+from trimtab.quantize.sensitivity import Sensitivity
+from trimtab.quantize.sequential import LayerRounder, Store, TokenWeights
+from trimtab.quantize.writer import GgufWriter
+
+
+class Cut:
+    """Holds what a plan does to each layer. Making one takes the measurements that this needs."""
+
+    def __init__(self, pruner: Pruner, plan: Plan) -> None:
+        self.plan, self.skeletons, self.fisher = plan, pruner.skeletons(plan), pruner.fisher_for(plan)
+        self.observations = pruner.observations  # now, because all ranks take part, and before the streams take memory
+        self.select = partial(pruner.select, plan)
+
+
+@dataclass
+class Compressor:
+    layerwise: LayerwiseModel
+    calibration: Calibration
+    sensitivity: Sensitivity
+    journal: Journal
+    scales: int = 1  # the stored scales on each side of the fitted one that rounding tries
+
+    def __post_init__(self) -> None:
+        self._forward, self._weights = calibration_pass(self.layerwise, self.calibration)
+
+    def write(self, export: Export, writer: GgufWriter, name: str, cutting: Cut | None = None) -> None:
+        """Write every tensor. A run that was stopped goes on after the last layer that it finished under this name."""
+        layers = cutting.plan.kept_layers if cutting else list(range(len(self.layerwise.checkpoint.layers)))
+        if any(ranks.all_gather(writer.is_new)):  # what a journal calls finished is not in this file
+            self.journal.forget(name)
+        loop = self.journal.loop(name, layers, "Cutting, repairing and rounding" if cutting else "Rounding")
+        store, device = partial(self._store, export, writer), self.layerwise.device
+        export.write_outer_vectors(writer, device)
+        streams = {"original": loop.carried("original", self._weights) or self._forward.embed()}
+        streams["compressed"] = loop.carried("compressed", self._weights) or self._round_outer(export, store)
+        for index in loop:
+            mender = self._compress_layer(index, place := layers.index(index), streams, store, cutting)
+            for piece in export.pieces(place, mender.layer):
+                if not is_matrix(piece.name, piece.shape):
+                    writer.put_plain(piece.name, export.converter.values(piece, device))
+            loop.finish(**streams)
+            del mender
+            return_freed_memory()
+
+    def _compress_layer(
+        self, index: int, place: int, streams: dict[str, ChunkedTensor], store: Store, cutting: Cut | None
+    ) -> Mender:
+        """Round a layer's matrices, as the file's layer `place`, and take both streams past it."""
+        checkpoint, forward, energies = self.layerwise.checkpoint, self._forward, self.sensitivity.gradient_energies
+        kept = cutting.select(index) if cutting else KeptLayer(layer=index)
+        stands_for = cutting.plan.stands_for(index) if cutting else range(index, index + 1)
+        skeleton = (cutting.skeletons if cutting else checkpoint.layers)[index]
+        picks_neurons = bool(cutting and cutting.plan.neurons.score == REFIT)
+        plain = kept.with_all_neurons() if picks_neurons else kept
+        mender = Mender(forward, index, cut(checkpoint.layer(index).widened(), plain).layer, skeleton)
+        goal, rounder = advance(forward, streams["original"], index, stands_for), LayerRounder(mender, place, store)
+
+        weights = TokenWeights.of(self._weights, energies(index)[0], goal.before, goal.rest)
+        halfway = rounder.round_attention(goal, streams["compressed"], weights)
+
+        weights = TokenWeights.of(self._weights, energies(stands_for[-1])[1], goal.rest, goal.after)
+        halfway, pooled = mender.undo_mlp_drift(goal.mlp_inputs, halfway, weights.reading)
+        if cutting and (kept.experts or kept.neurons or len(stands_for) > 1):
+            metric = cutting.fisher.metric(stands_for[-1]) if cutting.fisher else self._identity
+            objective = Objective(weights.writing.map(torch.sqrt), metric)
+            try:
+                refit_mlp(mender, kept, goal, halfway, objective, picks_neurons)
+            except torch.linalg.LinAlgError:  # type: ignore[attr-defined]  # the plain cut stands, for rounding to mend
+                if picks_neurons:
+                    mender.use(cut(mender.layer, KeptLayer(layer=index, neurons=kept.neurons)).layer)
+            halfway = halfway._replace(routing=mender.running.route(halfway.inputs))
+        streams["original"], target = goal.after, mender.mlp_target(goal, halfway)
+        del goal
+        outputs = rounder.round_mlp(halfway, target, weights, pooled)
+        streams["compressed"] = forward.join(mender.running, streams["compressed"], halfway.rest, outputs)
+        return mender
+
+    @cached_property
+    def _identity(self) -> torch.Tensor:
+        return torch.eye(self.layerwise.checkpoint.config.hidden_size, device=self.layerwise.device)
+
+    def _round_outer(self, export: Export, store: Store) -> ChunkedTensor:
+        """Round the embedding and the head, and return the states that the rounded embedding gives."""
+        states, device = self._forward.embed(), self.layerwise.device
+        rows = {token: row for row, token in enumerate(export.tokens or range(export.shapes[EMBEDDING][0]))}
+        ids = [
+            torch.tensor([rows.get(one, -1) for row in chunk.rows for one in row.ids], device=device).long()
+            for chunk in self._forward.chunks
+        ]
+        for name, hessian in self.sensitivity.outer_hessians.items():
+            for first, slab in export.outer_weight(name).slabs(device):
+                error = store(name, slab[None], hessian[None], first)[0] - slab
+                for chunk, own in enumerate(ids if name == EMBEDDING else ()):
+                    [tokens] = torch.where((own >= first) & (own < first + len(slab)))
+                    states.add_rows(chunk, tokens, error[own[tokens] - first], embedding_scale(export.checkpoint))
+        return states
+
+    def _store(
+        self,
+        export: Export,
+        writer: GgufWriter,
+        name: str,
+        matrices: torch.Tensor,
+        hessians: torch.Tensor,
+        first_row: int,
+    ) -> torch.Tensor:
+        check_half_range(name, matrices)
+        if not hessians.sum().isfinite():
+            raise InputError(f"{export.checkpoint.source.name} gives states that are not finite; restore it.")
+        if (type := writer.types[name]) in FLOATS:
+            rounded = matrices.to(FLOATS[type]).contiguous()
+            data = rounded.view(torch.uint8)
+        else:
+            quantized = quantize(matrices, FORMATS[type], hessians, self.scales)
+            rounded, data = quantized.decode(), pack(quantized, type)
+        if not rounded.float().sum().isfinite():
+            raise InputError(
+                f"Rounding {name} gave values that are not finite; calibrate on more text, or without --data."
+            )
+        writer.put(name, export.converter.arranged(name, data.flatten(0, 1)), first_row)
+        return rounded.float()

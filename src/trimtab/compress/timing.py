@@ -1,0 +1,59 @@
+"""Estimates how long a shrink will take, from the time of one layer and of one small matrix on this machine."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from trimtab.data.rows import count_tokens, first_rows
+from trimtab.layerwise import ranks
+from trimtab.prune.plan import EFFORTS
+from trimtab.prune.pruner import PROXY_TRAIN_TOKENS, Pruner
+from trimtab.quantize.formats import FORMATS
+from trimtab.quantize.gptq import quantize
+
+SAMPLE_TOKENS, SAMPLE_ROWS = 2048, 8192
+# Each step's time, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
+OBSERVING, REPAIRING, SENSITIVITY, MENDING, RANKING = 1.3, 6, 3.5, 5, 1.5
+
+
+def describe_time(pruner: Pruner, files: int) -> str:
+    """Say how long the work will take up to the gate. `files` is the most GGUFs that it makes."""
+    target, tokens, effort = pruner.target, pruner.calibration.tokens / ranks.count(), EFFORTS[pruner.target.effort]
+    forward, repairing = _seconds_per_token(pruner), REPAIRING if pruner.repair else 1
+    cutting = forward * tokens * (OBSERVING + repairing)
+    trials = forward * min(tokens, PROXY_TRAIN_TOKENS) * (repairing + 3) * effort.trials * target.searches
+    least = forward * tokens * RANKING * bool(target.vocabulary)
+    if files:
+        each = forward * tokens * MENDING + pruner.checkpoint.parameters * _seconds_per_weight(pruner, effort.scales)
+        least += forward * tokens * SENSITIVITY + each
+        most = least + files * cutting + (files - 1) * each + trials
+    else:
+        least += cutting
+        most = least + trials + (5 * cutting if target.searches and not (target.keep or target.size) else 0)
+    low, high = (math.ceil(seconds / 60) for seconds in (least, most))
+    span = f"{low:,} to {high:,}" if high > low else f"{low:,}"
+    return f"At --effort {target.effort}, this should take about {span} min, besides the gate (an estimate)."
+
+
+def _seconds_per_token(pruner: Pruner) -> float:
+    rows, layerwise = first_rows(pruner.calibration.train, SAMPLE_TOKENS), pruner.layerwise
+    forward, layer = layerwise.over(rows), layerwise.load(pruner.space.narrowable[0])
+    states = forward.embed()
+    return _timed(lambda: forward.run(layer, states).chunks[-1].get()) * pruner.space.full.layers / count_tokens(rows)
+
+
+def _seconds_per_weight(pruner: Pruner, scales: int) -> float:
+    full, device = pruner.space.full, pruner.layerwise.device
+    weights = torch.randn(1, min(full.experts * full.neurons, SAMPLE_ROWS), 256, generator=torch.Generator()).to(device)
+    hessian = torch.eye(256, device=device)[None]
+    return _timed(lambda: quantize(weights, FORMATS["IQ3_XXS"], hessian, scales).d) / weights.numel()
+
+
+def _timed(work: Callable[[], torch.Tensor]) -> float:
+    """Return the seconds of a second run, since the first also reads weights and compiles kernels."""
+    for _ in range(2):
+        started = time.monotonic()
+        work().sum().item()  # which waits for a GPU
+    return time.monotonic() - started

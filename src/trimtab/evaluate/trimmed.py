@@ -1,0 +1,114 @@
+"""Compares a model whose vocabulary was trimmed with its original, in the original's tokens."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from trimtab.data.rows import Row, RowMaker, count_tokens, windows
+from trimtab.evaluate.predictor import Floats, Generator, Prediction, Predictor, Prompt
+from trimtab.text.pieces import SPACE
+
+DROPPED = math.log(1e-9)  # the log-probability at which a dropped token is charged
+
+
+class Trimming(BaseModel):
+    original: int
+    kept: int
+    growth: float  # the share by which the held-out text has more tokens
+    general_growth: float  # and the general sample
+
+    def describe(self) -> str:
+        return (
+            f"The vocabulary keeps {self.kept:,} of {self.original:,} tokens, and the KL includes the probability of "
+            f"the rest. Held-out text becomes {self.growth:.1%} longer, and general text {self.general_growth:.1%}."
+        )
+
+
+def original_ids(original: Predictor, model: Predictor) -> list[int] | None:
+    """Return the original's id for each of the model's tokens, if those are some of the original's, in their order."""
+    ours, theirs = ([token.replace(" ", SPACE) for token in one.tokens] for one in (original, model))
+    remaining = iter(enumerate(ours))
+    ids = [next((number for number, own in remaining if own == token), -1) for token in theirs]
+    return None if -1 in ids else ids
+
+
+class Trimmed:
+    """Reads a dropped token as the model's own tokenizer spells it, and predicts it with almost no probability."""
+
+    def __init__(self, model: Predictor, original: Predictor, ids: list[int]) -> None:
+        self._model, self._original, self.ids = model, original, ids
+        self.name, self.context, self.seen = model.name, model.context, model.seen
+        self.bytes, self.parameters, self.decode_speed = model.bytes, model.parameters, model.decode_speed
+        self.tokens, self.identity = original.tokens, repr((model.identity, ids))
+        self._own = {old: new for new, old in enumerate(ids)}
+        self._tokenizers = original.row_maker.tokenizer, model.row_maker.tokenizer
+        self._width = max(len(self.tokens), original.row_maker.vocabulary)
+        self._spell = cache(self._spell_once)
+
+    @property
+    def row_maker(self) -> RowMaker:
+        return self._original.row_maker
+
+    @cached_property
+    def generator(self) -> Generator:
+        return _Respelling(self._model.generator, self)
+
+    def respell(self, ids: Sequence[int]) -> tuple[int, ...]:
+        return tuple(piece for token in ids for piece in self._spell(token))
+
+    def trimming(self, rows: Sequence[Row], general: Sequence[Row]) -> Trimming:
+        ours, other = (sum(len(self.respell(row.ids)) for row in one) / count_tokens(one) for one in (rows, general))
+        return Trimming(original=len(self.tokens), kept=len(self.ids), growth=ours - 1, general_growth=other - 1)
+
+    def predict(
+        self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
+    ) -> Iterator[Prediction]:
+        respelled = []
+        for row in rows:
+            pairs = zip(map(self._spell, row.ids), row.scored, strict=True)
+            scored = [flag and not place for pieces, flag in pairs for place in range(len(pieces))]
+            parts = windows(self.respell(row.ids), scored, self.context)  # it may have outgrown the context
+            respelled += [replace(row, ids=ids, scored=flags) for ids, flags in parts]
+        for own in self._model.predict(respelled, label, work, states):
+            log_probs = np.full((len(own.log_probs), self._width), DROPPED, np.float32)
+            log_probs[:, self.ids[: own.log_probs.shape[1]]] = own.log_probs[:, : len(self.ids)]
+            yield Prediction(log_probs, own.states)
+
+    def _spell_once(self, token: int) -> list[int]:
+        if token in self._own:
+            return [self._own[token]]
+        spelled = self._tokenizers[0].spell(token)
+        try:
+            return self._tokenizers[1].encode_answer(spelled.decode())
+        except UnicodeDecodeError:  # it is part of a character
+            return [self._bytes[bytes([byte])] for byte in spelled]
+
+    @cached_property
+    def _bytes(self) -> dict[bytes, int]:
+        return {self._tokenizers[0].spell(old): new for old, new in self._own.items()}
+
+
+class _Respelling:
+    def __init__(self, generator: Generator, model: Trimmed) -> None:
+        self._generator, self._model = generator, model
+        self.precision, self.context, self.check = generator.precision, generator.context, generator.check
+
+    @property
+    def identity(self) -> str:
+        return repr((self._generator.identity, self._model.ids))
+
+    def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
+        asked = dict[Prompt, list[Prompt]]()
+        for prompt in prompts:
+            if (room := self.context - len(ids := self._model.respell(prompt.ids))) > 0:
+                asked.setdefault(Prompt(ids, min(prompt.max_tokens, room)), []).append(prompt)
+            else:
+                yield prompt, [], True
+        for own, answer, stopped in self._generator.generate(list(asked)) if asked else ():
+            for prompt in asked[own]:  # a full context ends an answer for good
+                yield prompt, [self._model.ids[one] for one in answer], stopped or own.max_tokens < prompt.max_tokens
