@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 
 from trimtab.checkpoint.gguf_tensors import ATTENTION, matrix_name
+from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.hessian import Moments
+from trimtab.layerwise.hessian import ISOTROPIC, Moments
 from trimtab.layerwise.layer import Decoded, Routing
 from trimtab.layerwise.mending import Goal, Mender
 from trimtab.layerwise.model import Halfway
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
+FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
 NUMBERS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
 # Takes a tensor's name, matrices [matrices, rows, inputs], their Hessians and the first one's first row in the tensor.
@@ -65,8 +67,30 @@ class LayerRounder:
 
     def round_mlp(self, halfway: Halfway, gap: ChunkedTensor, weights: TokenWeights, pooled: Moments) -> ChunkedTensor:
         """Return the rounded MLP's outputs, which are aimed at `gap`. `pooled` has the moments of all its inputs."""
+        self._fold_scales(halfway.inputs, halfway.routing, weights.writing)
         neurons = self._round_ups(halfway.inputs, halfway.routing, weights.reading, pooled, gap)
         return self._round_downs(neurons, halfway.routing, weights.writing, gap)
+
+    def _fold_scales(self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor) -> None:
+        """Enlarge down's columns where they are small or their neuron is loud, as AWQ does (Lin et al., 2024).
+
+        They then round more finely. The neuron's row of up shrinks to match, which its own scales make free.
+        """
+        mender, mlps = self._mender, []
+        for number, mlp in enumerate(mender.layer.mlps):
+            if mlp.up_biases:
+                return
+            energy, expert = torch.zeros(mlp.width, device=self._device), mender.running.decoded(mlp)
+            for chunk, tokens, _, gates in routing.visits(number):
+                tokens, gates = tokens[::FOLDING_STRIDE], gates[::FOLDING_STRIDE]
+                values = expert.values(inputs.rows(chunk, tokens)).float() * gates
+                energy += weights.rows(chunk, tokens)[:, 0] @ values.square_()
+            exact, energy = mender.running.decoded(mlp, torch.float32), ranks.all_reduce(energy)
+            scales = (energy + ISOTROPIC * energy.median() + 1e-30) ** 0.1 / (exact.down.norm(dim=0) + 1e-30) ** 0.5
+            scales = (scales / scales.median()).clamp_(1 / 4, 4)
+            exact.up[-mlp.width :] /= scales[:, None]
+            mlps.append(replace(mlp.with_up(exact.up), down=mlp.down.with_values(exact.down * scales)))
+        mender.use(mender.layer.with_mlps(mlps))
 
     def _round_ups(
         self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor, pooled: Moments, gap: ChunkedTensor
