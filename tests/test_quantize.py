@@ -16,10 +16,12 @@ from test_cli import trimtab as command
 from tiny import chats, read_tensors, save_model, write_lines, write_tensors
 
 import trimtab
+from trimtab.compress.compressor import Compressor
 from trimtab.gguf.header import read_gguf
 from trimtab.gguf.presets import Preset, is_matrix, preset_types
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
+from trimtab.quantize import sensitivity
 from trimtab.quantize.formats import FORMATS
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.03}
@@ -185,6 +187,22 @@ def test_two_ranks_give_what_one_gives(shallow, data, tmp_path):
     assert two["kl"] == pytest.approx(one.kl, rel=0.2)
     assert tensors_of(two["out"]).keys() == tensors_of(one.out).keys()
     assert not list(tmp_path.glob(".*"))
+
+
+def test_the_layer_pass_makes_every_tensor_on_the_models_device(shallow, data, tmp_path, monkeypatch):
+    """A tensor that is made with no device lands on the meta device here, as it would on the CPU beside a GPU."""
+
+    def elsewhere_by_default(function):
+        def wrapped(*arguments):
+            with torch.device("meta"):
+                return function(*arguments)
+
+        return wrapped
+
+    expected = run(shallow, tmp_path / "plain.gguf", bits=6, data=data, tokens=256)
+    for kind, name in ((Compressor, "_compress_layer"), (Compressor, "_round_outer"), (sensitivity._Meter, "backward")):
+        monkeypatch.setattr(kind, name, elsewhere_by_default(getattr(kind, name)))
+    assert run(shallow, tmp_path / "placed.gguf", bits=6, data=data, tokens=256).kl == expected.kl
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

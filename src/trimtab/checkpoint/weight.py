@@ -68,7 +68,7 @@ class Weight:
 
     def slabs(self, device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield runs of rows in float32, each with the number of its first row."""
-        for rows in torch.arange(self.shape[0]).split(SLAB_ROWS):
+        for rows in torch.arange(self.shape[0], device=CPU).split(SLAB_ROWS):
             yield int(rows[0]), self.take(rows, 0).decode(torch.float32, device)
 
     def take(self, indices: torch.Tensor, axis: int) -> Self:

@@ -21,6 +21,7 @@ STREAM_PATTERN = ("validation", "test", *["train"] * 8)
 SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
 VALIDATION_SHARE = 1 / 8
 FRAGMENT_SHARE, FRAGMENT_TOKENS = 1 / 8, 17
+FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
 FEWEST_TOKENS = 128
 FEWEST_GATE_RECORDS = 2  # a confidence interval needs two
 
@@ -137,8 +138,9 @@ def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
     if maker.tokenizer.encode("") or len({row.ids[0] for row in calibration.rows}) > 1:
         return calibration
     whole = first_rows(calibration.train, int((1 - FRAGMENT_SHARE) * count_tokens(calibration.train)))
+    scored = (False,) * (FRAGMENT_TOKENS - FRAGMENT_SCORED) + (True,) * FRAGMENT_SCORED
     fragments = [
-        replace(row, ids=(ids := row.ids[start : start + FRAGMENT_TOKENS]), scored=(False, *[True] * (len(ids) - 1)))
+        replace(row, ids=(ids := row.ids[start : start + FRAGMENT_TOKENS]), scored=scored[: len(ids)])
         for row in calibration.train[len(whole) :]
         for start in range(0, len(row.ids), FRAGMENT_TOKENS)
     ]
