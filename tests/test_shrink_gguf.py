@@ -193,7 +193,6 @@ def test_chats_are_partly_cut_into_fragments_that_open_with_other_tokens(model, 
     assert [token for row in cut.rows for token in row.ids] == [token for row in whole.rows for token in row.ids]
     assert len({row.ids[0] for row in cut.rows}) > 8
     assert cut.train[: len(whole.train) * 3 // 4] == whole.train[: len(whole.train) * 3 // 4]
-    assert with_fragments(cut, maker) == cut
 
 
 def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_gguf, tmp_path, monkeypatch):

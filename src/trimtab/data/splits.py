@@ -130,12 +130,12 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
 
 
 def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
-    """Cut the last train rows into fragments, if all rows open alike and the model has no opening token of its own.
+    """Cut the last train rows into fragments, unless the model has an opening token of its own.
 
-    A model makes its attention sink from whatever token comes first. Rounded on chats alone, it can forget how to make
-    one from any token but the template's, and then plain text gives nonsense.
+    A model makes its attention sink from whatever token comes first. Rounded on a few long rows, or on chats that all
+    open alike, it can forget how to make one from other tokens, and then a text that opens with one gives nonsense.
     """
-    if maker.tokenizer.encode("") or len({row.ids[0] for row in calibration.rows}) > 1:
+    if maker.tokenizer.encode(""):
         return calibration
     whole = first_rows(calibration.train, int((1 - FRAGMENT_SHARE) * count_tokens(calibration.train)))
     scored = (False,) * (FRAGMENT_TOKENS - FRAGMENT_SCORED) + (True,) * FRAGMENT_SCORED
