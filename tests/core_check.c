@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "interleaved.h"
 #include "stored.h"
 
 #if defined(__SANITIZE_ADDRESS__)
@@ -38,10 +39,15 @@ static float *floats(int count, float centre) {
 static int weights_of(Type type) { return is_float(type) ? 1 : BLOCK_SIZES[type].weights; }
 
 // Any codebook will do. Its first and last values are the extremes.
-static Codebook *make_codebook(void) {
+static Codebook *make_codebook(Type type) {
     Codebook *codebook = own(sizeof(Codebook));
-    for (int i = 0; i < CODEWORDS; i++) codebook->codewords[i] = draw(65536);
-    for (int i = 0; i < 16; i++) codebook->values[i] = i == 0 ? -127 : i == 15 ? 127 : (int)draw(255) - 127;
+    int most = coding_of(type).zero - 1;
+    for (int i = 0; i < CODEWORDS; i++) {
+        codebook->codewords[i] = draw(65536) & (coding_of(type).code_bits == 4 ? 0x7777 : 0xffff);
+        codebook->bytes[0][i] = codebook->codewords[i], codebook->bytes[1][i] = codebook->codewords[i] >> 8;
+    }
+    for (int i = 0; i < 16; i++)
+        codebook->values[i] = i == 0 ? -most : i > 7 && i % 2 ? most : (int)draw(2 * most) - most;
     return codebook;
 }
 
@@ -63,7 +69,7 @@ static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
 }
 
 static Panel make_panel(Type type, int inputs, int first, int outputs, int fill) {
-    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook()};
+    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook(type)};
     panel.data = own(panel_bytes(&panel));
     pack(&panel, 0, stored_rows(type, outputs, inputs, fill), outputs);
     return panel;
@@ -85,8 +91,8 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     }
     size_t size = count * panel.width * sizeof(float);
     float *actual = own(size), *expected = own(size), *weights = floats(inputs, 0);
-    (is_interleaved(type) ? fast->multiply_interleaved : fast->multiply)(&panel, rows, count, actual, panel.width);
-    (is_interleaved(type) ? PLAIN.multiply_interleaved : PLAIN.multiply)(&panel, rows, count, expected, panel.width);
+    fast->multiply(&panel, rows, count, actual, panel.width);
+    PLAIN.multiply(&panel, rows, count, expected, panel.width);
     assert(!memcmp(actual, expected, size));
     for (int output = 0; output < panel.width; output++) {
         double sum = 0, bound = 0;
@@ -158,7 +164,7 @@ static float *run(const Model *model, const Kernels *kernels, int threads, const
     float thresholds[BATCH];
     for (int i = 0; i < BATCH; i++) thresholds[i] = lossy ? 0.5f : 0;
     Engine *engine = engine_new(model, kernels, threads, padded(count, STRIP));
-    uint16_t *cache = own(cache_bytes(model, padded(count, STRIP)));
+    uint8_t *cache = own(cache_bytes(model, padded(count, STRIP)));
     float *states = floats(batch * model->hidden, 0), *logits = own(count * model->head.outputs * sizeof(float));
     for (int at = 0; at < count; at += batch) {
         Token placed[BATCH];
@@ -171,8 +177,8 @@ static float *run(const Model *model, const Kernels *kernels, int threads, const
     return logits;
 }
 
-static void check_model(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts,
-                        int count) {
+static void check_model(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts, int count,
+                        Type cache_type) {
     static const double frequencies[64] = {1, 0.5, 0.1, 0.02, 0.3, 0.004};
     bool odd = heads % 2;
     Model model = {
@@ -197,6 +203,7 @@ static void check_model(const Kernels *fast, int hidden, int heads, int head_siz
         .norms_heads_apart = odd,
         .renormalizes = odd,
         .gelu = odd,
+        .cache_type = cache_type,
         .frequencies = frequencies,
         .final_norm = floats(hidden, 1),
     };
@@ -241,8 +248,9 @@ int main(int count, char **arguments) {
     for (int type = 0; type < PLANAR; type++)
         for (int level = 0; level < 6; level++)
             check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);
-    check_model(fast, 256, 4, 64, 256, 1, 64);
-    check_model(fast, 96, 5, 40, 50, 5, 70);
-    check_model(fast, 33, 8, 6, 32, 3, 320);
+    check_model(fast, 256, 4, 64, 256, 1, 64, F16);
+    check_model(fast, 96, 5, 40, 50, 5, 70, F16);
+    check_model(fast, 96, 7, 40, 50, 5, 70, I8);
+    check_model(fast, 33, 8, 6, 32, 3, 320, F16);
     printf("%llx\n", (unsigned long long)hash);
 }

@@ -1,6 +1,7 @@
 """The encoders of ggml's block types, GPTQ over them, and the allocator."""
 
 import itertools
+import math
 
 import gguf
 import numpy as np
@@ -10,7 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trimtab.layerwise.hessian import Moments
-from trimtab.quantize.allocation import allocate, choices_for, estimated_kl, padded_bytes, smallest_bytes
+from trimtab.quantize.allocation import (
+    SPEEDS,
+    TIME_WORTH,
+    allocate,
+    choices_for,
+    estimated_kl,
+    padded_bytes,
+    smallest_bytes,
+)
 from trimtab.quantize.formats import FORMATS
 from trimtab.quantize.gptq import quantize
 from trimtab.quantize.grids import Lattice, codebook
@@ -101,7 +110,7 @@ def test_cuda_rounds_as_well_as_the_cpu(type):
 
 @settings(max_examples=15)
 @given(st.integers(0, 1000), st.floats(0, 1.1))
-def test_the_allocation_is_the_best_that_fits(seed, share):
+def test_the_allocation_is_the_best_that_fits_but_for_what_speed_is_worth(seed, share):
     random = np.random.default_rng(seed)
     shapes = {f"blk.0.{n}.weight": (int(random.integers(1, 40)), int(random.choice([40, 96, 256]))) for n in range(3)}
     shapes["norm"], costs = (32,), {name: float(np.exp(3 * random.normal())) for name in shapes}
@@ -113,7 +122,22 @@ def test_the_allocation_is_the_best_that_fits(seed, share):
         dict(zip(shapes, one, strict=True)) for one in itertools.product(*map(choices_for, shapes, shapes.values()))
     ]
     budget = smallest_bytes(shapes) + int(share**3 * max(map(size, every)))
-    types = allocate(shapes, costs, budget)
+    read = {name: math.prod(shape) for name, shape in shapes.items()}
+    types = allocate(shapes, costs, budget, read)
     assert size(types) <= budget
-    best = min(estimated_kl(one, costs) for one in every if size(one) <= budget)
-    assert estimated_kl(types, costs) == pytest.approx(best)
+
+    def time(types):
+        return sum(read[name] / SPEEDS[type] for name, type in types.items())
+
+    best = min((one for one in every if size(one) <= budget), key=lambda one: estimated_kl(one, costs))
+    allowed = 1 + TIME_WORTH * max(0, 1 - time(types) / time(best))
+    assert estimated_kl(types, costs) <= estimated_kl(best, costs) * allowed * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(("sensitivity", "type"), [(0.1, "Q3_K"), (1, "IQ3_S")])
+def test_a_faster_type_of_the_same_size_is_taken_only_where_it_loses_little(sensitivity, type):
+    """IQ3_S has a seventh less error than Q3_K, and takes four times as long. The other matrix has a fixed loss."""
+    shapes = {"blk.0.ffn_up.weight": (64, 256), "blk.0.ffn_down.weight": (4096, 32)}
+    costs, read = dict(zip(shapes, (sensitivity, 1), strict=True)), dict(zip(shapes, (1, 1), strict=True))
+    budget = padded_bytes("IQ3_S", (64, 256)) + padded_bytes("Q4_0", (4096, 32))
+    assert allocate(shapes, costs, budget, read)["blk.0.ffn_up.weight"] == type

@@ -163,7 +163,7 @@ def test_the_quick_curve_is_near_the_knapsack(sensitivities, room):
     shapes = dict.fromkeys(costs, (8, 256))
     budget = int(room * smallest_bytes(shapes))
     sizes, losses = loss_curve((name, shapes[name], cost) for name, cost in costs.items())
-    exact = estimated_kl(allocate(shapes, costs, budget), costs)
+    exact = estimated_kl(allocate(shapes, costs, budget, dict.fromkeys(costs, 1)), costs)
     assert 0.85 * exact < np.interp(budget, sizes, losses) <= 1.001 * exact
 
 

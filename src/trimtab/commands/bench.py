@@ -35,16 +35,17 @@ class BenchResult(BaseModel):
 def bench(options: BenchOptions) -> BenchResult:
     """Measure prefill, decoding and peak memory."""
     from trimtab.engine.benchmark import choose_lengths, time_decoder
-    from trimtab.engine.costs import bytes_per_token, measure_bandwidth
+    from trimtab.engine.costs import bytes_per_token
     from trimtab.engine.loading import open_gguf
     from trimtab.engine.model import choose_context, kernel_sets
+    from trimtab.engine.speeds import measure_bandwidth
 
     model, threads = open_gguf(options.model, options.quant), options.threads or cores()
     context = choose_context(model.hparams, options.context)
     read, decoded = choose_lengths(context, options.prompt_tokens, options.max_tokens)
     figures = time_decoder(*load(options, model), read, decoded, options.repeats)
     bandwidth = measure_bandwidth(threads)  # now that the weights' memory is free again
-    moved = figures["decode_tokens_per_second"] * bytes_per_token(model, read + decoded // 2)
+    moved = figures["decode_tokens_per_second"] * bytes_per_token(model, read + decoded // 2, options.kv_cache)
     return BenchResult(
         **figures,
         prompt_tokens=read,

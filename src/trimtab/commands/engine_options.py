@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trimtab.engine.lossy_config import Strategy
+from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
 from trimtab.options import MOST_THREADS, RUNNABLE, Options
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from trimtab.engine.gguf_model import GgufModel
     from trimtab.engine.lossy import LossyFlags
     from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+KV_CACHE = "f16, or int8, which takes about half the memory and loses a little."
 
 
 class EngineOptions(Options):
@@ -50,6 +52,7 @@ class LossyOptions(EngineOptions):
 class DecodingOptions(LossyOptions):
     draft: Name = Field(default="lookup", description="lookup, off, or a smaller model. It changes no output.")
     exact: bool = Field(default=False, description="Ignore the setting that `trimtab tune` stored.")
+    kv_cache: KVType = Field(default="f16", description=KV_CACHE)
 
     @model_validator(mode="after")
     def _check_exact(self) -> Self:
@@ -69,4 +72,6 @@ def load(options: DecodingOptions, model: "GgufModel | None" = None) -> tuple["D
     from trimtab.engine.loading import load_decoder, open_gguf
 
     model, flags = model or open_gguf(options.model, options.quant), lossy_flags(options)
-    return load_decoder(model, options.threads, options.context, flags, options.exact, options.draft, options.quant)
+    return load_decoder(
+        model, options.threads, options.context, flags, options.exact, options.draft, options.quant, options.kv_cache
+    )

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 from pydantic import BaseModel, Field
 
-from trimtab.commands.engine_options import EngineOptions
+from trimtab.commands.engine_options import KV_CACHE, EngineOptions
+from trimtab.engine.lossy_config import KVType
 from trimtab.gguf.presets import Preset, PresetName
 from trimtab.gguf.types import DEFAULT_QUANT
 from trimtab.machine import cores, free_memory
@@ -23,6 +24,7 @@ class FitOptions(EngineOptions):
         default=None, description="The one to judge. By default q8_0, or a GGUF as it is."
     )
     memory: Size | None = Field(default=None, description="Judge against this much memory, and not what is free here.")
+    kv_cache: KVType = Field(default="f16", description=KV_CACHE)
 
 
 class Machine(BaseModel):
@@ -54,20 +56,25 @@ def fit(options: FitOptions) -> FitResult:
     """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
     from trimtab.engine import costs
     from trimtab.engine.model import choose_context, kernel_sets
+    from trimtab.engine.speeds import measure_bandwidth, measure_types
 
     models = _headers(options.model)
     asked = options.quant or (STORED if STORED in models else DEFAULT_QUANT)
     context, threads = choose_context(models[asked].hparams, options.context), options.threads or cores()
     memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
-    shortlists, bandwidth = STORED in models and costs.has_shortlist(models[STORED]), costs.measure_bandwidth(threads)
-    needed = {name: costs.memory_needed(one, context, shortlists and name == STORED) for name, one in models.items()}
+    shortlists, kv_cache = STORED in models and costs.has_shortlist(models[STORED]), options.kv_cache
+    needed = {
+        name: costs.memory_needed(one, context, shortlists and name == STORED, kv_cache) for name, one in models.items()
+    }
+    bandwidth = measure_bandwidth(threads)
+    speeds = measure_types({type for model in models.values() for type in model.types}, threads)
     estimates = {
         name: Estimate(
             file_bytes=sum(tensor.size for tensor in model.file.tensors.values()),
             bytes_needed=needed[name],
             fits=needed[name] <= memory,
-            decode_tokens_per_second=costs.expected_speed(model, 0, bandwidth),
-            full_context_tokens_per_second=costs.expected_speed(model, context, bandwidth),
+            decode_tokens_per_second=costs.expected_speed(model, 0, kv_cache, bandwidth, speeds),
+            full_context_tokens_per_second=costs.expected_speed(model, context, kv_cache, bandwidth, speeds),
         )
         for name, model in models.items()
     }

@@ -89,7 +89,7 @@ class Planner:
                 )
             budget += lacking
         costs = {name: self._costs.get(_original_name(name, plan), 0) for name in export.shapes}
-        header = export.header(types := allocate(export.shapes, costs, budget), keys)
+        header = export.header(types := allocate(export.shapes, costs, budget, export.weights_read), keys)
         kl = estimated_kl(types, costs) + self._pruner.losses(choice.shape) + self._dropping(choice.tokens)
         return Recipe(plan, export, header, self._point(file_bytes(header), choice._replace(kl=kl)))
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from trimtab.engine.core import ffi
 
-LOWEST = {"Q2_K": 0, "Q3_K": -4}  # of their evenly spaced values
-INTERLEAVED = {*LOWEST, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
+# By nibble, where bit 2 is another weight's and bit 3 is Q3_K's third.
+EVEN = {"Q2_K": [0, 1, 2, 3] * 4, "Q3_K": [-4, -3, -2, -1] * 2 + [0, 1, 2, 3] * 2}
+INTERLEAVED = {*EVEN, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
 PLACES = (0, 8, 4, 12, 2, 10, 6, 14)  # the bit of a codeword at which each weight's code starts
 
 
@@ -17,8 +18,8 @@ def codebook(type: str) -> Any:
     """Return the core's `Codebook` for a type, or NULL if it needs none. It lives as long as the process."""
     if type not in INTERLEAVED:
         return ffi.NULL
-    if type in LOWEST:
-        return ffi.new("Codebook *", {"values": [LOWEST[type] + code for code in range(16)]})
+    if type in EVEN:
+        return ffi.new("Codebook *", {"values": EVEN[type]})
     from gguf import quants  # slow to import
 
     if type.startswith("IQ4"):
@@ -27,5 +28,6 @@ def codebook(type: str) -> Any:
     lattice.init_grid()
     codes = np.searchsorted(lattice.grid_map, lattice.grid.reshape(lattice.grid_shape))
     codewords = (codes << PLACES[: codes.shape[1]]).sum(1)
-    magnitudes = np.resize(lattice.grid_map, 8)
-    return ffi.new("Codebook *", {"codewords": codewords.tolist(), "values": [*magnitudes, *-magnitudes]})
+    magnitudes = np.array(lattice.grid_map if len(lattice.grid_map) == 8 else [*lattice.grid_map, 0] * 2)
+    halves = [(codewords & 255).tolist(), (codewords >> 8).tolist()]
+    return ffi.new("Codebook *", [codewords.tolist(), halves, [*magnitudes, *-magnitudes]])

@@ -1,29 +1,23 @@
 """Estimates a model's memory and speed from its header alone, and says what would make it fit."""
 
 import math
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from trimtab.engine.core import ffi, lib
+from trimtab.engine.core import lib
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.model import BATCH, describe, kernel_sets, weight_bytes
-from trimtab.engine.packing import packed_bytes, zeroed
+from trimtab.engine.lossy_config import KVType
+from trimtab.engine.model import BATCH, describe, weight_bytes
+from trimtab.engine.packing import packed_bytes
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.gguf.presets import Preset, preset_types
-from trimtab.machine import free_memory
 from trimtab.terminal import note
 
 # These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
 BYTES_PER_TOKEN = 900  # of the vocabulary
-BANDWIDTH_SHARE = 0.72
-
-PROBE_BYTES = 768_000_000  # more than any cache holds
-PROBES = 7
+KERNEL_SHARE = 0.85  # of a token's time, which the products and attention take
 
 # The presets that are advised to a user with no text, the finest first.
 ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m")
@@ -32,40 +26,33 @@ LEAST_KEPT = 0.3  # of the smallest preset's bytes. Below this there is no model
 MARGIN = 1.05  # for a mix of types that the engine packs less tightly than any preset
 
 
-def memory_needed(model: GgufModel, context: int, shortlists: bool) -> int:
+def memory_needed(model: GgufModel, context: int, shortlists: bool, kv_cache: KVType) -> int:
     """Estimate the process's peak in bytes, with the context full. It counts every expert."""
-    sizes = describe(model.hparams)
+    sizes = describe(model.hparams, kv_cache)
     buffers = lib.cache_bytes(sizes, context) + lib.scratch_bytes(sizes, min(context, BATCH))
     states = 4 * context * model.hparams.hidden
     python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
     return weight_bytes(model, shortlists) + buffers + states + python
 
 
-def bytes_per_token(model: GgufModel, position: int) -> int:
+def bytes_per_token(model: GgufModel, position: int, kv_cache: KVType) -> int:
     """Return the bytes that decoding one token reads: the active experts, the other weights, and the KV cache."""
+    return sum(map(packed_bytes, model.matrices(model.hparams.active))) + _cache_read(model, position, kv_cache)
+
+
+def expected_speed(
+    model: GgufModel, position: int, kv_cache: KVType, bandwidth: float, speeds: Mapping[str, float]
+) -> float:
+    """Estimate the tokens per second of decoding, from the memory's bytes per second and each type's weights."""
+    parts = (part for fused in model.matrices(model.hparams.active) for part in fused)
+    products = sum(math.prod(part.weight.shape) / speeds[part.block.type] for part in parts)
+    return KERNEL_SHARE / (products + _cache_read(model, position, kv_cache) / bandwidth)
+
+
+def _cache_read(model: GgufModel, position: int, kv_cache: KVType) -> int:
     hparams = model.hparams
     seen = sum(min(position, hparams.window) if local else position for local in hparams.local)
-    kv_cache = lib.cache_bytes(describe(hparams), 1) * seen // hparams.depth
-    return sum(map(packed_bytes, model.matrices(hparams.active))) + kv_cache
-
-
-def expected_speed(model: GgufModel, position: int, bandwidth: float) -> float:
-    """Estimate the tokens per second of decoding, given the memory's bytes per second."""
-    return BANDWIDTH_SHARE * bandwidth / bytes_per_token(model, position)
-
-
-def measure_bandwidth(threads: int) -> float:
-    """Return the memory's bytes per second, in the best of several plain reads."""
-    words = np.frombuffer(zeroed(min(PROBE_BYTES, free_memory() // 2) // 8 * 8, huge=True), np.uint64)
-    words.fill(1)
-    kernels, seconds = lib.find_kernels(kernel_sets()[0].encode()), []
-    shares = [ffi.from_buffer("uint64_t[]", share) for share in np.array_split(words, threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(PROBES):
-            started = time.perf_counter()
-            list(pool.map(lambda share: lib.read_memory(kernels, share, len(share)), shares))
-            seconds.append(time.perf_counter() - started)
-    return words.nbytes / min(seconds)
+    return int(lib.cache_bytes(describe(hparams, kv_cache), 1) * seen // hparams.depth)
 
 
 def has_shortlist(model: GgufModel) -> bool:

@@ -13,7 +13,7 @@ from trimtab.engine.packing import zeroed
 class KVCache:
     def __init__(self, model: Any, room: int, keeps_states: bool) -> None:
         self._model, self._room = model, room
-        self.core = ffi.from_buffer("uint16_t[]", zeroed(lib.cache_bytes(model, room), huge=False))
+        self.core = ffi.from_buffer("uint8_t[]", zeroed(lib.cache_bytes(model, room), huge=False))
         self.tokens: list[int] = []
         self._exact = 0  # the first tokens, which no lossy technique changed
         memory = zeroed(4 * room * model.hidden, huge=False) if keeps_states else b""

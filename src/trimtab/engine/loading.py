@@ -14,7 +14,7 @@ from trimtab.engine.codebooks import INTERLEAVED
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds
-from trimtab.engine.lossy_config import LossyConfig
+from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.model import Engine
 from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
 from trimtab.engine.tuned import Tuning, read_tuning
@@ -49,6 +49,7 @@ def load_decoder(
     exact: bool,
     draft: str,
     draft_quant: Quant | None,
+    kv_cache: KVType = "f16",
 ) -> tuple[Decoder, GgufTokenizer]:
     """Load the weights. Unless `exact`, the file's tuning applies. `draft` is lookup, off or a smaller model."""
     tokenizer, tuning = GgufTokenizer(model.file), None if exact else read_tuning(model)
@@ -57,7 +58,10 @@ def load_decoder(
     if flags.max_skip_rate and not (flags.skip_layers or stored.skip_layers):
         note("No layers are skipped, so --max-skip-rate has nothing to cap; --skip-layers turns that on.")
     smaller = None if draft in ("lookup", "off") else _open_draft(draft, draft_quant, tokenizer)
-    engine, lossy = Engine(model, threads, context, shortlists=config.shortlist > 0, sparse=config.is_sparse), None
+    engine = Engine(
+        model, threads, context, shortlists=config.shortlist > 0, sparse=config.is_sparse, kv_cache=kv_cache
+    )
+    lossy = None
     if config != LossyConfig():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and config == stored else "its loss was not measured"
         note(f"Decoding with {config.describe()} ({loss}).")

@@ -8,6 +8,7 @@ PROJECTIONS = ("qkv", "out", "gate_up", "down")  # in the core's order
 LEVELS = [step / 20 for step in range(1, 20)]  # of sparsity, at which thresholds are kept
 SHORTLIST, HEAD_SPARSITY = 1024, 0.6  # the usual ones
 
+KVType = Literal["f16", "int8"]
 Strategy = Literal["static", "calibrated", "adaptive"]
 Sparsity = Annotated[float, Field(ge=0, le=LEVELS[-1])]
 Magnitude = Annotated[float, Field(ge=0, le=3e38)]

@@ -14,7 +14,7 @@ from trimtab.engine.gguf_model import GgufLayer, GgufModel
 from trimtab.engine.hparams import Hparams
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
-from trimtab.engine.lossy_config import LossyConfig
+from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, packed_bytes, padded
 from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
@@ -24,11 +24,12 @@ Floats = NDArray[np.float32]
 
 BATCH: int = lib.BATCH
 DEFAULT_CONTEXT = 8192
+KERNEL_SETS = "avx512", "avx512vnni", "avx512bw", "avxvnni", "avx2", "dotprod", "neon", "plain"
 
 
 def kernel_sets() -> list[str]:
     """Return the names of the kernel sets that this CPU runs, fastest first."""
-    return [name for name in ("avx512", "avx2", "neon", "plain") if lib.find_kernels(name.encode())]
+    return [name for name in KERNEL_SETS if lib.find_kernels(name.encode())]
 
 
 def choose_context(hparams: Hparams, wanted: int | None) -> int:
@@ -54,10 +55,17 @@ def check_memory(model: GgufModel, shortlists: bool = False) -> None:
         )
 
 
-def describe(hparams: Hparams) -> Any:
+def describe(hparams: Hparams, kv_cache: KVType = "f16") -> Any:
     """Return the core's `Model`, with its sizes and no weights."""
     numbers = [name for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"]
-    return ffi.new("Model *", {name: getattr(hparams, name) for name in numbers})
+    sizes = {name: getattr(hparams, name) for name in numbers}
+    return ffi.new("Model *", {**sizes, "cache_type": lib.I8 if kv_cache == "int8" else lib.F16})
+
+
+def start_core(model: Any, kernels: str, threads: int, context: int) -> Any:
+    if not (core := lib.engine_new(model, lib.find_kernels(kernels.encode()), threads, padded(context))):
+        raise InputError(f"{threads} threads and their memory cannot be had; lower --threads or --context.")
+    return ffi.gc(core, lib.engine_free)
 
 
 class Engine:
@@ -69,6 +77,7 @@ class Engine:
         kernels: str | None = None,
         shortlists: bool = False,
         sparse: bool = False,
+        kv_cache: KVType = "f16",
     ) -> None:
         """Load the weights. With `shortlists`, a planar head is held twice: scoring single tokens needs its rows.
 
@@ -81,17 +90,14 @@ class Engine:
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
         check_memory(model, shortlists)
-        self._struct = describe(model.hparams)
+        self.kv_cache, self._struct = kv_cache, describe(model.hparams, kv_cache)
         self.cache = self.new_cache()  # for those who have only one sequence
         tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
         self._tasks = tasks_per_thread * self.threads
         with closing(Packer(model.file, weight_bytes(model), widest)) as self._packer:
             self._load(model)
             self._head_rows = self._packer.unpacked(model.head[0]) if shortlists else None
-        core = lib.engine_new(self._struct, lib.find_kernels(self.kernels.encode()), self.threads, padded(self.context))
-        if not core:
-            raise InputError(f"{self.threads} threads and their memory cannot be had; lower --threads or --context.")
-        self._core = ffi.gc(core, lib.engine_free)
+        self._core = start_core(self._struct, self.kernels, self.threads, self.context)
         self._exact = LossyThresholds(model.hparams.depth, LossyConfig())
         self._lock = threading.Lock()  # the core has one set of buffers
 

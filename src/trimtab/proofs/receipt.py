@@ -10,7 +10,7 @@ from pydantic import Field
 
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.lossy_config import Data, LossyConfig
+from trimtab.engine.lossy_config import Data, KVType, LossyConfig
 from trimtab.engine.request import GenerationRequest, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
@@ -31,11 +31,18 @@ class EngineRecord(Data):
     context: int = Field(ge=1)
     setting: LossyConfig | None = None  # None if the model ran exactly
     thresholds: str | None = None  # a digest of the setting's thresholds
+    kv_cache: KVType = Field(default="f16", exclude_if=lambda type: type == "f16")  # format 1 has no such key
     # These change no result.
     version: str | None = None
     kernels: str | None = None
     threads: int | None = None
     drafts: bool | None = None
+
+    @property
+    def lossy(self) -> str:
+        """What was traded for speed or memory, in words. It is empty if the model ran exactly."""
+        setting = [self.setting.describe()] if self.setting and self.setting != LossyConfig() else []
+        return ", ".join(setting + ["an int8 KV cache"] * (self.kv_cache == "int8"))
 
 
 class Receipt(GenerationRequest):
@@ -51,6 +58,10 @@ class Receipt(GenerationRequest):
     output_ids: list[TokenId]
     prompt_proof: str | None  # a null one is let through, so that the verdict can name its chunk
     output_proofs: list[str | None]
+
+    @property
+    def arithmetic(self) -> tuple[int, KVType]:
+        return self.format_version, self.engine.kv_cache
 
     @property
     def run_ids(self) -> list[int]:
@@ -86,13 +97,14 @@ class Prover:
             context=engine.context,
             setting=decoder.lossy_config,
             thresholds=decoder.lossy.digest if decoder.lossy else None,
+            kv_cache=engine.kv_cache,
             version=version("trimtab"),
             kernels=engine.kernels,
             threads=engine.threads,
             drafts=bool(decoder.drafter),
         )
         oldest = min(number for number, native in NATIVE_TYPES.items() if model.types <= native)  # for older verifiers
-        return cls(file_sha256(model.file.path), record, topk, oldest)
+        return cls(file_sha256(model.file.path), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
 
     def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> Evidence:
         """Return the evidence for a finished sequence, and free its states."""

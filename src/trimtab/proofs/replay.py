@@ -10,7 +10,7 @@ import numpy as np
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.loading import calibrated
 from trimtab.engine.lossy import LossyThresholds, checked
-from trimtab.engine.lossy_config import LossyConfig
+from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.model import Engine, Floats, choose_context
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
@@ -43,13 +43,14 @@ class EngineReplayer(Replayer):
         self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
-        for version, alike in itertools.groupby(receipts, lambda receipt: receipt.format_version):
-            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), list(alike))
+        for (version, kv_cache), alike in itertools.groupby(receipts, lambda receipt: receipt.arithmetic):
+            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), kv_cache, list(alike))
 
-    def _replay(self, model: GgufModel, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+    def _replay(self, model: GgufModel, kv_cache: KVType, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         configs = [receipt.engine.setting for receipt in receipts]
         context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
-        engine = Engine(model, self._threads, context, shortlists=any(one and one.shortlist for one in configs))
+        shortlists = any(one and one.shortlist for one in configs)
+        engine = Engine(model, self._threads, context, shortlists=shortlists, kv_cache=kv_cache)
 
         @functools.cache
         def thresholds_of(config: LossyConfig, context: int) -> LossyThresholds:

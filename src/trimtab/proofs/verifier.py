@@ -12,7 +12,6 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from trimtab.engine.grammar import Grammars
-from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.request import GenerationRequest, LogitsProcessor, finish_of
 from trimtab.errors import InputError, MissingExtra, reason
 from trimtab.manifests import check_version
@@ -81,7 +80,7 @@ class Verifier:
     def _judge_on_paper(
         self, verdict: Verdict, receipt: Receipt, claim: Claim, sent: SentRequest | None, number: int
     ) -> None:
-        replayer, config = self.replayer, receipt.engine.setting
+        replayer, lossy = self.replayer, receipt.engine.lossy
         if replayer.sha256 not in (None, receipt.model_sha256):
             cure = "" if self.is_gguf else " For another export give --quant, or for another engine --tolerant."
             return verdict.fail("model", f"The receipt names another model file, {receipt.model_sha256[:64]}.{cure}")
@@ -89,8 +88,8 @@ class Verifier:
             return verdict.fail("receipt", f"A token id is outside the model's {replayer.size:,}.")
         if len(receipt.run_ids) > min(replayer.context, receipt.engine.context):
             return verdict.fail("receipt", "The receipt has more tokens than the context holds.")
-        if config and config != LossyConfig() and not self.allow_lossy:
-            verdict.fail("lossy", f"The receipt names a lossy setting ({config.describe()}); --allow-lossy accepts it.")
+        if lossy and not self.allow_lossy:
+            verdict.fail("lossy", f"The receipt names a lossy setting ({lossy}); --allow-lossy accepts it.")
         if sent:
             asked = sent.generation_request(number, replayer.vocabulary, receipt.day, receipt.sampler.seed)
             judge_request(verdict, receipt, asked)
@@ -98,7 +97,7 @@ class Verifier:
 
     def _judge_replays(self, answers: list[tuple[Verdict, Receipt]]) -> None:
         limits, grammars = TOLERANT if self.tolerant else EXACT, Grammars(self.replayer.vocabulary, self.replayer.size)
-        answers = sorted(answers, key=lambda answer: answer[1].format_version)  # each version loads the model once
+        answers = sorted(answers, key=lambda answer: answer[1].arithmetic)  # each loads the model once
         replays = self.replayer.replay([receipt for _, receipt in answers])
         for (verdict, receipt), replay in zip(progress(answers, "Verifying"), replays, strict=True):
             if isinstance(replay, InputError):
@@ -122,8 +121,8 @@ class Verifier:
             yield f"{len(full):,} answer(s) end at the server's own word for its context, as low as {least:,} tokens."
         if receipts and not self.replayer.sha256:
             yield "A checkpoint has no file's hash to compare."
-        for config in dict.fromkeys(filter(None, (receipt.engine.setting for receipt in receipts))):
-            yield f"A lossy setting was allowed: {config.describe()}."
+        for lossy in dict.fromkeys(filter(None, (receipt.engine.lossy for receipt in receipts))):
+            yield f"A lossy setting was allowed: {lossy}."
 
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:

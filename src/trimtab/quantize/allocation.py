@@ -1,12 +1,14 @@
 """Chooses each matrix's type, for the least estimated KL within a size.
 
 A matrix adds its sensitivity times its type's relative error to the KL, and these add up (HIGGS; Malinovskii et al.,
-2024). Choosing one type for each matrix is then a multiple-choice knapsack, which dynamic programming solves.
+2024). Choosing one type for each matrix is then a multiple-choice knapsack, which dynamic programming solves. It
+is solved again with a price on decoding time, so that of two types that lose about as much the faster is taken.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import starmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,12 @@ from trimtab.gguf.types import stored_bytes
 from trimtab.quantize.formats import FORMATS
 
 ERRORS = {type: format.error for type, format in FORMATS.items()} | dict.fromkeys(("BF16", "F16", "F32"), 0.0)
+# Billions of weights that one thread decodes in a second, by `benchmarks/kernels.py` on a Zen 3. They are constants, so
+# that a file is the same wherever it is made.
+SPEEDS = {"IQ2_XXS": 12, "IQ2_XS": 10, "IQ2_S": 10, "IQ3_XXS": 8, "IQ3_S": 7, "IQ4_XS": 29, "IQ4_NL": 33}
+SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10, "BF16": 10, "F32": 4}
+SPEEDS |= {"Q4_0": 32, "Q4_1": 27, "Q5_0": 25, "Q5_1": 24, "Q8_0": 18}
+TIME_WORTH = 0.1  # so a tenth less time is worth a hundredth more KL
 STEPS = 1 << 16  # into which the spare bytes are divided. Sizes round up to a step, so the budget always holds
 
 
@@ -27,13 +35,13 @@ def padded_bytes(type: str, shape: tuple[int, ...]) -> int:
 
 @cache
 def choices_for(name: str, shape: tuple[int, ...]) -> list[str]:
-    """Return the types that a tensor can take and that no other beats on both size and error, the smallest first."""
+    """Return the types that a tensor can take and that no other beats on size, error and speed, the smallest first."""
     if not is_matrix(name, shape):
         return ["F32"]
     usable = [type for type in (*FORMATS, "F16") if fits(type, shape)]
     kept: list[str] = []
     for type in sorted(usable, key=lambda type: (padded_bytes(type, shape), ERRORS[type])):
-        if not kept or ERRORS[type] < ERRORS[kept[-1]]:
+        if all(ERRORS[type] < ERRORS[other] or SPEEDS[type] > SPEEDS[other] for other in kept):
             kept.append(type)
     return kept
 
@@ -69,19 +77,37 @@ def _ladder(name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
     return np.array(ladder)
 
 
-def allocate(shapes: Shapes, sensitivities: Mapping[str, float], budget: int) -> dict[str, str]:
-    """Return each tensor's type, so that together they take at most `budget` bytes, which `smallest_bytes` must fit."""
+def allocate(
+    shapes: Shapes, sensitivities: Mapping[str, float], budget: int, weights_read: Mapping[str, float]
+) -> dict[str, str]:
+    """Return each tensor's type, so that together they take at most `budget` bytes, which `smallest_bytes` must fit.
+
+    `weights_read` says how many of each tensor's weights are multiplied to decode a token.
+    """
+
+    def loss(name: str, type: str) -> float:
+        return sensitivities.get(name, 0) * ERRORS[type]
+
+    def time(name: str, type: str) -> float:
+        return weights_read[name] / SPEEDS[type]
+
+    finest = _knapsack(shapes, loss, budget)
+    price = TIME_WORTH * sum(starmap(loss, finest.items())) / sum(starmap(time, finest.items()))
+    return _knapsack(shapes, lambda name, type: loss(name, type) + price * time(name, type), budget)
+
+
+def _knapsack(shapes: Shapes, cost: Callable[[str, str], float], budget: int) -> dict[str, str]:
     choices = {name: choices_for(name, shape) for name, shape in shapes.items()}
     spare = budget - smallest_bytes(shapes)
     step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
-    least = np.zeros(spare // step + 1)  # the least KL of the tensors so far, by the steps that they may take
+    least = np.zeros(spare // step + 1)  # the least cost of the tensors so far, by the steps that they may take
     picks, extras = {}, {}
     for name, types in choices.items():
         sizes = [padded_bytes(type, shapes[name]) for type in types]
         extras[name] = [math.ceil((size - sizes[0]) / step) for size in sizes]
         totals = np.full((len(types), len(least)), np.inf)
         for total, type, extra in zip(totals, types, extras[name], strict=True):
-            total[extra:] = least[: max(0, len(least) - extra)] + sensitivities.get(name, 0) * ERRORS[type]
+            total[extra:] = least[: max(0, len(least) - extra)] + cost(name, type)
         picks[name], least = totals.argmin(0).astype(np.uint8), totals.min(0)
     chosen, left = {}, len(least) - 1
     for name in reversed(choices):

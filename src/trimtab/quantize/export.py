@@ -1,5 +1,6 @@
 """Maps a checkpoint to a GGUF's keys and tensors, and writes them where there is no calibration."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,15 @@ class Export:
     @property
     def tied(self) -> bool:
         return HEAD not in self.shapes
+
+    @property
+    def weights_read(self) -> dict[str, float]:
+        """How many of each tensor's weights are multiplied to decode a token."""
+        active = self._metadata.get(f"{self.architecture.name}.expert_used_count", 1)
+        read = {
+            name: float(math.prod(shape[-2:]) * (active if shape[2:] else 1)) for name, shape in self.shapes.items()
+        }
+        return read if self.tied else read | {EMBEDDING: 0}
 
     def header(self, types: Mapping[str, str], more_keys: Mapping[str, Any], preset: Preset | None = None) -> Gguf:
         """Return the keys and tensors that the file would hold. `more_keys` has the vocabulary."""

@@ -54,7 +54,10 @@ class Target:
     def plan(self, keys: Keys, sensitivity: Sensitivity | None) -> tuple[Gguf, float | None]:
         """Return the file's header, and an estimate of its KL where the matrices' sensitivity was measured."""
         shapes, costs = self._export.shapes, sensitivity.by_name if sensitivity else {}
-        types = preset_types(self.preset, shapes) if self.preset else allocate(shapes, costs, self._tensor_budget(keys))
+        if self.preset:
+            types = preset_types(self.preset, shapes)
+        else:
+            types = allocate(shapes, costs, self._tensor_budget(keys), self._export.weights_read)
         if (wide := [shapes[name][-1] for name in types if types[name] == "F16" and shapes[name][-1] % 32]) and (
             self.preset not in FLOATS
         ):

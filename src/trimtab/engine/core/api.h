@@ -4,7 +4,7 @@
 // ggml's numbers for the types that have kernels.
 // clang-format off
 typedef enum {
-    F32 = 0, F16 = 1, BF16 = 30,
+    F32 = 0, F16 = 1, BF16 = 30, I8 = 24,  // the last is for the KV cache alone
     Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
     Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21, IQ4_NL = 20, IQ4_XS = 23,
@@ -22,7 +22,8 @@ enum { CODEWORDS = 1024 };
 typedef struct {
     // A lattice's magnitudes, as codes. Weights 0 to 3 are at bits 0, 8, 4 and 12, and 4 to 7 two bits above those.
     uint16_t codewords[CODEWORDS];
-    int8_t values[16];  // by code. A lattice's minus sign adds 8 to the code
+    uint8_t bytes[2][CODEWORDS];  // their low bytes, and their high ones
+    int8_t values[16];            // by nibble
 } Codebook;
 
 // Some neighbouring outputs of a matrix, with all their inputs: one thread's task. layout.h and interleaved.h have the
@@ -57,6 +58,7 @@ typedef struct {
     int depth, hidden, heads, kv_heads, head_size, rotated, neurons, experts, active, vocabulary, window;
     float epsilon, embedding_scale, attention_scale, residual_scale, logit_scale, rope_gain;
     bool rotates_halves, norms_heads_apart, renormalizes, gelu;
+    Type cache_type;            // F16, or I8 with a scale for each position's head
     const double *frequencies;  // [2][rotated / 2]: for global layers, then for local ones
     const float *final_norm;
     const Layer *layers;
@@ -87,13 +89,13 @@ typedef struct {
 // A token, and where it stands. A batch may mix sequences, each with a cache of its own.
 typedef struct {
     int id, position;
-    uint16_t *cache;
+    uint8_t *cache;
 } Token;
 
 typedef struct Kernels Kernels;
 typedef struct Engine Engine;
 
-// "avx512", "avx2", "neon" or "plain"; NULL if this CPU cannot run them.
+// NULL if this CPU cannot run them.
 const Kernels *find_kernels(const char *name);
 
 size_t panel_bytes(const Panel *panel);
@@ -105,7 +107,7 @@ Engine *engine_new(const Model *model, const Kernels *kernels, int threads, int 
 void engine_free(Engine *engine);
 size_t cache_bytes(const Model *model, int context);
 // Copies at least the first `count` positions.
-void copy_cache(const Model *model, int context, uint16_t *to, const uint16_t *from, int count);
+void copy_cache(const Model *model, int context, uint8_t *to, const uint8_t *from, int count);
 size_t scratch_bytes(const Model *model, int tokens);
 // Runs tokens, and writes their states after the final norm: [count][hidden].
 // It adds to `tallies`, one for each layer, unless that is NULL.

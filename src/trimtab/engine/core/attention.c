@@ -1,10 +1,11 @@
 // From a batch's Q, K and V to its attention outputs, through the cache.
 //
-// The cache is half precision. Each head's keys and values are laid out as float matrices (layout.h), so that the
-// kernel for float weights does both products:
+// The cache is half precision, or int8. Each head's keys and values are laid out as float matrices (layout.h), so that
+// the kernel for float weights does both products:
 //
 //     keys    [context / BAND][head_size][BAND]    outputs are positions
 //     values  [head_size / BAND][context][BAND]    inputs are positions
+//     scales  [2][context]                         floats, for int8 only: the keys', and the values'
 //
 // A position's entries are overwritten when it is run again, and nothing past a token's own is used. That is all that
 // rewinding needs.
@@ -12,36 +13,55 @@
 
 #include "engine.h"
 
-static size_t head_entries(const Model *model, int context) {
-    return (size_t)context * (model->head_size + padded(model->head_size, BAND));
+static size_t head_bytes(const Model *model, int context) {
+    size_t entries = (model->head_size + padded(model->head_size, BAND)) * float_bytes(model->cache_type);
+    return context * (entries + (model->cache_type == I8 ? 2 * sizeof(float) : 0));
 }
 
 size_t cache_bytes(const Model *model, int context) {
-    return (size_t)model->depth * model->kv_heads * head_entries(model, context) * sizeof(uint16_t);
+    return (size_t)model->depth * model->kv_heads * head_bytes(model, context);
 }
 
-void copy_cache(const Model *model, int context, uint16_t *to, const uint16_t *from, int count) {
-    size_t size = model->head_size, positions = padded(count, BAND);
-    for (size_t head = 0; head < (size_t)model->depth * model->kv_heads; head++) {
-        size_t keys = head * head_entries(model, context);
-        memcpy(to + keys, from + keys, positions * size * sizeof(uint16_t));
-        for (size_t first = 0; first < size; first += BAND) {
-            size_t values = keys + context * (size + first);
-            memcpy(to + values, from + values, positions * BAND * sizeof(uint16_t));
-        }
-    }
+// One head's part of a cache.
+typedef struct {
+    uint8_t *keys, *values;
+    float *key_scales, *value_scales;
+    size_t entry, size, context;  // an entry's bytes, the head's size, and the positions that there is room for
+} Head;
+
+static Head head_in(const Model *model, int context, const uint8_t *cache, size_t heads_before) {
+    size_t entry = float_bytes(model->cache_type), size = model->head_size;
+    uint8_t *keys = (uint8_t *)cache + heads_before * head_bytes(model, context),
+            *values = keys + context * size * entry;
+    float *scales = (float *)(values + (size_t)context * padded(size, BAND) * entry);
+    return (Head){keys, values, scales, scales + (model->cache_type == I8 ? context : 0), entry, size, context};
 }
 
-static uint16_t *keys_at(const Engine *engine, int token, int head, int position) {
+static Head head_of(const Engine *engine, int token, int head) {
     const Model *model = engine->model;
-    size_t heads_before = (size_t)(engine->layer - model->layers) * model->kv_heads + head;
-    uint16_t *keys = engine->tokens[token].cache + heads_before * head_entries(model, engine->context);
-    return keys + (size_t)(position - position % BAND) * model->head_size + position % BAND;
+    return head_in(model, engine->context, engine->tokens[token].cache,
+                   (engine->layer - model->layers) * model->kv_heads + head);
 }
 
-static uint16_t *values_at(const Engine *engine, int token, int head, int position, int first) {
-    return keys_at(engine, token, head, 0) + (size_t)engine->context * (engine->model->head_size + first) +
-           (size_t)position * BAND;
+static uint8_t *key_at(Head head, size_t position) {
+    return head.keys + ((position - position % BAND) * head.size + position % BAND) * head.entry;
+}
+
+static uint8_t *value_at(Head head, size_t position, size_t first) {
+    return head.values + (head.context * first + position * BAND) * head.entry;
+}
+
+void copy_cache(const Model *model, int context, uint8_t *to, const uint8_t *from, int count) {
+    size_t positions = padded(count, BAND);
+    for (int number = 0; number < model->depth * model->kv_heads; number++) {
+        Head copy = head_in(model, context, to, number), head = head_in(model, context, from, number);
+        memcpy(copy.keys, head.keys, positions * head.size * head.entry);
+        for (size_t first = 0; first < head.size; first += BAND)
+            memcpy(value_at(copy, 0, first), value_at(head, 0, first), positions * BAND * head.entry);
+        if (model->cache_type != I8) continue;
+        memcpy(copy.key_scales, head.key_scales, positions * sizeof(float));
+        memcpy(copy.value_scales, head.value_scales, positions * sizeof(float));
+    }
 }
 
 // A token's cosines and then its sines, for global layers or for local ones.
@@ -86,6 +106,25 @@ typedef struct {
     int count;
 } Batch;
 
+static void store_halves(const Kernels *kernels, Head head, int position, const float *key, const float *value) {
+    uint16_t halves[BAND], *column = (uint16_t *)key_at(head, position);
+    for (size_t first = 0; first < head.size; first += BAND) {
+        int some = least(BAND, head.size - first);
+        kernels->narrow((uint16_t *)value_at(head, position, first), value + first, some);
+        kernels->narrow(halves, key + first, some);
+        for (int i = 0; i < some; i++) column[(first + i) * BAND] = halves[i];
+    }
+}
+
+static void store_bytes(Head head, int position, const float *key, const float *value) {
+    float largest_key = largest_of(key, head.size), largest_value = largest_of(value, head.size);
+    head.key_scales[position] = largest_key / 127, head.value_scales[position] = largest_value / 127;
+    for (size_t i = 0; i < head.size; i++) {
+        key_at(head, position)[i * BAND] = to_code(key[i], largest_key);
+        value_at(head, position, i - i % BAND)[i % BAND] = to_code(value[i], largest_value);
+    }
+}
+
 static void store_kv_token(const Engine *engine, int token) {
     const Model *model = engine->model;
     int size = model->head_size, position = engine->tokens[token].position;
@@ -93,14 +132,10 @@ static void store_kv_token(const Engine *engine, int token) {
     float *keys = queries + padded(model->heads * size, STRIP), *values = keys + padded(model->kv_heads * size, STRIP);
     if (!engine->skip_states[token].skips) norm_and_rotate(engine, token, queries, model->heads, engine->layer->q_norm);
     norm_and_rotate(engine, token, keys, model->kv_heads, engine->layer->k_norm);
-    for (int head = 0; head < model->kv_heads; head++) {
-        uint16_t key[BAND], *column = keys_at(engine, token, head, position);
-        for (int first = 0; first < size; first += BAND) {
-            int some = least(BAND, size - first);
-            engine->kernels->narrow(values_at(engine, token, head, position, first), values + head * size + first, some);
-            engine->kernels->narrow(key, keys + head * size + first, some);
-            for (int i = 0; i < some; i++) column[(first + i) * BAND] = key[i];
-        }
+    for (int number = 0; number < model->kv_heads; number++, keys += size, values += size) {
+        Head head = head_of(engine, token, number);
+        if (model->cache_type == I8) store_bytes(head, position, keys, values);
+        else store_halves(engine->kernels, head, position, keys, values);
     }
 }
 
@@ -111,43 +146,75 @@ static void store_kv_band(void *context, int band, int thread) {
         store_kv_token(batch->engine, token);
 }
 
-static int tiles_per_head(const Model *model) { return padded(model->heads / model->kv_heads, TILE) / TILE; }
+// One of a token's query heads, and the positions that it sees.
+typedef struct {
+    int token, head, start, end;
+} Query;
 
-// A task is one token, and up to TILE query heads that share their keys.
+static void scale_each(float *restrict values, const float *restrict scales, int start, int end) {
+    for (int i = start; i < end; i++) values[i] *= scales[i];
+}
+
+// Neighbouring queries of one sequence read its keys and values once. Where only the others see, a query's weights are
+// zeros, which leave its sums as they are.
+static void attend_together(const Engine *engine, Head head, const Query *queries, int count, float *scores) {
+    const Model *model = engine->model;
+    const Kernels *kernels = engine->kernels;
+    int size = model->head_size, start = queries[0].start, end = queries[count - 1].end;
+    size_t stride = scores_size(engine->context);
+    Row asked[TILE], weights[TILE];
+    for (int i = 0; i < count; i++) {
+        asked[i].values = engine->qkv + (size_t)queries[i].token * qkv_size(model) + queries[i].head * size;
+        weights[i].values = scores + i * stride + start;
+    }
+    for (int first = start - start % BAND; first < end; first += BAND)
+        kernels->weigh(model->cache_type, key_at(head, first), size, asked, count, scores + first, stride);
+    for (int i = 0; i < count; i++, scores += stride) {
+        Query own = queries[i];
+        if (model->cache_type == I8) scale_each(scores, head.key_scales, own.start, own.end);
+        kernels->softmax(scores + own.start, own.end - own.start, model->attention_scale);
+        if (model->cache_type == I8) scale_each(scores, head.value_scales, own.start, own.end);
+        memset(scores + start, 0, (own.start - start) * sizeof(float));
+        memset(scores + own.end, 0, (end - own.end) * sizeof(float));
+    }
+    for (int first = 0; first < size; first += BAND) {
+        float mixed[TILE][BAND];
+        kernels->weigh(model->cache_type, value_at(head, start, first), end - start, weights, count, mixed[0], BAND);
+        for (int i = 0; i < count; i++)
+            memcpy(engine->attended[queries[i].token].values + queries[i].head * size + first, mixed[i],
+                   least(BAND, size - first) * sizeof(float));
+    }
+}
+
+static int queries_per_head(const Batch *batch) {
+    return batch->count * (batch->engine->model->heads / batch->engine->model->kv_heads);
+}
+
+// A task is TILE of the queries that share a KV head, token by token.
 static void look_back(void *context, int task, int thread) {
     const Batch *batch = context;
     const Engine *engine = batch->engine;
     const Model *model = engine->model;
-    int token = task % batch->count, tile = task / batch->count, tiles = tiles_per_head(model), size = model->head_size;
-    if (engine->skip_states[token].skips) return;
-    int kv_head = tile / tiles, sharing = model->heads / model->kv_heads;
-    int head = kv_head * sharing + tile % tiles * TILE, count = least(TILE, (kv_head + 1) * sharing - head);
-    int end = engine->tokens[token].position + 1,
-        start = engine->layer->local && end > model->window ? end - model->window : 0;
-    size_t stride = scores_size(engine->context);
-    float *scores = engine->scores + thread * TILE * stride, mixed[TILE][BAND];
-
-    Row queries[TILE], weights[TILE];
-    for (int i = 0; i < count; i++) {
-        queries[i].values = engine->qkv + (size_t)token * qkv_size(model) + (head + i) * size;
-        weights[i].values = scores + i * stride + start;
+    int all = queries_per_head(batch), tiles = padded(all, TILE) / TILE, sharing = model->heads / model->kv_heads;
+    int kv_head = task / tiles, first = task % tiles * TILE, count = 0;
+    Query queries[TILE];
+    for (int i = first; i < least(all, first + TILE); i++) {
+        int token = i / sharing, end = engine->tokens[token].position + 1;
+        int start = engine->layer->local && end > model->window ? end - model->window : 0;
+        if (!engine->skip_states[token].skips)
+            queries[count++] = (Query){token, kv_head * sharing + i % sharing, start, end};
     }
-    for (int first = start - start % BAND; first < end; first += BAND)
-        engine->kernels->weigh(F16, keys_at(engine, token, kv_head, first), size, queries, count, scores + first,
-                               stride);
-    for (int i = 0; i < count; i++) engine->kernels->softmax(weights[i].values, end - start, model->attention_scale);
-    for (int first = 0; first < size; first += BAND) {
-        engine->kernels->weigh(F16, values_at(engine, token, kv_head, start, first), end - start, weights, count,
-                               mixed[0], BAND);
-        for (int i = 0; i < count; i++)
-            memcpy(engine->attended[token].values + (head + i) * size + first, mixed[i],
-                   least(BAND, size - first) * sizeof(float));
+    float *scores = engine->scores + (size_t)thread * TILE * scores_size(engine->context);
+    for (int from = 0, to = 0; from < count; from = to) {
+        while (to < count && engine->tokens[queries[to].token].cache == engine->tokens[queries[from].token].cache) to++;
+        attend_together(engine, head_of(engine, queries[from].token, kv_head), queries + from, to - from, scores);
     }
 }
 
 static void quantize_attended(void *context, int token, int thread) {
     const Engine *engine = context;
-    engine->kernels->quantize(engine->attended[token], engine->model->heads * engine->model->head_size, threshold_of(engine, OUT));
+    engine->kernels->quantize(engine->attended[token], engine->model->heads * engine->model->head_size,
+                              threshold_of(engine, OUT));
 }
 
 void store_kv(Engine *engine, int count) {
@@ -156,6 +223,7 @@ void store_kv(Engine *engine, int count) {
 
 void attend(Engine *engine, int count) {
     Batch batch = {engine, count};
-    pool_run(engine->pool, look_back, &batch, count * engine->model->kv_heads * tiles_per_head(engine->model));
+    pool_run(engine->pool, look_back, &batch,
+             engine->model->kv_heads * (padded(queries_per_head(&batch), TILE) / TILE));
     pool_run(engine->pool, quantize_attended, engine, count);
 }

@@ -20,7 +20,7 @@ INLINE size_t stored_bytes(Type type, size_t inputs) {
 }
 
 INLINE bool is_float(Type type) { return type == F32 || type == F16 || type == BF16; }
-INLINE size_t float_bytes(Type type) { return type == F32 ? 4 : 2; }
+INLINE size_t float_bytes(Type type) { return type == F32 ? 4 : type == I8 ? 1 : 2; }
 
 // These have interleaved.h's layout, and the other quantized types have layout.h's planes.
 INLINE bool is_interleaved(Type type) { return type == Q2_K || type == Q3_K || (type >= IQ2_XXS && type <= IQ4_XS); }

@@ -11,22 +11,46 @@
 
 #include "api.h"
 
+// Kernels are written once, and inlined for each type and shape. Under sanitizers that would take minutes to compile, so
+// -fno-inline turns it off.
+#if defined(__NO_INLINE__)
+#define INLINE static inline
+#define UNROLLED
+#define ROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
+
+// Keeps a vector in a register. Otherwise the compiler loads it again for each use, or regroups a chain of sums into a
+// tree and runs out of registers.
+#if defined(EMULATED)
+#define PIN(vector) (void)(vector)
+#elif defined(__x86_64__)
+#define PIN(vector) __asm__("" : "+v"(vector))
+#else
+#define PIN(vector) __asm__("" : "+w"(vector))
+#endif
 
 enum {
     BLOCK = 32,  // inputs that share a scale
     BAND = 32,   // outputs of a float or interleaved matrix that are stored together
-    TILE = 3,    // rows that `weigh` takes at once
+    TILE = 6,    // queries that attend together
     LINE = 64,   // bytes in a cache line
     LANES = 8,   // partial sums in a reduction
     SPARE = 64,  // entries after the end of a list of live inputs, for prefetching to look at
 };
 
-// BLOCK inputs as int8. Each neighbouring pair is stored twice, because broadcasting 32 bits is a plain load.
+// A dot product of bytes takes four inputs at once: a quad. It is two neighbours and the two that are 8 further on,
+// because that is how a lattice's codewords come out of their table.
+INLINE unsigned input_of(unsigned quad, unsigned byte) {
+    return quad / 4 * 16 + quad % 4 * 2 + byte / 2 * 8 + byte % 2;
+}
+
+// BLOCK inputs as int8.
 typedef struct {
-    int8_t pairs[BLOCK / 2][4];
+    int8_t quads[BLOCK / 4][4];
     float scale;
     int16_t sums[2];  // of each half
 } Block;
@@ -43,14 +67,15 @@ typedef struct {
 typedef void Multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride);
 
 struct Kernels {
-    Multiply *multiply, *multiply_interleaved;  // the first is for planar panels
+    Multiply *multiply;  // for a quantized panel
     // For a planar panel and one row with a list of live inputs. It does not read the others' codes.
     void (*multiply_live)(const Panel *panel, Row row, float *out);
-    // The same for one band of floats, [inputs][BAND], and up to TILE rows.
+    // One output, from its planar weights as GGUF stores them. It has the bits that its panel gives.
+    float (*multiply_stored)(Type type, const uint8_t *weights, Row row, int size);
+    // `multiply` for one band of floats, [inputs][BAND].
     void (*weigh)(Type type, const void *band, int inputs, const Row *rows, int count, float *out, size_t stride);
     // These are in rowwise.h.
     void (*quantize)(Row row, int size, float threshold);
-    float (*multiply_stored)(Type type, const uint8_t *weights, Row row, int size);
     void (*normalize)(float *out, const float *values, const float *gains, int size, float epsilon);
     void (*softmax)(float *scores, int size, float scale);
     void (*activate)(float *out, const float *gate, const float *up, int size, bool gelu);
@@ -58,12 +83,23 @@ struct Kernels {
     uint64_t (*read)(const uint64_t *words, size_t count);
 };
 
-extern const Kernels AVX512, AVX2, NEON, PLAIN;
-Multiply multiply_vnni;
-Multiply multiply_interleaved_avx512, multiply_interleaved_avx2, multiply_interleaved_neon, multiply_interleaved_plain;
+extern const Kernels AVX512, AVX512VNNI, AVX512BW, AVXVNNI, AVX2, DOTPROD, NEON, PLAIN;
+
+// sweep.h's kernels, which all of an architecture's sets share.
+Multiply sweep;
+void sweep_live(const Panel *panel, Row row, float *out);
+float sweep_stored(Type type, const uint8_t *weights, Row row, int size);
 
 // One output's weights, as floats.
 void read_weights(const Panel *panel, int output, float *weights);
+
+// The hardware's prefetcher alone reaches half the bandwidth. So for each byte that a kernel reads, it asks for one at
+// `ahead`, which runs straight through the panel. It is an integer because it runs past the end.
+INLINE uintptr_t look_ahead(uintptr_t ahead, size_t bytes) {
+    UNROLLED for (size_t at = 0; at < bytes; at += LINE)
+        __builtin_prefetch((const void *)(ahead + at));
+    return ahead + bytes;
+}
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int padded(int size, int step) { return (size + step - 1) / step * step; }

@@ -118,7 +118,8 @@ static void activate(void *context, int slot, int thread) {
     const float *gate = engine->gate_up + (size_t)slot * 2 * half;
     engine->kernels->activate(engine->activated[slot].values, gate, gate + half, neurons, engine->model->gelu);
     float threshold = threshold_of(engine, DOWN), weight = engine->gates[slot];
-    engine->kernels->quantize(engine->activated[slot], neurons, weight > 0 && weight < 1 ? threshold / weight : threshold);
+    engine->kernels->quantize(engine->activated[slot], neurons,
+                              weight > 0 && weight < 1 ? threshold / weight : threshold);
 }
 
 static const float *add_experts(const Engine *engine, int token) {

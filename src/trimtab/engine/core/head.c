@@ -44,5 +44,6 @@ static void rescore_some(void *context, int task, int thread) {
 
 void rescore(Engine *engine, const uint8_t *rows, const float *state, const int32_t *ids, int count, float *logits) {
     read_state(engine, 0, state, 0);
-    pool_run(engine->pool, rescore_some, &(Shortlist){engine, rows, ids, count, logits}, padded(count, RESCORED) / RESCORED);
+    pool_run(engine->pool, rescore_some, &(Shortlist){engine, rows, ids, count, logits},
+             padded(count, RESCORED) / RESCORED);
 }

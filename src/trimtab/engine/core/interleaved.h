@@ -1,31 +1,77 @@
 // The panels of the 2- and 3-bit K types and of the IQ types, whose codewords and scales would not fit planes.
 //
-// They hold the file's own blocks, interleaved across BAND outputs. A block is cut into fields, halves at its ends and
-// 32-bit words between, and each field is stored for all the band's outputs in turn. So one load gives the same field
-// of several outputs, and a block's bits are picked apart in every lane at once.
+// They hold the file's own codes, codeword indices and scales, in one form for all these types. A block is cut into
+// fields, and each field is stored for BAND outputs in turn. So one load gives the same field of several outputs, and a
+// block's bits are picked apart in every lane at once.
 //
 //     for each span of SPAN inputs, of which IQ4_NL's last may be short:
 //         for each band:
-//             for each field of the span's blocks:
-//                 field[BAND]
+//             for each of the span's blocks:
+//                 for each part of BLOCK inputs:
+//                     word codes[words][BAND]    or a lattice's indices, of which these are the low bytes
+//                     word signs[BAND]           or Q3_K's third bits
+//                 word high[words * high_bits][BAND]    bit p of each byte belongs to that byte's index in part p
+//                 word steps[][BAND]             by group, then by part. Q2_K's minima follow as two more groups
+//                 half d[BAND]                   and Q2_K's dmin
+//
+// A part decodes to four words of nibbles. Word n has quad 2n in its low nibbles and quad 2n + 1 in its high ones, and
+// weight = unit * d * (step + centre) * values[nibble] - dmin * minimum. Codes of 2 bits lie two words in one, and a
+// sign is its nibble's top bit.
 #pragma once
 
 #include "blocks.h"
 
 enum { SPAN = 256 };
 
-// A block's words lie between these two bytes.
-INLINE int words_start(Type type) { return type == Q2_K || type == Q3_K ? 0 : type == IQ4_XS ? 4 : 2; }
-INLINE int words_stop(Type type) { return type == Q2_K ? 80 : type == Q3_K ? 108 : BLOCK_SIZES[type].bytes; }
+typedef struct {
+    int groups;     // of inputs in a part, each with its own step
+    int code_bits;  // of a weight, less its sign
+    int words, high_bits, step_bits;
+    bool is_lattice, has_signs;
+    int zero;  // every value is within [-zero, zero)
+    float unit, centre;
+} Coding;
 
-// How many groups of inputs, each with its own scale, make a BLOCK.
-INLINE int groups_of(Type type) { return type == Q2_K || type == Q3_K || type == IQ2_XS || type == IQ2_S ? 2 : 1; }
+INLINE Coding coding_of(Type type) {
+    switch (type) {
+        case Q2_K: return (Coding){2, 2, 2, 0, 4, false, false, 8, 1, 0};
+        case Q3_K: return (Coding){2, 2, 2, 0, 8, false, true, 8, 1, -32};
+        case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, true, 64, 0.25f, 0.5f};
+        case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, true, 64, 0.25f, 0.5f};
+        case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, true, 64, 0.25f, 0.5f};
+        case IQ3_XXS: return (Coding){1, 4, 2, 0, 4, true, true, 64, 0.5f, 0.5f};
+        case IQ3_S: return (Coding){1, 4, 2, 1, 4, true, true, 16, 2, 0.5f};
+        case IQ4_XS: return (Coding){1, 4, 4, 0, 8, false, false, 128, 1, -32};
+        default: return (Coding){1, 4, 4, 0, 0, false, false, 128, 1, 1};
+    }
+}
+
+// Where each kind of field starts in one output's block, in bytes.
+typedef struct {
+    int part, high, steps, d, end;  // the first is a part's size
+} Places;
+
+INLINE Places places_of(Type type) {
+    Coding coding = coding_of(type);
+    int scales = type == Q2_K ? 2 : 1, part = 4 * (coding.words + coding.has_signs);
+    int high = (type == IQ4_NL ? 1 : SPAN / BLOCK) * part, steps = high + 4 * coding.words * coding.high_bits;
+    int d = steps + scales * coding.groups * coding.step_bits;
+    return (Places){part, high, steps, d, d + 2 * scales};
+}
+
+// Of one output's whole blocks before this input.
+INLINE size_t interleaved_bytes(Type type, size_t inputs) {
+    return inputs / BLOCK_SIZES[type].weights * places_of(type).end;
+}
 
 // The band that has this output, in the span that starts at this input.
 INLINE uint8_t *band_in(const Panel *panel, Type type, int span, int output) {
-    size_t before = stored_bytes(type, span) * panel->width;
-    return panel->data + before + stored_bytes(type, least(SPAN, panel->inputs - span)) * (output - output % BAND);
+    size_t before = interleaved_bytes(type, span) * panel->width;
+    return panel->data + before + interleaved_bytes(type, least(SPAN, panel->inputs - span)) * (output - output % BAND);
 }
+
+// How far the signs move up to reach the top bits of a part's nibbles.
+INLINE int sign_shift(int word) { return 3 - word / 2 - word % 2 * 2; }
 
 // Calls an inline function with the type as a constant, so that it is compiled once for each.
 #define FOR_INTERLEAVED(type, call, ...)                 \
@@ -41,6 +87,5 @@ INLINE uint8_t *band_in(const Panel *panel, Type type, int span, int output) {
         default: call(IQ4_XS, __VA_ARGS__);              \
     }
 
-// interleaved_plain.c
-void pack_interleaved(const Panel *panel, int first, const uint8_t *rows, int count);
-void read_interleaved(const Panel *panel, int output, float *weights);
+void pack_interleaved(const Panel *panel, int first, const uint8_t *rows, int count);  // interleaved_pack.c
+void read_interleaved(const Panel *panel, int output, float *weights);                 // plain.c

@@ -1,4 +1,4 @@
-// Floats as bits, and half precision, in a form that any compiler can vectorize.
+// Floats as bits, as half precision and as int8, in a form that any compiler can vectorize.
 #pragma once
 
 #include "core.h"
@@ -32,10 +32,28 @@ INLINE uint16_t to_half(float value) {
     return (uint16_t)(half | (to_bits(value) >> 16 & 0x8000u));
 }
 
+#define ROUNDER 0x1.8p23f  // adding it rounds to an integer, which is then in the low bits
+
+// The largest magnitude. They are compared as bits, so that a NaN wins and is not lost.
+INLINE float largest_of(const float *values, int size) {
+    uint32_t largest = 0;
+    for (int i = 0; i < size; i++) {
+        uint32_t magnitude = to_bits(values[i]) & 0x7fffffffu;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return from_bits(largest);
+}
+
+// In 127ths of the largest.
+INLINE int8_t to_code(float value, float largest) {
+    return (int8_t)to_bits(value * (largest > 1e-30f ? 127 / largest : 0) + ROUNDER);
+}
+
 INLINE float half_at(const uint8_t *bytes) { return from_half((uint16_t)(bytes[0] | bytes[1] << 8)); }
 
 INLINE float float_at(Type type, const void *values, size_t index) {
     if (type == F32) return ((const float *)values)[index];
+    if (type == I8) return ((const int8_t *)values)[index];
     uint16_t bits = ((const uint16_t *)values)[index];
     return type == F16 ? from_half(bits) : from_bits((uint32_t)bits << 16);
 }

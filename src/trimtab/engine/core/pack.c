@@ -67,7 +67,7 @@ void pack(const Panel *panel, int first, const uint8_t *rows, int count) {
 
 size_t panel_bytes(const Panel *panel) {
     if (is_float(panel->type)) return (size_t)panel->width * panel->inputs * float_bytes(panel->type);
-    if (is_interleaved(panel->type)) return panel->width * stored_bytes(panel->type, panel->inputs);
+    if (is_interleaved(panel->type)) return panel->width * interleaved_bytes(panel->type, panel->inputs);
     Format format = format_of(panel->type);
     return panel->inputs / format.group * group_bytes(format, panel->width);
 }

@@ -7,12 +7,10 @@ static void multiply_panel(const Kernels *kernels, const Product *product, const
     float *out = product->out + panel->first;
     if (is_float(panel->type)) {
         for (int first = 0; first < panel->width; first += BAND)
-            for (int row = 0; row < product->count; row += TILE)
-                kernels->weigh(panel->type, band_at(panel, first), panel->inputs, product->rows + row,
-                               least(TILE, product->count - row), out + row * stride + first, stride);
-    } else if (is_interleaved(panel->type)) {
-        kernels->multiply_interleaved(panel, product->rows, product->count, out, stride);
-    } else if (product->sparse && product->count == 1) {  // several rows between them need almost every weight
+            kernels->weigh(panel->type, band_at(panel, first), panel->inputs, product->rows, product->count,
+                           out + first, stride);
+    } else if (product->sparse && product->count == 1 &&
+               !is_interleaved(panel->type)) {  // several rows between them need almost every weight
         kernels->multiply_live(panel, *product->rows, out);
     } else {
         kernels->multiply(panel, product->rows, product->count, out, stride);
@@ -42,8 +40,8 @@ void multiply_experts(Engine *engine, Projection projection, const Row *rows, fl
         const Expert *expert = engine->layer->experts + number;
         const Matrix *matrix = projection == DOWN ? &expert->down : &expert->gate_up;
         if (engine->ends[number] > start)
-            *product++ =
-                (Product){matrix, rows + start, engine->ends[number] - start, sparse, out + (size_t)start * matrix->outputs};
+            *product++ = (Product){matrix, rows + start, engine->ends[number] - start, sparse,
+                                   out + (size_t)start * matrix->outputs};
     }
     pool_run(engine->pool, multiply_task, engine, (int)(product - engine->products) * engine->products->matrix->count);
 }

@@ -3,9 +3,7 @@
 
 #include <math.h>
 
-#include "stored.h"
-
-#define ROUNDER 0x1.8p23f  // adding it rounds to an integer, which is then in the low bits
+#include "numbers.h"
 
 INLINE float total(const float lanes[LANES]) {
     float sum = 0;
@@ -33,52 +31,20 @@ static void quantize(Row row, int size, float threshold) {
     for (int first = 0; first < size; first += BLOCK) {
         const float *restrict values = row.values + first;
         Block *restrict block = row.blocks + first / BLOCK;
-        uint32_t largest = 0;  // compared as bits, so that a NaN wins and is not lost
-        for (int i = 0; i < BLOCK; i++) {
-            uint32_t magnitude = to_bits(values[i]) & 0x7fffffffu;
-            largest = magnitude > largest ? magnitude : largest;
-        }
-        float inverse = from_bits(largest) > 1e-30f ? 127 / from_bits(largest) : 0;
+        float largest = largest_of(values, BLOCK);
         int8_t codes[BLOCK];
-        for (int i = 0; i < BLOCK; i++)
-            codes[i] = (int8_t)to_bits((fabsf(values[i]) < threshold ? 0 : values[i]) * inverse + ROUNDER);
+        for (int i = 0; i < BLOCK; i++) codes[i] = to_code(fabsf(values[i]) < threshold ? 0 : values[i], largest);
         memcpy(row.codes + first, codes, BLOCK);
-        uint16_t pairs[BLOCK / 2];
-        uint32_t doubled[BLOCK / 2];
-        memcpy(pairs, codes, sizeof pairs);
-        for (int i = 0; i < BLOCK / 2; i++) doubled[i] = pairs[i] * 0x10001u;
-        memcpy(block->pairs, doubled, sizeof doubled);
+        UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++)
+            memcpy(&block->quads[pair / 2][pair % 2 * 2], codes + input_of(pair / 2, pair % 2 * 2), 2);
         for (int half = 0; half < 2; half++) {
             int16_t sum = 0;
             for (int i = 0; i < 16; i++) sum += codes[16 * half + i];
             block->sums[half] = sum;
         }
-        block->scale = from_bits(largest) / 127;
+        block->scale = largest / 127;
     }
     if (threshold > 0) list_live(row, size);
-}
-
-INLINE float multiply_stored_as(Type type, const uint8_t *weights, Row row, int size) {
-    Format format = format_of(type);
-    float result = 0;
-    for (int first = 0; first < size; first += BLOCK) {
-        Patch patch;
-        read_block(&patch, 0, type, weights, first);
-        const Block *block = row.blocks + first / BLOCK;
-        for (int start = 0; start < BLOCK; start += format.group) {
-            int products = 0, sum = format.group == BLOCK ? block->sums[0] + block->sums[1] : block->sums[start / 16];
-            ROLLED for (int i = start; i < start + format.group; i++)  // unrolled, it is not vectorized
-                products += patch.codes[0][i] * row.codes[first + i];
-            result = fmaf(products - format.zero * sum, from_half(patch.scales[start / 16][0]) * block->scale, result);
-            if (format.has_offsets) result = fmaf(from_half(patch.offsets[0]), sum * block->scale, result);
-        }
-    }
-    return result;
-}
-
-// One output, from its weights as GGUF stores them. It has the bits that its panel gives.
-static float multiply_stored(Type type, const uint8_t *weights, Row row, int size) {
-    FOR_PLANAR(type, return multiply_stored_as, weights, row, size);
 }
 
 // RMSNorm. `out` may be `values`.
@@ -128,6 +94,5 @@ static uint64_t read_words(const uint64_t *words, size_t count) {
     return sum;
 }
 
-// Takes the set's two `Multiply` kernels.
-#define KERNELS(...) \
-    {__VA_ARGS__, multiply_live, weigh, quantize, multiply_stored, normalize, softmax, activate, narrow, read_words}
+// Takes the set's first three kernels.
+#define KERNELS(...) {__VA_ARGS__, weigh, quantize, normalize, softmax, activate, narrow, read_words}

@@ -1,6 +1,8 @@
 // Reads the planar types' blocks as GGUF stores them.
 #pragma once
 
+#include <math.h>
+
 #include "layout.h"
 
 // BLOCK inputs of STRIP outputs, on their way.
@@ -60,4 +62,22 @@ INLINE void read_block(Patch *restrict patch, int output, Type type, const uint8
     }
     if (type == Q8_0)
         for (int i = 0; i < BLOCK; i++) codes[i] = block[2 + i] ^ 128;
+}
+
+INLINE float multiply_stored_as(Type type, const uint8_t *weights, Row row, int size) {
+    Format format = format_of(type);
+    float result = 0;
+    for (int first = 0; first < size; first += BLOCK) {
+        Patch patch;
+        read_block(&patch, 0, type, weights, first);
+        const Block *block = row.blocks + first / BLOCK;
+        for (int start = 0; start < BLOCK; start += format.group) {
+            int products = 0, sum = format.group == BLOCK ? block->sums[0] + block->sums[1] : block->sums[start / 16];
+            ROLLED for (int i = start; i < start + format.group; i++)  // unrolled, it is not vectorized
+                products += patch.codes[0][i] * row.codes[first + i];
+            result = fmaf(products - format.zero * sum, from_half(patch.scales[start / 16][0]) * block->scale, result);
+            if (format.has_offsets) result = fmaf(from_half(patch.offsets[0]), sum * block->scale, result);
+        }
+    }
+    return result;
 }

@@ -1,0 +1,81 @@
+// The operations of tile.h and weigh.h for 64-bit ARM. The including file says whether it has the dot product.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "layout.h"
+
+enum {
+    WIDTH = 4,
+    ROWS = SDOT ? 3 : 2,
+    COLUMNS = 4,
+    WEIGHED = 3,
+    FEW = SDOT ? 2 : 3,
+    WIDE_SUMS = SDOT,
+    UNSIGNED_BYTES = 0
+};
+#include "vectors.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats sum) {
+    return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
+}
+INLINE Floats load_halves(const void *at) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(at))); }
+INLINE Floats load_bfloats(const void *at) { return (Floats)vshll_n_u16(vld1_u16(at), 16); }
+INLINE Floats load_bytes(const void *at) {
+    int32_t four;
+    memcpy(&four, at, sizeof four);
+    return to_floats((Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+}
+
+INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
+    int byte = byte_of(output) % (8 * bits);
+    uint16x8_t pairs[2];
+    UNROLLED for (int i = 0; i < 2; i++) {
+        const uint8_t *at = runs + input_of(0, 2 * i) * run + byte / 8 * 8;
+        uint8x8_t one = vld1_u8(at), other = vld1_u8(at + run);
+        pairs[i] = (uint16x8_t)vzip1q_u8(vcombine_u8(one, vdup_n_u8(0)), vcombine_u8(other, vdup_n_u8(0)));
+    }
+    return (Words)(byte % 8 ? vzip2q_u16(pairs[0], pairs[1]) : vzip1q_u16(pairs[0], pairs[1]));
+}
+
+INLINE Words gather_codewords(const uint16_t *codewords, Words pairs) {
+    uint16x8_t indices = (uint16x8_t)pairs, found = indices;
+    UNROLLED for (int i = 0; i < 8; i++)
+        found[i] = codewords[indices[i]];
+    return (Words)found;
+}
+
+INLINE Words look_up(const int8_t *values, Words nibbles) {
+    return (Words)vqtbl1q_s8(vld1q_s8(values), (uint8x16_t)(nibbles & 0x0f0f0f0f));
+}
+
+#if SDOT
+typedef Ints Partial;
+INLINE Partial begin(Ints sums) { return sums; }
+INLINE Ints end(Ints sums, Partial partial) { return partial; }
+// In assembly, because compilers disagree on how one function may ask for the extension.
+INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
+    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+            : "+w"(partial)
+            : "w"(weights), "w"(vdupq_n_s32(quad)));
+    return partial;
+}
+#else
+typedef struct {
+    int16x8_t low, high;
+} Partial;
+INLINE Partial begin(Ints sums) { return (Partial){vdupq_n_s16(0), vdupq_n_s16(0)}; }
+INLINE Ints end(Ints sums, Partial partial) {
+    return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(partial.low, partial.high));
+}
+INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
+    int8x16_t bytes = (int8x16_t)weights, inputs = (int8x16_t)vdupq_n_s32(quad);
+    return (Partial){vmlal_s8(partial.low, vget_low_s8(bytes), vget_low_s8(inputs)),
+                     vmlal_high_s8(partial.high, bytes, inputs)};
+}
+#endif
+
+#include "codewords.h"
+#include "rowwise.h"
+#include "tile.h"
+#include "weigh.h"

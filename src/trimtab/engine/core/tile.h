@@ -1,0 +1,204 @@
+// The products of quantized panels by dot products of bytes, written once. A tile of weights is unpacked into bytes,
+// four inputs to each lane, and stays in the nearest cache while every row is multiplied with it.
+//
+// Besides what interleaved_decode.h needs, a file defines:
+//
+//     ROWS, COLUMNS                   how many rows and vectors of outputs have their sums in registers
+//     FEW                             up to this many rows, a planar panel is swept instead
+//     load_quads(runs, run, bits, output)   the bytes of a plane that hold one quad of WIDTH outputs
+//     Partial, begin(sums), add_products(partial, weights, quad, is_signed), end(sums, partial)
+//                                     adds up the products of each lane's four weights with four inputs
+//     WIDE_SUMS                       whether a `Partial` has 32 bits. If not, it holds only a short run
+//     UNSIGNED_BYTES                  whether weights may be any unsigned byte. If not, they are under 128, or signed
+//     fused(a, b, sum)
+#pragma once
+
+#include "interleaved_decode.h"
+#include "layout.h"
+
+enum {
+    VECTORS = STRIP / WIDTH,
+    LEAD = 4096,  // bytes by which prefetching leads in an interleaved panel
+};
+
+typedef Part Tile[SPAN / BLOCK][VECTORS];
+
+// What a type is like once it is unpacked.
+typedef struct {
+    int groups, bias;  // the second was added to each weight
+    int run;           // quads whose products fit a `Partial`: an int16 holds 2 * run * (2 * zero - 1) * 127
+    bool has_offsets, is_signed;
+} Bytes;
+
+INLINE Bytes bytes_of(Type type) {
+    int groups = is_interleaved(type) ? coding_of(type).groups : BLOCK / format_of(type).group;
+    int zero = is_interleaved(type) ? coding_of(type).zero : format_of(type).zero, quads = BLOCK / 4 / groups;
+    bool is_signed = zero == 128 && !UNSIGNED_BYTES;
+    int run = WIDE_SUMS ? quads : zero == 128 ? 1 : least(quads, 64 / zero);
+    return (Bytes){groups, is_signed ? 0 : zero, run, type == Q2_K || format_of(type).has_offsets, is_signed};
+}
+
+INLINE void bias_values(Type type, const Panel *panel, int8_t values[16]) {
+    for (int i = 0; i < 16; i++) values[i] = (int8_t)(panel->codebook->values[i] + bytes_of(type).bias);
+}
+
+// One quad's bits in one plane, at the bottom of each byte. See `code_at`.
+INLINE Words plane_quads(const uint8_t *runs, size_t run, int bits, int first) {
+    Words shifts;
+    UNROLLED for (int i = 0; i < WIDTH; i++)
+        shifts[i] = first / 32 * 4 + byte_of(first + i) / (8 * bits) * bits;
+    return load_quads(runs, run, bits, first % 32) >> shifts & 0x01010101 * ((1 << bits) - 1);
+}
+
+INLINE void unpack_planes(Type type, Panel panel, int input, int first, Part *restrict parts) {
+    Format format = format_of(type);
+    int groups = bytes_of(type).groups;
+    ROLLED for (int group = 0; group < groups; group++) {
+        Strip strip = strip_at(&panel, format, (unsigned)input / format.group + group, first);
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            parts[v].scales[group] = load_halves(strip.scales + v * WIDTH);
+            if (format.has_offsets) parts[v].offsets[group] = load_halves(strip.offsets + v * WIDTH);
+        }
+        ROLLED for (unsigned q = 0; q < (unsigned)format.group / 4; q++) {
+            size_t at = input_of(q, 0) * strip.run;
+            Words codes[VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                codes[v] = plane_quads(strip.low + at, strip.run, 4, v * WIDTH);
+                if (format.high_bits)
+                    codes[v] |= plane_quads(strip.high + at, strip.run, format.high_bits, v * WIDTH) << 4;
+            }
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                parts[v].quads[4 * group + q] = bytes_of(type).is_signed ? codes[v] ^ 0x80808080 : codes[v];
+        }
+    }
+}
+
+INLINE void unpack_interleaved(Type type, Panel panel, const int8_t *values, int span, int part, int first,
+                               Part *restrict parts) {
+    ROLLED for (unsigned output = 0; output < STRIP; output += WIDTH) {
+        Fields fields = {band_in(&panel, type, span, first + output), output % BAND, panel.codebook, values};
+        decode(type, fields, part, parts + output / WIDTH);
+    }
+}
+
+// Adds one group's products to the results of `count` rows and `columns` vectors.
+INLINE void apply_group(Bytes bytes, const Part *parts, int columns, int group, const Block *const *blocks, size_t part,
+                        int count, Floats results[][COLUMNS]) {
+    int quads = BLOCK / 4 / bytes.groups, input_sums[ROWS];
+    Ints sums[ROWS][COLUMNS];
+    Partial partials[ROWS][COLUMNS];
+    UNROLLED for (int row = 0; row < count; row++) {
+        const int16_t *halves = blocks[row][part].sums;
+        input_sums[row] = bytes.groups == 1 ? halves[0] + halves[1] : halves[group];
+        UNROLLED for (int v = 0; v < columns; v++)
+            sums[row][v] = (Ints){0} - bytes.bias * input_sums[row];
+    }
+    UNROLLED for (int i = 0; i < quads; i++) {
+        Words weights[COLUMNS];
+        UNROLLED for (int v = 0; v < columns; v++) {
+            weights[v] = parts[v].quads[group * quads + i];
+            PIN(weights[v]);
+        }
+        UNROLLED for (int row = 0; row < count; row++) {
+            int32_t quad;
+            memcpy(&quad, blocks[row][part].quads[group * quads + i], sizeof quad);
+            UNROLLED for (int v = 0; v < columns; v++) {
+                Partial before = i % bytes.run ? partials[row][v] : begin(sums[row][v]);
+                partials[row][v] = add_products(before, weights[v], quad, bytes.is_signed);
+                if ((i + 1) % bytes.run == 0) sums[row][v] = end(sums[row][v], partials[row][v]);
+            }
+        }
+    }
+    UNROLLED for (int row = 0; row < count; row++) {
+        float scale = blocks[row][part].scale;
+        UNROLLED for (int v = 0; v < columns; v++) {
+            Floats *result = &results[row][v];
+            *result = fused(to_floats(sums[row][v]), parts[v].scales[group] * scale, *result);
+            if (bytes.has_offsets) *result = fused(parts[v].offsets[group], splat(input_sums[row] * scale), *result);
+        }
+    }
+}
+
+// Some of a tile's vectors, and the inputs that it covers.
+typedef struct {
+    const Part *parts;
+    int input, depth;  // the second counts parts
+} Slice;
+
+INLINE void apply_rows(Bytes bytes, Slice slice, const Row *rows, int count, float *out, size_t stride) {
+    Floats results[ROWS][COLUMNS];
+    const Block *blocks[ROWS];
+    UNROLLED for (int row = 0; row < count; row++) {
+        blocks[row] = rows[row].blocks + slice.input / BLOCK;
+        UNROLLED for (int v = 0; v < COLUMNS; v++)
+            results[row][v] = slice.input ? load(out + row * stride + v * WIDTH) : splat(0);
+    }
+    ROLLED for (int part = 0; part < slice.depth; part++) {
+        ROLLED for (int group = 0; group < bytes.groups; group++)
+            apply_group(bytes, slice.parts + part * VECTORS, COLUMNS, group, blocks, part, count, results);
+    }
+    UNROLLED for (int i = 0; i < count * COLUMNS; i++)
+        store(out + i / COLUMNS * stride + i % COLUMNS * WIDTH, results[i / COLUMNS][i % COLUMNS]);
+}
+
+INLINE void apply(Bytes bytes, Slice slice, const Row *rows, int count, float *out, size_t stride) {
+    int row = 0;
+    for (; row + ROWS <= count; row += ROWS) apply_rows(bytes, slice, rows + row, ROWS, out + row * stride, stride);
+    for (; row < count; row++) apply_rows(bytes, slice, rows + row, 1, out + row * stride, stride);
+}
+
+INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, float *out, size_t stride) {
+    // A planar tile is read from many runs at once, so a shallow one is better unless the outputs' traffic outweighs
+    // that.
+    int step = is_interleaved(type) || count > 12 ? SPAN : 2 * BLOCK;
+    size_t share = is_interleaved(type) ? interleaved_bytes(type, SPAN) * STRIP / (SPAN / BLOCK)
+                                        : group_bytes(format_of(type), STRIP) * bytes_of(type).groups;
+    uintptr_t ahead =
+        (uintptr_t)panel.data + (is_interleaved(type) ? 2 * LEAD : share * step / BLOCK * panel.width / STRIP);
+    int8_t values[16];
+    if (is_interleaved(type)) bias_values(type, &panel, values);
+    for (int input = 0; input < panel.inputs; input += step) {
+        int depth = least(step, panel.inputs - input) / BLOCK;
+        for (int first = 0; first < panel.width; first += STRIP) {
+            Tile tile;
+            ROLLED for (int part = 0; part < depth; part++) {
+                ahead = look_ahead(ahead, share);
+                if (is_interleaved(type)) unpack_interleaved(type, panel, values, input, part, first, tile[part]);
+                else unpack_planes(type, panel, input + part * BLOCK, first, tile[part]);
+            }
+            ROLLED for (int v = 0; v < VECTORS; v += COLUMNS)
+                apply(bytes_of(type), (Slice){(const Part *)tile + v, input, depth}, rows, count,
+                      out + first + v * WIDTH, stride);
+        }
+    }
+}
+
+// One row cannot share the decoding, so the weights go from registers straight into its products.
+INLINE void multiply_row(Type type, Panel panel, Row row, float *out) {
+    size_t share = interleaved_bytes(type, SPAN) * WIDTH / (SPAN / BLOCK);
+    uintptr_t ahead = (uintptr_t)panel.data + LEAD;
+    int8_t values[16];
+    bias_values(type, &panel, values);
+    for (int span = 0; span < panel.inputs; span += SPAN) {
+        const Block *blocks = row.blocks + span / BLOCK;
+        for (int first = 0; first < panel.width; first += WIDTH) {
+            Fields fields = {band_in(&panel, type, span, first), first % BAND, panel.codebook, values};
+            Floats result[1][COLUMNS] = {{span ? load(out + first) : splat(0)}};
+            ROLLED for (int part = 0; part < least(SPAN, panel.inputs - span) / BLOCK; part++) {
+                Part decoded;
+                ahead = look_ahead(ahead, share);
+                decode(type, fields, part, &decoded);
+                UNROLLED for (int group = 0; group < bytes_of(type).groups; group++)
+                    apply_group(bytes_of(type), &decoded, 1, group, &blocks, part, 1, result);
+            }
+            store(out + first, result[0][0]);
+        }
+    }
+}
+
+static void multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
+    if (is_interleaved(panel->type) && count == 1) FOR_INTERLEAVED(panel->type, multiply_row, *panel, *rows, out)
+    else if (is_interleaved(panel->type)) FOR_INTERLEAVED(panel->type, multiply_tiles, *panel, rows, count, out, stride)
+    else if (count <= FEW && count * panel->width <= WIDEST) sweep(panel, rows, count, out, stride);
+    else FOR_FORMATS(panel->type, multiply_tiles, *panel, rows, count, out, stride)
+}

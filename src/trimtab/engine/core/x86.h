@@ -1,0 +1,42 @@
+// What the x86-64 kernels share. Only the functions between a file's two target macros may use more than SSE2, so the
+// library loads on any CPU.
+#pragma once
+
+#include <immintrin.h>
+#include <math.h>
+
+#include "layout.h"
+
+#define PRAGMA(text) _Pragma(#text)
+#if defined(EMULATED)  // the tests' portable intrinsics
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#elif defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
+BEGIN_TARGET("avx2,fma,f16c")
+
+// One input's plane, repeated if it has fewer than 32 bytes.
+INLINE __m256i load_repeated(const uint8_t *at, int bits) {
+    return bits == 4   ? _mm256_loadu_si256((const __m256i *)at)
+           : bits == 2 ? _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)at))
+                       : _mm256_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)at));
+}
+
+// tile.h's `load_quads`, for 8 outputs.
+INLINE __m256i zip_quads(const uint8_t *runs, size_t run, int bits, int output) {
+    __m256i pairs[2];
+    UNROLLED for (int i = 0; i < 2; i++) {
+        __m256i one = load_repeated(runs + input_of(0, 2 * i) * run, bits);
+        __m256i other = load_repeated(runs + input_of(0, 2 * i + 1) * run, bits);
+        pairs[i] = output & 16 && bits > 1 ? _mm256_unpackhi_epi8(one, other) : _mm256_unpacklo_epi8(one, other);
+    }
+    return output & 8 ? _mm256_unpackhi_epi16(pairs[0], pairs[1]) : _mm256_unpacklo_epi16(pairs[0], pairs[1]);
+}
+
+END_TARGET

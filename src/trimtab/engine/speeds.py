@@ -1,0 +1,63 @@
+"""Measures how fast this machine reads memory, plainly and through each type's kernel."""
+
+import timeit
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.engine.codebooks import codebook
+from trimtab.engine.core import ffi, lib
+from trimtab.engine.model import kernel_sets, start_core
+from trimtab.engine.packing import zeroed
+from trimtab.gguf.types import NATIVE
+from trimtab.machine import free_memory
+
+PROBE_BYTES = 768_000_000  # more than any cache holds
+PROBES = 7
+FILLER = 0x3C  # as any type's weights or scales, it gives ordinary numbers
+INPUTS, WIDTH, PANELS = 2048, 1024, 16  # of the matrix that stands for all
+
+
+def measure_bandwidth(threads: int) -> float:
+    """Return the memory's bytes per second, in the best of several plain reads."""
+    memory, kernels = _probe_memory(), lib.find_kernels(kernel_sets()[0].encode())
+    shares = [ffi.from_buffer("uint64_t[]", share) for share in np.array_split(memory.view(np.uint64), threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        seconds = _best(lambda: list(pool.map(lambda share: lib.read_memory(kernels, share, len(share)), shares)))
+    return len(memory) / seconds
+
+
+def measure_types(types: Iterable[str], threads: int, rows: int = 1, kernels: str | None = None) -> dict[str, float]:
+    """Return the weights per second at which each type's kernel multiplies rows with a matrix that no cache holds."""
+    memory, outputs, used = ffi.from_buffer("uint8_t[]", _probe_memory()), WIDTH * PANELS, 0
+    panels = ffi.new("Panel[]", [{"inputs": INPUTS, "first": at, "width": WIDTH} for at in range(0, outputs, WIDTH)])
+    head = {"panels": panels, "count": PANELS, "outputs": outputs}
+    model = ffi.new("Model *", {"hidden": INPUTS, "logit_scale": 1, "head": head})
+    core = start_core(model, kernels or kernel_sets()[0], threads, context=0)
+    states, logits = ffi.new("float[]", [1.0] * rows * INPUTS), ffi.new("float[]", rows * outputs)
+
+    def multiply(type: str) -> None:
+        nonlocal used
+        for panel in panels:
+            panel.type, panel.codebook = NATIVE[type].number, codebook(type)
+            size = lib.panel_bytes(ffi.addressof(panel))
+            used = used + size if used + size <= len(memory) else size
+            panel.data = memory + used - size
+        lib.project(core, states, [0.0] * rows, rows, logits)
+
+    return {type: INPUTS * outputs / _best(partial(multiply, type)) for type in types}
+
+
+def _probe_memory() -> NDArray[np.uint8]:
+    memory = np.frombuffer(
+        zeroed(min(PROBE_BYTES, max(free_memory() // 2, 4 * INPUTS * WIDTH)) // 8 * 8, huge=True), np.uint8
+    )
+    memory.fill(FILLER)
+    return memory
+
+
+def _best(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=PROBES))
