@@ -1,6 +1,6 @@
 """Measures the engine beside llama-cpp-python on the same GGUF files, with runs alternating. Prints JSON lines.
 
-llama.cpp is timed with flash attention on and off, and the faster counts.
+A first round warms up, and chooses the faster of llama.cpp with flash attention and without.
 """
 
 import argparse
@@ -10,17 +10,32 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import llama_cpp
 import numpy as np
-from engines import CONTEXT, THREADS, Ours, Peer
+from engines import THREADS, Ours, Peer
 from runs import peak_bytes, python, report
 
+from trimtab.engine.costs import bytes_per_token
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.speeds import measure_bandwidth
 from trimtab.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-PREFILL, DECODED, DEPTH, ROUNDS = 512, 32, 2048, 5
+CONTEXT, PREFILL = 2304, 512
+
+
+class Work(NamedTuple):
+    sequences: int
+    depth: int  # tokens that each has before the timing
+    steps: int
+    tokens: int  # for each sequence, in a step
+
+
+WORK = {"decode": Work(1, 0, 32, 1), "prefill": Work(1, 0, 1, PREFILL), "batch": Work(16, 32, 8, 1)}
+WORK["deep"] = Work(1, 8192 - 16, 16, 1)  # up to the end of SmolLM2's context
 ONE_TOKEN = f"""
 import json, sys, llama_cpp
 model = llama_cpp.Llama(
@@ -30,31 +45,38 @@ print(json.dumps(model(sys.argv[2], max_tokens=1)), flush=True)
 """
 
 
-def alternate(work: str, file: Path, contenders: list[Callable[[], float]], best: Callable = max) -> None:
-    """Report the first contender, ours, against the best of the others. The ratio is the median of each round's."""
-    rounds = [[measure() for measure in contenders] for _ in range(1 + ROUNDS)][1:]
-    ours, *peers = zip(*rounds, strict=True)
-    peer = best(peers, key=statistics.median)
-    ratios = sorted(one / other for one, other in zip(ours, peer, strict=True))
-    medians = {"ours": statistics.median(ours), "peer": statistics.median(peer), "ratio": statistics.median(ratios)}
-    report(file=file.name, work=work, **medians, ratio_range=[ratios[0], ratios[-1]])
+def alternate(ours: Callable[[], float], peers: list[Callable[[], float]], rounds: int, best: Callable = max) -> dict:
+    """Return the medians of both sides' figures, and of each round's ratio."""
+    ours()
+    peer = best(peers, key=lambda peer: peer())
+    pairs = [(ours(), peer()) for _ in range(rounds)]
+    ratios = sorted(one / other for one, other in pairs)
+    medians = map(statistics.median, (*zip(*pairs, strict=True), ratios))
+    return dict(zip(("ours", "peer", "ratio"), medians, strict=True), ratio_range=[ratios[0], ratios[-1]])
 
 
-def tokens_per_second(engine: Ours | Peer, start: int, batches: list[list[int]]) -> float:
-    engine.rewind(start)
+def tokens_per_second(engine: Ours | Peer, texts: np.ndarray, work: Work) -> float:
+    engine.rewind(work.depth)
+    steps = [step.tolist() for step in np.hsplit(texts[:, work.depth :], work.steps)]
     time.sleep(0.05)  # until the last contender's threads stop spinning
     started = time.perf_counter()
-    for batch in batches:
-        engine.feed(batch)
-    return sum(map(len, batches)) / (time.perf_counter() - started)
+    for step in steps:
+        engine.feed(step)
+    return texts[:, work.depth :].size / (time.perf_counter() - started)
 
 
-def speed(file: Path, ids: list[int], work: str) -> None:
-    engines, start = [Ours(file), Peer(file), Peer(file, flash_attention=False)], DEPTH if work == "deep" else 0
-    for engine in engines if start else ():
-        engine.feed(ids[:start])
-    batches = [ids[:PREFILL]] if work == "prefill" else [[token] for token in ids[start : start + DECODED]]
-    alternate(work, file, [partial(tokens_per_second, engine, start, batches) for engine in engines])
+def speed(file: Path, ids: list[int], work: Work, rounds: int) -> dict:
+    length = work.depth + work.steps * work.tokens
+    texts, shared = np.reshape(ids[: work.sequences * length], (-1, length)), (file, length, work.sequences)
+    engines = [Ours(*shared), Peer(*shared), Peer(*shared, flash_attention=False)]
+    for engine in engines if work.depth else ():
+        engine.feed(texts[:, : work.depth].tolist())
+    ours, *peers = (partial(tokens_per_second, engine, texts, work) for engine in engines)
+    figures = alternate(ours, peers, rounds)
+    if work.sequences == work.tokens == 1:
+        moved = figures["ours"] * bytes_per_token(GgufModel(read_gguf(file)), work.depth, "f16")
+        figures["bandwidth_share"] = moved / measure_bandwidth(THREADS)
+    return figures
 
 
 def one_token(file: Path, prompt: str) -> list[tuple]:
@@ -62,11 +84,14 @@ def one_token(file: Path, prompt: str) -> list[tuple]:
     return [("-m", "trimtab", "run", file, f"--prompt={prompt}", *flags), ("-c", ONE_TOKEN, file, prompt)]
 
 
-def start_up(file: Path, text: str) -> None:
-    timers = [lambda program=program: python(*program).first_seconds for program in one_token(file, "The sky is")]
-    alternate("first token", file, timers, min)
-    ours, peer = (peak_bytes(*program) for program in one_token(file, text[: 4 * PREFILL]))
-    report(file=file.name, work="peak memory", ours=ours, peer=peer, ratio=ours / peer)
+def first_token(file: Path, rounds: int) -> dict:
+    ours, peer = (lambda program=program: python(*program).first_seconds for program in one_token(file, "The sky is"))
+    return alternate(ours, [peer], rounds, min)
+
+
+def memory(file: Path, text: str) -> dict:
+    ours, peer = (peak_bytes(*program) for program in one_token(file, text[:PREFILL]))
+    return {"ours": ours, "peer": peer, "ratio": ours / peer, "over_the_file": ours / file.stat().st_size}
 
 
 def widen(file: Path, out: Path) -> Path:
@@ -89,7 +114,7 @@ def log_probs(engine: Ours | Peer, ids: list[int], rows: int) -> np.ndarray:
     found = []
     for row in range(rows):
         engine.rewind(0)
-        logits = engine.feed(ids[row * PREFILL : (row + 1) * PREFILL], every=True)
+        logits = engine.feed([ids[row * PREFILL : (row + 1) * PREFILL]], every=True)
         logits = logits - logits.max(-1, keepdims=True)
         found.append(logits - np.log(np.exp(logits).sum(-1, keepdims=True)))
     return np.concatenate(found)
@@ -99,47 +124,47 @@ def kl(expected: np.ndarray, actual: np.ndarray) -> float:
     return float((np.exp(expected) * (expected - actual)).sum(-1, dtype=float).mean())
 
 
-def accuracy(file: Path, ids: list[int]) -> None:
+def accuracy(file: Path, ids: list[int]) -> dict:
+    """Return the KL from the same weights in float32."""
     with tempfile.TemporaryDirectory() as folder:
-        exact = log_probs(Peer(widen(file, Path(folder) / "f32.gguf"), flash_attention=False), ids, 2)
-    ours, peer = (kl(exact, log_probs(engine, ids, 2)) for engine in (Ours(file), Peer(file, flash_attention=False)))
-    report(file=file.name, work="KL to float32", ours=ours, peer=peer, ratio=ours / peer)
+        exact = log_probs(Peer(widen(file, Path(folder) / "f32.gguf"), PREFILL, flash_attention=False), ids, 2)
+    engines = Ours(file, PREFILL), Ours(file, PREFILL, kv_cache="int8"), Peer(file, PREFILL, flash_attention=False)
+    ours, int8, peer = (kl(exact, log_probs(engine, ids, 2)) for engine in engines)
+    return {"ours": ours, "with_int8_kv_cache": int8, "peer": peer, "ratio": ours / peer}
 
 
-def check_fit(file: Path) -> None:
+def check_fit(file: Path) -> dict:
+    """Return `fit`'s estimates over a real run's figures."""
     shared = (file, "--threads", THREADS, "--context", 1024, "--json")
     [estimate] = python("-m", "trimtab", "fit", *shared).lines
     [short] = python("-m", "trimtab", "bench", *shared, "--prompt-tokens", 1, "--max-tokens", 64, "--repeats", 3).lines
     full = python("-m", "trimtab", "bench", *shared, "--prompt-tokens", 960, "--max-tokens", 64, "--repeats", 1)
-    report(
-        file=file.name,
-        work="fit's estimate over a real run",
-        memory=estimate["bytes_needed"] / full.lines[0]["peak_bytes"],
-        speed=estimate["decode_tokens_per_second"] / short["decode_tokens_per_second"],
-        full_context_speed=estimate["full_context_tokens_per_second"] / full.lines[0]["decode_tokens_per_second"],
-        bandwidth_share=short["bandwidth_share"],
-    )
+    return {
+        "memory": estimate["bytes_needed"] / full.lines[0]["peak_bytes"],
+        "speed": estimate["decode_tokens_per_second"] / short["decode_tokens_per_second"],
+        "full_context_speed": estimate["full_context_tokens_per_second"] / full.lines[0]["decode_tokens_per_second"],
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument(
-        "--work", nargs="+", required=True, choices=("decode", "prefill", "deep", "start", "accuracy", "fit")
-    )
+    parser.add_argument("--work", nargs="+", required=True, choices=(*WORK, "start", "memory", "accuracy", "fit"))
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     report(peer=llama_cpp.__version__, features=llama_cpp.llama_print_system_info().decode())
-    text = args.text.read_text()[:20_000]
+    text = args.text.read_text()[:60_000]
     for file in args.files:
         ids = GgufTokenizer(read_gguf(file)).encode(text)
-        others = {
-            "start": partial(start_up, file, text),
+        measures = {name: partial(speed, file, ids, work, args.rounds) for name, work in WORK.items()} | {
+            "start": partial(first_token, file, args.rounds),
+            "memory": partial(memory, file, text),
             "accuracy": partial(accuracy, file, ids),
             "fit": partial(check_fit, file),
         }
-        for work in args.work:
-            others.get(work, partial(speed, file, ids, work))()
+        for name in args.work:
+            report(file=file.name, work=name, **measures[name]())
 
 
 if __name__ == "__main__":

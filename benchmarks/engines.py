@@ -1,57 +1,60 @@
 """Our engine and llama.cpp behind one interface."""
 
+import itertools
 from pathlib import Path
 
-THREADS, CONTEXT = 2, 2304
+import llama_cpp
+import numpy as np
+
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.model import Engine
+from trimtab.gguf.header import read_gguf
+
+THREADS = 2
 
 
 class Ours:
-    def __init__(self, file: Path) -> None:
-        from trimtab.engine.gguf_model import GgufModel
-        from trimtab.engine.model import Engine
-        from trimtab.gguf.header import read_gguf
+    def __init__(self, file: Path, context: int, sequences: int = 1, kv_cache: str = "f16") -> None:
+        self.engine = Engine(GgufModel(read_gguf(file)), THREADS, context, kv_cache=kv_cache)
+        self.caches = [self.engine.new_cache() for _ in range(sequences)]
 
-        self.engine = Engine(GgufModel(read_gguf(file)), THREADS, CONTEXT)
-
-    def feed(self, ids: list[int], every: bool = False):
-        """Return the logits of the last token, or of every one: [tokens, vocabulary]."""
-        return self.engine.logits(self.engine.feed(ids)[0 if every else -1 :])
+    def feed(self, runs: list[list[int]], every: bool = False) -> np.ndarray:
+        """Append a run of tokens to each sequence. Return the logits of each run's last token, or of every one."""
+        states, length = self.engine.feed_each(dict(zip(self.caches, runs, strict=True))), len(runs[0])
+        return self.engine.logits(states if every else states[length - 1 :: length])
 
     def rewind(self, length: int) -> None:
-        self.engine.cache.rewind(length)
+        for cache in self.caches:
+            cache.rewind(length)
 
 
 class Peer:
     """Calls llama.cpp's C interface, so that the Python wrapper's own work is not counted against it."""
 
-    def __init__(self, file: Path, flash_attention: bool = True) -> None:
-        import llama_cpp
+    def __init__(self, file: Path, context: int, sequences: int = 1, flash_attention: bool = True) -> None:
+        self.model, self.length = llama_cpp.Llama(str(file), n_ctx=32, verbose=False), 0
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = context * sequences
+        params.n_threads = params.n_threads_batch = THREADS
+        params.n_seq_max, params.flash_attn_type = sequences, flash_attention
+        self.context = llama_cpp.llama_init_from_model(self.model.model, params)
+        self.batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
 
-        self.c, self.length = llama_cpp, 0
-        self.model = llama_cpp.Llama(
-            str(file),
-            n_ctx=CONTEXT,
-            n_threads=THREADS,
-            n_threads_batch=THREADS,
-            flash_attn=flash_attention,
-            verbose=False,
-        )
-        self.batch = llama_cpp.llama_batch_init(self.model.n_batch, 0, 1)
+    def __del__(self) -> None:
+        llama_cpp.llama_free(self.context)
 
-    def feed(self, ids: list[int], every: bool = False):
-        import numpy as np
-
-        for first in range(0, len(ids), self.model.n_batch):
-            batch, some = self.batch, ids[first : first + self.model.n_batch]
-            for place, token in enumerate(some):
-                batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, self.length + place, 1
-                batch.seq_id[place][0], batch.logits[place] = 0, every or place == len(some) - 1
-            batch.n_tokens, self.length = len(some), self.length + len(some)
-            if self.c.llama_decode(self.model.ctx, batch):
-                raise SystemExit("llama.cpp could not decode")
-        shape = len(ids) if every else 1, self.model.n_vocab()
-        return np.ctypeslib.as_array(self.c.llama_get_logits(self.model.ctx), shape).copy()
+    def feed(self, runs: list[list[int]], every: bool = False) -> np.ndarray:
+        batch, length = self.batch, len(runs[0])
+        for place, token in enumerate(itertools.chain(*runs)):
+            sequence, within = divmod(place, length)
+            batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, self.length + within, 1
+            batch.seq_id[place][0], batch.logits[place] = sequence, every or within == length - 1
+        batch.n_tokens, self.length = len(runs) * length, self.length + length
+        if llama_cpp.llama_decode(self.context, batch):
+            raise SystemExit("llama.cpp could not decode")
+        shape = batch.n_tokens if every else len(runs), self.model.n_vocab()
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), shape).copy()
 
     def rewind(self, length: int) -> None:
-        self.c.llama_memory_seq_rm(self.c.llama_get_memory(self.model.ctx), 0, length, -1)
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), -1, length, -1)
         self.length = length

@@ -34,7 +34,9 @@ def main():
             block = NATIVE[tensor.type]
             pool = pools[block.type].view(torch.uint8).view(-1, block.size)
             count = math.prod(tensor.shape) // block.weights
-            writer.put(name, torch.tensor(real[name]) if block.type == "F32" else pool[torch.randint(len(pool), (count,))])
+            writer.put(
+                name, torch.tensor(real[name]) if block.type == "F32" else pool[torch.randint(len(pool), (count,))]
+            )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@
 #define __builtin_cpu_supports(feature) 1
 #define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
 
-// SIMDe 0.7 lacks these.
+// SIMDe 0.7 lacks or misnames these.
 typedef uint16_t U16x16 __attribute__((vector_size(32)));
 typedef int8_t I8x16 __attribute__((vector_size(16)));
 typedef int32_t I32x16 __attribute__((vector_size(64)));
@@ -17,6 +17,8 @@ typedef int32_t I32x16 __attribute__((vector_size(64)));
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_cvtepi8_epi32(bytes) __builtin_convertvector((I8x16)(bytes), I32x16)
 #define _mm512_cvtepu16_epi32(words) __builtin_convertvector((U16x16)(words), I32x16)

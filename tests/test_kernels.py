@@ -1,9 +1,10 @@
 """Builds core_check.c in several ways. Every set of kernels must equal the plain one, and give the same logits."""
 
 import os
+from pathlib import Path
 
 import pytest
-from oracles import ROOT, call, require
+from oracles import ROOT, call, missing, require
 
 from trimtab.engine.model import kernel_sets
 
@@ -37,7 +38,10 @@ def test_clangs_build_agrees(here, tmp_path):
 
 @pytest.mark.skipif("avx2" not in kernel_sets(), reason="the emulation is built on AVX2")
 def test_the_other_x86_kernels_agree_on_emulated_intrinsics_under_sanitizers(here, tmp_path):
+    if not Path("/usr/include/simde").exists():
+        missing("SIMDe")
     flags = "-include", ROOT / "tests/emulated.h", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", *SANITIZERS
+    flags += ("-fno-sanitize=shift-base",)  # SIMDe shifts into the sign
     assert hashes(tmp_path, ["avx512", "avx512vnni", "avx512bw", "avxvnni"], "cc", *flags) == here
 
 

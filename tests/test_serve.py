@@ -236,7 +236,7 @@ def test_a_failure_in_the_engine_reaches_the_client_and_the_server_goes_on(serve
 
 
 def test_the_command_demands_its_key_needs_no_torch_and_stops_on_ctrl_c(exported):
-    program = "import sys; sys.modules['torch'] = None; from trimtab.cli.app import main; main()"
+    program = "import sys; sys.modules['torch'] = None; from trimtab.cli.main import main; main()"
     flags = ["--port", "0", "--api-key", "secret", "--toploc-verification", "--threads", "1"]
     with subprocess.Popen(
         [sys.executable, "-c", program, "serve", exported("llama"), *flags], stderr=subprocess.PIPE, text=True

@@ -1,3 +1,3 @@
-from trimtab.cli.app import main
+from trimtab.cli.main import main
 
 main()

@@ -3,14 +3,11 @@
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from operator import length_hint
 from typing import TypeVar
-
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
 
 T = TypeVar("T")
 
@@ -29,12 +26,16 @@ def is_first_rank() -> bool:
 
 
 def note(message: str, *, from_any_rank: bool = False) -> None:
-    if from_any_rank or is_first_rank():
-        Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if sys.stderr and (from_any_rank or is_first_rank()):
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def progress(steps: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """Yield the steps, with a bar on a terminal and an occasional line in a log. Steps with no length need a total."""
+    from rich.console import Console  # slow to import
+    from rich.markup import escape
+    from rich.progress import track
+
     console, total = Console(stderr=True), length_hint(steps) if total is None else total
     if console.is_terminal and is_first_rank():
         yield from track(steps, escape(printable(label)), total, console=console)

@@ -23,6 +23,19 @@
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
 
+// Only the functions between these two may use more than an architecture's base, so the library loads on any CPU.
+#define PRAGMA(text) _Pragma(#text)
+#if defined(EMULATED)  // the tests' portable intrinsics
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#elif defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
 // Keeps a vector in a register. Otherwise the compiler loads it again for each use, or regroups a chain of sums into a
 // tree and runs out of registers.
 #if defined(EMULATED)

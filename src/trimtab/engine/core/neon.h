@@ -53,11 +53,9 @@ INLINE Words look_up(const int8_t *values, Words nibbles) {
 typedef Ints Partial;
 INLINE Partial begin(Ints sums) { return sums; }
 INLINE Ints end(Ints sums, Partial partial) { return partial; }
-// In assembly, because compilers disagree on how one function may ask for the extension.
 INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
-            : "+w"(partial)
-            : "w"(weights), "w"(vdupq_n_s32(quad)));
+    // Older compilers have no intrinsic for it unless the whole build may use it.
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(weights), "w"(vdupq_n_s32(quad)));
     return partial;
 }
 #else

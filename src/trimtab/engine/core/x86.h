@@ -1,23 +1,10 @@
-// What the x86-64 kernels share. Only the functions between a file's two target macros may use more than SSE2, so the
-// library loads on any CPU.
+// What the x86-64 kernels share.
 #pragma once
 
 #include <immintrin.h>
 #include <math.h>
 
 #include "layout.h"
-
-#define PRAGMA(text) _Pragma(#text)
-#if defined(EMULATED)  // the tests' portable intrinsics
-#define BEGIN_TARGET(features)
-#define END_TARGET
-#elif defined(__clang__)
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define END_TARGET PRAGMA(clang attribute pop)
-#else
-#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
-#define END_TARGET
-#endif
 
 BEGIN_TARGET("avx2,fma,f16c")
 

@@ -1,0 +1,132 @@
+# The public interface. `__init__.py` reads these imports, and runs each when its name is first used.
+from .commands.bench import BenchOptions, BenchResult, bench
+from .commands.export import BundleResult, ExportOptions, ExportPlan, ExportResult, GatedExportResult, export
+from .commands.fit import FitOptions, FitResult, fit
+from .commands.gate import GateOptions, gate
+from .commands.observe import ObserveOptions, ObserveResult, observe
+from .commands.run import ChatOptions, ChatResult, RunOptions, RunResult, chat, run
+from .commands.serve import ServeOptions, ServeResult, serve
+from .commands.shrink import (
+    CutResult,
+    GgufPlanResult,
+    GgufShrinkResult,
+    PlanResult,
+    ShrinkOptions,
+    ShrinkResult,
+    shrink,
+)
+from .commands.tune import TuneOptions, TuneResult, tune
+from .commands.verify import VerifyOptions, VerifyResult, verify
+from .decider.api import decide_ask, decide_eval, decide_train, device_rows, device_run, open_decider
+from .decider.options import (
+    DecideAskOptions,
+    DecideEvalOptions,
+    DeciderOptions,
+    DecideTrainOptions,
+    DeviceRowsOptions,
+    DeviceRunOptions,
+)
+from .decider.parity import DecisionGateResult
+from .decider.results import (
+    DecideAskResult,
+    DecideEvalResult,
+    DecideTrainResult,
+    DeviceRowsResult,
+    DeviceRunResult,
+)
+from .errors import InputError
+from .evaluate.verdict import GateResult
+from .sae.api import features_audit, features_cache, features_probe, features_tag, features_train
+from .sae.cache import FeatureCache
+from .sae.options import (
+    FeaturesAuditOptions,
+    FeaturesCacheOptions,
+    FeaturesProbeOptions,
+    FeaturesTagOptions,
+    FeaturesTrainOptions,
+)
+from .sae.results import (
+    FeaturesAuditResult,
+    FeaturesCacheResult,
+    FeaturesProbeResult,
+    FeaturesTagResult,
+    FeaturesTrainResult,
+)
+
+__all__ = [
+    "BenchOptions",
+    "BenchResult",
+    "BundleResult",
+    "ChatOptions",
+    "ChatResult",
+    "CutResult",
+    "DecideAskOptions",
+    "DecideAskResult",
+    "DecideEvalOptions",
+    "DecideEvalResult",
+    "DecideTrainOptions",
+    "DecideTrainResult",
+    "DeciderOptions",
+    "DecisionGateResult",
+    "DeviceRowsOptions",
+    "DeviceRowsResult",
+    "DeviceRunOptions",
+    "DeviceRunResult",
+    "ExportOptions",
+    "ExportPlan",
+    "ExportResult",
+    "FeatureCache",
+    "FeaturesAuditOptions",
+    "FeaturesAuditResult",
+    "FeaturesCacheOptions",
+    "FeaturesCacheResult",
+    "FeaturesProbeOptions",
+    "FeaturesProbeResult",
+    "FeaturesTagOptions",
+    "FeaturesTagResult",
+    "FeaturesTrainOptions",
+    "FeaturesTrainResult",
+    "FitOptions",
+    "FitResult",
+    "GateOptions",
+    "GateResult",
+    "GatedExportResult",
+    "GgufPlanResult",
+    "GgufShrinkResult",
+    "InputError",
+    "ObserveOptions",
+    "ObserveResult",
+    "PlanResult",
+    "RunOptions",
+    "RunResult",
+    "ServeOptions",
+    "ServeResult",
+    "ShrinkOptions",
+    "ShrinkResult",
+    "TuneOptions",
+    "TuneResult",
+    "VerifyOptions",
+    "VerifyResult",
+    "bench",
+    "chat",
+    "decide_ask",
+    "decide_eval",
+    "decide_train",
+    "device_rows",
+    "device_run",
+    "export",
+    "features_audit",
+    "features_cache",
+    "features_probe",
+    "features_tag",
+    "features_train",
+    "fit",
+    "gate",
+    "observe",
+    "open_decider",
+    "run",
+    "serve",
+    "shrink",
+    "tune",
+    "verify",
+]
