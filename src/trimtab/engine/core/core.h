@@ -19,8 +19,13 @@
 #define ROLLED
 #else
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#if defined(__clang__)  // given a count, it would unroll before it has inlined, and so before it knows the loop's length
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #endif
 
 // Only the functions between these two may use more than an architecture's base, so the library loads on any CPU.

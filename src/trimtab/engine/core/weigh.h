@@ -22,8 +22,10 @@ INLINE void weigh_rows(Type type, const void *band, int inputs, const Row *rows,
         look_ahead((uintptr_t)band + input * BAND * float_bytes(type) + 2048, BAND * float_bytes(type));
         UNROLLED for (int i = 0; i < BAND / WIDTH; i++) {
             Floats weights = load_as(type, band, input * BAND + WIDTH * i);
-            UNROLLED for (int row = 0; row < count; row++)
+            UNROLLED for (int row = 0; row < count; row++) {
                 sums[row][i] = fused(weights, splat(rows[row].values[input]), sums[row][i]);
+                PIN(sums[row][i]);
+            }
         }
     }
     UNROLLED for (int row = 0; row < count; row++) {
