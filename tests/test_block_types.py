@@ -136,7 +136,7 @@ def test_the_allocation_is_the_best_that_fits_but_for_what_speed_is_worth(seed, 
 
 @pytest.mark.parametrize(("sensitivity", "type"), [(0.1, "Q3_K"), (1, "IQ3_S")])
 def test_a_faster_type_of_the_same_size_is_taken_only_where_it_loses_little(sensitivity, type):
-    """IQ3_S has a seventh less error than Q3_K, and takes four times as long. The other matrix has a fixed loss."""
+    """IQ3_S has a seventh less error than Q3_K, and takes three times as long. The other matrix has a fixed loss."""
     shapes = {"blk.0.ffn_up.weight": (64, 256), "blk.0.ffn_down.weight": (4096, 32)}
     costs, read = dict(zip(shapes, (sensitivity, 1), strict=True)), dict(zip(shapes, (1, 1), strict=True))
     budget = padded_bytes("IQ3_S", (64, 256)) + padded_bytes("Q4_0", (4096, 32))

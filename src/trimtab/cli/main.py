@@ -10,6 +10,7 @@ import sys
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or NumPy's idle threads spin while a model loads
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # torch keeps a kernel for every shape
         os.environ.setdefault(cache, "64")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that spilled states are removed

@@ -12,12 +12,7 @@ INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
     return (Words)zip_quads(runs, run, bits, output);
 }
 
-// One by one, which takes half as long as a gather on a Zen 3. The indices go through memory, since loading them is
-// quicker than extracting them.
-INLINE Words gather_codewords(const uint16_t *codewords, Words pairs) {
-    uint16_t indices[16];
-    _mm256_storeu_si256((void *)indices, (__m256i)pairs);
-    __asm__("" : "+m"(indices));
+INLINE Words fetch_codewords(const uint16_t *codewords, const uint16_t *indices) {
     typedef uint16_t Eight __attribute__((vector_size(16)));
     Eight low = {0}, high = {0};
     UNROLLED for (int i = 0; i < 8; i++) {

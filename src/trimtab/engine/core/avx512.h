@@ -15,6 +15,14 @@ INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
     return (Words)_mm512_inserti64x4(low, zip_quads(runs, run, bits, output + 8), 1);
 }
 
+typedef struct {
+    Words low, high[2];
+} Indices;
+
+INLINE Indices to_indices(Words low, const Words *high, int bits) {
+    return (Indices){low, {bits > 0 ? high[0] : low, bits > 1 ? high[1] : low}};
+}
+
 // A permute picks among 128 bytes of a table, and then each higher bit of the index among those. That beats a gather.
 #if VBMI
 INLINE Words look_up_bytes(const uint8_t *table, Words low, const Words *high, int bits) {
@@ -32,7 +40,9 @@ INLINE Words look_up_bytes(const uint8_t *table, Words low, const Words *high, i
     return (Words)found[0];
 }
 
-INLINE void find_codewords(Words found[2], const Codebook *codebook, Words low, const Words *high, int bits) {
+INLINE void find_codewords(Words found[2], const Codebook *codebook, const Indices *indices, int bits) {
+    Words low = indices->low;
+    const Words *high = indices->high;
     Words first = look_up_bytes(codebook->bytes[0], low, high, bits),
           second = look_up_bytes(codebook->bytes[1], low, high, bits);
     found[0] = first ^ ((first ^ second << 8) & 0xff00ff00), found[1] = second ^ ((second ^ first >> 8) & 0x00ff00ff);
@@ -43,15 +53,17 @@ INLINE Words look_up(const void *values, Words nibbles) {
     return (Words)_mm512_permutexvar_epi8((__m512i)nibbles, _mm512_broadcast_i32x4(_mm_loadu_si128(values)));
 }
 #else
-INLINE void find_codewords(Words found[2], const Codebook *codebook, Words low, const Words *high, int bits) {
+INLINE void find_codewords(Words found[2], const Codebook *codebook, const Indices *indices, int bits) {
+    Words low = indices->low;
+    const Words *high = indices->high;
     UNROLLED for (int byte = 0; byte < 2; byte++) {
-        __m512i some[CODEWORDS / 64], indices = (__m512i)(low >> 8 * byte);
+        __m512i some[CODEWORDS / 64], picks = (__m512i)(low >> 8 * byte);
         const uint16_t *table = codebook->codewords;
         int count = 4 << bits;
         UNROLLED for (int i = 0; i < count; i++, table += 64)
-            some[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), indices, _mm512_loadu_si512(table + 32));
+            some[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), picks, _mm512_loadu_si512(table + 32));
         UNROLLED for (int bit = 0; bit < 2 + bits; bit++) {
-            __mmask32 odd = bit < 2 ? _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64 << bit))
+            __mmask32 odd = bit < 2 ? _mm512_test_epi16_mask(picks, _mm512_set1_epi16(64 << bit))
                                     : _mm512_test_epi16_mask((__m512i)high[bit - 2], _mm512_set1_epi16(1 << 8 * byte));
             count /= 2;
             UNROLLED for (int i = 0; i < count; i++)

@@ -3,9 +3,11 @@
 //     WIDTH, and vectors.h
 //     load_halves(at)           WIDTH halves, as Floats
 //     look_up(values, nibbles)  the entry of a table of 16 for each byte's low nibble
-//     find_codewords(found, codebook, low, high, bits)
-//                               the codewords of the even bytes' indices, and of the odd ones'. Each of `bits` words
-//                               in `high` has one more bit of an index at the bottom of its byte
+//     Indices, to_indices(low, high, bits)
+//                               a lattice's indices, in the form that the CPU looks up. Each of `bits` words in `high`
+//                               has one more bit of an index at the bottom of its byte
+//     find_codewords(found, codebook, indices, bits)
+//                               the codewords of the even bytes' indices, and of the odd ones'
 #pragma once
 
 #include "interleaved.h"
@@ -38,18 +40,27 @@ INLINE Floats step_at(Type type, Fields block, unsigned group, unsigned part) {
     return to_floats((Ints)(word >> bit % 32 & ((1 << bits) - 1)));
 }
 
+// The first step in decoding a lattice's part.
+INLINE void read_indices(Type type, Fields block, unsigned part, Indices indices[2]) {
+    Coding coding = coding_of(type);
+    Places places = places_of(type);
+    UNROLLED for (int i = 0; i < coding.words; i++) {
+        Words high[2];
+        UNROLLED for (int bit = 0; bit < coding.high_bits; bit++)
+            high[bit] = word_at(block, places.high + 4 * (i + bit)) >> part;
+        indices[i] = to_indices(word_at(block, part * places.part + 4 * i), high, coding.high_bits);
+    }
+}
+
 // Decodes one of a span's parts. No scale is rounded.
-INLINE void decode(Type type, Fields block, unsigned part, Part *out) {
+INLINE void decode(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
     Coding coding = coding_of(type);
     Places places = places_of(type);
     if (type == IQ4_NL) block.band += part * places.end * BAND, part = 0;
-    Words codes[4], high[2];
+    Words codes[4];
     UNROLLED for (int i = 0; i < coding.words; i++) {
-        Words word = word_at(block, part * places.part + 4 * i);
-        UNROLLED for (int bit = 0; bit < coding.high_bits; bit++)
-            high[bit] = word_at(block, places.high + 4 * (i + bit)) >> part;
-        if (coding.is_lattice) find_codewords(codes + 2 * i, block.codebook, word, high, coding.high_bits);
-        else codes[i] = word;
+        if (coding.is_lattice) find_codewords(codes + 2 * i, block.codebook, indices + i, coding.high_bits);
+        else codes[i] = word_at(block, part * places.part + 4 * i);
     }
     UNROLLED for (int n = 0; n < 4; n++) {
         Words nibbles = coding.code_bits == 4 ? codes[n] : codes[n / 2] >> n % 2 * 2;

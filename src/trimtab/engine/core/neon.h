@@ -38,8 +38,8 @@ INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
     return (Words)(byte % 8 ? vzip2q_u16(pairs[0], pairs[1]) : vzip1q_u16(pairs[0], pairs[1]));
 }
 
-INLINE Words gather_codewords(const uint16_t *codewords, Words pairs) {
-    uint16x8_t indices = (uint16x8_t)pairs, found = indices;
+INLINE Words fetch_codewords(const uint16_t *codewords, const uint16_t *indices) {
+    uint16x8_t found = {0};
     UNROLLED for (int i = 0; i < 8; i++)
         found[i] = codewords[indices[i]];
     return (Words)found;

@@ -6,8 +6,8 @@ enum { WIDTH = 1 };
 #include "vectors.h"
 
 INLINE Floats load_halves(const uint8_t *at) { return (Floats){half_at(at)}; }
-INLINE Words gather_codewords(const uint16_t *codewords, Words pairs) {
-    return (Words){codewords[pairs[0] & 0xffff] | (uint32_t)codewords[pairs[0] >> 16] << 16};
+INLINE Words fetch_codewords(const uint16_t *codewords, const uint16_t *indices) {
+    return (Words){codewords[indices[0]] | (uint32_t)codewords[indices[1]] << 16};
 }
 INLINE Words look_up(const int8_t *values, Words nibbles) {
     Words found = {0};
@@ -40,7 +40,9 @@ static Part part_at(const Panel *panel, int input, int output, int8_t values[BLO
     Part part = {0};
     Fields fields = {band_in(panel, panel->type, input - input % SPAN, output), output % BAND, panel->codebook,
                      panel->codebook->values};
-    FOR_INTERLEAVED(panel->type, decode, fields, input % SPAN / BLOCK, &part);
+    Indices indices[2];
+    if (coding_of(panel->type).is_lattice) read_indices(panel->type, fields, input % SPAN / BLOCK, indices);
+    FOR_INTERLEAVED(panel->type, decode, fields, input % SPAN / BLOCK, indices, &part);
     for (int i = 0; i < BLOCK; i++) values[input_of(i / 4, i % 4)] = (int8_t)(part.quads[i / 4][0] >> i % 4 * 8);
     return part;
 }

@@ -75,10 +75,14 @@ INLINE void unpack_planes(Type type, Panel panel, int input, int first, Part *re
 
 INLINE void unpack_interleaved(Type type, Panel panel, const int8_t *values, int span, int part, int first,
                                Part *restrict parts) {
-    ROLLED for (unsigned output = 0; output < STRIP; output += WIDTH) {
-        Fields fields = {band_in(&panel, type, span, first + output), output % BAND, panel.codebook, values};
-        decode(type, fields, part, parts + output / WIDTH);
+    Fields fields[VECTORS];
+    Indices indices[VECTORS][2];
+    ROLLED for (unsigned v = 0; v < VECTORS; v++) {
+        fields[v] = (Fields){band_in(&panel, type, span, first + v * WIDTH), v * WIDTH % BAND, panel.codebook, values};
+        if (coding_of(type).is_lattice) read_indices(type, fields[v], part, indices[v]);
     }
+    ROLLED for (unsigned v = 0; v < VECTORS; v++)
+        decode(type, fields[v], part, indices[v], parts + v);
 }
 
 // Adds one group's products to the results of `count` rows and `columns` vectors.
@@ -184,10 +188,13 @@ INLINE void multiply_row(Type type, Panel panel, Row row, float *out) {
         for (int first = 0; first < panel.width; first += WIDTH) {
             Fields fields = {band_in(&panel, type, span, first), first % BAND, panel.codebook, values};
             Floats result[1][COLUMNS] = {{span ? load(out + first) : splat(0)}};
+            Indices indices[SPAN / BLOCK][2];
+            ROLLED for (int part = 0; part < SPAN / BLOCK; part++)
+                if (coding_of(type).is_lattice) read_indices(type, fields, part, indices[part]);
             ROLLED for (int part = 0; part < least(SPAN, panel.inputs - span) / BLOCK; part++) {
                 Part decoded;
                 ahead = look_ahead(ahead, share);
-                decode(type, fields, part, &decoded);
+                decode(type, fields, part, indices[part], &decoded);
                 UNROLLED for (int group = 0; group < bytes_of(type).groups; group++)
                     apply_group(bytes_of(type), &decoded, 1, group, &blocks, part, 1, result);
             }
