@@ -30,6 +30,13 @@ def no_long_work(monkeypatch):
     monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("long work began"))
 
 
+def test_run_imports_no_other_command():
+    program = "import sys, trimtab.cli.commands as cli; cli.make_app('run'); print(*sys.modules)"
+    imported = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
+    assert "trimtab.commands.run" in imported
+    assert not imported & {"trimtab.commands.shrink", "trimtab.decider", "trimtab.sae", "rich", "gguf"}
+
+
 def test_help_does_not_import_torch():
     run = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "trimtab", "--help"], capture_output=True, text=True

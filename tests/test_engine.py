@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from ggufs import IDS, engine_logits, error, export, load, rewrite, tensors_of
+from ggufs import IDS, engine_logits, error, export, load, rewrite, stock_logits, tensors_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import LLAMA_CPP, call
@@ -148,6 +148,17 @@ def test_rewinding_forgets(kernels, exported):
     assert engine.cache.rewind_for(IDS) == IDS[20:]
     assert np.array_equal(engine.logits(engine.feed(IDS[20:])), engine_logits(file)[20:])
     assert engine.cache.rewind_for(IDS) == IDS[-1:]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_an_int8_kv_cache_is_near_stock_transformers_and_keeps_its_bits_when_copied(name, model, exported):
+    engine = load(file := exported(name), threads=2, kv_cache="int8")
+    logits = engine.logits(engine.feed(IDS))
+    assert error(logits, stock_logits(model(name))) < 0.03
+    assert not np.array_equal(logits, engine_logits(file))
+    rest = (copy := engine.new_cache()).rewind_for(IDS[:40], engine.cache)
+    alone = [engine.logits(engine.feed_each({copy: [token]})) for token in rest + IDS[40:]]
+    assert np.array_equal(np.concatenate(alone), logits[39:])
 
 
 def test_fused_q_k_and_v_are_the_same_model(exported, tmp_path):

@@ -23,13 +23,15 @@ from transformers import AutoTokenizer, MinPLogitsWarper, TemperatureLogitsWarpe
 
 import trimtab
 from trimtab import machine
-from trimtab.engine import costs
+from trimtab.engine import speeds
+from trimtab.engine.costs import KERNEL_SHARE
 from trimtab.engine.sampling import SamplingParams
 
 
 @pytest.fixture(autouse=True)
 def short_probe(monkeypatch):
-    monkeypatch.setattr(costs, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(speeds, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(speeds, "PANELS", 1)
 
 
 def run(file, **options):
@@ -219,7 +221,8 @@ def fit(model, **options):
     return trimtab.fit(trimtab.FitOptions(model=model, **options))
 
 
-def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exported, tmp_path):
+def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(speeds, "measure_types", lambda types, _: dict.fromkeys(types, 1e9))
     folder = shutil.copytree(
         model("mixtral"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "tokenizer*")
     )
@@ -228,8 +231,17 @@ def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exp
     change_json(folder, {"num_local_experts": 64})
     many = fit(folder, quant="q4_0")
     assert many.bytes_needed - few.bytes_needed == pytest.approx(6 * 56 * (2 * 128 * 32 + 64 * 96) * 18 / 32, rel=0.01)
-    first, second = (one.decode_tokens_per_second / one.machine.bandwidth_bytes_per_second for one in (few, many))
-    assert first == pytest.approx(second)
+    routers = 6 * 56 * 32 / 1e9
+    assert 1 / many.decode_tokens_per_second - 1 / few.decode_tokens_per_second == pytest.approx(routers / KERNEL_SHARE)
+
+
+def test_fit_counts_each_types_speed_and_the_kv_caches_type(exported, monkeypatch):
+    file = exported("llama")
+    assert fit(file, kv_cache="int8").bytes_needed < fit(file).bytes_needed
+    slow = {"F16": 1e9}
+    monkeypatch.setattr(speeds, "measure_types", lambda types, _: dict.fromkeys(types, 3e9) | slow)
+    found = {name: one.decode_tokens_per_second for name, one in fit(file).quants.items()}
+    assert found["bf16"] == pytest.approx(3 * found["f16"])
 
 
 def test_fits_advice_makes_it_fit(data, tmp_path):

@@ -14,7 +14,7 @@ import trimtab
 from trimtab.commands import engine_options
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
-from trimtab.engine import costs
+from trimtab.engine import speeds
 from trimtab.engine.lossy_config import LossyConfig, Trial
 from trimtab.engine.tuned import KEY
 from trimtab.engine.tuning import measuring, search
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("tuned")
 
 @pytest.fixture(autouse=True)
 def short_probe(monkeypatch):
-    monkeypatch.setattr(costs, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(speeds, "PROBE_BYTES", 1 << 20)
 
 
 def tune(file, data, out, **options):
@@ -125,7 +125,6 @@ def test_the_measured_loss_is_a_direct_computation_on_the_answers(exported, data
     exact = engine.logits(engine.feed([*sample.prompt, *sample.generated]))[len(sample.prompt) :]
     engine.cache.rewind(len(sample.prompt))
     expected = kl(exact, engine.logits(engine.feed(sample.generated, lossy), lossy))
-    assert measuring.decoded(engine, [sample], lossy)[0] == measuring.losses(engine, [sample], [lossy])[0]
     assert measuring.losses(engine, [sample], [lossy])[0].kl == pytest.approx(expected, rel=1e-3)
 
 

@@ -127,7 +127,7 @@ def test_the_clients_own_dumps_pass(server, verify):
 
 @pytest.mark.parametrize(
     ("options", "chunk"),
-    [({}, 0), ({"sparsity": "10%"}, 1), ({"skip_layers": "static", "max_skip_rate": 1}, 1)],
+    [({}, 0), ({"kv_cache": "int8"}, 0), ({"sparsity": "10%"}, 1), ({"skip_layers": "static", "max_skip_rate": 1}, 1)],
 )
 def test_a_cheaper_model_or_setting_fails_whether_it_is_named_or_not(options, chunk, exported, file, honest, verify):
     response = answer_of(file if options else exported("llama", "q4_0"), context=128, **options)
@@ -135,6 +135,12 @@ def test_a_cheaper_model_or_setting_fails_whether_it_is_named_or_not(options, ch
     assert verify(response, allow_lossy=True).passed == bool(options)
     response["receipt"] |= {key: honest["receipt"][key] for key in ("model_sha256", "engine")}
     assert found(verify(response, allow_lossy=True)) == ("proof", chunk)
+
+
+def test_only_an_int8_kv_cache_is_named_in_a_receipt_and_needs_the_second_format(file, honest):
+    receipt = answer_of(file, kv_cache="int8")["receipt"]
+    assert (receipt["format_version"], receipt["engine"]["kv_cache"]) == (2, "int8")
+    assert (honest["receipt"]["format_version"], "kv_cache" in honest["receipt"]["engine"]) == (1, False)
 
 
 def test_a_hidden_system_prompt_fails_whether_it_is_named_or_not(server, honest, verify):

@@ -16,7 +16,7 @@ from trimtab.values import Location, Names
 class TuneOptions(LossyOptions, TextOptions):
     holdout: Names = Field(default=[], description="Data to confirm on, in place of a fifth of --data. Repeats.")
     max_kl: float = Field(default=0.05, gt=0, description="The most mean KL, in nats, from the file run exactly.")
-    tokens: int = Field(default=1024, ge=FEWEST_TOKENS, description="Tokens on which each setting is measured.")
+    tokens: int = Field(default=1024, ge=FEWEST_TOKENS, description="Tokens on which a setting is confirmed.")
     out: Location = Field(description="The GGUF to write.")
 
 

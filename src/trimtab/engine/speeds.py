@@ -52,9 +52,8 @@ def measure_types(types: Iterable[str], threads: int, rows: int = 1, kernels: st
 
 
 def _probe_memory() -> NDArray[np.uint8]:
-    memory = np.frombuffer(
-        zeroed(min(PROBE_BYTES, max(free_memory() // 2, 4 * INPUTS * WIDTH)) // 8 * 8, huge=True), np.uint8
-    )
+    size = max(min(PROBE_BYTES, free_memory() // 16 * 8), 4 * INPUTS * WIDTH)  # at least a panel of floats
+    memory = np.frombuffer(zeroed(size, huge=True), np.uint8)
     memory.fill(FILLER)
     return memory
 

@@ -11,8 +11,8 @@
 
 #include "api.h"
 
-// Kernels are written once, and inlined for each type and shape. Under sanitizers that would take minutes to compile, so
-// -fno-inline turns it off.
+// Kernels are written once, and inlined for each type and shape. Under sanitizers that would take minutes to compile,
+// so -fno-inline turns it off.
 #if defined(__NO_INLINE__)
 #define INLINE static inline
 #define UNROLLED
@@ -20,7 +20,8 @@
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define ROLLED _Pragma("GCC unroll 1")
-#if defined(__clang__)  // given a count, it would unroll before it has inlined, and so before it knows the loop's length
+#if defined(__clang__)  // given a count, it would unroll before it has inlined, and so before it knows the loop's
+                        // length
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else

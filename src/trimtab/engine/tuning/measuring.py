@@ -3,6 +3,7 @@
 A row's text is fed as if the model had generated it.
 """
 
+import itertools
 import math
 import statistics
 import time
@@ -10,13 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker
 from trimtab.engine.lossy import LossyThresholds, Tally, skippable
 from trimtab.engine.lossy_config import LayerCalibration, LossyConfig
-from trimtab.engine.model import Engine, Floats
+from trimtab.engine.model import Engine
 from trimtab.engine.predictor import prediction_of
 from trimtab.errors import InputError
 from trimtab.evaluate.compare import Scores, compare
@@ -48,6 +47,12 @@ def samples_of(records: Iterable[Record], maker: RowMaker, tokens: int) -> list[
     return samples
 
 
+def first_of(samples: Sequence[Sample], tokens: int) -> list[Sample]:
+    """Return the samples that the first so many generated tokens are in."""
+    before = itertools.accumulate((len(sample.generated) for sample in samples), initial=0)
+    return [sample for sample, count in zip(samples, before, strict=False) if count < tokens]
+
+
 def tally_of(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds | None = None) -> Tally:
     tally = Tally(engine.hparams.depth)
     for sample in counted(samples, "Counting", f"/{len(samples)} rows"):
@@ -63,14 +68,12 @@ def calibrate(engine: Engine, samples: Sequence[Sample], with_losses: bool) -> l
     if not with_losses:
         return layers
     note("Measuring what each layer's skipping loses")
-    few: list[Sample] = []
-    for sample in samples:
-        if sum(len(one.generated) for one in few) < LOSS_TOKENS:
-            few.append(sample)
     without = {index: LossyThresholds(len(layers), LossyConfig(most_skipped=1)) for index in skippable(len(layers))}
     for index, lossy in without.items():
         lossy.layers[index].skip_below = math.inf
-    for index, figures in zip(without, losses(engine, few, list(without.values())), strict=True):
+    for index, figures in zip(
+        without, losses(engine, first_of(samples, LOSS_TOKENS), list(without.values())), strict=True
+    ):
         if not math.isfinite(figures.kl):
             raise InputError("The model's logits are not finite, so it is damaged; download or export it again.")
         layers[index] = layers[index].model_copy(update={"loss": round(figures.kl, 6)})
@@ -92,25 +95,14 @@ def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[Lossy
 
 
 def speedup(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds, tokens: int) -> float:
+    """Return the median over turns of the exact time over the lossy time, decoding a token at a time."""
     ratios: list[float] = []
-    for sample in samples:
-        if (left := tokens - TURN * len(ratios)) > 0:
-            engine.feed(engine.cache.rewind_for(sample.prompt))
-            ratios += _race(engine, sample.generated[:left], lossy)[0]
+    for sample in first_of(samples, tokens):
+        engine.feed(engine.cache.rewind_for(sample.prompt))
+        for first in range(0, min(len(sample.generated), tokens - TURN * len(ratios)), TURN):
+            turn, start = sample.generated[first : first + TURN], len(sample.prompt) + first
+            ratios.append(_seconds(engine, start, turn, None) / _seconds(engine, start, turn, lossy))
     return statistics.median(ratios)
-
-
-def decoded(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds) -> tuple[Figures, float]:
-    """Return the figures and the speed-up of decoding a token at a time."""
-    scored, ratios = [], []
-    for sample in counted(samples, "Decoding", f"/{len(samples)} rows"):
-        exact = _exact(engine, sample)
-        engine.cache.rewind(len(sample.prompt))
-        row_ratios, results = _race(engine, sample.generated, lossy)
-        ratios += row_ratios
-        actual = prediction_of(*map(np.concatenate, zip(*results, strict=True)))
-        scored.append((sample.row, compare([exact], [actual], [sample.row])[0]))
-    return summarize(scored), statistics.median(ratios)
 
 
 def _exact(engine: Engine, sample: Sample) -> Prediction:
@@ -119,20 +111,9 @@ def _exact(engine: Engine, sample: Sample) -> Prediction:
     return prediction_of(engine.logits(states), states)
 
 
-def _race(
-    engine: Engine, tokens: Sequence[int], lossy: LossyThresholds
-) -> tuple[list[float], list[tuple[Floats, Floats]]]:
-    """Return each turn's exact time over its lossy time, and each token's lossy logits and state."""
-    ratios, results = [], []
-    for first in range(0, len(tokens), TURN):
-        start, seconds = len(engine.cache), [0.0, 0.0]
-        for number, side in enumerate((None, lossy)):
-            engine.cache.rewind(start)
-            for token in tokens[first : first + TURN]:
-                started = time.perf_counter()
-                logits = engine.logits(state := engine.feed([token], side), side)
-                seconds[number] += time.perf_counter() - started
-                if side:  # a copy, or this side alone would be timed on fresh pages
-                    results.append((logits.copy(), state))
-        ratios.append(seconds[0] / seconds[1])
-    return ratios, results
+def _seconds(engine: Engine, start: int, tokens: Sequence[int], lossy: LossyThresholds | None) -> float:
+    engine.cache.rewind(start)
+    started = time.perf_counter()
+    for token in tokens:
+        engine.logits(engine.feed([token], lossy), lossy)
+    return time.perf_counter() - started

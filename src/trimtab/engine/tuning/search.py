@@ -19,7 +19,7 @@ GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
 BETWEEN = 3  # steps from one measured level to the next, in a mix
 LEAST_SAVING = 0.01  # of a token's time. Less than this is the timing's noise
 AIM = 0.9  # of the budget, since held-out text may lose more
-MIXES = 3
+MIX, MIXES = "mix", 3
 LEAST_GAIN = 1.02  # less than this is the timing's noise
 CONFIRMATIONS = 3  # configs that the held-out text may turn down
 
@@ -70,7 +70,7 @@ def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list
         best = max((estimate for estimate in estimates if estimate.kl <= allowed), key=lambda estimate: estimate.saving)
         if not best.kl or any(trial.setting == best.config for trial in trials):
             break
-        trials += measure([("mix", best.config)])
+        trials += measure([(MIX, best.config)])
         allowed = best.kl * AIM * max_kl / trials[-1].kl if trials[-1].kl > 0 else 0
     return trials
 

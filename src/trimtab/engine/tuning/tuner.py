@@ -1,6 +1,7 @@
 """Tunes one model: calibrates on the train split, searches on the validation split, and confirms on the test split."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,9 @@ from trimtab.gguf.copy import copy_with_text
 from trimtab.outputs import publish_file
 from trimtab.terminal import note
 
-TIMED_SHARE = 1 / 4  # of the tokens, in each trial
+# Shares of the tokens: scored, and timed. A sweep's trials only guide the choice of mixes, so they take fewer.
+SWEEP_SHARES, SHARES = (1 / 4, 1 / 32), (1, 1 / 8)
+LEAST_TIMED = 4 * measuring.TURN
 
 
 class Tuner:
@@ -27,7 +30,7 @@ class Tuner:
         self, model: GgufModel, splits: Splits, flags: LossyFlags, tokens: int, threads: int | None, context: int | None
     ) -> None:
         """Load and calibrate the model. Flags that turn a technique on name the only config that will be tried."""
-        self._model, self._flags, self._timed_tokens = model, flags, int(TIMED_SHARE * tokens)
+        self._model, self._flags, self._tokens = model, flags, tokens
         given = flags.applied_to(LossyConfig(), model)
         self._given = None if given == LossyConfig() else given
         context = choose_context(model.hparams, context)
@@ -70,20 +73,21 @@ class Tuner:
         return LossyThresholds(self._engine.hparams.depth, config, self._calibration)
 
     def _measure(self, named: Sequence[tuple[str, LossyConfig]]) -> list[Trial]:
-        engine, samples, candidates = self._engine, self._validation, [self._thresholds(one) for _, one in named]
-        found = measuring.losses(engine, samples, candidates)
-        return [
-            _trial(technique, config, figures, measuring.speedup(engine, samples, lossy, self._timed_tokens))
-            for (technique, config), lossy, figures in zip(named, candidates, found, strict=True)
-        ]
+        shares = SHARES if named[0][0] == search.MIX else SWEEP_SHARES
+        return [trial for trial, _ in self._try(named, self._validation, *shares)]
 
     def _confirm(self, config: LossyConfig) -> Trial:
         note("Confirming on held-out text")
-        self.test_figures, speedup = measuring.decoded(self._engine, self._test, self._thresholds(config))
-        self.trials.append(_trial("held out", config, self.test_figures, speedup))
-        return self.trials[-1]
+        [(trial, self.test_figures)] = self._try([("held out", config)], self._test, *SHARES)
+        self.trials.append(trial)
+        return trial
 
-
-def _trial(technique: str, config: LossyConfig, figures: Figures, speedup: float) -> Trial:
-    note(f"{config.describe()}: KL {figures.kl:.4f}, {speedup:.2f}x")
-    return Trial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup)
+    def _try(
+        self, named: Sequence[tuple[str, LossyConfig]], samples: Sequence[measuring.Sample], scored: float, timed: float
+    ) -> Iterator[tuple[Trial, Figures]]:
+        engine, candidates = self._engine, [self._thresholds(config) for _, config in named]
+        found = measuring.losses(engine, measuring.first_of(samples, math.ceil(scored * self._tokens)), candidates)
+        for (technique, config), lossy, figures in zip(named, candidates, found, strict=True):
+            speedup = measuring.speedup(engine, samples, lossy, max(LEAST_TIMED, int(timed * self._tokens)))
+            note(f"{config.describe()}: KL {figures.kl:.4f}, {speedup:.2f}x")
+            yield Trial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup), figures
