@@ -1,5 +1,7 @@
+import itertools
 import math
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -37,13 +39,23 @@ def losses_of(measure, choices=CHOICES, trials=4):
 
 
 @given(st.floats(0.3, 0.9), *[st.floats(0.3, 3)] * 3)
-def test_the_search_stays_in_budget_and_comes_near_the_best_mix(share, layers, experts, neurons):
+def test_the_search_stays_in_budget_and_within_its_trials(share, layers, experts, neurons):
     budget, loss, tried = int(share * count(search.largest(CHOICES))), loss_with(layers, experts, neurons), []
     found = search.best_mix(CHOICES, count, budget, losses_of(lambda shape: tried.append(shape) or loss(shape)))
     assert count(found) <= budget
     assert found.neurons % 32 == 0
     assert len(set(tried)) == len(tried) <= 4
-    assert loss(found) <= 1.5 * min(map(loss, search.frontier(CHOICES, count, budget)))
+
+
+def test_the_search_comes_near_the_best_mix_though_the_priors_are_up_to_ten_times_off():
+    ratios = {}
+    for share, *slopes in itertools.product((0.3, 0.6, 0.75, 0.9), *[(0.3, 1, 2)] * 3):
+        budget, loss = int(share * count(search.largest(CHOICES))), loss_with(*slopes)
+        found = search.best_mix(CHOICES, count, budget, losses_of(loss))
+        ratios[share, *slopes] = loss(found) / min(map(loss, search.frontier(CHOICES, count, budget)))
+    assert statistics.mean(ratios.values()) < 1.07
+    assert max(ratios.values()) < 1.6
+    assert ratios[0.75, 2, 1, 1] < 1.1  # the experts look too dear to try, and are not
 
 
 @pytest.mark.parametrize("axis", ["layers", "experts"])

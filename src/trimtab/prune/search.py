@@ -16,6 +16,7 @@ Count = Callable[[Shape], int]
 Loss = Callable[[Shape], float]
 
 HOPED = {"layers": 1, "experts": 2, "neurons": 1.5}  # times a prior. They are low, so that what could win is tried
+DARED = 0.1  # times that, for the one trial that doubts the priors
 FEARED = 3  # times that, for an axis that no trial is left to measure
 NEAR = 1.6  # a trial speaks for the counts whose prior is within this factor of its own
 ROUND_WIDTH = 256  # the block size of llama.cpp's K formats
@@ -32,6 +33,7 @@ class CutLosses:
     def __init__(self, full: Shape, find_priors: Callable[[], Priors], measure: Loss, trials: int) -> None:
         self._full, self._find_priors, self._measure, self._trials_left = full, find_priors, measure, trials
         self._log_ratios: dict[str, dict[int, float]] = {axis: {} for axis in Shape._fields}
+        self._hope = 1.0
 
     @cached_property
     def _priors(self) -> Priors:
@@ -41,23 +43,33 @@ class CutLosses:
         return sum(self._along(axis, count) for axis, count in zip(Shape._fields, shape, strict=True))
 
     def settle(self, best: Callable[[], Shape], axes: Collection[str]) -> Shape:
-        """Try the cuts along these axes that the `best` shape relies on, one at a time, until it stays the best."""
-        while True:
-            shape = best()
-            unknown = [pair for pair in shape._asdict().items() if pair[0] in axes and self._is_guess(*pair)]
-            if not (unknown and self._trials_left):
-                return shape
-            axis, count = max(unknown, key=lambda pair: (not self._log_ratios[pair[0]], self._along(*pair)))
-            measured = np.nan_to_num(self._measure(self._full._replace(**{axis: count})), nan=1e9).clip(1e-9, 1e9)
-            self._log_ratios[axis][count] = math.log(measured / self._priors[axis][count])
-            self._trials_left -= 1
+        """Try the cuts along these axes that the `best` shape relies on, one at a time, until it stays the best.
+
+        Of more than two trials, one is kept for an axis that was never tried, in case its prior is far too high.
+        """
+        for hope, kept in (1, self._trials_left > 2), (DARED, 0), (1, 0):
+            self._hope = hope
+            while self._trials_left > kept and (guesses := self._guesses(best(), axes)):
+                axis, count = max(guesses, key=lambda pair: (not self._log_ratios[pair[0]], self._along(*pair)))
+                if hope == DARED and self._log_ratios[axis]:
+                    break
+                self._try(axis, count)
+        return best()
+
+    def _guesses(self, shape: Shape, axes: Collection[str]) -> list[tuple[str, int]]:
+        return [pair for pair in shape._asdict().items() if pair[0] in axes and self._is_guess(*pair)]
+
+    def _try(self, axis: str, count: int) -> None:
+        measured = np.nan_to_num(self._measure(self._full._replace(**{axis: count})), nan=1e9).clip(1e-9, 1e9)
+        self._log_ratios[axis][count] = math.log(measured / self._priors[axis][count])
+        self._trials_left -= 1
 
     def _along(self, axis: str, count: int) -> float:
         if count == getattr(self._full, axis):
             return 0
         if tried := sorted(ratios := self._log_ratios[axis]):
             return self._priors[axis][count] * math.exp(np.interp(count, tried, [ratios[one] for one in tried]))
-        return self._priors[axis][count] * HOPED[axis] * (1 if self._trials_left else FEARED)
+        return self._priors[axis][count] * HOPED[axis] * (self._hope if self._trials_left else FEARED)
 
     def _is_guess(self, axis: str, count: int) -> bool:
         prior, tried = self._priors[axis][count], (self._priors[axis][one] for one in self._log_ratios[axis])
