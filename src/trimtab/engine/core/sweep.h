@@ -14,9 +14,10 @@
 
 enum {
     QUARTERS = STRIP / 16,
-    SWEEP = 4,    // inputs whose runs are read side by side
-    LEAD = 2048,  // bytes by which prefetching leads them
-    FEW = 3,      // the most rows
+    SWEEP = 4,         // inputs whose runs are read side by side
+    LEAD = 512,        // bytes by which prefetching leads them
+    LIVE_LEAD = 2048,  // and where it jumps from run to run
+    FEW = 3,           // the most rows
 };
 
 typedef Sums Partial[2][QUARTERS];  // a strip's, for each plane
@@ -145,7 +146,7 @@ INLINE void sweep_some(Format format, Panel panel, Row row, int group, const int
 INLINE void sweep_live_as(Type type, Panel panel, Row row, float *out) {
     Format format = format_of(type);
     Partial kept[WIDEST / STRIP];
-    int lead = least(SWEEP + LEAD / (int)run_bytes(format, panel.width), SPARE - SWEEP);
+    int lead = least(SWEEP + LIVE_LEAD / (int)run_bytes(format, panel.width), SPARE - SWEEP);
     const int32_t *live = row.live;
     for (int group = 0; group < panel.inputs / format.group; group++) {
         const int32_t *end = live;

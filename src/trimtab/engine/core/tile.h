@@ -18,7 +18,7 @@
 
 enum {
     VECTORS = STRIP / WIDTH,
-    LEAD = 4096,  // bytes by which prefetching leads in an interleaved panel
+    LEAD = 6144,  // bytes by which prefetching leads in an interleaved panel: over a band, whose scales come last
 };
 
 typedef Part Tile[SPAN / BLOCK][VECTORS];
