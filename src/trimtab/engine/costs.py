@@ -17,7 +17,7 @@ from trimtab.terminal import note
 # These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
 BYTES_PER_TOKEN = 900  # of the vocabulary
-KERNEL_SHARE = 0.85  # of a token's time, which the products and attention take
+KERNEL_SHARE = 0.93  # of a token's time, which the products and attention take
 
 # The presets that are advised to a user with no text, the finest first.
 ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m")

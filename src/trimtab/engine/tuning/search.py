@@ -14,7 +14,7 @@ from trimtab.engine.lossy import can_be_sparse, skipping_projections
 from trimtab.engine.lossy_config import SHORTLIST, LossyConfig, Strategy, Trial
 from trimtab.engine.packing import can_skip
 
-SPARSITIES = (0.35, 0.5, 0.65, 0.8)
+SPARSITIES = (0.2, 0.35, 0.5, 0.65, 0.8)
 GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
 BETWEEN = 3  # steps from one measured level to the next, in a mix
 LEAST_SAVING = 0.01  # of a token's time. Less than this is the timing's noise
@@ -48,7 +48,7 @@ def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
     for name in skipping_projections(model) if can_be_sparse(model) else ():
         yield Sweep(f"{name} sparsity", f"{name}_sparsity", SPARSITIES)
     if can_skip(model.head):
-        yield Sweep("shortlist", "head_sparsity", SPARSITIES[1:], LossyConfig(shortlist=SHORTLIST))
+        yield Sweep("shortlist", "head_sparsity", SPARSITIES[2:], LossyConfig(shortlist=SHORTLIST))
     if (active := model.hparams.active) > 1:
         yield Sweep("experts", "skip_experts", [gate / active for gate in GATES])
     counts = sorted({min(2**power, most_skipped) for power in range(most_skipped.bit_length() + 1)})
