@@ -19,7 +19,7 @@ from trimtab.gguf.types import stored_bytes
 from trimtab.quantize.formats import FORMATS
 
 ERRORS = {type: format.error for type, format in FORMATS.items()} | dict.fromkeys(("BF16", "F16", "F32"), 0.0)
-# Billions of weights that one thread decodes in a second, by `benchmarks/kernels.py` on a Zen 3. They are constants, so
+# Billions of weights that one thread decodes in a second, by `benchmarks/matmul.py` on a Zen 3. They are constants, so
 # that a file is the same wherever it is made.
 SPEEDS = {"IQ2_XXS": 17, "IQ2_XS": 14, "IQ2_S": 13, "IQ3_XXS": 11, "IQ3_S": 10, "IQ4_XS": 29, "IQ4_NL": 33}
 SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10, "BF16": 10, "F32": 4}
