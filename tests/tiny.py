@@ -41,6 +41,20 @@ SHARING = QWEN_MOE | {"shared_expert_intermediate_size": 8}  # as many as there 
 DEEPSEEK = ROUTED | {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_key_value_heads": 4}
 GROUPED = DEEPSEEK | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 2, "routed_scaling_factor": 1.5}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
+GRANITE_4 = SIZES | MAMBA | {"shared_intermediate_size": 64, "num_local_experts": 0, "num_experts_per_tok": 0}
+GRANITE_4 |= {"residual_multiplier": 0.5, "embedding_multiplier": 3, "logits_scaling": 2, "attention_multiplier": 0.3}
+HYBRID = GRANITE_4 | {"layer_types": ["linear_attention", "full_attention", "linear_attention"] * 2}
+NEMOTRON = {key: value for key, value in SIZES.items() if key != "num_hidden_layers"} | {"head_dim": 16}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL = SIZES | {"head_dim": 16, "rope_parameters": YARN | MSCALE | {"llama_4_scaling_beta": 0.5}}
+GEMMA_4 = SIZES | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 5.0}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "pad_token_id": 1}
+K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LLAMA_4 = ROUTED | {"num_experts_per_tok": 1, "num_local_experts": 8, "head_dim": 16, "intermediate_size_mlp": 64}
+CONVOLVING = {"layer_types": ["conv", "conv", "full_attention"] * 2}
 # Name: config. The model type is the name up to any dash.
 DENSE_MODELS = {
     "llama": SIZES | {"tie_word_embeddings": True},
@@ -58,13 +72,28 @@ DENSE_MODELS = {
         "mm_tokens_per_image": 4,
     },
     "phi3": SIZES,
-    "smollm3": SIZES | {"no_rope_layer_interval": 3},
+    "smollm3": SIZES | {"no_rope_layer_interval": 4},
+    "ministral3": MINISTRAL,
+    "mistral3": {
+        "text_config": MINISTRAL | {"model_type": "ministral3"},
+        "vision_config": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "patch_size": 4},
+    },
+    "granitemoehybrid": GRANITE_4 | {"layer_types": ["full_attention"] * 6, "position_embedding_type": "rope"},
+    "granitemoehybrid-mamba": HYBRID,
+    "lfm2": SIZES | CONVOLVING | {"block_multiple_of": 32},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*-M-"},
+    "gemma4_text": GEMMA_4
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_unified_text": GEMMA_4 | K_AS_V,
+    "gemma4_unified": {"text_config": GEMMA_4 | K_AS_V},
     "granite": SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
     "gpt2": {"n_embd": 32, "n_layer": 6, "n_head": 4, "n_positions": 256},
 }
 ROUTED_MODELS = {
     "mixtral": LOCAL,
-    "qwen2_moe": SHARING | {"mlp_only_layers": [2]},
+    "qwen2_moe": SHARING,
+    "qwen2_moe-mixed": SHARING | {"mlp_only_layers": [2]},
     "qwen3_moe": QWEN_MOE | {"head_dim": 8, "norm_topk_prob": True},
     "qwen3_moe-mixed": QWEN_MOE | {"head_dim": 8, "decoder_sparse_step": 2, "output_router_logits": True},
     "qwen3_next": SHARING | LINEAR,
@@ -73,17 +102,35 @@ ROUTED_MODELS = {
     "olmoe": ROUTED | {"num_experts": 8, "num_key_value_heads": 4},
     "granitemoe": ROUTED
     | {"num_local_experts": 8, "residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
-    "deepseek_v2": GROUPED | LATENT | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},
-    "deepseek_v3": GROUPED | LATENT,
+    "deepseek_v2": GROUPED | LATENT | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "deepseek_v2-grouped": GROUPED | LATENT | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},
+    "deepseek_v3": GROUPED | LATENT | {"rope_parameters": YARN | MSCALE},
+    "glm4_moe_lite": DEEPSEEK | LATENT | {"q_lora_rank": None},
     "deepseek_v4": {key: value for key, value in DEEPSEEK.items() if key != "intermediate_size"}
     | {"num_key_value_heads": 1, "head_dim": 16, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "hc_mult": 2}
     | {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 64, "sliding_window": 8, "swiglu_limit": 1.0}
     | {"num_hash_layers": 2, "compress_ratios": [0, 0, 4, 128, 4, 128], "hc_sinkhorn_iters": 2},
     "glm4_moe": DEEPSEEK | {"head_dim": 8, "first_k_dense_replace": 1},
-    "gpt_oss": LOCAL | {"sliding_window": 8, "swiglu_limit": 1.0},
+    "gpt_oss": LOCAL | {"sliding_window": 8, "rope_parameters": YARN},
     "minimax_m2": LOCAL,
     "ernie4_5_moe": SIZES | {"moe_k": 2, "moe_num_experts": 8, "moe_intermediate_size": 64, "moe_layer_start_index": 2},
-    "lfm2_moe": QWEN_MOE | {"layer_types": ["conv", "conv", "full_attention"] * 2},
+    "lfm2_moe": QWEN_MOE | CONVOLVING,
+    "granitemoehybrid-routed": HYBRID | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "nemotron_h-routed": NEMOTRON
+    | {"hybrid_override_pattern": "ME*EME", "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
+    "gemma4": {
+        "text_config": GEMMA_4
+        | K_AS_V
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
+        | {"hidden_size_per_layer_input": 0}
+    },
+    "llama4_text": LLAMA_4,
+    "llama4": {
+        "text_config": LLAMA_4 | {"interleave_moe_layer_step": 2},
+        "vision_config": VISION
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+    },
 }
 MODELS = DENSE_MODELS | ROUTED_MODELS
 TOKENS = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
@@ -131,13 +178,16 @@ def save_tokenizer(folder):
 
 def make_model(name, **changes):
     settings = copy.deepcopy(MODELS[name])
-    settings.get("text_config", settings).update(TOKENS | changes)
+    text = settings.get("text_config", settings)
+    text.update(TOKENS | text | changes)
     torch.manual_seed(0)
     config = AutoConfig.for_model(name.partition("-")[0], **settings)
     model = (AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM).from_config(config)
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif key.endswith("gate_up_proj_bias"):  # so that some pass gpt-oss's limit of 7
+            tensor.normal_(std=0.1)[:, :16] += 7
         elif tensor.ndim == 1 or "bias" in key:  # norms and biases start as constants, which would hide a mix-up
             tensor += 0.1 * torch.randn_like(tensor)
         elif not tensor.any():
@@ -146,13 +196,16 @@ def make_model(name, **changes):
 
 
 def save_model(name, folder, dtype=torch.float32, changes=(), **saving):
-    make_model(name, **dict(changes)).to(dtype).save_pretrained(folder, **saving)
+    model = make_model(name, **dict(changes))
+    (model if dtype == torch.float32 else model.to(dtype)).save_pretrained(folder, **saving)
     save_tokenizer(folder)
     (folder / "LICENSE").write_text("A licence.\n")
     return folder
 
 
-def load_stock(folder, auto=AutoModelForCausalLM):
+def load_stock(folder, auto=None):
+    sees_images = read_json(folder)["model_type"] in ("mistral3", "llama4")
+    auto = auto or (AutoModelForImageTextToText if sees_images else AutoModelForCausalLM)
     model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     return model.requires_grad_(False)

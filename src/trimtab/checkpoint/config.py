@@ -9,6 +9,8 @@ from trimtab.checkpoint.reader import DRAFT, DRAFT_COUNT_KEYS, Checkpoint
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # A list that transformers derives from a period, such as `full_attention_interval`, is written out.
 ONE_FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "compress_ratios", "attn_type_list")
+LAYER_NUMBERS = ("full_attn_idxs", "moe_layers")
+KINDS = ("layer_types", "no_rope_layers")
 LEADING_COUNTS = (
     "first_k_dense_replace",
     "num_dense_layers",
@@ -38,6 +40,8 @@ def width_settings(checkpoint: Checkpoint, experts: int | None, neurons: int | N
     settings: dict[str, Any] = {}
     if neurons is not None:
         settings |= dict.fromkeys(_spellings(checkpoint, [checkpoint.family.width_key]), neurons)
+        if hasattr(checkpoint.config, "block_auto_adjust_ff_dim"):  # LFM2 would derive a width from the one given
+            settings |= {"block_auto_adjust_ff_dim": False, "block_ff_dim": neurons}
     if experts is not None:
         settings |= dict.fromkeys(_spellings(checkpoint, EXPERT_COUNT_KEYS), experts)
         if capacities := _written(checkpoint).get("moe_capacity"):
@@ -56,13 +60,21 @@ def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any
 
     settings: dict[str, Any] = dict.fromkeys(_spellings(checkpoint, ["num_hidden_layers"]), len(kept))
     for key in filter(value, ONE_FOR_EACH_LAYER):
-        settings[key] = [value(key)[index] for index in kept] + value(key)[depth:]  # the rest is the draft head's
+        kinds = [value(key)[index] for index in kept] + value(key)[depth:]  # the rest is the draft head's
+        settings |= dict.fromkeys(_spellings(checkpoint, [key]) or [key], kinds)
+    if pattern := _written(checkpoint).get("hybrid_override_pattern"):
+        settings["hybrid_override_pattern"] = "".join(pattern[index] for index in kept)
+    if overrides := _written(checkpoint).get("per_layer_config"):
+        by_layer = {int(index): one for index, one in overrides.items()}
+        settings["per_layer_config"] = {
+            str(new): by_layer[index] for new, index in enumerate(kept) if index in by_layer
+        }
     for key in filter(value, LEADING_COUNTS):
         settings[key] = sum(index < value(key) for index in kept)
     if (last := value("moe_layer_end_index")) is not None:
         settings["moe_layer_end_index"] = sum(index <= last for index in kept) - 1
-    if attending := value("full_attn_idxs"):
-        settings["full_attn_idxs"] = [new for new, index in enumerate(kept) if index in attending]
+    for key in filter(value, LAYER_NUMBERS):
+        settings[key] = [new for new, index in enumerate(kept) if index in value(key)]
     if value("decoder_sparse_step") or value("mlp_only_layers"):
         settings["decoder_sparse_step"] = 1
         settings["mlp_only_layers"] = [new for new, index in enumerate(kept) if not checkpoint.has_experts(index)]
@@ -80,8 +92,17 @@ def draftless_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
-    lists = filter(None, (getattr(checkpoint.config, key, None) for key in ("layer_types", "no_rope_layers")))
+    lists = filter(None, (getattr(checkpoint.config, key, None) for key in KINDS))
     return any([kinds[index] for index in kept] != kinds[: len(kept)] for kinds in lists)
+
+
+def layer_kinds(checkpoint: Checkpoint) -> list[object]:
+    """Return what llama.cpp assumes of each layer from its number alone, which for most families is nothing."""
+    depth, architecture = len(checkpoint.layers), checkpoint.family.gguf
+    if not (architecture and architecture.periodic):
+        return [None] * depth
+    lists = filter(None, (getattr(checkpoint.config, key, None) for key in KINDS))
+    return list(zip(map(checkpoint.has_experts, range(depth)), *lists, strict=False))
 
 
 def fixed_depth(checkpoint: Checkpoint) -> str | None:
@@ -89,6 +110,8 @@ def fixed_depth(checkpoint: Checkpoint) -> str | None:
         return "scales attention by layer number"
     if getattr(checkpoint.config, "moe_layer_interval", 1) > 1:
         return "places its experts by layer number"
+    if any(getattr(checkpoint.config, key, 0) for key in ("num_kv_shared_layers", "hidden_size_per_layer_input")):
+        return "shares keys or has embeddings by layer number"
     return None
 
 

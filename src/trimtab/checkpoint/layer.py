@@ -13,10 +13,12 @@ from trimtab.checkpoint.weight import Weight
 from trimtab.models.families import Family
 
 NUMBER = "{expert}"  # stands for an expert's number in its weights' stems. Fused experts' stems have none
-ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-FUSED = re.compile(r"\.experts\.(gate_up_proj|down_proj)(_bias)?$")
+ONE_EXPERT = re.compile(r"(?<=\bexperts\.)\d+(?=\.)")
+FUSED = re.compile(r"\bexperts\.(gate_up_proj|up_proj|down_proj)(_bias)?$")
 SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-SHARED = "shared_experts"  # a shared expert of this name takes its width from the routed ones'
+# Of attention, or whatever stands in its place: the matrices that read the layer's first norm, and the one that writes.
+READER = re.compile(r"\w+\.((q|k|v|qkv|q_a)_proj|kv_a_proj_with_mqa|c_attn|in_proj\w*)(?=\.weight$)")
+WRITER = re.compile(r"\w+\.(o|out)_proj")
 
 
 @dataclass(frozen=True)
@@ -39,37 +41,51 @@ class Layer:
                     experts[index][f"{fused[1]}.{'bias' if fused[2] else 'weight'}"] = _oriented(member, family)
             else:
                 weights[name] = _oriented(weight, family) if re.search(r"\.c_\w+\.weight$", name) else weight
-        ups = ("gate_up_proj",) if any("gate_up_proj.weight" in one for one in experts.values()) else Family.mlp_in
+        is_fused, is_gated = (
+            any("gate_up_proj.weight" in one for one in experts.values()),
+            family.mlp_in != ("up_proj",),
+        )
+        ups = ("gate_up_proj",) if is_fused else Family.mlp_in if is_gated else family.mlp_in
         mlps = [Mlp.of(experts[index], ups, "down_proj", family.interleaved) for index in range(len(experts))]
         return cls(family, weights, mlps)
 
     @property
     def mlps(self) -> Sequence[Mlp]:
-        """Return the routed experts. A dense MLP counts as a single expert."""
+        """Return the routed experts. A dense MLP counts as a single expert, and a layer may have no MLP at all."""
         return self.experts or self._mlp_at(self.family.mlp)
+
+    @property
+    def width(self) -> int:
+        """Return the neurons of the MLP or of one routed expert, or 0 where there is neither."""
+        return self.mlps[0].width if self.mlps else 0
 
     @property
     def shared(self) -> Sequence[Mlp]:
         """Return the shared expert, if there is one whose width must follow the routed experts'."""
-        return self._mlp_at(f"{self.family.mlp}.{SHARED}")
+        return self._mlp_at(self.family.in_mlp(self.family.shared))
+
+    @property
+    def readers(self) -> list[str]:
+        """Return the paths of the matrices that read the output of the layer's first norm."""
+        return [match[0] for match in map(READER.match, self.weights) if match]
 
     @property
     def router(self) -> Weight:
-        return self.weights[f"{self.family.mlp}.{self.family.router}.weight"]
+        return self.weights[self.family.in_mlp(f"{self.family.router}.weight")]
 
     @property
     def hash_table(self) -> Weight | None:
         """Return each token's experts, [vocabulary, k], in a layer that routes by token id."""
-        return self.weights.get(f"{self.family.mlp}.{self.family.router}.tid2eid")
+        return self.weights.get(self.family.in_mlp(f"{self.family.router}.tid2eid"))
 
     @property
     def selection_bias(self) -> Weight | None:
-        return self.weights.get(f"{self.family.mlp}.{self.family.selection_bias}")
+        return self.weights.get(self.family.in_mlp(self.family.selection_bias))
 
     @property
     def router_companions(self) -> list[Weight]:
         """Return whatever else in the block has one number for each expert on its last axis, such as a bias."""
-        count, block = len(self.experts), f"{self.family.mlp}."
+        count, block = len(self.experts), f"{self.family.mlp or self.family.router.partition('.')[0]}."
         inside = (weight for name, weight in self.weights.items() if name.startswith(block) and "shared" not in name)
         return [weight for weight in inside if weight.shape in ((count,), (1, count))]
 
@@ -82,7 +98,11 @@ class Layer:
         return replace(self, weights={name: by_stem.get(old.stem, old) for name, old in self.weights.items()})
 
     def with_mlps(self, mlps: Sequence[Mlp]) -> Self:
-        return replace(self, experts=mlps) if self.experts else self.with_weights(*mlps[0].weights)
+        return (
+            replace(self, experts=mlps)
+            if self.experts
+            else self.with_weights(*(one for mlp in mlps for one in mlp.weights))
+        )
 
     def widened(self) -> Self:
         """Return the layer with weights whose new values will not be rounded to the checkpoint's format."""
@@ -94,10 +114,11 @@ class Layer:
         """Yield each parameter's name and shape in transformers' module. Fused ones come once for each expert."""
         for name, weight in self.weights.items():
             yield name, weight.shape[::-1] if weight.transposed else weight.shape
-        prefix, count, order = f"{self.family.mlp}.experts", len(self.experts), -1 if self.family.transposed else 1
+        prefix, count, order = self.family.in_mlp("experts"), len(self.experts), -1 if self.family.transposed else 1
         for expert in self.experts:
             for up in expert.ups:
-                yield f"{prefix}.gate_up_proj", (count, *(len(expert.ups) * up.shape[0], *up.shape[1:])[::order])
+                name = "gate_up_proj" if expert.gated else "up_proj"
+                yield f"{prefix}.{name}", (count, *(len(expert.ups) * up.shape[0], *up.shape[1:])[::order])
             yield f"{prefix}.down_proj", (count, *expert.down.shape[::order])
             if expert.up_biases and expert.down_bias:
                 yield f"{prefix}.gate_up_proj_bias", (count, *expert.up_biases[0].shape)

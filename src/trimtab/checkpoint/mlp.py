@@ -37,8 +37,16 @@ class Mlp:
         return self.down.shape[1]
 
     @property
+    def gated(self) -> bool:
+        return sum(up.shape[0] for up in self.ups) > self.width
+
+    @property
     def gate_rows(self) -> slice:
         return slice(0, None, 2) if self.interleaved else slice(self.width)
+
+    @property
+    def up_rows(self) -> slice:
+        return slice(1, None, 2) if self.interleaved else slice(self.width, None)
 
     @property
     def step(self) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from trimtab.checkpoint.layer import ONE_EXPERT, Layer
 from trimtab.checkpoint.quantization import read_quantization
-from trimtab.checkpoint.skeleton import StockNames, build_skeleton, layers_of, path_of
+from trimtab.checkpoint.skeleton import StockNames, build_skeleton, decoder_of, layers_of, path_of
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import PLAIN, Weight, group
 from trimtab.errors import InputError, reason
@@ -24,13 +24,17 @@ RESTORE = "restore the model or download it again."
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
-        self.source, self.family, self.quantization = source, family_of(source), read_quantization(source)
+        self.source, family, self.quantization = source, family_of(source), read_quantization(source)
         try:
             self.skeleton = build_skeleton(source.config)
         except Exception as error:  # transformers refuses a bad config in many ways
             raise InputError(f"transformers refuses {source.name}'s config ({reason(error)}); restore it.") from None
         self.config = self.skeleton.config.get_text_config()
-        self.layers = layers_of(self.skeleton)
+        self.family, self.layers = family.variant_for(self.config), layers_of(self.skeleton)
+        self.active_experts: int = getattr(self.config, "top_k_experts", getattr(self.config, "num_experts_per_tok", 1))
+        if getattr(self.config, "moe_latent_size", None) or (self.family.gates_inputs and self.active_experts > 1):
+            what = "several gated inputs for a token" if self.family.gates_inputs else "experts in a latent space"
+            raise InputError(f"{source.name} has {what}, which is not supported; use llama.cpp's converter.")
         self._layers_path = path_of(self.skeleton, self.layers)
         self.parameters: int = self.skeleton.num_parameters()
         self._inner_names: dict[str, str] = {}
@@ -39,9 +43,10 @@ class Checkpoint:
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
 
-    def meta_layer(self, index: int) -> Layer:
+    def meta_layer(self, index: int, *, buffers: bool = False) -> Layer:
         """Return a layer's parameters as the config implies them, with shapes and no bytes."""
-        empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in self.layers[index].named_parameters()}
+        tensors = self.layers[index].state_dict() if buffers else dict(self.layers[index].named_parameters())
+        empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in tensors.items()}
         return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization)})
 
     def layer(self, index: int) -> Layer:
@@ -80,8 +85,9 @@ class Checkpoint:
 
     @property
     def token_parameters(self) -> dict[str, torch.Tensor]:
-        """Return the empty parameters with a row for each token, by name: the embedding, the head and its bias."""
-        modules = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
+        """Return the empty parameters with a row for each token, by name: the embeddings, the head and its bias."""
+        per_layer = getattr(decoder_of(self.skeleton), "embed_tokens_per_layer", None)
+        modules = filter(None, (self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings(), per_layer))
         return {
             name: one for module in modules for name, one in module.named_parameters(path_of(self.skeleton, module))
         }

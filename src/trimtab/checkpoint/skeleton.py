@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
@@ -15,13 +21,25 @@ LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", 
 
 def build_skeleton(config: Mapping[str, Any]) -> Any:
     """Build the model on the meta device, in bfloat16, so that a tensor that comes out float32 has to stay so."""
+    stock = AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_plain(config)), dtype=torch.bfloat16)
+        model = auto_class(stock).from_config(stock, dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)
 
 
+def auto_class(config: Any) -> Any:
+    """Return the class that loads a model. Some that also see images have no class for text alone."""
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+
+
+def decoder_of(model: Any) -> Any:
+    """Return the module that holds the embedding, the layers and the final norm."""
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder)  # Llama 4 gives its whole language model
+
+
 def layers_of(skeleton: Any) -> nn.ModuleList:
-    return next(child for child in skeleton.get_decoder().children() if isinstance(child, nn.ModuleList))
+    return next(child for child in decoder_of(skeleton).children() if isinstance(child, nn.ModuleList))
 
 
 def path_of(skeleton: nn.Module, module: nn.Module) -> str:
@@ -34,6 +52,7 @@ class StockNames:
     def __init__(self, skeleton: Any) -> None:
         self._rules = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
         self._known, self._base = set(skeleton.state_dict()), f"{skeleton.base_model_prefix}."
+        self._is_inner = skeleton.base_model is skeleton  # Llama 4's is loaded from inside the model that sees images
 
     def __call__(self, stored: str) -> str:
         if stored in self._known:
@@ -41,6 +60,8 @@ class StockNames:
         name = stored
         for rule in self._rules:
             name = rule.rename_source_key(name)[0]
+        if self._is_inner:
+            return name.removeprefix(self._base)
         # A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model.".
         return name if name in self._known or name.startswith(self._base) else self._base + name
 

@@ -179,7 +179,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         # Measure, and allocate the bytes.
         journal, sensitivity = Journal(work), None
         if calibration.rows and not (options.dry_run and target.preset):
-            sensitivity = measure_sensitivity(model.layerwise, calibration, exporter.tied, journal)
+            sensitivity = measure_sensitivity(model.layerwise, calibration, exporter, journal)
         header, estimate = target.plan(keys, sensitivity)
         types = {name: tensor.type for name, tensor in header.tensors.items()}
         plan = ExportPlan(

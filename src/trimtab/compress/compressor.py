@@ -8,7 +8,7 @@ import torch
 from trimtab.checkpoint.gguf_metadata import embedding_scale
 from trimtab.data.splits import Calibration
 from trimtab.errors import InputError
-from trimtab.gguf.presets import is_matrix
+from trimtab.gguf.names import split_name
 from trimtab.gguf.types import EMBEDDING
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -23,7 +23,7 @@ from trimtab.prune.plan import Plan
 from trimtab.prune.pruner import Pruner
 from trimtab.prune.repair import refit_mlp
 from trimtab.prune.scores import REFIT
-from trimtab.quantize.blocks import FLOATS
+from trimtab.quantize.blocks import FLOATS, MXFP4, mxfp4
 from trimtab.quantize.export import Export
 from trimtab.quantize.formats import FORMATS, check_half_range
 from trimtab.quantize.gptq import quantize
@@ -59,21 +59,25 @@ class Compressor:
         if any(ranks.all_gather(writer.is_new)):  # what a journal calls finished is not in this file
             self.journal.forget(name)
         loop = self.journal.loop(name, layers, "Cutting, repairing and rounding" if cutting else "Rounding")
-        store, device = partial(self._store, export, writer), self.layerwise.device
-        export.write_outer_vectors(writer, device)
+        store, device = partial(self._store, writer), self.layerwise.device
+        export.write_outer(writer, device, but=self.sensitivity.outer_hessians)
         streams = {"original": loop.carried("original", self._weights) or self._forward.embed()}
         streams["compressed"] = loop.carried("compressed", self._weights) or self._round_outer(export, store)
         for index in loop:
-            mender = self._compress_layer(index, place := layers.index(index), streams, store, cutting)
-            for piece in export.pieces(place, mender.layer):
-                if not is_matrix(piece.name, piece.shape):
-                    writer.put_plain(piece.name, export.converter.values(piece, device))
+            mender = self._compress_layer(index, place := layers.index(index), streams, export, writer, cutting)
+            export.write_floats(writer, place, mender.layer, device)
             loop.finish(**streams)
             del mender
             return_freed_memory()
 
     def _compress_layer(
-        self, index: int, place: int, streams: dict[str, ChunkedTensor], store: Store, cutting: Cut | None
+        self,
+        index: int,
+        place: int,
+        streams: dict[str, ChunkedTensor],
+        export: Export,
+        writer: GgufWriter,
+        cutting: Cut | None,
     ) -> Mender:
         """Round a layer's matrices, as the file's layer `place`, and take both streams past it."""
         checkpoint, forward, energies = self.layerwise.checkpoint, self._forward, self.sensitivity.gradient_energies
@@ -82,15 +86,21 @@ class Compressor:
         skeleton = (cutting.skeletons if cutting else checkpoint.layers)[index]
         picks_neurons = bool(cutting and cutting.plan.neurons.score == REFIT)
         plain = kept.with_all_neurons() if picks_neurons else kept
-        mender = Mender(forward, index, cut(checkpoint.layer(index).widened(), plain).layer, skeleton)
-        goal, rounder = advance(forward, streams["original"], index, stands_for), LayerRounder(mender, place, store)
+        keeps_codes = any(type == MXFP4 and split_name(name).layer == place for name, type in writer.types.items())
+        mender = Mender(forward, index, cut(checkpoint.layer(index).widened(), plain).layer, skeleton, not keeps_codes)
+        rounder = LayerRounder(mender, export.converter, place, partial(self._store, writer))
+        goal = advance(forward, streams["original"], index, stands_for)
 
         weights = TokenWeights.of(self._weights, energies(index)[0], goal.before, goal.rest)
         halfway = rounder.round_attention(goal, streams["compressed"], weights)
+        if not mender.layer.mlps:
+            streams["original"], streams["compressed"] = goal.after, halfway.rest
+            return mender
 
         weights = TokenWeights.of(self._weights, energies(stands_for[-1])[1], goal.rest, goal.after)
         halfway, pooled = mender.undo_mlp_drift(goal.mlp_inputs, halfway, weights.reading)
-        if cutting and (kept.experts or kept.neurons or len(stands_for) > 1):
+        is_cut = bool(kept.experts or kept.neurons or len(stands_for) > 1)
+        if cutting and is_cut:
             metric = cutting.fisher.metric(stands_for[-1]) if cutting.fisher else self._identity
             objective = Objective(weights.writing.map(torch.sqrt), metric)
             try:
@@ -98,7 +108,7 @@ class Compressor:
             except torch.linalg.LinAlgError:  # type: ignore[attr-defined]  # the plain cut stands, for rounding to mend
                 if picks_neurons:
                     mender.use(cut(mender.layer, KeptLayer(layer=index, neurons=kept.neurons)).layer)
-            halfway = halfway._replace(routing=mender.running.route(halfway.inputs))
+        halfway = rounder.round_beside_mlp(halfway, streams["compressed"], weights, is_cut)
         streams["original"], target = goal.after, mender.mlp_target(goal, halfway)
         del goal
         outputs = rounder.round_mlp(halfway, target, weights, pooled)
@@ -122,24 +132,21 @@ class Compressor:
                 error = store(name, slab[None], hessian[None], first)[0] - slab
                 for chunk, own in enumerate(ids if name == EMBEDDING else ()):
                     [tokens] = torch.where((own >= first) & (own < first + len(slab)))
-                    states.add_rows(chunk, tokens, error[own[tokens] - first], embedding_scale(export.checkpoint))
+                    errors = torch.nn.functional.pad(error[own[tokens] - first], (0, states.width - slab.shape[1]))
+                    states.add_rows(chunk, tokens, errors, embedding_scale(export.checkpoint))
         return states
 
     def _store(
-        self,
-        export: Export,
-        writer: GgufWriter,
-        name: str,
-        matrices: torch.Tensor,
-        hessians: torch.Tensor,
-        first_row: int,
+        self, writer: GgufWriter, name: str, matrices: torch.Tensor, hessians: torch.Tensor, first_row: int
     ) -> torch.Tensor:
         check_half_range(name, matrices)
         if not hessians.sum().isfinite():
-            raise InputError(f"{export.checkpoint.source.name} gives states that are not finite; restore it.")
+            raise InputError(f"{self.layerwise.checkpoint.source.name} gives states that are not finite; restore it.")
         if (type := writer.types[name]) in FLOATS:
             rounded = matrices.to(FLOATS[type]).contiguous()
             data = rounded.view(torch.uint8)
+        elif type == MXFP4:
+            rounded, data = mxfp4(matrices)
         else:
             quantized = quantize(matrices, FORMATS[type], hessians, self.scales)
             rounded, data = quantized.decode(), pack(quantized, type)
@@ -147,5 +154,5 @@ class Compressor:
             raise InputError(
                 f"Rounding {name} gave values that are not finite; calibrate on more text, or without --data."
             )
-        writer.put(name, export.converter.arranged(name, data.flatten(0, 1)), first_row)
+        writer.put(name, data.flatten(0, 1), first_row)
         return rounded.float()

@@ -80,7 +80,9 @@ class Planner:
         keys = {**vocabulary_keys(source, export.shapes[EMBEDDING][0]), **self._keys}
         keys["general.description"] = f"Fitted to one kind of work with trimtab. {plan.describe()}"
         budget = size - header_bytes(export.preset_header("f16", keys))
-        if (lacking := smallest_bytes(export.shapes) - budget) > 0:  # the kept tokens are longer than was estimated
+        if (
+            lacking := smallest_bytes(export.shapes, export.mxfp4) - budget
+        ) > 0:  # the kept tokens are longer than was estimated
             if size - lacking >= self._sizes.least:
                 return self.recipe(size - lacking, is_ceiling)
             if is_ceiling:
@@ -89,7 +91,7 @@ class Planner:
                 )
             budget += lacking
         costs = {name: self._costs.get(_original_name(name, plan), 0) for name in export.shapes}
-        header = export.header(types := allocate(export.shapes, costs, budget, export.weights_read), keys)
+        header = export.header(types := allocate(export.shapes, costs, budget, export.weights_read, export.mxfp4), keys)
         kl = estimated_kl(types, costs) + self._pruner.losses(choice.shape) + self._dropping(choice.tokens)
         return Recipe(plan, export, header, self._point(file_bytes(header), choice._replace(kl=kl)))
 
@@ -120,11 +122,9 @@ class Planner:
         return Choice(float(totals.min()) + self._pruner.losses(shape), shape, int(tokens[totals.argmin()]))
 
     def _body_curve(self, shape: Shape) -> tuple[NDArray[np.float64], ...]:
-        """Return the loss against bytes of all but the tables. The middle layers stand in for those that will go."""
-        full = self._sizes.full.layers
-        layers = [*range(shape.layers // 2), *range(shape.layers // 2 + full - shape.layers, full)]
-        shapes = self._sizes.body(shape, layers)
-        return loss_curve((name, one, self._costs.get(name, 0)) for name, one in shapes.items())
+        """Return the loss against bytes of all but the tables."""
+        shapes = self._sizes.body(shape)
+        return loss_curve(((name, one, self._costs.get(name, 0)) for name, one in shapes.items()), self._sizes.mxfp4)
 
     def _table_options(self) -> NDArray[np.float64]:
         """Return [3, options]: each count of tokens with each type of their tables, its bytes and its loss."""

@@ -4,9 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from trimtab.checkpoint.gguf_limits import misread
 from trimtab.errors import InputError
+from trimtab.gguf.names import TABLES, split_name
 from trimtab.gguf.presets import Shapes
-from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.gguf.types import EMBEDDING
 from trimtab.prune.constraints import Constraints
 from trimtab.prune.plan import Shape
 from trimtab.prune.search import ROUND_WIDTH, Choices, smallest
@@ -24,11 +26,14 @@ class FileSizes:
     def __init__(self, export: Export, constraints: Constraints, vocabulary: Keys, keys: Keys) -> None:
         """`vocabulary` has the tokenizer's keys, and `keys` the others that the file has besides the model's own."""
         self._shapes, self._constraints, self.full = export.shapes, constraints, constraints.space.full
-        self.choices: Choices = {axis: _thinned(one, MOST_CHOICES[axis]) for axis, one in constraints.choices.items()}
-        blocks = [width for width in constraints.choices["neurons"] if not width % ROUND_WIDTH]
+        self.mxfp4, self._narrows_shared = (
+            export.mxfp4,
+            bool(export.checkpoint.meta_layer(constraints.space.narrowable[0]).shared),
+        )
+        allowed = _expressible(export, constraints)
+        self.choices: Choices = {axis: _thinned(one, MOST_CHOICES[axis]) for axis, one in allowed.items()}
+        blocks = [width for width in allowed["neurons"] if not width % ROUND_WIDTH]
         self.choices["neurons"] = sorted({*self.choices["neurons"], *_thinned(blocks, 2 * MOST_CHOICES["neurons"])})
-        if f"{export.architecture.name}.attention.sliding_window_pattern" in export.preset_header("f16", {}).metadata:
-            self._keep_period()
         self.cuts = list(itertools.starmap(Shape, itertools.product(*map(self.choices.get, Shape._fields))))  # type: ignore[arg-type]
         whole = export.preset_header("f16", {**vocabulary, **keys})
         no_tokens = {key: value[:1] if isinstance(value, list) else value for key, value in vocabulary.items()}
@@ -39,8 +44,7 @@ class FileSizes:
     @property
     def least(self) -> int:
         shape, tokens = smallest(self.choices), self._constraints.token_counts[0]
-        body = self.body(shape, range(shape.layers))
-        return self.overhead(tokens) + smallest_bytes({**body, **self.tables(tokens)})
+        return self.overhead(tokens) + smallest_bytes({**self.body(shape), **self.tables(tokens)}, self.mxfp4)
 
     def check(self, size: str | None) -> None:
         if size and bytes_of(size) < self.least:
@@ -57,30 +61,42 @@ class FileSizes:
         return self._shapes[EMBEDDING][0] - self._constraints.dropped_rows(tokens)
 
     def tables(self, tokens: int) -> Shapes:
-        """Return the shapes of the embedding and the head."""
-        return {name: (self.rows(tokens), self._shapes[name][1]) for name in (EMBEDDING, HEAD) if name in self._shapes}
+        """Return the shapes of the embeddings and the head."""
+        return {name: (self.rows(tokens), self._shapes[name][1]) for name in TABLES if name in self._shapes}
 
-    def body(self, shape: Shape, layers: Sequence[int]) -> Shapes:
-        """Return the shapes of all other tensors, under the original's names."""
-        shapes, kept = {}, set(map(str, layers))
+    def body(self, shape: Shape) -> Shapes:
+        """Return the shapes of all other tensors, under the original's names. Middle layers stand for those that go."""
+        space, shapes = self._constraints.space, {}
+        removed = space.removal(shape.layers, {index: abs(index - self.full.layers / 2) for index in space.removable})
+        endings = ("_exps", "_shexp")[: 1 + self._narrows_shared] if space.has_experts else ("",)
+        narrowed = {part + ending: part for part in ("ffn_gate", "ffn_up", "ffn_down") for ending in endings}
         for name, whole in self._shapes.items():
-            *place, role, kind = name.split(".")
-            if name in (EMBEDDING, HEAD) or (place and place[1] not in kept):
-                continue
-            sides = list(whole)
-            if role.endswith(("_exps", "_inp")):
+            (layer, role, kind), sides = split_name(name), list(whole)
+            if role.endswith("_exps") or role == "exp_probs_b" or (role == "ffn_gate_inp" and kind != "scale"):
                 sides[0] = shape.experts
-            if role.removesuffix("_exps") in ("ffn_gate", "ffn_up"):
-                sides[-2 if kind == "weight" else -1] = shape.neurons
-            elif role.startswith("ffn_down") and kind == "weight":
-                sides[-1] = shape.neurons
-            shapes[name] = tuple(sides)
+            if role in narrowed and (kind == "weight" or narrowed[role] != "ffn_down"):
+                axis = -2 if kind == "weight" and narrowed[role] != "ffn_down" else -1
+                sides[axis] = sides[axis] * shape.neurons // self.full.neurons
+            if name not in TABLES and layer not in removed:
+                shapes[name] = tuple(sides)
         return shapes
 
-    def _keep_period(self) -> None:
-        if self.choices["layers"][-1] < self.full.layers:
-            raise InputError("--layers: llama.cpp needs this model's local and global layers in period; leave it out.")
-        self.choices["layers"] = [self.full.layers]
+
+def _expressible(export: Export, constraints: Constraints) -> Choices:
+    """Return the choices less those after which llama.cpp would run the file as another model."""
+    space, choices = constraints.space, dict(constraints.choices)
+    full, checkpoint = space.full, export.checkpoint
+    possible = {
+        "layers": [count for count in space.depths_in_period if not misread(checkpoint, count, full.experts)],
+        "experts": [count for count in range(1, full.experts + 1) if not misread(checkpoint, full.layers, count)],
+    }
+    for axis, counts in possible.items():
+        if not (allowed := [count for count in choices[axis] if count in counts]):
+            nearest = min(counts, key=lambda count: abs(count - choices[axis][0]))
+            why = f"llama.cpp goes by the count and the order of this model's {axis}, and would misread that cut"
+            raise InputError(f"--{axis} {choices[axis][0]}: {why}; keep {nearest}.")
+        choices[axis] = allowed
+    return choices
 
 
 def _thinned(counts: Sequence[int], most: int) -> list[int]:

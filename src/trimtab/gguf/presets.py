@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from pydantic import BeforeValidator
 
+from trimtab.gguf.names import PER_LAYER_EMBEDDING, float_type, is_matrix, is_routed, split_name
 from trimtab.gguf.types import EMBEDDING, HEAD, block_of, stored_bytes
 
 Preset = Literal[
@@ -28,58 +29,58 @@ FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6
 PresetName = BeforeValidator(lambda name: ALIASES.get(plain := str(name).strip().lower(), plain))
 
 
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Say whether a tensor is quantized. Norms, biases and routers stay F32."""
-    return len(shape) > 1 and "ffn_gate_inp" not in name
-
-
 def fits(type: str, shape: tuple[int, ...]) -> bool:
     return shape[-1] % block_of(type).weights == 0
 
 
-def preset_types(preset: Preset, shapes: Shapes) -> dict[str, str]:
-    """Return each tensor's type. It is llama-quantize's, but for its rules for 8 experts, 70B models and an imatrix."""
-    depth = 1 + max(int(name.split(".")[1]) for name in shapes if name.startswith("blk."))
-    sharing = shapes["blk.0.attn_q.weight"][0] // shapes["blk.0.attn_k.weight"][0]
-    has_experts = shapes.get("blk.0.ffn_gate_inp.weight", (0,))[0] >= 4
+def preset_types(preset: Preset, shapes: Shapes, mxfp4: bool = False) -> dict[str, str]:
+    """Return each tensor's type. It is llama-quantize's, but for its rules for 8 experts, 70B models and an imatrix.
+
+    With `mxfp4`, the routed experts come in that type, and keep it unless the preset gives them fewer bits.
+    """
+    depth = 1 + max(split_name(name).layer or 0 for name in shapes)
+    rows = {split_name(name).role: shape[0] for name, shape in shapes.items() if len(shape) == 2}
+    sharing = rows["attn_q"] // rows["attn_k"] if "attn_k" in rows else 1
+    has_experts = rows.get("ffn_gate_inp", 0) >= 4
     usual, types = MOSTLY.get(preset) or re.sub("(?<=_K)_[SML]$", "", preset.upper()), {}
     for name, shape in shapes.items():
         if not is_matrix(name, shape):
-            types[name] = "F32"
+            types[name] = float_type(name)
             continue
         if preset in (*FLOATS, "q8_0"):
             wanted = usual
         elif name == (HEAD if HEAD in shapes else EMBEDDING):
             wanted = "Q5_K" if preset.startswith(("iq2", "iq3_xxs")) and fits("Q5_K", shape) else "Q6_K"
-        elif name == EMBEDDING:
+        elif name in (EMBEDDING, PER_LAYER_EMBEDDING):
             wanted = {"iq2_xxs": "Q2_K", "iq2_xs": "Q2_K"}.get(preset) or ("IQ3_S" if preset in WIDER_TABLE else usual)
         else:
-            _, layer, role, _ = name.split(".")
-            wanted = (
-                _departure(preset, role.removesuffix("_exps"), int(layer), depth, sharing >= 4, has_experts) or usual
-            )
+            layer, role, _ = split_name(name)
+            role = "attn_v" if role == "attn_qkv" else re.sub("_(exps|shexp)$", "", role)
+            wanted = _departure(preset, role, layer or 0, depth, sharing >= 4, has_experts) or usual
         fallback = "IQ4_NL" if wanted.startswith("IQ") else FALLBACKS.get(wanted, wanted)
         types[name] = next(type for type in (wanted, fallback, "F16") if fits(type, shape))
+        if mxfp4 and is_routed(name):
+            types[name] = min("MXFP4", types[name], key=lambda type: stored_bytes(type, math.prod(shape)))
     return types
 
 
-def nearest_preset(types: Mapping[str, str], shapes: Shapes) -> Preset:
+def nearest_preset(types: Mapping[str, str], shapes: Shapes, mxfp4: bool) -> Preset:
     """Return the preset whose size is nearest that of these types, as a label for a mix that has none."""
 
     def size(types: Mapping[str, str]) -> int:
         return sum(stored_bytes(types[name], math.prod(shape)) for name, shape in shapes.items())
 
     presets: tuple[Preset, ...] = get_args(Preset)
-    return min(presets, key=lambda preset: abs(size(preset_types(preset, shapes)) - size(types)))
+    return min(presets, key=lambda preset: abs(size(preset_types(preset, shapes, mxfp4)) - size(types)))
 
 
 def types_by_layer(types: Mapping[str, str]) -> tuple[dict[str, str], list[str], list[list[str]]]:
     """Arrange the matrices' types for a table: those outside the layers, the roles, and a row for each layer."""
-    parts = {tuple(name.removesuffix(".weight").split(".")): type for name, type in types.items() if type != "F32"}
-    roles = sorted({part[2] for part in parts if len(part) == 3})
-    layers = sorted({int(part[1]) for part in parts if len(part) == 3})
-    outer = {part[0]: type for part, type in parts.items() if len(part) == 1}
-    return outer, roles, [[parts["blk", str(layer), role] for role in roles] for layer in layers]
+    parts = {split_name(name)[:2]: type for name, type in types.items() if type != "F32"}
+    roles = sorted({role for layer, role in parts if layer is not None})
+    layers = sorted({layer for layer, _ in parts if layer is not None})
+    outer = {role: type for (layer, role), type in parts.items() if layer is None}
+    return outer, roles, [[parts.get((layer, role), "") for role in roles] for layer in layers]
 
 
 def _departure(preset: Preset, role: str, layer: int, depth: int, grouped: bool, has_experts: bool) -> str | None:

@@ -14,6 +14,7 @@ from torch import nn
 
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.mlp import Mlp
+from trimtab.checkpoint.skeleton import decoder_of
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import compute_buffers
 
@@ -94,6 +95,19 @@ class Hole(nn.Module):
         return self.filling(tokens, experts, gates.float()).view_as(inputs)
 
 
+class InputGated(nn.Module):
+    """Stands in for Llama 4's block, which would show every token to every expert, with a gate of 0 for all but one."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.router, self.experts, self.shared_expert = block.router, block.experts, block.shared_expert
+
+    def forward(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores, logits = self.router(tokens := states.flatten(0, -2))
+        gates, experts = scores.max(1, keepdim=True)
+        return self.shared_expert(tokens) + self.experts(tokens * gates, experts, torch.ones_like(gates)), logits
+
+
 @dataclass(frozen=True)
 class Running:
     index: int  # the original's layer in whose place it stands
@@ -109,10 +123,12 @@ class Running:
         cls, index: int, layer: Layer, skeleton: nn.Module, model: Any, dtype: torch.dtype, device: torch.device
     ) -> Self:
         """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
-        path = f"{layer.family.mlp}.experts" if layer.experts else layer.family.mlp
-        site, hole = skeleton.get_submodule(path), Hole()
-        module = copy.deepcopy(skeleton, memo={id(site): hole})
-        compute_buffers(module, model.get_decoder(), device)
+        family, hole = layer.family, Hole()
+        site = skeleton.get_submodule(family.in_mlp("experts") if layer.experts else family.mlp)
+        module = copy.deepcopy(skeleton, memo={id(site): hole} if layer.mlps else {})
+        if layer.experts and family.gates_inputs:
+            module.set_submodule(family.mlp, InputGated(module.get_submodule(family.mlp)))
+        compute_buffers(module, decoder_of(model), device)
         # Rounding a selection bias, which is a buffer, would send tokens to other experts.
         exact = {*model._keep_in_fp32_modules_strict, *(name.rpartition(".")[2] for name, _ in module.named_buffers())}
         state = {}
@@ -121,8 +137,7 @@ class Running:
             as_stored = replace(layer.weights[name], transposed=False)
             state[name] = as_stored.decode(wanted if empty.dtype == torch.bfloat16 else empty.dtype, device)
         module.load_state_dict(state, assign=True)
-        activate = site._apply_gate if layer.experts else _dense_activation(site, layer)
-        return cls(index, layer, module.requires_grad_(False), hole, activate, dtype, device)  # type: ignore[arg-type]
+        return cls(index, layer, module.requires_grad_(False), hole, _activation(site, layer), dtype, device)
 
     def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> Decoded:
         return Decoded(mlp, self.activate, dtype or self.dtype, self.device)
@@ -131,7 +146,7 @@ class Running:
         return replace(self, layer=self.layer.with_mlps(mlps))
 
     def route(self, inputs: ChunkedTensor) -> Routing:
-        """Return where the stock block sends the MLP's inputs. It is not for a layer that routes by token id."""
+        """Return where the stock block sends the MLP's inputs. It is not for a router that reads anything else."""
         if not self.layer.experts:
             return Routing.dense(inputs)
         block, found = self.module.get_submodule(self.layer.family.mlp), []
@@ -147,10 +162,15 @@ class Running:
         return Routing(*(inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True)))
 
 
-def _dense_activation(mlp: nn.Module, layer: Layer) -> Activation:
-    name, [stored] = layer.family.activation, layer.mlps
-    function = mlp.get_submodule(name) if name else nn.functional.silu
-    if sum(up.shape[0] for up in stored.ups) == stored.width:
+def _activation(site: Any, layer: Layer) -> Activation:
+    """Return the activation of the stock MLP or experts at `site`."""
+    if not layer.mlps:
+        return nn.Identity()
+    if layer.mlps[0].gated and hasattr(site, "_apply_gate"):
+        return site._apply_gate
+    name = "act_fn" if layer.experts else layer.family.activation
+    function = site.get_submodule(name) if name else nn.functional.silu
+    if not layer.mlps[0].gated:
         return function
 
     def gated(projected: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,6 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import linear
 from trimtab.layerwise.hessian import Moments
 from trimtab.layerwise.model import Halfway, Pass, mix
-from trimtab.models.families import ATTENTION_IN
 
 
 class Goal(NamedTuple):
@@ -52,6 +51,7 @@ class Mender:
     index: int
     layer: Layer
     skeleton: nn.Module
+    changes_mlps: bool = True  # not where the file is to keep their codes, and only a cut's repair may touch them
 
     def __post_init__(self) -> None:
         self.use(self.layer)
@@ -62,18 +62,23 @@ class Mender:
     def undo_attention_drift(self, true: ChunkedTensor, drifted: ChunkedTensor, weights: ChunkedTensor) -> Moments:
         """Correct what reads the `drifted` states that enter the layer, and return the moments of its inputs."""
         layer, norm = self.layer, self.running.module.get_submodule(self.layer.family.attention_norm)
-        moments = self._moments(map(norm, true), map(norm, drifted), weights)
+        hidden = self.forward.layerwise.checkpoint.config.hidden_size  # shared keys and values follow the stream
+        moments = self._moments((norm(x[:, :hidden]) for x in true), (norm(z[:, :hidden]) for z in drifted), weights)
         drift = moments.regression()
-        readers = (layer.weights[name] for path in ATTENTION_IN if (name := f"{path}.weight") in layer.weights)
-        self.use(layer.with_weights(*(_corrected(reader, drift) for reader in readers)))
+        self.use(layer.with_weights(*(_corrected(layer.weights[f"{path}.weight"], drift) for path in layer.readers)))
         return moments
 
     def undo_mlp_drift(self, true: ChunkedTensor, halfway: Halfway, weights: ChunkedTensor) -> tuple[Halfway, Moments]:
         """Correct gate, up and the router. Return the tokens as they are then routed, and the moments of the inputs."""
         layer, moments = self.layer, self._moments(true, halfway.inputs, weights)
         drift = moments.regression()
-        mlps = [replace(mlp, ups=tuple(_corrected(up, drift) for up in mlp.ups)) for mlp in layer.mlps]
-        self.use(layer.with_mlps(mlps).with_weights(*([_corrected(layer.router, drift)] if layer.experts else [])))
+        if self.changes_mlps:
+            mlps = [replace(mlp, ups=tuple(_corrected(up, drift) for up in mlp.ups)) for mlp in layer.mlps]
+            layer = layer.with_mlps(mlps)
+        if not layer.experts or layer.family.router_reads_apart:
+            self.use(layer)
+            return halfway, moments
+        self.use(layer.with_weights(_corrected(layer.router, drift)))
         return halfway._replace(routing=self.running.route(halfway.inputs)), moments
 
     def gap(self, goal: torch.Tensor, states: torch.Tensor) -> torch.Tensor:

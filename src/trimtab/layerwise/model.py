@@ -5,6 +5,7 @@ given. Then each expert is decoded once, and takes all of its tokens.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
 from trimtab.layerwise.outer import Entrance, Head, load_head
+from trimtab.layerwise.shared_kv import SharedKV
 
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
 Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -41,6 +43,7 @@ class LayerwiseModel:
         self.dtype = compute_dtype(device, checkpoint.dtype)
         key = checkpoint.family.residual_scale_key
         self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
+        self.shared_kv = SharedKV(checkpoint.config) if getattr(checkpoint.config, "num_kv_shared_layers", 0) else None
 
     @cached_property
     def entrance(self) -> Entrance:
@@ -49,6 +52,8 @@ class LayerwiseModel:
     @cached_property
     def state_shape(self) -> tuple[int, ...]:
         """Return the shape of one token's state inside the model. Between layers, it is flat."""
+        if self.shared_kv:
+            return (self.shared_kv.width,)
         return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 0)[0][0].shape[2:])
 
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
@@ -85,7 +90,11 @@ class Pass:
         return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.train_chunks, self.shared)
 
     def embed(self) -> ChunkedTensor:
-        return self._by_batch(lambda batch: self.layerwise.entrance.call(batch.ids, 0)[0][0])
+        def embedded(batch: Batch) -> torch.Tensor:
+            stream = self.layerwise.entrance.call(batch.ids, 0)[0][0]
+            return nn.functional.pad(stream, (0, self.layerwise.state_shape[-1] - stream.shape[-1]))
+
+        return self._by_batch(embedded)
 
     def final_states(self, journal: Journal, name: str, label: str) -> ChunkedTensor:
         loop, states = journal.loop(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
@@ -114,23 +123,29 @@ class Pass:
         rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*by_chunk, strict=True))
         return Halfway(rest, inputs, Routing(experts, gates))
 
-    def attend_watching(self, layer: Running, states: ChunkedTensor, path: str) -> tuple[ChunkedTensor, ChunkedTensor]:
-        """Return `attend`'s `rest`, and the inputs that the layer's module at `path` was given on the way."""
-        module, rest, inputs = layer.module.get_submodule(path), [], []
+    def attend_watching(
+        self, layer: Running, states: ChunkedTensor, paths: Sequence[str]
+    ) -> tuple[ChunkedTensor, list[ChunkedTensor]]:
+        """Return `attend`'s `rest`, and the inputs that the layer's modules at `paths` were given on the way."""
+        rest, inputs = [], {path: list[Spillable]() for path in paths}
         for chunk, entering in zip(self.chunks, states, strict=True):
-            seen = list[torch.Tensor]()
-            with module.register_forward_pre_hook(lambda _, arguments, seen=seen: seen.append(arguments[0])):
+            seen = {path: list[torch.Tensor]() for path in paths}
+            with ExitStack() as hooks:
+                for path, own in seen.items():
+                    watch = layer.module.get_submodule(path).register_forward_pre_hook
+                    hooks.enter_context(watch(lambda _, arguments, own=own: own.append(arguments[0])))
                 rest.append(Spillable(self._attend(layer, chunk, entering)[0]))
-            whole = entering.new_empty(chunk.size, module.get_parameter("weight").shape[1])
-            for batch, padded in zip(chunk.batches, seen, strict=True):
-                whole[batch.tokens] = batch.unpad(padded)
-            inputs.append(Spillable(whole))
-        return replace(states, chunks=rest), replace(states, chunks=inputs)
+            for path, own in seen.items():
+                whole = entering.new_empty(chunk.size, layer.module.get_parameter(f"{path}.weight").shape[1])
+                for batch, padded in zip(chunk.batches, own, strict=True):
+                    whole[batch.tokens] = batch.unpad(padded).to(whole.dtype)
+                inputs[path].append(Spillable(whole))
+        return replace(states, chunks=rest), [replace(states, chunks=chunks) for chunks in inputs.values()]
 
     def join(self, layer: Running, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor) -> ChunkedTensor:
         """Return the states after the layer, given those before it and its MLP's outputs."""
         family = layer.layer.family
-        if family.several_streams:  # only the layer knows how the outputs enter each, so it runs again
+        if not family.plain_residual:  # only the layer knows how the outputs enter its state, so it runs again
             return self._by_batch(
                 lambda batch, before, given: self._call(layer, batch, batch.pad(before), lambda *_: batch.pad(given)),
                 states,
@@ -153,10 +168,10 @@ class Pass:
         return self._by_batch(back, states, gradient)
 
     def _attend(self, layer: Running, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
-        config = self.layerwise.checkpoint.config
-        routed = (chunk.size, config.num_experts_per_tok if layer.layer.experts else 1)
-        rest, inputs = torch.empty_like(states), states.new_empty(chunk.size, config.hidden_size)
-        given = inputs, states.new_empty(routed, dtype=torch.long), states.new_empty(routed, dtype=torch.float32)
+        checkpoint = self.layerwise.checkpoint
+        routed = (chunk.size, checkpoint.active_experts if layer.layer.experts else 1)
+        rest, inputs = torch.empty_like(states), states.new_zeros(chunk.size, checkpoint.config.hidden_size)
+        given = inputs, states.new_zeros(routed, dtype=torch.long), states.new_zeros(routed, dtype=torch.float32)
 
         def record(batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
             for whole, part in zip(given, arguments, strict=True):
@@ -170,8 +185,12 @@ class Pass:
     def _call(self, layer: Running, batch: Batch, states: torch.Tensor, filling: Filling) -> torch.Tensor:
         (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index)
         layer.hole.filling = filling
+        states = states.view(*batch.ids.shape, *self.layerwise.state_shape)
         try:
-            return layer.module(states.view(*batch.ids.shape, *self.layerwise.state_shape), *args, **kwargs)
+            if carrier := self.layerwise.shared_kv:
+                shared = kwargs["shared_kv_states"]
+                return carrier.pack(layer.module(carrier.unpack(states, shared), *args, **kwargs), shared)
+            return layer.module(states, *args, **kwargs)
         finally:
             del layer.hole.filling  # it holds a chunk's tensors
 

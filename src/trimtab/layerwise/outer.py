@@ -6,14 +6,16 @@ states for its head.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import path_of
+from trimtab.checkpoint.skeleton import decoder_of, path_of
 from trimtab.checkpoint.spill import Spillable
+from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import Weight
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
@@ -24,22 +26,25 @@ class Entrance:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self._model, self._stand_ins = _outer_model(checkpoint, device, dtype)
-        stored = checkpoint.embedding.codes
+        _ = checkpoint.embedding  # which refuses a quantized one
 
-        def look_up(embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+        def look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
             """Read only the rows that these ids need."""
             used, places = arguments[0].unique(return_inverse=True)
             rows = stored.read()[used.cpu()].to(device, dtype)
             embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
             return places
 
-        self._model.get_input_embeddings().register_forward_pre_hook(look_up)
+        for name in checkpoint.token_parameters:
+            if isinstance(table := self._model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
+                table.weight = nn.Parameter(torch.empty(0, device=device))  # Llama 4 sends the ids where this is
+                table.register_forward_pre_hook(partial(look_up, checkpoint.outer_weight(name).codes))
 
     def call(self, ids: torch.Tensor, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return layer `index`'s arguments for a batch of ids. The first is the input of the model's first layer."""
         self._stand_ins[index].stops = True
         try:
-            self._model.base_model(input_ids=ids, use_cache=False)
+            decoder_of(self._model)(input_ids=ids, use_cache=False)
         except _Reached as reached:
             return reached.args[0], reached.args[1]
         finally:
@@ -58,12 +63,16 @@ def load_head(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[i
 def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
     """Return a function from final states to what the head's matrix takes."""
     model, stand_ins = _outer_model(checkpoint, device, torch.float32)
-    return lambda states: _finish(model.base_model, stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
+    return lambda states: _finish(decoder_of(model), stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
 
 
 def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tuple[int, ...]) -> Any:
-    last.reply = states.float().view(len(states), 1, *state_shape)
-    return model(inputs_embeds=torch.zeros(len(states), 1, state_shape[-1], device=states.device), use_cache=False)
+    config = model.config.get_text_config()
+    last.reply = states.float().view(len(states), 1, *state_shape)[..., : config.hidden_size]
+    inputs = {"inputs_embeds": torch.zeros(len(states), 1, config.hidden_size, device=states.device)}
+    if size := getattr(config, "hidden_size_per_layer_input", 0):  # or Gemma 4 would search its embedding for the ids
+        inputs["per_layer_inputs"] = torch.zeros(len(states), 1, config.num_hidden_layers, size, device=states.device)
+    return model(**inputs, use_cache=False)
 
 
 def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
@@ -77,12 +86,12 @@ def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
 
 def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> tuple[Any, list["_StandIn"]]:
     """Return the stock model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
-    stand_ins = [_StandIn() for _ in checkpoint.layers]
+    stand_ins = list(map(_StandIn, checkpoint.layers))
     model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
-    decoder = model.get_decoder()
+    decoder, tables = decoder_of(model), checkpoint.token_parameters
     compute_buffers(decoder, decoder, device)
     for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
-        for name, _ in [] if module is model.get_input_embeddings() else list(module.named_parameters(recurse=False)):
+        for name, _ in [] if f"{path}.weight" in tables else list(module.named_parameters(recurse=False)):
             tensor = checkpoint.outer_weight(f"{path}.{name}").decode(dtype, device)
             setattr(module, name, nn.Parameter(tensor, requires_grad=False))
     return model, stand_ins
@@ -95,6 +104,10 @@ class _Reached(Exception):
 class _StandIn(nn.Module):
     stops = False
     reply: torch.Tensor | None = None
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.block_type = getattr(layer, "block_type", None)  # by which Nemotron-H chooses a mask
 
     def forward(self, states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.stops:

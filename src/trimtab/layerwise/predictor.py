@@ -7,9 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from trimtab.checkpoint.skeleton import auto_class
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
@@ -48,9 +49,9 @@ class StockGenerator:
         self.check()
         disable_progress_bar()
         device, stop_ids = self._model.device, self._model.tokenizer.stop_ids
-        stock = AutoModelForCausalLM.from_pretrained(
-            self._model.checkpoint.source.folder, dtype=self._model.layerwise.dtype
-        )
+        checkpoint = self._model.checkpoint
+        loader = auto_class(checkpoint.skeleton.config)
+        stock = loader.from_pretrained(checkpoint.source.folder, dtype=self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
         stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
         stock.to(device)

@@ -91,7 +91,8 @@ def changed_files(pruner: Pruner, plan: Plan, kept: Sequence[KeptLayer]) -> dict
     settings = width_settings(checkpoint, experts, plan.neurons.kept if plan.neurons.score else None)
     settings |= layer_settings(checkpoint, plan.kept_layers)
     if plan.vocabulary:
-        settings["vocab_size"] = plan.vocabulary.kept
+        keys = [key for key in ("vocab_size", "vocab_size_per_layer_input") if hasattr(checkpoint.config, key)]
+        settings |= dict.fromkeys(keys, plan.vocabulary.kept)
     if not plan.keeps_mtp:
         settings |= draftless_settings(checkpoint)
 

@@ -45,4 +45,4 @@ def gguf_disk_bytes(checkpoint: Checkpoint, tokens: int, file_bytes: int) -> int
 
 
 def _experts_per_token(checkpoint: Checkpoint) -> int:
-    return getattr(checkpoint.config, "num_experts_per_tok", None) or 1
+    return checkpoint.active_experts or 1

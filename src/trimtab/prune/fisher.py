@@ -44,7 +44,11 @@ class Fisher:
 
     def priors(self, space: SearchSpace) -> Priors:
         """Return, for each axis and each count that it may keep, the second-order KL of removing the cheapest rest."""
-        costs = {axis: sum(self._up.result(one)[axis] for one in space.narrowable) for axis in ("experts", "neurons")}
+        # An MLP that is twice as wide loses two neurons for each of the others'.
+        by_layer, counts = list(map(self._up.result, space.narrowable)), space.full._asdict()
+        costs = {
+            axis: sum(one[axis].view(counts[axis], -1).sum(1) for one in by_layer) for axis in ("experts", "neurons")
+        }
         costs["layers"] = torch.tensor(sorted(float(self._up.result(index)["layers"]) for index in space.removable))
         priors = {}
         for axis, full in space.full._asdict().items():
@@ -60,7 +64,7 @@ class _RemovalMeter:
 
     def __init__(self, layer: Running) -> None:
         self._experts = torch.zeros(len(layer.layer.mlps), device=layer.device)
-        self._neurons = torch.zeros(len(layer.layer.mlps), layer.layer.mlps[0].width, device=layer.device)
+        self._neurons = torch.zeros(len(layer.layer.mlps), layer.layer.width, device=layer.device)
         self.mix = partial(mix_with_gradient, layer, self._watch)
 
     def costs(self) -> dict[str, torch.Tensor]:

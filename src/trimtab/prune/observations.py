@@ -94,7 +94,7 @@ def _observe_layer(
     halfway = forward.attend(layer, before)
     observer = _Observer(layer, halfway.routing)
     after = forward.join(layer, before, halfway.rest, mix(layer, halfway, observer.add))
-    statistics = observer.neuron_statistics()
+    statistics = observer.neuron_statistics() if layer.layer.mlps else {}
     cosines = before.total(lambda first, second: torch.cosine_similarity(first.float(), second.float()).sum(), after)
     statistics["influence"] = 1 - cosines / weights.total(lambda chunk: torch.ones_like(chunk).sum())
     if layer.layer.experts:
@@ -111,7 +111,7 @@ class _Observer:
     """An observer accumulates what each expert does with the tokens that the real router sends it."""
 
     def __init__(self, layer: Running, routing: Routing) -> None:
-        count, width = len(layer.layer.mlps), layer.layer.mlps[0].width
+        count, width = max(1, len(layer.layer.mlps)), layer.layer.width
         self.routing, self.norms = routing, routing.gates.map(torch.zeros_like)
         self.energy, self.active = torch.zeros(2, count, width, dtype=torch.float64, device=layer.device)
         self.largest = torch.zeros(count, dtype=torch.float64, device=layer.device)

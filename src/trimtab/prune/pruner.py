@@ -134,7 +134,7 @@ class Pruner:
 
     def plan_for(self, shape: Shape, tokens: int | None = None, padding: int = 0) -> Plan:
         full, scores, dropped = self.space.full, self.constraints.scores, self.constraints.dropped_rows(tokens)
-        removed = sorted(self._removal_order[: full.layers - shape.layers]) if shape.layers < full.layers else []
+        removed = self.space.removal(shape.layers, self._removal_losses) if shape.layers < full.layers else []
         axes = {
             name: Axis(original=original, kept=kept, score=scores[name] if kept < original else None)
             for name, original, kept in zip(Shape._fields, full, shape, strict=True)
@@ -165,13 +165,13 @@ class Pruner:
         return Fisher(self.layerwise, self.calibration.train, self.journal)
 
     @cached_property
-    def _removal_order(self) -> list[int]:
+    def _removal_losses(self) -> dict[int, float]:
         removable = self.space.removable
         if statistic := SCORES["layers"][self.constraints.scores["layers"]]:
             losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
             losses = removal_losses(self.layerwise, self.calibration, removable, self.repair, self.journal)
-        return ranks.broadcast(sorted(removable, key=losses.__getitem__))
+        return ranks.broadcast(losses)
 
     @cached_property
     def _expected_states(self) -> ChunkedTensor:

@@ -80,12 +80,13 @@ class Refit:
         """Return the layer with its down projections refitted, and the scaled error before they are rounded."""
         layer, residual, count = self.running.layer, self._residual(), len(self.mlps)
         # A shared expert's present output is not in the target, but a change to it can give some of that.
-        shared = self._activations(layer.shared, Routing.dense(self.inputs))
+        refitted = () if layer.family.router_reads_apart else layer.shared
+        shared = self._activations(refitted, Routing.dense(self.inputs))
         changes = ridge(self.blocks + shared, residual, self.objective, start=0.1 if count == 1 else 1.0)
         self.blocks, gains = [], [*self.gains.tolist(), 1.0]
         mlps = [
             _with_down(self._decoded(mlp), gains[number], changes.pop(0).get())
-            for number, mlp in enumerate([*self.mlps, *layer.shared])
+            for number, mlp in enumerate([*self.mlps, *refitted])
         ]
         return layer.with_mlps(mlps[:count]).with_weights(*(mlp.down for mlp in mlps[count:])), residual
 

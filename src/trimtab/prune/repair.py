@@ -87,6 +87,8 @@ class Repairer:
         if self.undoes_drift:
             mender.undo_attention_drift(goal.before, self.shrunk, self.weights.train)
         halfway = self.forward.attend(mender.running, self.shrunk)
+        if not layer.mlps:
+            return CutLayer(plain.kept, mender.layer), halfway.rest
         if self.undoes_drift:
             halfway, _ = mender.undo_mlp_drift(goal.mlp_inputs, halfway, self.weights.train)
         kept, residual = refit_mlp(mender, plain.kept, goal, halfway, objective, self.picks_neurons)

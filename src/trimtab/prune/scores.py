@@ -88,7 +88,8 @@ def select(index: int, layer: Layer, statistics: Statistics, plan: Plan, groups:
     if plan.neurons.score:
         name, count = str(SCORES["neurons"][plan.neurons.score]), plan.neurons.kept
         numbers = kept.experts or range(len(layer.mlps))
-        kept.neurons = [_neurons(statistics[name][number], count, layer.mlps[number].step) for number in numbers]
+        own = count * layer.mlps[0].width // plan.neurons.original  # some of Gemma 4's are twice as wide
+        kept.neurons = [_neurons(statistics[name][number], own, layer.mlps[number].step) for number in numbers]
         for shared in layer.shared:
             wider = shared.width // plan.neurons.original
             kept.shared_neurons = _neurons(statistics[f"shared_{name}"][0], count * wider, shared.step)

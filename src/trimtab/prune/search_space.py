@@ -1,12 +1,12 @@
 """The shapes that a model can be cut to, and its size at each, in parameters or in bytes on disk."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from trimtab.checkpoint.config import fixed_depth
+from trimtab.checkpoint.config import fixed_depth, layer_kinds
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.weight import Weight
@@ -70,20 +70,34 @@ class SearchSpace:
         routed = [index for index in range(depth) if checkpoint.has_experts(index)]
         self.has_experts = bool(routed)
         # Dense layers among routed ones have a width key of their own, and keep that width.
-        self.narrowable = routed or list(range(depth))
-        self.removable = range(0) if fixed_depth(checkpoint) else range(protected, depth - protected)
+        self.narrowable = routed or [index for index in range(depth) if checkpoint.meta_layer(index).mlps]
+        if not self.narrowable:
+            raise InputError(f"{checkpoint.source.name} has no MLP, and such a model is not supported.")
+        last = max(protected, hasattr(config, "num_kv_shared_layers"))  # Gemma 4 must end with a global layer
+        self.removable = range(0) if fixed_depth(checkpoint) else range(protected, depth - last)
         mlps = checkpoint.meta_layer(self.narrowable[0]).mlps
         self.full = Shape(depth, len(mlps), mlps[0].width)
 
         self.groups, fewest = 1, 1
         if routed:
-            family, fewest = checkpoint.family, config.num_experts_per_tok
-            router = checkpoint.layers[routed[0]].get_submodule(f"{family.mlp}.{family.router}")
+            family, fewest = checkpoint.family, checkpoint.active_experts
+            router = checkpoint.layers[routed[0]].get_submodule(family.in_mlp(family.router))
             if getattr(router, "num_group", None) and getattr(router, "topk_method", None) != "greedy":
                 # It first picks `topk_group` groups. With a selection bias, it ranks each by its best two experts.
                 self.groups = config.n_group
                 fewest = self.groups * max(math.ceil(fewest / config.topk_group), 2 if family.selection_bias else 1)
         self.least = Shape(max(1, depth - len(self.removable)), fewest, 1)
+
+    @cached_property
+    def depths_in_period(self) -> list[int]:
+        """Return the depths that a cut can have while every layer stands where llama.cpp expects one of its kind."""
+        removals = _cheapest_removals(layer_kinds(self._checkpoint), dict.fromkeys(self.removable, 0))
+        return sorted(self.full.layers - count for count in removals if count < self.full.layers)
+
+    def removal(self, depth: int, losses: Mapping[int, float]) -> list[int]:
+        """Return the layers to remove, for the least sum of their losses. The rest stay in period if they can."""
+        kinds = layer_kinds(self._checkpoint) if depth in self.depths_in_period else [None] * self.full.layers
+        return _cheapest_removals(kinds, losses)[self.full.layers - depth][1]
 
     @cached_property
     def width_step(self) -> int:
@@ -114,7 +128,7 @@ class SearchSpace:
             self._check(axis, value)
         step = math.lcm(WIDTH_STEP, self.width_step)
         automatic: dict[str, Sequence[int]] = {
-            "layers": range(self.least.layers, self.full.layers + 1),
+            "layers": self.depths_in_period,
             "experts": range(self.least.experts, self.full.experts + 1, self.groups),
             "neurons": [*range(step, self.full.neurons, step), self.full.neurons],
         }
@@ -157,7 +171,7 @@ class SearchSpace:
         if value >= least:
             return
         if axis == "experts":
-            active = self._checkpoint.config.num_experts_per_tok
+            active = self._checkpoint.active_experts
             why = f"each token uses {least}" if least == active else f"the router's groups need {least}"
             raise InputError(f"--experts {value}: {why} experts; keep at least {least}.")
         if axis == "layers" and (fixed := fixed_depth(self._checkpoint)):
@@ -165,3 +179,14 @@ class SearchSpace:
         if axis == "layers" and least > 1:
             raise InputError(f"--layers {value}: both ends are protected; keep at least {least}, or lower --protect.")
         raise InputError(f"--{axis} {value}: nothing would be left; keep more.")
+
+
+def _cheapest_removals(kinds: Sequence[object], losses: Mapping[int, float]) -> dict[int, tuple[float, list[int]]]:
+    """Return, by count, the least loss and the layers to remove so that each place keeps the kind that it had."""
+    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
+    for index, kind in enumerate(kinds):
+        options = [option for count, option in best.items() if kinds[index - count] == kind]
+        if index in losses:
+            options += [(loss + losses[index], [*removed, index]) for loss, removed in best.values()]
+        best = {len(removed): (loss, removed) for loss, removed in sorted(options, reverse=True)}
+    return best

@@ -11,6 +11,7 @@ from trimtab.quantize.rowwise import find_codes, find_scales, signed_absmax
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WEIGHTS_AT_ONCE = 1 << 19
+MXFP4, FP4_VALUES = "MXFP4", (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
@@ -21,12 +22,24 @@ def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
     if type in ("Q4_0", "Q8_0"):
         with np.errstate(all="ignore"):
             return torch.from_numpy(gguf.quantize(values.contiguous().cpu().numpy(), gguf.GGMLQuantizationType[type]))
+    if type == MXFP4:
+        return mxfp4(values)[1]
     if type not in FORMATS:
         raise ValueError(f"There is no encoder for the GGUF type {type}")
     parts = values.split(max(1, WEIGHTS_AT_ONCE // values.shape[1]))
     return torch.cat(
         [pack(_q6_k(one) if type == "Q6_K" else quantize(one[None], FORMATS[type]), type)[0] for one in parts]
     )
+
+
+def mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the nearest MXFP4 values to [..., inputs], and their bytes. Values that came from MXFP4 do not change."""
+    blocks, levels = values.unflatten(-1, (-1, 32)), values.new_tensor(FP4_VALUES)
+    exponents = (blocks.abs().amax(-1, keepdim=True) / 7).log2().ceil().clamp(min=-125)  # up to 7 rounds to 6
+    codes = torch.bucketize((blocks.abs() / exponents.exp2()).contiguous(), (levels[1:] + levels[:-1]) / 2)
+    low, high = (codes + 8 * (blocks < 0)).to(torch.uint8).chunk(2, -1)
+    data = torch.cat([(exponents + 127).to(torch.uint8), low | high << 4], -1)
+    return (levels[codes] * exponents.exp2()).copysign_(blocks).flatten(-2), data.flatten(-2)
 
 
 def _q6_k(values: torch.Tensor) -> Quantized:

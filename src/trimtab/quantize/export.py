@@ -1,28 +1,39 @@
 """Maps a checkpoint to a GGUF's keys and tensors, and writes them where there is no calibration."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
 
-from trimtab.checkpoint.gguf_metadata import architecture_of, model_keys, rope_divisors, unexpressed_window
+from trimtab.checkpoint.gguf_limits import architecture_of
+from trimtab.checkpoint.gguf_metadata import model_keys, unexpressed_window
+from trimtab.checkpoint.gguf_rope import rope_tensors
 from trimtab.checkpoint.gguf_tensors import Converter, Piece
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import path_of
+from trimtab.checkpoint.skeleton import decoder_of, path_of
 from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor, is_gguf
+from trimtab.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_matrix, is_routed
 from trimtab.gguf.presets import Preset, nearest_preset, preset_types
 from trimtab.gguf.types import EMBEDDING, HEAD
 from trimtab.models.source import KEV_HEAD, find_source
 from trimtab.quantize.writer import GgufWriter
 from trimtab.terminal import note, progress
 
-FINAL_NORM, ROPE = "output_norm.weight", "rope_freqs.weight"
+# The roles of the modules around the layers, besides the embedding and the head, by their paths in the decoder.
+OUTER_ROLES = {
+    **dict.fromkeys(("norm", "norm_f", "embedding_norm"), "output_norm"),
+    **{"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"},
+    "per_layer_projection_norm": "per_layer_proj_norm",
+}
+PHI3_TOKENS = ("<s>", "</s>", "<unk>", "<|endoftext|>")
+MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
 
 def check_is_checkpoint(model: str) -> None:
@@ -40,19 +51,22 @@ class Export:
     ) -> None:
         """For a cut that is never stored, `checkpoint` has its config, and `original` the weights of all tokens."""
         self._original, self.tokens = original or checkpoint, tokens
-        self.checkpoint, self.architecture, config = checkpoint, architecture_of(checkpoint), checkpoint.config
+        self.checkpoint, self.architecture = checkpoint, architecture_of(checkpoint)
         self.converter, skeleton = Converter(checkpoint, self.architecture), checkpoint.skeleton
-        self._metadata = model_keys(checkpoint, self.architecture)
-        modules = {EMBEDDING: skeleton.get_input_embeddings(), FINAL_NORM: skeleton.get_decoder().norm}
-        tied = skeleton.get_output_embeddings().weight is modules[EMBEDDING].weight
-        if not tied or self.architecture.name == "olmoe":  # llama.cpp's OLMoE needs a head of its own
+        self.mxfp4 = checkpoint.quantization.method == MXFP4
+        modules, renamed = {EMBEDDING: skeleton.get_input_embeddings()}, dict(self.architecture.roles)
+        for path, module in decoder_of(skeleton).named_children():
+            if role := OUTER_ROLES.get(path):
+                modules[f"{renamed.get(role, role)}.weight"] = module
+        if self.architecture.needs_head or skeleton.get_output_embeddings().weight is not modules[EMBEDDING].weight:
             modules[HEAD] = skeleton.get_output_embeddings()
-        self._outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
+        self.outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
         self.shapes = {name: tuple(module.weight.shape) for name, module in modules.items()}
-        if (divisors := rope_divisors(config)) is not None:
-            self.shapes[ROPE] = tuple(divisors.shape)
+        self.shapes |= {name: tuple(tensor.shape) for name, tensor in rope_tensors(checkpoint.config).items()}
         for index in range(len(checkpoint.layers)):
-            self.shapes |= {one.name: one.shape for one in self.converter.pieces(index, checkpoint.meta_layer(index))}
+            pieces = self.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
+            self.shapes |= {one.name: one.shape for one in pieces}
+        self._metadata = model_keys(checkpoint, self.architecture, self.shapes)
 
     @property
     def tied(self) -> bool:
@@ -61,19 +75,19 @@ class Export:
     @property
     def weights_read(self) -> dict[str, float]:
         """How many of each tensor's weights are multiplied to decode a token."""
-        active = self._metadata.get(f"{self.architecture.name}.expert_used_count", 1)
-        read = {
-            name: float(math.prod(shape[-2:]) * (active if shape[2:] else 1)) for name, shape in self.shapes.items()
+        active, looked_up = self.checkpoint.active_experts, [PER_LAYER_EMBEDDING] + [EMBEDDING] * (not self.tied)
+        return {
+            name: 0 if name in looked_up else math.prod((active, *shape[1:]) if is_routed(name) else shape)
+            for name, shape in self.shapes.items()
         }
-        return read if self.tied else read | {EMBEDDING: 0}
 
     def header(self, types: Mapping[str, str], more_keys: Mapping[str, Any], preset: Preset | None = None) -> Gguf:
         """Return the keys and tensors that the file would hold. `more_keys` has the vocabulary."""
         general = {
             "general.architecture": self.architecture.name,
-            "general.name": self.checkpoint.source.public_name,
+            "general.name": _loadable(self.checkpoint.source.public_name, more_keys.get("tokenizer.ggml.tokens", ())),
             "general.file_type": gguf.LlamaFileType[
-                f"MOSTLY_{(preset or nearest_preset(types, self.shapes)).upper()}"
+                f"MOSTLY_{(preset or nearest_preset(types, self.shapes, self.mxfp4)).upper()}"
             ].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
@@ -81,36 +95,56 @@ class Export:
         return Gguf(Path(self.checkpoint.source.name), {**general, **self._metadata, **more_keys}, tensors)
 
     def preset_header(self, preset: Preset, more_keys: Mapping[str, Any]) -> Gguf:
-        return self.header(preset_types(preset, self.shapes), more_keys, preset)
+        return self.header(preset_types(preset, self.shapes, self.mxfp4), more_keys, preset)
 
     def note_losses(self) -> None:
         """Tell the user where the file falls short of the checkpoint."""
-        if not self.architecture.gemma and (span := unexpressed_window(self.checkpoint.config)):
+        if not self.architecture.windows and (span := unexpressed_window(self.checkpoint.config)):
             note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens.")
+        if isinstance(self._metadata.get("gemma3.attention.sliding_window_pattern"), list):
+            note("Its local layers are out of period. llama.cpp b9222 would run the file wrongly, so use a newer one.")
+        if getattr(self.checkpoint.config, "topk_method", None) == "group_limited_greedy":
+            note("llama.cpp ranks a group of experts by its best two, and this model by its best; no gate sees that.")
         if "vision_config" in self.checkpoint.source.config:
             note("Only the text model is exported.")
 
     def write(self, writer: GgufWriter, device: torch.device) -> None:
         """Write every tensor with no calibration, one matrix at a time."""
-        self.write_outer_vectors(writer, device)
-        for name in (EMBEDDING, HEAD)[: 2 - self.tied]:
-            for first, slab in self.outer_weight(name).slabs(device):
-                writer.put_plain(name, slab, first)
+        self.write_outer(writer, device)
         for index in progress(range(len(self.checkpoint.layers)), "Writing"):
             for piece in self.pieces(index, self.checkpoint.layer(index)):
-                values = self.converter.values(piece, device)
-                writer.put_plain(piece.name, values, piece.expert * len(values))
+                self._write(writer, piece, device)
 
-    def write_outer_vectors(self, writer: GgufWriter, device: torch.device) -> None:
-        norm = self.outer_weight(FINAL_NORM)
-        writer.put_plain(FINAL_NORM, self.converter.values(Piece(FINAL_NORM, norm.shape, "output_norm", norm), device))
-        if (divisors := rope_divisors(self.checkpoint.config)) is not None:
-            writer.put_plain(ROPE, divisors)
+    def write_outer(self, writer: GgufWriter, device: torch.device, but: Collection[str] = ()) -> None:
+        """Write the tensors around the layers, with no calibration."""
+        for name in self.outer.keys() - but:
+            if name in TABLES:
+                for first, slab in self.outer_weight(name).slabs(device):
+                    writer.put_plain(name, slab, first)
+            else:
+                self._write(writer, Piece(name, self.shapes[name], self.outer_weight(name)), device)
+        for name, divisors in rope_tensors(self.checkpoint.config).items():
+            writer.put(name, divisors)
+
+    def write_floats(self, writer: GgufWriter, place: int, layer: Layer, device: torch.device) -> None:
+        """Write those of a layer's tensors that are never quantized."""
+        for piece in self.pieces(place, layer):
+            if not is_matrix(piece.name, piece.shape):
+                self._write(writer, piece, device)
 
     def outer_weight(self, name: str) -> Weight:
-        weight = self._original.outer_weight(self._outer[name])
-        return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name != FINAL_NORM else weight
+        weight = self._original.outer_weight(self.outer[name])
+        return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name in TABLES else weight
 
     def pieces(self, place: int, layer: Layer) -> Iterator[Piece]:
         """Yield a layer's tensors, but not a bias that the checkpoint stores and its config does not use."""
         return (one for one in self.converter.pieces(place, layer) if one.name in self.shapes)
+
+    def _write(self, writer: GgufWriter, piece: Piece, device: torch.device) -> None:
+        values = self.converter.values(piece, device)
+        writer.put_plain(piece.name, values, piece.expert * len(values))
+
+
+def _loadable(name: str, tokens: Collection[str]) -> str:
+    """Return a name under which llama.cpp loads the file. It expects Phi-3's tokens of a model that is named so."""
+    return name if all(token in tokens for token in PHI3_TOKENS) else re.sub("(?i)(phi)-?3", r"\1 3", name)

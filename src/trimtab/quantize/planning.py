@@ -32,7 +32,7 @@ class Target:
     def bits_per_weight(self) -> float:
         if not self.preset:
             return self._bits or 8 * bytes_of(self._size or "") / self._weights
-        types = preset_types(self.preset, self._export.shapes)
+        types = preset_types(self.preset, self._export.shapes, self._export.mxfp4)
         return 8 * sum(padded_bytes(types[name], shape) for name, shape in self._export.shapes.items()) / self._weights
 
     def check(self, keys: Keys) -> int:
@@ -40,7 +40,7 @@ class Target:
         header = self._export.preset_header(self.preset or "f16", keys)
         if self.preset:
             return file_bytes(header)
-        overhead, smallest = header_bytes(header), smallest_bytes(self._export.shapes)
+        overhead, smallest = header_bytes(header), smallest_bytes(self._export.shapes, self._export.mxfp4)
         if (budget := self._tensor_budget(keys)) < smallest:
             size = math.ceil((smallest + overhead + RECORD_BYTES) / 1e4) / 100
             bits = math.ceil(800 * smallest / self._weights) / 100
@@ -55,9 +55,9 @@ class Target:
         """Return the file's header, and an estimate of its KL where the matrices' sensitivity was measured."""
         shapes, costs = self._export.shapes, sensitivity.by_name if sensitivity else {}
         if self.preset:
-            types = preset_types(self.preset, shapes)
+            types = preset_types(self.preset, shapes, self._export.mxfp4)
         else:
-            types = allocate(shapes, costs, self._tensor_budget(keys), self._export.weights_read)
+            types = allocate(shapes, costs, self._tensor_budget(keys), self._export.weights_read, self._export.mxfp4)
         if (wide := [shapes[name][-1] for name in types if types[name] == "F16" and shapes[name][-1] % 32]) and (
             self.preset not in FLOATS
         ):

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from trimtab.checkpoint.gguf_metadata import embedding_scale
-from trimtab.checkpoint.gguf_tensors import ATTENTION, matrix_name
+from trimtab.checkpoint.gguf_tensors import ALL, Converter, Index
 from trimtab.data.splits import Calibration
 from trimtab.errors import InputError
+from trimtab.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.gguf.types import EMBEDDING, HEAD
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -25,9 +26,9 @@ from trimtab.layerwise.layer import Running
 from trimtab.layerwise.model import LayerwiseModel, Pass
 from trimtab.layerwise.outer import load_final_norm
 from trimtab.layerwise.token_weights import calibration_pass
+from trimtab.quantize.export import Export
 from trimtab.quantize.gptq import upper_factor
 
-READS_AS = {"attn_k": "attn_q", "attn_v": "attn_q", "ffn_up": "ffn_gate"}  # matrices that share another's inputs
 SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
 
 
@@ -43,7 +44,7 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    layerwise: LayerwiseModel, calibration: Calibration, tied: bool, journal: Journal
+    layerwise: LayerwiseModel, calibration: Calibration, export: Export, journal: Journal
 ) -> Sensitivity:
     checkpoint, forward = layerwise.checkpoint, calibration_pass(layerwise, calibration)[0]
     states, layers = ForwardStates(forward, journal, "states"), range(len(checkpoint.layers))
@@ -61,20 +62,21 @@ def measure_sensitivity(
     loop = journal.loop("sensitivities", layers[::-1], "Measuring sensitivity, backward")
     gradient = loop.carried("gradient", gradient) or gradient
     for index in loop:
-        meter, after = _Meter(layerwise.load(index)), list(map(_energy, gradient))
+        meter, after = _Meter(layerwise.load(index), export.converter), list(map(_energy, gradient))
         gradient = meter.backward(forward, states.entering(index), gradient)
         loop.finish([meter.costs(calibration.tokens), list(map(_energy, gradient)), after], gradient=gradient)
 
     # An error in an embedding's row goes straight into the stream, so its Hessian is the stream's Fisher information.
-    scale, embedded = embedding_scale(checkpoint), states.entering(0)
+    scale, embedded, hidden = embedding_scale(checkpoint), states.entering(0), checkpoint.config.hidden_size
     for chunk in gradient:
-        embedding.add(chunk * scale, torch.ones_like(_energy(chunk)))
+        embedding.add(chunk[:, :hidden] * scale, torch.ones_like(_energy(chunk)))
     hessians = {EMBEDDING: embedding.all_reduce().damped(), HEAD: head.all_reduce().damped()}
-    if tied:
+    if export.tied:
         hessians = {EMBEDDING: hessians[EMBEDDING] + hessians[HEAD]}
-    variance = embedded.total(lambda chunk: _energy(chunk).sum()) / (calibration.tokens * embedded.width * scale**2)
+    variance = embedded.total(lambda chunk: _energy(chunk).sum()) / (calibration.tokens * hidden * scale**2)
     costs = {name: float(variance * _left_by_feedback(hessian)) for name, hessian in hessians.items()}
-    costs |= {name: cost for index in layers for name, cost in loop.result(index)[0].items()}
+    for name, cost in (pair for index in layers for pair in loop.result(index)[0].items()):
+        costs[name] = costs.get(name, 0) + cost
     scored = sum(sum(row.scored) for row in calibration.rows)
     return Sensitivity(ranks.broadcast({name: cost / (2 * scored) for name, cost in costs.items()}), hessians, loop)
 
@@ -82,32 +84,45 @@ def measure_sensitivity(
 class _Meter:
     """Sums, over one layer's backward pass, what noise in each of its matrices would cost."""
 
-    def __init__(self, layer: Running) -> None:
-        hidden, width = layer.layer.mlps[0].down.shape
-        widths = {role: layer.layer.weights[f"{path}.weight"].shape[1] for role, path in ATTENTION.items()}
-        widths |= {"ffn_gate": hidden, "ffn_up": hidden, "ffn_down": width}
-        self._layer, self._sums = layer, {role: torch.zeros((), device=layer.device) for role in widths}
-        self._inputs = {role: Moments(size, layer.device) for role, size in widths.items() if role not in READS_AS}
+    def __init__(self, layer: Running, converter: Converter) -> None:
+        self._layer, self._stock = layer, converter.stock_matrices(layer.index, layer.layer)
+        self._ups, self._down = converter.mlp_matrices(layer.index, layer.layer) if layer.layer.mlps else ({}, "")
+        # Of the matrices that read the same inputs, the first keeps their moments for all.
+        readers = [piece.name for path in layer.layer.readers for piece in self._stock[path]]
+        self._reads_as = {name: names[0] for names in (readers, list(self._ups)) for name in names}
+        widths = {piece.name: piece.weight.shape[1] for pieces in self._stock.values() for piece in pieces}
+        for mlp in layer.layer.mlps[:1]:
+            widths |= dict.fromkeys(self._ups, mlp.down.shape[0]) | {self._down: mlp.width}
+        self._sums = {name: torch.zeros((), device=layer.device) for name in widths}
+        firsts = (name for name in widths if self._reads_as.get(name, name) == name)
+        self._inputs = {name: Moments(widths[name], layer.device) for name in firsts}
         self._sampled = 0
 
     def backward(self, forward: Pass, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
-        def watch(role: str, module: nn.Linear, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
-            self._watch(role, module.weight, arguments[0].flatten(0, 1), outputs)
+        visits = forward.layerwise.checkpoint.active_experts if self._layer.layer.experts else 1
+
+        def watch(path: str, module: nn.Linear, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
+            for piece in self._stock[path]:
+                self._watch(piece.name, module.weight, arguments[0].flatten(0, -2), outputs, piece.rows)
+
+        def count(module: nn.Module, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
+            self._sampled += outputs.shape[:2].numel() * visits
 
         with ExitStack() as hooks:
-            for role, path in ATTENTION.items():
-                hooks.enter_context(self._layer.module.get_submodule(path).register_forward_hook(partial(watch, role)))
+            hooks.enter_context(self._layer.module.register_forward_hook(count))
+            for path in self._stock:
+                hooks.enter_context(self._layer.module.get_submodule(path).register_forward_hook(partial(watch, path)))
             return forward.backward(self._layer, states, gradient, self._mix)
 
     def costs(self, tokens: int) -> dict[str, float]:
         """Return the sums by GGUF's names, less the share that error feedback on so many tokens will take back."""
-        hessians = ((role, moments.all_reduce().damped(tokens)) for role, moments in self._inputs.items())
-        shares = {role: _left_by_feedback(hessian) / hessian.trace() for role, hessian in hessians}
-        index, routed = self._layer.index, bool(self._layer.layer.experts)
-        return {
-            matrix_name(index, role, routed): float(ranks.all_reduce(total) * shares[READS_AS.get(role, role)])
-            for role, total in self._sums.items()
-        }
+        hessians = ((name, moments.all_reduce().damped(tokens)) for name, moments in self._inputs.items())
+        shares = {name: _left_by_feedback(hessian) / hessian.trace() for name, hessian in hessians}
+        sums = {name: float(ranks.all_reduce(total)) for name, total in self._sums.items()}
+        costs = {name: total * float(shares[self._reads_as.get(name, name)]) for name, total in sums.items()}
+        # Gemma 4's embedding for this layer multiplies the inputs of `proj`, so noise costs as much in either.
+        projection = sums.get(f"blk.{self._layer.index}.proj.weight")
+        return costs if projection is None else costs | {PER_LAYER_EMBEDDING: projection}
 
     def _mix(self, inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         outputs = torch.zeros_like(inputs)
@@ -116,23 +131,22 @@ class _Meter:
             expert, rows = self._layer.decoded(self._layer.layer.mlps[number]), inputs[tokens]
             projected = expert.project(rows)
             written = expert.write(values := expert.activate(projected))
-            self._watch("ffn_gate", expert.up, rows, projected, slice(expert.mlp.width))
-            self._watch("ffn_up", expert.up, rows, projected, slice(expert.mlp.width, None))
-            self._watch("ffn_down", expert.down, values, written)
+            for name, own in self._ups.items():
+                self._watch(name, expert.up, rows, projected, own)
+            self._watch(self._down, expert.down, values, written)
             outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
-        self._sampled += experts.numel()
         return outputs
 
     def _watch(
-        self, role: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: slice = slice(None)
+        self, name: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: Index = ALL
     ) -> None:
         """Count some `rows` of a matrix that made `outputs` from `inputs`, [tokens, in], once their gradient comes."""
         energy, variances = _energy(inputs.detach()), _energy(weight[rows]) / weight.shape[1]
-        if role in self._inputs and self._sampled < SAMPLE_TOKENS:
-            self._inputs[role].add(inputs.detach(), 1 / (energy + 1e-20))
+        if name in self._inputs and self._sampled < SAMPLE_TOKENS:
+            self._inputs[name].add(inputs.detach(), 1 / (energy + 1e-20))
 
         def add(gradient: torch.Tensor) -> None:
-            self._sums[role] += (gradient.flatten(0, -2)[:, rows].float().square() @ variances * energy).sum()
+            self._sums[name] += (gradient.flatten(0, -2)[:, rows].float().square() @ variances * energy).sum()
 
         outputs.register_hook(add)
 

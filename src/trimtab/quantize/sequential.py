@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from trimtab.checkpoint.gguf_tensors import ATTENTION, matrix_name
+from trimtab.checkpoint.gguf_tensors import Converter, Piece
+from trimtab.checkpoint.layer import WRITER
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.hessian import ISOTROPIC, Moments
@@ -46,24 +47,41 @@ class TokenWeights(NamedTuple):
 class LayerRounder:
     """Rounds and writes the mender's layer, as the file's layer `place`."""
 
-    def __init__(self, mender: Mender, place: int, store: Store) -> None:
-        self._mender, self._place, self._store = mender, place, store
+    def __init__(self, mender: Mender, converter: Converter, place: int, store: Store) -> None:
+        self._mender, self._store = mender, store
         self._forward, self._device = mender.forward, mender.running.device
+        self._left = converter.stock_matrices(place, mender.layer)
+        self._ups, self._down = converter.mlp_matrices(place, mender.layer) if mender.layer.mlps else ({}, "")
 
     def round_attention(self, goal: Goal, states: ChunkedTensor, weights: TokenWeights) -> Halfway:
-        """Return the layer's first half, as the rounded matrices give it from the compressed model's `states`."""
-        mender, (*readers, writer) = self._mender, ATTENTION
-        hessian = mender.undo_attention_drift(goal.before, states, weights.reading).damped()
-        for role in readers:
-            self._round(role, hessian)
+        """Return the layer's first half, as the rounded matrices give it from the compressed model's `states`.
 
-        rest, mixed = self._forward.attend_watching(mender.running, states, ATTENTION[writer])
-        moments = Moments(mixed.width, self._device, rest.width)
-        for x, weight, gap in zip(mixed, weights.writing, map(mender.gap, goal.rest, rest), strict=True):
-            moments.add(x, weight, gap if mender.layer.family.adds_mlp else None)
+        A convolution or a recurrence in attention's place is rounded in the same way.
+        """
+        mender = self._mender
+        if not (readers := mender.layer.readers):
+            return self._forward.attend(mender.running, states)
+        hessian = mender.undo_attention_drift(goal.before, states, weights.reading).damped()
+        for path in readers:
+            self._round(path, hessian)
+        [writer] = filter(WRITER.fullmatch, self._left)
+        inner = [path for path in self._left if path != writer and path.split(".")[0] == writer.split(".")[0]]
+        self._round_watched(inner, states, weights.reading)
+
+        rest, [mixed] = self._forward.attend_watching(mender.running, states, [writer])
+        moments = Moments(mixed.width, self._device, goal.mlp_inputs.width)
+        for x, weight, true, drifted in zip(mixed, weights.writing, goal.rest, rest, strict=True):
+            moments.add(x, weight, mender.gap(true, drifted) if mender.layer.family.adds_mlp else None)
         del rest, mixed
         self._round(writer, moments.all_reduce().damped(), moments.regression())
         return self._forward.attend(mender.running, states)
+
+    def round_beside_mlp(self, halfway: Halfway, states: ChunkedTensor, weights: TokenWeights, is_cut: bool) -> Halfway:
+        """Round what else runs in the stock layer, such as a shared expert, and return the first half as it then is."""
+        if self._left:
+            self._round_watched(list(self._left), states, weights.writing)
+            return self._forward.attend(self._mender.running, states)
+        return halfway._replace(routing=self._mender.running.route(halfway.inputs)) if is_cut else halfway
 
     def round_mlp(self, halfway: Halfway, gap: ChunkedTensor, weights: TokenWeights, pooled: Moments) -> ChunkedTensor:
         """Return the rounded MLP's outputs, which are aimed at `gap`. `pooled` has the moments of all its inputs."""
@@ -78,7 +96,7 @@ class LayerRounder:
         """
         mender, mlps = self._mender, []
         for number, mlp in enumerate(mender.layer.mlps):
-            if mlp.up_biases:
+            if mlp.up_biases or not (mlp.gated and mender.changes_mlps):
                 return
             energy, expert = torch.zeros(mlp.width, device=self._device), mender.running.decoded(mlp)
             for chunk, tokens, _, gates in routing.visits(number):
@@ -108,10 +126,10 @@ class LayerRounder:
         neurons = []
         for experts in self._batches():
             hessians, first = torch.stack(list(map(hessian, experts))), min(experts)
-            gate, up = torch.stack([replace(one, dtype=torch.float32).up for one in experts.values()]).chunk(2, 1)
-            gate = self._store(self._name("ffn_gate"), gate, hessians, first * gate.shape[1])
-            up = self._store(self._name("ffn_up"), up, hessians, first * up.shape[1])
-            for (number, expert), rounded in zip(experts.items(), torch.cat([gate, up], 1), strict=True):
+            ups = torch.stack([replace(one, dtype=torch.float32).up for one in experts.values()])
+            for name, rows in self._ups.items():
+                ups[:, rows] = self._store(name, ups[:, rows], hessians, first * len(ups[0, rows]))
+            for (number, expert), rounded in zip(experts.items(), ups, strict=True):
                 expert.up, visits = rounded.to(self._mender.running.dtype), list(routing.visits(number))
                 neurons.append(inputs.like(expert.values(inputs.rows(one.chunk, one.tokens)) for one in visits))
                 for (chunk, tokens, _, gates), values in zip(visits, neurons[-1], strict=True):
@@ -131,12 +149,10 @@ class LayerRounder:
                 own = Moments(expert.mlp.width, self._device, gap.width)
                 for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
                     own.add(values, weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates)
-                downs.append(expert.down + own.all_reduce().regression())
+                downs.append(expert.down + own.all_reduce().regression() * self._mender.changes_mlps)
                 hessians.append(own.damped())
             del own
-            rounded = self._store(
-                self._name("ffn_down"), torch.stack(downs), torch.stack(hessians), min(experts) * gap.width
-            )
+            rounded = self._store(self._down, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
             for (number, expert), down in zip(experts.items(), rounded.to(self._mender.running.dtype), strict=True):
                 expert.down = down
                 for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
@@ -153,12 +169,27 @@ class LayerRounder:
                 for number, mlp in enumerate(mlps[start : start + size], start)
             }
 
-    def _name(self, role: str) -> str:
-        return matrix_name(self._place, role, bool(self._mender.layer.experts))
+    def _round_watched(self, paths: list[str], states: ChunkedTensor, weights: ChunkedTensor) -> None:
+        """Round some stock modules' matrices, for the inputs that one pass shows each."""
+        watched = self._forward.attend_watching(self._mender.running, states, paths)[1] if paths else []
+        for path, inputs in zip(paths, watched, strict=True):
+            moments = Moments(inputs.width, self._device)
+            for x, weight in zip(inputs, weights, strict=True):
+                moments.add(x, weight)
+            self._round(path, moments.all_reduce().damped())
 
-    def _round(self, role: str, hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
-        """Round and write one of attention's matrices, which the layer then runs with."""
-        weight = self._mender.layer.weights[f"{ATTENTION[role]}.weight"]
+    def _round(self, path: str, hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
+        """Round and write a stock module's matrix, which the layer then runs with."""
+        weight = self._mender.layer.weights[f"{path}.weight"]
         matrix = weight.decode(torch.float32, self._device) + change
-        [rounded] = self._store(self._name(role), matrix[None], hessian[None], 0)
-        self._mender.use(self._mender.layer.with_weights(weight.with_values(rounded)))
+        for piece in self._left.pop(path):
+            piece.put(
+                matrix, self._store(piece.name, piece.take(matrix)[None], _hessian_of(piece, hessian)[None], 0)[0]
+            )
+        self._mender.use(self._mender.layer.with_weights(weight.with_values(matrix)))
+
+
+def _hessian_of(piece: Piece, hessian: torch.Tensor) -> torch.Tensor:
+    if piece.keeps_inputs:
+        return hessian[piece.columns][:, piece.columns]
+    return torch.eye(piece.shape[-1], device=hessian.device)

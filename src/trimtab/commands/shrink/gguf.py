@@ -62,7 +62,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
         # Measure, and spend the bytes.
         pruner, journal = job.pruner(work), Journal(work)
         note(describe_time(pruner, files=1 if size else effort.files))
-        sensitivity = measure_sensitivity(job.model.layerwise, job.calibration, whole.tied, journal)
+        sensitivity = measure_sensitivity(job.model.layerwise, job.calibration, whole, journal)
         planner = Planner(pruner, sizes, sensitivity, keys)
         compressor = Compressor(job.model.layerwise, job.calibration, sensitivity, journal, effort.scales)
 
