@@ -51,7 +51,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_p
 MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL = SIZES | {"head_dim": 16, "rope_parameters": YARN | MSCALE | {"llama_4_scaling_beta": 0.5}}
 GEMMA_4 = SIZES | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 5.0}
-GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "pad_token_id": 1}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "pad_token_id": 319}
 K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 LLAMA_4 = ROUTED | {"num_experts_per_tok": 1, "num_local_experts": 8, "head_dim": 16, "intermediate_size_mlp": 64}
 CONVOLVING = {"layer_types": ["conv", "conv", "full_attention"] * 2}
@@ -82,9 +82,11 @@ DENSE_MODELS = {
     "granitemoehybrid-mamba": HYBRID,
     "lfm2": SIZES | CONVOLVING | {"block_multiple_of": 32},
     "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*-M-"},
-    "gemma4_text": GEMMA_4
-    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
-    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4": {
+        "text_config": GEMMA_4
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    },
     "gemma4_unified_text": GEMMA_4 | K_AS_V,
     "gemma4_unified": {"text_config": GEMMA_4 | K_AS_V},
     "granite": SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
@@ -118,12 +120,10 @@ ROUTED_MODELS = {
     "granitemoehybrid-routed": HYBRID | {"num_local_experts": 8, "num_experts_per_tok": 2},
     "nemotron_h-routed": NEMOTRON
     | {"hybrid_override_pattern": "ME*EME", "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
-    "gemma4": {
-        "text_config": GEMMA_4
-        | K_AS_V
-        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
-        | {"hidden_size_per_layer_input": 0}
-    },
+    "gemma4_text": GEMMA_4
+    | K_AS_V
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
+    | {"hidden_size_per_layer_input": 0},
     "llama4_text": LLAMA_4,
     "llama4": {
         "text_config": LLAMA_4 | {"interleave_moe_layer_step": 2},

@@ -26,19 +26,6 @@ class Entrance:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self._model, self._stand_ins = _outer_model(checkpoint, device, dtype)
-        _ = checkpoint.embedding  # which refuses a quantized one
-
-        def look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            """Read only the rows that these ids need."""
-            used, places = arguments[0].unique(return_inverse=True)
-            rows = stored.read()[used.cpu()].to(device, dtype)
-            embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
-            return places
-
-        for name in checkpoint.token_parameters:
-            if isinstance(table := self._model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
-                table.weight = nn.Parameter(torch.empty(0, device=device))  # Llama 4 sends the ids where this is
-                table.register_forward_pre_hook(partial(look_up, checkpoint.outer_weight(name).codes))
 
     def call(self, ids: torch.Tensor, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return layer `index`'s arguments for a batch of ids. The first is the input of the model's first layer."""
@@ -67,12 +54,10 @@ def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: t
 
 
 def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tuple[int, ...]) -> Any:
-    config = model.config.get_text_config()
+    config, decoder = model.config.get_text_config(), decoder_of(model)
+    config.hidden_size_per_layer_input = decoder.hidden_size_per_layer_input = 0  # no layer runs to use Gemma 4's
     last.reply = states.float().view(len(states), 1, *state_shape)[..., : config.hidden_size]
-    inputs = {"inputs_embeds": torch.zeros(len(states), 1, config.hidden_size, device=states.device)}
-    if size := getattr(config, "hidden_size_per_layer_input", 0):  # or Gemma 4 would search its embedding for the ids
-        inputs["per_layer_inputs"] = torch.zeros(len(states), 1, config.num_hidden_layers, size, device=states.device)
-    return model(**inputs, use_cache=False)
+    return model(input_ids=torch.zeros(len(states), 1, dtype=torch.long, device=states.device), use_cache=False)
 
 
 def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
@@ -91,10 +76,22 @@ def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
     decoder, tables = decoder_of(model), checkpoint.token_parameters
     compute_buffers(decoder, decoder, device)
     for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
-        for name, _ in [] if f"{path}.weight" in tables else list(module.named_parameters(recurse=False)):
+        if f"{path}.weight" in tables:
+            module.weight = nn.Parameter(torch.empty(0, device=device, dtype=dtype), requires_grad=False)
+            module.register_forward_pre_hook(partial(_look_up, checkpoint.outer_weight(f"{path}.weight").codes))
+            continue
+        for name, _ in list(module.named_parameters(recurse=False)):
             tensor = checkpoint.outer_weight(f"{path}.{name}").decode(dtype, device)
             setattr(module, name, nn.Parameter(tensor, requires_grad=False))
     return model, stand_ins
+
+
+def _look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+    """Give an embedding only the rows that these ids need, and return the ids' places among those."""
+    used, places = arguments[0].unique(return_inverse=True)
+    rows = stored.read()[used.cpu()].to(embedding.weight)
+    embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
+    return places
 
 
 class _Reached(Exception):
