@@ -14,17 +14,24 @@ def mask(stock, kept, small):
         if hasattr(mlp, "experts"):
             mask_experts(mlp, choice, mlp_of(new))
         elif choice["neurons"]:
-            keep_columns(mlp.c_proj.weight.T if hasattr(mlp, "c_proj") else mlp.down_proj.weight, choice["neurons"][0])
+            down = first_of(mlp, "c_proj", "down_proj", "w2", "output_linear").weight
+            keep_columns(down.T if hasattr(mlp, "c_proj") else down, choice["neurons"][0])
     return stock
 
 
 def layers_of(model):
     decoder = model.get_decoder()
-    return decoder.h if hasattr(decoder, "h") else decoder.layers
+    return first_of(getattr(decoder, "model", decoder), "h", "layers")
 
 
 def mlp_of(layer):
-    return next(getattr(layer, name) for name in ("block_sparse_moe", "feed_forward", "mlp") if hasattr(layer, name))
+    if hasattr(layer, "experts"):
+        return layer
+    return first_of(layer, "block_sparse_moe", "feed_forward", "mlp", "shared_mlp", "mixer")
+
+
+def first_of(module, *names):
+    return next(found for name in names if (found := getattr(module, name, None)) is not None)
 
 
 def keep_columns(matrix, columns):
@@ -32,12 +39,12 @@ def keep_columns(matrix, columns):
 
 
 def mask_experts(mlp, choice, new):
-    downs = mlp.experts.down_proj.mT if mlp.experts.is_transposed else mlp.experts.down_proj
+    downs = mlp.experts.down_proj.mT if getattr(mlp.experts, "is_transposed", True) else mlp.experts.down_proj
     experts = choice["experts"] or list(range(len(downs)))
     for expert, columns in zip(experts, choice["neurons"] or [], strict=False):
         keep_columns(downs[expert], columns)
     if choice["shared_neurons"]:
-        keep_columns(mlp.shared_experts.down_proj.weight, choice["shared_neurons"])
+        keep_columns(first_of(mlp, "shared_experts", "shared_expert").down_proj.weight, choice["shared_neurons"])
 
     router, gone = getattr(mlp, "router", None) or mlp.gate, sorted(set(range(len(downs))) - set(experts))
     if hasattr(router, "tid2eid"):
@@ -49,6 +56,7 @@ def mask_experts(mlp, choice, new):
     for name, tensor in mlp.state_dict().items():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             tensor[..., gone] = -1e9
+    router = getattr(router, "proj", router)
     # One more input, always 1, lets the stock router's own code see a logit of minus infinity.
     barred = torch.zeros(len(downs), 1).index_fill(0, torch.tensor(gone, dtype=torch.long), -1e9)
     router.weight.data = torch.cat([router.weight, barred], 1)

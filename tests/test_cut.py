@@ -26,9 +26,11 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("name", MODELS)
 def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
     experts = {"experts": 6} if name in ROUTED_MODELS else {}
-    result = shrink(model(name), neurons=40, layers=4, score="block-influence", no_repair=True, tokens=256, **experts)
+    layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence"}
+    result = shrink(model(name), neurons=40, no_repair=True, tokens=256, **experts, **layers)
     small, original = load_stock(result.out), load_stock(model(name))
-    assert result.parameters_kept == small.num_parameters() / original.num_parameters()
+    counts = [getattr(one, "language_model", one).num_parameters() for one in (small, original)]
+    assert result.parameters_kept == counts[0] / counts[1]
     expected = stock_log_probs(mask(original, kept_of(result), small), ROWS)
     torch.testing.assert_close(stock_log_probs(small, ROWS), expected, atol=1e-4, rtol=0)
 

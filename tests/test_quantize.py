@@ -18,7 +18,8 @@ from tiny import chats, read_tensors, save_model, write_lines, write_tensors
 import trimtab
 from trimtab.compress.compressor import Compressor
 from trimtab.gguf.header import read_gguf
-from trimtab.gguf.presets import Preset, is_matrix, preset_types
+from trimtab.gguf.names import is_matrix
+from trimtab.gguf.presets import Preset, preset_types
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.quantize import sensitivity

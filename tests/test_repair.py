@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, save_model
+from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, save_model
 
 from trimtab.checkpoint.spill import Spillable
 from trimtab.data.files import read_data
@@ -18,8 +18,7 @@ from trimtab.prune import repair, solvers
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge
 
-# Those that end in "_text" run inside their models with vision, and the mixed one needs its depth.
-DISTINCT = [name for name in MODELS if not name.endswith(("_text", "-mixed"))]
+DISTINCT = [name for name in UNLIKE if not name.endswith("-mixed")]  # those need their depth
 CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4})]
 DEEP_CUTS = [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "gemma2")]
@@ -28,13 +27,19 @@ DEEP_CUTS += [("qwen3_moe-mixed", {"neurons": 32, "experts": 6, "layers": 5}), (
 TWO_LAYERS = {
     **dict.fromkeys(("num_hidden_layers", "n_layer", "sliding_window_pattern", "no_rope_layer_interval"), 2),
     **dict.fromkeys(("max_window_layers", "first_k_dense_replace", "moe_layer_start_index", "num_hash_layers"), 1),
-    **{"mlp_only_layers": [1], "layer_types": ["conv", "full_attention"], "compress_ratios": [4, 128]},
+    **{"mlp_only_layers": [1], "compress_ratios": [4, 128]},
 }
 
 
 def two_layers(name, folder, dtype=torch.float32):
     settings = MODELS[name].get("text_config", MODELS[name])
     changes = {key: value for key, value in TWO_LAYERS.items() if key in settings}
+    if "layer_types" in settings:
+        changes["layer_types"] = sorted(set(settings["layer_types"]), key=settings["layer_types"].index)
+    if pattern := settings.get("hybrid_override_pattern"):
+        changes["hybrid_override_pattern"] = pattern[:4]
+    if name == "gemma4":
+        changes |= {"num_hidden_layers": 4, "layer_types": changes["layer_types"] * 2}
     if name == "lfm2_moe":
         changes["num_dense_layers"] = 1
     return save_model(name, folder / "source", dtype, changes)
@@ -45,7 +50,8 @@ def test_repair_loses_less_and_adds_no_tensor(model, shrink, tmp_path, name, tar
     source = model(name) if "layers" in target else two_layers(name, tmp_path)
     plain, repaired = (shrink(source, no_repair=flag, tokens=1024, **target) for flag in (True, False))
     assert repaired.kl < 0.85 * plain.kl
-    assert load_stock(repaired.out).num_parameters() == repaired.plan.parameters
+    stock = load_stock(repaired.out)
+    assert getattr(stock, "language_model", stock).num_parameters() == repaired.plan.parameters
     assert all(layer["error_after"] <= layer["error_before"] for layer in kept_of(repaired) if layer["error_before"])
 
 

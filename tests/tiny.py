@@ -133,6 +133,10 @@ ROUTED_MODELS = {
     },
 }
 MODELS = DENSE_MODELS | ROUTED_MODELS
+# Each of these is another's model with or without a wrapper, or with a trait that a third has too.
+ALIKE = {"qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "ministral3", "gemma4_unified_text", "llama4_text"}
+ALIKE |= {"glm4_moe_lite", "deepseek_v2", "granitemoehybrid-mamba"}
+UNLIKE = [name for name in MODELS if name not in ALIKE]
 TOKENS = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
 
 
