@@ -112,6 +112,15 @@ def test_scales_that_must_be_powers_of_two_stay_so_in_float32():
     assert (weight.decode() - 0.7 * matrix).norm() < 0.03 * matrix.norm()
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4-modelopt", "fp8-block", "int4"])
+def test_scales_of_another_kind_are_not_made_powers_of_two_by_the_configs_ue8m0(name):
+    parts = FORMATS[name].encode(torch.randn(32, 64, generator=torch.Generator().manual_seed(0)))
+    wanted = 0.7 * weight_of(parts).decode()
+    plain, named = (weight_of(parts, powers_of_two).with_values(wanted).decode() for powers_of_two in (False, True))
+    assert torch.equal(named, plain)
+    assert (named - wanted).norm() < 0.04 * wanted.norm()
+
+
 def test_modelopts_block_scales_keep_their_four_axes():
     parts = FORMATS["fp8-block"].encode(torch.randn(32, 48))
     weight = weight_of({".weight": parts[".weight"], ".weight_scale": parts[".weight_scale_inv"].view(2, 1, 3, 1)})

@@ -7,7 +7,7 @@ the matrix. Blocks at the edges may be partial.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Self
 
 import torch
@@ -93,7 +93,7 @@ class Quantized:
     zeros: torch.Tensor  # [row blocks, column blocks], whole numbers in float32
     factor: float
     block: tuple[int, int]
-    powers_of_two: bool
+    powers_of_two: bool  # the config says that scales are, which need not be true of every matrix
 
     def decode(self) -> torch.Tensor:
         blocks = self._to_blocks(self.packing.values(self.symbols))
@@ -141,6 +141,13 @@ class Quantized:
         scales = self._stored(exact, up=spanning_wins)
         return replace(self, symbols=self._from_blocks(rounded(scales)), scales=scales)
 
+    @cached_property
+    def _widens_exponents(self) -> bool:
+        """Whether the scales are powers of two kept in a wider type. NVFP4's are E4M3, whatever the config names."""
+        if not self.powers_of_two or self.scales.itemsize == 1:
+            return False
+        return bool((self.scales.float().frexp().mantissa <= 0.5).all())
+
     def _steps(self, scales: torch.Tensor) -> torch.Tensor:
         plain = (scales.view(torch.uint8).float() - 127).exp2() if scales.dtype in EXPONENTS else scales.float()
         return _per_block(plain * self.factor)
@@ -148,7 +155,7 @@ class Quantized:
     def _stored(self, steps: torch.Tensor, up: torch.Tensor | bool) -> torch.Tensor:
         """Convert steps to scales of the stored type. A power of two is the nearest one, or with `up` the next."""
         dtype, scales = self.scales.dtype, (steps / self.factor).clamp(min=1e-30)
-        if dtype in EXPONENTS or self.powers_of_two:
+        if dtype in EXPONENTS or self._widens_exponents:
             upward = torch.as_tensor(up, device=steps.device)
             exponents = torch.where(upward, scales.log2().ceil(), scales.log2().round())
             if dtype in EXPONENTS:
