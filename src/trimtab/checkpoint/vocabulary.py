@@ -34,7 +34,7 @@ class Vocabulary:
             return bool(BYTE_TOKEN.fullmatch(text) or text == SPACE) if model.get("byte_fallback") else len(text) == 1
 
         self._needed = np.zeros(self.rows)
-        named = {one["id"] for one in self._description.get("added_tokens", [])} | self.tokenizer.stop_ids
+        named: set[int | None] = {*self.tokenizer.added, *self.tokenizer.stop_ids}
         named |= {self._ids.get(text) for text in (*self.tokenizer.named.values(), model.get("unk_token"))}
         named |= {self._ids["".join(merge)] for merge in self._merges[:1]}  # llama.cpp refuses an empty list of merges
         for number, text in self._texts.items():

@@ -8,14 +8,14 @@ import functools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.terminal import note
 from trimtab.text.forms import fit_to_template
-from trimtab.text.template import FIXED_DAY, ChatTemplate, Message, Tools
+from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools
 
 GUARD = "\ufdd0"  # a Unicode noncharacter
 
@@ -25,11 +25,15 @@ Span = tuple[int, int]  # start and stop, in characters
 class BaseTokenizer(ABC):
     tokens: list[str]  # by id
     stop_ids: set[int]
-    _template: ChatTemplate
+    _plain = PLAIN  # stands in for a template
     _control: re.Pattern[str]  # matches any control token
 
-    def __init__(self, chat_template: str | None) -> None:
-        self.chat_template, self._note_once = chat_template, functools.cache(note)
+    def __init__(self, chat_templates: Mapping[str, str], named: Mapping[str, str]) -> None:
+        """Take the templates by name, and the tokens that they know by names such as `bos_token`."""
+        self.chat_templates, self.chat_template = chat_templates, chat_templates.get("default")
+        # Each is compiled when it is first used, so that a broken one stops only the chats that need it.
+        self._compile = functools.cache(lambda source: ChatTemplate(source, named))
+        self._note_once = functools.cache(note)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -54,21 +58,29 @@ class BaseTokenizer(ABC):
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
         """Return the ids up to where the assistant's next answer starts. Without a `day`, the date is `FIXED_DAY`."""
         turns, tools, _ = self._prepare(chat, tools)
-        return self._encode_rendered(self._template.render(turns, tools, as_prompt=True, day=day or FIXED_DAY))[0]
+        text = self._template_for(tools).render(turns, tools, as_prompt=True, day=day or FIXED_DAY)
+        return self._encode_rendered(text)[0]
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
         """Return a chat's ids, and for each whether it is scored, as an answer and its end-of-turn token are."""
         turns, tools, is_plainer = self._prepare(messages, tools)
-        if not self.chat_template:
+        if not self._source_for(tools):
             self._note_once("The model has no chat template, so turns become paragraphs; restore it if it had one.")
         elif is_plainer:
             self._note_once("The chat template has no place for some system turns or tool calls, so they become text.")
-        text = self._template.render(turns, tools)
+        text = self._template_for(tools).render(turns, tools)
         answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
         return self._encode_rendered(text, [self._answer_span(turns, number, tools, text) for number in answers])
 
+    def _source_for(self, tools: Tools | None) -> str | None:
+        """Choose as transformers does: a template named `tool_use` takes the chats that offer tools."""
+        return self.chat_template if tools is None else self.chat_templates.get("tool_use", self.chat_template)
+
+    def _template_for(self, tools: Tools | None) -> ChatTemplate:
+        return self._compile(self._source_for(tools) or self._plain)
+
     def _prepare(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None, bool]:
-        turns, is_plainer = fit_to_template(self._template, messages, tools)
+        turns, is_plainer = fit_to_template(self._template_for(tools), messages, tools)
         return _guarded(turns, self._control), _guarded(tools, self._control), is_plainer
 
     def _answer_span(self, turns: list[Message], number: int, tools: Tools | None, text: str) -> Span:
@@ -76,7 +88,7 @@ class BaseTokenizer(ABC):
 
         def render(some: Sequence[Message], as_prompt: bool = False) -> str:
             try:
-                return self._template.render(some, tools, as_prompt=as_prompt) if some else ""
+                return self._template_for(tools).render(some, tools, as_prompt=as_prompt) if some else ""
             except InputError:  # a template may refuse the start of a chat that it takes whole
                 return ""
 

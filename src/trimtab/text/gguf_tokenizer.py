@@ -1,75 +1,75 @@
 """A GGUF's tokenizer, which gives llama.cpp's ids."""
 
+import functools
+import string
 from collections.abc import Sequence
 from datetime import date
-from enum import IntEnum
-from functools import cached_property
 
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
+from trimtab.terminal import note
 from trimtab.text.chat import GUARD, BaseTokenizer, Span, any_of, common_prefix_length
-from trimtab.text.pieces import BytePairs, SentencePieces
+from trimtab.text.conventions import KEY, PHI3_UNSTRIPPED, Conventions, Kind
+from trimtab.text.pieces import BytePairs, CharacterPairs, SentencePieces
 from trimtab.text.splitting import RULES
-from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
+from trimtab.text.template import ChatTemplate, Message, Tools
 
-KEY = "tokenizer.ggml."
-# Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
-ENDINGS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
-    *("<end_of_turn>", "<eos>", "</s>"),
-    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"),
-)
+__all__ = ["KEY", "GgufTokenizer", "Kind"]
+
 ROLES = ("bos", "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # all but the first end an answer
 
-
-class Kind(IntEnum):
-    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_note_once = functools.cache(note)  # a command may open one file several times
 
 
 class GgufTokenizer(BaseTokenizer):
-    def __init__(self, file: Gguf) -> None:
-        super().__init__(file.get("tokenizer.chat_template", str, ""))
-        self._file, self.tokens = file, file.array(KEY + "tokens", str)
+    def __init__(self, file: Gguf, legacy: bool = False) -> None:
+        """Read a file's tokenizer. For `legacy`, see `Conventions.of`."""
+        conventions = Conventions.of(file, legacy)
+        self._file, self.tokens, self._strips = file, file.array(KEY + "tokens", str), conventions.strips
         self._kinds = self._by_token("token_type", int, Kind.NORMAL.value)
         ids = {token: number for number, token in enumerate(self.tokens)}
-        model = file.get(KEY + "model", str)
-        self._pieces: BytePairs | SentencePieces
-        if model == "llama":
-            adds_space = file.get(KEY + "add_space_prefix", bool, True)
-            self._pieces = SentencePieces(ids, self._by_token("scores", float, 0.0), adds_space)
-            opens, usual = True, {"bos": 1, "eos": 2}
-        elif rule := RULES.get(file.get(KEY + "pre", str, "default")) if model == "gpt2" else None:
-            self._pieces = BytePairs(ids, file.array(KEY + "merges", str), rule)
-            opens, usual = rule.whole_words, {}
-        else:
-            raise InputError(
-                f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
-                f"use one that is SentencePiece, or byte-level with {', '.join(RULES)}."
-            )
-        named = {role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ROLES}
-        self._named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
-        opens = file.get(KEY + "add_bos_token", bool, opens) and "bos" in self._named
-        self._opening = [self._named["bos"]] if opens else []
-        closes = file.get(KEY + "add_eos_token", bool, False) and "eos" in self._named
-        self._closing = [self._named["eos"]] if closes else []
+        self._pieces, opens = self._read_model(ids, conventions.pre)
 
-        endings = {ids[text] for text in ENDINGS if text in ids}
-        self.stop_ids = endings | {number for role, number in self._named.items() if role != "bos"}
+        usual = {"bos": 1, "eos": 2} if isinstance(self._pieces, SentencePieces) else {}
+        named = {role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ROLES}
+        named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
+        super().__init__(conventions.templates, {f"{role}_token": self.tokens[one] for role, one in named.items()})
+        self._opening = [named["bos"]] if opens and "bos" in named else []
+        closes = file.get(KEY + "add_eos_token", bool, False) and "eos" in named
+        self._closing = [named["eos"]] if closes else []
+
+        endings = {ids[text] for text in conventions.endings}
+        self.stop_ids = endings | {number for role, number in named.items() if role != "bos"}
+        self.stop_ids |= {number for number in conventions.end_ids if 0 <= number < len(self.tokens)}
         for number in endings:
             self._kinds[number] = Kind.CONTROL
         whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         special = [number for number, kind in enumerate(self._kinds) if kind in whole and self.tokens[number]]
         self._special = sorted(special, key=lambda number: -len(self.tokens[number].encode()))
-        self._control = any_of(self.tokens[number] for number in special if self._kinds[number] != Kind.USER_DEFINED)
+        control = {self.tokens[number] for number in special if self._kinds[number] != Kind.USER_DEFINED}
+        self._control = any_of(control | conventions.markers)
 
-    @cached_property
-    def _template(self) -> ChatTemplate:  # type: ignore[override]  # lazy, so that a broken one stops only chats
-        named = {f"{role}_token": self.tokens[number] for role, number in self._named.items()}
-        return ChatTemplate(self.chat_template or PLAIN, named)
+    def _read_model(self, ids: dict[str, int], pre: str) -> tuple[BytePairs | CharacterPairs | SentencePieces, bool]:
+        """Return what cuts plain text into tokens, and whether a text starts with the opening token."""
+        file, model = self._file, self._file.get(KEY + "model", str)
+        if model == "llama":
+            scores, adds_space = self._by_token("scores", float, 0.0), file.get(KEY + "add_space_prefix", bool, True)
+            return SentencePieces(ids, scores, adds_space), file.get(KEY + "add_bos_token", bool, True)
+        if model == "gemma4":
+            return CharacterPairs(ids, file.array(KEY + "merges", str)), True  # whatever the file says
+        if model != "gpt2" or not (rule := RULES.get(pre)):
+            raise InputError(
+                f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
+                f"use one that is SentencePiece, Gemma 4's, or byte-level with {', '.join(RULES)}."
+            )
+        if not file.metadata.get(KEY + "pre"):
+            effect = "text may be split wrongly" if pre == "default" else f"{pre}, which fits its tokens, is assumed"
+            _note_once(f"{file.path} does not name its pre-tokenizer, so {effect}; a newer conversion would name it.")
+        return BytePairs(ids, file.array(KEY + "merges", str), rule), file.get(KEY + "add_bos_token", bool, rule.opens)
 
     @property
     def template(self) -> ChatTemplate | None:
-        return self._template if self.chat_template else None
+        return self._template_for(None) if self.chat_template else None
 
     def require_template(self) -> None:
         if not self.template:
@@ -82,7 +82,8 @@ class GgufTokenizer(BaseTokenizer):
         return self._pieces.encode(text.encode(errors="replace").decode(), opens=False)
 
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
-        self.require_template()
+        if not self._source_for(tools):
+            self.require_template()
         return super().encode_prompt(chat, tools, day)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -109,7 +110,8 @@ class GgufTokenizer(BaseTokenizer):
         parts: list[str | int] = [text]
         for number in self._special:
             if (token := self.tokens[number]) in text:
-                parts = [piece for part in parts for piece in _split(part, token, number)]
+                dropped = string.whitespace if self._strips and token not in PHI3_UNSTRIPPED else ""
+                parts = [piece for part in parts for piece in _split(part, token, number, dropped)]
         ids = []
         for part in filter(lambda part: part != "", parts):
             ids += [part] if isinstance(part, int) else self._pieces.encode(part.replace(GUARD, ""))
@@ -122,8 +124,9 @@ class GgufTokenizer(BaseTokenizer):
         return list(values)
 
 
-def _split(part: str | int, token: str, number: int) -> list[str | int]:
+def _split(part: str | int, token: str, number: int, dropped: str) -> list[str | int]:
+    """Cut text at a token, which becomes its number. Any `dropped` characters right after it go."""
     if isinstance(part, int):
         return [part]
-    pieces: list[str | int] = [one for piece in part.split(token) for one in (number, piece)]
-    return pieces[1:]
+    first, *others = part.split(token)
+    return [first, *(one for piece in others for one in (number, piece.lstrip(dropped)))]

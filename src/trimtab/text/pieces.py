@@ -1,4 +1,4 @@
-"""GGUF's two ways to cut plain text into tokens, and to turn a token back into bytes."""
+"""GGUF's three ways to cut plain text into tokens, and to turn a token back into bytes."""
 
 import heapq
 import re
@@ -17,9 +17,7 @@ _TO_BYTE = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 class BytePairs:
     def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: Rule) -> None:
-        pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-        usable = [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
-        self._backend = Tokenizer(models.BPE(ids, usable, ignore_merges=rule.whole_words))
+        self._backend = Tokenizer(models.BPE(ids, _usable(merges, ids), ignore_merges=rule.whole_words))
         splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.as_run or rule.patterns)
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
@@ -30,6 +28,24 @@ class BytePairs:
     @staticmethod
     def spell(token: str) -> bytes:
         return token.translate(_TO_BYTE).encode("latin-1", errors="replace")
+
+
+class CharacterPairs:
+    """Gemma 4's BPE merges characters by rank within each line, and spells one that is no token in bytes."""
+
+    def __init__(self, ids: dict[str, int], merges: Sequence[str]) -> None:
+        self._ids, self._backend = ids, models.BPE(ids, _usable(merges, ids), byte_fallback=True)
+
+    def encode(self, text: str, opens: bool = True) -> list[int]:
+        found = []
+        for run in re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE)):
+            whole = run[0] == "\n" and run in self._ids
+            found += [self._ids[run]] if whole else [token.id for token in self._backend.tokenize(run)]
+        return found
+
+    @staticmethod
+    def spell(token: str) -> bytes:
+        return SentencePieces.spell(token)
 
 
 class SentencePieces:
@@ -71,3 +87,8 @@ class SentencePieces:
                 offer(start)
                 offer(end)
         return [text[start:end] for start, end in ends.items()]
+
+
+def _usable(merges: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    pairs = ((left, right) for left, _, right in (merge.partition(" ") for merge in merges))
+    return [(left, right) for left, right in pairs if left + right in ids and left in ids and right in ids]

@@ -1,38 +1,93 @@
-"""How byte-level tokenizers split text before merging, by the names that GGUF gives the rules."""
+"""How byte-level tokenizers split text before merging, by the names that GGUF gives these pre-tokenizers."""
 
 from typing import NamedTuple
 
-DIGIT = r"\p{N}"
+DIGIT, NUMBER, THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # the one character that may come before a word's letters
 _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
-QWEN2 = rf"{_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{DIGIT}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACE}"
 
-
-def _tekken(upper: str, lower: str) -> tuple[str]:
-    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{cases}" for cases in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
-    return ("|".join([*words, DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE]),)
+# The letters of the scripts that have two cases, as DeepSeek's first tokenizer lists them.
+_CASED = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376\u0377"
+    "\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f\u0531-\u0556"
+    "\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a"
+    "\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4"
+    "\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc"
+    "\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f"
+    "\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b"
+    "\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a"
+    "\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+_PUNCTUATION = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
+_CJK = "\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff"
 
 
 class Rule(NamedTuple):
-    patterns: tuple[str, ...]  # applied in turn
-    whole_words: bool = False  # a word that is a token is taken as it is. These also add an opening token by default
-    as_run: tuple[str, ...] = ()  # what llama.cpp runs instead, if it cannot run the patterns
+    patterns: tuple[str, ...]  # applied in turn, and written as tokenizer.json has them
+    whole_words: bool = False  # a word that is a token is taken as it is, which tokenizer.json calls `ignore_merges`
+    opens: bool = False  # a text starts with the opening token, unless the file says otherwise
+    as_run: tuple[str, ...] = ()  # what llama.cpp b9222 runs instead, where that splits some texts otherwise
 
 
-TEKKEN = Rule(
-    _tekken(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
-    whole_words=True,
-    as_run=_tekken(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
+def _by_case(digits: str, suffix: str = "") -> Rule:
+    """Return a rule under which a capital starts a new word. llama.cpp knows only ASCII's cases, and no marks."""
+
+    def pattern(upper: str, lower: str) -> tuple[str]:
+        words = (_LEAD + cases + suffix for cases in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
+        return ("|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE]),)
+
+    return Rule(
+        pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
+        as_run=pattern(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
+    )
+
+
+def _without_spaces(ranges: str) -> str:
+    """Return the class that llama.cpp makes of a range of characters, which never holds a space outside ASCII."""
+    return rf"[{ranges}&&\S]"
+
+
+DEEPSEEK_LLM = Rule(
+    (r"[\r\n]", rf"\s?[{_CASED}]+", rf"\s?[{_PUNCTUATION}]+", r"\s+$", f"[{_CJK}]+", DIGIT),
+    as_run=(
+        *(r"[\r\n]", rf"\s?[{_CASED}]+", rf"\s?{_without_spaces(_PUNCTUATION)}+"),
+        *(r"\s+$", f"{_without_spaces(_CJK)}+", NUMBER),
+    ),
 )
+DEEPSEEK_CODER = Rule(
+    (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"[{_CJK}]+", DIGIT),
+    as_run=(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"{_without_spaces(_CJK)}+", DIGIT),
+)
+_DEEPSEEK_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACE}"
+)
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+DEEPSEEK_V3 = Rule(
+    (THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS),
+    as_run=(THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS.replace(r"\p{S}", r"[\p{S}&&[^~]]")),
+)
+
 # An export takes the first name that fits.
 RULES = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), Rule((GPT2,))),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), Rule((DIGIT, GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Rule((LLAMA3,), whole_words=True)),
+    **dict.fromkeys(("smollm", "refact", "starcoder", "command-r"), Rule((DIGIT, GPT2))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), Rule((LLAMA3,), whole_words=True, opens=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Rule((LLAMA3,))),
+    "glm4": Rule((LLAMA3,), whole_words=True),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Rule((QWEN2,))),
-    "tekken": TEKKEN,
-    "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9][0-9][0-9]")),
+    "qwen35": Rule((QWEN35,)),
+    **dict.fromkeys(("tekken", "pixtral"), _by_case(DIGIT)._replace(whole_words=True, opens=True)),
+    **dict.fromkeys(("gpt-4o", "llama4"), _by_case(THREE_DIGITS, _CONTRACTION + "?")),
+    "deepseek-llm": DEEPSEEK_LLM,
+    "deepseek-coder": DEEPSEEK_CODER,
+    "deepseek-v3": DEEPSEEK_V3,
+    "falcon": Rule((r"[\p{P}\$\+<=>\^~\|`]+", GPT2.removesuffix(r"|\s+"), "[0-9][0-9][0-9]")),
+    "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), NUMBER, "[0-9][0-9][0-9]")),
 }

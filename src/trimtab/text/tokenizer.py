@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer, read from its tokenizer.json."""
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -11,9 +12,10 @@ from trimtab.errors import InputError, reason
 from trimtab.models.source import Source
 from trimtab.text.chat import GUARD, BaseTokenizer, Span, any_of, common_prefix_length
 from trimtab.text.pieces import BytePairs, SentencePieces
-from trimtab.text.template import PLAIN, ChatTemplate, Message, Tools
+from trimtab.text.template import PLAIN, Message, Tools
 
 LONER = "\x02"  # a character that merges with no other
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 
 
 class Located(NamedTuple):
@@ -37,9 +39,6 @@ class Tokenizer(BaseTokenizer):
             ) from None
         self._backend.no_padding()
         self._backend.no_truncation()
-        self._added = self._backend.get_added_tokens_decoder()
-        self.specials = {token.content for token in self._added.values() if token.special}
-        self._control = any_of(self.specials)
         self._pieces = BytePairs if "ByteLevel" in repr(self._backend.decoder) else SentencePieces
 
         settings = source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
@@ -48,12 +47,33 @@ class Tokenizer(BaseTokenizer):
             for key, token in settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
-        opening = self.decode(self.encode("")[:1])
-        super().__init__(_read_template(source, settings.get("chat_template")))
-        self._template = ChatTemplate(self.chat_template or opening + PLAIN, named)
-        ends = source.read_json("generation_config.json").get("eos_token_id", source.config.get("eos_token_id"))
-        ends = [*(ends if isinstance(ends, list) else [ends]), self._backend.token_to_id(named.get("eos_token", ""))]
+        try:
+            self._add_configured_tokens(settings)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"{source.name}'s tokenizer_config.json lists its tokens wrongly; restore it.") from None
+        self.added = self._backend.get_added_tokens_decoder()
+        self.specials = {token.content for token in self.added.values() if token.special}
+        self._control = any_of(self.specials)
+
+        super().__init__(_read_templates(source, settings), named)
+        self._plain = self.decode(self.encode("")[:1]) + PLAIN
+        self._template_for(None)  # a broken one is reported before any long work
+        ends = [*_configured_ends(source), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
+
+    def _add_configured_tokens(self, settings: dict[str, Any]) -> None:
+        """As transformers does, add the tokens that only the settings list, and make special those that they say."""
+        by_id, special = settings.get("added_tokens_decoder") or {}, set(self.named.values())
+        for token in (by_id[number] for number in sorted(by_id, key=int)):
+            if self._backend.token_to_id(token["content"]) is None:
+                flags = {flag: token[flag] for flag in FLAGS if flag in token}
+                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+            if token.get("special"):
+                special.add(token["content"])
+        for token in settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ():
+            special.add(token["content"] if isinstance(token, dict) else token)
+        added = self._backend.get_added_tokens_decoder().values()
+        self._backend.add_special_tokens([one for one in added if one.content in special and not one.special])
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -74,7 +94,7 @@ class Tokenizer(BaseTokenizer):
         return [self._backend.id_to_token(number) or "" for number in range(max(self.vocabulary.values()) + 1)]
 
     def spell(self, number: int) -> bytes:
-        if added := self._added.get(number):
+        if added := self.added.get(number):
             return b"" if added.special else added.content.encode()
         return self._pieces.spell(self._backend.id_to_token(number) or "")
 
@@ -90,7 +110,7 @@ class Tokenizer(BaseTokenizer):
             return Located(content, encoding.ids, encoding.offsets, [(0, len(content))])
 
         def render(messages: Sequence[Message]) -> str:
-            return self._template.render(*self._prepare(messages, tools)[:2])
+            return self._template_for(tools).render(*self._prepare(messages, tools)[:2])
 
         whole = render(content)
         text, turns = whole.replace(GUARD, ""), []
@@ -117,9 +137,30 @@ class Tokenizer(BaseTokenizer):
         return ids, spans
 
 
-def _read_template(source: Source, configured: str | list[dict[str, str]] | None) -> str | None:
-    if (path := source.folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8")
-    if isinstance(configured, list):
-        configured = {entry["name"]: entry["template"] for entry in configured}.get("default")
-    return configured
+def _configured_ends(source: Source) -> list[int]:
+    configs = (source.read_json("generation_config.json"), source.config, source.config.get("text_config") or {})
+    ends = next((one["eos_token_id"] for one in configs if one.get("eos_token_id") is not None), [])
+    return ends if isinstance(ends, list) else [ends]
+
+
+def _read_templates(source: Source, settings: dict[str, Any]) -> dict[str, str]:
+    """Return the chat templates by name, from the first place that has any. The tokenizer's precede a processor's."""
+    paths = {path.stem: path for path in sorted(source.folder.glob("additional_chat_templates/*.jinja"))}
+    paths["default"] = source.folder / "chat_template.jinja"
+    try:
+        in_files = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
+    except UnicodeDecodeError:
+        raise InputError(f"{source.name} has a chat template that is not UTF-8; restore it.") from None
+    if "default" in in_files:
+        return in_files
+    configs = itertools.chain([settings], map(source.read_json, ("chat_template.json", "processor_config.json")))
+    match next(filter(None, (config.get("chat_template") for config in configs)), {}):
+        case list(entries) if all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in entries):
+            configured = {one["name"]: one.get("template") for one in entries}
+        case dict(by_name):
+            configured = by_name
+        case one:
+            configured = {"default": one}
+    if not all(isinstance(template, str) for template in configured.values()):
+        raise InputError(f"{source.name}'s chat_template is neither text nor a list of named templates; restore it.")
+    return configured | in_files

@@ -1,0 +1,70 @@
+"""What a GGUF leaves to its reader, who must tell it from the tokens' texts or from the model's name."""
+
+import re
+from collections.abc import Container
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from trimtab.gguf.header import Gguf
+
+KEY = "tokenizer.ggml."
+END_IDS = KEY + "eos_token_ids"  # any number of end tokens. llama.cpp does not read it
+TEMPLATE = "tokenizer.chat_template"
+
+# Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
+LEGACY_ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
+    *("<end_of_turn>", "<eos>", "</s>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"),
+)
+ENDINGS = (*LEGACY_ENDINGS, "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>")
+# Under such a name, llama.cpp drops the whitespace after every special token but these. It fails without them.
+PHI3_NAME, PHI3_UNSTRIPPED = re.compile("(phi)-?(3)", re.IGNORECASE), ("<unk>", "<s>", "<|endoftext|>")
+MARKER = re.compile(r"<\|[^|\s]+\|>")
+
+
+class Kind(IntEnum):
+    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+def endings_in(tokens: Container[str]) -> set[str]:
+    """Return the tokens that llama.cpp takes to end an answer, even if the file does not name them."""
+    found = {text for text in ENDINGS if text in tokens}
+    if {"<|return|>", "<|call|>"} <= found:  # in gpt-oss, it closes one channel of the answer
+        found.discard("<|end|>")
+    if "<|tool_response>" in found:  # in Gemma 4, it is HTML
+        found.discard("</s>")
+    return found
+
+
+class Conventions(NamedTuple):
+    pre: str  # the pre-tokenizer's name
+    endings: set[str]  # the end tokens that are known by their text
+    end_ids: list[int]  # those that the file lists
+    templates: dict[str, str]  # by name
+    markers: set[str]  # user-defined tokens like `<|user|>` that a template writes, and so no message may
+    strips: bool  # whitespace after a special token is dropped
+
+    @classmethod
+    def of(cls, file: Gguf, legacy: bool = False) -> Self:
+        """Read a file. A `legacy` reading is the one under which receipts before format 3 were written."""
+        listed, pre = file.array(KEY + "tokens", str), file.get(KEY + "pre", str, "")
+        tokens, default = set(listed), {"default": file.get(TEMPLATE, str, "")}
+        if legacy:
+            return cls(pre or "default", tokens.intersection(LEGACY_ENDINGS), [], _present(default), set(), False)
+        templates = _present(default | {"tool_use": file.get(f"{TEMPLATE}.tool_use", str, "")})
+        kinds = zip(listed, file.array(KEY + "token_type", int, []), strict=False)
+        user_defined = {text for text, kind in kinds if kind == Kind.USER_DEFINED}
+        is_llama3 = {"<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>"} <= tokens
+        return cls(
+            pre=pre or ("llama-bpe" if is_llama3 else "default"),
+            endings=endings_in(tokens),
+            end_ids=file.array(END_IDS, int, []),
+            templates=templates,
+            markers=user_defined.intersection(MARKER.findall("".join(templates.values()))),
+            strips=bool(PHI3_NAME.search(str(file.metadata.get("general.name")))),
+        )
+
+
+def _present(templates: dict[str, str]) -> dict[str, str]:
+    return {name: source for name, source in templates.items() if source}
