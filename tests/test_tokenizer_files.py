@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokenizers
+from ggufs import export
 from test_gguf_tokenizer import (
     GEMMA4_FILES,
     gemma4,
     is_run_as_written,
     keys_of,
+    llama_cpps_ends,
     our_ids,
     splitting,
     texts,
@@ -119,6 +121,14 @@ def test_every_listed_end_token_ends_an_answer(folder, count):
     (folder / "generation_config.json").unlink()
     (folder / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": ends}}))
     assert [one.stop_ids for one in both(folder)] == [{0, *ends}] * 2
+
+
+def test_an_export_carries_them_in_keys_that_llama_cpp_accepts(model, llama_cpp, tmp_path):
+    in_files(folder := shutil.copytree(model("llama"), tmp_path / "not-phi3"))
+    change_json(folder, {"eos_token_id": list(range(8))}, "generation_config.json")
+    tokenizer = GgufTokenizer(read_gguf(file := export(folder, tmp_path / "m.gguf")))
+    assert tokenizer.decode(tokenizer.encode_prompt(CHAT, TOOLS)) == "T1"
+    assert (tokenizer.stop_ids, llama_cpps_ends(llama_cpp, file)) == (set(range(8)), set(range(6)))
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gpt-4o", "deepseek-v3"])

@@ -139,7 +139,7 @@ class Tokenizer(BaseTokenizer):
 
 def _configured_ends(source: Source) -> list[int]:
     configs = (source.read_json("generation_config.json"), source.config, source.config.get("text_config") or {})
-    ends = next((one["eos_token_id"] for one in configs if one.get("eos_token_id") is not None), [])
+    ends: int | list[int] = next((one["eos_token_id"] for one in configs if one.get("eos_token_id") is not None), [])
     return ends if isinstance(ends, list) else [ends]
 
 
@@ -154,13 +154,14 @@ def _read_templates(source: Source, settings: dict[str, Any]) -> dict[str, str]:
     if "default" in in_files:
         return in_files
     configs = itertools.chain([settings], map(source.read_json, ("chat_template.json", "processor_config.json")))
-    match next(filter(None, (config.get("chat_template") for config in configs)), {}):
+    found: Any = next(filter(None, (config.get("chat_template") for config in configs)), {})
+    match found:
         case list(entries) if all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in entries):
             configured = {one["name"]: one.get("template") for one in entries}
         case dict(by_name):
             configured = by_name
-        case one:
-            configured = {"default": one}
+        case _:
+            configured = {"default": found}
     if not all(isinstance(template, str) for template in configured.values()):
         raise InputError(f"{source.name}'s chat_template is neither text nor a list of named templates; restore it.")
     return configured | in_files
