@@ -20,6 +20,7 @@ from trimtab.proofs import build_proof, check_proof
 from trimtab.proofs.receipt import FORMAT_VERSION, NATIVE_TYPES, chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.server import app
+from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 pytestmark = pytest.mark.xdist_group("verify")
@@ -117,6 +118,21 @@ def test_a_receipts_version_says_which_types_were_widened(file, honest, exported
     assert [one.check for one in result.verdicts] == [None, None, "proof", None]
 
 
+def test_a_receipts_version_says_how_the_files_tokenizer_was_read(file, verify, tmp_path):
+    keys = {"tokenizer.chat_template.tool_use": "T{{ tools|length }}", "tokenizer.ggml.eos_token_ids": [0, 9]}
+    file, read = rewrite(file, tmp_path / "m.gguf", keys), Conventions.of
+    ask = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {"9": 100}}
+    new = answer_of(file, ask)
+    with mock.patch.object(Conventions, "of", lambda file, legacy=True: read(file, legacy=True)):
+        old = answer_of(file, ask)
+    receipts = [one["receipt"] for one in (new, old)]
+    assert [(one["format_version"], one["output_ids"]) for one in receipts] == [(3, [9]), (1, [9, 9, 9])]
+    assert GgufTokenizer(read_gguf(file)).decode(receipts[0]["prompt_ids"]) == "T2"
+    mislabelled = old | {"receipt": old["receipt"] | {"format_version": 3}}
+    result = verify("\n".join(map(json.dumps, (new, old, mislabelled))), "\n".join([json.dumps(ask)] * 3), model=file)
+    assert [one.check for one in result.verdicts] == [None, None, "request"]
+
+
 def test_the_clients_own_dumps_pass(server, verify):
     pieces = "\n".join(piece.model_dump_json() for piece in server.chat(stream=True))
     whole = server.chat().model_dump_json(indent=2)
@@ -182,7 +198,7 @@ NULL, SHORT = (base64.b64encode(proof).decode() for proof in (bytes(258), b"\xff
         ("output_ids", lambda ids: ids[:-1], ("text", None)),
         ("max_tokens", lambda _: 5, ("text", None)),
         ("model_sha256", lambda _: "\ud800", ("receipt", None)),
-        ("format_version", lambda _: 3, ("receipt", None)),
+        ("format_version", lambda _: FORMAT_VERSION + 1, ("receipt", None)),
         ("limits", lambda _: {"exp_mismatches": 128}, ("receipt", None)),
         ("sampler", lambda sampler: sampler | {"seed": 4}, ("token", 1)),
         ("sampler", lambda sampler: sampler | {"min_p": -1}, ("receipt", None)),

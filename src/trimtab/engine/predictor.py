@@ -22,7 +22,8 @@ from trimtab.machine import free_memory
 from trimtab.models.provenance import seen_records
 from trimtab.paths import file_sha256
 from trimtab.terminal import progress
-from trimtab.text.gguf_tokenizer import KEY, GgufTokenizer, Kind
+from trimtab.text.conventions import KEY, Kind
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens
 KV_SHARE = 0.5  # of the free memory

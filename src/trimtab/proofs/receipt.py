@@ -17,11 +17,14 @@ from trimtab.engine.sequence import Sequence
 from trimtab.paths import file_sha256
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.terminal import note
+from trimtab.text.conventions import Conventions
 
 # A format version fixes the arithmetic: these types run from their own bits, and the others are widened to Q8_0.
 NATIVE_TYPES = {1: {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"}}
 NATIVE_TYPES[2] = NATIVE_TYPES[1] | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
 NATIVE_TYPES[2] |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
+NATIVE_TYPES[3] = NATIVE_TYPES[2]
+TEXT_VERSION = 3  # before it, a file's tokenizer was read by the legacy `Conventions`
 FORMAT_VERSION = max(NATIVE_TYPES)
 CHUNK = 32  # decoding steps in one proof
 
@@ -104,6 +107,8 @@ class Prover:
             drafts=bool(decoder.drafter),
         )
         oldest = min(number for number, native in NATIVE_TYPES.items() if model.types <= native)  # for older verifiers
+        if Conventions.of(model.file) != Conventions.of(model.file, legacy=True):
+            oldest = max(oldest, TEXT_VERSION)
         return cls(file_sha256(model.file.path), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
 
     def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> Evidence:

@@ -16,8 +16,9 @@ from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.paths import file_sha256
-from trimtab.proofs.receipt import NATIVE_TYPES, Receipt
+from trimtab.proofs.receipt import NATIVE_TYPES, TEXT_VERSION, Receipt
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 
@@ -32,6 +33,10 @@ class Replayer(Protocol):
     size: int  # of the logits
     context: int
 
+    def vocabulary_for(self, receipt: Receipt) -> BaseTokenizer:
+        """Return the tokenizer as the receipt's server read it."""
+        return self.vocabulary
+
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         """Yield each receipt's replay, or why it has none. Each must be used up before the next is taken."""
 
@@ -42,6 +47,14 @@ class EngineReplayer(Replayer):
         self.vocabulary, self.sha256 = self._tokenizer, file_sha256(model.file.path)
         self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
 
+    def vocabulary_for(self, receipt: Receipt) -> GgufTokenizer:
+        return self._legacy_tokenizer if receipt.format_version < TEXT_VERSION else self._tokenizer
+
+    @functools.cached_property
+    def _legacy_tokenizer(self) -> GgufTokenizer:
+        is_alike = Conventions.of(self._file) == Conventions.of(self._file, legacy=True)
+        return self._tokenizer if is_alike else GgufTokenizer(self._file, legacy=True)
+
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         for (version, kv_cache), alike in itertools.groupby(receipts, lambda receipt: receipt.arithmetic):
             yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), kv_cache, list(alike))
@@ -51,10 +64,11 @@ class EngineReplayer(Replayer):
         context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
         shortlists = any(one and one.shortlist for one in configs)
         engine = Engine(model, self._threads, context, shortlists=shortlists, kv_cache=kv_cache)
+        tokenizer = self.vocabulary_for(receipts[0])
 
         @functools.cache
         def thresholds_of(config: LossyConfig, context: int) -> LossyThresholds:
-            return calibrated(checked(config, model), read_tuning(model), engine, self._tokenizer, context)
+            return calibrated(checked(config, model), read_tuning(model), engine, tokenizer, context)
 
         for receipt, config in zip(receipts, configs, strict=True):
             try:

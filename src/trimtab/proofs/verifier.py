@@ -3,6 +3,7 @@
 All that needs no forward pass is checked first, and only what passes that is replayed.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -90,13 +91,15 @@ class Verifier:
             return verdict.fail("receipt", "The receipt has more tokens than the context holds.")
         if lossy and not self.allow_lossy:
             verdict.fail("lossy", f"The receipt names a lossy setting ({lossy}); --allow-lossy accepts it.")
+        vocabulary = replayer.vocabulary_for(receipt)
         if sent:
-            asked = sent.generation_request(number, replayer.vocabulary, receipt.day, receipt.sampler.seed)
+            asked = sent.generation_request(number, vocabulary, receipt.day, receipt.sampler.seed)
             judge_request(verdict, receipt, asked)
-        judge_text(verdict, receipt, claim, replayer.vocabulary)
+        judge_text(verdict, receipt, claim, vocabulary)
 
     def _judge_replays(self, answers: list[tuple[Verdict, Receipt]]) -> None:
-        limits, grammars = TOLERANT if self.tolerant else EXACT, Grammars(self.replayer.vocabulary, self.replayer.size)
+        limits = TOLERANT if self.tolerant else EXACT
+        grammars_of = functools.cache(lambda vocabulary: Grammars(vocabulary, self.replayer.size))
         answers = sorted(answers, key=lambda answer: answer[1].arithmetic)  # each loads the model once
         replays = self.replayer.replay([receipt for _, receipt in answers])
         for (verdict, receipt), replay in zip(progress(answers, "Verifying"), replays, strict=True):
@@ -104,6 +107,7 @@ class Verifier:
                 verdict.fail("lossy", f"The receipt's setting cannot be replayed: {replay}")
                 continue
             judge_proofs(verdict, receipt, replay, limits)
+            grammars = grammars_of(self.replayer.vocabulary_for(receipt))
             try:
                 judge_tokens(verdict, receipt, replay, grammars, limits.slack)
             except MissingExtra:

@@ -14,8 +14,6 @@ from trimtab.text.pieces import BytePairs, CharacterPairs, SentencePieces
 from trimtab.text.splitting import RULES
 from trimtab.text.template import ChatTemplate, Message, Tools
 
-__all__ = ["KEY", "GgufTokenizer", "Kind"]
-
 ROLES = ("bos", "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # all but the first end an answer
 
 _note_once = functools.cache(note)  # a command may open one file several times
