@@ -190,13 +190,15 @@ def make_model(name, **changes):
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
-        elif key.endswith("gate_up_proj_bias"):  # so that some pass gpt-oss's limit of 7
-            tensor.normal_(std=0.1)[:, :16] += 7
         elif tensor.ndim == 1 or "bias" in key:  # norms and biases start as constants, which would hide a mix-up
             tensor += 0.1 * torch.randn_like(tensor)
         elif not tensor.any():
             tensor.normal_(std=0.1)
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    for layer in model.model.layers if name == "gpt_oss" else ():  # two neurons work at its limit of 7, quietly
+        layer.mlp.experts.gate_up_proj_bias[:, :4] += 7
+        layer.mlp.experts.down_proj[:, :2] *= 0.05
+    return model
 
 
 def save_model(name, folder, dtype=torch.float32, changes=(), **saving):

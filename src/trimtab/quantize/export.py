@@ -1,7 +1,6 @@
 """Maps a checkpoint to a GGUF's keys and tensors, and writes them where there is no calibration."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,6 @@ OUTER_ROLES = {
     **{"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"},
     "per_layer_projection_norm": "per_layer_proj_norm",
 }
-PHI3_TOKENS = ("<s>", "</s>", "<unk>", "<|endoftext|>")
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
 
@@ -85,7 +83,7 @@ class Export:
         """Return the keys and tensors that the file would hold. `more_keys` has the vocabulary."""
         general = {
             "general.architecture": self.architecture.name,
-            "general.name": _loadable(self.checkpoint.source.public_name, more_keys.get("tokenizer.ggml.tokens", ())),
+            "general.name": self.checkpoint.source.public_name,
             "general.file_type": gguf.LlamaFileType[
                 f"MOSTLY_{(preset or nearest_preset(types, self.shapes, self.mxfp4)).upper()}"
             ].value,
@@ -143,8 +141,3 @@ class Export:
     def _write(self, writer: GgufWriter, piece: Piece, device: torch.device) -> None:
         values = self.converter.values(piece, device)
         writer.put_plain(piece.name, values, piece.expert * len(values))
-
-
-def _loadable(name: str, tokens: Collection[str]) -> str:
-    """Return a name under which llama.cpp loads the file. It expects Phi-3's tokens of a model that is named so."""
-    return name if all(token in tokens for token in PHI3_TOKENS) else re.sub("(?i)(phi)-?3", r"\1 3", name)
