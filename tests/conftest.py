@@ -7,6 +7,7 @@ import pytest
 import torch
 from deciders import requests, with_head
 from ggufs import export, rewrite
+from hubs import serve_hub
 from hypothesis import settings
 from oracles import LlamaCpp
 from tiny import chats, save_model, write_lines
@@ -65,6 +66,11 @@ def roomy(exported, tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_cpp(tmp_path_factory):
     return LlamaCpp(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    yield from serve_hub(tmp_path, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import random
 import gguf
 import numpy as np
 import torch
+from oracles import LLAMA_CPP, call, require
 from tiny import load_stock
 
 import trimtab
@@ -72,3 +73,9 @@ def rewrite(file, out, metadata=(), tensors=(), widen=False):
     writer.write_tensors_to_file()
     writer.close()
     return out
+
+
+def split(file, folder, *flags):
+    """Split a GGUF with llama.cpp's own tool, and return the parts."""
+    call(require(LLAMA_CPP / "bin/llama-gguf-split"), "--split-max-tensors", 20, *flags, file, folder / "part")
+    return sorted(folder.glob("part-*.gguf"))

@@ -188,15 +188,11 @@ def test_running_out_of_memory_advises_only_flags_that_the_command_takes(monkeyp
     assert "--state-memory" not in result.stderr
 
 
-def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, data, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or model("llama"),
-    )
+def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, data, hub):
+    hub.publish("some/model", model("llama"))
     assert_refused(trimtab("shrink", "some/model", "--data", data, "--experts", 2, "--dry-run"), "dense")
-    assert "config.json" in asked
-    assert not [pattern for pattern in asked if "safetensors" in pattern]
+    assert "config.json" in hub.downloads
+    assert "model.safetensors" not in hub.downloads
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])

@@ -57,7 +57,7 @@ def test_a_damaged_header_is_refused_or_runs(exported, tmp_path_factory, changes
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba', which is not supported"),
-        ({"split.count": 3}, {}, "llama-gguf-split --merge"),
+        ({"split.count": 3}, {}, "one of the 3 parts of a split GGUF"),
         ({"llama.block_count": 7}, {}, "blk.6.* is missing"),
         ({"llama.block_count": 5}, {}, "has the tensor 'blk.5"),
         ({"llama.block_count": "six"}, {}, "block_count is six"),

@@ -8,12 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from trimtab.data.records import Columns
 from trimtab.data.splits import FEWEST_TOKENS
 from trimtab.errors import InputError, reason
+from trimtab.models.hub import hub_name
 from trimtab.values import Device, Name, Names, Size
 
-MODEL = "A folder or a hub name."
-RUNNABLE = "A GGUF, a checkpoint's folder or a hub name."
+MODEL = "A folder or a hub name, of a checkpoint or a LoRA adapter."
+RUNNABLE = "A GGUF, a checkpoint's or an adapter's folder, or a hub name, like OWNER/REPO:Q4_K_M."
 MOST_THREADS = 1024
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
+NAMING = ("original", "decider", "bundle", "model")  # --revision is for the first of these that a command has
 FIELDS = ("field", "prompt_field", "answer_field")
 
 
@@ -38,6 +40,29 @@ class Options(BaseModel):
     def refuse(self, why: str, *names: str) -> None:
         """Do as `reject_if_set`. Released programs may call it by this name."""
         self.reject_if_set(*names, because=why)
+
+
+class RevisionOptions(Options):
+    """Options that name a model. A revision joins the name, as NAME@REVISION, and so goes wherever that does."""
+
+    revision: str | None = Field(
+        default=None, min_length=1, description="The first model's branch, tag or commit on the hub, as NAME@REVISION."
+    )
+
+    @model_validator(mode="after")
+    def _pin(self) -> Self:
+        if not self.revision:
+            return self
+        field = next(field for field in NAMING if field in type(self).model_fields)
+        if not (name := getattr(self, field)):
+            raise InputError(f"--revision needs a hub name; give --{field} too.")
+        if not (named := hub_name(name)):
+            raise InputError(f"--revision is for a hub name, and {name} is a path; leave it out.")
+        if named.revision not in (None, self.revision):
+            raise InputError(f"{name} and --revision name different revisions; give one of them.")
+        if not named.revision:
+            object.__setattr__(self, field, f"{name}@{self.revision}")  # frozen once it is validated
+        return self
 
 
 class TextOptions(Options):
@@ -70,7 +95,7 @@ class DataOptions(DeviceOptions, TextOptions):
     pass
 
 
-class CalibrationOptions(DataOptions):
+class CalibrationOptions(RevisionOptions, DataOptions):
     model: Name = Field(description=MODEL)
     holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
     tokens: int | None = Field(

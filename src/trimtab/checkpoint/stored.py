@@ -8,9 +8,11 @@ from typing import NamedTuple, Self
 
 import torch
 
+from trimtab.checkpoint.merging import Merged
 from trimtab.checkpoint.spill import Spillable, mapped
 from trimtab.errors import InputError
-from trimtab.models.source import Header
+from trimtab.models.adapter import Adapted
+from trimtab.models.shards import Header
 
 DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
@@ -30,7 +32,7 @@ class Extent(NamedTuple):
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: tuple[Extent | Spillable, ...]  # end to end; only a stack, which is written and never read, has several
+    pieces: tuple[Extent | Spillable | Merged, ...]  # end to end; only a stack, which is never read, has several
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
@@ -38,6 +40,8 @@ class Stored:
 
     @classmethod
     def at(cls, header: Header) -> Self:
+        if isinstance(header, Adapted):
+            return cls(DTYPES[header.merged_dtype], header.shape, (Merged(header),))
         if header.dtype not in DTYPES:
             raise InputError(f"{header.file} holds {header.dtype} tensors, which are not read; use another release.")
         return cls(DTYPES[header.dtype], header.shape, (Extent(header.file, header.start, header.size),))
@@ -52,11 +56,13 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def member(self, index: int) -> "Stored":
-        """Return `tensor[index]` of a tensor in a file, without reading it."""
+        """Return `tensor[index]` of a tensor in a file, without reading it unless an adapter changes it."""
+        if any(isinstance(piece, Merged) for piece in self.pieces):
+            return Stored.of(self.read()[index].clone())
         size = self.nbytes // self.shape[0]
         extents = (Extent(one.file, one.start + index * size, size) for one in self.pieces if isinstance(one, Extent))
         return Stored(self.dtype, self.shape[1:], tuple(extents))
 
     def read(self) -> torch.Tensor:
         [piece] = self.pieces
-        return piece.get() if isinstance(piece, Spillable) else mapped(piece.file, piece.start, self.dtype, self.shape)
+        return mapped(piece.file, piece.start, self.dtype, self.shape) if isinstance(piece, Extent) else piece.get()

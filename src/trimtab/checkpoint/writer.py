@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trimtab.checkpoint.spill import Spillable, raw_bytes
+from trimtab.checkpoint.spill import raw_bytes
 from trimtab.checkpoint.stored import DTYPES, Extent, Stored
 from trimtab.checkpoint.vocabulary import SECOND_COPIES
-from trimtab.models.source import COMPANIONS, INDEX, WEIGHTS, Source, read_headers
+from trimtab.models.shards import read_headers
+from trimtab.models.source import COMPANIONS, INDEX, WEIGHTS, Source
 
 ONE_FILE_BYTES = 500_000_000  # a model up to this size is joined into one file
 BUFFER_BYTES = 16 * 2**20
@@ -30,10 +31,10 @@ def write_shard(tensors: Mapping[str, Stored], path: Path) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for piece in (piece for name in names for piece in tensors[name].pieces):
-            if isinstance(piece, Spillable):
-                file.write(raw_bytes(piece.get()))
-            else:
+            if isinstance(piece, Extent):
                 _copy(piece, file)
+            else:
+                file.write(raw_bytes(piece.get()))
 
 
 class Shards:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RUNNABLE, Options
+from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
 from trimtab.values import Amount, Name, Share, share_of
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 KV_CACHE = "f16, or int8, which takes about half the memory and loses a little."
 
 
-class EngineOptions(Options):
+class EngineOptions(RevisionOptions):
     model: Name = Field(description=RUNNABLE)
     quant: Quant | None = Field(default=None, description="For a checkpoint: f16, q8_0 (the default) or q4_0.")
     context: int | None = Field(

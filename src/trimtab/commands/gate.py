@@ -14,8 +14,8 @@ from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
 from trimtab.evaluate.marking import TASKS, Marker, TaskName
 from trimtab.evaluate.verdict import GateResult
-from trimtab.gguf.header import is_gguf
-from trimtab.options import FIELDS, RUNNABLE, DataOptions
+from trimtab.models.gguf_source import is_gguf
+from trimtab.options import FIELDS, RUNNABLE, DataOptions, RevisionOptions
 from trimtab.outputs import check_free, publish_text
 from trimtab.paths import expanded
 from trimtab.sae.options import SAE, SaeOptions
@@ -58,7 +58,7 @@ class GatingOptions(DataOptions):
         return self
 
 
-class GateOptions(SaeOptions, GatingOptions):
+class GateOptions(RevisionOptions, SaeOptions, GatingOptions):
     sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
     original: Name = Field(description=RUNNABLE)
     candidate: Name = Field(description=f"{RUNNABLE} For a decider, also a LiteRT bundle or a device's results.")

@@ -10,9 +10,9 @@ from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Predictor
-from trimtab.gguf.header import is_gguf, read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.gguf.types import Quant
-from trimtab.paths import expanded
+from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.terminal import note
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ FINE_BITS = 8  # a file with this many for each weight would lose nothing that s
 
 def open_predictors(names: list[str], device: str) -> list[Predictor]:
     """Open GGUFs and checkpoints. Checkpoints answer through q8_0, or f16 where a GGUF among them is as fine."""
-    files = {name: open_gguf_predictor(expanded(name)) for name in names if is_gguf(name)}
+    files = {name: open_gguf_predictor(find_gguf(name, check=GgufModel).path) for name in names if is_gguf(name)}
     if files.keys() >= set(names):
         return [files[name] for name in names]
     from trimtab.layerwise.loading import open_model
@@ -59,7 +59,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
     from trimtab.layerwise.predictor import StockGenerator
     from trimtab.quantize.export import Export
 
-    checkpoint, name = model.checkpoint, model.checkpoint.source.name
+    checkpoint, name = model.checkpoint, model.checkpoint.source.pinned_name
     if model.device.type != "cpu":
         return StockGenerator(model)
     try:

@@ -69,7 +69,7 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     from trimtab.server.service import Service
 
     if form := form_of(options.model):
-        usable = {"model", "threads", "host", "port", "api_key", "max_queue", "max_body"}
+        usable = {"model", "revision", "threads", "host", "port", "api_key", "max_queue", "max_body"}
         unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
         options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")
         decider = open_decider(options.model, threads=options.threads, context=options.context)

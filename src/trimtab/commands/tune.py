@@ -56,7 +56,7 @@ def tune(options: TuneOptions) -> TuneResult:
     check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     model = open_gguf(options.model, options.quant)
-    check_room(options.out, model.file.path.stat().st_size)
+    check_room(options.out, model.file.size)
 
     tuner = Tuner(model, splits, lossy_flags(options), options.tokens, options.threads, options.context)
     chosen = tuner.find_fastest(options.max_kl)

@@ -6,12 +6,12 @@ from pydantic import BaseModel, Field, model_validator
 
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RUNNABLE, Options
+from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
 from trimtab.proofs.verdict import Verdict
 from trimtab.values import Location, Name
 
 
-class VerifyOptions(Options):
+class VerifyOptions(RevisionOptions):
     model: Name = Field(description=RUNNABLE)
     response: Location = Field(description="A response with its receipt, a saved stream, or a JSON Lines log of them.")
     request: Location | None = Field(default=None, description="The body that was sent, or one for each response.")
@@ -36,7 +36,7 @@ class VerifyResult(BaseModel):
 def verify(options: VerifyOptions) -> VerifyResult:
     """Replay the answers that a server gave, and judge by their receipts whether this model wrote them."""
     from trimtab.engine.loading import open_gguf
-    from trimtab.gguf.header import is_gguf
+    from trimtab.models.gguf_source import is_gguf
     from trimtab.proofs.claims import read_responses
     from trimtab.proofs.replay import EngineReplayer, Replayer
     from trimtab.proofs.verifier import Verifier

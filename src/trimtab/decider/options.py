@@ -5,14 +5,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import MODEL, MOST_THREADS, Options
+from trimtab.options import MODEL, MOST_THREADS, RevisionOptions
 from trimtab.values import Device, Location, Name, Names
 
 REQUESTS = "JSON or JSON Lines of requests. Repeats."
 BUNDLE = "A LiteRT bundle: a folder or a hub name."
 
 
-class DecideTrainOptions(Options):
+class DecideTrainOptions(RevisionOptions):
     model: Name = Field(description=MODEL)
     data: Names = Field(min_length=1, description=f"Labelled {REQUESTS}")
     holdout: Names = Field(default=[], description="Requests to fit the temperature on, in place of a tenth of --data.")
@@ -24,7 +24,7 @@ class DecideTrainOptions(Options):
     out: Location = Field(description="The folder to write.")
 
 
-class DeciderOptions(Options):
+class DeciderOptions(RevisionOptions):
     decider: Name = Field(description="A checkpoint with a head, a GGUF of one, or a LiteRT bundle.")
     device: Device = Field(default="cpu", description="For a checkpoint: cpu, cuda or cuda:N.")
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
@@ -40,7 +40,7 @@ class DecideEvalOptions(DeciderOptions):
     out: Location | None = Field(default=None, description="A JSON Lines file for each question's probabilities.")
 
 
-class DeviceRowsOptions(Options):
+class DeviceRowsOptions(RevisionOptions):
     bundle: Name = Field(description=BUNDLE)
     data: Names = Field(min_length=1, description=REQUESTS)
     model: Name | None = Field(default=None, description="The oracle. By default, the checkpoint that was exported.")
@@ -51,7 +51,7 @@ class DeviceRowsOptions(Options):
     out: Location = Field(description="The folder to write.")
 
 
-class DeviceRunOptions(Options):
+class DeviceRunOptions(RevisionOptions):
     bundle: Name = Field(description=BUNDLE)
     data: Names = Field(min_length=1, description="The folder that `device rows` wrote, or a file in it. Repeats.")
     accelerator: Literal["cpu", "gpu"] = Field(default="cpu", description="cpu or gpu.")

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.stock import load_stock
 from trimtab.decider.head import States
 from trimtab.errors import InputError
 from trimtab.layerwise.batches import similar_lengths
@@ -34,7 +35,7 @@ def check_loadable(checkpoint: Checkpoint, device: torch.device, dtype: torch.dt
 def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     check_loadable(checkpoint, device, dtype)
     checkpoint.check()
-    return load_unchecked(checkpoint.source.folder, device, dtype)
+    return load_stock(checkpoint, dtype).to(device).requires_grad_(False)
 
 
 def load_unchecked(folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:

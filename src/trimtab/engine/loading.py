@@ -20,10 +20,11 @@ from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
 from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.engine.tuning.measuring import calibrate, samples_of
 from trimtab.errors import InputError
-from trimtab.gguf.header import is_gguf, read_gguf
+from trimtab.gguf.header import read_gguf
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.models.source import COMPANIONS, find_model
-from trimtab.paths import cache_folder, expanded
+from trimtab.paths import cache_folder
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -38,7 +39,7 @@ def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
         return GgufModel(read_gguf(cached_export(name, quant or DEFAULT_QUANT, _export_in_subprocess)))
     if quant:
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
-    return GgufModel(read_gguf(expanded(name)))
+    return GgufModel(find_gguf(name, check=GgufModel))
 
 
 def load_decoder(
@@ -111,8 +112,7 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
     from filelock import FileLock  # slow to import
 
     source = find_model(model)
-    identity = source.revision or [source.fingerprint, source.stamp]
-    digest = hashlib.sha256(json.dumps([EXPORT_VERSION, identity, source.config]).encode())
+    digest = hashlib.sha256(json.dumps([EXPORT_VERSION, source.identity, source.config]).encode())
     for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
         digest.update(companion.read_bytes())
     folder = cache_folder()
@@ -122,7 +122,7 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
         with FileLock(folder / ".lock"):
             if not path.exists():  # another run may have made it meanwhile
                 note(f"Exporting {source.public_name} once, to {path}")
-                export(model, quant, path)
+                export(source.pinned_name, quant, path)
     return path
 
 

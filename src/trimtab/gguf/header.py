@@ -1,11 +1,12 @@
 """Reads and checks a GGUF's metadata and the places of its tensors. `gguf.GGUFReader` would take seconds."""
 
+import hashlib
 import math
 import mmap
 import re
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +25,13 @@ MOST_ITEMS = 1 << 22  # in an array. The largest vocabularies have under a milli
 ALIGNMENT = 32
 PARTS = {"embedding": "^token_embd", "head": r"^output\.", "attention": r"attn_(q|k|v|output)\."}
 PARTS |= {"experts": "_exps", "MLPs": r"ffn_(gate|up|down)\."}
+PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")  # the name of a split GGUF's file
 AGAIN = "download or export it again."
+BUFFER_BYTES = 1 << 20
+
+
+class HeaderCutShort(InputError):
+    """The bytes end before the header does."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Tensor:
     shape: tuple[int, ...]  # in numpy's order, so the last is a row's length
     type: str  # "Q4_0"
     start: int = 0  # in the file
+    path: Path = Path()  # the file, which in a split GGUF is one of several
 
     @property
     def size(self) -> int:
@@ -41,7 +49,7 @@ class Tensor:
     def rows(self, first: int, count: int) -> "Tensor":
         """Return `count` rows, numbered through any stacked experts. A vector's rows are its numbers."""
         row = self.shape[1:][-1:]
-        return Tensor(self.name, (count, *row), self.type, self.start + stored_bytes(self.type, first * math.prod(row)))
+        return replace(self, shape=(count, *row), start=self.start + stored_bytes(self.type, first * math.prod(row)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,25 @@ class Gguf:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    later_paths: tuple[Path, ...] = ()  # a split GGUF's files after the first
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.path, *self.later_paths
+
+    @property
+    def size(self) -> int:
+        """Return the bytes that its files take on disk."""
+        return sum(path.stat().st_size for path in self.paths)
+
+    def sha256(self) -> str:
+        """Hash its files, end to end."""
+        digest = hashlib.sha256()
+        for path in self.paths:
+            with path.open("rb") as file:
+                while block := file.read(BUFFER_BYTES):
+                    digest.update(block)
+        return digest.hexdigest()
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Return a metadata value of the given type. With no default, the key is required."""
@@ -59,7 +86,8 @@ class Gguf:
 
     def bytes_by_part(self) -> dict[str, tuple[int, int]]:
         """Return the bytes and the weights of each part of the model, the largest first."""
-        parts = {"tokenizer and header": (min(tensor.start for tensor in self.tensors.values()), 0)}
+        starts = {path: [one.start for one in self.tensors.values() if one.path == path] for path in self.paths}
+        parts = {"tokenizer and header": (sum(min(own or [path.stat().st_size]) for path, own in starts.items()), 0)}
         for name, tensor in self.tensors.items():
             part = next((part for part, pattern in PARTS.items() if re.search(pattern, name)), "norms and routers")
             size, weights = parts.get(part, (0, 0))
@@ -82,23 +110,59 @@ def is_gguf(model: str) -> bool:
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
-def read_gguf(path: Path) -> Gguf:
+def read_part(path: Path) -> Gguf:
+    """Read one file by itself, even if it is a part of a split GGUF."""
     if not path.is_file():
         raise InputError(f"{path} is not a file; name a GGUF, a checkpoint's folder or a hub name.")
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise InputError(f"{path} is not a GGUF; name a GGUF, a checkpoint's folder or a hub name.")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            try:
-                return _parse(path, Cursor(content))
-            except (struct.error, OverflowError):
-                raise InputError(f"{path} is cut short, inside its header; {AGAIN}") from None
-            except ValueError as error:
-                raise InputError(f"{path} cannot be read: {error}; {AGAIN}") from None
+    if not (size := path.stat().st_size):  # which cannot be mapped
+        return parse_part(path, b"", 0)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return parse_part(path, content, size)
+
+
+def parse_part(path: Path, content: mmap.mmap | bytes, size: int) -> Gguf:
+    """Parse a file of `size` bytes from its first ones."""
+    if content[: len(MAGIC)] != MAGIC:
+        raise InputError(f"{path} is not a GGUF; name a GGUF, a checkpoint's folder or a hub name.")
+    try:
+        return _parse(path, Cursor(content), size)
+    except (struct.error, OverflowError):
+        raise HeaderCutShort(f"{path} is cut short, inside its header; {AGAIN}") from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}; {AGAIN}") from None
+
+
+def part_paths(path: Path) -> list[Path]:
+    """Return the files that go with NAME-00001-of-00003.gguf, itself among them. Any other name stands alone."""
+    if not (found := PART.fullmatch(path.name)):
+        return [path]
+    numbers = range(1, max(int(found["count"]), 1) + 1)
+    return [path.with_name(f"{found['stem']}-{number:05}-of-{found['count']}.gguf") for number in numbers]
+
+
+def read_gguf(path: Path, read: Callable[[Path], Gguf] = read_part) -> Gguf:
+    """Read a GGUF's header, through `read`. Any part of a split one stands for the whole."""
+    named = read(path)
+    if (count := named.get("split.count", int, 1)) <= 1:
+        return named
+    if len(paths := part_paths(path)) != count:
+        cure = f"keep them in one folder, named like NAME-00001-of-{count:05}.gguf"
+        raise InputError(f"{path} is one of the {count} parts of a split GGUF; {cure}.")
+    try:
+        parts = [named if one == path else read(one) for one in paths]
+    except InputError as error:
+        raise InputError(f"{path.name} is one of the {count} parts of a split GGUF, and needs all. {error}") from None
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    for number, part in enumerate(parts):
+        if (part.get("split.no", int), part.get("split.count", int)) != (number, count):
+            raise part.damaged(f"it is not part {number + 1} of {count}, as its name says")
+    if not len(tensors) == sum(len(part.tensors) for part in parts) == parts[0].get("split.tensors.count", int):
+        raise parts[0].damaged("its parts do not hold each tensor once, so they are not from one split")
+    return Gguf(paths[0], parts[0].metadata, tensors, tuple(paths[1:]))
 
 
 class Cursor:
-    def __init__(self, content: mmap.mmap) -> None:
+    def __init__(self, content: mmap.mmap | bytes) -> None:
         self.content, self.at = content, len(MAGIC)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
@@ -142,7 +206,7 @@ class Cursor:
         return Tensor(name, shape, block.type, *self.numbers("Q"))
 
 
-def _parse(path: Path, cursor: Cursor) -> Gguf:
+def _parse(path: Path, cursor: Cursor, size: int) -> Gguf:
     [version] = cursor.numbers("I")
     if version not in VERSIONS:
         raise InputError(
@@ -150,6 +214,9 @@ def _parse(path: Path, cursor: Cursor) -> Gguf:
         )
     tensor_count, entry_count = cursor.count(), cursor.count()
     metadata = dict(cursor.entry() for _ in range(entry_count))
+    if metadata.get("general.type") == "adapter":
+        cure = "name the adapter's own folder, or merge the two GGUFs with `llama-export-lora`"
+        raise InputError(f"{path} is a LoRA adapter, and not a model; {cure}.")
     listed = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
@@ -159,8 +226,8 @@ def _parse(path: Path, cursor: Cursor) -> Gguf:
     for one in sorted(listed, key=lambda one: one.start):
         if one.name in tensors or one.start % alignment or start + one.start < end:
             raise ValueError(f"{one.name[:64]} is listed twice, misaligned or on top of another tensor")
-        tensors[one.name] = Tensor(one.name, one.shape, one.type, start + one.start)
+        tensors[one.name] = replace(one, start=start + one.start, path=path)
         end = start + one.start + one.size
-    if listed and end > len(cursor.content):
-        raise InputError(f"{path} is cut short: it has {len(cursor.content):,} of its {end:,} bytes; {AGAIN}")
+    if listed and end > size:
+        raise InputError(f"{path} is cut short: it has {size:,} of its {end:,} bytes; {AGAIN}")
     return Gguf(path, metadata, tensors)

@@ -6,9 +6,9 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
 from trimtab.manifests import check_version
+from trimtab.models.source import RECORD as RECORD
 from trimtab.models.source import Source
 
-RECORD = "trimtab.json"
 FORMAT_VERSION = 1
 GGUF_PREFIX = "trimtab."
 

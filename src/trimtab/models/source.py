@@ -2,41 +2,38 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from contextlib import nullcontext
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from trimtab.errors import InputError, reason
-from trimtab.paths import expanded
+from trimtab.models.adapter import FLOAT_BYTES, MERGE, Adapted, Adapter, read_adapter_config
+from trimtab.models.hub import Repository, hub_name, open_repository
+from trimtab.models.shards import Header, read_headers
+from trimtab.paths import cache_folder, expanded
 from trimtab.terminal import note
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
-KEV_HEAD, KEV_ADAPTER = "head.pt", "adapter_model.safetensors"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+KEV_HEAD, KEV_ADAPTER = "head.pt", ADAPTER
+RECORD = "trimtab.json"
 LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
+VOCABULARIES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")  # what tokenizer.json repeats
+TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 # The files that stay true of a model after it is cut.
 COMPANIONS = (
-    *("tokenizer*.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("tokenizer*.json", "special_tokens_map.json", *VOCABULARIES, *TEMPLATES, "generation_config.json"),
     *("*processor_config.json", QUANTIZATION, "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
     "encoding/*.py",  # what DeepSeek V4 has in place of a chat template
     *LICENCES,
 )
-
-
-@dataclass(frozen=True)
-class Header:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it: "BF16"
-    start: int  # where its bytes are in the file
-    size: int
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,30 @@ class Source:
     changed: Mapping[str, dict[str, Any]] = field(
         default_factory=dict, compare=False
     )  # JSON files as a cut leaves them
+    repository: Repository | None = field(default=None, compare=False)
 
     @property
     def public_name(self) -> str:
         """Return the name to store in files that may be shared, which is never a whole local path."""
         return self.name if self.revision else self.folder.resolve().name
+
+    @property
+    def pinned_name(self) -> str:
+        """Return the name that finds these very files again."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def has(self, file: str) -> bool:
+        """Say whether the model has a file, which may be still on the hub."""
+        return (self.folder / file).exists() or bool(self.repository and file in self.repository.files)
+
+    def files(self, patterns: Iterable[str]) -> dict[str, Path]:
+        """Return the files on disk that match, by their names inside the folder."""
+        paths = (path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file())
+        return {path.relative_to(self.folder).as_posix(): path for path in paths}
+
+    def fetch(self, *files: str) -> None:
+        if self.repository:
+            self.repository.download(files)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return one of the model's JSON files, or an empty dict if it has no such file."""
@@ -72,15 +88,15 @@ class Source:
 
     @cached_property
     def headers(self) -> dict[str, Header]:
-        if self.revision:
-            _download(self.name, [WEIGHTS, INDEX], self.revision, quiet=False)
-        shards = sorted(set(self.read_json(INDEX).get("weight_map", {}).values()))
-        if (self.folder / WEIGHTS).exists():
+        if self.has(WEIGHTS):
             shards = [WEIGHTS]
-        elif shards and self.revision:
-            _download(self.name, shards, self.revision, quiet=False)
+        else:
+            self.fetch(*filter(self.has, [INDEX]))
+            shards = sorted(set(self.read_json(INDEX).get("weight_map", {}).values()))
         if not shards:
-            raise InputError(f"{self.name} has no {WEIGHTS}; load it in transformers and save it as safetensors.")
+            lack = InputError(f"{self.name} has no {WEIGHTS}; load it in transformers and save it as safetensors.")
+            raise (self.repository and self.repository.failure) or lack
+        self.fetch(*shards)
         return {name: header for shard in shards for name, header in read_headers(self.folder / shard).items()}
 
     @property
@@ -100,57 +116,137 @@ class Source:
         return digest.hexdigest()
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files)
+
+    @property
     def stamp(self) -> str | list[int]:
         """Return a value that changes whenever the weights do, even in bytes that the fingerprint skips."""
         return self.revision or [file.stat().st_mtime_ns for file in self.weight_files]
 
+    @property
+    def identity(self) -> object:
+        """Return what a cache of these weights is keyed by. A hub's commit says it all, with no download."""
+        return self.revision or [self.fingerprint, self.stamp]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptedSource(Source):
+    """A LoRA adapter on its base. Its `folder` has the merged model's small files, and no weights."""
+
+    own: Source  # the adapter's own files
+    base: Source
+    adapter: Adapter = field(compare=False)
+
+    @property
+    def public_name(self) -> str:
+        return self.own.public_name
+
+    @cached_property
+    def headers(self) -> dict[str, Header]:
+        return self.adapter.apply(self.base.headers)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return [*self.base.weight_files, self.own.folder / ADAPTER, self.own.folder / ADAPTER_CONFIG]
+
+    @property
+    def weight_bytes(self) -> int:
+        """Return the bytes that the merged tensors take."""
+        return sum(
+            math.prod(one.shape) * FLOAT_BYTES[one.merged_dtype] if isinstance(one, Adapted) else one.size
+            for one in self.headers.values()
+        )
+
+    @property
+    def stamp(self) -> list[int]:
+        return [file.stat().st_mtime_ns for file in self.weight_files]
+
+    @property
+    def identity(self) -> object:
+        return [self.fingerprint, self.stamp]
+
 
 def find_model(model: str, revision: str | None = None) -> Source:
-    """Find a folder, or else a hub name, whose weights are downloaded only when their headers are asked for."""
+    """Find a folder, or else a hub name, whose weights are downloaded only when their headers are asked for.
+
+    A LoRA adapter is found together with its base.
+    """
     source = find_source(model, revision=revision)
-    if not (source.folder / "config.json").is_file():
-        raise InputError(f"{model} is not a folder with a config.json; name a Hugging Face model's folder or hub name.")
-    return source
+    return _with_base(source) if _is_adapter(source) else _checked(source)
 
 
 def find_source(name: str, *patterns: str, revision: str | None = None) -> Source:
     """Find a folder, or download a hub model's small files and any that match the patterns."""
-    path = expanded(name)
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        return Source(name, path)
-    folder = _download(name, ["config.json", "README.md", "head.*", *COMPANIONS, *patterns], revision)
-    return Source(name, folder, revision=folder.name)
-
-
-def _download(name: str, patterns: list[str], revision: str | None = None, quiet: bool = True) -> Path:
-    # These take a fifth of a second to import, which running a GGUF should not pay.
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import IncompleteSnapshotError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
+    if not (named := hub_name(name)):
+        return Source(name, expanded(name))
+    if named.tag:
+        raise InputError(f"{name} is a GGUF, and not a checkpoint; name the folder or the hub name that it came from.")
+    repository = open_repository(named._replace(revision=named.revision or revision))
+    source = Source(repository.name, repository.folder, repository.commit, repository=repository)
+    wanted = ["config.json", ADAPTER_CONFIG, RECORD, "README.md", "head.*", *COMPANIONS, *patterns]
     try:
-        with disable_progress_bars() if quiet else nullcontext():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except IncompleteSnapshotError as error:
-        note(f"The hub cannot be reached, so only the cached files of {name} are used; its licence may be missing.")
-        return Path(error.snapshot_path)
-    except Exception as error:  # the hub's errors and its HTTP client's share no narrower base
+        repository.download(repository.absent(wanted), quiet=True)
+    except InputError:
+        if repository.absent(["config.json", "tokenizer.json", "model*.safetensors", "adapter_*", *patterns]):
+            raise
+        note(f"The hub does not give {', '.join(repository.absent(wanted))} now, so {name} is used as it is on disk.")
+    return source
+
+
+def _checked(source: Source) -> Source:
+    if (source.folder / "config.json").is_file():
+        return source
+    raise (source.repository and source.repository.failure) or InputError(
+        f"{source.name} is not a folder with a config.json; name a Hugging Face model's folder or hub name."
+    )
+
+
+def _is_adapter(source: Source) -> bool:
+    return source.has(ADAPTER_CONFIG) and not (source.has(WEIGHTS) or source.has(INDEX))
+
+
+def _with_base(own: Source) -> AdaptedSource:
+    config, what = read_adapter_config(own.name, own.read_json(ADAPTER_CONFIG)), f"{own.name} is a LoRA adapter"
+    cure = f"as base_model_name_or_path in its {ADAPTER_CONFIG}"
+    if not (name := config.base_model_name_or_path):
+        raise InputError(f"{what} that names no base; write the base's folder or hub name {cure}.")
+    is_beside = not expanded(name).exists() and (own.folder / name).exists()
+    try:
+        base = _checked(find_source(str(own.folder / name) if is_beside else name, revision=config.revision))
+    except InputError as error:
         raise InputError(
-            f"{name} is not a folder, and the hub did not provide it ({reason(error)}); "
-            "check the name, your connection and, for a gated model, your login."
+            f"{what}, and its base {name} was not found. {error} If it has moved, name it {cure}."
         ) from None
+    if _is_adapter(base):
+        raise InputError(f"{what}, and so is its base {name}; {MERGE}.")
+    if not own.has(ADAPTER):
+        lack = InputError(f"{what} with no {ADAPTER}; load it in peft and save it as safetensors.")
+        raise (own.repository and own.repository.failure) or lack
+    own.fetch(ADAPTER)
+    adapter = Adapter(own.name, config, own.folder / ADAPTER, base.config)
+    folder = _linked(_merged_companions(own, base), adapter.merged_config)
+    return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter)
 
 
-def read_headers(path: Path) -> dict[str, Header]:
-    try:
-        with safe_open(path, "np"), path.open("rb") as file:  # the library checks the file, but tells no offsets
-            length = int.from_bytes(file.read(8), "little")
-            entries = json.loads(file.read(length))
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is missing or damaged ({reason(error)}); restore it or download it again.") from None
-    entries.pop("__metadata__", None)
-    headers = {}
-    for name, entry in entries.items():
-        start, stop = entry["data_offsets"]
-        headers[name] = Header(path, tuple(entry["shape"]), entry["dtype"], 8 + length + start, stop - start)
-    return headers
+def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
+    """Return the base's small files, with any tokenizer or chat template of the adapter's in place of its own."""
+    has_template = own.files(TEMPLATES) or own.read_json("tokenizer_config.json").get("chat_template")
+    stale = base.files([*(VOCABULARIES if own.has("tokenizer.json") else ()), *(TEMPLATES if has_template else ())])
+    inherited = {name: path for name, path in base.files(COMPANIONS).items() if name not in stale}
+    return inherited | own.files([*COMPANIONS, "README.md"]) | base.files([*LICENCES, "README.md", RECORD])
+
+
+def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> Path:
+    """Return a folder in the cache that has this config.json, and links to these files."""
+    targets, text = {name: str(path.resolve()) for name, path in sorted(files.items())}, json.dumps(config, indent=2)
+    folder = cache_folder() / "adapters" / hashlib.sha256(json.dumps([targets, text]).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, target in targets.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(target)
+    if not (folder / "config.json").exists():
+        (staged := folder / f".config-{os.getpid()}").write_text(text + "\n")
+        staged.replace(folder / "config.json")
+    return folder

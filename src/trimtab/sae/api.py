@@ -31,7 +31,7 @@ def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
     examples = inputs.open_examples(model, options.data, options.columns, options.topics, options.seed)
     train, validation = training.sample_splits(examples, options.tokens, options.top_k)
     tokens = sum(len(example.ids) for example in train)
-    job: list[object] = [options.model_dump(mode="json", exclude={"out", "state_memory"}), examples.digest]
+    job: list[object] = [options.model_dump(mode="json", exclude={"out", "state_memory", "revision"}), examples.digest]
     job.append(str(model.layerwise.dtype))
     budget = state_budget(options.state_memory, model.device)
     with workspace(options.out, model.checkpoint.source, job, budget, trainer.disk_bytes(tokens)) as work:

@@ -61,7 +61,7 @@ def reopen(origin: Origin, model_name: str | None, saes: list[str], device: str)
     """Open the model and SAEs that `origin` names, or the same ones where they have moved to."""
     selection = origin.choice.model_copy(update={"sae": list(map(_absolute, saes)) or origin.choice.sae})
     try:
-        model = open_model(model_name or origin.model, device)
+        model = open_model(model_name or origin.model + (f"@{origin.revision}" if origin.revision else ""), device)
         encoder = Encoder(model.layerwise, find_saes(selection, model.checkpoint), origin.top_k)
     except InputError as error:
         raise InputError(f"{error} If the model or the SAEs have moved, give --model or --sae.") from None

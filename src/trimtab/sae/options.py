@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import DATA, MODEL, DataOptions, DeviceOptions, Options, TextOptions
+from trimtab.options import DATA, MODEL, DataOptions, DeviceOptions, Options, RevisionOptions, TextOptions
 from trimtab.sae.tags import NAME
 from trimtab.values import Layers, Location, Name, Names, listed
 
@@ -44,12 +44,12 @@ class TaggedOptions(DataOptions):
     topics: Topics = Field(default=[], description="The tags that are topics, like math,code. By default all.")
 
 
-class SplitOptions(TaggedOptions):
+class SplitOptions(RevisionOptions, TaggedOptions):
     model: Name = Field(description=MODEL)
     seed: int = Field(default=0, description="Splits the records that name no split.")
 
 
-class MovedOptions(DeviceOptions):
+class MovedOptions(RevisionOptions, DeviceOptions):
     model: Name | None = Field(default=None, description="The model, if it has moved.")
     sae: Names = Field(default=[], description="The SAEs, if they have moved. Repeats.")
 
@@ -74,7 +74,7 @@ class FeaturesProbeOptions(MovedOptions):
     out: Location | None = Field(default=None, description="The folder to write. By default CACHE-probe.")
 
 
-class FeaturesTagOptions(MovedOptions, TextOptions):
+class FeaturesTagOptions(MovedOptions, RevisionOptions, TextOptions):
     probe: Location = Field(description="A folder that `features probe` wrote.")
     text: str | None = Field(default=None, description="The text to tag, in place of --data.")
     data: Names = Field(default=[], description=DATA)
@@ -87,7 +87,7 @@ class FeaturesTagOptions(MovedOptions, TextOptions):
         return self
 
 
-class FeaturesAuditOptions(SaeOptions, TaggedOptions):
+class FeaturesAuditOptions(RevisionOptions, SaeOptions, TaggedOptions):
     original: Name = Field(description=MODEL)
     candidate: Name = Field(description=MODEL)
     tokens: int = Field(default=32_768, ge=1, description="About how many tokens to compare on.")

@@ -64,7 +64,7 @@ class BundleWriter:
         relative = Path(os.path.relpath(source.folder.resolve(), out.resolve())).as_posix()  # a dot starts no hub name
         manifest = BundleManifest(
             trimtab_version=version("trimtab"),
-            source=source.name if source.revision else relative,
+            source=source.pinned_name if source.revision else relative,
             source_fingerprint=fingerprint(source),
             lengths=self.lengths,
             tensors=self.types,
