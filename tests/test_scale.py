@@ -23,7 +23,7 @@ import trimtab
 from trimtab.checkpoint import spill, writer
 from trimtab.checkpoint.stored import DTYPES, Stored
 from trimtab.layerwise.journal import LayerLoop
-from trimtab.models.source import read_headers
+from trimtab.models.shards import read_headers
 
 
 @pytest.fixture(scope="module")
