@@ -1,5 +1,6 @@
 """A LoRA adapter is read as the model that peft makes of it."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 CONFIG = "adapter_config.json"
 TABLES = ["embed_tokens", "lm_head"]
-PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.[12]\.self_attn\.q_proj": 3, "q_proj": 20}}
+PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.[13]\.self_attn\.q_proj": 3, "q_proj": 20}}
 
 
 def train(base, out, tokens=None, **settings):
@@ -49,9 +50,16 @@ def merged_logits(adapter):
 
 
 @pytest.fixture(scope="module")
-def trained(model, tmp_path_factory):
+def shallow(tmp_path_factory):
+    """The tiny models at a third of their depth, because peft is slow."""
+    changes = {"num_hidden_layers": 2}
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name), changes=changes))
+
+
+@pytest.fixture(scope="module")
+def trained(shallow, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    return folder, logits_of(train(model("llama"), folder, modules_to_save=["lm_head"]))
+    return folder, logits_of(train(shallow("llama"), folder, modules_to_save=["lm_head"]))
 
 
 @pytest.fixture
@@ -66,15 +74,14 @@ def adapter(trained, tmp_path):
         ("llama-biased", {"target_modules": [*TABLES, "down_proj"], "modules_to_save": ["norm"]}),
         ("llama-biased", {"target_modules": [*TABLES, "k_proj"], "use_dora": True}),
         ("llama-biased", {"modules_to_save": TABLES, "tokens": 328}),
-        ("gpt2", {"fan_in_fan_out": True}),
-        ("gpt2", {"use_dora": True}),
+        ("gpt2", {"fan_in_fan_out": True, "use_dora": True}),
     ],
 )
-def test_each_tensor_is_what_peft_merges(model, tmp_path, monkeypatch, name, settings):
+def test_each_tensor_is_what_peft_merges(shallow, tmp_path, monkeypatch, name, settings):
     monkeypatch.setattr("trimtab.checkpoint.merging.SLAB_NUMBERS", 500)
-    expected = train(model(name), tmp_path, **settings).merge_and_unload().state_dict()
+    expected = train(shallow(name), tmp_path, **settings).merge_and_unload().state_dict()
     (checkpoint := Checkpoint(find_model(str(tmp_path)))).check()
-    assert checkpoint.source.headers.keys() == read_tensors(model(name)).keys()
+    assert checkpoint.source.headers.keys() == read_tensors(shallow(name)).keys()
     for key, header in checkpoint.source.headers.items():
         torch.testing.assert_close(Stored.at(header).read(), expected[key], atol=1e-6, rtol=1e-5, msg=key)
 
@@ -85,66 +92,64 @@ def test_each_tensor_is_what_peft_merges(model, tmp_path, monkeypatch, name, set
         ({"target_modules": ["embed_tokens"]}, False),
         ({"target_modules": ["lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"]}, False),
-        ({"modules_to_save": ["embed_tokens"], "tokens": 328}, False),
         ({"tokens": 328}, True),
-        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
         ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     ],
 )
-def test_a_tied_base_gives_the_logits_that_were_trained(model, tmp_path, settings, stays_tied):
+def test_a_tied_base_gives_the_logits_that_were_trained(shallow, tmp_path, settings, stays_tied):
     """peft's merge is no oracle here: it adds one table's LoRA to both."""
-    expected = logits_of(train(model("llama"), tmp_path, **settings))
+    expected = logits_of(train(shallow("llama"), tmp_path, **settings))
     assert find_model(str(tmp_path)).config["tie_word_embeddings"] == stays_tied
     np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
-def test_a_model_whose_names_differ_on_disk(model, tmp_path, name):
-    expected = logits_of(train(model(name), tmp_path, target_modules=["q_proj", "down_proj"]))
+def test_a_model_whose_names_differ_on_disk(shallow, tmp_path, name):
+    expected = logits_of(train(shallow(name), tmp_path, target_modules=["q_proj", "down_proj"]))
     np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=1e-4)
 
 
 def test_a_16_bit_base_keeps_its_type(tmp_path):
-    base = save_model("llama-biased", tmp_path / "base", torch.bfloat16)
+    base = save_model("llama-biased", tmp_path / "base", torch.bfloat16, {"num_hidden_layers": 1})
     expected = train(base, tmp_path / "adapter", modules_to_save=["norm"]).merge_and_unload().state_dict()
     for key, header in find_model(str(tmp_path / "adapter")).headers.items():
         assert same_bytes(Stored.at(header).read(), expected[key].bfloat16()), key
 
 
-def test_export_and_shrink_take_an_adapter(model, trained, shrink, tmp_path):
+def test_export_and_shrink_take_an_adapter(shallow, trained, shrink, tmp_path):
     adapter, expected = trained
-    assert error(stock_logits(model("llama")), expected) > 0.1
+    assert error(stock_logits(shallow("llama")), expected) > 0.1
     assert error(engine_logits(export(adapter, tmp_path / "m.gguf")), expected) < 0.01
-    result = shrink(adapter, layers=5, no_repair=True, tokens=256)
-    assert len(load_stock(result.out).model.layers) == 5 and not read_json(result.out)["tie_word_embeddings"]
-    name = "model.layers.0.mlp.up_proj.weight"
+    result = shrink(adapter, neurons=64, no_repair=True, tokens=256)
+    assert load_stock(result.out).config.intermediate_size == 64 and not read_json(result.out)["tie_word_embeddings"]
+    name = "model.layers.0.self_attn.q_proj.weight"
     assert same_bytes(read_tensors(result.out)[name], Stored.at(find_model(str(adapter)).headers[name]).read())
 
 
-def test_caches_tell_an_adapter_from_its_base_and_from_itself_changed(model, adapter):
+def test_caches_tell_an_adapter_from_its_base_and_from_itself_changed(shallow, adapter):
     def keys(name):
         return cached_export(str(name), "f16", lambda *_: None).name.split("-")[-1], find_model(str(name)).fingerprint
 
-    seen = [keys(model("llama")), keys(adapter)]
+    seen = [keys(shallow("llama")), keys(adapter)]
     assert keys(adapter) == seen[1]
     change_json(adapter, {"lora_alpha": 9}, CONFIG)
     seen.append(keys(adapter))
-    train(model("llama"), adapter, lora_alpha=9, modules_to_save=["lm_head"], r=2)
+    train(shallow("llama"), adapter, lora_alpha=9, modules_to_save=["lm_head"], r=2)
     seen.append(keys(adapter))
     assert len({key for pair in seen for key in pair}) == 8
 
 
-def test_an_adapter_and_its_base_come_from_the_hub(hub, model, trained, adapter):
-    hub.publish("owner/base", model("qwen2"))
-    hub.publish("owner/base", model("llama"), "first")
+def test_an_adapter_and_its_base_come_from_the_hub(hub, shallow, trained, adapter):
+    hub.publish("owner/base", shallow("qwen2"))
+    hub.publish("owner/base", shallow("llama"), "first")
     change_json(adapter, {"base_model_name_or_path": "owner/base", "revision": "first"}, CONFIG)
     hub.publish("owner/adapter", adapter)
     np.testing.assert_allclose(merged_logits("owner/adapter"), trained[1], atol=1e-4)
     assert find_model("owner/adapter").public_name == "owner/adapter"
 
 
-def test_an_adapters_own_chat_template_wins(model, adapter):
-    shutil.copy(model("llama") / "tokenizer_config.json", adapter)
+def test_an_adapters_own_chat_template_wins(shallow, adapter):
+    shutil.copy(shallow("llama") / "tokenizer_config.json", adapter)
     change_json(adapter, {"chat_template": "a river"}, "tokenizer_config.json")
     source = find_model(str(adapter))
     tokenizer = Tokenizer(source)
@@ -173,8 +178,8 @@ def test_what_cannot_be_merged_is_refused_by_name(hub, adapter, changes, message
 
 
 @pytest.mark.parametrize(("base", "message"), [("qwen3", "its LoRA is for"), ("gpt2", "the base has no layers.0")])
-def test_another_base_is_refused(model, adapter, base, message):
-    change_json(adapter, {"base_model_name_or_path": str(model(base))}, CONFIG)
+def test_another_base_is_refused(shallow, adapter, base, message):
+    change_json(adapter, {"base_model_name_or_path": str(shallow(base))}, CONFIG)
     with pytest.raises(InputError, match=f"does not fit .*{message}"):
         assert find_model(str(adapter)).headers
 

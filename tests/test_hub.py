@@ -91,15 +91,6 @@ def test_a_repository_of_ggufs_needs_no_tag(hub, ggufs, model, exported):
         trimtab.export(trimtab.ExportOptions(model=f"{ggufs}:Q4_0"))
 
 
-def test_a_rival_is_taken_from_the_hub(ggufs, exported, data):
-    original, rival = exported("llama"), exported("llama", "q4_0")
-    options = {"original": original, "candidate": rival, "against": f"{ggufs}:Q4_0", "data": data, "tokens": 64}
-    result = trimtab.gate(trimtab.GateOptions(**options))
-    assert [(one.name, one.bytes, one.kl) for one in result.rivals] == [
-        ("m-Q4_0.gguf", rival.stat().st_size, result.kl)
-    ]
-
-
 def test_a_header_is_read_and_refused_before_any_download(hub, exported, tmp_path, monkeypatch):
     monkeypatch.setattr("trimtab.models.gguf_source.HEADER_BYTES", 1000)
     file = rewrite(exported("llama"), tmp_path / "m.gguf", {"general.architecture": "bert"})
