@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import decoder_of
 from trimtab.decider.head import Head, choose_delimiters
 from trimtab.decider.layout import KEV_TOKENS
 from trimtab.decider.stock import load_whole
@@ -50,7 +51,7 @@ def _merge(model: Any, folder: Path) -> None:
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path = None  # peft would warn that the base is in another folder
-        adapted = peft.get_peft_model(model.get_decoder(), config)
+        adapted = peft.get_peft_model(decoder_of(model), config)
         loaded = adapted.load_adapter(str(folder), "default")
         if unmatched := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn
             raise ValueError(f"{unmatched[0]} has no match")

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
 from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import auto_class, decoder_of
 from trimtab.checkpoint.stock import load_stock
 from trimtab.decider.head import States
 from trimtab.errors import InputError
@@ -40,7 +41,8 @@ def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype 
 
 def load_unchecked(folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).requires_grad_(False)
+    loader = auto_class(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=dtype).to(device).requires_grad_(False)
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
@@ -55,7 +57,7 @@ class _QuickProducts(TorchFunctionMode):
 
 class StockBackbone:
     def __init__(self, model: Any) -> None:
-        self.model, self.decoder, config = model, model.get_decoder(), model.config.get_text_config()
+        self.model, self.decoder, config = model, decoder_of(model), model.config.get_text_config()
         self.context: int = config.max_position_embeddings
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
