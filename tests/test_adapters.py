@@ -16,7 +16,10 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.stock import load_stock as load_whole
 from trimtab.checkpoint.stored import Stored
 from trimtab.engine.loading import cached_export
+from trimtab.evaluate.predictor import Prompt
 from trimtab.gguf.header import read_gguf
+from trimtab.layerwise.loading import open_model
+from trimtab.layerwise.predictor import StockGenerator
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -187,3 +190,9 @@ def test_another_base_is_refused(shallow, adapter, base, message):
 def test_an_adapters_gguf_is_named_as_one(exported, tmp_path):
     with pytest.raises(InputError, match="is a LoRA adapter, and not a model"):
         read_gguf(rewrite(exported("llama"), tmp_path / "m.gguf", {"general.type": "adapter"}))
+
+
+def test_an_adapter_answers_in_stock_transformers(trained):
+    adapter, expected = trained
+    [(_, answer, _)] = StockGenerator(open_model(str(adapter), "cpu")).generate([Prompt(tuple(IDS), 1)])
+    assert answer == [expected[-1].argmax()]

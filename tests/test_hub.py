@@ -2,7 +2,8 @@
 
 import huggingface_hub
 import pytest
-from ggufs import rewrite, split
+from deciders import requests
+from ggufs import export, rewrite, split
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -199,3 +200,25 @@ def test_weights_come_only_when_they_are_read_and_templates_at_once(hub, model):
     source = find_model("owner/model")
     assert set(hub.downloads) == {*files, *templates} - {"model.safetensors"}
     assert source.headers and hub.downloads[-1] == "model.safetensors"
+
+
+def test_fit_reads_only_the_header(hub, ggufs, exported, monkeypatch):
+    monkeypatch.setattr("trimtab.engine.speeds.measure_bandwidth", lambda threads: 1e10)
+    monkeypatch.setattr("trimtab.engine.speeds.measure_types", lambda types, threads: dict.fromkeys(types, 1e10))
+    there, here = (trimtab.fit(trimtab.FitOptions(model=name)) for name in (f"{ggufs}:Q4_0", exported("llama", "q4_0")))
+    assert there.quants == here.quants and not hub.downloads
+
+
+def test_a_rival_and_a_candidate_are_taken_from_the_hub(ggufs, exported, data):
+    names = {"original": exported("llama"), "candidate": f"{ggufs}:Q4_0", "against": ggufs}
+    result = trimtab.gate(trimtab.GateOptions(**names, data=data, tokens=64))
+    assert result.rivals[0].name == "m-Q8_0.gguf" and 0 < result.rivals[0].kl < result.kl
+    with pytest.raises(InputError, match="not a checkpoint"):
+        trimtab.export(trimtab.ExportOptions(model=ggufs))
+
+
+def test_a_decider_is_taken_from_the_hub(hub, decider, tmp_path):
+    hub.publish("owner/decider", {"d-F16.gguf": (file := export(decider(), tmp_path / "d.gguf"))}, "v1")
+    there = trimtab.open_decider(trimtab.DeciderOptions(decider="owner/decider:F16", revision="v1"))
+    [request] = requests(1)
+    assert there(request)["answers"] == trimtab.open_decider(trimtab.DeciderOptions(decider=file))(request)["answers"]

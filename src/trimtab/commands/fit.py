@@ -10,7 +10,6 @@ from trimtab.engine.lossy_config import KVType
 from trimtab.gguf.presets import Preset, PresetName
 from trimtab.gguf.types import DEFAULT_QUANT
 from trimtab.machine import cores, free_memory
-from trimtab.paths import expanded
 from trimtab.values import Size, bytes_of
 
 if TYPE_CHECKING:
@@ -90,10 +89,10 @@ def _headers(name: str) -> dict[str, "GgufModel"]:
     """Return the model's header under each quantization, from the finest down."""
     from trimtab.engine.costs import requantized
     from trimtab.engine.gguf_model import GgufModel
-    from trimtab.gguf.header import is_gguf, read_gguf
+    from trimtab.models.gguf_source import is_gguf, peek_gguf
 
     if is_gguf(name):
-        stored = GgufModel(read_gguf(expanded(name)))
+        stored = GgufModel(peek_gguf(name))
         return {STORED: stored} | {quant: requantized(stored, quant) for quant in get_args(Preset)}
     from trimtab.checkpoint.reader import Checkpoint
     from trimtab.models.source import find_model

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Literal
 from trimtab.decider.decider import Decider
 from trimtab.decider.head import HEAD, SETTINGS_KEY, Head, States
 from trimtab.errors import InputError, needs_extra
-from trimtab.gguf.header import Gguf, is_gguf, read_gguf
+from trimtab.gguf.header import Gguf
 from trimtab.machine import cores
+from trimtab.models.gguf_source import find_gguf, is_gguf, peek_gguf
 from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_source
 from trimtab.paths import expanded, file_sha256
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -41,7 +42,7 @@ def form_of(name: str) -> Form | None:
     if expanded(name).suffix == ".tflite":
         raise InputError(f"{name} is one file of a bundle; name its folder.")
     if is_gguf(name):
-        return "gguf" if SETTINGS_KEY in read_gguf(expanded(name)).metadata else None
+        return "gguf" if SETTINGS_KEY in peek_gguf(name).metadata else None
     folder = find_source(name).folder
     if not folder.exists():
         raise InputError(f"{name} does not exist; name a folder, a file or a hub name.")
@@ -61,7 +62,7 @@ def open_decider(name: str, device: str = "cpu", threads: int | None = None, con
     if device != "cpu":
         raise InputError(f"--device is for a checkpoint, and {name} runs on the CPU; leave it out.")
     if form == "gguf":
-        return _open_gguf(read_gguf(expanded(name)), threads, context)
+        return _open_gguf(find_gguf(name), threads, context)
     bundle = open_bundle(name, threads=threads)
     bundle.check(strictly=True)
     return bundle.decider

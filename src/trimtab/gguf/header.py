@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from trimtab.errors import InputError
 from trimtab.gguf.types import block_of, stored_bytes
-from trimtab.paths import expanded
 
 T = TypeVar("T")
 
@@ -102,12 +101,6 @@ class Gguf:
 
     def damaged(self, how: str) -> InputError:
         return InputError(f"{self.path} is damaged: {how}; {AGAIN}")
-
-
-def is_gguf(model: str) -> bool:
-    """Say whether a MODEL argument means a GGUF. Any file does: Ollama's have no suffix."""
-    path = expanded(model)
-    return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
 def read_part(path: Path) -> Gguf:

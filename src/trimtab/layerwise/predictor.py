@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 from transformers import GenerationConfig
-from transformers.utils.logging import disable_progress_bar
 
-from trimtab.checkpoint.skeleton import auto_class
+from trimtab.checkpoint.stock import load_stock
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
@@ -47,11 +46,8 @@ class StockGenerator:
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
-        disable_progress_bar()
         device, stop_ids = self._model.device, self._model.tokenizer.stop_ids
-        checkpoint = self._model.checkpoint
-        loader = auto_class(checkpoint.skeleton.config)
-        stock = loader.from_pretrained(checkpoint.source.folder, dtype=self._model.layerwise.dtype)
+        stock = load_stock(self._model.checkpoint, self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
         stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
         stock.to(device)
@@ -74,7 +70,7 @@ class CheckpointPredictor:
 
     @property
     def bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.model.checkpoint.source.weight_files)
+        return self.model.checkpoint.source.weight_bytes
 
     @property
     def parameters(self) -> int:

@@ -116,7 +116,7 @@ class SearchSpace:
     def bytes(self, with_drafts: bool) -> Sizes:
         """Return upper bounds on the bytes on disk: scales and a draft head count at their full width."""
         checkpoint = self._checkpoint
-        total = sum(file.stat().st_size for file in checkpoint.source.weight_files)
+        total = checkpoint.source.weight_bytes
         if not with_drafts:
             total -= sum(one.nbytes for prefix in checkpoint.drafts for one in checkpoint.block(prefix).all_weights)
         tables = sum(weight.codes.nbytes for weight in checkpoint.token_tables)

@@ -17,10 +17,11 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import decoder_of, path_of
 from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf, Tensor, is_gguf
+from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_matrix, is_routed
 from trimtab.gguf.presets import Preset, nearest_preset, preset_types
 from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import KEV_HEAD, find_source
 from trimtab.quantize.writer import GgufWriter
 from trimtab.terminal import note, progress

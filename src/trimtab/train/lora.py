@@ -27,6 +27,7 @@ def lora(model: Any, rank: int, trainable_tokens: Sequence[int] = ()) -> Iterato
     if model.device.type == "cpu":  # where the fused kernel's backward pass is slow
         model.set_attn_implementation("eager")
     linear = {name: type(one) for name, one in model.named_modules() if type(one) in (nn.Linear, Conv1D)}
+    linear = {name: kind for name, kind in linear.items() if not name.endswith("mixer.out_proj")}  # Mamba fuses it
     embedding = path_of(model, model.get_input_embeddings())
     config = peft.LoraConfig(
         r=rank,
