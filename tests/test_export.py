@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from ggufs import IDS, engine_logits, error, export, kl, rewrite, stock_logits, tensors_of
+from ggufs import IDS, engine_logits, error, export, kl, stock_logits, tensors_of
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import change_json, chats, load_stock, read_tensors, save_model, write_tensors
@@ -158,14 +158,13 @@ def test_plain_rounding_gives_llama_quantizes_bytes(name, quant, tmp_path, llama
     assert found == wanted
 
 
-def test_the_engine_reads_gemmas_layer_kinds_from_a_list(model, exported, tmp_path):
+def test_gemmas_layers_out_of_period_become_a_list(model, tmp_path, capsys):
     kinds = [LOCAL, GLOBAL, GLOBAL, LOCAL, LOCAL, GLOBAL]
     change_json(folder := shutil.copytree(model("gemma3_text"), tmp_path / "model"), {"layer_types": kinds})
-    pattern = {"gemma3.attention.sliding_window_pattern": [kind == LOCAL for kind in kinds]}
-    assert (
-        error(engine_logits(rewrite(exported("gemma3_text"), tmp_path / "m.gguf", pattern)), stock_logits(folder))
-        < 0.01
-    )
+    file = export(folder, tmp_path / "m.gguf")
+    assert read_gguf(file).metadata["gemma3.attention.sliding_window_pattern"] == [kind == LOCAL for kind in kinds]
+    assert error(engine_logits(file), stock_logits(folder)) < 0.01
+    assert "b9222 would run the file wrongly" in capsys.readouterr().err
 
 
 def test_a_wide_head_is_q6_k_and_as_good_as_llama_quantizes(tmp_path, llama_cpp):
@@ -225,7 +224,10 @@ def test_zeros_round_cleanly(type):
         ("qwen3_moe-mixed", {"norm_topk_prob": True}, "dense layers among"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False"),
         ("gemma3_text", {"layer_types": [LOCAL] * 6}, "no global layer"),
-        ("gemma3_text", {"layer_types": [LOCAL, LOCAL, GLOBAL, GLOBAL, LOCAL, GLOBAL]}, "fixed period"),
+        ("smollm3", {"no_rope_layers": [1, 1, 0] * 2}, "out of the period"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob = True"),
+        ("gpt_oss", {"swiglu_limit": 1.0}, "swiglu_limit"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
         ("olmoe", {"num_key_value_heads": 2}, "num_key_value_heads x head_dim"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("qwen3", {"attention_bias": True}, "a bias in self_attn.q_proj"),
@@ -240,22 +242,7 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(name, changes, message, mod
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_only_a_gemma_that_lost_layers_is_told_to_shrink_again(shrink, tmp_path):
-    one_layer = save_model("gemma3_text", tmp_path / "one", changes={"num_hidden_layers": 1})
-    three_layers = save_model(
-        "gemma3_text", tmp_path / "three", changes={"layer_types": [LOCAL, GLOBAL, LOCAL], "num_hidden_layers": 3}
-    )
-    plain = {"no_repair": True, "tokens": 256}
-    for folder, cure in (
-        (one_layer, "run it with transformers"),
-        (shrink(one_layer, neurons=32, **plain).out, "run it with transformers"),
-        (shrink(three_layers, layers=2, **plain).out, "shrink the original again"),
-    ):
-        with pytest.raises(trimtab.InputError, match=cure):
-            export(folder, tmp_path / "m.gguf")
-
-
-@pytest.mark.parametrize("type", ["IQ1_S", "MXFP4", "q4_0"])
+@pytest.mark.parametrize("type", ["IQ1_S", "q4_0"])
 def test_a_type_with_no_encoder_is_an_error(type):
     with pytest.raises(ValueError, match=f"no encoder for the GGUF type {type}"):
         encode("w", torch.ones(2, 256), type)

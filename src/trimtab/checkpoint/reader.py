@@ -11,7 +11,7 @@ from trimtab.checkpoint.layer import ONE_EXPERT, Layer
 from trimtab.checkpoint.quantization import read_quantization
 from trimtab.checkpoint.skeleton import StockNames, build_skeleton, decoder_of, layers_of, path_of
 from trimtab.checkpoint.stored import Stored
-from trimtab.checkpoint.weight import PLAIN, Weight, group
+from trimtab.checkpoint.weight import CPU, PLAIN, Weight, group
 from trimtab.errors import InputError, reason
 from trimtab.models.families import family_of
 from trimtab.models.source import Source
@@ -69,6 +69,18 @@ class Checkpoint:
         stored = [self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights]
         self._expect(name, stored[0].shape if stored else None, tuple(wanted.shape))
         return stored[0]
+
+    @cached_property
+    def has_own_head(self) -> bool:
+        """Say whether the head differs from the embedding. A merged adapter can leave one in a config that says tied."""
+        head = self.skeleton.get_output_embeddings()
+        if head.weight is not self.skeleton.get_input_embeddings().weight:
+            return True
+        if not self.source.may_hold(name := f"{path_of(self.skeleton, head)}.weight"):
+            return False
+        tables = self.outer_weight(name), self.embedding
+        pairs = zip(*(table.slabs(CPU) for table in tables), strict=True) if tables[0] is not tables[1] else ()
+        return not all(torch.equal(one, other) for (_, one), (_, other) in pairs)
 
     @cached_property
     def dtype(self) -> torch.dtype:

@@ -203,7 +203,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
             return plan
 
         # Gate, and publish unless that fails.
-        gated = _gate(gate, file, out, plan, _asks_for_gate(options)) if gate else None
+        gated = _gate(gate, model, file, out, plan, _asks_for_gate(options)) if gate else None
         if gated and gated.passed is False:
             if calibration.rows:
                 keep_work(work)
@@ -268,13 +268,15 @@ def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows
     return _Rows(Calibration([Row(tuple(row.ids), (False,) + (True,) * (len(row.ids) - 1)) for row in rows], []), None)
 
 
-def _gate(gate: "Gate", file: Path, out: Path, plan: ExportPlan, was_asked: bool) -> GatedExportResult | None:
+def _gate(
+    gate: "Gate", model: "Model", file: Path, out: Path, plan: ExportPlan, was_asked: bool
+) -> GatedExportResult | None:
     """Measure the unpublished `file` against the original, and write the report beside `out`."""
     from trimtab.commands.predictors import open_gguf_predictor
     from trimtab.evaluate.report import render_report
 
     try:
-        gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
+        gated, evidence = gate.measure(open_gguf_predictor(file, out.name, model), file.parent)
     except InputError as error:  # such as a file that is made for a machine with more memory
         if was_asked:
             raise

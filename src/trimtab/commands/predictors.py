@@ -10,8 +10,9 @@ from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Predictor
-from trimtab.gguf.header import read_gguf
+from trimtab.gguf.header import Gguf, read_gguf
 from trimtab.gguf.types import Quant
+from trimtab.models.families import ARCHITECTURES
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.terminal import note
 
@@ -24,13 +25,15 @@ FINE_BITS = 8  # a file with this many for each weight would lose nothing that s
 
 def open_predictors(names: list[str], device: str) -> list[Predictor]:
     """Open GGUFs and checkpoints. Checkpoints answer through q8_0, or f16 where a GGUF among them is as fine."""
-    files = {name: open_gguf_predictor(find_gguf(name, check=GgufModel).path) for name in names if is_gguf(name)}
+    files = {name: find_gguf(name, check=_check_gateable) for name in names if is_gguf(name)}
     if files.keys() >= set(names):
-        return [files[name] for name in names]
+        return [open_gguf_predictor(files[name].path) for name in names]
     from trimtab.layerwise.loading import open_model
 
-    quant = quant_beside(max((8 * one.bytes / one.parameters for one in files.values()), default=0))
-    return [files.get(name) or checkpoint_predictor(open_model(name, device), quant) for name in names]
+    models = {name: open_model(name, device) for name in names if name not in files}
+    opened = {name: open_gguf_predictor(file.path, original=models.get(names[0])) for name, file in files.items()}
+    quant = quant_beside(max((8 * one.bytes / one.parameters for one in opened.values()), default=0))
+    return [opened.get(name) or checkpoint_predictor(models[name], quant) for name in names]
 
 
 def quant_beside(bits: float) -> Quant:
@@ -38,11 +41,28 @@ def quant_beside(bits: float) -> Quant:
     return "f16" if bits >= FINE_BITS else "q8_0"
 
 
-def open_gguf_predictor(path: Path, name: str = "") -> GgufPredictor:
-    file = read_gguf(path)
+def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = None) -> Predictor:
+    """Open a GGUF on the engine. One that the engine does not run is decoded, onto the `original`'s device."""
+    if lacking := _engine_lacks(file := read_gguf(path)):
+        from trimtab.quantize.decoded import DecodedPredictor
+
+        note(
+            f"The engine lacks {lacking}, so the gate runs the decoded weights of {name or path.name} in transformers."
+        )
+        return DecodedPredictor(file, original, name)
     if TUNING in file.metadata:
         note(f"The gate runs {path.name} exactly; what its tuning loses besides is in the report of `trimtab tune`.")
     return GgufPredictor(GgufModel(file), name)
+
+
+def _engine_lacks(file: Gguf) -> str | None:
+    architecture = ARCHITECTURES.get(file.get("general.architecture", str))
+    return architecture.engine_lacks if architecture else None
+
+
+def _check_gateable(file: Gguf) -> None:
+    if not _engine_lacks(file):
+        GgufModel(file)
 
 
 def checkpoint_predictor(

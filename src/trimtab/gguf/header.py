@@ -22,8 +22,8 @@ STRING, ARRAY = 8, 9
 MOST_DIMENSIONS = 4
 MOST_ITEMS = 1 << 22  # in an array. The largest vocabularies have under a million merges
 ALIGNMENT = 32
-PARTS = {"embedding": "^token_embd", "head": r"^output\.", "attention": r"attn_(q|k|v|output)\."}
-PARTS |= {"experts": "_exps", "MLPs": r"ffn_(gate|up|down)\."}
+PARTS = {"embedding": r"token_embd\.", "head": r"^output\.", "norms and routers": "norm|gate_inp|probs_b"}
+PARTS |= {"attention": "attn_", "recurrences": "ssm_|shortconv", "experts": "_exps", "MLPs": "ffn_"}
 PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")  # the name of a split GGUF's file
 AGAIN = "download or export it again."
 BUFFER_BYTES = 1 << 20
@@ -88,7 +88,7 @@ class Gguf:
         starts = {path: [one.start for one in self.tensors.values() if one.path == path] for path in self.paths}
         parts = {"tokenizer and header": (sum(min(own or [path.stat().st_size]) for path, own in starts.items()), 0)}
         for name, tensor in self.tensors.items():
-            part = next((part for part, pattern in PARTS.items() if re.search(pattern, name)), "norms and routers")
+            part = next((part for part, pattern in PARTS.items() if re.search(pattern, name)), "other tensors")
             size, weights = parts.get(part, (0, 0))
             parts[part] = size + tensor.size, weights + math.prod(tensor.shape)
         return dict(sorted(parts.items(), key=lambda item: -item[1][0]))

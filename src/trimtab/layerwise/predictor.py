@@ -28,13 +28,14 @@ HEADROOM = 1.5  # loading a model and caching its keys take more than its weight
 class StockGenerator:
     """Answers with stock transformers, which loads the model whole."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, stop_ids: set[int] | None = None) -> None:
+        self._stop_ids = model.tokenizer.stop_ids if stop_ids is None else stop_ids
         self._model, self.precision = model, f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
         self.context: int = model.checkpoint.config.max_position_embeddings
 
     @property
     def identity(self) -> str:
-        return repr((_identity(self._model), sorted(self._model.tokenizer.stop_ids)))
+        return repr((_identity(self._model), sorted(self._stop_ids)))
 
     def check(self) -> None:
         checkpoint, dtype = self._model.checkpoint, self._model.layerwise.dtype
@@ -46,7 +47,7 @@ class StockGenerator:
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
-        device, stop_ids = self._model.device, self._model.tokenizer.stop_ids
+        device, stop_ids = self._model.device, self._stop_ids
         stock = load_stock(self._model.checkpoint, self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
         stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)

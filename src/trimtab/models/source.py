@@ -24,6 +24,7 @@ QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 KEV_HEAD, KEV_ADAPTER = "head.pt", ADAPTER
 RECORD = "trimtab.json"
+HEADER_BYTES = 1 << 20  # of a safetensors file, which hold the names of ten thousand tensors
 LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
 VOCABULARIES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt")  # what tokenizer.json repeats
 TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
@@ -86,6 +87,16 @@ class Source:
     def config(self) -> dict[str, Any]:
         return self.read_json("config.json")
 
+    def may_hold(self, ending: str) -> bool:
+        """Say whether the name of one of its tensors may end so, without downloading the weights."""
+        if self.has(INDEX) and not self.has(WEIGHTS):
+            self.fetch(INDEX)
+            return any(name.endswith(ending) for name in self.read_json(INDEX).get("weight_map", {}))
+        if self.repository and self.has(WEIGHTS) and not (self.folder / WEIGHTS).exists():
+            opening = self.repository.opening(WEIGHTS, HEADER_BYTES)[0]
+            return f'{ending}"'.encode() in opening or int.from_bytes(opening[:8], "little") > len(opening)
+        return self.has(WEIGHTS)
+
     @cached_property
     def headers(self) -> dict[str, Header]:
         if self.has(WEIGHTS):
@@ -141,6 +152,9 @@ class AdaptedSource(Source):
     @property
     def public_name(self) -> str:
         return self.own.public_name
+
+    def may_hold(self, ending: str) -> bool:
+        return self.base.may_hold(ending)
 
     @cached_property
     def headers(self) -> dict[str, Header]:

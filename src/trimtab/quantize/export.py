@@ -1,5 +1,6 @@
 """Maps a checkpoint to a GGUF's keys and tensors, and writes them where there is no calibration."""
 
+import json
 import math
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -32,6 +33,7 @@ OUTER_ROLES = {
     **{"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"},
     "per_layer_projection_norm": "per_layer_proj_norm",
 }
+CONFIG_KEY = "trimtab.transformers_config"  # of a file that only transformers can gate
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
 
@@ -42,8 +44,13 @@ def check_is_checkpoint(model: str) -> None:
         raise InputError(f"{model} is in Kev's own layout, which makes no GGUF; use --to litert.")
 
 
+def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the config of the language model alone, unquantized."""
+    return json.loads(checkpoint.config.to_json_string(use_diff=False))
+
+
 class Export:
-    """One checkpoint's export to GGUF. Making it reads only the config, and refuses what cannot be exported."""
+    """One checkpoint's export to GGUF. Making it refuses from the config alone what cannot be exported."""
 
     def __init__(
         self, checkpoint: Checkpoint, original: Checkpoint | None = None, tokens: list[int] | None = None
@@ -57,7 +64,7 @@ class Export:
         for path, module in decoder_of(skeleton).named_children():
             if role := OUTER_ROLES.get(path):
                 modules[f"{renamed.get(role, role)}.weight"] = module
-        if self.architecture.needs_head or skeleton.get_output_embeddings().weight is not modules[EMBEDDING].weight:
+        if self.architecture.needs_head or self._original.has_own_head:
             modules[HEAD] = skeleton.get_output_embeddings()
         self.outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
         self.shapes = {name: tuple(module.weight.shape) for name, module in modules.items()}
@@ -90,6 +97,8 @@ class Export:
             ].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
+        if self.architecture.engine_lacks:
+            general[CONFIG_KEY] = json.dumps(plain_config(self.checkpoint))
         tensors = {name: Tensor(name, shape, types[name]) for name, shape in self.shapes.items()}
         return Gguf(Path(self.checkpoint.source.name), {**general, **self._metadata, **more_keys}, tensors)
 

@@ -35,7 +35,8 @@ def width_at(checkpoint: Checkpoint, site: Site) -> int:
     if site.kind in ("input", "output"):
         return checkpoint.config.hidden_size * getattr(checkpoint.config, "hc_mult", 1)
     inner = _inner(checkpoint.layers[site.layer], site.kind) if site.kind in IN_ATTENTION else None
-    if (inner is None) if site.kind in IN_ATTENTION else checkpoint.has_experts(site.layer):
+    is_dense = not checkpoint.has_experts(site.layer) and checkpoint.meta_layer(site.layer).mlps
+    if (inner is None) if site.kind in IN_ATTENTION else not is_dense:
         raise InputError(f"'{site.kind}' cannot be read in layer {site.layer} of {name}; use an SAE of its output.")
     if inner is not None and site.kind == "heads":
         return inner.get_parameter("weight").numel() // checkpoint.config.hidden_size
@@ -59,7 +60,8 @@ def activations(
             found["mlp_out"] = written.map(layer.module.get_submodule(norm))
         found["output"] = states = forward.join(layer, states, halfway.rest, written)
         for number, kind in here.items():
-            values = torch.cat(list(found[kind]))[scored]
+            # Gemma 4's states go on past the stream, with the keys and values that its layers share.
+            values = torch.cat(list(found[kind]))[scored, : width_at(layerwise.checkpoint, sites[number])]
             if not values.isfinite().all():
                 raise InputError(
                     f"{layerwise.checkpoint.source.name} gives non-finite states in layer {index}; restore its weights."

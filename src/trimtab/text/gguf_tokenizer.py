@@ -66,6 +66,11 @@ class GgufTokenizer(BaseTokenizer):
         return BytePairs(ids, file.array(KEY + "merges", str), rule), file.get(KEY + "add_bos_token", bool, rule.opens)
 
     @property
+    def used_tokens(self) -> list[str]:
+        """Return the vocabulary by id, with "" for a spare row."""
+        return ["" if kind == Kind.UNUSED else token for token, kind in zip(self.tokens, self._kinds, strict=True)]
+
+    @property
     def template(self) -> ChatTemplate | None:
         return self._template_for(None) if self.chat_template else None
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
@@ -23,6 +24,7 @@ from trimtab.evaluate.report import LayerView, render_report
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.loading import Model
 from trimtab.layerwise.workspace import keep_work
 from trimtab.models.card import gguf_origin
 from trimtab.models.provenance import gguf_record
@@ -75,7 +77,9 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
             return file
 
         aim = FIRST_AIM if options.max_kl is None else options.max_kl
-        recipe, tried = _smallest(planner, write, judge, aim, effort.files) if judge else (None, [])
+        recipe, tried = (
+            _smallest(planner, write, partial(_measure, judge, job.model), aim, effort.files) if judge else (None, [])
+        )
         recipe = recipe or planner.recipe(size or planner.size_for(aim), is_ceiling=bool(size))
         plan, point = recipe.plan, recipe.point.model_copy(update={"chosen": True})
         planned = GgufPlanResult(
@@ -96,7 +100,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
         # Gate, and publish unless that fails.
         kept = [pruner.select(plan, index) for index in plan.kept_layers]
         views = layer_views(pruner.observations, kept) if plan.cuts else []
-        result = _gate(job.gate, file, out, planned, views, time.monotonic() - job.started)
+        result = _gate(job.gate, job.model, file, out, planned, views, time.monotonic() - job.started)
         if result.passed is False:
             keep_work(work)
             return result
@@ -116,15 +120,19 @@ def _judge(job: Job, records: list[Record]) -> Gate:
 
 
 def _smallest(
-    planner: Planner, write: Callable[[Recipe], Path], judge: Gate, aim: float, files: int
+    planner: Planner,
+    write: Callable[[Recipe], Path],
+    measure: Callable[[Path], tuple[float, Outcome]],
+    aim: float,
+    files: int,
 ) -> tuple[Recipe, list[FrontierPoint]]:
-    """Return the smallest file that `judge` finds within the limits, and the others that were made."""
+    """Return the smallest file that `measure` finds within the limits, and the others that were made."""
     made, announce = dict[int, tuple[Recipe, float]](), countdown("File", files)
 
     def attempt(size: int) -> Outcome:
         announce(f"{size / 1e6:,.1f} MB")
         file = write(recipe := planner.recipe(size))
-        kl, outcome = ranks.broadcast((0.0, Outcome(False, None)) if ranks.rank() else _measure(judge, file))
+        kl, outcome = ranks.broadcast((0.0, Outcome(False, None)) if ranks.rank() else measure(file))
         made[size] = recipe, kl
         return outcome
 
@@ -132,8 +140,8 @@ def _smallest(
     return best, [recipe.point.model_copy(update={"kl": kl, "estimated": False}) for recipe, kl in made.values()]
 
 
-def _measure(judge: Gate, file: Path) -> tuple[float, Outcome]:
-    result = judge.measure(open_gguf_predictor(file), file.parent).result
+def _measure(judge: Gate, model: Model, file: Path) -> tuple[float, Outcome]:
+    result = judge.measure(open_gguf_predictor(file, original=model), file.parent).result
     drop = f" and a drop of {result.task.drop:.1%}" if result.task else ""
     note(f"KL {result.kl:.4f}{drop} on the validation records")
     if result.max_kl is None:
@@ -146,10 +154,10 @@ def _measure(judge: Gate, file: Path) -> tuple[float, Outcome]:
 
 
 def _gate(
-    gate: Gate, file: Path, out: Path, planned: GgufPlanResult, views: list[LayerView], seconds: float
+    gate: Gate, model: Model, file: Path, out: Path, planned: GgufPlanResult, views: list[LayerView], seconds: float
 ) -> GgufShrinkResult:
     """Measure the unpublished `file` against the original, and write the report beside `out`."""
-    gated, evidence = gate.measure(open_gguf_predictor(file, out.name), file.parent)
+    gated, evidence = gate.measure(open_gguf_predictor(file, out.name, model), file.parent)
     result = GgufShrinkResult(**dict(planned) | dict(gated), out=None, seconds_before_gate=seconds)
     for point in filter(lambda point: point.chosen, result.frontier):
         point.kl, point.estimated = result.kl, False

@@ -1,0 +1,144 @@
+"""Gates a GGUF that the engine does not run: its weights are decoded into a checkpoint, which transformers runs.
+
+That measures what cutting and rounding the weights lost. llama.cpp also rounds activations, which it does not see.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from trimtab.checkpoint.gguf_tensors import Piece
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import path_of
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.weight import CPU
+from trimtab.checkpoint.writer import Shards, write_json
+from trimtab.data.rows import RowMaker
+from trimtab.errors import InputError
+from trimtab.gguf.header import Gguf, Tensor
+from trimtab.gguf.names import is_matrix
+from trimtab.gguf.types import HEAD
+from trimtab.layerwise.loading import Model
+from trimtab.layerwise.predictor import CheckpointPredictor, StockGenerator
+from trimtab.models.provenance import seen_records
+from trimtab.models.shards import Header
+from trimtab.models.source import Source
+from trimtab.outputs import check_room
+from trimtab.paths import cache_folder
+from trimtab.quantize.export import CONFIG_KEY, Export, plain_config
+from trimtab.terminal import progress
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+
+class DecodedPredictor(CheckpointPredictor):
+    def __init__(self, file: Gguf, original: Model | None, name: str = "") -> None:
+        """A file from another tool has no config in it, and takes the `original`'s."""
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        self._scratch, self._tokenizer = TemporaryDirectory(prefix="decoded-", dir=cache_folder()), GgufTokenizer(file)
+        (folder := Path(self._scratch.name, "model")).mkdir()
+        write_json(
+            _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}, folder / "config.json"
+        )
+        export = Export(Checkpoint(Source(str(file.path), folder)))
+        for wanted, shape in export.shapes.items():
+            if math.prod(file.tensors[wanted].shape if wanted in file.tensors else [0]) != math.prod(shape):
+                raise InputError(f"{file.path} has no {wanted} of {list(shape)}; gate it against its own checkpoint.")
+        model = Model(
+            Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
+            original.device if original else CPU,
+        )
+        super().__init__(model, partial(StockGenerator, model, self._tokenizer.stop_ids), name or file.path.name)
+        self.seen = seen_records(file)
+
+    @property
+    def tokens(self) -> list[str]:
+        return self._tokenizer.used_tokens
+
+    @property
+    def row_maker(self) -> RowMaker:
+        return RowMaker(self._tokenizer, self.context, len(self.tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DecodedSource(Source):
+    """A checkpoint whose weights are written, a layer at a time, when they are first asked for."""
+
+    file: Gguf = field(compare=False)
+    export: Export = field(compare=False)
+
+    @cached_property
+    def headers(self) -> dict[str, Header]:
+        export, checkpoint = self.export, self.export.checkpoint
+        check_room(self.folder, size := 2 * checkpoint.parameters)
+        shards, prefix = (
+            Shards(self.folder, len(checkpoint.layers) + 1, size),
+            path_of(checkpoint.skeleton, checkpoint.layers),
+        )
+        for index in progress(range(len(checkpoint.layers)), f"Decoding {self.file.path.name}"):
+            pieces = export.pieces(index, checkpoint.meta_layer(index, buffers=True))
+            shards.write(index, {f"{prefix}.{index}.{name}": one for name, one in self._restored(pieces).items()})
+        outer = {
+            path: _stored(self.file.tensors[name], _decoded(self.file.tensors[name]))
+            for name, path in export.outer.items()
+        }
+        shards.write(len(checkpoint.layers), outer)
+        shards.finish()
+        return Source(self.name, self.folder).headers
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.file.sha256()
+
+    @property
+    def stamp(self) -> str:
+        return ""
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.file.size
+
+    def _restored(self, pieces: Iterable[Piece]) -> dict[str, Stored]:
+        """Return the tensors that the pieces were taken from, by their names in the layer."""
+        by_weight, members = defaultdict(list), defaultdict(list)
+        for piece in pieces:
+            by_weight[piece.weight.name, piece.expert].append(piece)
+        for (name, _), own in by_weight.items():
+            weight, values = own[0].weight, torch.empty(own[0].weight.shape)
+            for piece in own:
+                tensor = replace(self.file.tensors[piece.name], shape=piece.shape)
+                if piece.role.endswith("_exps"):
+                    tensor = tensor.rows(piece.expert * piece.shape[1], piece.shape[1])
+                piece.put(values, (-_decoded(tensor)).log() if piece.role == "ssm_a" else _decoded(tensor))
+            members[name].append(_stored(tensor, values.T if weight.transposed else values))
+        return {name: Stored.stack(own) if ".experts." in name else own[0] for name, own in members.items()}
+
+
+def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:
+    if CONFIG_KEY in file.metadata:
+        try:
+            return dict(json.loads(file.get(CONFIG_KEY, str)))
+        except (ValueError, TypeError):
+            raise file.damaged(f"{CONFIG_KEY} is not a JSON object") from None
+    if not original:
+        raise InputError(f"The engine does not run {file.path}, and it has no config; gate it against its checkpoint.")
+    return plain_config(original.checkpoint)
+
+
+def _decoded(tensor: Tensor) -> torch.Tensor:
+    stored = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start).reshape(*tensor.shape[:-1], -1)
+    return torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor.type]))
+
+
+def _stored(tensor: Tensor, values: torch.Tensor) -> Stored:
+    """Half precision adds a few thousandths to the squared error of Q8_0."""
+    return Stored.of(values.to(torch.float16 if is_matrix(tensor.name, tensor.shape) else torch.float32).contiguous())

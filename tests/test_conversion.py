@@ -1,0 +1,164 @@
+"""Every family from its checkpoint to a gated GGUF: whole, cut, calibrated, and with the layouts that are traps."""
+
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from ggufs import IDS, engine_logits, error, export, rewrite, stock_logits, tensors_of
+from hypothesis import given
+from hypothesis import strategies as st
+from quantizers import decode_model, quantize_model
+from tiny import ROUTED_MODELS, change_json, random_rows, read_tensors, save_model, write_tensors
+
+import trimtab
+from trimtab.commands.predictors import open_gguf_predictor
+from trimtab.gguf.header import read_gguf
+from trimtab.layerwise.loading import open_model
+from trimtab.prune.search_space import _cheapest_removals
+from trimtab.quantize.blocks import mxfp4
+
+ON_THE_ENGINE = ["granitemoehybrid", "smollm3", "phi3", "mistral3", "qwen2_moe", "glm4_moe", "lfm2", "lfm2_moe"]
+ON_THE_ENGINE += ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_text", "gemma4_unified", "gpt_oss"]
+DECODED = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoehybrid-mamba", "granitemoehybrid-routed"]
+DECODED += ["nemotron_h", "nemotron_h-routed", "llama4", "llama4_text"]
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.0, 3.0, 9.0], "original_max_position_embeddings": 32}
+# The depth that each is cut to. SmolLM3 and Llama 4 keep a period of 4, and Gemma 4's small models every layer.
+DEPTHS = {"smollm3": 2, "llama4": 2, "gemma4": 6}
+
+
+def predicted(file):
+    """Return the logits that the gate sees, up to a constant for each token."""
+    [row] = random_rows([len(IDS)])  # its ids are under 300
+    predictor = open_gguf_predictor(Path(file))
+    return row.ids, np.concatenate([one.log_probs for one in predictor.predict([row], "it", Path(file).parent)])
+
+
+def assert_same_predictions(log_probs, logits, tolerance=0.02):
+    assert error(*(one - one.mean(-1, keepdims=True) for one in (log_probs, logits[:-1]))) < tolerance
+
+
+@pytest.mark.parametrize("name", ON_THE_ENGINE + DECODED)
+def test_llama_cpp_and_the_gate_give_stock_logits(name, model, exported, llama_cpp):
+    ids, log_probs = predicted(exported(name))
+    expected = stock_logits(model(name), ids)
+    assert error(llama_cpp.logits(exported(name), ids), expected) < 0.02
+    assert_same_predictions(log_probs, expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["phi3", "granitemoehybrid-routed", "lfm2_moe", "qwen3_5_moe", "gemma4", "gemma4_text", "gpt_oss", "deepseek_v3"]
+    + ["nemotron_h-routed", "llama4"],
+)  # fmt: skip
+def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
+    target = {"neurons": 32, "layers": DEPTHS.get(name, 4), "vocabulary": 300, "tokens": 512, "protect": 0}
+    target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})
+    plain = shrink(model(name), no_repair=True, **target)
+    result = shrink(model(name), size="9MB", effort="quick", out=tmp_path / "m.gguf", **target)
+    assert result.kl < plain.kl
+    assert result.plan.parameters == plain.plan.parameters
+
+    ids, log_probs = predicted(result.out)
+    assert_same_predictions(log_probs, llama_cpp.logits(result.out, ids), 0.05)
+    ids, log_probs = predicted(file := export(plain.out, tmp_path / "plain.gguf"))
+    expected = stock_logits(plain.out, ids)
+    assert error(llama_cpp.logits(file, ids), expected) < 0.02
+    assert_same_predictions(log_probs, expected)
+
+
+def test_phi_4_minis_rotation_is_partial_and_long(tmp_path, llama_cpp):
+    changes = {"num_hidden_layers": 2, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}
+    file = export(folder := save_model("phi3", tmp_path / "model", changes=changes), tmp_path / "m.gguf")
+    for logits in (llama_cpp.logits(file, IDS), engine_logits(file)):
+        assert error(logits, stock_logits(folder)) < 0.01
+
+
+def test_a_file_that_the_engine_does_not_run_is_gated_beside_another_tools(model, data, tmp_path, llama_cpp):
+    folder = save_model("deepseek_v3", tmp_path / "model", changes={"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    bare = rewrite(export(folder, tmp_path / "f16.gguf"), tmp_path / "bare.gguf", {"trimtab.transformers_config": None})
+    rival = llama_cpp.quantize(bare, "q4_0", tmp_path / "rival.gguf")
+    ours = export(folder, tmp_path / "ours.gguf", "q4_0", data=data, tokens=2048)
+    marking = {"task": "exact", "problems": 3, "max_tokens": 4, "tokens": 512}
+    result = trimtab.gate(trimtab.GateOptions(original=folder, candidate=ours, against=rival, data=data, **marking))
+    assert 0 < result.kl < result.rivals[0].kl
+    assert (result.task.problems, result.bytes) == (3, ours.stat().st_size)
+    with pytest.raises(trimtab.InputError, match="has no config; gate it against its checkpoint"):
+        open_gguf_predictor(rival)
+    with pytest.raises(trimtab.InputError, match=r"has no blk\.1\.ffn_gate\.weight"):
+        open_gguf_predictor(rival, original=open_model(str(model("deepseek_v3")), "cpu"))
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_unless_fewer_bits_are_asked_for(data, tmp_path, llama_cpp):
+    changes = {"num_hidden_layers": 1, "num_local_experts": 2, "intermediate_size": 256}
+    folder = quantize_model(save_model("gpt_oss", tmp_path / "model", changes=changes), "mxfp4-gpt-oss")
+    stock = read_tensors(decoded := decode_model(folder, "mxfp4-gpt-oss", tmp_path / "decoded"))
+    up, down = (stock[f"model.layers.0.mlp.experts.{name}_proj"].mT for name in ("gate_up", "down"))
+    plain = export(folder, tmp_path / "plain.gguf", "q8_0")
+    sized = export(folder, tmp_path / "sized.gguf", None, size="9MB", data=data, tokens=256)
+    for tensors in map(tensors_of, (plain, sized)):
+        for role, expected in (("gate", up[:, ::2]), ("up", up[:, 1::2]), ("down", down)):
+            stored = tensors[f"blk.0.ffn_{role}_exps.weight"]
+            assert stored.tensor_type.name == "MXFP4"
+            assert np.array_equal(gguf.dequantize(stored.data, stored.tensor_type), expected)
+    assert error(llama_cpp.logits(plain, IDS), stock_logits(decoded)) < 0.03
+    smaller = read_gguf(export(folder, tmp_path / "smaller.gguf", "q3_k_s")).tensors
+    assert [smaller[f"blk.0.ffn_{role}_exps.weight"].type for role in ("up", "down")] == ["MXFP4", "Q3_K"]
+
+
+@given(st.integers(0, 1000))
+def test_mxfp4_rounds_to_values_that_it_then_keeps(seed):
+    torch.manual_seed(seed)
+    values = torch.randn(6, 64) * torch.logspace(-6, 2, 6)[:, None] * (torch.rand(6, 64) < seed / 500)
+    rounded, data = mxfp4(values)
+    assert np.array_equal(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType.MXFP4), rounded)
+    assert torch.equal(mxfp4(rounded)[0], rounded)
+    assert ((rounded - values).abs() <= values.abs().amax(1, keepdim=True) / 4).all()
+
+
+@given(st.integers(1, 4), st.lists(st.integers(0, 9), min_size=1, max_size=9))
+def test_the_cheapest_cut_in_period_is_found(period, losses):
+    kinds = [(index + 1) % period == 0 for index in range(len(losses))]
+    cheapest = {}
+    for subset in range(2 ** len(kinds)):
+        removed = [index for index in range(len(kinds)) if subset >> index & 1]
+        if (kept := [kind for index, kind in enumerate(kinds) if index not in removed]) == kinds[: len(kept)]:
+            cheapest[len(removed)] = min(cheapest.get(len(removed), 99), sum(losses[index] for index in removed))
+    found = _cheapest_removals(kinds, dict(enumerate(losses)))
+    assert {count: sum(losses[index] for index in removed) for count, (_, removed) in found.items()} == cheapest
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "target", "message"),
+    [
+        ("gpt_oss", {}, {"layers": 5}, "--layers 5: llama.cpp goes by .* keep [46]"),
+        ("deepseek_v3", {"num_hidden_layers": 28}, {"layers": 27}, "--layers 27: .* keep 28"),
+        ("llama4_text", {"num_local_experts": 128, "use_qk_norm": False}, {"experts": 64}, "--experts 64: .* keep 128"),
+        ("gemma4", {}, {"layers": 4}, "shares keys or has embeddings by layer number"),
+    ],
+)
+def test_a_cut_that_llama_cpp_would_misread_is_refused(name, changes, target, message, model, shrink, tmp_path):
+    folder = shutil.copytree(model(name), tmp_path / "model")
+    change_json(folder, changes)
+    with pytest.raises(trimtab.InputError, match=message):
+        shrink(folder, size="9MB", out=tmp_path / "m.gguf", **target)
+
+
+def test_a_checkpoint_that_was_cut_out_of_period_is_told_how_to_stay_in_it(model, shrink, tmp_path):
+    out = shrink(model("smollm3"), layers=5, no_repair=True, tokens=256, score="block-influence", protect=2).out
+    change_json(out, {"no_rope_layers": [1, 1, 0, 1, 1]})
+    with pytest.raises(trimtab.InputError, match=r"out of the period.*shrink the original again with --to gguf"):
+        export(out, tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_stored_head_is_used_if_it_differs_though_the_config_says_tied(differs, model, tmp_path):
+    tensors = read_tensors(folder := shutil.copytree(model("llama"), tmp_path / "model"))
+    head = tensors["model.embed_tokens.weight"]
+    write_tensors(folder, tensors | {"lm_head.weight": head.flip(0) if differs else head})
+    file = export(folder, tmp_path / "m.gguf")
+    assert ("output.weight" in read_gguf(file).tensors) == differs
+    assert error(engine_logits(file), stock_logits(folder)) < 0.01
