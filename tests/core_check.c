@@ -14,9 +14,9 @@
 #define ASAN_POISON_MEMORY_REGION(start, size) (void)(start)
 #endif
 
-static const Type TYPES[] = {Q4_0,    Q4_1,   Q5_0,  Q5_1,    Q8_0,  Q4_K,   Q5_K,   Q6_K, Q2_K, Q3_K,
-                             IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, F16,  BF16, F32};
-enum { PLANAR = 8, QUANTIZED = 17, ALL = 20 };  // how many of them
+static const Type TYPES[] = {Q4_0,   Q4_1,  Q5_0,    Q5_1,  Q8_0,   Q4_K,   Q5_K,  Q6_K, Q2_K, Q3_K, IQ2_XXS,
+                             IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, MXFP4, F16,  BF16, F32};
+enum { PLANAR = 8, QUANTIZED = 18, ALL = 21 };  // how many of them
 static uint64_t seed = 1, hash;
 static void *owned[4096];
 static int owned_count;
@@ -62,6 +62,7 @@ static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
         float value = signed_unit() / (is_float(type) ? 8 : weights == 256 ? 20000 : 400);
         uint16_t half = type == BF16 ? to_bits(value) >> 16 : to_half(value);
         if (type == F32) memcpy(block, &value, 4);
+        else if (type == MXFP4) *block = draw(16) ? 117 + draw(4) : draw(3);
         else memcpy(block + scale, &half, 2);
         if (type == Q2_K || format_of(type).has_offsets) memcpy(block + scale + 2, &half, 2);
     }
@@ -138,89 +139,158 @@ static Matrix make_matrix(int inputs, int parts, const int outputs[]) {
     return (Matrix){panels, parts, first, draw(2) ? floats(first, 0) : NULL};
 }
 
-static Layer make_layer(const Model *m, bool local) {
-    int queries = m->heads * m->head_size, keys = m->kv_heads * m->head_size;
-    Expert *experts = own(m->experts * sizeof(Expert));
-    for (int i = 0; i < m->experts; i++) {
-        experts[i].gate_up = make_matrix(m->hidden, 2, (int[]){m->neurons, m->neurons});
-        experts[i].down = make_matrix(m->neurons, 1, &m->hidden);
+static Matrix make_linear(int inputs, int outputs) { return make_matrix(inputs, 1, &outputs); }
+
+static Mlp make_mlp(int hidden, int neurons, int count) {
+    Expert *experts = own(count * sizeof(Expert));
+    for (int i = 0; i < count; i++) {
+        experts[i].gate_up = make_matrix(hidden, 2, (int[]){neurons, neurons});
+        experts[i].down = make_linear(neurons, hidden);
     }
-    Layer layer = {.experts = experts, .local = local};
-    layer.attention_norm = layer.mlp_norm = layer.post_attention_norm = layer.post_mlp_norm = floats(m->hidden, 1);
-    layer.q_norm = floats(m->norms_heads_apart ? m->head_size : queries, 1);
-    layer.k_norm = floats(m->norms_heads_apart ? m->head_size : keys, 1);
-    layer.qkv = make_matrix(m->hidden, 3, (int[]){queries, keys, keys});
-    layer.out = make_matrix(queries, 1, &m->hidden);
-    if (m->experts > 1) layer.router = make_matrix(m->hidden, 1, &m->experts);
-    return layer;
+    Mlp mlp = {count, least(count, 3), neurons, experts, floats(hidden, 1), .router_scale = 1, .scale = 1};
+    if (count > 1) mlp.router = make_linear(hidden, count);
+    return mlp;
 }
 
-static float *run(const Model *model, const Kernels *kernels, int threads, const int32_t *tokens, int count, int batch,
-                  bool lossy) {
-    static const LayerThresholds none[2];
-    static const LayerThresholds some[2] = {{{0.5f, 0.1f, 0.5f, 0.01f}, 0}, {{0.5f, 0.1f, 0.5f, 0.01f}, 1.15f}};
-    LossyThresholds skipped = lossy ? (LossyThresholds){some, 1, 0.3f} : (LossyThresholds){none, 0, 0};
-    Tally *tallies = own(2 * sizeof(Tally));
+// The layer has its sizes, and gets its weights.
+static void add_mixer(const Model *model, Layer *layer, int index) {
+    Attention *attention = &layer->attention;
+    Recurrence *net = &layer->recurrence;
+    int hidden = model->hidden, attended = hidden;
+    if (layer->mixer == ATTENTION) {
+        int keys = attention->kv_heads * attention->head_size;
+        int parts = attention->source != index ? 1 : attention->keys_are_values ? 2 : 3;
+        attended = attention->heads * attention->head_size;
+        attention->q_norm = floats(model->norms_heads_apart ? attention->head_size : attended, 1);
+        attention->k_norm = floats(model->norms_heads_apart ? attention->head_size : keys, 1);
+        layer->qkv = make_matrix(hidden, parts, (int[]){attended * (1 + attention->gated), keys, keys});
+    } else if (layer->mixer == SHORT_CONV) {
+        net->channels = hidden;
+        layer->qkv = make_matrix(hidden, 3, (int[]){hidden, hidden, hidden});
+    } else {
+        attended = net->heads * net->head_size, net->channels = attended + 2 * net->key_heads * net->head_size;
+        net->decay_rates = floats(net->heads, -0.6f), net->step_biases = floats(net->heads, 0);
+        net->norm = floats(net->head_size, 1);
+        layer->qkv = make_matrix(hidden, 4, (int[]){net->channels, net->heads, net->heads, attended});
+    }
+    if (net->taps) net->conv = floats(net->taps * net->channels, 0);
+    layer->out = make_linear(attended, hidden);
+    layer->attention_norm = layer->post_attention_norm = layer->post_mlp_norm = floats(hidden, 1);
+}
+
+enum { VOCABULARY = 70, DEEPEST = 5 };
+
+static Model make_model(int hidden, int rotated, Type cache_type) {
+    static const double frequencies[64] = {1, 0.5, 0.1, 0.02, 0.3, 0.004};
+    Matrix table = make_matrix(hidden, 2, (int[]){STRIP, VOCABULARY - STRIP});
+    return (Model){
+        .hidden = hidden,
+        .vocabulary = VOCABULARY,
+        .epsilon = 1e-5f,
+        .embedding_scale = 2,
+        .residual_scale = 0.5f,
+        .logit_scale = 3,
+        .cache_type = cache_type,
+        .ropes = {{rotated / 2, 1.1f, frequencies}, {rotated / 4, 1, frequencies + 1}},
+        .final_norm = floats(hidden, 1),
+        .embedding = table,
+        .head = table,
+    };
+}
+
+typedef struct {
+    const Kernels *kernels;
+    int threads, batch;
+    int drafted;  // wrong tokens that follow each batch and are then rewound. Half as many right ones stay unsettled
+} Plan;
+
+static float *run(const Model *model, Plan plan, const int32_t *ids, int count, bool lossy) {
+    LayerThresholds layers[DEEPEST] = {0};
+    for (int i = 0; lossy && i < model->depth; i++) layers[i] = (LayerThresholds){{0.5f, 0.1f, 0.5f, 0.01f}, 1.15f};
+    LossyThresholds skipped = {layers, lossy * model->depth / 2, lossy * 0.3f};
+    Tally *tallies = own(model->depth * sizeof(Tally));
     float thresholds[BATCH];
     for (int i = 0; i < BATCH; i++) thresholds[i] = lossy ? 0.5f : 0;
-    Engine *engine = engine_new(model, kernels, threads, padded(count, STRIP));
-    uint8_t *cache = own(cache_bytes(model, padded(count, STRIP)));
-    float *states = floats(batch * model->hidden, 0), *logits = own(count * model->head.outputs * sizeof(float));
-    for (int at = 0; at < count; at += batch) {
-        Token placed[BATCH];
-        for (int i = 0; i < least(batch, count - at); i++) placed[i] = (Token){tokens[at + i], at + i, cache};
-        forward(engine, placed, least(batch, count - at), &skipped, tallies, states);
-        project(engine, states, thresholds, least(batch, count - at), logits + at * model->head.outputs);
+    int context = padded(count + plan.drafted, STRIP);
+    Engine *engine = engine_new(model, plan.kernels, plan.threads, context);
+    Cache cache = {own(kv_bytes(model, context)), own(recurrent_bytes(model)), 0, 0};
+    memset(cache.recurrent, 255, recurrent_bytes(model));  // what an earlier sequence left must not matter
+    float *states = floats((plan.batch + plan.drafted) * model->hidden, 0);
+    float *logits = own(count * model->head.outputs * sizeof(float));
+    for (int at = 0; at < count; at += plan.batch) {
+        Token tokens[BATCH];
+        int some = least(plan.batch, count - at);
+        for (int i = 0; i < some + plan.drafted; i++) tokens[i] = (Token){i < some ? ids[at + i] : i, at + i, &cache};
+        if (at + some - plan.drafted / 2 > cache.settles) cache.settles = at + some - plan.drafted / 2;
+        forward(engine, tokens, some + plan.drafted, &skipped, tallies, states);
+        project(engine, states, thresholds, some, logits + at * model->head.outputs);
     }
-    copy_cache(model, padded(count, STRIP), own(cache_bytes(model, padded(count, STRIP))), cache, count);
+    copy_kv(model, context, own(kv_bytes(model, context)), cache.kv, count);
     engine_free(engine);
     return logits;
 }
 
-static void check_model(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts, int count,
-                        Type cache_type) {
-    static const double frequencies[64] = {1, 0.5, 0.1, 0.02, 0.3, 0.004};
-    bool odd = heads % 2;
-    Model model = {
-        .depth = 2,
-        .hidden = hidden,
-        .heads = heads,
-        .kv_heads = odd ? 1 : 2,
-        .head_size = head_size,
-        .rotated = head_size - 2 * odd,
-        .neurons = neurons,
-        .experts = experts,
-        .active = least(experts, 3),
-        .vocabulary = 70,
-        .window = 37,
-        .epsilon = 1e-5f,
-        .embedding_scale = 2,
-        .attention_scale = 0.2f,
-        .residual_scale = 0.5f,
-        .logit_scale = 3,
-        .rope_gain = 1.1f,
-        .rotates_halves = odd,
-        .norms_heads_apart = odd,
-        .renormalizes = odd,
-        .gelu = odd,
-        .cache_type = cache_type,
-        .frequencies = frequencies,
-        .final_norm = floats(hidden, 1),
-    };
-    Layer layers[2];
-    for (int i = 0; i < 2; i++) layers[i] = make_layer(&model, i);
-    model.layers = layers, model.embedding = model.head = make_matrix(hidden, 2, (int[]){STRIP, 70 - STRIP});
-    int32_t *tokens = own(count * sizeof(int32_t));
-    for (int i = 0; i < count; i++) tokens[i] = draw(70);
+static void check_model(const Kernels *fast, Model *model, Layer *layers, int depth, int count, Plan other) {
+    model->layers = layers, model->depth = depth;
+    for (int i = 0; i < depth; i++) add_mixer(model, layers + i, i);
+    int32_t *ids = own(count * sizeof(int32_t));
+    for (int i = 0; i < count; i++) ids[i] = draw(VOCABULARY);
 
-    size_t size = count * model.head.outputs;
+    size_t size = count * model->head.outputs;
     for (int lossy = 0; lossy < 2; lossy++) {
-        float *logits = run(&model, fast, 3, tokens, count, BATCH, lossy);
-        assert(!memcmp(logits, run(&model, fast, 2, tokens, count, 1, lossy), size * sizeof(float)));
-        assert(!memcmp(logits, run(&model, &PLAIN, 1, tokens, 5, 2, lossy), 5 * model.head.outputs * sizeof(float)));
+        float *logits = run(model, (Plan){fast, 3, BATCH, 0}, ids, count, lossy);
+        assert(!memcmp(logits, run(model, other, ids, count, lossy), size * sizeof(float)));
+        assert(!memcmp(logits, run(model, (Plan){&PLAIN, 1, 2, 0}, ids, 5, lossy), size / count * 5 * sizeof(float)));
         for (size_t i = 0; i < size; i++) assert(isfinite(logits[i])), hash = hash * 31 + to_bits(logits[i]);
     }
     release();
+}
+
+// A global layer and a local one.
+static void check_transformer(const Kernels *fast, int hidden, int heads, int head_size, int neurons, int experts,
+                              int count, Type cache_type) {
+    bool odd = heads % 2;
+    Model model = make_model(hidden, head_size - 2 * odd, cache_type);
+    model.rotates_halves = model.norms_heads_apart = odd, model.activation = odd ? GELU : SILU;
+    Layer layers[2] = {0};
+    for (int i = 0; i < 2; i++) {
+        layers[i].attention = (Attention){heads, odd ? 1 : 2, head_size, 37 * i, i, .source = i, .scale = 0.2f};
+        layers[i].mlp = make_mlp(hidden, neurons, experts);
+        layers[i].mlp.renormalizes = odd;
+    }
+    check_model(fast, &model, layers, 2, count, (Plan){fast, 2, 1, 0});
+}
+
+// Every other operation, in layers that all differ in size.
+static void check_hybrid(const Kernels *fast, int hidden, int head_size, Type cache_type, Plan other) {
+    Model model = make_model(hidden, 6, cache_type);
+    model.norms_heads_apart = true, model.activation = CLAMPED_SILU;
+    model.temperature_length = 9, model.temperature_scale = 0.1f;
+    int size = head_size / 2;
+    model.per_layer = (PerLayerEmbedding){.size = size, .norm = floats(size, 1)};
+    model.per_layer.table = make_linear(DEEPEST * size, VOCABULARY);
+    model.per_layer.projection = make_linear(hidden, DEEPEST * size);
+    Layer layers[DEEPEST] = {
+        {.attention = {2, 1, head_size, 7, 1, 0, 0.3f, .keys_are_values = true, .norms_values = true}},
+        {.mixer = DELTA_NET, .recurrence = {.taps = 4, .heads = 4, .key_heads = 2, .head_size = head_size}},
+        {.mixer = SHORT_CONV, .recurrence = {.taps = 3}},
+        {.attention = {3, 3, 6, 0, NO_ROPE, 3, 0.3f, .gated = true, .sinks = floats(3, 1)}},
+        {.attention = {7, 1, head_size, 7, 1, 0, 0.3f, .gated = false}},
+    };
+    for (int i = 0; i < DEEPEST; i++) {
+        Layer *layer = layers + i;
+        layer->mlp = make_mlp(hidden, 32 + 9 * i, i % 2 ? 4 : 1);
+        layer->input.gate = make_linear(hidden, size);
+        layer->input.out = make_linear(size, hidden);
+        layer->input.norm = floats(hidden, 1), layer->output_scale = floats(1, 1);
+    }
+    Mlp *biased = &layers[1].mlp, *apart = &layers[3].mlp;
+    biased->sigmoid = biased->renormalizes = true, biased->selection_bias = floats(4, 0), biased->scale = 1.5f;
+    apart->router_norm = apart->post_norm = floats(hidden, 1), apart->expert_scales = floats(4, 1);
+    layers[1].shared = make_mlp(hidden, 130, 1);
+    layers[3].shared = make_mlp(hidden, 8, 1);
+    layers[1].shared.gate = floats(hidden, 0);
+    check_model(fast, &model, layers, DEEPEST, 27, other);
 }
 
 static void check_numbers(const Kernels *fast) {
@@ -230,9 +300,11 @@ static void check_numbers(const Kernels *fast) {
         assert(to_half(-value) == (half | 0x8000) && to_half((value + next) / 2) == half + half % 2);
     }
     for (float x = -50; x < 50; x += 0.37f) {
-        float silu, gelu, one = 1;
-        fast->activate(&silu, &x, &one, 1, false), fast->activate(&gelu, &x, &one, 1, true);
-        assert(fabs(silu * (1 + exp(-x)) / x - 1) < 1e-6);
+        float silu, gelu, sigmoid, clamped, one = 1, up = -x;
+        fast->activate(&silu, &x, &one, 1, SILU), fast->activate(&gelu, &x, &one, 1, GELU);
+        fast->activate(&sigmoid, &x, &one, 1, SIGMOID), fast->activate(&clamped, &x, &up, 1, CLAMPED_SILU);
+        assert(fabs(silu * (1 + exp(-x)) / x - 1) < 1e-6 && fabs(sigmoid * (1 + exp(-x)) - 1) < 1e-6);
+        assert(fabs(clamped - fmin(x, 7) / (1 + exp(-1.702 * fmin(x, 7))) * (fmax(-7, fmin(up, 7)) + 1)) < 1e-4);
         assert(fabs(gelu - x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))) < 1e-5);
     }
 }
@@ -248,9 +320,11 @@ int main(int count, char **arguments) {
     for (int type = 0; type < PLANAR; type++)
         for (int level = 0; level < 6; level++)
             check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);
-    check_model(fast, 256, 4, 64, 256, 1, 64, F16);
-    check_model(fast, 96, 5, 40, 50, 5, 70, F16);
-    check_model(fast, 96, 7, 40, 50, 5, 70, I8);
-    check_model(fast, 33, 8, 6, 32, 3, 320, F16);
+    check_transformer(fast, 256, 4, 64, 256, 1, 64, F16);
+    check_transformer(fast, 96, 5, 40, 50, 5, 70, F16);
+    check_transformer(fast, 96, 7, 40, 50, 5, 70, I8);
+    check_transformer(fast, 33, 8, 6, 32, 3, 320, F16);
+    check_hybrid(fast, 32, 64, F16, (Plan){fast, 2, 1, 0});
+    check_hybrid(fast, 35, 38, I8, (Plan){fast, 2, 7, 2 * UNDOABLE / 3});
     printf("%llx\n", (unsigned long long)hash);
 }

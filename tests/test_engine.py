@@ -73,7 +73,7 @@ def random_rows(type, outputs, inputs):
     """Return rows of random bytes, [outputs, bytes], without the blocks whose scales are extreme or not finite."""
     block, kind = NATIVE[type], gguf.GGMLQuantizationType[type]
     count = outputs * inputs // block.weights
-    blocks = np.random.default_rng(0).integers(0, 256, (8 * count, block.size), np.uint8)
+    blocks = np.random.default_rng(0).integers(0, 256, ((32 if type == "MXFP4" else 8) * count, block.size), np.uint8)
     with np.errstate(all="ignore"):
         largest = abs(gguf.dequantize(blocks, kind)).max(1)
     return blocks[(largest > 0.01) & (largest < 1000)][:count].reshape(outputs, -1)

@@ -33,7 +33,9 @@ class EngineBackbone:
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
         cache = self.engine.cache
         for row in rows:
-            cache.rewind(min(shared, cache.reusable(row)))
+            self.engine.feed(cache.rewind_for(row[: shared + 1])[:-1])
+            if shared:
+                cache.checkpoint()
             yield self.engine.feed(row[len(cache) :])
 
 

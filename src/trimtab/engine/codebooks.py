@@ -9,7 +9,9 @@ from trimtab.engine.core import ffi
 
 # By nibble, where bit 2 is another weight's and bit 3 is Q3_K's third.
 EVEN = {"Q2_K": [0, 1, 2, 3] * 4, "Q3_K": [-4, -3, -2, -1] * 2 + [0, 1, 2, 3] * 2}
-INTERLEAVED = {*EVEN, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
+E2M1 = [0, 1, 2, 3, 4, 6, 8, 12]  # MXFP4's magnitudes, doubled
+LISTED = EVEN | {"MXFP4": E2M1 + [-value for value in E2M1]}
+INTERLEAVED = {*LISTED, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
 PLACES = (0, 8, 4, 12, 2, 10, 6, 14)  # the bit of a codeword at which each weight's code starts
 
 
@@ -18,8 +20,8 @@ def codebook(type: str) -> Any:
     """Return the core's `Codebook` for a type, or NULL if it needs none. It lives as long as the process."""
     if type not in INTERLEAVED:
         return ffi.NULL
-    if type in EVEN:
-        return ffi.new("Codebook *", {"values": EVEN[type]})
+    if type in LISTED:
+        return ffi.new("Codebook *", {"values": LISTED[type]})
     from gguf import quants  # slow to import
 
     if type.startswith("IQ4"):

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trimtab.engine.core import lib
+from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.kv_cache import sequence_bytes
 from trimtab.engine.lossy_config import KVType
-from trimtab.engine.model import BATCH, describe, weight_bytes
+from trimtab.engine.model import BATCH, weight_bytes
 from trimtab.engine.packing import packed_bytes
+from trimtab.engine.structs import CoreModel
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.gguf.presets import Preset, preset_types
@@ -27,32 +29,36 @@ MARGIN = 1.05  # for a mix of types that the engine packs less tightly than any 
 
 
 def memory_needed(model: GgufModel, context: int, shortlists: bool, kv_cache: KVType) -> int:
-    """Estimate the process's peak in bytes, with the context full. It counts every expert."""
-    sizes = describe(model.hparams, kv_cache)
-    buffers = lib.cache_bytes(sizes, context) + lib.scratch_bytes(sizes, min(context, BATCH))
+    """Estimate the process's peak in bytes, with the context full. It counts every expert, and every checkpoint."""
+    sizes = CoreModel(model, kv_cache)
+    buffers = sequence_bytes(sizes, context) + lib.scratch_bytes(sizes.struct, min(context, BATCH))
     states = 4 * context * model.hparams.hidden
     python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
     return weight_bytes(model, shortlists) + buffers + states + python
 
 
 def bytes_per_token(model: GgufModel, position: int, kv_cache: KVType) -> int:
-    """Return the bytes that decoding one token reads: the active experts, the other weights, and the KV cache."""
-    return sum(map(packed_bytes, model.matrices(model.hparams.active))) + _cache_read(model, position, kv_cache)
+    """Return the bytes that decoding one token reads: the active experts, the other weights, and the cache."""
+    return sum(map(packed_bytes, model.matrices(active_only=True))) + _cache_read(model, position, kv_cache)
 
 
 def expected_speed(
     model: GgufModel, position: int, kv_cache: KVType, bandwidth: float, speeds: Mapping[str, float]
 ) -> float:
     """Estimate the tokens per second of decoding, from the memory's bytes per second and each type's weights."""
-    parts = (part for fused in model.matrices(model.hparams.active) for part in fused)
+    parts = (part for fused in model.matrices(active_only=True) for part in fused)
     products = sum(math.prod(part.weight.shape) / speeds[part.block.type] for part in parts)
     return KERNEL_SHARE / (products + _cache_read(model, position, kv_cache) / bandwidth)
 
 
 def _cache_read(model: GgufModel, position: int, kv_cache: KVType) -> int:
-    hparams = model.hparams
-    seen = sum(min(position, hparams.window) if local else position for local in hparams.local)
-    return int(lib.cache_bytes(describe(hparams, kv_cache), 1) * seen // hparams.depth)
+    """Return the bytes of keys and values that a token reads, and of recurrent states that it reads and writes."""
+    sizes, moved = CoreModel(model, kv_cache), 0
+    for layer in sizes.struct.layers[0 : model.hparams.depth]:
+        seen = min(position, layer.attention.window or position)
+        moved += seen * lib.position_bytes(sizes.struct, ffi.addressof(layer))
+        moved += 2 * ffi.sizeof("float") * layer.recurrence.heads * layer.recurrence.head_size**2
+    return moved
 
 
 def has_shortlist(model: GgufModel) -> bool:

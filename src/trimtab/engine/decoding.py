@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from trimtab.engine.kv_cache import KVCache
+from trimtab.engine.kv_cache import UNDOABLE, KVCache
 from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.engine.model import Engine
@@ -24,9 +24,18 @@ class Decoder:
         return self.lossy.config if self.lossy else None
 
     def prefill(self, sequence: Sequence, cache: KVCache, chunk: int) -> None:
-        """Run up to `chunk` more tokens of the prompt, always exactly. After its last, sample the first token."""
+        """Run up to `chunk` more tokens of the prompt, always exactly. After its last, sample the first token.
+
+        A later prompt is likely to leave this one where this left another, or just before its end, since a template
+        may drop how it opened the answer. So a recurrent state gets a checkpoint at both.
+        """
         started, prompt = time.perf_counter(), sequence.request.prompt_ids
-        states = self.engine.feed_each({cache: prompt[len(cache) : len(cache) + chunk]})
+        if len(cache) == cache.branch > 0:
+            cache.checkpoint()
+        stop = min(len(cache) + chunk, cache.branch if len(cache) < cache.branch else len(prompt))
+        states = self.engine.feed_each({cache: prompt[len(cache) : stop]}, undoable=UNDOABLE)
+        if len(cache) == len(prompt):
+            cache.checkpoint()
         if len(cache) == len(prompt) and not sequence.has_ended:
             sequence.sample(self.engine.logits(states[-1:])[0])
         sequence.prefill_seconds += time.perf_counter() - started
@@ -44,12 +53,13 @@ class Decoder:
         started, engine, ids = time.perf_counter(), self.engine, sequence.output.token_ids
         before, length = len(ids), len(cache)
         draft = drafter.draft([*cache.tokens, ids[-1]], sequence.request.sampler, engine.context - length - 1)
-        for logits in engine.logits(engine.feed_each({cache: [ids[-1], *draft]}, self.lossy), self.lossy):
+        states = engine.feed_each({cache: [ids[-1], *draft]}, self.lossy, undoable=len(draft))
+        for logits in engine.logits(states, self.lossy):
             sequence.sample(logits)
             if sequence.has_ended or ids[before:] != draft[: len(ids) - before]:
                 break
         sampled, seconds = ids[before:], time.perf_counter() - started
-        cache.rewind(length + len(sampled))
+        cache.rewind(length + max(len(sampled), 1))
         drafter.learn(sampled, seconds)
         sequence.drafted_tokens += len(draft)
         sequence.accepted_tokens += sum(token == guess for token, guess in zip(sampled, draft, strict=False))

@@ -1,49 +1,15 @@
 """Reads and checks a GGUF's hyperparameters. Defaults and quirks are llama.cpp's, so that both agree."""
 
-import math
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
+from trimtab.engine.core import lib
+from trimtab.engine.keys import MOST_OF_ANY, Keys
+from trimtab.engine.parts import Attention, Recurrence
+from trimtab.engine.rope import DEFAULT_BASE, LONG_FACTORS, Rope, original_context, plain_rope, scaled_rope
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
 from trimtab.models.families import ARCHITECTURES
 
-# The most of each count. They keep the core's sizes inside an int.
-MOST = {"block_count": 1024, "expert_count": 4096, "expert_used_count": 256, "attention.key_length": 1024}
-MOST |= {"context_length": 1 << 30, "attention.head_count": 1024, "attention.head_count_kv": 1024}
-MOST_OF_ANY = 1 << 20
-EXPERT_WIDTH = "expert_feed_forward_length"
-YARN_TURNS = (32, 1)  # over the original context: faster pairs are left alone, and slower ones are stretched
-
-
-class _Keys:
-    """Reads the keys under the architecture's name."""
-
-    def __init__(self, file: Gguf) -> None:
-        self.file, self.name = file, file.get("general.architecture", str)
-
-    def raw(self, key: str, default: Any = None) -> Any:
-        return self.file.metadata.get(f"{self.name}.{key}", default)
-
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = self.raw(key, default)
-        if isinstance(value, list) and len(set(value)) == 1:  # one for each layer
-            value = value[0]
-        if type(value) is not int or not least <= value <= MOST.get(key, MOST_OF_ANY):
-            raise self.invalid(key)
-        return value
-
-    def scale(self, key: str, default: float | None = None) -> float:
-        """Return a positive number. Zero stands for the default."""
-        value = self.raw(key) or default
-        if not isinstance(value, float) or not (value == default or 1e-30 < value < 1e30):
-            raise self.invalid(key)
-        return value
-
-    def invalid(self, key: str) -> InputError:
-        return self.file.damaged(f"{self.name}.{key} is {str(self.raw(key, 'missing'))[:40]}, which cannot be run")
+SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func` numbers them
+KV_HEADS, PATTERN = "attention.head_count_kv", "attention.sliding_window_pattern"
 
 
 class Hparams:
@@ -53,82 +19,127 @@ class Hparams:
         if file.get("split.count", int, 1) > 1:
             cure = "join the parts with `llama-gguf-split --merge`"
             raise InputError(f"{file.path} is one part of a split GGUF; {cure}.")
-        keys = _Keys(file)
-        if not (architecture := ARCHITECTURES.get(keys.name)):
-            name, known = keys.name[:40], ", ".join(ARCHITECTURES)
-            raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
-        self.norms, self.norms_heads_apart = architecture.norms, architecture.norms_heads_apart
-        self.rotates_halves, self.renormalizes = architecture.rotates_halves, architecture.renormalizes
-        self.gelu = architecture.gemma
+        keys = Keys(file)
+        self.traits = traits = keys.traits
+        self.rotates_halves, self.norms_heads_apart = ARCHITECTURES[keys.name].rotates_halves, traits.norms_heads_apart
+        if traits.gemma and (
+            keys.raw("rope.global.freq_base") or any(n.startswith(("v.", "mm.")) for n in file.tensors)
+        ):
+            raise InputError(f"{file.path} is Gemma in Ollama's own layout; use a GGUF that was made for llama.cpp.")
+        keys.refuse_if("attention.causal", not keys.flag("attention.causal", True))
 
-        self.depth, self.hidden = keys.count("block_count"), keys.count("embedding_length")
-        self.heads = keys.count("attention.head_count")
-        self.kv_heads = keys.count("attention.head_count_kv", self.heads)
-        self.head_size = keys.count("attention.key_length", self.hidden // self.heads)
-        self.rotated = keys.count("rope.dimension_count", self.head_size)
-        self.frequencies, self.rope_gain = _rope(keys, self.rotated)
-        self.window, self.local = 0, [False] * self.depth  # the layers that attend only within the window
-        self.trained_context = keys.count("context_length")
+        self.draft_layers = keys.count("nextn_predict_layers", 0, least=0)  # they follow the others, and are not run
+        self.depth, self.hidden = keys.count("block_count") - self.draft_layers, keys.count("embedding_length")
+        keys.refuse_if("nextn_predict_layers", self.depth < 1)
+        self.per_layer_size = keys.count("embedding_length_per_layer_input", 0, least=0)
         self.vocabulary = len(file.array("tokenizer.ggml.tokens", str))
+        if not 0 < self.vocabulary <= MOST_OF_ANY:
+            raise file.damaged(f"it has {self.vocabulary:,} tokens")
 
-        experts = keys.count("expert_count", 0, least=0)
-        self.routed, self.experts = bool(experts), experts or 1  # a dense MLP is one expert
-        self.active = keys.count("expert_used_count") if experts else 1
-        self.neurons = keys.count(EXPERT_WIDTH if experts and keys.raw(EXPERT_WIDTH) else "feed_forward_length")
+        self.trained_context = keys.count("context_length")
+        # An engine with a longer context than this takes LongRoPE's other factors, at every position.
+        self.short_context = original_context(keys) if LONG_FACTORS in file.tensors else self.trained_context
+        self.temperature_scale = keys.scale("attention.temperature_scale", 0.0)
+        self.temperature_length = original_context(keys) if self.temperature_scale else 0
 
         self.epsilon = keys.scale("attention.layer_norm_rms_epsilon")
-        self.embedding_scale = keys.scale("embedding_scale", 1.0)
-        self.attention_scale = keys.scale("attention.scale", self.head_size**-0.5)
+        self.embedding_scale = self.hidden**0.5 if traits.gemma else keys.scale("embedding_scale", 1.0)
         self.residual_scale = keys.scale("residual_scale", 1.0)
         self.logit_scale, self.logit_cap = keys.scale("logit_scale", 1.0), keys.scale("final_logit_softcapping", 0.0)
-        self._check(keys)
-        if architecture.gemma:
-            self._read_gemma(keys)
+        self._read_mlps(keys)
+        self._read_mixers(keys)
 
-    def _check(self, keys: _Keys) -> None:
-        faults = {
-            "attention.head_count_kv": self.heads % self.kv_heads,
-            "attention.value_length": keys.count("attention.value_length", self.head_size) != self.head_size,
-            "rope.dimension_count": self.rotated % 2 or self.rotated > self.head_size,
-            "expert_used_count": self.active > self.experts,
-        }
-        for key in filter(faults.get, faults):
-            raise keys.invalid(key)
-        if not 0 < self.vocabulary <= MOST_OF_ANY:
-            raise keys.file.damaged(f"it has {self.vocabulary:,} tokens")
+    def _read_mlps(self, keys: Keys) -> None:
+        self.experts = keys.count("expert_count", 0, least=0)
+        self.active = keys.count("expert_used_count") if self.experts else 1
+        keys.refuse_if("expert_used_count", self.active > max(self.experts, 1))
+        self.neurons = keys.counts("feed_forward_length", self.depth, 0 if self.experts else None, not self.experts)
+        gating = keys.count("expert_gating_func", 0, least=0)
+        keys.refuse_if("expert_gating_func", gating not in (0, SOFTMAX, SIGMOID))
+        self.sigmoid = gating == SIGMOID if gating else self.traits.sigmoid
+        self.renormalizes = keys.flag("expert_weights_norm", self.traits.renormalizes)
+        self.routed_scale = keys.scale("expert_weights_scale", 1.0)
+        if keys.count("expert_group_count", 0, least=0) > 1:
+            raise InputError(f"{keys.file.path} has groups of experts, and the engine has none; llama.cpp runs it.")
 
-    def _read_gemma(self, keys: _Keys) -> None:
-        file = keys.file
-        if keys.raw("rope.global.freq_base") or any(name.startswith(("v.", "mm.")) for name in file.tensors):
-            raise InputError(f"{file.path} is Gemma 3 in Ollama's own layout; use a GGUF that was made for llama.cpp.")
-        self.window = keys.count("attention.sliding_window", 0, least=0)
-        if not isinstance(local := keys.raw("attention.sliding_window_pattern"), list):
-            period = keys.count("attention.sliding_window_pattern", 6, least=0)
-            local = [period == 0 or index % period < period - 1 for index in range(self.depth)]
-        if len(local) != self.depth:
-            raise keys.invalid("attention.sliding_window_pattern")
-        self.local, self.embedding_scale = [bool(self.window and flag) for flag in local], self.hidden**0.5
-        # The 27B model has a scale of its own, and is known by its depth.
-        self.attention_scale = (max(1, self.hidden // self.heads) if self.depth == 62 else self.head_size) ** -0.5
+    def _read_mixers(self, keys: Keys) -> None:
+        """Read how each layer mixes tokens, and the rotations: of the global layers, and of any local ones."""
+        traits, heads = self.traits, keys.counts("attention.head_count", self.depth)
+        kv_heads = keys.counts(KV_HEADS, self.depth, heads[0], least=traits.recurrence != "SHORT_CONV")
+        size = keys.count("attention.key_length", self.hidden // heads[0])
+        sizes = size, keys.count("attention.key_length_swa", size)
+        windows, rotated = _windows(keys, self.depth), keys.count("rope.dimension_count", size)
+        self.ropes = _ropes(keys, sizes, rotated)[: 1 + any(windows)]
+        recurrence, recurs = _recurrence(keys, self.hidden, kv_heads)
+        first_sharing = self.depth - keys.count("attention.shared_kv_layers", 0, least=0)
+        keys.refuse_if("attention.shared_kv_layers", first_sharing < min(2, self.depth))
+
+        self.mixers: list[Attention | Recurrence] = []
+        for index, local in enumerate(map(bool, windows)):
+            if recurrence and recurs[index]:
+                self.mixers.append(recurrence)
+                continue
+            keys.refuse_if(KV_HEADS, heads[index] % kv_heads[index])
+            attention = Attention(
+                heads=heads[index],
+                kv_heads=kv_heads[index],
+                head_size=sizes[local],
+                window=windows[index],
+                rope=lib.NO_ROPE if traits.nope_period and (index + 1) % traits.nope_period == 0 else int(local),
+                # The last two layers with a cache of their own must be a local one and then a global one.
+                source=index if index < first_sharing else first_sharing - 1 - local,
+                scale=self._attention_scale(keys, heads[index], size),
+                gated=traits.gates_attention,
+                norms_values=traits.norms_values,
+            )
+            self.mixers.append(attention)
+            source = self.mixers[attention.source]
+            keys.refuse_if("attention.shared_kv_layers", attention._replace(heads=source.heads) != source)
+
+    def _attention_scale(self, keys: Keys, heads: int, size: int) -> float:
+        if self.traits.norms_values:
+            return 1
+        if self.traits.gemma:  # the 27B model has a scale of its own, and is known by its depth
+            return (max(1, self.hidden // heads) if self.depth == 62 else size) ** -0.5
+        return keys.scale("attention.scale", size**-0.5)
 
 
-def _rope(keys: _Keys, rotated: int) -> tuple[NDArray[np.float64], float]:
-    """Return RoPE's radians per position, [global and local, pairs], and the gain of YaRN (Peng et al., 2023)."""
-    pairs, base = np.arange(rotated // 2), keys.scale("rope.freq_base", 10_000.0)
-    frequencies = np.array([[base], [keys.scale("rope.freq_base_swa", 10_000.0)]]) ** (-2 * pairs / rotated)
-    kind, gain = keys.raw("rope.scaling.type", "linear"), keys.scale("rope.scaling.attn_factor", 1.0)
-    factor = keys.scale("rope.scaling.factor", keys.scale("rope.scale_linear", 1.0))
-    if keys.name.startswith("granite") and keys.raw("rope.scaling.finetuned") is False:  # its switch for any rotation
-        frequencies[0] = 0
-    elif kind == "linear":
-        frequencies[0] /= factor
-    elif kind == "yarn" and base > 1:
-        original = keys.count("rope.scaling.original_context_length", keys.raw("context_length"))
-        fast, slow = (rotated * math.log(original / (2 * math.pi * turns), base) / 2 for turns in YARN_TURNS)
-        first, last = max(0, math.floor(fast)), min(rotated - 1, math.ceil(slow))
-        stretched = np.clip((pairs - first) / max(0.001, last - first), 0, 1)
-        frequencies[0] *= 1 - stretched + stretched / factor
-        gain *= 1 + 0.1 * math.log(max(factor, 1))
-    elif kind != "none":
-        raise keys.invalid("rope.scaling.type")
-    return frequencies, gain
+def _windows(keys: Keys, depth: int) -> list[int]:
+    """Return the positions that each layer sees, or 0 for all."""
+    if keys.traits.window_period is None:
+        return [0] * depth
+    if (local := keys.flags(PATTERN, depth)) is None:
+        period = keys.count(PATTERN, keys.traits.window_period, least=0)
+        local = [period == 0 or index % period < period - 1 for index in range(depth)]
+    return [keys.count("attention.sliding_window", 0, least=0) * flag for flag in local]
+
+
+def _ropes(keys: Keys, sizes: tuple[int, int], rotated: int) -> list[Rope]:
+    """Return the rotations of global and of local layers, whose heads have these sizes."""
+    for suffix, size in zip(("", "_swa"), sizes, strict=True):
+        length, count = f"attention.value_length{suffix}", f"rope.dimension_count{suffix}"
+        keys.refuse_if(length, keys.count(length, size) != size)
+        keys.refuse_if(count, keys.count(count, rotated) % 2 or keys.count(count, rotated) > size)
+    base = keys.scale("rope.freq_base", DEFAULT_BASE)
+    if keys.traits.gemma:
+        local = plain_rope(
+            keys.count("rope.dimension_count_swa", rotated), keys.scale("rope.freq_base_swa", DEFAULT_BASE)
+        )
+    else:
+        local = scaled_rope(keys, rotated, keys.scale("rope.freq_base_swa", base))
+    return [scaled_rope(keys, rotated, base), local]
+
+
+def _recurrence(keys: Keys, hidden: int, kv_heads: list[int]) -> tuple[Recurrence | None, list[bool]]:
+    """Return the recurrent layers' sizes, and which layers they are."""
+    if keys.traits.recurrence == "SHORT_CONV":
+        return Recurrence(hidden, keys.count("shortconv.l_cache")), [count == 0 for count in kv_heads]
+    if keys.traits.recurrence is None:
+        return None, []
+    heads, key_heads, size = (keys.count(f"ssm.{name}") for name in ("time_step_rank", "group_count", "state_size"))
+    keys.refuse_if("ssm.inner_size", keys.count("ssm.inner_size") != heads * size)
+    keys.refuse_if("ssm.group_count", heads % key_heads)
+    if (recurs := keys.flags("attention.recurrent_layers", len(kv_heads))) is None:
+        period = keys.count("full_attention_interval", 4)
+        recurs = [(index + 1) % period != 0 for index in range(len(kv_heads))]
+    return Recurrence((2 * key_heads + heads) * size, keys.count("ssm.conv_kernel"), heads, key_heads, size), recurs

@@ -26,12 +26,12 @@ def skippable(depth: int) -> range:
 
 
 def can_be_sparse(model: GgufModel) -> bool:
-    return any(is_quantized(layer.experts[0][0]) for layer in model.layers)
+    return any(is_quantized(layer.mlp.experts[0].gate_up) for layer in model.layers)
 
 
 def skipping_projections(model: GgufModel) -> list[str]:
     """Return the projections whose weights sparsity can leave unread, in at least one layer."""
-    layers = [(layer.qkv, layer.out, *layer.experts[0]) for layer in model.layers]
+    layers = [(layer.qkv, layer.out, *layer.mlp.experts[0]) for layer in model.layers]
     return [name for name, *matrices in zip(PROJECTIONS, *layers, strict=True) if any(map(can_skip, matrices))]
 
 

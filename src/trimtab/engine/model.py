@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.gguf_model import GgufLayer, GgufModel
+from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.hparams import Hparams
-from trimtab.engine.kv_cache import KVCache
+from trimtab.engine.kv_cache import KVCache, sequence_bytes
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, packed_bytes, padded
+from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
 from trimtab.machine import cores, free_memory
 from trimtab.terminal import counted
@@ -39,27 +40,18 @@ def choose_context(hparams: Hparams, wanted: int | None) -> int:
 
 
 def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
-    matrices = model.matrices()
-    if model.embedding is not model.head:
-        matrices.append(model.embedding)
+    matrices = model.matrices() + model.tables()
     if shortlists and can_skip(model.head):
         matrices.append(model.head)
     return sum(map(packed_bytes, matrices))
 
 
 def check_memory(model: GgufModel, shortlists: bool = False) -> None:
-    if (needed := weight_bytes(model, shortlists)) > (free := free_memory()):
+    if (needed := weight_bytes(model, shortlists) + sequence_bytes(CoreModel(model), 0)) > (free := free_memory()):
         raise InputError(
             f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
             "`trimtab fit` says what would fit."
         )
-
-
-def describe(hparams: Hparams, kv_cache: KVType = "f16") -> Any:
-    """Return the core's `Model`, with its sizes and no weights."""
-    numbers = [name for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"]
-    sizes = {name: getattr(hparams, name) for name in numbers}
-    return ffi.new("Model *", {**sizes, "cache_type": lib.I8 if kv_cache == "int8" else lib.F16})
 
 
 def start_core(model: Any, kernels: str, threads: int, context: int) -> Any:
@@ -90,28 +82,38 @@ class Engine:
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
         check_memory(model, shortlists)
-        self.kv_cache, self._struct = kv_cache, describe(model.hparams, kv_cache)
+        self.kv_cache, self._model = kv_cache, CoreModel(model, kv_cache)
+        self._struct = self._model.struct
         self.cache = self.new_cache()  # for those who have only one sequence
         tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
-        self._tasks = tasks_per_thread * self.threads
-        with closing(Packer(model.file, weight_bytes(model), widest)) as self._packer:
-            self._load(model)
-            self._head_rows = self._packer.unpacked(model.head[0]) if shortlists else None
+        with closing(Packer(model.file, weight_bytes(model), widest)) as packer:
+            self._model.load(packer, self.context, tasks_per_thread * self.threads)
+            packer.fill(self.threads)
+            self._head_rows = packer.unpacked(model.head[0]) if shortlists else None
         self._core = start_core(self._struct, self.kernels, self.threads, self.context)
         self._exact = LossyThresholds(model.hparams.depth, LossyConfig())
         self._lock = threading.Lock()  # the core has one set of buffers
 
     def new_cache(self, keeps_states: bool = False) -> KVCache:
-        return KVCache(self._struct, padded(self.context), keeps_states)
+        return KVCache(self._model, padded(self.context), keeps_states)
 
-    def feed(self, tokens: Sequence[int], lossy: LossyThresholds | None = None, tally: Tally | None = None) -> Floats:
+    def feed(
+        self, tokens: Sequence[int], lossy: LossyThresholds | None = None, tally: Tally | None = None, undoable: int = 0
+    ) -> Floats:
         """Append tokens to the engine's own cache, and return their states after the final norm: [tokens, hidden]."""
-        return self.feed_each({self.cache: tokens}, lossy, tally)
+        return self.feed_each({self.cache: tokens}, lossy, tally, undoable)
 
     def feed_each(
-        self, runs: Mapping[KVCache, Sequence[int]], lossy: LossyThresholds | None = None, tally: Tally | None = None
+        self,
+        runs: Mapping[KVCache, Sequence[int]],
+        lossy: LossyThresholds | None = None,
+        tally: Tally | None = None,
+        undoable: int = 0,
     ) -> Floats:
-        """Append tokens to several KV caches in one batch, and return their states, one cache's after another."""
+        """Append tokens to several KV caches in one batch, and return their states, one cache's after another.
+
+        A recurrent model can then be rewound over each cache's last `undoable` tokens, as far as it could be before.
+        """
         lossy, tallies = lossy or self._exact, tally.core if tally else ffi.NULL
         if len(lossy.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
             raise ValueError("The thresholds or the tally are another model's")
@@ -121,6 +123,7 @@ class Engine:
                 if not all(0 <= token < size for token in tokens):
                     raise InputError(f"A token id is outside the model's {size:,}; use its own tokenizer.")
                 self.check_room(len(cache) + len(tokens))
+                cache.prepare(len(tokens), undoable)
                 placed += [(token, position, cache.core) for position, token in enumerate(tokens, len(cache))]
             states = np.empty((len(placed), self.hparams.hidden), np.float32)
             for first in counted(range(0, len(placed), BATCH), "Reading", f"/{math.ceil(len(placed) / BATCH)} batches"):
@@ -165,30 +168,6 @@ class Engine:
         ids = np.flatnonzero(logits >= np.partition(logits, place)[place]).astype(np.int32)
         listed = ffi.from_buffer("int32_t[]", ids)
         lib.rescore(self._core, self._head_rows, _pointer(state), listed, len(ids), _pointer(logits))
-
-    def _load(self, model: GgufModel) -> None:
-        struct, packer, frequencies = self._struct, self._packer, model.hparams.frequencies.copy()
-        if model.rope_divisors:
-            with np.errstate(all="ignore"):
-                frequencies[0] /= packer.floats(model.rope_divisors)
-        struct.frequencies = packer.array("double", frequencies)
-        struct.final_norm = packer.array("float", packer.floats(model.final_norm))
-        struct.layers = packer.array("Layer", list(map(self._layer, model.layers, model.hparams.local)))
-        struct.head = packer.matrix(model.head, self._tasks)
-        struct.embedding = struct.head if model.embedding is model.head else packer.matrix(model.embedding, 1)
-        packer.fill(self.threads)
-
-    def _layer(self, layer: GgufLayer, local: bool) -> dict[str, Any]:
-        packer, tasks = self._packer, self._tasks
-        each = tasks // math.gcd(tasks, self.hparams.active)
-        return {
-            **{name: packer.array("float", packer.floats(tensor)) for name, tensor in layer.norms.items()},
-            "qkv": packer.matrix(layer.qkv, tasks),
-            "out": packer.matrix(layer.out, tasks),
-            "router": packer.matrix(layer.router, 1),
-            "experts": packer.array("Expert", [[packer.matrix(one, each) for one in pair] for pair in layer.experts]),
-            "local": local,
-        }
 
 
 def _pointer(array: Floats) -> Any:

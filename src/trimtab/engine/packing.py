@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.gguf_model import Fused, Linear
+from trimtab.engine.parts import Fused, Linear
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.types import Block

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.data.rows import Row, RowMaker
-from trimtab.engine.core import lib
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.model import Engine, Floats, check_memory, describe
+from trimtab.engine.kv_cache import sequence_bytes
+from trimtab.engine.model import Engine, Floats, check_memory
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.structs import CoreModel
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
 from trimtab.machine import free_memory
 from trimtab.models.provenance import seen_records
@@ -57,7 +58,7 @@ class EngineGenerator:
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
         engine = Engine(self._model, context=min(context, self._model.hparams.trained_context))
-        affordable = int(KV_SHARE * free_memory() / lib.cache_bytes(describe(engine.hparams), context))
+        affordable = int(KV_SHARE * free_memory() / sequence_bytes(CoreModel(self._model), context))
         slots = max(1, min(affordable, MOST_SEQUENCES, len(prompts)))
         scheduler = Scheduler(Decoder(engine), GgufTokenizer(self._model.file), slots)
         asked = {  # in sorted order, neighbours share the longest prefixes

@@ -113,11 +113,12 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         prompt, free = sequence.request.prompt_ids, self._free_slots()
-        source = max([*free, *self.running.values()], key=lambda cache: cache.reusable(prompt))
+        caches = [*free, *self.running.values()]
+        source = max(caches, key=lambda cache: cache.reusable(prompt))
         # A cache that mostly holds something else may be another conversation's, which is worth keeping.
         is_continued = source in free and 2 * source.reusable(prompt) >= len(source)
         cache = self.running[sequence] = source if is_continued else free[0]
-        cache.rewind_for(prompt, source)
+        cache.rewind_for(prompt, *caches)
         sequence.cached_tokens = len(cache)
 
     def _finish(self, sequence: Sequence) -> None:

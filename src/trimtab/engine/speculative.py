@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from trimtab.engine.kv_cache import UNDOABLE
 from trimtab.engine.model import Engine
 from trimtab.engine.sampling import SamplingParams
 
-LONGEST_DRAFT = 15
+LONGEST_DRAFT = UNDOABLE - 1
 STRONGEST = 12  # evidence, past which more is not told apart
 PRIOR_COST = 0.25  # in plain steps, until it is measured
 FIRST_WEIGHT, MEMORY = 4, 48  # in guesses: what an unmeasured rate counts for, and how far back a rate looks
@@ -66,8 +67,12 @@ class DraftModel:
 
 def continuation(engine: Engine, unread: Sequence[int], sampler: SamplingParams, vocabulary: int) -> Iterator[int]:
     """Yield ids under `vocabulary` that follow the engine's own KV cache and `unread`, until the context is full."""
+    known = len(engine.cache) + len(unread)
     while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.hparams.vocabulary:
-        [logits] = engine.logits(engine.feed(unread)[-1:])
+        is_prompt, guessed = len(unread) > UNDOABLE, len(engine.cache) + len(unread) - known
+        [logits] = engine.logits(engine.feed(unread, undoable=UNDOABLE if is_prompt else min(guessed, UNDOABLE))[-1:])
+        if is_prompt:
+            engine.cache.checkpoint()
         unread = [sampler.sample(logits[:vocabulary], len(engine.cache))]
         yield unread[0]
 

@@ -27,7 +27,7 @@ NATIVE = {
         *(Block("Q5_K", 13, 256, 176), Block("Q6_K", 14, 256, 210)),
         *(Block("IQ2_XXS", 16, 256, 66), Block("IQ2_XS", 17, 256, 74), Block("IQ2_S", 22, 256, 82)),
         *(Block("IQ3_XXS", 18, 256, 98), Block("IQ3_S", 21, 256, 110)),
-        *(Block("IQ4_NL", 20, 32, 18), Block("IQ4_XS", 23, 256, 136)),
+        *(Block("IQ4_NL", 20, 32, 18), Block("IQ4_XS", 23, 256, 136), Block("MXFP4", 39, 32, 17)),
     )
 }
 

@@ -23,7 +23,7 @@ from trimtab.text.conventions import Conventions
 NATIVE_TYPES = {1: {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"}}
 NATIVE_TYPES[2] = NATIVE_TYPES[1] | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
 NATIVE_TYPES[2] |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
-NATIVE_TYPES[3] = NATIVE_TYPES[2]
+NATIVE_TYPES[3] = NATIVE_TYPES[2] | {"MXFP4"}
 TEXT_VERSION = 3  # before it, a file's tokenizer was read by the legacy `Conventions`
 FORMAT_VERSION = max(NATIVE_TYPES)
 CHUNK = 32  # decoding steps in one proof

@@ -46,6 +46,7 @@ class EngineReplayer(Replayer):
         self._file, self._threads, self._tokenizer = model.file, threads, GgufTokenizer(model.file)
         self.vocabulary, self.sha256 = self._tokenizer, file_sha256(model.file.path)
         self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
+        self._short_context = model.hparams.short_context
 
     def vocabulary_for(self, receipt: Receipt) -> GgufTokenizer:
         return self._legacy_tokenizer if receipt.format_version < TEXT_VERSION else self._tokenizer
@@ -56,12 +57,19 @@ class EngineReplayer(Replayer):
         return self._tokenizer if is_alike else GgufTokenizer(self._file, legacy=True)
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
-        for (version, kv_cache), alike in itertools.groupby(receipts, lambda receipt: receipt.arithmetic):
-            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), kv_cache, list(alike))
+        for (version, kv_cache, is_long), alike in itertools.groupby(receipts, self._arithmetic):
+            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), kv_cache, is_long, list(alike))
 
-    def _replay(self, model: GgufModel, kv_cache: KVType, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
+    def _arithmetic(self, receipt: Receipt) -> tuple[int, KVType, bool]:
+        """Return all that the engine must be loaded for. The server's context chose LongRoPE's factors."""
+        return *receipt.arithmetic, min(receipt.engine.context, self.context) > self._short_context
+
+    def _replay(
+        self, model: GgufModel, kv_cache: KVType, is_long: bool, receipts: Sequence[Receipt]
+    ) -> Iterator[Replay | InputError]:
         configs = [receipt.engine.setting for receipt in receipts]
         context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
+        context = max(context, self._short_context + 1) if is_long else min(context, self._short_context)
         shortlists = any(one and one.shortlist for one in configs)
         engine = Engine(model, self._threads, context, shortlists=shortlists, kv_cache=kv_cache)
         tokenizer = self.vocabulary_for(receipts[0])

@@ -8,6 +8,7 @@ typedef enum {
     Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
     Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21, IQ4_NL = 20, IQ4_XS = 23,
+    MXFP4 = 39,
 } Type;
 // clang-format on
 enum {
@@ -15,6 +16,8 @@ enum {
     WIDEST = 16384,  // the most outputs in a panel
     BATCH = 256,     // the most tokens in one call
     BINS = 4096,     // in a histogram, where a magnitude's bin is the top 13 bits of its float
+    UNDOABLE = 16,   // the most positions by which a recurrent state may trail its sequence
+    LONGEST_HEAD = 1024,
 };
 enum { CODEWORDS = 1024 };
 
@@ -47,22 +50,93 @@ typedef struct {
 } Expert;
 
 typedef struct {
-    const float *attention_norm, *mlp_norm;
-    const float *q_norm, *k_norm, *post_attention_norm, *post_mlp_norm;  // each may be NULL
-    Matrix qkv, out, router;                                             // a dense layer's router has no panels
-    const Expert *experts;                                               // and its MLP is its one expert
-    bool local;                                                          // attends within the window only
-} Layer;
+    int pairs;
+    float gain;
+    const double *frequencies;  // [pairs], in radians for each position
+} Rope;
+enum { NO_ROPE = -1, ROPES = 2 };
+
+// In the structures below, a vector that a model does not have is NULL, and such a matrix has no panels.
+
+// The layer's `qkv` gives queries, keys and values.
+typedef struct {
+    int heads, kv_heads, head_size;
+    int window;  // the positions that a query sees, or 0 for all
+    int rope;    // which of the model's, or NO_ROPE
+    int source;  // the layer whose keys and values it reads. If that is an earlier one, `qkv` gives only queries
+    float scale;
+    bool gated;            // each query head is followed by a sigmoid gate for its output
+    bool keys_are_values;  // before their norm and rotation, so `qkv` gives no values
+    bool norms_values;     // with no gains
+    const float *q_norm, *k_norm;
+    const float *sinks;  // [heads]: one more score in each softmax, which has no value
+} Attention;
+
+// A short convolution's `qkv` gives two factors of its input, and then its output's gate. A delta net's gives queries,
+// keys and values as one part, and then each head's write strength, each head's time step, and the output's gate.
+typedef struct {
+    int channels, taps;
+    const float *conv;  // [taps][channels], the oldest first
+    // A delta net's.
+    int heads, key_heads, head_size;
+    const float *decay_rates, *step_biases, *norm;  // [heads], [heads] and [head_size]
+} Recurrence;
+
+// Experts, of which each token takes a few. A dense MLP is one expert with no router.
+typedef struct {
+    int count, active, neurons;
+    const Expert *experts;
+    const float *norm, *post_norm;
+    Matrix router;
+    const float *router_norm;     // if the router does not read what the experts read
+    const float *selection_bias;  // [count]: it changes which experts are chosen, and not their gates
+    const float *expert_scales;   // [count]
+    const float *gate;            // [hidden], in place of a router: the one expert's gate is a sigmoid of this product
+    bool sigmoid, renormalizes;   // the first is in place of a softmax
+    float router_scale, scale;    // of the softmax's scores, and of the output
+} Mlp;
+
+// Per-layer embeddings: each layer adds a gated input of its own, which depends on the token alone.
+typedef struct {
+    int size;  // of one layer's input, or 0
+    Matrix table, projection;
+    const float *norm;
+} PerLayerEmbedding;
 
 typedef struct {
-    int depth, hidden, heads, kv_heads, head_size, rotated, neurons, experts, active, vocabulary, window;
-    float epsilon, embedding_scale, attention_scale, residual_scale, logit_scale, rope_gain;
-    bool rotates_halves, norms_heads_apart, renormalizes, gelu;
-    Type cache_type;            // F16, or I8 with a scale for each position's head
-    const double *frequencies;  // [2][rotated / 2]: for global layers, then for local ones
+    Matrix gate, out;
+    const float *norm;
+} PerLayerInput;
+
+typedef enum { ATTENTION, SHORT_CONV, DELTA_NET } Mixer;
+
+typedef struct {
+    Mixer mixer;  // how tokens see each other, between `qkv` and `out`
+    Matrix qkv, out;
+    Attention attention;
+    Recurrence recurrence;
+    Mlp mlp, shared;  // the second may have no experts. Their outputs are added
+    PerLayerInput input;
+    const float *attention_norm, *post_attention_norm, *post_mlp_norm;
+    const float *output_scale;  // [1]
+} Layer;
+
+// Each multiplies its result by a second operand. CLAMPED_SILU is gpt-oss's.
+typedef enum { SILU, GELU, CLAMPED_SILU, SIGMOID } Activation;
+
+typedef struct {
+    int depth, hidden, vocabulary;
+    float epsilon, embedding_scale, residual_scale, logit_scale;
+    int temperature_length;  // attention's scores grow by `temperature_scale` times the logarithm of so many positions
+    float temperature_scale;
+    bool rotates_halves, norms_heads_apart;
+    Activation activation;
+    Type cache_type;  // F16, or I8 with a scale for each position's head
+    Rope ropes[ROPES];
     const float *final_norm;
     const Layer *layers;
     Matrix embedding, head;
+    PerLayerEmbedding per_layer;
 } Model;
 
 typedef enum { QKV, OUT, GATE_UP, DOWN, PROJECTIONS } Projection;
@@ -86,10 +160,18 @@ typedef struct {
     uint64_t runs, experts;        // tokens that ran the layer, and the experts that they ran
 } Tally;
 
-// A token, and where it stands. A batch may mix sequences, each with a cache of its own.
+// One sequence's memory. attention.c and recurrent.c have the bytes.
+typedef struct {
+    uint8_t *kv;
+    float *recurrent;
+    int settled;  // the positions that the recurrent state has taken in. `forward` advances it
+    int settles;  // how far it may advance: no less than `settled`, and within UNDOABLE of the sequence's end
+} Cache;
+
+// A token, and where it stands. A batch may mix sequences, and each one's tokens lie together and in order.
 typedef struct {
     int id, position;
-    uint8_t *cache;
+    Cache *cache;
 } Token;
 
 typedef struct Kernels Kernels;
@@ -105,9 +187,13 @@ void pack(const Panel *panel, int first, const uint8_t *rows, int count);
 // `context` is a multiple of STRIP. Returns NULL without the memory or the threads.
 Engine *engine_new(const Model *model, const Kernels *kernels, int threads, int context);
 void engine_free(Engine *engine);
-size_t cache_bytes(const Model *model, int context);
+// Of a cache's two parts.
+size_t kv_bytes(const Model *model, int context);
+size_t recurrent_bytes(const Model *model);
+// Of one position's keys and values, as this layer reads them.
+size_t position_bytes(const Model *model, const Layer *layer);
 // Copies at least the first `count` positions.
-void copy_cache(const Model *model, int context, uint8_t *to, const uint8_t *from, int count);
+void copy_kv(const Model *model, int context, uint8_t *to, const uint8_t *from, int count);
 size_t scratch_bytes(const Model *model, int tokens);
 // Runs tokens, and writes their states after the final norm: [count][hidden].
 // It adds to `tallies`, one for each layer, unless that is NULL.

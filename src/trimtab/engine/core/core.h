@@ -74,7 +74,7 @@ typedef struct {
     int16_t sums[2];  // of each half
 } Block;
 
-// One token's inputs to a matrix, in the form that each kernel takes. They are padded with zeros to a whole block.
+// One token's inputs to a matrix, in the form that each kernel takes. There is room for a whole last block.
 typedef struct {
     float *values;  // whatever the threshold, so a float matrix such as a router sees them all
     int8_t *codes;  // zero under the threshold
@@ -97,7 +97,8 @@ struct Kernels {
     void (*quantize)(Row row, int size, float threshold);
     void (*normalize)(float *out, const float *values, const float *gains, int size, float epsilon);
     void (*softmax)(float *scores, int size, float scale);
-    void (*activate)(float *out, const float *gate, const float *up, int size, bool gelu);
+    void (*activate)(float *out, const float *gate, const float *up, int size, Activation activation);
+    void (*decay_and_add)(float *band, float decay, const float *keys, const float *values, int size);
     void (*narrow)(uint16_t *halves, const float *values, int size);
     uint64_t (*read)(const uint64_t *words, size_t count);
 };
@@ -111,6 +112,7 @@ float sweep_stored(Type type, const uint8_t *weights, Row row, int size);
 
 // One output's weights, as floats.
 void read_weights(const Panel *panel, int output, float *weights);
+void read_output(const Matrix *matrix, int output, float *weights);
 
 // The hardware's prefetcher alone reaches half the bandwidth. So for each byte that a kernel reads, it asks for one at
 // `ahead`, which runs straight through the panel. It is an integer because it runs past the end.

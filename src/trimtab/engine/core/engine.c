@@ -36,26 +36,62 @@ static Row *take_rows(Arena *arena, size_t count, int size) {
     return rows;
 }
 
+// The most that any layer needs.
+typedef struct {
+    size_t qkv, attended, experts, active, neurons, gate_up, head_state;
+} Needs;
+
+static void raise_to(size_t *most, size_t value) { *most = value > *most ? value : *most; }
+
+static Needs needs_of(const Model *model) {
+    int input = model->per_layer.size;
+    Needs needs = {.experts = 1, .active = 1, .neurons = input, .gate_up = padded(input, STRIP)};
+    for (int i = 0; i < model->depth; i++) {
+        const Layer *layer = model->layers + i;
+        raise_to(&needs.qkv, layer->qkv.outputs);
+        raise_to(&needs.attended, attended_size(layer));
+        raise_to(&needs.head_state, head_state_size(&layer->recurrence));
+        const Mlp *mlps[] = {&layer->mlp, &layer->shared};
+        for (int j = 0; j < 2; j++) {
+            raise_to(&needs.experts, mlps[j]->count);
+            raise_to(&needs.active, mlps[j]->active);
+            raise_to(&needs.neurons, mlps[j]->neurons);
+            raise_to(&needs.gate_up, (size_t)mlps[j]->active * 2 * padded(mlps[j]->neurons, STRIP));
+        }
+    }
+    return needs;
+}
+
 static size_t lay_out(Engine *engine, uint8_t *memory, size_t tokens, size_t threads) {
     const Model *model = engine->model;
-    size_t slots = tokens * model->active;
+    Needs needs = needs_of(model);
+    size_t slots = tokens * needs.active;
     Arena arena = {memory, 0};
     engine->residual = take(&arena, tokens * model->hidden, sizeof(float));
-    engine->rope = take(&arena, tokens * 2 * model->rotated, sizeof(float));
-    engine->qkv = take(&arena, tokens * qkv_size(model), sizeof(float));
-    engine->routing = take(&arena, tokens * routing_size(model), sizeof(float));
+    engine->updates = take(&arena, tokens * model->hidden, sizeof(float));
+    for (int i = 0; i < ROPES; i++) engine->rope[i] = take(&arena, tokens * 2 * model->ropes[i].pairs, sizeof(float));
+    engine->temperatures = take(&arena, tokens, sizeof(float));
+    engine->qkv = take(&arena, tokens * needs.qkv, sizeof(float));
+    engine->routing = take(&arena, tokens * padded(needs.experts, STRIP), sizeof(float));
+    engine->layer_inputs = take(&arena, tokens * model->per_layer.projection.outputs, sizeof(float));
     engine->normed = take_rows(&arena, tokens, model->hidden);
-    engine->attended = take_rows(&arena, tokens, model->heads * model->head_size);
+    engine->attended = take_rows(&arena, tokens, needs.attended);
     engine->choices = take(&arena, slots, sizeof(Choice));
     engine->skip_states = take(&arena, tokens, sizeof(SkipState));
+    engine->run_of = take(&arena, tokens, sizeof(int));
+    engine->runs = take(&arena, tokens, sizeof(Run));
     engine->gates = take(&arena, slots, sizeof(float));
-    engine->gate_up = take(&arena, slots * 2 * padded(model->neurons, STRIP), sizeof(float));
+    engine->gate_up = take(&arena, tokens * needs.gate_up, sizeof(float));
     engine->written = take(&arena, slots * padded(model->hidden, STRIP), sizeof(float));
     engine->routed = take(&arena, slots, sizeof(Row));
-    engine->activated = take_rows(&arena, slots, model->neurons);
-    engine->products = take(&arena, model->experts, sizeof(Product));
-    engine->ends = take(&arena, model->experts, sizeof(int));
-    engine->scores = take(&arena, threads * TILE * scores_size(engine->context), sizeof(float));
+    engine->activated = take_rows(&arena, slots, needs.neurons);
+    engine->products = take(&arena, needs.experts, sizeof(Product));
+    engine->ends = take(&arena, needs.experts, sizeof(int));
+    // A thread's scratch holds attention's scores, a copy of a head's state, or a token's per-layer embeddings.
+    engine->scratch_size = (size_t)TILE * scores_size(engine->context);
+    raise_to(&engine->scratch_size, needs.head_state);
+    raise_to(&engine->scratch_size, model->per_layer.projection.outputs);
+    engine->scratch = take(&arena, threads * engine->scratch_size, sizeof(float));
     return arena.used;
 }
 

@@ -27,6 +27,12 @@ typedef struct {
     bool skips;          // this one. It still leaves its keys and values there
 } SkipState;
 
+// One sequence's tokens in a batch.
+typedef struct {
+    Cache *cache;
+    int token, start, end;  // the first of them in the batch, and their positions
+} Run;
+
 struct Engine {
     const Model *model;
     const Kernels *kernels;
@@ -34,15 +40,22 @@ struct Engine {
     int context;
 
     const Layer *layer;
+    const Mlp *mlp;  // one of the layer's two
+    size_t offset;   // of the layer's part of a cache: bytes in `kv`, or floats in `recurrent`
     const Token *tokens;
     const LossyThresholds *lossy;
     Tally *tallies;
 
     // By token.
-    float *residual, *rope, *qkv, *routing;
+    float *residual, *updates;  // the second is what the layer's MLPs give
+    float *rope[ROPES], *temperatures, *qkv, *routing, *layer_inputs;
     Row *normed, *attended;
     Choice *choices;
     SkipState *skip_states;
+    int *run_of;
+    // By run.
+    Run *runs;
+    int run_count;
     // By slot.
     float *gates, *gate_up, *written;
     Row *routed, *activated;
@@ -50,29 +63,65 @@ struct Engine {
     Product *products;
     int *ends;
     // By thread.
-    float *scores;
+    float *scratch;
+    size_t scratch_size;
 
     uint8_t *memory;
 };
 
-INLINE int qkv_size(const Model *model) {
-    return padded(model->heads * model->head_size, STRIP) + 2 * padded(model->kv_heads * model->head_size, STRIP);
+INLINE float *residual_of(const Engine *engine, int token) {
+    return engine->residual + (size_t)token * engine->model->hidden;
 }
-INLINE int routing_size(const Model *model) { return padded(model->experts, STRIP); }
+INLINE float *update_of(const Engine *engine, int token) {
+    return engine->updates + (size_t)token * engine->model->hidden;
+}
+INLINE float *qkv_of(const Engine *engine, int token) {
+    return engine->qkv + (size_t)token * engine->layer->qkv.outputs;
+}
+INLINE float *written_at(const Engine *engine, int slot) {
+    return engine->written + (size_t)slot * padded(engine->model->hidden, STRIP);
+}
+INLINE float *scratch_of(const Engine *engine, int thread) { return engine->scratch + thread * engine->scratch_size; }
+
 INLINE int scores_size(int context) { return context + BAND; }
+INLINE size_t head_state_size(const Recurrence *recurrence) {
+    return (size_t)recurrence->head_size * padded(recurrence->head_size, BAND);
+}
+// Of the inputs to a layer's `out`.
+INLINE int attended_size(const Layer *layer) {
+    if (layer->mixer == SHORT_CONV) return layer->recurrence.channels;
+    if (layer->mixer == DELTA_NET) return layer->recurrence.heads * layer->recurrence.head_size;
+    return layer->attention.heads * layer->attention.head_size;
+}
+
+INLINE void add_scaled(float *restrict sums, const float *restrict values, float scale, int size) {
+    for (int i = 0; i < size; i++) sums[i] += values[i] * scale;
+}
+INLINE float dot(const float *one, const float *other, int size) {
+    float sum = 0;
+    for (int i = 0; i < size; i++) sum += one[i] * other[i];
+    return sum;
+}
+
 INLINE const LayerThresholds *layer_thresholds(const Engine *engine, const Layer *layer) {
     return engine->lossy->layers + (layer - engine->model->layers);
 }
 // An interleaved panel cannot skip, so its matrix loses nothing either: it gets every input.
 INLINE float threshold_in(const Engine *engine, const Layer *layer, Projection projection) {
-    const Matrix *matrices[] = {&layer->qkv, &layer->out, &layer->experts->gate_up, &layer->experts->down};
+    const Matrix *matrices[] = {&layer->qkv, &layer->out, &layer->mlp.experts->gate_up, &layer->mlp.experts->down};
     for (int i = 0; i < matrices[projection]->count; i++)
         if (is_interleaved(matrices[projection]->panels[i].type)) return 0;
     return layer_thresholds(engine, layer)->thresholds[projection];
 }
+// A shared expert has no thresholds of its own, so it is exact.
 INLINE float threshold_of(const Engine *engine, Projection projection) {
-    return threshold_in(engine, engine->layer, projection);
+    bool is_shared = projection >= GATE_UP && engine->mlp == &engine->layer->shared;
+    return is_shared ? 0 : threshold_in(engine, engine->layer, projection);
 }
+
+// forward.c
+void read_residual(const Engine *engine, int token, const float *gains, float threshold);
+void add_to_residual(const Engine *engine, int token, float *values, const float *gains);
 
 // products.c
 void multiply_rows(Engine *engine, const Matrix *matrix, const Row *rows, int count, bool sparse, float *out);
@@ -85,5 +134,16 @@ void tally_experts(const Engine *engine, int slots);
 
 // attention.c
 void compute_rope(Engine *engine, int token);
-void store_kv(Engine *engine, int count);
-void attend(Engine *engine, int count);
+void attend(Engine *engine, int count, bool all_skip);
+
+// recurrent.c
+void find_runs(Engine *engine, int count);
+void recur(Engine *engine, int count);
+void settle(const Engine *engine);
+
+// mlp.c
+void run_mlp(Engine *engine, const Mlp *mlp, int count);
+
+// per_layer.c
+void compute_layer_inputs(Engine *engine, int count);
+void add_layer_input(Engine *engine, int count);

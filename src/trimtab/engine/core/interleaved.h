@@ -1,10 +1,10 @@
-// The panels of the 2- and 3-bit K types and of the IQ types, whose codewords and scales would not fit planes.
+// The panels of the 2- and 3-bit K types, the IQ types and MXFP4, whose codewords and scales would not fit planes.
 //
 // They hold the file's own codes, codeword indices and scales, in one form for all these types. A block is cut into
 // fields, and each field is stored for BAND outputs in turn. So one load gives the same field of several outputs, and a
 // block's bits are picked apart in every lane at once.
 //
-//     for each span of SPAN inputs, of which IQ4_NL's last may be short:
+//     for each span of SPAN inputs, of which the last may be short if a block is one part:
 //         for each band:
 //             for each of the span's blocks:
 //                 for each part of BLOCK inputs:
@@ -12,7 +12,7 @@
 //                     word signs[BAND]           or Q3_K's third bits
 //                 word high[words * high_bits][BAND]    bit p of each byte belongs to that byte's index in part p
 //                 word steps[][BAND]             by group, then by part. Q2_K's minima follow as two more groups
-//                 half d[BAND]                   and Q2_K's dmin
+//                 half d[BAND]                   and Q2_K's dmin. MXFP4's is one byte: a float's exponent, less 128
 //
 // A part decodes to four words of nibbles. Word n has quad 2n in its low nibbles and quad 2n + 1 in its high ones, and
 // weight = unit * d * (step + centre) * values[nibble] - dmin * minimum. Codes of 2 bits lie two words in one, and a
@@ -42,6 +42,7 @@ INLINE Coding coding_of(Type type) {
         case IQ3_XXS: return (Coding){1, 4, 2, 0, 4, true, true, 64, 0.5f, 0.5f};
         case IQ3_S: return (Coding){1, 4, 2, 1, 4, true, true, 16, 2, 0.5f};
         case IQ4_XS: return (Coding){1, 4, 4, 0, 8, false, false, 128, 1, -32};
+        case MXFP4: return (Coding){1, 4, 4, 0, 0, false, false, 16, 1, 1};
         default: return (Coding){1, 4, 4, 0, 0, false, false, 128, 1, 1};
     }
 }
@@ -54,9 +55,9 @@ typedef struct {
 INLINE Places places_of(Type type) {
     Coding coding = coding_of(type);
     int scales = type == Q2_K ? 2 : 1, part = 4 * (coding.words + coding.has_signs);
-    int high = (type == IQ4_NL ? 1 : SPAN / BLOCK) * part, steps = high + 4 * coding.words * coding.high_bits;
+    int high = BLOCK_SIZES[type].weights / BLOCK * part, steps = high + 4 * coding.words * coding.high_bits;
     int d = steps + scales * coding.groups * coding.step_bits;
-    return (Places){part, high, steps, d, d + 2 * scales};
+    return (Places){part, high, steps, d, d + (type == MXFP4 ? 1 : 2 * scales)};
 }
 
 // Of one output's whole blocks before this input.
@@ -84,6 +85,7 @@ INLINE int sign_shift(int word) { return 3 - word / 2 - word % 2 * 2; }
         case IQ3_XXS: call(IQ3_XXS, __VA_ARGS__); break; \
         case IQ3_S: call(IQ3_S, __VA_ARGS__); break;     \
         case IQ4_NL: call(IQ4_NL, __VA_ARGS__); break;   \
+        case MXFP4: call(MXFP4, __VA_ARGS__); break;     \
         default: call(IQ4_XS, __VA_ARGS__);              \
     }
 

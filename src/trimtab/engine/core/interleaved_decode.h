@@ -2,6 +2,7 @@
 //
 //     WIDTH, and vectors.h
 //     load_halves(at)           WIDTH halves, as Floats
+//     load_bytes(at)            WIDTH signed bytes, as Floats
 //     look_up(values, nibbles)  the entry of a table of 16 for each byte's low nibble
 //     Indices, to_indices(low, high, bits)
 //                               a lattice's indices, in the form that the CPU looks up. Each of `bits` words in `high`
@@ -34,6 +35,10 @@ INLINE Words word_at(Fields block, size_t at) {
 
 INLINE Floats scale_at(Fields block, size_t at) { return load_halves(block.band + at * BAND + 2 * block.lane); }
 
+INLINE Floats power_at(Fields block, size_t at) {
+    return (Floats)((Words)(load_bytes(block.band + at * BAND + block.lane) + (ROUNDER + 128)) << 23);
+}
+
 INLINE Floats step_at(Type type, Fields block, unsigned group, unsigned part) {
     unsigned bits = coding_of(type).step_bits, bit = part * bits;
     Words word = word_at(block, places_of(type).steps + group * bits + (bits == 8 ? bit / 32 * 4 : 0));
@@ -56,7 +61,7 @@ INLINE void read_indices(Type type, Fields block, unsigned part, Indices indices
 INLINE void decode(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
     Coding coding = coding_of(type);
     Places places = places_of(type);
-    if (type == IQ4_NL) block.band += part * places.end * BAND, part = 0;
+    if (BLOCK_SIZES[type].weights == BLOCK) block.band += part * places.end * BAND, part = 0;
     Words codes[4];
     UNROLLED for (int i = 0; i < coding.words; i++) {
         if (coding.is_lattice) find_codewords(codes + 2 * i, block.codebook, indices + i, coding.high_bits);
@@ -71,7 +76,7 @@ INLINE void decode(Type type, Fields block, unsigned part, const Indices indices
         }
         out->quads[2 * n] = look_up(block.values, nibbles), out->quads[2 * n + 1] = look_up(block.values, nibbles >> 4);
     }
-    Floats d = scale_at(block, places.d) * coding.unit;
+    Floats d = type == MXFP4 ? power_at(block, places.d) : scale_at(block, places.d) * coding.unit;
     UNROLLED for (int group = 0; group < coding.groups; group++) {
         out->scales[group] = coding.step_bits ? d * (step_at(type, block, group, part) + coding.centre) : d;
         if (type == Q2_K) out->offsets[group] = -scale_at(block, places.d + 2) * step_at(type, block, 2 + group, part);

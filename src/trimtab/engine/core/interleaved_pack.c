@@ -69,7 +69,7 @@ INLINE void read_k(Fields *out, Type type, const Blocks blocks, int part) {
 }
 
 INLINE void read_iq4(Fields *out, Type type, const Blocks blocks, int part) {
-    size_t run = type == IQ4_NL ? 2 : 8 + 16 * part;  // inputs 0 to 15 are its low nibbles
+    size_t run = type == MXFP4 ? 1 : type == IQ4_NL ? 2 : 8 + 16 * part;  // inputs 0 to 15 are its low nibbles
     UNROLLED for (int n = 0; n < 2; n++) {
         Words even = quad_at(blocks, run, 2 * n), odd = quad_at(blocks, run, 2 * n + 1);
         Words changed = (even >> 4 ^ odd) & 0x0f0f0f0f;
@@ -130,6 +130,11 @@ INLINE void pack_block(Type type, const Blocks blocks, uint8_t *band, int lane) 
     for (int i = 0; i < (places.steps - places.high) / 4; i++, words += 4 * BAND)
         memcpy(words, high + i, sizeof(Words));
     for (int i = 0; i < (places.d - places.steps) / 4; i++, words += 4 * BAND) memcpy(words, steps + i, sizeof(Words));
+    if (type ==
+        MXFP4) {  // its values are doubled, so its scales are halved. The two that would be subnormal become zero
+        for (int i = 0; i < WIDTH; i++) band[places.d * BAND + lane + i] = (blocks[i][0] ? blocks[i][0] - 1 : 0) ^ 128;
+        return;
+    }
     int stored_d = type == Q2_K ? 80 : type == Q3_K ? 108 : 0;
     for (int at = 0; at < places.end - places.d; at += 2)
         for (int i = 0; i < WIDTH; i++)

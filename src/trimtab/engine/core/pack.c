@@ -92,3 +92,9 @@ void read_weights(const Panel *panel, int output, float *weights) {
             *weights++ = scale * (code_at(strip, format, input, place) - format.zero) + offset;
     }
 }
+
+void read_output(const Matrix *matrix, int output, float *weights) {
+    const Panel *panel = matrix->panels;
+    while (output >= panel->first + panel->width) panel++;
+    read_weights(panel, output - panel->first, weights);
+}

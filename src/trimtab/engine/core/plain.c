@@ -6,6 +6,7 @@ enum { WIDTH = 1 };
 #include "vectors.h"
 
 INLINE Floats load_halves(const uint8_t *at) { return (Floats){half_at(at)}; }
+INLINE Floats load_bytes(const uint8_t *at) { return (Floats){(int8_t)*at}; }
 INLINE Words fetch_codewords(const uint16_t *codewords, const uint16_t *indices) {
     return (Words){codewords[indices[0]] | (uint32_t)codewords[indices[1]] << 16};
 }

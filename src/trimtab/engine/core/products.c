@@ -36,8 +36,8 @@ void multiply_rows(Engine *engine, const Matrix *matrix, const Row *rows, int co
 void multiply_experts(Engine *engine, Projection projection, const Row *rows, float *out) {
     bool sparse = threshold_of(engine, projection) > 0;
     Product *product = engine->products;
-    for (int number = 0, start = 0; number < engine->model->experts; start = engine->ends[number++]) {
-        const Expert *expert = engine->layer->experts + number;
+    for (int number = 0, start = 0; number < engine->mlp->count; start = engine->ends[number++]) {
+        const Expert *expert = engine->mlp->experts + number;
         const Matrix *matrix = projection == DOWN ? &expert->down : &expert->gate_up;
         if (engine->ends[number] > start)
             *product++ = (Product){matrix, rows + start, engine->ends[number] - start, sparse,

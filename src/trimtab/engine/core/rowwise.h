@@ -47,7 +47,7 @@ static void quantize(Row row, int size, float threshold) {
     if (threshold > 0) list_live(row, size);
 }
 
-// RMSNorm. `out` may be `values`.
+// RMSNorm. `out` may be `values`, and `gains` may be NULL.
 static void normalize(float *out, const float *values, const float *gains, int size, float epsilon) {
     float squares[LANES] = {0};
     int whole = size - size % LANES;
@@ -55,7 +55,10 @@ static void normalize(float *out, const float *values, const float *gains, int s
         for (int lane = 0; lane < LANES; lane++) squares[lane] += values[i + lane] * values[i + lane];
     for (int i = whole; i < size; i++) squares[0] += values[i] * values[i];
     float scale = 1 / sqrtf(total(squares) / size + epsilon);
-    for (int i = 0; i < size; i++) out[i] = values[i] * scale * gains[i];
+    if (gains)
+        for (int i = 0; i < size; i++) out[i] = values[i] * scale * gains[i];
+    else
+        for (int i = 0; i < size; i++) out[i] = values[i] * scale;
 }
 
 // In place, with room for LANES more scores after the last.
@@ -76,11 +79,30 @@ static void softmax(float *scores, int size, float scale) {
 }
 
 // SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(a * x + b * x^3).
-static void activate(float *restrict out, const float *gate, const float *up, int size, bool gelu) {
-    float linear = gelu ? 1.59576912f : 1, cubic = gelu ? 0.0713548163f : 0;
-    for (int i = 0; i < size; i++) {
-        float x = gate[i];
-        out[i] = x / (1 + exponential(-x * (linear + cubic * x * x))) * up[i];
+static void activate(float *restrict out, const float *gate, const float *up, int size, Activation activation) {
+    if (activation == SIGMOID) {
+        for (int i = 0; i < size; i++) out[i] = up[i] / (1 + exponential(-gate[i]));
+    } else if (activation == CLAMPED_SILU) {
+        const float limit = 7;
+        for (int i = 0; i < size; i++) {
+            float x = gate[i] > limit ? limit : gate[i], y = up[i] > limit ? limit : up[i];
+            out[i] = x / (1 + exponential(-1.702f * x)) * ((y < -limit ? -limit : y) + 1);
+        }
+    } else {
+        float linear = activation == GELU ? 1.59576912f : 1, cubic = activation == GELU ? 0.0713548163f : 0;
+        for (int i = 0; i < size; i++) {
+            float x = gate[i];
+            out[i] = x / (1 + exponential(-x * (linear + cubic * x * x))) * up[i];
+        }
+    }
+}
+
+// Scales a band of floats, [size][BAND], and adds the outer product of `size` keys and BAND values.
+static void decay_and_add(float *restrict band, float decay, const float *restrict keys, const float *restrict values,
+                          int size) {
+    for (int i = 0; i < size; i++, band += BAND) {
+        ROLLED for (int j = 0; j < BAND; j++)
+            band[j] = fmaf(band[j], decay, keys[i] * values[j]);
     }
 }
 
@@ -95,4 +117,4 @@ static uint64_t read_words(const uint64_t *words, size_t count) {
 }
 
 // Takes the set's first three kernels.
-#define KERNELS(...) {__VA_ARGS__, weigh, quantize, normalize, softmax, activate, narrow, read_words}
+#define KERNELS(...) {__VA_ARGS__, weigh, quantize, normalize, softmax, activate, decay_and_add, narrow, read_words}

@@ -32,7 +32,7 @@ void tally_attention(const Engine *engine, int count) {
 void tally_experts(const Engine *engine, int slots) {
     tally_of(engine)->experts += slots;
     for (int slot = 0; slot < slots; slot++) {
-        tally_row(engine, GATE_UP, &engine->layer->experts->gate_up, engine->routed[slot], 1);
-        tally_row(engine, DOWN, &engine->layer->experts->down, engine->activated[slot], engine->gates[slot]);
+        tally_row(engine, GATE_UP, &engine->mlp->experts->gate_up, engine->routed[slot], 1);
+        tally_row(engine, DOWN, &engine->mlp->experts->down, engine->activated[slot], engine->gates[slot]);
     }
 }

@@ -1,5 +1,5 @@
 // The product of a band of floats with a few rows: float weights, and both products of attention. Besides tile.h's
-// operations, a file defines `load_bfloats` and `load_bytes`, and WEIGHED, the rows whose sums fit the registers.
+// operations, a file defines `load_bfloats`, and WEIGHED, the rows whose sums fit the registers.
 #pragma once
 
 #include "blocks.h"

@@ -101,12 +101,14 @@ def speedup(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds, t
         engine.feed(engine.cache.rewind_for(sample.prompt))
         for first in range(0, min(len(sample.generated), tokens - TURN * len(ratios)), TURN):
             turn, start = sample.generated[first : first + TURN], len(sample.prompt) + first
+            engine.cache.checkpoint()
             ratios.append(_seconds(engine, start, turn, None) / _seconds(engine, start, turn, lossy))
     return statistics.median(ratios)
 
 
 def _exact(engine: Engine, sample: Sample) -> Prediction:
     engine.feed(engine.cache.rewind_for(sample.prompt))
+    engine.cache.checkpoint()
     states = engine.feed(sample.generated)
     return prediction_of(engine.logits(states), states)
 
