@@ -13,6 +13,8 @@ import numpy as np
 
 VOCABULARY, SPREAD = 8192, 0.02
 POOL = 4099  # blocks of Gaussian weights, which every matrix repeats. A prime, so that its rows differ
+# Of the tensors in floats, by the first of these that is in a name. Gemma 4's scores have no other scale than Q's norm.
+CENTRES = {"q_norm": 0.1, "ssm_a": -1, "norm": 1, "scale": 1, "rope": 1, "conv1d": 0.3, "conv.conv": 0.3}
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -185,8 +187,8 @@ def write(shape: Shape, path: Path) -> Path:
             )
             writer.add_tensor(name, blocks.reshape(*dimensions[:-1], -1), raw_dtype=kind)
         else:
-            centre = -1 if name.endswith("ssm_a") else 0 if "bias" in name or "gate_inp" in name else 1
-            writer.add_tensor(name, np.resize(noise + np.float32(centre or name.endswith("scale")), dimensions))
+            centre = next((value for part, value in CENTRES.items() if part in name), 0)
+            writer.add_tensor(name, np.resize(noise + np.float32(centre), dimensions))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

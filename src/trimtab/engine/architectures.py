@@ -84,12 +84,3 @@ TRAITS = {
     "smollm3": Traits(nope_period=4),
 }
 PARTICULAR_KEYS = {key for traits in TRAITS.values() for key in traits.keys}
-
-# What the engine lacks for the architectures that only llama.cpp runs.
-MISSING = {
-    "deepseek2": "latent attention",
-    "granitehybrid": "Mamba-2 layers",
-    "llama4": "chunked attention",
-    "nemotron_h": "Mamba-2 layers",
-    "nemotron_h_moe": "Mamba-2 layers",
-}

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from trimtab.engine.architectures import MISSING, PARTICULAR_KEYS, TRAITS
+from trimtab.engine.architectures import PARTICULAR_KEYS, TRAITS
 from trimtab.engine.core import lib
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
+from trimtab.models.families import ARCHITECTURES
 
 # The most of each count. They keep the core's sizes inside an int, and a head inside its buffers.
 MOST = {"block_count": 1024, "expert_count": 4096, "expert_used_count": 256, "embedding_length_per_layer_input": 4096}
@@ -21,10 +22,8 @@ MOST_OF_ANY = 1 << 20
 class Keys:
     def __init__(self, file: Gguf) -> None:
         self.file, self.name = file, file.get("general.architecture", str)
-        if missing := MISSING.get(self.name):
-            raise InputError(
-                f"{file.path} has the architecture {self.name}, and the engine has no {missing}; llama.cpp runs it."
-            )
+        if self.name in ARCHITECTURES and (missing := ARCHITECTURES[self.name].engine_lacks):
+            raise InputError(f"{file.path} is {self.name}, for which the engine lacks {missing}; llama.cpp runs it.")
         if self.name not in TRAITS:
             name, known = self.name[:40], ", ".join(TRAITS)
             raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
