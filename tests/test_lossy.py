@@ -76,6 +76,17 @@ def test_lossy_techniques_give_the_same_bits_in_any_batch(name, quant, exported,
     assert any(0 < layer.skipped < 1 for layer in work)
 
 
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_moe_text", "gemma4", "gemma4_text", "glm4_moe"])
+def test_they_do_so_with_recurrent_layers_shared_keys_and_shared_experts_too(name, exported):
+    file = exported(name, "q4_0")
+    alone, work = token_by_token(file)
+    batched, batched_work = run_lossy(file, thresholds_of(file, **EVERYTHING), [7, 30], threads=2)
+    assert np.array_equal(alone, batched)
+    assert work == batched_work
+    assert any(0 < layer.skipped < 1 for layer in work)
+    assert work[0].sparsity == pytest.approx(dict.fromkeys(PROJECTIONS, 0.4), abs=0.15)
+
+
 @pytest.mark.parametrize(("kind", "name"), list(enumerate(PROJECTIONS)))
 def test_sparsity_is_stock_with_small_inputs_zeroed(kind, name, model, exported):
     """In one layer, since each one's rounding moves some of the next one's inputs across their threshold."""

@@ -34,7 +34,7 @@ class Scripted:
         pass
 
 
-@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+@pytest.mark.parametrize("name", ["llama", "granitemoe", "lfm2", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("is_lossy", [False, True])
 def test_drafting_and_batching_change_no_token(name, is_lossy, exported):
     file = exported(name, "q4_0")

@@ -56,6 +56,14 @@ def test_tune_tries_every_technique_and_confirms_the_fastest_that_it_measured(tu
     assert "&lt;b&gt;.gguf" in page
 
 
+def test_a_recurrent_model_is_tuned(exported, data, tmp_path):
+    result = tune(
+        exported("qwen3_5_moe_text", "q4_0"), data, tmp_path / "m.gguf", sparsity="30%", skip_layers="calibrated"
+    )
+    assert 0 < result.kl < 9
+    assert run(result.out, draft="off").token_ids == run(result.out).token_ids
+
+
 def test_the_tuned_file_is_the_same_model_to_other_readers(tuned, llama_cpp):
     source, result = tuned
     assert np.array_equal(llama_cpp.logits(result.out, IDS), llama_cpp.logits(source, IDS))

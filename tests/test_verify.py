@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from ggufs import export, load, rewrite
+from oracles import LLAMA_CPP, call, require
 from servers import AS_WEATHER, HELLO, TOOLS, serving
+from test_architectures import long_rope
 from test_cli import assert_refused
 from test_cli import trimtab as cli
 from tiny import TEMPLATE, load_stock, save_model
@@ -104,16 +106,17 @@ def test_every_kind_of_honest_response_passes_in_one_log(server, verify):
     assert len(result.verdicts[0].proofs) == 4
 
 
-def test_a_receipts_version_says_which_types_were_widened(file, honest, exported, llama_cpp, verify, tmp_path):
+@pytest.mark.parametrize(("type", "version"), [("IQ4_NL", 2), ("MXFP4", 3)])
+def test_a_receipts_version_says_which_types_were_widened(type, version, honest, exported, verify, tmp_path):
     assert NATIVE_TYPES[FORMAT_VERSION] == set(NATIVE)  # or a new kernel needs a new version
     assert honest["receipt"]["format_version"] == 1
-    source = rewrite(exported("llama"), tmp_path / "f16.gguf", {"llama.context_length": 999})
-    file = llama_cpp.quantize(source, "IQ4_NL", tmp_path / "m.gguf")
+    source, file = rewrite(exported("llama"), tmp_path / "f16.gguf", {"llama.context_length": 999}), tmp_path / "m.gguf"
+    call(require(LLAMA_CPP / "bin/llama-quantize"), "--tensor-type", f"ffn_up={type}", source, file, "Q8_0", 1)
     native = answer_of(file)
-    with mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, NATIVE_TYPES[1])):
+    with mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, NATIVE_TYPES[version - 1])):
         widened = answer_of(file)
-    assert [one["receipt"]["format_version"] for one in (native, widened)] == [2, 1]
-    mislabelled = native | {"receipt": native["receipt"] | {"format_version": 1}}
+    assert [one["receipt"]["format_version"] for one in (native, widened)] == [version, 1]
+    mislabelled = native | {"receipt": native["receipt"] | {"format_version": version - 1}}
     result = verify("\n".join(map(json.dumps, (native, widened, mislabelled, native))), model=file)
     assert [one.check for one in result.verdicts] == [None, None, "proof", None]
 
@@ -131,6 +134,21 @@ def test_a_receipts_version_says_how_the_files_tokenizer_was_read(file, verify, 
     mislabelled = old | {"receipt": old["receipt"] | {"format_version": 3}}
     result = verify("\n".join(map(json.dumps, (new, old, mislabelled))), "\n".join([json.dumps(ask)] * 3), model=file)
     assert [one.check for one in result.verdicts] == [None, None, "request"]
+
+
+def test_a_recurrent_models_receipts_pass_after_drafting_and_prefix_reuse(exported, verify):
+    with serving(file := exported("qwen3_5_moe_text", "q4_0"), toploc_verification=True) as server:
+        answers = [server.json(CHAT, ASK | {"seed": seed, "logit_bias": {"9": 5}}) for seed in (1, 2)]
+    assert answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert verify("\n".join(map(json.dumps, answers)), model=file).passed
+
+
+def test_a_receipts_context_chooses_long_ropes_factors(exported, verify, tmp_path):
+    file = long_rope(exported("phi3"), tmp_path / "m.gguf")
+    short, long = (answer_of(file, context=context) for context in (128, 129))
+    mislabelled = short | {"receipt": short["receipt"] | {"engine": long["receipt"]["engine"]}}
+    result = verify("\n".join(map(json.dumps, (short, long, mislabelled))), model=file)
+    assert [one.check for one in result.verdicts] == [None, None, "proof"]
 
 
 def test_the_clients_own_dumps_pass(server, verify):

@@ -11,8 +11,7 @@ SINKS, OUTPUT_SCALE = "attn_sinks.weight", "layer_output_scale.weight"
 # Converters write these keys for many architectures, and llama.cpp reads them for only a few.
 YARN_KEYS = tuple(f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier"))
 ROUTER_KEYS = ("expert_gating_func", "expert_weights_scale", "expert_weights_norm", "expert_group_count")
-GEMMA4_KEYS = ("attention.shared_kv_layers", "embedding_length_per_layer_input")
-GEMMA4_KEYS += ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+LOCAL_KEYS = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
 
 
 class Traits(NamedTuple):
@@ -53,7 +52,7 @@ TRAITS = {
     "gemma3": GEMMA3,
     "gemma4": GEMMA3._replace(
         allows=(OUTPUT_SCALE, EXPERT_SCALES),
-        keys=GEMMA4_KEYS,
+        keys=(*LOCAL_KEYS, "attention.shared_kv_layers", "embedding_length_per_layer_input"),
         by_layer=("attention.head_count", "attention.head_count_kv", "feed_forward_length"),
         norms_values=True,
         beside_dense=True,
