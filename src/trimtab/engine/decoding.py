@@ -59,7 +59,7 @@ class Decoder:
             if sequence.has_ended or ids[before:] != draft[: len(ids) - before]:
                 break
         sampled, seconds = ids[before:], time.perf_counter() - started
-        cache.rewind(length + max(len(sampled), 1))
+        cache.rewind(length + max(len(sampled), 1))  # a failure samples nothing
         drafter.learn(sampled, seconds)
         sequence.drafted_tokens += len(draft)
         sequence.accepted_tokens += sum(token == guess for token, guess in zip(sampled, draft, strict=False))

@@ -53,7 +53,7 @@ class Hparams:
         self.experts = keys.count("expert_count", 0, least=0)
         self.active = keys.count("expert_used_count") if self.experts else 1
         keys.refuse_if("expert_used_count", self.active > max(self.experts, 1))
-        self.neurons = keys.counts("feed_forward_length", self.depth, 0 if self.experts else None, not self.experts)
+        self.neurons = keys.counts("feed_forward_length", self.depth, 0, least=0 if self.experts else 1)
         gating = keys.count("expert_gating_func", 0, least=0)
         keys.refuse_if("expert_gating_func", gating not in (0, SOFTMAX, SIGMOID))
         self.sigmoid = gating == SIGMOID if gating else self.traits.sigmoid
@@ -65,7 +65,7 @@ class Hparams:
     def _read_mixers(self, keys: Keys) -> None:
         """Read how each layer mixes tokens, and the rotations: of the global layers, and of any local ones."""
         traits, heads = self.traits, keys.counts("attention.head_count", self.depth)
-        kv_heads = keys.counts(KV_HEADS, self.depth, heads[0], least=traits.recurrence != "SHORT_CONV")
+        kv_heads = keys.counts(KV_HEADS, self.depth, heads[0], least=0 if traits.recurrence == "SHORT_CONV" else 1)
         size = keys.count("attention.key_length", self.hidden // heads[0])
         sizes = size, keys.count("attention.key_length_swa", size)
         windows, rotated = _windows(keys, self.depth), keys.count("rope.dimension_count", size)

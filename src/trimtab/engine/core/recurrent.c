@@ -121,7 +121,8 @@ static void read_step(const Engine *engine, const Run *run, int position, int he
     set_length(engine, step->key, net->head_size, 1);
     const float *qkv = qkv_at(engine, run, position);
     double time = qkv[steps_start(engine->layer) + head] + net->step_biases[head];
-    step->decay = exp(net->decay_rates[head] * (time > 20 ? time : log1p(exp(time))));
+    double power = net->decay_rates[head] * (time > 20 ? time : log1p(exp(time)));
+    step->decay = exp(power < -60 ? -60 : power);  // a subnormal would be slow
     step->strength = 1 / (1 + exp(-qkv[second_part(engine->layer) + head]));
 }
 
