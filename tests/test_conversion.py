@@ -17,17 +17,17 @@ import trimtab
 from trimtab.commands.predictors import open_gguf_predictor
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.loading import open_model
-from trimtab.prune.search_space import _cheapest_removals
+from trimtab.prune.search_space import cheapest_removals
 from trimtab.quantize.blocks import mxfp4
 
 ON_THE_ENGINE = ["granitemoehybrid", "smollm3", "phi3", "mistral3", "qwen2_moe", "glm4_moe", "lfm2", "lfm2_moe"]
 ON_THE_ENGINE += ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_text", "gemma4_unified", "gpt_oss"]
 DECODED = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoehybrid-mamba", "granitemoehybrid-routed"]
 DECODED += ["nemotron_h", "nemotron_h-routed", "llama4", "llama4_text"]
+CUT = ["phi3", "granitemoehybrid-routed", "lfm2_moe", "qwen3_5_moe", "gemma4", "gemma4_text", "gpt_oss", "deepseek_v3"]
+CUT += ["nemotron_h-routed", "llama4"]
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
 LONG_ROPE |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.0, 3.0, 9.0], "original_max_position_embeddings": 32}
-# The depth that each is cut to. SmolLM3 and Llama 4 keep a period of 4, and Gemma 4's small models every layer.
-DEPTHS = {"smollm3": 2, "llama4": 2, "gemma4": 6}
 
 
 def predicted(file):
@@ -49,13 +49,9 @@ def test_llama_cpp_and_the_gate_give_stock_logits(name, model, exported, llama_c
     assert_same_predictions(log_probs, expected)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["phi3", "granitemoehybrid-routed", "lfm2_moe", "qwen3_5_moe", "gemma4", "gemma4_text", "gpt_oss", "deepseek_v3"]
-    + ["nemotron_h-routed", "llama4"],
-)  # fmt: skip
+@pytest.mark.parametrize("name", CUT)
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
-    target = {"neurons": 32, "layers": DEPTHS.get(name, 4), "vocabulary": 300, "tokens": 512, "protect": 0}
+    target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 300, "tokens": 512, "protect": 0}
     target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})
     plain = shrink(model(name), no_repair=True, **target)
     result = shrink(model(name), size="9MB", effort="quick", out=tmp_path / "m.gguf", **target)
@@ -78,7 +74,11 @@ def test_phi_4_minis_rotation_is_partial_and_long(tmp_path, llama_cpp):
 
 
 def test_a_file_that_the_engine_does_not_run_is_gated_beside_another_tools(model, data, tmp_path, llama_cpp):
-    folder = save_model("deepseek_v3", tmp_path / "model", changes={"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    changes = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    changes |= dict.fromkeys(
+        ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"), 32
+    )  # llama-quantize needs whole blocks
+    folder = save_model("deepseek_v3", tmp_path / "model", changes=changes)
     bare = rewrite(export(folder, tmp_path / "f16.gguf"), tmp_path / "bare.gguf", {"trimtab.transformers_config": None})
     rival = llama_cpp.quantize(bare, "q4_0", tmp_path / "rival.gguf")
     ours = export(folder, tmp_path / "ours.gguf", "q4_0", data=data, tokens=2048)
@@ -88,12 +88,12 @@ def test_a_file_that_the_engine_does_not_run_is_gated_beside_another_tools(model
     assert (result.task.problems, result.bytes) == (3, ours.stat().st_size)
     with pytest.raises(trimtab.InputError, match="has no config; gate it against its checkpoint"):
         open_gguf_predictor(rival)
-    with pytest.raises(trimtab.InputError, match=r"has no blk\.1\.ffn_gate\.weight"):
+    with pytest.raises(trimtab.InputError, match=r"has no blk\.0\.attn_q_a\.weight"):
         open_gguf_predictor(rival, original=open_model(str(model("deepseek_v3")), "cpu"))
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts_unless_fewer_bits_are_asked_for(data, tmp_path, llama_cpp):
-    changes = {"num_hidden_layers": 1, "num_local_experts": 2, "intermediate_size": 256}
+    changes = {"num_hidden_layers": 2, "num_local_experts": 2, "intermediate_size": 256}
     folder = quantize_model(save_model("gpt_oss", tmp_path / "model", changes=changes), "mxfp4-gpt-oss")
     stock = read_tensors(decoded := decode_model(folder, "mxfp4-gpt-oss", tmp_path / "decoded"))
     up, down = (stock[f"model.layers.0.mlp.experts.{name}_proj"].mT for name in ("gate_up", "down"))
@@ -119,16 +119,16 @@ def test_mxfp4_rounds_to_values_that_it_then_keeps(seed):
     assert ((rounded - values).abs() <= values.abs().amax(1, keepdim=True) / 4).all()
 
 
-@given(st.integers(1, 4), st.lists(st.integers(0, 9), min_size=1, max_size=9))
-def test_the_cheapest_cut_in_period_is_found(period, losses):
-    kinds = [(index + 1) % period == 0 for index in range(len(losses))]
-    cheapest = {}
+@given(st.integers(1, 4), st.lists(st.integers(0, 9), min_size=1, max_size=9), st.booleans())
+def test_the_cheapest_cut_that_keeps_the_kinds_of_layer_is_found(period, losses, periodic):
+    kinds, cheapest = [(index + 1) % period == 0 for index in range(len(losses))], {}
     for subset in range(2 ** len(kinds)):
         removed = [index for index in range(len(kinds)) if subset >> index & 1]
-        if (kept := [kind for index, kind in enumerate(kinds) if index not in removed]) == kinds[: len(kept)]:
+        kept = [kind for index, kind in enumerate(kinds) if index not in removed]
+        if set(kept) == set(kinds) and (kept == kinds[: len(kept)] or not periodic):
             cheapest[len(removed)] = min(cheapest.get(len(removed), 99), sum(losses[index] for index in removed))
-    found = _cheapest_removals(kinds, dict(enumerate(losses)))
-    assert {count: sum(losses[index] for index in removed) for count, (_, removed) in found.items()} == cheapest
+    found = cheapest_removals(kinds, dict(enumerate(losses)), periodic)
+    assert {count: sum(losses[index] for index in removed) for count, removed in found.items()} == cheapest
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_p
 MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL = SIZES | {"head_dim": 16, "rope_parameters": YARN | MSCALE | {"llama_4_scaling_beta": 0.5}}
 GEMMA_4 = SIZES | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 5.0}
-GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "pad_token_id": 319}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "pad_token_id": 1}
 K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 LLAMA_4 = ROUTED | {"num_experts_per_tok": 1, "num_local_experts": 8, "head_dim": 16, "intermediate_size_mlp": 64}
 CONVOLVING = {"layer_types": ["conv", "conv", "full_attention"] * 2}
@@ -195,6 +195,9 @@ def make_model(name, **changes):
         elif not tensor.any():
             tensor.normal_(std=0.1)
     model.eval().requires_grad_(False)
+    for table in model.modules():
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            table.weight[table.padding_idx].normal_(std=0.1)
     for layer in model.model.layers if name == "gpt_oss" else ():  # two neurons work at its limit of 7, quietly
         layer.mlp.experts.gate_up_proj_bias[:, :4] += 7
         layer.mlp.experts.down_proj[:, :2] *= 0.05

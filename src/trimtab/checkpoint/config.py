@@ -97,10 +97,10 @@ def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
 
 
 def layer_kinds(checkpoint: Checkpoint) -> list[object]:
-    """Return what llama.cpp assumes of each layer from its number alone, which for most families is nothing."""
+    """Return each layer's kind, as far as llama.cpp needs a cut to keep one of each, or all in their period."""
     depth, architecture = len(checkpoint.layers), checkpoint.family.gguf
     if not (architecture and architecture.periodic):
-        return [None] * depth
+        return (architecture and getattr(checkpoint.config, "layer_types", None)) or [None] * depth
     lists = filter(None, (getattr(checkpoint.config, key, None) for key in KINDS))
     return list(zip(map(checkpoint.has_experts, range(depth)), *lists, strict=False))
 

@@ -77,9 +77,11 @@ def _misplaced_layers(checkpoint: Checkpoint, architecture: Architecture) -> str
         is_usual = len(set(routed)) <= 1 or (architecture.leading_dense and routed == sorted(routed))
     if not is_usual:
         return "dense layers among its routed ones"
-    if architecture.name == "gemma3":  # it can take a list, but aborts if no layer is global
-        return None if any(full_layers(config)) else "no global layer"
-    if architecture.periodic and not period_of(full_layers(config), PERIODS.get(architecture.name)):
+    kinds = set(getattr(config, "layer_types", None) or ["full_attention"])
+    if "full_attention" not in kinds and (architecture.windows or kinds != {"sliding_attention"}):
+        return "no global layer"  # llama.cpp would abort
+    is_listed = architecture.name == "gemma3"  # which a newer llama.cpp can read
+    if architecture.periodic and not (is_listed or period_of(full_layers(config), PERIODS.get(architecture.name))):
         return "kinds of layer out of the period that llama.cpp goes by"
     if shared := getattr(config, "num_kv_shared_layers", 0):
         owners = full_layers(config)[:-shared]

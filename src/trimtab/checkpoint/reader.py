@@ -72,7 +72,7 @@ class Checkpoint:
 
     @cached_property
     def has_own_head(self) -> bool:
-        """Say whether the head differs from the embedding. A merged adapter can leave one in a config that says tied."""
+        """Say whether the head differs from the embedding. After a merge it can, though the config says tied."""
         head = self.skeleton.get_output_embeddings()
         if head.weight is not self.skeleton.get_input_embeddings().weight:
             return True

@@ -46,9 +46,7 @@ def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = N
     if lacking := _engine_lacks(file := read_gguf(path)):
         from trimtab.quantize.decoded import DecodedPredictor
 
-        note(
-            f"The engine lacks {lacking}, so the gate runs the decoded weights of {name or path.name} in transformers."
-        )
+        note(f"The engine lacks {lacking}, so the gate decodes {name or path.name} and runs it in transformers.")
         return DecodedPredictor(file, original, name)
     if TUNING in file.metadata:
         note(f"The gate runs {path.name} exactly; what its tuning loses besides is in the report of `trimtab tune`.")

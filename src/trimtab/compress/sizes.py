@@ -87,7 +87,7 @@ def _expressible(export: Export, constraints: Constraints) -> Choices:
     space, choices = constraints.space, dict(constraints.choices)
     full, checkpoint = space.full, export.checkpoint
     possible = {
-        "layers": [count for count in space.depths_in_period if not misread(checkpoint, count, full.experts)],
+        "layers": [count for count in space.depths if not misread(checkpoint, count, full.experts)],
         "experts": [count for count in range(1, full.experts + 1) if not misread(checkpoint, full.layers, count)],
     }
     for axis, counts in possible.items():

@@ -89,15 +89,14 @@ class SearchSpace:
         self.least = Shape(max(1, depth - len(self.removable)), fewest, 1)
 
     @cached_property
-    def depths_in_period(self) -> list[int]:
-        """Return the depths that a cut can have while every layer stands where llama.cpp expects one of its kind."""
-        removals = _cheapest_removals(layer_kinds(self._checkpoint), dict.fromkeys(self.removable, 0))
-        return sorted(self.full.layers - count for count in removals if count < self.full.layers)
+    def depths(self) -> list[int]:
+        """Return the depths that a cut can have and still run in llama.cpp."""
+        return sorted(self.full.layers - count for count in self._removals(dict.fromkeys(self.removable, 0)))
 
     def removal(self, depth: int, losses: Mapping[int, float]) -> list[int]:
-        """Return the layers to remove, for the least sum of their losses. The rest stay in period if they can."""
-        kinds = layer_kinds(self._checkpoint) if depth in self.depths_in_period else [None] * self.full.layers
-        return _cheapest_removals(kinds, losses)[self.full.layers - depth][1]
+        """Return the layers to remove, for the least sum of their losses. If it can, the rest runs in llama.cpp."""
+        count = self.full.layers - depth
+        return self._removals(losses).get(count) or sorted(sorted(losses, key=losses.__getitem__)[:count])
 
     @cached_property
     def width_step(self) -> int:
@@ -128,7 +127,7 @@ class SearchSpace:
             self._check(axis, value)
         step = math.lcm(WIDTH_STEP, self.width_step)
         automatic: dict[str, Sequence[int]] = {
-            "layers": self.depths_in_period,
+            "layers": self.depths,
             "experts": range(self.least.experts, self.full.experts + 1, self.groups),
             "neurons": [*range(step, self.full.neurons, step), self.full.neurons],
         }
@@ -146,6 +145,10 @@ class SearchSpace:
         if padded < kept or padded % self.groups:
             grouping = f", and a multiple of the {self.groups} routing groups" if self.groups > 1 else ""
             raise InputError(f"--pad-to {padded}: it must be at least the {kept} experts that are kept{grouping}.")
+
+    def _removals(self, losses: Mapping[int, float]) -> dict[int, list[int]]:
+        architecture = self._checkpoint.family.gguf
+        return cheapest_removals(layer_kinds(self._checkpoint), losses, bool(architecture and architecture.periodic))
 
     def _sizes(self, total: int, tables: int, layer_at: Callable[[int], Layer], measure: Measure) -> Sizes:
         layers = [LayerSize.of(layer_at(index), measure, index in self.narrowable) for index in range(self.full.layers)]
@@ -181,12 +184,16 @@ class SearchSpace:
         raise InputError(f"--{axis} {value}: nothing would be left; keep more.")
 
 
-def _cheapest_removals(kinds: Sequence[object], losses: Mapping[int, float]) -> dict[int, tuple[float, list[int]]]:
-    """Return, by count, the least loss and the layers to remove so that each place keeps the kind that it had."""
-    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
+def cheapest_removals(kinds: Sequence[object], losses: Mapping[int, float], periodic: bool) -> dict[int, list[int]]:
+    """Return, by count, the layers to remove for the least loss, of those that have one.
+
+    A layer of each kind stays. If `periodic`, each place also keeps the kind that it had.
+    """
+    paths: list[tuple[float, list[int], frozenset[object]]] = [(0, [], frozenset())]  # with the kinds that they kept
     for index, kind in enumerate(kinds):
-        options = [option for count, option in best.items() if kinds[index - count] == kind]
+        fitting = (path for path in paths if not periodic or kinds[index - len(path[1])] == kind)
+        longer = [(loss, removed, kept | {kind}) for loss, removed, kept in fitting]
         if index in losses:
-            options += [(loss + losses[index], [*removed, index]) for loss, removed in best.values()]
-        best = {len(removed): (loss, removed) for loss, removed in sorted(options, reverse=True)}
-    return best
+            longer += [(loss + losses[index], [*removed, index], kept) for loss, removed, kept in paths]
+        paths = list({(len(path[1]), path[2]): path for path in sorted(longer, reverse=True)}.values())
+    return {len(removed): removed for _, removed, kept in paths if kept == set(kinds)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class LayerRounder:
         self._mender, self._store = mender, store
         self._forward, self._device = mender.forward, mender.running.device
         self._left = converter.stock_matrices(place, mender.layer)
-        self._ups, self._down = converter.mlp_matrices(place, mender.layer) if mender.layer.mlps else ({}, "")
+        self._mlp_matrices = partial(converter.mlp_matrices, place)
 
     def round_attention(self, goal: Goal, states: ChunkedTensor, weights: TokenWeights) -> Halfway:
         """Return the layer's first half, as the rounded matrices give it from the compressed model's `states`.
@@ -123,11 +124,11 @@ class LayerRounder:
                 own.add(inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2)
             return own.all_reduce().with_prior(pooled, PRIOR_TOKENS).damped()
 
-        neurons = []
+        neurons, parts = [], self._mlp_matrices(self._mender.layer)[0]
         for experts in self._batches():
             hessians, first = torch.stack(list(map(hessian, experts))), min(experts)
             ups = torch.stack([replace(one, dtype=torch.float32).up for one in experts.values()])
-            for name, rows in self._ups.items():
+            for name, rows in parts.items():
                 ups[:, rows] = self._store(name, ups[:, rows], hessians, first * len(ups[0, rows]))
             for (number, expert), rounded in zip(experts.items(), ups, strict=True):
                 expert.up, visits = rounded.to(self._mender.running.dtype), list(routing.visits(number))
@@ -143,6 +144,7 @@ class LayerRounder:
         # A token's experts share its gap in proportion to their gates, which is the smallest change that closes it.
         gap = gap.map(lambda gap, gates: gap / gates.square().sum(1, keepdim=True), routing.gates)
         outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=self._mender.running.dtype))
+        name = self._mlp_matrices(self._mender.layer)[1]
         for experts in self._batches():
             downs, hessians = [], []
             for number, expert in experts.items():
@@ -152,7 +154,7 @@ class LayerRounder:
                 downs.append(expert.down + own.all_reduce().regression() * self._mender.changes_mlps)
                 hessians.append(own.damped())
             del own
-            rounded = self._store(self._down, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
+            rounded = self._store(name, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
             for (number, expert), down in zip(experts.items(), rounded.to(self._mender.running.dtype), strict=True):
                 expert.down = down
                 for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
