@@ -25,6 +25,7 @@ pytest: install
 
 docs: install
 	$(BIN)/python docs/make_flags.py
+	$(BIN)/python docs/make_families.py
 
 # Each run gets a folder of its own, because trimtab never replaces an output.
 demo: OUT := demo/$(shell date +%Y%m%d-%H%M%S)/small.gguf

@@ -51,7 +51,7 @@ def test_llama_cpp_and_the_gate_give_stock_logits(name, model, exported, llama_c
 
 @pytest.mark.parametrize("name", CUT)
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
-    target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 300, "tokens": 512, "protect": 0}
+    target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 512, "protect": 0}
     target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})
     plain = shrink(model(name), no_repair=True, **target)
     result = shrink(model(name), size="9MB", effort="quick", out=tmp_path / "m.gguf", **target)

@@ -1,4 +1,4 @@
-"""The flag reference is current, and every relative link in the docs leads somewhere."""
+"""The generated references are current, and every relative link in the docs leads somewhere."""
 
 import re
 import runpy
@@ -43,6 +43,11 @@ def broken_links(page):
 def test_the_flag_reference_is_current():
     generated = runpy.run_path(str(ROOT / "docs" / "make_flags.py"))["flags_page"]()
     assert (ROOT / "docs" / "reference" / "flags.md").read_text(encoding="utf-8") == generated, "Run `make docs`."
+
+
+def test_the_table_of_families_is_current():
+    made = runpy.run_path(str(ROOT / "docs" / "make_families.py"))
+    assert made["PAGE"].read_text(encoding="utf-8") == made["models_page"](), "Run `make docs`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -198,9 +198,9 @@ def make_model(name, **changes):
     for table in model.modules():
         if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
             table.weight[table.padding_idx].normal_(std=0.1)
-    for layer in model.model.layers if name == "gpt_oss" else ():  # two neurons work at its limit of 7, quietly
-        layer.mlp.experts.gate_up_proj_bias[:, :4] += 7
-        layer.mlp.experts.down_proj[:, :2] *= 0.05
+    for layer in model.model.layers if name == "gpt_oss" else ():  # one gate and one up work at its limit of 7
+        layer.mlp.experts.gate_up_proj_bias[:, [0, 3]] += 7
+        layer.mlp.experts.down_proj[:, :2] *= 0.1
     return model
 
 

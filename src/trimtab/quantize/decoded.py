@@ -6,7 +6,7 @@ That measures what cutting and rounding the weights lost. llama.cpp also rounds 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,8 +23,9 @@ from trimtab.checkpoint.skeleton import path_of
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import CPU
 from trimtab.checkpoint.writer import Shards, write_json
-from trimtab.data.rows import RowMaker
+from trimtab.data.rows import Row, RowMaker
 from trimtab.errors import InputError
+from trimtab.evaluate.predictor import Floats, Prediction
 from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.names import is_matrix
 from trimtab.gguf.types import HEAD
@@ -67,6 +68,12 @@ class DecodedPredictor(CheckpointPredictor):
     @property
     def row_maker(self) -> RowMaker:
         return RowMaker(self._tokenizer, self.context, len(self.tokens))
+
+    def predict(
+        self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
+    ) -> Iterator[Prediction]:
+        """Keep the states apart from those of other files that are gated in the same `work` folder."""
+        return super().predict(rows, label, Path(self._scratch.name), states)
 
 
 @dataclass(frozen=True, kw_only=True)
