@@ -213,7 +213,7 @@ def save_model(name, folder, dtype=torch.float32, changes=(), **saving):
 
 
 def load_stock(folder, auto=None):
-    sees_images = read_json(folder)["model_type"] in ("mistral3", "llama4")
+    sees_images = AutoConfig.from_pretrained(folder).model_type in ("mistral3", "llama4")
     auto = auto or (AutoModelForImageTextToText if sees_images else AutoModelForCausalLM)
     model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading

@@ -72,5 +72,5 @@ def mapped(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...], s
     """Map part of a file as a tensor. Only the pages that are touched take memory, and only while it lives."""
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype)
-    memory = np.memmap(path, np.uint8, "r+" if shared else "c", start, size)
+    memory = np.memmap(str(path), np.uint8, "r+" if shared else "c", start, size)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

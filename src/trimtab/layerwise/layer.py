@@ -125,7 +125,8 @@ class Running:
         """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
         family, hole = layer.family, Hole()
         site = skeleton.get_submodule(family.in_mlp("experts") if layer.experts else family.mlp)
-        module = copy.deepcopy(skeleton, memo={id(site): hole} if layer.mlps else {})
+        configs = {id(one.config): one.config for one in skeleton.modules() if hasattr(one, "config")}  # are not copied
+        module = copy.deepcopy(skeleton, memo=configs | ({id(site): hole} if layer.mlps else {}))
         if layer.experts and family.gates_inputs:
             module.set_submodule(family.mlp, InputGated(module.get_submodule(family.mlp)))
         compute_buffers(module, decoder_of(model), device)
