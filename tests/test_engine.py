@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from ggufs import IDS, engine_logits, error, export, load, rewrite, stock_logits, tensors_of
+from ggufs import IDS, engine_logits, error, export, load, rewrite, split, stock_logits, tensors_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import LLAMA_CPP, call
@@ -83,11 +83,11 @@ def random_rows(type, outputs, inputs):
 def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(type, long_rows, tmp_path):
     """A state with one 1 in it reads a column of the head."""
     file = read_gguf(long_rows(288 if NATIVE[type].weights == 32 else 512))
-    head, content = file.tensors[HEAD], file.path.read_bytes()
+    head = file.tensors[HEAD]
     rows = random_rows(type, *head.shape)
-    (path := tmp_path / "m.gguf").write_bytes(content + rows.tobytes())
-    head = replace(head, type=type, start=len(content))
-    model = GgufModel(replace(file, path=path, tensors={**file.tensors, HEAD: head}))
+    (path := tmp_path / "head").write_bytes(rows.tobytes())
+    head = replace(head, type=type, start=0, path=path)
+    model = GgufModel(replace(file, tensors={**file.tensors, HEAD: head}))
     assert rows.nbytes <= packed_bytes(model.head) <= (1.07 if type in INTERLEAVED else 1.12) * rows.nbytes
 
     expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[type]).reshape(len(rows), -1, NATIVE[type].weights)
@@ -167,6 +167,11 @@ def test_fused_q_k_and_v_are_the_same_model(exported, tmp_path):
         parts = {name: tensors_of(file)[name].data for name in (f"blk.2.attn_{x}.{kind}" for x in "qkv")}
         changes |= dict.fromkeys(parts) | {f"blk.2.attn_qkv.{kind}": np.concatenate(list(parts.values()))}
     assert np.array_equal(engine_logits(rewrite(file, tmp_path / "m.gguf", tensors=changes)), engine_logits(file))
+
+
+def test_a_split_file_is_the_same_model(exported, tmp_path):
+    parts = split(file := exported("granitemoe", "q4_0"), tmp_path, "--no-tensor-first-split")
+    assert np.array_equal(engine_logits(parts[-1]), engine_logits(file))
 
 
 def test_ollamas_own_gemma_is_refused(exported, tmp_path):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ggufs import export, load, rewrite
+from ggufs import export, load, rewrite, split
 from oracles import LLAMA_CPP, call, require
 from servers import AS_WEATHER, HELLO, TOOLS, serving
 from test_architectures import long_rope
@@ -149,6 +149,14 @@ def test_a_receipts_context_chooses_long_ropes_factors(exported, verify, tmp_pat
     mislabelled = short | {"receipt": short["receipt"] | {"engine": long["receipt"]["engine"]}}
     result = verify("\n".join(map(json.dumps, (short, long, mislabelled))), model=file)
     assert [one.check for one in result.verdicts] == [None, None, "proof"]
+
+
+def test_a_receipt_names_every_part_of_a_split_file(file, verify, tmp_path):
+    first, *_, last = split(file, tmp_path)
+    answer = answer_of(first)
+    assert verify(answer, model=first).passed
+    last.write_bytes(last.read_bytes() + bytes(32))
+    assert found(verify(answer, model=first)) == ("model", None)
 
 
 def test_the_clients_own_dumps_pass(server, verify):

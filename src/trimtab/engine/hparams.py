@@ -16,9 +16,6 @@ class Hparams:
     """A model's sizes and scales. The core's `Model` takes its numbers from the attributes of the same names."""
 
     def __init__(self, file: Gguf) -> None:
-        if file.get("split.count", int, 1) > 1:
-            cure = "join the parts with `llama-gguf-split --merge`"
-            raise InputError(f"{file.path} is one part of a split GGUF; {cure}.")
         keys = Keys(file)
         self.traits = traits = keys.traits
         self.rotates_halves, self.norms_heads_apart = ARCHITECTURES[keys.name].rotates_halves, traits.norms_heads_apart

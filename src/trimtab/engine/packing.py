@@ -64,13 +64,15 @@ class Packer:
     """Builds the core's structures, and owns the memory that they point to. Panels are empty until `fill`."""
 
     def __init__(self, file: Gguf, size: int, widest: int) -> None:
-        self._file, self._reader, self._widest = file, file.path.open("rb"), widest
+        self._file, self._widest = file, widest
+        self._readers = {path: path.open("rb") for path in {tensor.path for tensor in file.tensors.values()}}
         self._memory, self._used = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True)), 0
         self._pieces: list[Piece] = []
         self._kept: list[Any] = []
 
     def close(self) -> None:
-        self._reader.close()
+        for reader in self._readers.values():
+            reader.close()
 
     def array(self, ctype: str, values: Any) -> Any:
         """Return a C array, from a list of initializers or from numpy."""
@@ -136,7 +138,7 @@ class Packer:
 
     def _read(self, tensor: Tensor) -> NDArray[np.uint8]:
         stored = np.empty(tensor.size, np.uint8)
-        if os.preadv(self._reader.fileno(), [stored.data], tensor.start) != len(stored):
+        if os.preadv(self._readers[tensor.path].fileno(), [stored.data], tensor.start) != len(stored):
             raise self._file.damaged("it shrank while it was read")
         return stored
 

@@ -21,7 +21,6 @@ from trimtab.engine.structs import CoreModel
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
 from trimtab.machine import free_memory
 from trimtab.models.provenance import seen_records
-from trimtab.paths import file_sha256
 from trimtab.terminal import progress
 from trimtab.text.conventions import KEY, Kind
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -50,7 +49,7 @@ class EngineGenerator:
 
     @cached_property
     def identity(self) -> str:
-        return file_sha256(self._model.file.path)
+        return self._model.file.sha256()
 
     def check(self) -> None:
         check_memory(self._header)
@@ -79,7 +78,7 @@ class GgufPredictor:
     def __init__(self, model: GgufModel, name: str = "") -> None:
         self._model, file = model, model.file
         self.name, self.context, self.seen = name or file.path.name, model.hparams.trained_context, seen_records(file)
-        self.bytes = file.path.stat().st_size
+        self.bytes = file.size
         self.parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
         self.generator = EngineGenerator(model, lambda: model, "as stored")
 

@@ -14,7 +14,6 @@ from trimtab.engine.lossy_config import Data, KVType, LossyConfig
 from trimtab.engine.request import GenerationRequest, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
-from trimtab.paths import file_sha256
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.terminal import note
 from trimtab.text.conventions import Conventions
@@ -109,7 +108,7 @@ class Prover:
         oldest = min(number for number, native in NATIVE_TYPES.items() if model.types <= native)  # for older verifiers
         if Conventions.of(model.file) != Conventions.of(model.file, legacy=True):
             oldest = max(oldest, TEXT_VERSION)
-        return cls(file_sha256(model.file.path), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
+        return cls(model.file.sha256(), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
 
     def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> Evidence:
         """Return the evidence for a finished sequence, and free its states."""

@@ -15,7 +15,6 @@ from trimtab.engine.model import Engine, Floats, choose_context
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
-from trimtab.paths import file_sha256
 from trimtab.proofs.receipt import NATIVE_TYPES, TEXT_VERSION, Receipt
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.conventions import Conventions
@@ -44,7 +43,7 @@ class Replayer(Protocol):
 class EngineReplayer(Replayer):
     def __init__(self, model: GgufModel, threads: int | None) -> None:
         self._file, self._threads, self._tokenizer = model.file, threads, GgufTokenizer(model.file)
-        self.vocabulary, self.sha256 = self._tokenizer, file_sha256(model.file.path)
+        self.vocabulary, self.sha256 = self._tokenizer, model.file.sha256()
         self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
         self._short_context = model.hparams.short_context
 
