@@ -290,7 +290,7 @@ static void check_hybrid(const Kernels *fast, int hidden, int head_size, Type ca
     layers[1].shared = make_mlp(hidden, 130, 1);
     layers[3].shared = make_mlp(hidden, 8, 1);
     layers[1].shared.gate = floats(hidden, 0);
-    check_model(fast, &model, layers, DEEPEST, 27, other);
+    check_model(fast, &model, layers, DEEPEST, 23, other);
 }
 
 static void check_numbers(const Kernels *fast) {
@@ -320,7 +320,7 @@ int main(int count, char **arguments) {
     for (int type = 0; type < PLANAR; type++)
         for (int level = 0; level < 6; level++)
             check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);
-    check_transformer(fast, 256, 4, 64, 256, 1, 64, F16);
+    check_transformer(fast, 256, 4, 64, 256, 1, 41, F16);
     check_transformer(fast, 96, 5, 40, 50, 5, 70, F16);
     check_transformer(fast, 96, 7, 40, 50, 5, 70, I8);
     check_transformer(fast, 33, 8, 6, 32, 3, 320, F16);

@@ -129,13 +129,6 @@ def test_the_context_chooses_long_ropes_factors(exported, llama_cpp, tmp_path):
     assert error(engine_logits(file, context=128), llama_cpp.logits(never_long, IDS)) < 0.005
 
 
-def test_mxfp4_experts_run_from_their_own_bits(exported, llama_cpp, tmp_path):
-    file = llama_cpp.quantize(exported("gpt_oss"), "MXFP4_MOE", tmp_path / "m.gguf")
-    assert "MXFP4" in GgufModel(read_gguf(file)).types
-    exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)
-    assert error(engine_logits(file), exact) < 0.025
-
-
 @pytest.mark.parametrize("name", ["deepseek2", "granitehybrid", "nemotron_h", "nemotron_h_moe", "llama4"])
 def test_what_only_llama_cpp_runs_is_refused_by_name(name, exported):
     header = read_gguf(exported("phi3"))

@@ -25,7 +25,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "i
 WIDE |= {"head_dim": 64, "num_local_experts": 2}  # every token takes both, so rounding cannot reroute one
 QUANTIZED = [type for type, block in NATIVE.items() if block.weights > 1]
 PRESETS = ["BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0", "Q3_K_M", "Q2_K"]
-PRESETS += ["IQ4_NL", "IQ4_XS", "IQ3_S", "TQ2_0"]  # the last is widened
+PRESETS += ["IQ4_NL", "IQ4_XS", "IQ3_S", "MXFP4_MOE", "TQ2_0"]  # the last is widened
 # llama-quantize takes seconds to set up each lattice, so they share IQ3_S's file.
 LATTICES = {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ3_XXS"}
 
@@ -104,7 +104,8 @@ def test_llama_quantizes_files_run_as_their_float32_weights_do(preset, wide, ima
     call(LLAMA_CPP / "bin/llama-quantize", "--imatrix", imatrix, *flags, wide, file, preset, 1)
     exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)
     ours = engine_logits(file)
-    assert {preset.removesuffix("_M"), *mixed.values()} <= {one.tensor_type.name for one in tensors_of(file).values()}
+    usual = preset.removesuffix("_M").removesuffix("_MOE")
+    assert {usual, *mixed.values()} <= {one.tensor_type.name for one in tensors_of(file).values()}
     assert error(ours, exact) < 0.025  # rounding the activations to int8 gives about 0.01
     assert np.array_equal(ours[:3], engine_logits(file, IDS[:3], kernels="plain"))
 
