@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trimtab import InputError
-from trimtab.engine.architectures import TRAITS
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.gguf.header import read_gguf
-from trimtab.models.families import ARCHITECTURES
 
 pytestmark = pytest.mark.xdist_group("architectures")
 
@@ -46,10 +44,6 @@ def long_rope(file, out):
     factors = {"short": np.float32([1, 1.5, 1.2, 2]), "long": np.float32([2, 3, 9, 20])}
     keys = {"phi3.rope.scaling.original_context_length": 128, "phi3.rope.scaling.attn_factor": 1.2}
     return rewrite(file, out, keys, {f"rope_factors_{name}.weight": values for name, values in factors.items()})
-
-
-def test_every_architecture_is_run_or_lacks_something():
-    assert set(TRAITS) == {name for name, row in ARCHITECTURES.items() if not row.engine_lacks}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -20,8 +20,8 @@ from trimtab.layerwise.loading import open_model
 from trimtab.prune.search_space import cheapest_removals
 from trimtab.quantize.blocks import mxfp4
 
-ON_THE_ENGINE = ["granitemoehybrid", "smollm3", "phi3", "mistral3", "qwen2_moe", "glm4_moe", "lfm2", "lfm2_moe"]
-ON_THE_ENGINE += ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_text", "gemma4_unified", "gpt_oss"]
+# test_architectures.py has the other families that the engine runs.
+ON_THE_ENGINE = ["granitemoehybrid", "mistral3", "qwen3_5", "qwen3_5_moe", "gemma4_unified"]
 DECODED = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "granitemoehybrid-mamba", "granitemoehybrid-routed"]
 DECODED += ["nemotron_h", "nemotron_h-routed", "llama4", "llama4_text"]
 CUT = ["phi3", "granitemoehybrid-routed", "lfm2_moe", "qwen3_5_moe", "gemma4", "gemma4_text", "gpt_oss", "deepseek_v3"]

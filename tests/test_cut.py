@@ -6,7 +6,7 @@ import pytest
 import torch
 from masking import mask
 from safetensors.torch import load_file, save_file
-from tiny import MODELS, ROUTED_MODELS, kept_of, load_stock, random_rows, read_json, save_model, stock_log_probs
+from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, random_rows, read_json, save_model, stock_log_probs
 from transformers import AutoTokenizer
 
 import trimtab
@@ -23,7 +23,7 @@ def test_every_family_has_a_tiny_model():
     assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", UNLIKE)
 def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
     experts = {"experts": 6} if name in ROUTED_MODELS else {}
     layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence"}

@@ -12,6 +12,10 @@ def test_a_wheel_built_from_the_source_package_runs_outside_the_checkout(exporte
     monkeypatch.chdir(project)
     call(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('..')")
     monkeypatch.chdir(tmp_path)
+    # Optimizing the core would take most of the time. The last flag wins, and the build's own come after CFLAGS.
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O1 -fno-inline\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
     [package] = tmp_path.glob("*.tar.gz")
     call(
         sys.executable,

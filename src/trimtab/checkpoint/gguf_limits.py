@@ -4,7 +4,8 @@ from typing import Any
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import InputError
-from trimtab.models.families import FAMILIES, Architecture
+from trimtab.models.architectures import Architecture
+from trimtab.models.families import FAMILIES
 from trimtab.models.provenance import RECORD
 
 USE_TRANSFORMERS = "run it with transformers, since `trimtab run` needs a GGUF too"

@@ -8,7 +8,7 @@ from trimtab.checkpoint.gguf_rope import rope_keys
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.gguf.names import split_name
 from trimtab.gguf.presets import Shapes
-from trimtab.models.families import HEADS, KV_HEADS, PARTIAL, Architecture
+from trimtab.models.architectures import HEADS, KV_HEADS, PARTIAL, Architecture
 
 GEMMA_27B_LAYERS = 62
 SOFTMAX, SIGMOID = 1, 2  # llama.cpp's numbers for a router's function

@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.checkpoint.gguf_limits import refusal
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.models.families import PARTIAL, Architecture
+from trimtab.models.architectures import PARTIAL, Architecture
 
 USUAL = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None, "truncate": True, PARTIAL: 1}
 USUAL_TYPES = ("default", "dynamic", "llama3", "linear", "yarn")  # "dynamic" changes nothing within the stated context

@@ -14,7 +14,7 @@ from trimtab.checkpoint.mlp import Mlp
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.weight import Weight
 from trimtab.gguf.names import is_matrix, split_name
-from trimtab.models.families import Architecture
+from trimtab.models.architectures import Architecture
 
 # A module's role in GGUF, by the end of its path in the layer. The longest end that is listed counts.
 ROLES = {

@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from trimtab.engine import architectures as names
 from trimtab.engine.core import lib
 from trimtab.engine.hparams import Hparams
 from trimtab.engine.keys import MOST_OF_ANY
@@ -24,6 +23,7 @@ from trimtab.engine.rope import FACTORS, LONG_FACTORS, SHORT_FACTORS
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.types import EMBEDDING, HEAD, NATIVE, block_of
+from trimtab.models import architectures as names
 
 WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
 

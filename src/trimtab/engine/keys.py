@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from trimtab.engine.architectures import PARTICULAR_KEYS, TRAITS
 from trimtab.engine.core import lib
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
@@ -17,6 +16,7 @@ MOST |= dict.fromkeys(
 MOST |= dict.fromkeys(("attention.key_length", "attention.key_length_swa", "ssm.state_size"), lib.LONGEST_HEAD)
 MOST |= dict.fromkeys(("ssm.conv_kernel", "shortconv.l_cache"), 64)
 MOST_OF_ANY = 1 << 20
+PARTICULAR_KEYS = {key for one in ARCHITECTURES.values() for key in one.traits.keys}
 
 
 class Keys:
@@ -24,10 +24,10 @@ class Keys:
         self.file, self.name = file, file.get("general.architecture", str)
         if self.name in ARCHITECTURES and (missing := ARCHITECTURES[self.name].engine_lacks):
             raise InputError(f"{file.path} is {self.name}, for which the engine lacks {missing}; llama.cpp runs it.")
-        if self.name not in TRAITS:
-            name, known = self.name[:40], ", ".join(TRAITS)
+        if self.name not in ARCHITECTURES:
+            name, known = self.name[:40], ", ".join(name for name, one in ARCHITECTURES.items() if not one.engine_lacks)
             raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
-        self.traits = TRAITS[self.name]
+        self.traits = ARCHITECTURES[self.name].traits
 
     def raw(self, key: str, default: Any = None) -> Any:
         if key in PARTICULAR_KEYS and key not in self.traits.keys:

@@ -22,7 +22,6 @@ from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
 from trimtab.machine import free_memory
 from trimtab.models.provenance import seen_records
 from trimtab.terminal import progress
-from trimtab.text.conventions import KEY, Kind
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens
@@ -84,9 +83,7 @@ class GgufPredictor:
 
     @property
     def tokens(self) -> list[str]:
-        file = self._model.file
-        pairs = itertools.zip_longest(file.array(KEY + "tokens", str), file.array(KEY + "token_type", int, []))
-        return ["" if kind == Kind.UNUSED else token or "" for token, kind in pairs]
+        return GgufTokenizer(self._model.file).used_tokens
 
     @cached_property
     def row_maker(self) -> RowMaker:

@@ -27,9 +27,9 @@ from trimtab.models.source import KEV_HEAD, find_source
 from trimtab.quantize.writer import GgufWriter
 from trimtab.terminal import note, progress
 
-# The roles of the modules around the layers, besides the embedding and the head, by their paths in the decoder.
+# The modules around the layers, besides the embedding and the head, by their paths in the decoder.
+FINAL_NORMS = ("norm", "norm_f", "embedding_norm")
 OUTER_ROLES = {
-    **dict.fromkeys(("norm", "norm_f", "embedding_norm"), "output_norm"),
     **{"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"},
     "per_layer_projection_norm": "per_layer_proj_norm",
 }
@@ -60,10 +60,10 @@ class Export:
         self.checkpoint, self.architecture = checkpoint, architecture_of(checkpoint)
         self.converter, skeleton = Converter(checkpoint, self.architecture), checkpoint.skeleton
         self.mxfp4 = checkpoint.quantization.method == MXFP4
-        modules, renamed = {EMBEDDING: skeleton.get_input_embeddings()}, dict(self.architecture.roles)
+        modules, final_norm = {EMBEDDING: skeleton.get_input_embeddings()}, self.architecture.traits.final_norm
         for path, module in decoder_of(skeleton).named_children():
-            if role := OUTER_ROLES.get(path):
-                modules[f"{renamed.get(role, role)}.weight"] = module
+            if role := final_norm if path in FINAL_NORMS else OUTER_ROLES.get(path):
+                modules[f"{role}.weight"] = module
         if self.architecture.needs_head or self._original.has_own_head:
             modules[HEAD] = skeleton.get_output_embeddings()
         self.outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
