@@ -1,5 +1,6 @@
 """Every family from its checkpoint to a gated GGUF: whole, cut, calibrated, and with the layouts that are traps."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,26 @@ def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp
     expected = stock_logits(plain.out, ids)
     assert error(llama_cpp.logits(file, ids), expected) < 0.02
     assert_same_predictions(log_probs, expected)
+
+
+def test_gemma_4s_stored_projections_for_shared_keys_are_passed_over(model, data, tmp_path):
+    tensors = read_tensors(folder := shutil.copytree(model("gemma4"), tmp_path / "model"))
+    unused = {
+        name.replace(".3.", ".5."): one for name, one in tensors.items() if re.search(r"\.3\.self_attn\.[kv]_", name)
+    }
+    write_tensors(folder, tensors | unused)
+    file = export(folder, tmp_path / "m.gguf", "q8_0", data=data, tokens=64)
+    assert unused
+    assert error(engine_logits(file), stock_logits(model("gemma4"))) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "lacking"), [("granitemoehybrid-mamba", "Mamba-2"), ("llama4", "attention in chunks")]
+)
+def test_a_checkpoint_that_the_engine_does_not_run_is_refused_from_its_config(name, lacking, model, tmp_path):
+    shutil.copy(model(name) / "config.json", tmp_path)
+    with pytest.raises(trimtab.InputError, match=f"lacks {lacking}; `trimtab export` it"):
+        trimtab.run(trimtab.RunOptions(model=tmp_path, prompt="a"))
 
 
 def test_phi_4_minis_rotation_is_partial_and_long(tmp_path, llama_cpp):

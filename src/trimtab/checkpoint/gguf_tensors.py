@@ -104,7 +104,7 @@ class Converter(NamedTuple):
         for piece in self._unrouted(place, layer):
             if is_matrix(piece.name, piece.shape) and piece.weight.stem not in mlp:
                 found[piece.module].append(piece)
-        return found
+        return dict(found)
 
     def mlp_matrices(self, place: int, layer: Layer) -> tuple[dict[str, slice], str]:
         """Return the names of gate and up, each with its rows in the two stacked, and then the name of down."""
@@ -127,16 +127,20 @@ class Converter(NamedTuple):
         return next(filter(None, (roles.get(".".join(parts[start:])) for start in range(len(parts)))), None)
 
     def _unrouted(self, place: int, layer: Layer) -> Iterator[Piece]:
-        for name, weight in layer.weights.items():
+        """Yield the tensors of what the stock layer loads. A checkpoint may store more, such as unused projections."""
+        loaded = self.checkpoint.layers[place].state_dict()
+        for name, weight in ((name, weight) for name, weight in layer.weights.items() if name in loaded):
             module, _, kind = name.rpartition(".")
             if kind in LONE:
                 yield self._arranged(Piece(f"blk.{place}.{LONE[kind]}", weight.shape, weight, module))
-            elif kind in ("weight", "bias") and (role := self.role_of(module)):  # transformers loads nothing else
-                if kind == "bias" and role not in self.architecture.biases:
-                    raise refusal(self.checkpoint, f"a bias in {module}")
-                ending = f"{'_shexp' if layer.experts and 'shared' in module else ''}.{kind}"
-                for part, rows, shape in self._parts(role, weight.shape):
-                    yield self._arranged(Piece(f"blk.{place}.{part}{ending}", shape, weight, module, rows))
+                continue
+            if not (role := self.role_of(module)) or kind not in ("weight", "bias"):
+                raise refusal(self.checkpoint, f"the tensor {name}")
+            if kind == "bias" and role not in self.architecture.biases:
+                raise refusal(self.checkpoint, f"a bias in {module}")
+            ending = f"{'_shexp' if layer.experts and 'shared' in module else ''}.{kind}"
+            for part, rows, shape in self._parts(role, weight.shape):
+                yield self._arranged(Piece(f"blk.{place}.{part}{ending}", shape, weight, module, rows))
 
     def _parts(self, role: str, shape: tuple[int, ...]) -> list[tuple[str, Index, tuple[int, ...]]]:
         """Return the role, the rows and the shape of each tensor that a weight is split into."""

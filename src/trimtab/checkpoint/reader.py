@@ -24,13 +24,13 @@ RESTORE = "restore the model or download it again."
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
-        self.source, family, self.quantization = source, family_of(source), read_quantization(source)
+        self.source, self.family, self.quantization = source, family_of(source), read_quantization(source)
         try:
             self.skeleton = build_skeleton(source.config)
         except Exception as error:  # transformers refuses a bad config in many ways
             raise InputError(f"transformers refuses {source.name}'s config ({reason(error)}); restore it.") from None
         self.config = self.skeleton.config.get_text_config()
-        self.family, self.layers = family.variant_for(self.config), layers_of(self.skeleton)
+        self.layers = layers_of(self.skeleton)
         self.active_experts: int = getattr(self.config, "top_k_experts", getattr(self.config, "num_experts_per_tok", 1))
         if getattr(self.config, "moe_latent_size", None) or (self.family.gates_inputs and self.active_experts > 1):
             what = "several gated inputs for a token" if self.family.gates_inputs else "experts in a latent space"

@@ -22,6 +22,7 @@ from trimtab.engine.tuning.measuring import calibrate, samples_of
 from trimtab.errors import InputError
 from trimtab.gguf.header import read_gguf
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.models.source import COMPANIONS, find_model
 from trimtab.paths import cache_folder
@@ -112,6 +113,11 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
     from filelock import FileLock  # slow to import
 
     source = find_model(model)
+    if (architecture := family_of(source).gguf) and architecture.engine_lacks:
+        cure = "`trimtab export` it, and run that in llama.cpp"
+        raise InputError(
+            f"{model} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
+        )
     digest = hashlib.sha256(json.dumps([EXPORT_VERSION, source.identity, source.config]).encode())
     for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
         digest.update(companion.read_bytes())

@@ -42,8 +42,8 @@ class Family:
     softmax_gates: bool = False  # gate weights are an unscaled softmax, through which repair can refit the router
     gates_inputs: bool = False  # the gate scales an expert's input, and not its output
     router_reads_apart: bool = False  # the router and any shared expert do not read what the routed experts read
-    # Where one `model_type` covers unlike models, the first whose test a config passes stands in for this row.
-    variants: tuple[tuple[Callable[[Any], object], "Family"], ...] = ()
+    # Where one `model_type` covers unlike models, the first whose test config.json passes stands in for this row.
+    variants: tuple[tuple[Callable[[dict[str, Any]], object], "Family"], ...] = ()
 
     @property
     def adds_mlp(self) -> bool:
@@ -54,8 +54,13 @@ class Family:
         """Return the path from the layer to something inside its MLP."""
         return f"{self.mlp}.{path}".lstrip(".")
 
-    def variant_for(self, config: Any) -> "Family":
-        return next((family for applies, family in self.variants if applies(config)), self)
+
+def _has_mamba(config: dict[str, Any]) -> bool:
+    return any(kind in ("mamba", "linear_attention") for kind in config.get("layer_types") or ["mamba"])
+
+
+def _has_moe_layer(config: dict[str, Any]) -> bool:
+    return "moe" in (config.get("layers_block_type") or ()) or "E" in (config.get("hybrid_override_pattern") or "")
 
 
 GEMMA = Family(norm_after_mlp="post_feedforward_layernorm")
@@ -109,7 +114,7 @@ FAMILIES = {
     **dict.fromkeys(("gemma3", "gemma3_text"), replace(GEMMA, gguf=architectures.GEMMA3)),
     **dict.fromkeys(
         ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
-        replace(GEMMA_4, variants=((lambda config: getattr(config, "enable_moe_block", False), GEMMA_4_MOE),)),
+        replace(GEMMA_4, variants=((lambda config: config.get("enable_moe_block"), GEMMA_4_MOE),)),
     ),
     "glm4_moe": replace(DEEPSEEK, gguf=architectures.GLM4_MOE),
     "gpt2": Family(
@@ -133,9 +138,9 @@ FAMILIES = {
     "granitemoehybrid": replace(
         GRANITE_4,
         variants=(
-            (lambda config: config.num_local_experts, replace(GRANITE_MOE, gguf=architectures.GRANITE_HYBRID)),
+            (lambda config: config.get("num_local_experts"), replace(GRANITE_MOE, gguf=architectures.GRANITE_HYBRID)),
             (
-                lambda config: "linear_attention" in config.layer_types,
+                _has_mamba,
                 replace(GRANITE_4, gguf=architectures.GRANITE_HYBRID),
             ),
         ),
@@ -150,7 +155,7 @@ FAMILIES = {
     "mistral": Family(architectures.LLAMA, litert_norm_offset=0),
     **dict.fromkeys(("mistral3", "ministral3"), Family(architectures.MISTRAL3)),
     "mixtral": Family(architectures.LLAMA, softmax_gates=True),
-    "nemotron_h": replace(NEMOTRON, variants=((lambda config: "moe" in config.layer_types, NEMOTRON_MOE),)),
+    "nemotron_h": replace(NEMOTRON, variants=((_has_moe_layer, NEMOTRON_MOE),)),
     "olmoe": Family(architectures.OLMOE, softmax_gates=True),
     "phi3": Family(architectures.PHI3, mlp_in=("gate_up_proj",), activation="activation_fn"),
     "qwen2": Family(architectures.QWEN2, litert_norm_offset=0),
@@ -172,10 +177,13 @@ ARCHITECTURES = {
 
 
 def family_of(source: Source) -> Family:
-    model_type = source.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(
-            f"{source.name} is of type {model_type!r}, which is not supported: trimtab has no row for it in its table "
-            f"of families. llama.cpp's converter may take it. The types that work here are {', '.join(FAMILIES)}."
-        )
-    return FAMILIES[model_type]
+    text = source.config.get("text_config")
+    text = text if isinstance(text, dict) else source.config
+    for model_type in (outer := source.config.get("model_type"), text.get("model_type", outer)):
+        if not isinstance(model_type, str) or model_type not in FAMILIES:
+            raise InputError(
+                f"{source.name} is of type {model_type!r}, which is not supported: nothing here maps its layers, "
+                f"though llama.cpp's converter may. The types that work are {', '.join(FAMILIES)}."
+            )
+    family = FAMILIES[str(outer)]
+    return next((variant for applies, variant in family.variants if applies(text)), family)

@@ -92,7 +92,7 @@ class _DecodedSource(Source):
             path_of(checkpoint.skeleton, checkpoint.layers),
         )
         for index in progress(range(len(checkpoint.layers)), f"Decoding {self.file.path.name}"):
-            pieces = export.pieces(index, checkpoint.meta_layer(index, buffers=True))
+            pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
             shards.write(index, {f"{prefix}.{index}.{name}": one for name, one in self._restored(pieces).items()})
         outer = {
             path: _stored(self.file.tensors[name], _decoded(self.file.tensors[name]))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +120,7 @@ class Export:
         """Write every tensor with no calibration, one matrix at a time."""
         self.write_outer(writer, device)
         for index in progress(range(len(self.checkpoint.layers)), "Writing"):
-            for piece in self.pieces(index, self.checkpoint.layer(index)):
+            for piece in self.converter.pieces(index, self.checkpoint.layer(index)):
                 self._write(writer, piece, device)
 
     def write_outer(self, writer: GgufWriter, device: torch.device, but: Collection[str] = ()) -> None:
@@ -136,17 +136,13 @@ class Export:
 
     def write_floats(self, writer: GgufWriter, place: int, layer: Layer, device: torch.device) -> None:
         """Write those of a layer's tensors that are never quantized."""
-        for piece in self.pieces(place, layer):
+        for piece in self.converter.pieces(place, layer):
             if not is_matrix(piece.name, piece.shape):
                 self._write(writer, piece, device)
 
     def outer_weight(self, name: str) -> Weight:
         weight = self._original.outer_weight(self.outer[name])
         return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name in TABLES else weight
-
-    def pieces(self, place: int, layer: Layer) -> Iterator[Piece]:
-        """Yield a layer's tensors, but not a bias that the checkpoint stores and its config does not use."""
-        return (one for one in self.converter.pieces(place, layer) if one.name in self.shapes)
 
     def _write(self, writer: GgufWriter, piece: Piece, device: torch.device) -> None:
         values = self.converter.values(piece, device)

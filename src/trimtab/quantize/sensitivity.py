@@ -88,7 +88,7 @@ class _Meter:
         self._layer, self._stock = layer, converter.stock_matrices(layer.index, layer.layer)
         self._ups, self._down = converter.mlp_matrices(layer.index, layer.layer) if layer.layer.mlps else ({}, "")
         # Of the matrices that read the same inputs, the first keeps their moments for all.
-        readers = [piece.name for path in layer.layer.readers for piece in self._stock[path]]
+        readers = [piece.name for path in layer.layer.readers for piece in self._stock.get(path, ())]
         self._reads_as = {name: names[0] for names in (readers, list(self._ups)) for name in names}
         widths = {piece.name: piece.weight.shape[1] for pieces in self._stock.values() for piece in pieces}
         for mlp in layer.layer.mlps[:1]:

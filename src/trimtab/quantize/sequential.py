@@ -60,7 +60,7 @@ class LayerRounder:
         A convolution or a recurrence in attention's place is rounded in the same way.
         """
         mender = self._mender
-        if not (readers := mender.layer.readers):
+        if not (readers := [path for path in mender.layer.readers if path in self._left]):
             return self._forward.attend(mender.running, states)
         hessian = mender.undo_attention_drift(goal.before, states, weights.reading).damped()
         for path in readers:
