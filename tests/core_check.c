@@ -230,6 +230,9 @@ static float *run(const Model *model, Plan plan, const int32_t *ids, int count, 
     return logits;
 }
 
+// Emulation is slow, so each model then runs in one way only. The hash still ties it to a build that ran in all ways.
+static bool is_emulated;
+
 static void check_model(const Kernels *fast, Model *model, Layer *layers, int depth, int count, Plan other) {
     model->layers = layers, model->depth = depth;
     for (int i = 0; i < depth; i++) add_mixer(model, layers + i, i);
@@ -238,9 +241,13 @@ static void check_model(const Kernels *fast, Model *model, Layer *layers, int de
 
     size_t size = count * model->head.outputs;
     for (int lossy = 0; lossy < 2; lossy++) {
-        float *logits = run(model, (Plan){fast, 3, BATCH, 0}, ids, count, lossy);
-        assert(!memcmp(logits, run(model, other, ids, count, lossy), size * sizeof(float)));
-        assert(!memcmp(logits, run(model, (Plan){&PLAIN, 1, 2, 0}, ids, 5, lossy), size / count * 5 * sizeof(float)));
+        float *logits =
+            run(model, is_emulated && lossy ? other : (Plan){fast, is_emulated ? 1 : 3, BATCH, 0}, ids, count, lossy);
+        if (!is_emulated) {
+            assert(!memcmp(logits, run(model, other, ids, count, lossy), size * sizeof(float)));
+            assert(
+                !memcmp(logits, run(model, (Plan){&PLAIN, 1, 2, 0}, ids, 5, lossy), size / count * 5 * sizeof(float)));
+        }
         for (size_t i = 0; i < size; i++) assert(isfinite(logits[i])), hash = hash * 31 + to_bits(logits[i]);
     }
     release();
@@ -309,9 +316,10 @@ static void check_numbers(const Kernels *fast) {
     }
 }
 
-// Takes the name of the kernels to check.
+// Takes the name of the kernels to check, and then "emulated" if they are.
 int main(int count, char **arguments) {
     const Kernels *fast = find_kernels(arguments[1]);
+    is_emulated = count > 2;
     check_numbers(fast);
     for (int type = 0; type < QUANTIZED; type++)
         for (int fill = 0; fill < 5; fill++)

@@ -198,6 +198,7 @@ def test_a_hub_models_weights_are_not_fetched_for_an_impossible_target(model, da
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_like_a_model(model, data, tmp_path, stop):
     command = ["-m", "trimtab", "shrink", model("llama"), "--data", data, "--layers", "5", "--out", tmp_path / "small"]
+    command += ["--tokens", "512"]
     with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("Scoring the original"))
         process.send_signal(stop)

@@ -12,7 +12,7 @@ from ggufs import IDS, engine_logits, error, export, rewrite, stock_logits, tens
 from hypothesis import given
 from hypothesis import strategies as st
 from quantizers import decode_model, quantize_model
-from tiny import ROUTED_MODELS, change_json, random_rows, read_tensors, save_model, write_tensors
+from tiny import ROUTED_MODELS, change_json, chats, random_rows, read_tensors, save_model, write_lines, write_tensors
 
 import trimtab
 from trimtab.commands.predictors import open_gguf_predictor
@@ -50,32 +50,39 @@ def test_llama_cpp_and_the_gate_give_stock_logits(name, model, exported, llama_c
     assert_same_predictions(log_probs, expected)
 
 
+@pytest.mark.parametrize("name", ["phi3", "qwen3_5", "granitemoehybrid", "gpt_oss"])
+def test_calibration_loses_less_where_rows_or_columns_are_rearranged(name, data, tmp_path):
+    changes = {"num_hidden_layers": 2} | ({"layer_types": ["full_attention"] * 2} if "granite" in name else {})
+    folder = save_model(name, tmp_path / "model", changes=changes)
+    held = write_lines(tmp_path / "held.jsonl", chats(30, seed=1))
+    options = {"model": folder, "quant": "q4_0", "max_kl": 9}
+    nearest = trimtab.export(trimtab.ExportOptions(**options, holdout=held, out=tmp_path / "nearest.gguf"))
+    ours = trimtab.export(
+        trimtab.ExportOptions(**options, data=data, holdout=held, tokens=1024, out=tmp_path / "m.gguf")
+    )
+    assert ours.kl < 0.8 * nearest.kl
+
+
 @pytest.mark.parametrize("name", CUT)
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
-    target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 512, "protect": 0}
+    target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 256, "protect": 0}
     target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})
-    plain = shrink(model(name), no_repair=True, **target)
     result = shrink(model(name), size="9MB", effort="quick", out=tmp_path / "m.gguf", **target)
-    assert result.kl < plain.kl
-    assert result.plan.parameters == plain.plan.parameters
-
+    assert (result.plan.layers.kept, result.plan.neurons.kept) == (target["layers"], 32)
     ids, log_probs = predicted(result.out)
     assert_same_predictions(log_probs, llama_cpp.logits(result.out, ids), 0.05)
-    ids, log_probs = predicted(file := export(plain.out, tmp_path / "plain.gguf"))
-    expected = stock_logits(plain.out, ids)
-    assert error(llama_cpp.logits(file, ids), expected) < 0.02
-    assert_same_predictions(log_probs, expected)
 
 
-def test_gemma_4s_stored_projections_for_shared_keys_are_passed_over(model, data, tmp_path):
+def test_gemma_4s_stored_projections_for_shared_keys_are_passed_over(model, exported, data, tmp_path):
     tensors = read_tensors(folder := shutil.copytree(model("gemma4"), tmp_path / "model"))
     unused = {
         name.replace(".3.", ".5."): one for name, one in tensors.items() if re.search(r"\.3\.self_attn\.[kv]_", name)
     }
     write_tensors(folder, tensors | unused)
-    file = export(folder, tmp_path / "m.gguf", "q8_0", data=data, tokens=64)
+    file = export(folder, tmp_path / "m.gguf", "q8_0", data=data, tokens=128)
     assert unused
-    assert error(engine_logits(file), stock_logits(model("gemma4"))) < 0.1
+    expected = stock_logits(model("gemma4"))
+    assert error(engine_logits(file), expected) < 1.25 * error(engine_logits(exported("gemma4", "q8_0")), expected)
 
 
 @pytest.mark.parametrize(

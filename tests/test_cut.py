@@ -4,15 +4,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from ggufs import IDS, engine_logits, error, export, stock_logits
 from masking import mask
 from safetensors.torch import load_file, save_file
 from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, random_rows, read_json, save_model, stock_log_probs
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.models.families import FAMILIES
+from trimtab.gguf.header import read_gguf
+from trimtab.models.families import ARCHITECTURES, FAMILIES
 
 ROWS = random_rows([50, 31], seed=1)
+FOURS = ("smollm3", "llama4")  # whose period only a cut of the last layers keeps
+CUT_AND_EXPORTED = [*FOURS, "phi3", "mistral3", "qwen2_moe", "glm4_moe", "lfm2", "lfm2_moe", "qwen3_5", "qwen3_5_moe"]
+CUT_AND_EXPORTED += ["gemma4", "gemma4_text", "gemma4_unified", "gpt_oss", "deepseek_v3", "granitemoehybrid"]
+CUT_AND_EXPORTED += ["granitemoehybrid-routed", "nemotron_h", "nemotron_h-routed"]
 
 
 def record_of(result):
@@ -24,15 +30,22 @@ def test_every_family_has_a_tiny_model():
 
 
 @pytest.mark.parametrize("name", UNLIKE)
-def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name):
+def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name, request):
     experts = {"experts": 6} if name in ROUTED_MODELS else {}
-    layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence"}
+    layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence", "protect": int(name not in FOURS)}
     result = shrink(model(name), neurons=40, no_repair=True, tokens=256, **experts, **layers)
     small, original = load_stock(result.out), load_stock(model(name))
     counts = [getattr(one, "language_model", one).num_parameters() for one in (small, original)]
     assert result.parameters_kept == counts[0] / counts[1]
     expected = stock_log_probs(mask(original, kept_of(result), small), ROWS)
     torch.testing.assert_close(stock_log_probs(small, ROWS), expected, atol=1e-4, rtol=0)
+    if name in CUT_AND_EXPORTED:
+        file, logits = export(result.out, Path(result.out).with_suffix(".gguf")), stock_logits(result.out)
+        assert error(request.getfixturevalue("llama_cpp").logits(file, IDS), logits) < 0.02
+        assert (
+            ARCHITECTURES[read_gguf(file).metadata["general.architecture"]].engine_lacks
+            or error(engine_logits(file), logits) < 0.01
+        )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_moe", "granitemoe", "gpt2"])

@@ -105,7 +105,7 @@ def test_deepseek_v4_as_it_is_published(model, copy_of, shrink):
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma3_text", "smollm3"])
 def test_a_period_in_the_config_becomes_a_list(model, copy_of, shrink, name):
-    periods = {"full_attention_interval": 2, "sliding_window_pattern": 3, "no_rope_layer_interval": 3}
+    periods = {"full_attention_interval": 2, "sliding_window_pattern": 3, "no_rope_layer_interval": 4}
     rewrite_config(source := copy_of(name), ["layer_types", "no_rope_layers"], **periods)
     ours, listed = (shrink(folder, layers=5, score="block-influence", **QUICK).out for folder in (source, model(name)))
     assert torch.equal(stock_log_probs(load_stock(ours), ROWS), stock_log_probs(load_stock(listed), ROWS))

@@ -103,8 +103,8 @@ def test_a_predictor_that_ignores_its_input_cannot_pass(model, data, monkeypatch
 
 
 def test_a_family_that_the_engine_lacks_gives_stock_greedy_answers(model, shrink, data):
-    small = shrink(model("phi3"), neurons=64, no_repair=True).out
-    generation = gate(model("phi3"), small, data, tokens=100, generate=3, max_tokens=40).generation
+    small = shrink(model("gemma2"), neurons=64, no_repair=True).out
+    generation = gate(model("gemma2"), small, data, tokens=100, generate=3, max_tokens=40).generation
     stock, tokenizer = load_stock(small), AutoTokenizer.from_pretrained(small)
     for pair in generation.answers:
         assert pair.prompt.endswith("<|turn|>assistant\n")
@@ -118,10 +118,10 @@ def test_a_family_that_the_engine_lacks_gives_stock_greedy_answers(model, shrink
 
 def test_a_model_that_does_not_fit_leaves_generation_out_and_refuses_a_task(model, data, monkeypatch, capsys):
     monkeypatch.setattr("trimtab.layerwise.predictor.free_bytes", lambda _: 1000)
-    assert gate(model("phi3"), model("phi3"), data, tokens=100, generate=1).generation is None
+    assert gate(model("gemma2"), model("gemma2"), data, tokens=100, generate=1).generation is None
     assert "not enough memory" in capsys.readouterr().err
     with pytest.raises(trimtab.InputError, match="not enough memory"):
-        gate(model("phi3"), model("phi3"), data, task="exact")
+        gate(model("gemma2"), model("gemma2"), data, task="exact")
 
 
 def test_plain_text_is_continued_from_its_opening(exported, tmp_path):

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.xdist_group("kernels")
 
 def hashes(build, kernels, runner=()):
     call("make", "--directory", ROOT, "--file", "tests/core_check.mk", program := f".tools/core_check/{build}")
-    return {call(*runner, ROOT / program, name) for name in kernels}
+    return {
+        call(*runner, ROOT / program, name, *["emulated"] * (build not in ("sanitized", "clang"))) for name in kernels
+    }
 
 
 @pytest.fixture(scope="module")
@@ -44,4 +46,9 @@ def test_the_other_x86_kernels_agree_on_emulated_intrinsics_under_sanitizers(her
 def test_the_other_architectures_kernels_agree_under_qemu(compiler, here):
     cpu, kernels = ("x86_64", ["avx2"]) if IS_ARM else ("aarch64", ["neon", "dotprod"])
     require(f"{cpu}-linux-gnu-gcc"), require(compiler)
-    assert hashes(f"cross-{compiler}", kernels, runner=(require(f"qemu-{cpu}"), "-cpu", "max")) == here
+    assert (
+        hashes(
+            f"cross-{compiler}", kernels, runner=(require(f"qemu-{cpu}"), "-cpu", "max" if IS_ARM else "neoverse-n1")
+        )
+        == here
+    )

@@ -48,7 +48,7 @@ def shallow(tmp_path_factory):
 def test_llama_cpp_runs_every_type_as_the_gguf_package_decodes_it(calibrated, data, tmp_path, monkeypatch, llama_cpp):
     folder = save_model("llama", tmp_path / "model", changes=WIDE | {"num_hidden_layers": 3})
 
-    def one_of_each(_, shapes):
+    def one_of_each(_, shapes, mxfp4):
         types = iter(["BF16", *["Q6_K"] * 4, *reversed(FORMATS)])
         return {name: next(types) if is_matrix(name, shape) else "F32" for name, shape in shapes.items()}
 

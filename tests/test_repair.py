@@ -18,7 +18,9 @@ from trimtab.prune import repair, solvers
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge
 
-DISTINCT = [name for name in UNLIKE if not name.endswith("-mixed")]  # those need their depth
+# These differ from another only outside the MLP and its residual. The mixed ones need their depth.
+SAME_MLP = ("mistral", "mistral3", "qwen2", "smollm3", "gemma3", "gemma4_unified", "qwen3_5", "qwen3_next", "olmoe")
+DISTINCT = [name for name in UNLIKE if name not in SAME_MLP and not name.endswith("-mixed")]
 CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4})]
 DEEP_CUTS = [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "gemma2")]

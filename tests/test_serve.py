@@ -39,10 +39,10 @@ def batches(monkeypatch):
     """Record how many sequences each batch had. The engine stands still while `go` is cleared."""
     seen, feed_each = SimpleNamespace(sizes=[], go=threading.Event()), Engine.feed_each
 
-    def watched(self, runs, *rest):
+    def watched(self, runs, *rest, **named):
         seen.sizes.append(len(runs))
         assert seen.go.wait(60)
-        return feed_each(self, runs, *rest)
+        return feed_each(self, runs, *rest, **named)
 
     monkeypatch.setattr(Engine, "feed_each", watched)
     return seen
@@ -191,7 +191,7 @@ def test_a_full_queue_refuses_and_clients_who_leave_free_it(stream, exported, ba
         (COMPLETIONS, {"prompt": "a" * 500, "stream": True}, 400, "context holds 400"),
         (COMPLETIONS, {"prompt": ""}, 400, "no tokens"),
         (COMPLETIONS, {"prompt": [999]}, 400, "token id"),
-        (COMPLETIONS, {"prompt": "a", "echo": True}, 400, "echo"),
+        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (COMPLETIONS, {"prompt": "a" * 20_000}, 413, "--max-body"),
         (COMPLETIONS, [b" " * 9000] * 3, 413, "--max-body"),
         ("/generate", {"text": ["a"] * 3, "sampling_params": [{}, {}]}, 400, "sampling_params"),

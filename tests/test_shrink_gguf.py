@@ -239,14 +239,14 @@ def test_less_effort_takes_fewer_tokens(model, shrink):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("phi3", "--size 1MB", "not exported"),
+        ("gemma2", "--size 1MB", "not exported"),
         ("llama", "", "needs a target"),
         ("llama", "--neurons 64", "needs a target"),
         ("llama", "--keep 50%", "leave --keep out"),
         ("llama", "--size 1MB --no-repair", "leave --no-repair out"),
         ("llama", "--size 1KB", "the smallest cut takes"),
         ("llama", "--size 1MB --effort slow", "--effort"),
-        ("gemma3_text", "--size 1MB --layers 5", "in period"),
+        ("gemma3_text", "--size 1MB --layers 5", "would misread that cut; keep 6"),
     ],
 )
 def test_what_cannot_be_made_is_refused_at_once(model, data, tmp_path, monkeypatch, name, flags, message):

@@ -12,7 +12,7 @@ from trimtab.checkpoint.gguf_metadata import mamba_groups, query_gain
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.mlp import Mlp
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.weight import Weight
+from trimtab.checkpoint.weight import CPU, Weight
 from trimtab.gguf.names import is_matrix, split_name
 from trimtab.models.architectures import Architecture
 
@@ -150,7 +150,7 @@ class Converter(NamedTuple):
         if role == "attn_kv_b":
             config = self.checkpoint.config
             heads, keys, values = config.num_attention_heads, config.qk_nope_head_dim, config.v_head_dim
-            rows = torch.arange(shape[0]).view(heads, keys + values)
+            rows = _numbers(shape[0]).view(heads, keys + values)
             return [
                 (KEY_UP, rows[:, :keys].flatten(), (heads, shape[1], keys)),
                 ("attn_v_b", rows[:, keys:].flatten(), (heads, values, shape[1])),
@@ -163,15 +163,15 @@ class Converter(NamedTuple):
         if role in ("ssm_conv1d", "shortconv.conv", "ffn_gate_inp_shexp"):
             piece = piece._replace(shape=tuple(side for side in piece.shape if side > 1))
         if role in ("attn_q", "attn_k") and self.architecture.permutes:
-            return piece._replace(rows=torch.arange(count).view(-1, 2, head_size(config) // 2).mT.flatten())
+            return piece._replace(rows=_numbers(count).view(-1, 2, head_size(config) // 2).mT.flatten())
         if piece.module.startswith("linear_attn") and role != "ssm_norm":
             # The value heads go from grouped by key head to tiled. They come last, after any queries and keys.
             heads = config.linear_num_value_heads
             size = heads * (1 if role in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta") else config.linear_value_head_dim)
-            tiled = torch.arange(size).view(config.linear_num_key_heads, -1, size // heads).transpose(0, 1).flatten()
+            tiled = _numbers(size).view(config.linear_num_key_heads, -1, size // heads).transpose(0, 1).flatten()
             if role == "ssm_out":
                 return piece._replace(columns=tiled)
-            return piece._replace(rows=torch.cat([torch.arange(count - size), count - size + tiled]))
+            return piece._replace(rows=torch.cat([_numbers(count - size), count - size + tiled]))
         if role in ("ssm_a", "ssm_d"):
             return piece._replace(shape=(count, 1))
         if role == "ssm_norm" and not piece.module.startswith("linear_attn"):
@@ -188,6 +188,10 @@ class Converter(NamedTuple):
         for kind, down in (("weight", mlp.down), ("bias", mlp.down_bias)):
             if down:
                 yield Piece(f"blk.{place}.ffn_down_exps.{kind}", (count, *down.shape), down, expert=number)
+
+
+def _numbers(count: int) -> torch.Tensor:
+    return torch.arange(count, device=CPU)
 
 
 def _gate_and_up(mlp: Mlp) -> dict[str, slice]:

@@ -40,7 +40,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
     from trimtab.proofs.claims import read_responses
     from trimtab.proofs.replay import EngineReplayer, Replayer
     from trimtab.proofs.verifier import Verifier
-    from trimtab.server.requests import read_requests
+    from trimtab.server.saved import read_requests
 
     responses = read_responses(options.response)
     requests = read_requests(options.request, [len(one.claims) for one in responses]) if options.request else []

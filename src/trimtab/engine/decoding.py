@@ -34,6 +34,8 @@ class Decoder:
             cache.checkpoint()
         stop = min(len(cache) + chunk, cache.branch if len(cache) < cache.branch else len(prompt))
         states = self.engine.feed_each({cache: prompt[len(cache) : stop]}, undoable=UNDOABLE)
+        if sequence.scores_prompt:
+            sequence.score_prompt(self.engine.logits(states))
         if len(cache) == len(prompt):
             cache.checkpoint()
         if len(cache) == len(prompt) and not sequence.has_ended:

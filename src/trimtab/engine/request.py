@@ -1,5 +1,6 @@
 """Everything besides the model that decides an answer. The scheduler and the verifier both follow it."""
 
+import operator
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class GenerationRequest(Data):
     grammar: str | None = None  # in llguidance's Lark
     functions: Functions = Field(default_factory=dict)  # those whose calls are taken out of the text
     most_calls: int | None = Field(default=None, ge=1)
+    echo: bool = Field(default=False, exclude_if=operator.not_)  # the reply's text starts with the prompt's
 
     @field_validator("prompt_ids")
     @classmethod

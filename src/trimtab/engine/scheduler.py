@@ -112,7 +112,8 @@ class Scheduler:
         return sorted(free, key=self._last_used.__getitem__)
 
     def _admit(self, sequence: Sequence) -> None:
-        prompt, free = sequence.request.prompt_ids, self._free_slots()
+        # A cache holds no logits, so a prompt that is to be scored reuses nothing.
+        prompt, free = sequence.request.prompt_ids[: 1 if sequence.scores_prompt else None], self._free_slots()
         caches = [*free, *self.running.values()]
         source = max(caches, key=lambda cache: cache.reusable(prompt))
         # A cache that mostly holds something else may be another conversation's, which is worth keeping.

@@ -26,6 +26,7 @@ class Sequence:
     output: Detokenizer
     top_logprobs: int | None  # None keeps no `logprobs`
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # of all its tokens but the first
     cached_tokens: int = 0  # the prompt's tokens that needed no prefill
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -39,6 +40,15 @@ class Sequence:
     @property
     def has_ended(self) -> bool:
         return bool(self.output.ending or self.error)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.echo and self.top_logprobs is not None
+
+    def score_prompt(self, logits: Floats) -> None:
+        """Note how likely the prompt's next tokens were, given logits, [tokens, vocabulary], that follow the last."""
+        for row, token in zip(logits, self.request.prompt_ids[1 + len(self.prompt_logprobs) :], strict=False):
+            self.prompt_logprobs.append(_logprob(row, token, self.top_logprobs or 0))
 
     def sample(self, logits: Floats) -> None:
         """Append the token that these logits, [vocabulary], give. A failure ends this sequence and no other."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
@@ -130,13 +130,49 @@ class _Generated(BaseModel):
         )
 
 
+class _Part(BaseModel):
+    text: str
+
+
+class _Item(_Function):
+    type: Literal["message", "reasoning", "function_call"]
+    role: str | None = None
+    content: list[_Part] = []
+    summary: list[_Part] = Field(default=[], max_length=0)
+
+
+class _Items(BaseModel):
+    """A whole response of `/v1/responses`."""
+
+    id: str | None = None
+    status: str
+    output: list[_Item]
+    usage: dict[str, Any] = {}
+    receipt: Any = None
+
+    def as_piece(self) -> _Piece:
+        def text(type: str) -> str:
+            return "".join(part.text for item in self.output if item.type == type for part in item.content)
+
+        calls = [_Call(function=item) for item in self.output if item.type == "function_call"]
+        role = next((item.role for item in self.output if item.role not in (None, "assistant")), None)
+        message = _Message(role=role, content=text("message"), reasoning_content=text("reasoning"), tool_calls=calls)
+        reason = "length" if self.status != "completed" else "tool_calls" if calls else "stop"
+        counts = (self.usage.get(f"{name}_tokens", 0) for name in ("input", "output", "total"))
+        usage = _Usage(**dict(zip(_Usage.model_fields, counts, strict=True))) if self.usage else None
+        return _Piece(
+            id=self.id, choices=[_Choice(message=message, finish_reason=reason)], usage=usage, receipt=self.receipt
+        )
+
+
 def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
     for origin, value in read_values(path):
         if isinstance(value, dict) and value.keys() == {"error"}:  # it fails alone, for want of a receipt
             value = {"id": origin, "choices": [{"finish_reason": "error"}]}
         try:
-            is_native = isinstance(value, dict) and "meta_info" in value and "choices" not in value
-            yield origin, _Generated.model_validate(value).as_piece() if is_native else _Piece.model_validate(value)
+            fields = value.keys() if isinstance(value, dict) and "choices" not in value else ()
+            kind = _Generated if "meta_info" in fields else _Items if "output" in fields else None
+            yield origin, kind.model_validate(value).as_piece() if kind else _Piece.model_validate(value)
         except ValidationError as error:
             raise InputError(f"{origin}: not a response ({reason(error)}); save the server's JSON as it is.") from None
 

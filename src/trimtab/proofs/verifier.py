@@ -163,6 +163,7 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Bas
     if not output.ending:
         return verdict.fail("text", "The answer was cut short: no end token, stop string or limit ends it.")
     text, calls, finish_reason = finish_of(receipt, output)
+    text = vocabulary.echo(receipt.prompt_ids) + text if receipt.echo else text
     if (claim.text, list(claim.calls.values())) != (text, calls):
         verdict.fail("text", "The response's text or tool calls are not what the receipt's token ids spell.")
     if claim.oddity:

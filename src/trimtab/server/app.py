@@ -6,27 +6,31 @@ from contextlib import aclosing
 from datetime import date
 from functools import partial
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from trimtab.server import requests
 from trimtab.server.frame import frame
-from trimtab.server.replies import ChatReply, CompletionReply, Reply, SglangReply
+from trimtab.server.replies import ChatReply, CompletionReply, Json, Reply, SglangReply
+from trimtab.server.responses_reply import ResponsesReply
+from trimtab.server.responses_request import ResponsesRequest
 from trimtab.server.service import Service, Update
+from trimtab.server.tokens import token_routes
 from trimtab.server.wire import WhileConnected, as_json, explain, read_body
 
 EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 ROUTES: dict[str, tuple[type[requests.Request], type[Reply]]] = {
     "/v1/chat/completions": (requests.ChatRequest, ChatReply),
     "/v1/completions": (requests.CompletionRequest, CompletionReply),
+    "/v1/responses": (ResponsesRequest, ResponsesReply),
     "/generate": (requests.SglangRequest, SglangReply),
 }
 
 
 def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
-    routes = APIRouter()
+    routes = token_routes(service.tokenizer, service.scheduler.engine.context, most_bytes)
 
     def load() -> tuple[int, int]:
         running = len(service.scheduler.running)
@@ -59,13 +63,13 @@ async def _events(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator
     try:
         yield _event(*reply.opening())
         async for update in updates:
-            if piece := reply.piece(update):
-                yield _event(piece)
+            if pieces := reply.pieces(update):
+                yield _event(*pieces)
         yield _event(*reply.closing())
     except Exception as error:
-        yield _event(explain(error)[1])
+        yield _event(reply.failure(explain(error)[1]))
     yield "data: [DONE]\n\n"
 
 
-def _event(*values: object) -> str:
-    return "".join(f"data: {json.dumps(value)}\n\n" for value in values)
+def _event(*values: Json) -> str:
+    return "".join(f"event: {one.get('type')}\n" * ("type" in one) + f"data: {json.dumps(one)}\n\n" for one in values)

@@ -30,13 +30,18 @@ class Reply(ABC):
     def whole(self, updates: list[Update]) -> Json | list[Json]: ...
 
     @abstractmethod
-    def piece(self, update: Update) -> Json | None: ...
+    def pieces(self, update: Update) -> list[Json]:
+        """Return the events of a stream for what an answer has gained."""
 
     def opening(self) -> list[Json]:
         return []
 
     def closing(self) -> list[Json]:
         return []
+
+    def failure(self, body: Json) -> Json:
+        """Return the last event of a stream that an error ends."""
+        return body
 
     def _delta(self, update: Update) -> tuple[str, list[Logprob], Finish | None]:
         """Return what the answer has gained since the last call."""
@@ -67,11 +72,11 @@ class OpenAiReply(Reply):
             holder |= _receipt(update.evidence)
         return response
 
-    def piece(self, update: Update) -> Json | None:
+    def pieces(self, update: Update) -> list[Json]:
         if not any(delta := self._delta(update)):
-            return None
+            return []
         piece = self._heading | {"choices": [self._choice(update, *delta)]}
-        return piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece
+        return [piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece]
 
     def closing(self) -> list[Json]:
         usage = self._heading | {"choices": [], "usage": self._usage()}
@@ -141,6 +146,26 @@ class ChatReply(OpenAiReply):
 class CompletionReply(OpenAiReply):
     prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
+    def __init__(self, service: Service, sequences: list[Sequence], request: Any) -> None:
+        super().__init__(service, sequences, request)
+        self._to_echo = {number for number, one in enumerate(sequences) if one.request.echo}
+
+    def _choice(self, update: Update, *delta: Any) -> Json:
+        """Put the prompt before an answer's first piece."""
+        if update.number not in self._to_echo:
+            return super()._choice(update, *delta)
+        self._to_echo.remove(update.number)
+        prompt, tokenizer = update.sequence.request.prompt_ids, self.service.tokenizer
+        echoed, first = tokenizer.echo(prompt), self._token(prompt[0])
+        self._offsets[update.number] = len(tokenizer.echo(prompt[:1]))
+        scored = self._logprobs_json(update.number, update.sequence.prompt_logprobs)
+        self._offsets[update.number] = len(echoed)
+        choice = super()._choice(update, *delta)
+        if listed := choice["logprobs"]:
+            unscored = {"tokens": first, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+            choice["logprobs"] = {key: [unscored[key], *scored[key], *own] for key, own in listed.items()}
+        return choice | {"text": echoed + choice["text"]}
+
     def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
         return {"text": text}
 
@@ -161,8 +186,8 @@ class SglangReply(Reply):
     def whole(self, updates: list[Update]) -> Json | list[Json]:
         return list(map(self._so_far, updates)) if self.request.is_batch else self._so_far(updates[0])
 
-    def piece(self, update: Update) -> Json | None:
-        return self._so_far(update) if any(self._delta(update)) else None
+    def pieces(self, update: Update) -> list[Json]:
+        return [self._so_far(update)] if any(self._delta(update)) else []
 
     def _so_far(self, update: Update) -> Json:
         sequence, output = update.sequence, update.sequence.output

@@ -5,17 +5,15 @@ A null counts as absent. An unknown field is ignored, and a known one that canno
 
 from abc import abstractmethod
 from datetime import date
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from trimtab.data.chats import parse_turns, structured
-from trimtab.data.json_files import read_values
 from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
-from trimtab.errors import InputError, reason
+from trimtab.errors import InputError
 from trimtab.text.chat import BaseTokenizer
 from trimtab.values import listed
 
@@ -177,7 +175,7 @@ class ChatRequest(OpenAiRequest):
 class CompletionRequest(OpenAiRequest):
     prompt: Prompt | list[Prompt]
     logprobs: Logprobs | None = None
-    echo: Literal[False] = False
+    echo: bool = False
     suffix: Literal[""] = ""
     best_of: Literal[1] = 1
 
@@ -187,9 +185,8 @@ class CompletionRequest(OpenAiRequest):
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
-        return self._for_prompt(
-            prompt, index % self.n, seed, 16, grammar=None if schema is None else json_grammar(schema)
-        )
+        grammar = None if schema is None else json_grammar(schema)
+        return self._for_prompt(prompt, index % self.n, seed, 16, grammar=grammar, echo=self.echo)
 
     def top_logprobs_wanted(self) -> int | None:
         return self.logprobs
@@ -238,32 +235,6 @@ class SglangRequest(Request):
     def fingerprint(self, index: int) -> str | None:
         given = self.toploc_verification_fingerprint_to_validate
         return given[index // self.sampling_params[0].n] if isinstance(given, list) else given
-
-
-def read_requests(path: Path, given: list[int]) -> list[Request]:
-    """Return the saved request of each response, given the number of answers in each. One may stand for all."""
-    requests = []
-    for origin, body in read_values(path):
-        try:
-            requests.append(_kind_of(body).model_validate(body))
-        except ValidationError as error:
-            raise InputError(f"{origin}: not a request ({reason(error)}); save the body that was sent.") from None
-    if len(requests) == 1:
-        requests *= len(given)
-    if (asked := [request.count for request in requests]) != given:
-        raise InputError(
-            f"{path} asks for {sum(asked):,} answers in {len(asked):,} requests, which do not line up with the "
-            f"{sum(given):,} in {len(given):,} responses; give one request, or one for each response in order."
-        )
-    return requests
-
-
-def _kind_of(body: Any) -> type[Request]:
-    """Tell from a saved body's fields which route it was sent to."""
-    fields = {key for key, value in body.items() if value is not None} if isinstance(body, dict) else set()
-    if "messages" in fields or not fields & {"prompt", "text", "input_ids"}:
-        return ChatRequest
-    return CompletionRequest if "prompt" in fields else SglangRequest
 
 
 def _batch(prompt: Any) -> list[Prompt]:

@@ -30,7 +30,7 @@ class BaseTokenizer(ABC):
 
     def __init__(self, chat_templates: Mapping[str, str], named: Mapping[str, str]) -> None:
         """Take the templates by name, and the tokens that they know by names such as `bos_token`."""
-        self.chat_templates, self.chat_template = chat_templates, chat_templates.get("default")
+        self.chat_templates, self.chat_template, self.named = chat_templates, chat_templates.get("default"), named
         # Each is compiled when it is first used, so that a broken one stops only the chats that need it.
         self._compile = functools.cache(lambda source: ChatTemplate(source, named))
         self._note_once = functools.cache(note)
@@ -50,6 +50,12 @@ class BaseTokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text, with control tokens spelled out."""
+
+    def echo(self, ids: Sequence[int]) -> str:
+        """Return the text that `encode` gives these ids for, without the token or the space that it puts first."""
+        opening = self.encode("")[:1]
+        space = " " * (" a" in self.decode(self.encode("a")))
+        return self.decode(ids[len(opening) :] if list(ids[:1]) == opening else ids).removeprefix(space)
 
     @abstractmethod
     def _encode_rendered(self, text: str, answers: Sequence[Span] = ()) -> tuple[list[int], list[bool]]:

@@ -1,0 +1,127 @@
+"""Reads a request of OpenAI's Responses API, with no state, as a chat's."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from trimtab.errors import InputError
+from trimtab.server.requests import Body, ChatRequest
+
+Json = dict[str, Any]
+STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+
+
+class _Text(Body):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Parts = Annotated[list[_Text], BeforeValidator(_as_parts)]
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts
+
+
+class _Reasoning(Body):
+    content: Parts = Field(default=[])
+    summary: Parts = Field(default=[])
+
+
+class _Call(Body):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _Result(Body):
+    call_id: str
+    output: Parts
+
+
+Item = Annotated[
+    Annotated[_Message, Tag("message")]
+    | Annotated[_Reasoning, Tag("reasoning")]
+    | Annotated[_Call, Tag("function_call")]
+    | Annotated[_Result, Tag("function_call_output")],
+    Discriminator(lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None),
+]
+
+
+class _Fields(Body):
+    """The fields that a chat names or shapes otherwise."""
+
+    input: Annotated[
+        list[Item], BeforeValidator(lambda one: [{"role": "user", "content": one}] if type(one) is str else one)
+    ]
+    instructions: str = ""
+    tools: list[Json] = Field(default=[])
+    tool_choice: str | Json = "auto"
+    max_output_tokens: int | None = Field(default=None, ge=0)
+    reasoning: Json = Field(default={})
+    text: Json = Field(default={})
+
+    def as_chat(self) -> Json:
+        # Clients offer built-in tools, such as web search, unasked. A model that never sees them never calls them.
+        tools = [_nested(tool, "function") for tool in self.tools if tool.get("type") == "function"]
+        format = self.text.get("format")
+        return {
+            "messages": self._messages(),
+            "tools": tools,
+            "tool_choice": self.tool_choice
+            if isinstance(self.tool_choice, str)
+            else _nested(self.tool_choice, "function"),
+            "max_completion_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.get("effort"),
+            "response_format": _nested(format, "json_schema") if isinstance(format, dict) else format,
+        }
+
+    def _messages(self) -> list[Json]:
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            if isinstance(item, _Result):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+                continue
+            if isinstance(item, _Message) and item.role != "assistant":
+                messages.append({"role": item.role, "content": _joined(item.content)})
+                continue
+            if not messages or messages[-1]["role"] != "assistant":  # one turn is several items
+                messages.append({"role": "assistant", "content": ""})
+            if isinstance(item, _Message):
+                messages[-1]["content"] += _joined(item.content)
+            elif isinstance(item, _Reasoning):
+                messages[-1]["reasoning_content"] = _joined(item.content or item.summary)
+            else:
+                function = {"name": item.name, "arguments": item.arguments}
+                messages[-1].setdefault("tool_calls", []).append(
+                    {"id": item.call_id, "type": "function", "function": function}
+                )
+        return messages
+
+
+class ResponsesRequest(ChatRequest):
+    n: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_chat(cls, fields: Any) -> Any:
+        if type(fields) is not dict:
+            return fields
+        if stateful := next(filter(fields.get, STATEFUL), None):
+            raise InputError(f"This server stores nothing, so it has no {stateful}; send the whole chat as input.")
+        chat = fields | _Fields.model_validate(fields).as_chat()
+        return {key: value for key, value in chat.items() if value is not None}
+
+
+def _nested(flat: Json, key: str) -> Json:
+    """Return a tool or a format as a chat has it, with all but its type under a key."""
+    return {"type": flat.get("type"), key: {name: value for name, value in flat.items() if name != "type"}}
+
+
+def _joined(parts: list[_Text]) -> str:
+    return "".join(part.text for part in parts)
