@@ -36,11 +36,11 @@ def write_problems(data: Path, count: int, out: Path) -> None:
             print(json.dumps(record | {"number": str(number), "choices": choices, "label": place % 4}), file=file)
 
 
-def samples(problems: Path, model: str, **arguments: object) -> dict[str, list]:
+def samples(problems: Path, back_end: str, **arguments: object) -> dict[str, list]:
     """Return each task's responses, in the order of the problems."""
     source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(problems)}}, "test_split": "test"}
     tasks = [source | {"task": name, "doc_to_text": QUESTION} | own for name, own in TASKS.items()]
-    found = lm_eval.simple_evaluate(model, arguments, tasks, device="cpu", bootstrap_iters=0)["samples"]
+    found = lm_eval.simple_evaluate(back_end, arguments, tasks, device="cpu", bootstrap_iters=0)["samples"]
     return {name: [one for sample in found[name] for one in sample["filtered_resps"]] for name in TASKS}
 
 
