@@ -4,6 +4,7 @@ import shutil
 from datetime import date
 
 import pytest
+from chat_templates import FAMILIES
 from ggufs import rewrite
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,7 +18,9 @@ from trimtab.data.rows import RowMaker, count_tokens
 from trimtab.data.splits import calibration_rows, heldout_rows, split_records, streamed_split
 from trimtab.gguf.header import read_gguf
 from trimtab.models.source import find_model
+from trimtab.text import spans
 from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.text.template import ChatTemplate
 from trimtab.text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "the river?"}, {"role": "assistant", "content": "a stone."}]
@@ -197,17 +200,19 @@ def test_nothing_is_lost_under_a_template_that_has_no_place_for_it(model, tmp_pa
     )
 
 
+# Like Qwen's, it shows thoughts only after the last question and needs one. Like GPT-OSS's, it has inner tags.
+CHANGING = (
+    "{% set ns = namespace(last=-1) %}{% for m in messages %}{% if m.role == 'user' %}"
+    "{% set ns.last = loop.index %}{% endif %}{% endfor %}{{ raise_exception('no user') if ns.last < 0 }}"
+    "{% for m in messages %}<|turn|>{{ m.role }}:{% if m.role == 'assistant' %}"
+    "{{ '(think)' if loop.index > ns.last }}<|turn|>{% endif %}{{ m.content }}"
+    "{{ m.tool_calls[0].function.name if m.tool_calls }}<|end|>{% endfor %}"
+    "{{ '<|turn|>assistant:' if add_generation_prompt }}"
+)
+
+
 def test_answers_are_found_where_earlier_turns_change_as_the_chat_goes_on(model, tmp_path):
-    """Like Qwen's, it shows thoughts only after the last question and needs one. Like GPT-OSS's, it has inner tags."""
-    template = (
-        "{% set ns = namespace(last=-1) %}{% for m in messages %}{% if m.role == 'user' %}"
-        "{% set ns.last = loop.index %}{% endif %}{% endfor %}{{ raise_exception('no user') if ns.last < 0 }}"
-        "{% for m in messages %}<|turn|>{{ m.role }}:{% if m.role == 'assistant' %}"
-        "{{ '(think)' if loop.index > ns.last }}<|turn|>{% endif %}{{ m.content }}"
-        "{{ m.tool_calls[0].function.name if m.tool_calls }}<|end|>{% endfor %}"
-        "{{ '<|turn|>assistant:' if add_generation_prompt }}"
-    )
-    scored = scored_text(with_template(model, tmp_path / "model", template), [CHAT[1], *CALLING, *CHAT])
+    scored = scored_text(with_template(model, tmp_path / "model", CHANGING), [CHAT[1], *CALLING, *CHAT])
     assert scored == "a stone.<|end|><|turn|>lamp<|end|><|turn|>a stone.<|end|>(think)<|turn|>a stone.<|end|>"
 
 
@@ -215,3 +220,48 @@ def test_only_a_token_that_is_used_must_have_an_embedding(tokenizer):
     assert RowMaker(tokenizer, 32, 258).take([Record("xyz", "d", "here")], 10)
     with pytest.raises(InputError, match="here: the model has no embedding"):
         RowMaker(tokenizer, 32, 258).take([Record("the river", "d", "here")], 10)
+
+
+@pytest.mark.parametrize(
+    "template", [TEMPLATE, FAMILIES["qwen3.5"].template, CHANGING], ids=["plain", "calls", "changing"]
+)
+def test_a_long_chat_is_encoded_alike_from_linearly_many_rendered_turns(model, tmp_path, template, monkeypatch):
+    tokenizer, rendered, render = with_template(model, tmp_path / "model", template), [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate,
+        "render",
+        lambda self, turns, *more, **rest: rendered.append(turns) or render(self, turns, *more, **rest),
+    )
+
+    def encoded(rounds):
+        rendered.clear()
+        chat = [*CALLING, *CHAT] * rounds + [*CALLING, *CALLING[1:] * rounds]
+        return tokenizer.encode_chat(chat), tokenizer.locate(chat).ids, sum(map(len, rendered))
+
+    (*short, work), (*_, more_work) = encoded(3), encoded(9)
+    assert more_work < 3.5 * work
+    located = tokenizer.locate(CHAT * 9)
+    assert [located.text[slice(*span)] for span in located.turns] == [turn["content"] for turn in CHAT * 9]
+    monkeypatch.setattr(spans, "FEW_ANSWERS", 999)
+    assert list(encoded(3)[:2]) == short
+
+
+def test_a_template_that_is_cut_off_anywhere_is_named():
+    template = "{% generation %}{# a #}" + TEMPLATE + "{% endgeneration %}"
+    for source in ("{% break %}", "{{ " + "(" * 999, *(template[:stop] for stop in range(2, len(template), 3))):
+        with pytest.raises(InputError, match="The tool_use chat template of m is broken or cut off"):
+            ChatTemplate(source, {}, "tool_use", "m")
+
+
+def test_a_template_that_is_cut_off_between_two_blocks_is_named(model, tmp_path):
+    tokenizer = with_template(model, tmp_path / "model", "{% set first = messages[0] %}")
+    for encode in (tokenizer.encode_prompt, tokenizer.encode_chat):
+        with pytest.raises(InputError, match=r"The default chat template of .*model is broken or cut off"):
+            encode(CHAT)
+
+
+def test_a_token_that_ends_only_the_whole_chat_does_not_stretch_an_earlier_answer(model, tmp_path):
+    """Phi-3's and gpt-oss's templates have one."""
+    template = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}{{ eos_token if not add_generation_prompt }}"
+    scored = scored_text(with_template(model, tmp_path / "model", template), CHAT * 2)
+    assert scored == "a stone.<|turn|>a stone.<|turn|><|end|>"

@@ -99,7 +99,8 @@ def _command(name: str) -> Callable[..., None]:
         try:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
             with Dialogue(silent=json) as dialogue:
-                streams: dict[str, list[object]] = {"run": [dialogue.say], "chat": [dialogue.turns(), dialogue.say]}
+                listeners: list[object] = [dialogue.say, dialogue.think]
+                streams = {"run": listeners, "chat": [dialogue.turns(), *listeners]}
                 result = getattr(trimtab, name.replace(" ", "_"))(chosen, *streams.get(name, []))
         except BrokenPipeError:  # the reader has had enough, which typer takes quietly
             raise

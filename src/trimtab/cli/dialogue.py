@@ -11,7 +11,7 @@ from trimtab.terminal import note, printable
 
 class Dialogue:
     def __init__(self, silent: bool) -> None:
-        self._silent, self._line_is_open = silent, False
+        self._silent, self._line_is_open, self._thought_is_open = silent, False, False
 
     def __enter__(self) -> Self:
         return self
@@ -19,7 +19,14 @@ class Dialogue:
     def __exit__(self, *_: object) -> None:
         self._close_line()
 
+    def think(self, text: str) -> None:
+        """Show a piece of a thought on stderr, so that stdout holds only the answer."""
+        if sys.stderr and not self._silent:
+            self._thought_is_open = True
+            print(printable(text), end="", file=sys.stderr, flush=True)
+
     def say(self, text: str) -> None:
+        self._close_thought()
         if not self._silent:
             encoding = sys.stdout.encoding or "utf-8"
             self._line_is_open = not text.endswith("\n")
@@ -45,6 +52,12 @@ class Dialogue:
                 self._line_is_open = bool(prompt)
                 return
 
+    def _close_thought(self) -> None:
+        if self._thought_is_open:
+            self._thought_is_open = False
+            note("\n")
+
     def _close_line(self) -> None:
+        self._close_thought()
         if self._line_is_open:
             self.say("\n")

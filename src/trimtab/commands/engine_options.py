@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 KV_CACHE = "f16, or int8, which takes about half the memory and loses a little."
+INLINE_REASONING = "Leave a thought in the answer's text, with its tags."
 
 
 class EngineOptions(RevisionOptions):

@@ -19,6 +19,7 @@ from trimtab.options import FIELDS, RUNNABLE, DataOptions, RevisionOptions
 from trimtab.outputs import check_free, publish_text
 from trimtab.paths import expanded
 from trimtab.sae.options import SAE, SaeOptions
+from trimtab.text.reasoning import Effort
 from trimtab.values import Amount, Location, Name, Names
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from trimtab.sae.audit import Auditor
 
 DEFAULT_TOKENS = 4096
-TASK_FLAGS = ("task", "problems", "max_drop", "max_tokens")
+TASK_FLAGS = ("task", "problems", "max_drop", "max_tokens", "reasoning_effort")
 
 
 def _check_task(value: Any) -> Any:
@@ -49,6 +50,9 @@ class GatingOptions(DataOptions):
     )
     max_tokens: int | None = Field(
         default=None, ge=1, description="An answer's most tokens. By default 384, or more where its reference is long."
+    )
+    reasoning_effort: Effort | None = Field(
+        default=None, description="For the gate's chats: none turns thinking off, and low, medium or high turn it on."
     )
 
     @model_validator(mode="after")

@@ -7,16 +7,22 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
-from trimtab.commands.engine_options import DecodingOptions, load
+from trimtab.commands.engine_options import INLINE_REASONING, DecodingOptions, load
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
 from trimtab.terminal import note
+from trimtab.text.reasoning import Effort
 from trimtab.text.template import Message
 from trimtab.values import OneOrMore
 
 if TYPE_CHECKING:
     from trimtab.engine.request import GenerationRequest
+    from trimtab.engine.scheduler import Scheduler
     from trimtab.engine.sequence import Sequence
+    from trimtab.text.chat import BaseTokenizer
+
+Listener = Callable[[str], object]
+THINKING_FLAGS = ("reasoning_effort", "reasoning_budget", "inline_reasoning")
 
 
 class SamplingOptions(DecodingOptions):
@@ -30,6 +36,14 @@ class SamplingOptions(DecodingOptions):
     stop: Annotated[list[Annotated[str, StringConstraints(min_length=1)]], OneOrMore] = Field(
         default=[], description="End an answer before this text. Repeats."
     )
+    repetition_penalty: float = Field(
+        default=1, ge=0.01, le=100, description="Above 1, tokens of the prompt and the answer become less likely."
+    )
+    reasoning_effort: Effort | None = Field(
+        default=None, description="none turns thinking off; low, medium or high turn it on. By default the template's."
+    )
+    reasoning_budget: int | None = Field(default=None, ge=0, description="Close a thought after this many tokens.")
+    inline_reasoning: bool = Field(default=False, description=INLINE_REASONING)
 
 
 class RunOptions(SamplingOptions):
@@ -40,6 +54,8 @@ class RunOptions(SamplingOptions):
     def _check_raw(self) -> Self:
         if self.raw and self.system is not None:
             raise InputError("--system needs the chat template, which --raw turns off; give one of them.")
+        if self.raw:
+            self.reject_if_set(*THINKING_FLAGS, because="--raw continues text, and looks for no thought in it")
         return self
 
 
@@ -49,6 +65,7 @@ class ChatOptions(SamplingOptions):
 
 class RunResult(BaseModel):
     text: str
+    reasoning: str = ""  # the thought that came before the text
     token_ids: list[int]  # the generated ones, with the end token if one came
     ending: Literal["end", "stop", "max_tokens", "context", "interrupted"]
     seed: int
@@ -65,26 +82,32 @@ class ChatResult(BaseModel):
     answers: list[RunResult]
 
 
-def run(options: RunOptions, on_text: Callable[[str], object] = lambda text: None) -> RunResult:
-    """Answer one prompt. `on_text` gets the answer piece by piece."""
+def run(
+    options: RunOptions, on_text: Listener = lambda text: None, on_reasoning: Listener = lambda text: None
+) -> RunResult:
+    """Answer one prompt. `on_text` gets the answer piece by piece, and `on_reasoning` the thought before it."""
     from trimtab.engine.scheduler import Scheduler
 
     decoder, tokenizer = load(options)
     if options.raw or not (tokenizer.template or _system(options)):
         if not options.raw:
             note("The model has no chat template, so it continues the prompt as text.")
-        prompt = tokenizer.encode(options.prompt)
+            options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no thought")
+        request = _request(options, tokenizer.encode(options.prompt), options.seed, None)
     else:
+        tokenizer = tokenizer.at_effort(options.reasoning_effort)
         messages = [*_system(options), Message(role="user", content=options.prompt)]
-        prompt = tokenizer.encode_prompt(messages, None, date.today())
+        request = _request(options, tokenizer.encode_prompt(messages, None, date.today()), options.seed, tokenizer)
     scheduler = Scheduler(decoder, tokenizer)
-    sequence = scheduler.new_sequence(_request(options, prompt, options.seed))
-    scheduler.stream(sequence, on_text)
+    _stream(scheduler, sequence := scheduler.new_sequence(request), on_text, on_reasoning)
     return _result(sequence, decoder.lossy_config)
 
 
 def chat(
-    options: ChatOptions, turns: Iterable[str], on_text: Callable[[str], object] = lambda text: None
+    options: ChatOptions,
+    turns: Iterable[str],
+    on_text: Listener = lambda text: None,
+    on_reasoning: Listener = lambda text: None,
 ) -> ChatResult:
     """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
     from trimtab.engine.history import trim
@@ -92,21 +115,22 @@ def chat(
 
     decoder, tokenizer = load(options)
     tokenizer.require_template()
+    tokenizer = tokenizer.at_effort(options.reasoning_effort)
     scheduler, messages, seed, answers = Scheduler(decoder, tokenizer), _system(options), options.seed, []
     for turn in turns:
         asked = [*messages, Message(role="user", content=turn)]
         try:
             kept, prompt = trim(asked, tokenizer, decoder.engine, options.max_tokens, date.today())
-            sequence = scheduler.new_sequence(_request(options, prompt, seed))
+            sequence = scheduler.new_sequence(_request(options, prompt, seed, tokenizer))
         except InputError as error:
             note(f"That message is left out. {error}")
             continue
         except KeyboardInterrupt:
             continue
         with suppress(KeyboardInterrupt):
-            scheduler.stream(sequence, on_text)
+            _stream(scheduler, sequence, on_text, on_reasoning)
         answers.append(answer := _result(sequence, decoder.lossy_config))
-        messages, seed = [*kept, {"role": "assistant", "content": answer.text}], answer.seed
+        messages, seed = [*kept, _as_turn(sequence)], answer.seed
     return ChatResult(answers=answers)
 
 
@@ -114,20 +138,59 @@ def _system(options: SamplingOptions) -> list[Message]:
     return [] if options.system is None else [{"role": "system", "content": options.system}]
 
 
-def _request(options: SamplingOptions, prompt: list[int], seed: int | None) -> "GenerationRequest":
+def _request(
+    options: SamplingOptions, prompt: list[int], seed: int | None, chat_tokenizer: "BaseTokenizer | None"
+) -> "GenerationRequest":
     from trimtab.engine.request import GenerationRequest
     from trimtab.engine.sampling import SamplingParams, new_seed
+    from trimtab.text.chat_format import ChatFormat
 
     seed = new_seed() if seed is None else seed
     sampler = SamplingParams(options.temperature, options.top_k, options.top_p, options.min_p, seed)
-    return GenerationRequest(prompt_ids=prompt, sampler=sampler, max_tokens=options.max_tokens, stop=options.stop)
+    budget = 0 if options.reasoning_effort == "none" else options.reasoning_budget  # some templates have no switch
+    request = GenerationRequest(
+        prompt_ids=prompt,
+        sampler=sampler,
+        chat_format=ChatFormat.of(chat_tokenizer, prompt, reasoning_budget=budget) if chat_tokenizer else None,
+        **options.model_dump(include={"max_tokens", "stop", "repetition_penalty"}),
+    )
+    return request.with_inline_reasoning() if options.inline_reasoning else request
+
+
+def _stream(scheduler: "Scheduler", sequence: "Sequence", on_text: Listener, on_reasoning: Listener) -> None:
+    from trimtab.engine.request import finish_of, settled_of
+
+    sent = {"reasoning": 0, "text": 0}
+
+    def send(reasoning: str, text: str) -> None:
+        for name, so_far, listener in (("reasoning", reasoning, on_reasoning), ("text", text, on_text)):
+            if more := so_far[sent[name] :]:
+                sent[name] = len(so_far)
+                listener(more)
+
+    scheduler.stream(sequence, lambda _: send(*settled_of(sequence.request, sequence.output)))
+    finish = finish_of(sequence.request, sequence.output)
+    send(finish.reasoning, finish.text)
+
+
+def _as_turn(sequence: "Sequence") -> Message:
+    """Return an answer as the next prompt takes it, with its thought apart even if that was shown inline."""
+    assert sequence.request.chat_format
+    format = sequence.request.chat_format.model_copy(update={"inline_reasoning": False})
+    reasoning, content, _ = format.parse(sequence.output.text, {}, "cut")
+    turn = Message(role="assistant", content=content)
+    return turn | {"reasoning_content": reasoning} if reasoning else turn
 
 
 def _result(sequence: "Sequence", config: LossyConfig | None) -> RunResult:
+    from trimtab.engine.request import finish_of
+
+    finish = finish_of(sequence.request, sequence.output)
     output, prompt_tokens = sequence.output, len(sequence.request.prompt_ids)
     read, decoded = prompt_tokens - sequence.cached_tokens, len(output.token_ids) - 1
     return RunResult(
-        text=output.text,
+        text=finish.text,
+        reasoning=finish.reasoning,
         token_ids=output.token_ids,
         ending=output.ending or "interrupted",
         seed=sequence.request.sampler.seed,

@@ -1,22 +1,26 @@
 """Everything besides the model that decides an answer. The scheduler and the verifier both follow it."""
 
 import operator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, field_validator
 
 from trimtab.engine.detokenizer import Detokenizer
-from trimtab.engine.grammar import Grammars
+from trimtab.engine.grammar import Constraint, Grammars
 from trimtab.engine.lossy_config import Data
 from trimtab.engine.model import Floats
 from trimtab.engine.sampling import SamplingParams
+from trimtab.engine.thinking import ThinkingConstraint
 from trimtab.errors import InputError
-from trimtab.text.calls import Call, Functions, split_calls
+from trimtab.text.calls import Call
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.chat_format import ChatFormat
+from trimtab.text.legacy_calls import Functions, split_calls
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=32)]
 
@@ -33,7 +37,10 @@ class GenerationRequest(Data):
     grammar: str | None = None  # in llguidance's Lark
     functions: Functions = Field(default_factory=dict)  # those whose calls are taken out of the text
     most_calls: int | None = Field(default=None, ge=1)
+    # Receipts before format 3 have no such keys, and their readers refuse any that they do not know.
     echo: bool = Field(default=False, exclude_if=operator.not_)  # the reply's text starts with the prompt's
+    repetition_penalty: RepetitionPenalty = Field(default=1, exclude_if=lambda penalty: penalty == 1)
+    chat_format: ChatFormat | None = Field(default=None, exclude_if=lambda format: format is None)
 
     @field_validator("prompt_ids")
     @classmethod
@@ -44,20 +51,36 @@ class GenerationRequest(Data):
 
     def detokenizer(self, vocabulary: BaseTokenizer, context: int) -> Detokenizer:
         ends = () if self.ignore_eos and not self.grammar else vocabulary.stop_ids
-        return Detokenizer(vocabulary.spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
+        spell = self.chat_format.speller(vocabulary) if self.chat_format else vocabulary.spell
+        return Detokenizer(spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
+
+    def with_inline_reasoning(self) -> Self:
+        """Return the same request, with its thought left in the answer's text. That changes no token."""
+        inline = self.chat_format and self.chat_format.model_copy(update={"inline_reasoning": True})
+        return self.model_copy(update={"chat_format": inline})
 
 
 class Finish(NamedTuple):
     text: str
     calls: list[Call]
     reason: Literal["stop", "length", "tool_calls"]  # as OpenAI names them
+    reasoning: str = ""
 
 
 def finish_of(request: GenerationRequest, output: Detokenizer) -> Finish:
-    if output.ending not in ("end", "stop"):
-        return Finish(output.text, [], "length")
-    text, calls = split_calls(output.text, request.functions)
-    return Finish(text, calls[: request.most_calls], "tool_calls" if calls else "stop")
+    has_ended, reasoning = output.ending in ("end", "stop"), ""
+    if format := request.chat_format:
+        reasoning, text, calls = format.parse(output.text, request.functions, "ended" if has_ended else "cut")
+    else:
+        text, calls = split_calls(output.text, request.functions if has_ended else {})
+    reason: Literal["stop", "length"] = "stop" if has_ended else "length"
+    return Finish(text, calls[: request.most_calls], "tool_calls" if calls else reason, reasoning)
+
+
+def settled_of(request: GenerationRequest, output: Detokenizer) -> tuple[str, str]:
+    """Return the start of an unfinished answer's reasoning and of its text, which nothing that follows can change."""
+    format = request.chat_format
+    return format.parse(output.text, request.functions, "growing")[:2] if format else ("", output.text)
 
 
 class LogitsProcessor:
@@ -67,21 +90,49 @@ class LogitsProcessor:
         if max([*request.prompt_ids, *request.logit_bias]) >= grammars.size:
             raise InputError(f"A token id is outside the model's {grammars.size:,}; use its own tokenizer.")
         self._request, self._seen = request, set[int]()
-        self._constraint = grammars.compile(request.grammar) if request.grammar else None
+        grammar, format = grammars.compile(request.grammar) if request.grammar else None, request.chat_format
+        self._constraint: Constraint | ThinkingConstraint | None = grammar
+        if format and (format.reasoning_budget is not None or (grammar and format.thoughts)):
+            self._constraint = ThinkingConstraint(format, grammar, grammars._vocabulary, grammars.size)
+        self._repetition = _Repetition(request, grammars.size) if request.repetition_penalty != 1 else None
         self._bias: Floats | None = None
         if request.logit_bias or request.presence_penalty or request.frequency_penalty:
-            self._bias = np.zeros(grammars.size, np.float32)
-            self._bias[list(request.logit_bias)] = list(request.logit_bias.values())
+            self._bias = _dense({} if self._repetition else request.logit_bias, grammars.size)
 
     def process(self, logits: Floats) -> Floats:
+        if self._repetition:
+            logits = self._repetition.process(logits)
         if self._bias is not None:
             logits = logits + self._bias
         return np.where(self._constraint.allowed(), logits, -np.inf) if self._constraint else logits
 
     def advance(self, token: int) -> None:
+        if self._repetition:
+            self._repetition.seen[token] = True
         if self._bias is not None:
             presence = 0 if token in self._seen else self._request.presence_penalty
             self._bias[token] -= self._request.frequency_penalty + presence
             self._seen.add(token)
         if self._constraint:
             self._constraint.advance(token)
+
+
+class _Repetition:
+    """The penalty of CTRL (Keskar et al., 2019), as in transformers: it counts the prompt, and follows the bias."""
+
+    def __init__(self, request: GenerationRequest, size: int) -> None:
+        self._penalty, self._bias = np.float32(request.repetition_penalty), _dense(request.logit_bias, size)
+        self.seen = np.zeros(size, np.bool_)
+        self.seen[request.prompt_ids] = True
+
+    def process(self, logits: Floats) -> Floats:
+        logits = logits + self._bias
+        repeated = logits[self.seen]
+        logits[self.seen] = np.where(repeated < 0, repeated * self._penalty, repeated / self._penalty)
+        return logits
+
+
+def _dense(bias: Bias, size: int) -> Floats:
+    values = np.zeros(size, np.float32)
+    values[list(bias)] = list(bias.values())
+    return values

@@ -14,7 +14,7 @@ from trimtab.evaluate.cache import cached_answers
 from trimtab.evaluate.predictor import Predictor, Prompt
 from trimtab.terminal import note
 from trimtab.text.chat import BaseTokenizer
-from trimtab.text.reasoning import without_reasoning
+from trimtab.text.reasoning import Effort, without_reasoning
 
 ANSWER_TOKENS = 384
 LOOP_REPEATS = 3
@@ -81,9 +81,10 @@ def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer
     return answers
 
 
-def answering_maker(model: Predictor, max_tokens: int | None = None) -> RowMaker:
+def answering_maker(model: Predictor, max_tokens: int | None = None, effort: Effort | None = None) -> RowMaker:
     """Return the model's row maker, for which the model answers the chats that have no answer."""
     maker, say_once = model.row_maker, cache(note)
+    maker = replace(maker, tokenizer=maker.tokenizer.at_effort(effort))
 
     def own_answers(records: list[Record]) -> dict[str, str]:
         try:

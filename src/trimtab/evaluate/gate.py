@@ -23,6 +23,7 @@ from trimtab.evaluate.trimmed import Trimmed, original_ids
 from trimtab.evaluate.verdict import GateResult, as_rival, judge
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
+from trimtab.text.reasoning import Effort
 from trimtab.values import share_of
 
 GENERAL_TOKENS = 1024
@@ -40,6 +41,7 @@ class Criteria:
     max_drop: str | None = None
     generate: int = 0
     max_tokens: int | None = None
+    reasoning_effort: Effort | None = None
 
 
 class Measured(NamedTuple):
@@ -60,7 +62,7 @@ class Gate:
         unseen = [record for record in records if not record.is_in(seen)]
         if len(unseen) < len(records):
             note(f"Leaving out {len(records) - len(unseen):,} records that a model was calibrated on.")
-        maker = answering_maker(original, criteria.max_tokens)
+        maker = answering_maker(original, criteria.max_tokens, criteria.reasoning_effort)
         maker = replace(maker, context=min(model.context for model in (original, *others)))
         self.original, self.criteria, self.tokenizer = original, criteria, maker.tokenizer
         task, limit = criteria.task, criteria.max_tokens

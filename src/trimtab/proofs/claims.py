@@ -11,6 +11,8 @@ from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
 from trimtab.text.calls import Call
 
+COVERED = ("role", "content", "reasoning_content", "tool_calls")  # the fields of a message that are verified
+
 
 @dataclass
 class Claim:
@@ -18,6 +20,7 @@ class Claim:
 
     origin: str
     text: str = ""
+    reasoning: str = ""
     so_far: str = ""
     calls: dict[int, Call] = field(default_factory=dict)
     finish_reason: str | None = None
@@ -66,7 +69,8 @@ class _Message(BaseModel):
     tool_calls: list[_Call] | None = None
     function_call: Any = None
     refusal: Any = None
-    reasoning_content: Any = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
     audio: Any = None
 
 
@@ -178,7 +182,8 @@ def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
 
 
 def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
-    if sum(one.index == choice.index for one in piece.choices) > 1 or (choice.message and (claim.text or claim.calls)):
+    has_begun = claim.text or claim.reasoning or claim.calls
+    if sum(one.index == choice.index for one in piece.choices) > 1 or (choice.message and has_begun):
         claim.oddity = "a second choice with the same index"
     if choice.so_far is not None:
         if not choice.so_far.startswith(claim.so_far):
@@ -186,10 +191,11 @@ def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
         claim.so_far = choice.so_far
     claim.text += choice.text or ""
     if message := choice.message or choice.delta:
-        others = [name for name, value in message if value and name not in ("content", "tool_calls", "role")]
+        others = [name for name, value in message if value and name not in COVERED]
         if others or message.role not in (None, "assistant"):
             claim.oddity = others[0] if others else "another role than the assistant's"
         claim.text += message.content or ""
+        claim.reasoning += message.reasoning_content or ""
         for number, call in enumerate(message.tool_calls or []):
             key = number if choice.message or call.index is None else call.index
             name, arguments = claim.calls.get(key, ("", ""))

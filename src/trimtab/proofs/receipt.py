@@ -6,16 +6,17 @@ from datetime import date
 from importlib.metadata import version
 from typing import NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import Data, KVType, LossyConfig
-from trimtab.engine.request import GenerationRequest, Stops, TokenId
+from trimtab.engine.request import GenerationRequest, Stops, TokenId, finish_of
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.terminal import note
+from trimtab.text.chat_format import ChatFormat
 from trimtab.text.conventions import Conventions
 
 # A format version fixes the arithmetic: these types run from their own bits, and the others are widened to Q8_0.
@@ -23,7 +24,7 @@ NATIVE_TYPES = {1: {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"
 NATIVE_TYPES[2] = NATIVE_TYPES[1] | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
 NATIVE_TYPES[2] |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
 NATIVE_TYPES[3] = NATIVE_TYPES[2] | {"MXFP4"}
-TEXT_VERSION = 3  # before it, a file's tokenizer was read by the legacy `Conventions`
+TEXT_VERSION = 3  # before it, a file's tokenizer was read by the legacy `Conventions`, and no chat had a format
 FORMAT_VERSION = max(NATIVE_TYPES)
 CHUNK = 32  # decoding steps in one proof
 
@@ -61,6 +62,12 @@ class Receipt(GenerationRequest):
     prompt_proof: str | None  # a null one is let through, so that the verdict can name its chunk
     output_proofs: list[str | None]
 
+    @model_validator(mode="after")
+    def _check_version(self) -> Self:
+        if self.format_version < oldest_format(self):
+            raise ValueError(f"its keys need format {TEXT_VERSION}")
+        return self
+
     @property
     def arithmetic(self) -> tuple[int, KVType]:
         return self.format_version, self.engine.kv_cache
@@ -69,6 +76,17 @@ class Receipt(GenerationRequest):
     def run_ids(self) -> list[int]:
         """The tokens that have states. The last output token is sampled, and never run."""
         return self.prompt_ids + self.output_ids[:-1]
+
+
+def oldest_format(request: GenerationRequest) -> int:
+    return TEXT_VERSION if request.chat_format or request.echo or request.repetition_penalty != 1 else 1
+
+
+def _plainest(sequence: Sequence) -> GenerationRequest:
+    """Return the request without a chat format that changed nothing, so that older verifiers can read its receipt."""
+    request, plain = sequence.request, sequence.request.model_copy(update={"chat_format": None})
+    is_default = request.chat_format == ChatFormat()
+    return plain if is_default and finish_of(request, sequence.output) == finish_of(plain, sequence.output) else request
 
 
 def chunks_of(bits: Bits, prompt_tokens: int) -> list[Bits]:
@@ -120,9 +138,10 @@ class Prover:
             for place in range(first, len(bits))
         ]
         prompt_proof, *output_proofs = map(encode_proof, chunks_of(bits, first + 1))
+        request = _plainest(sequence) if self.format_version < TEXT_VERSION else sequence.request
         receipt = Receipt(
-            **dict(sequence.request),
-            format_version=self.format_version,
+            **dict(request),
+            format_version=max(self.format_version, oldest_format(request)),
             model_sha256=self.model_sha256,
             engine=self.engine,
             day=day,

@@ -17,7 +17,7 @@ from trimtab.engine.request import GenerationRequest, LogitsProcessor, finish_of
 from trimtab.errors import InputError, MissingExtra, reason
 from trimtab.manifests import check_version
 from trimtab.proofs.claims import Claim, Response
-from trimtab.proofs.receipt import CHUNK, FORMAT_VERSION, Receipt, chunks_of
+from trimtab.proofs.receipt import CHUNK, FORMAT_VERSION, TEXT_VERSION, Receipt, chunks_of
 from trimtab.proofs.replay import Replay, Replayer
 from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
 from trimtab.proofs.verdict import Verdict
@@ -51,6 +51,11 @@ class SentRequest(Protocol):
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
 
+    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
+
+    @property
+    def sets_thinking(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class Verifier:
@@ -63,6 +68,7 @@ class Verifier:
         """Return a verdict for each answer, and what was taken on trust. Give each response's request, or none."""
         verdicts: list[Verdict] = []
         opened: list[tuple[Verdict, Receipt]] = []
+        ignored: list[Verdict] = []  # answers whose server did not know the request's fields
         for response, sent in itertools.zip_longest(responses, requests):
             receipts, answers_per_prompt = [], getattr(sent, "n", 1)  # OpenAI bills a prompt once for its n answers
             for number, (index, claim) in enumerate(sorted(response.claims.items())):
@@ -71,12 +77,20 @@ class Verifier:
                     self._judge_on_paper(verdict, receipt, claim, sent, number)
                     opened.append((verdict, receipt))
                     receipts.append(receipt)
+                    if sent and sent.sets_thinking and receipt.format_version < TEXT_VERSION:
+                        ignored.append(verdict)
             if len(receipts) == len(response.claims):
                 judge_usage(verdicts[-len(receipts)], receipts, response, answers_per_prompt)
         if sound := [(verdict, receipt) for verdict, receipt in opened if verdict.passed]:
             self._judge_replays(sound)
         passed = [receipt for verdict, receipt in sound if verdict.passed]
-        return verdicts, list(self._unchecked(passed, bool(requests)))
+        unchecked = list(self._unchecked(passed, bool(requests)))
+        if count := sum(verdict.passed for verdict in ignored):
+            unchecked.append(
+                f"{count:,} answer(s) have receipts before format {TEXT_VERSION}, under which chat_template_kwargs, "
+                "reasoning_effort and reasoning_budget_tokens were ignored."
+            )
+        return verdicts, unchecked
 
     def _judge_on_paper(
         self, verdict: Verdict, receipt: Receipt, claim: Claim, sent: SentRequest | None, number: int
@@ -93,7 +107,10 @@ class Verifier:
             verdict.fail("lossy", f"The receipt names a lossy setting ({lossy}); --allow-lossy accepts it.")
         vocabulary = replayer.vocabulary_for(receipt)
         if sent:
-            asked = sent.generation_request(number, vocabulary, receipt.day, receipt.sampler.seed)
+            read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
+            asked = read(number, vocabulary, receipt.day, receipt.sampler.seed)
+            if receipt.chat_format and receipt.chat_format.inline_reasoning:  # which is the server's choice
+                asked = asked.with_inline_reasoning()
             judge_request(verdict, receipt, asked)
         judge_text(verdict, receipt, claim, vocabulary)
 
@@ -162,10 +179,10 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Bas
         output.add(token)
     if not output.ending:
         return verdict.fail("text", "The answer was cut short: no end token, stop string or limit ends it.")
-    text, calls, finish_reason = finish_of(receipt, output)
+    text, calls, finish_reason, reasoning = finish_of(receipt, output)
     text = vocabulary.echo(receipt.prompt_ids) + text if receipt.echo else text
-    if (claim.text, list(claim.calls.values())) != (text, calls):
-        verdict.fail("text", "The response's text or tool calls are not what the receipt's token ids spell.")
+    if (claim.text, claim.reasoning, list(claim.calls.values())) != (text, reasoning, calls):
+        verdict.fail("text", "The response's text, reasoning or tool calls are not what the receipt's token ids spell.")
     if claim.oddity:
         verdict.fail("text", f"The response holds what no receipt covers: {claim.oddity}.")
     if claim.finish_reason != finish_reason:

@@ -7,12 +7,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from trimtab.engine.request import Finish, finish_of
+from trimtab.engine.request import Finish, finish_of, settled_of
 from trimtab.engine.sequence import Logprob, Sequence
 from trimtab.proofs.receipt import Evidence
 from trimtab.server.requests import ChatRequest, OpenAiRequest, SglangRequest
 from trimtab.server.service import Service, Update
-from trimtab.text.calls import surely_text
 
 Json = dict[str, Any]
 
@@ -47,9 +46,7 @@ class Reply(ABC):
         """Return what the answer has gained since the last call."""
         number, sequence = update.number, update.sequence
         finish = finish_of(sequence.request, sequence.output) if update.is_last else None
-        text = finish.text if finish else sequence.output.text
-        if sequence.request.functions and not finish:
-            text = surely_text(text)
+        text = finish.text if finish else settled_of(sequence.request, sequence.output)[1]
         text, logprobs = text[self._characters[number] :], sequence.logprobs[self._logprobs[number] :]
         self._characters[number] += len(text)
         self._logprobs[number] += len(logprobs)
@@ -73,9 +70,10 @@ class OpenAiReply(Reply):
         return response
 
     def pieces(self, update: Update) -> list[Json]:
-        if not any(delta := self._delta(update)):
+        choice = self._choice(update, *(delta := self._delta(update)))
+        if not (any(delta) or "reasoning_content" in choice.get("delta", ())):
             return []
-        piece = self._heading | {"choices": [self._choice(update, *delta)]}
+        piece = self._heading | {"choices": [choice]}
         return [piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece]
 
     def closing(self) -> list[Json]:
@@ -112,9 +110,21 @@ class ChatReply(OpenAiReply):
     prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
     request: ChatRequest
 
+    def __init__(self, service: Service, sequences: list[Sequence], request: ChatRequest) -> None:
+        super().__init__(service, sequences, request)
+        self._thought = Counter[int]()  # the characters of reasoning that each answer has been sent
+
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._heading | {"choices": [{"index": number} | choice]} for number in range(len(self.sequences))]
+
+    def _choice(self, update: Update, text: str, logprobs: list[Logprob], finish: Finish | None) -> Json:
+        choice, number, sequence = super()._choice(update, text, logprobs, finish), update.number, update.sequence
+        reasoning = finish.reasoning if finish else settled_of(sequence.request, sequence.output)[0]
+        if more := reasoning[self._thought[number] :]:
+            choice["delta" if self.request.stream else "message"]["reasoning_content"] = more
+            self._thought[number] += len(more)
+        return choice
 
     def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
         message: Json = {"content": text}

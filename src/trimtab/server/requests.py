@@ -11,13 +11,16 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from trimtab.data.chats import parse_turns, structured
 from trimtab.engine.grammar import Schema, json_grammar
-from trimtab.engine.request import Bias, GenerationRequest, Penalty, Stops, TokenId
+from trimtab.engine.request import Bias, GenerationRequest, Penalty, RepetitionPenalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.errors import InputError
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.chat_format import ChatFormat
+from trimtab.text.reasoning import Effort, effort_variables
 from trimtab.values import listed
 
 MOST_LOGPROBS = 20
+SET_BY_SERVER = {"messages", "tools", "add_generation_prompt"}  # of a template's variables
 
 Prompt = str | list[TokenId]
 Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
@@ -49,7 +52,7 @@ class Sampling(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Bias = Field(default_factory=dict)
-    repetition_penalty: float = Field(default=1, ge=1, le=1)
+    repetition_penalty: RepetitionPenalty = 1
 
     def _for_prompt(
         self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any
@@ -60,6 +63,7 @@ class Sampling(Body):
             prompt_ids=prompt,
             sampler=SamplingParams(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
             max_tokens=default_tokens if self.max_tokens is None else self.max_tokens,
+            repetition_penalty=self.repetition_penalty,
             **self.model_dump(include={"stop", "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias"}),
             **more,
         )
@@ -76,6 +80,15 @@ class Request(Body):
     @abstractmethod
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         """Return the request for one of the answers. `seed` is for a body that names none."""
+
+    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
+        """Return what a server made of the body that wrote receipts before format 3."""
+        return self.generation_request(index, vocabulary, day, seed)
+
+    @property
+    def sets_thinking(self) -> bool:
+        """Whether the body has fields that such a server ignored."""
+        return False
 
     def top_logprobs_wanted(self) -> int | None:
         return None
@@ -132,6 +145,9 @@ class ChatRequest(OpenAiRequest):
     checked_tools: list[Tool] = Field(default=[], validation_alias="tools")
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    reasoning_budget_tokens: int = Field(default=-1, ge=-1)  # -1 is no limit, as in llama.cpp
     logprobs: bool = False
     top_logprobs: Logprobs = 0
     return_input_ids: bool = False
@@ -142,7 +158,26 @@ class ChatRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n
 
+    @property
+    def sets_thinking(self) -> bool:
+        return bool(self.chat_template_kwargs or self.reasoning_effort or self.reasoning_budget_tokens >= 0)
+
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
+        if taken := sorted(SET_BY_SERVER & self.chat_template_kwargs.keys()):
+            raise InputError(f"chat_template_kwargs has {taken[0]}, which the server sets itself; leave it out.")
+        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
+        request = self._unformatted(index, vocabulary := vocabulary.with_variables(variables), day, seed)
+        budget = None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens
+        if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
+            budget = 0
+        free = {} if request.grammar else {one.name: one.parameters for one in self._functions()}
+        format = ChatFormat.of(vocabulary, request.prompt_ids, self.tools or None, free, budget)
+        return request.model_copy(update={"chat_format": format})
+
+    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
+        return self._unformatted(index, vocabulary.with_variables({}, legacy_forms=True), day, seed)
+
+    def _unformatted(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         functions, schema = self._functions(), self.response_format.wanted()
         forced, grammar = self.tool_choice not in ("auto", "none"), None
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)

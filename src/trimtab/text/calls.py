@@ -1,24 +1,17 @@
-"""Finds the tool calls that end an answer, in the forms that chat templates teach.
-
-A call is JSON with a `name` and `arguments` or `parameters`, alone or in a list, or else Qwen3-Coder's XML. A marker
-before it is optional, since most markers are control tokens, which leave no text.
-"""
+"""Takes the tool calls out of an answer. What is not a whole call of a function that was offered stays text."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from trimtab.text.call_formats import CALL_FORMATS, CallFormat, CallFormatName
 from trimtab.text.chat import any_of
+from trimtab.text.reasoning import settled
+from trimtab.text.schemas import Types, cast
 
-Functions = dict[str, list[str]]  # each one's parameters that are strings, since XML does not quote them
-
-MARKERS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")
-OPENINGS = (*MARKERS, "<function=", '{"name"', '[{"name"')
-OPENING = re.compile(rf"\A\s*[\[{{`]|{any_of(OPENINGS).pattern}")
-BETWEEN = re.compile(rf"(?:[\s;,]|```(?:json)?|</tool_call>|{any_of(MARKERS).pattern})*")
-FUNCTION = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
-PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+BARE = re.compile(r"\s*[\[{`]")  # an answer that starts so may be a call with no marker
 
 
 class Call(NamedTuple):
@@ -26,48 +19,63 @@ class Call(NamedTuple):
     arguments: str  # JSON
 
 
-def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
-    """Return the text before the calls, and the calls. What is not a whole call of a known function stays text."""
-    for opening in OPENING.finditer(text) if functions else ():
-        try:
-            if calls := list(_calls(text, opening.start(), functions)):
-                return text[: opening.start()].rstrip(), calls
-        except (ValueError, RecursionError):
-            continue
-    return text, []
+class CallParser:
+    def __init__(self, formats: Sequence[CallFormatName], functions: Mapping[str, Types]) -> None:
+        """Read calls of these functions, in the first of the formats that fits."""
+        self._formats, self._functions = [CALL_FORMATS[name] for name in formats], functions
+        self._openings = {marker for one in self._formats for marker in (*one.wrappers, *one.heads)}
+        self._opening = any_of(self._openings)
 
+    def split(self, text: str) -> tuple[str, list[Call]]:
+        """Return a finished answer's text and its calls."""
+        if BARE.match(text) and (found := self._split_at(text, 0)):
+            return found
+        starts = [opening.start() for opening in self._opening.finditer(text)]
+        for start, stop in zip(starts, [*starts[1:], len(text)], strict=False):
+            if found := self._split_at(text, start):
+                return found
+            # This was meant as a call. A later one may be a part of it, or make no sense without it.
+            if any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text[start:stop]) for name in self._functions):
+                break
+        return text, []
 
-def surely_text(text: str) -> str:
-    """Return the start of an unfinished answer that no call can take, whatever follows."""
-    if found := OPENING.search(text):
-        text = text[: found.start()]
-    tails = range(max(0, len(text) - max(map(len, OPENINGS))), len(text))
-    doubtful = (at for at in tails if any(opening.startswith(text[at:]) for opening in OPENINGS))
-    return text[: next(doubtful, len(text))].rstrip()
+    def surely_text(self, text: str) -> str:
+        """Return the start of an unfinished answer that no call can take, whatever follows."""
+        if BARE.match(text):
+            return ""
+        found = self._opening.search(text)
+        return settled(text[: found.start()] if found else text, self._openings).rstrip()
 
+    def _split_at(self, text: str, start: int) -> tuple[str, list[Call]] | None:
+        for format in self._formats:
+            with suppress(ValueError, RecursionError):
+                calls, after = self._read(format, text, start)
+                return "\n".join(filter(None, (text[:start].rstrip(), after.strip()))), calls
+        return None
 
-def _calls(text: str, at: int, functions: Functions) -> Iterator[Call]:
-    while (at := BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        if found := FUNCTION.match(text, at):
-            strings, pairs = functions.get(found[1], []), PARAMETER.findall(found[2])
-            arguments = {name: value if name in strings else _parsed_if_json(value) for name, value in pairs}
-            value, at = {"name": found[1], "arguments": arguments}, found.end()
-        else:
-            value, at = json.JSONDecoder().raw_decode(text, at)
-        yield from (_call(one, functions) for one in (value if isinstance(value, list) else [value]))
+    def _read(self, format: CallFormat, text: str, at: int) -> tuple[list[Call], str]:
+        """Return the calls that start at a place, and the text after them."""
+        before = re.compile(rf"(?:[\s;,]|```(?:json)?|{any_of(format.wrappers).pattern})*")
+        after = re.compile(rf"(?:\s*{any_of(format.closers).pattern})*")
+        calls: list[Call] = []
+        while (start := before.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            found, end = format.read(text, start)
+            calls += [self._checked(*one) for one in found]
+            at = after.match(text, end).end()  # type: ignore[union-attr]
+            # Text may follow a closing marker, unless it could hold another call, or the rest of this one.
+            if at > end and calls and not BARE.match(text, at) and not self._has_markers(format, text, at):
+                return calls, text[at:]
+        if not calls:
+            raise ValueError("no call")
+        return calls, ""
 
+    def _has_markers(self, format: CallFormat, text: str, at: int) -> bool:
+        return bool(any_of([*self._openings, *format.closers, *format.inner]).search(text, at))
 
-def _call(value: Any, functions: Functions) -> Call:
-    if not (isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"] in functions):
-        raise ValueError("not a call")
-    arguments = _parsed_if_json(value.get("arguments", value.get("parameters", {})))
-    if not isinstance(arguments, dict):
-        raise ValueError("not arguments")
-    return Call(value["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-
-
-def _parsed_if_json(value: Any) -> Any:
-    try:
-        return json.loads(value)
-    except (TypeError, ValueError):
-        return value
+    def _checked(self, name: Any, arguments: Any) -> Call:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if not (isinstance(name, str) and name in self._functions and isinstance(arguments, dict)):
+            raise ValueError("not a call")
+        typed = {key: cast(value, self._functions[name].get(key, ())) for key, value in arguments.items()}
+        # Encoding refuses half of a surrogate pair, which a client could not print.
+        return Call(name, json.dumps(typed, ensure_ascii=False, allow_nan=False).encode().decode())

@@ -4,22 +4,27 @@ A control token that a message spells out must stay text. So `GUARD` is put insi
 and the tokenizer takes the guards out again once it has found the template's own control tokens.
 """
 
+import copy
 import functools
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, Self
 
-from trimtab.errors import InputError
 from trimtab.terminal import note
-from trimtab.text.forms import fit_to_template
+from trimtab.text.forms import (
+    QUESTION,
+    fit_to_template,
+    fit_tools,
+    ignores_tools,
+    ignores_turns,
+    with_tagged_thoughts,
+    with_tools_in_a_turn,
+)
+from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables
+from trimtab.text.spans import GUARD, Span, SpanFinder
 from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools
-
-GUARD = "\ufdd0"  # a Unicode noncharacter
-
-Span = tuple[int, int]  # start and stop, in characters
 
 
 class BaseTokenizer(ABC):
@@ -28,12 +33,40 @@ class BaseTokenizer(ABC):
     _plain = PLAIN  # stands in for a template
     _control: re.Pattern[str]  # matches any control token
 
-    def __init__(self, chat_templates: Mapping[str, str], named: Mapping[str, str]) -> None:
-        """Take the templates by name, and the tokens that they know by names such as `bos_token`."""
+    def __init__(self, model: str, chat_templates: Mapping[str, str], named: Mapping[str, str]) -> None:
+        """Take a model's templates by name, and the tokens that they know by names such as `bos_token`."""
         self.chat_templates, self.chat_template, self.named = chat_templates, chat_templates.get("default"), named
         # Each is compiled when it is first used, so that a broken one stops only the chats that need it.
-        self._compile = functools.cache(lambda source: ChatTemplate(source, named))
+        self._compile = functools.cache(lambda source, name: ChatTemplate(source, named, name, model))
         self._note_once = functools.cache(note)
+        self._ids = functools.cache(lambda: {token: number for number, token in enumerate(self.tokens)})
+        self.variables: dict[str, Any] = {}  # that templates get besides the chat
+        self._legacy_forms = False
+
+    @property
+    def ids(self) -> dict[str, int]:
+        return self._ids()
+
+    def with_variables(self, variables: Mapping[str, Any], legacy_forms: bool = False) -> Self:
+        """Return a view whose templates get these variables. `legacy_forms` is for receipts before format 3."""
+        view = copy.copy(self)
+        view.variables, view._legacy_forms = dict(variables), legacy_forms
+        return view
+
+    def at_effort(self, effort: Effort | None) -> Self:
+        """Return the view that `--reasoning-effort` asks for, with a note if the template does not follow it."""
+        view = self.with_variables(effort_variables(effort))
+        other = self.with_variables(effort_variables("high" if effort == "none" else "none"))
+        if effort and view._render(QUESTION, None, True) == other._render(QUESTION, None, True):
+            self._note_once("The chat template has no switch for thinking, so --reasoning-effort changes no prompt.")
+        return view
+
+    def thought_format(self, tools: Tools | None = None) -> ThoughtFormatName | None:
+        """Return the format whose markers the template writes, or else the vocabulary has."""
+        source, formats = self.template_for(tools).source, THOUGHT_FORMATS.items()
+        written = [name for name, one in formats if one.opening in source or (one.closing in source and not one.then)]
+        known = (name for name, one in formats if one.tokens and all(token in self.ids for token in one.tokens))
+        return written[0] if written else next(known, None)
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -64,7 +97,8 @@ class BaseTokenizer(ABC):
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
         """Return the ids up to where the assistant's next answer starts. Without a `day`, the date is `FIXED_DAY`."""
         turns, tools, _ = self._prepare(chat, tools)
-        text = self._template_for(tools).render(turns, tools, as_prompt=True, day=day or FIXED_DAY)
+        if not (text := self._render(turns, tools, True, day or FIXED_DAY)) and self._source_for(tools):
+            raise self.template_for(tools).broken("it writes nothing")
         return self._encode_rendered(text)[0]
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools | None = None) -> tuple[list[int], list[bool]]:
@@ -74,54 +108,34 @@ class BaseTokenizer(ABC):
             self._note_once("The model has no chat template, so turns become paragraphs; restore it if it had one.")
         elif is_plainer:
             self._note_once("The chat template has no place for some system turns or tool calls, so they become text.")
-        text = self._template_for(tools).render(turns, tools)
-        answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-        return self._encode_rendered(text, [self._answer_span(turns, number, tools, text) for number in answers])
+        text = self._render(turns, tools)
+        if not tools and ignores_turns(self.template_for(tools)):
+            raise self.template_for(tools).broken("it writes no turn")
+        finder = SpanFinder(lambda some, as_prompt: self._render(some, tools, as_prompt), self._control)
+        return self._encode_rendered(text, finder.answers(turns, text))
 
     def _source_for(self, tools: Tools | None) -> str | None:
         """Choose as transformers does: a template named `tool_use` takes the chats that offer tools."""
         return self.chat_template if tools is None else self.chat_templates.get("tool_use", self.chat_template)
 
-    def _template_for(self, tools: Tools | None) -> ChatTemplate:
-        return self._compile(self._source_for(tools) or self._plain)
+    def template_for(self, tools: Tools | None) -> ChatTemplate:
+        name = "tool_use" if tools is not None and "tool_use" in self.chat_templates else "default"
+        return self._compile(self._source_for(tools) or self._plain, name)
 
     def _prepare(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None, bool]:
-        turns, is_plainer = fit_to_template(self._template_for(tools), messages, tools)
-        return _guarded(turns, self._control), _guarded(tools, self._control), is_plainer
+        template, name = self.template_for(tools), None if self._legacy_forms else self.thought_format(tools)
+        tools = fit_tools(template, tools)
+        if tools and ignores_tools(template) and not self._legacy_forms:
+            messages = with_tools_in_a_turn(template, messages, tools)
+        turns, is_plainer = fit_to_template(template, messages, tools, name)
+        turns, tools = _guarded(turns, self._control), _guarded(tools, self._control)
+        return with_tagged_thoughts(turns, template, name), tools, is_plainer
 
-    def _answer_span(self, turns: list[Message], number: int, tools: Tools | None, text: str) -> Span:
-        """Return where turn `number` stands in `text`, the whole chat's rendering."""
-
-        def render(some: Sequence[Message], as_prompt: bool = False) -> str:
-            try:
-                return self._template_for(tools).render(some, tools, as_prompt=as_prompt) if some else ""
-            except InputError:  # a template may refuse the start of a chat that it takes whole
-                return ""
-
-        def place(some: list[Message], which: int, content: str, as_prompt: bool = False) -> int:
-            """Return where the rendering first changes when a turn has this content."""
-            changed = [*some[:which], some[which] | {"content": content}, *some[which + 1 :]]
-            return common_prefix_length(render(some, as_prompt), render(changed, as_prompt))
-
-        before, content = turns[:number], turns[number]["content"]
-        asked, answered = render(before, as_prompt=True), render(turns[: number + 1]).rstrip()
-        if answered and text.startswith(answered) and (asked or not before):
-            return common_prefix_length(asked, text), len(answered)
-        # Reasoning templates render turns differently once others follow, so each end is found from a turn's text.
-        if asked:
-            longer = (before[-1]["content"] or "").rstrip() + GUARD
-            start = place(turns, number - 1, longer)
-            start += common_prefix_length(asked[place(before, number - 1, longer, as_prompt=True) :], text[start:])
-        else:
-            start = place(turns, number, GUARD)
-        said = max(start, place(turns, number, content.rstrip() + GUARD)) if content else start
-        closers = list(self._control.finditer(text, said))
-        usual = [found for found in closers if answered.endswith(found[0])]
-        return start, (usual or closers)[0].end() if closers else len(text)
-
-
-def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[list-item]  # noqa: RUF071 (not paths)
+    def _render(
+        self, turns: Sequence[Message], tools: Tools | None, as_prompt: bool = False, day: date = FIXED_DAY
+    ) -> str:
+        variables = _guarded(self.variables, self._control)
+        return self.template_for(tools).render(turns, tools, as_prompt=as_prompt, day=day, variables=variables)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

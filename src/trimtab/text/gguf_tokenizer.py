@@ -8,9 +8,10 @@ from datetime import date
 from trimtab.errors import InputError
 from trimtab.gguf.header import Gguf
 from trimtab.terminal import note
-from trimtab.text.chat import GUARD, BaseTokenizer, Span, any_of, common_prefix_length
+from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.conventions import KEY, PHI3_UNSTRIPPED, Conventions, Kind
 from trimtab.text.pieces import BytePairs, CharacterPairs, SentencePieces
+from trimtab.text.spans import GUARD, Span, common_prefix_length
 from trimtab.text.splitting import RULES
 from trimtab.text.template import ChatTemplate, Message, Tools
 
@@ -31,7 +32,8 @@ class GgufTokenizer(BaseTokenizer):
         usual = {"bos": 1, "eos": 2} if isinstance(self._pieces, SentencePieces) else {}
         named = {role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ROLES}
         named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
-        super().__init__(conventions.templates, {f"{role}_token": self.tokens[one] for role, one in named.items()})
+        texts = {f"{role}_token": self.tokens[number] for role, number in named.items()}
+        super().__init__(str(file.path), conventions.templates, texts)
         self._opening = [named["bos"]] if opens and "bos" in named else []
         closes = file.get(KEY + "add_eos_token", bool, False) and "eos" in named
         self._closing = [named["eos"]] if closes else []
@@ -72,7 +74,7 @@ class GgufTokenizer(BaseTokenizer):
 
     @property
     def template(self) -> ChatTemplate | None:
-        return self._template_for(None) if self.chat_template else None
+        return self.template_for(None) if self.chat_template else None
 
     def require_template(self) -> None:
         if not self.template:

@@ -25,28 +25,40 @@ class Message(TypedDict):
     tool_calls: NotRequired[list[dict[str, Any]]]  # each like {"type": "function", "function": {"name", "arguments"}}
     tool_call_id: NotRequired[str]
     name: NotRequired[str]
+    tools: NotRequired[str]  # as JSON, where Phi-4-mini's template looks for them
     reasoning_content: NotRequired[str]
     thinking: NotRequired[str]  # the same, as some templates name it
 
 
 class ChatTemplate:
-    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, template: str, special_tokens: Mapping[str, str], name: str = "default", model: str = "the model"
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse)
-        self.source = template
+        self.source, self._title = template, f"The {name} chat template of {model}"
         try:
             self._template = environment.from_string(template)
-        except jinja2.TemplateError as error:
-            raise InputError(f"The model's chat template is broken ({reason(error)}); restore it.") from None
+        except Exception as error:  # some text fails inside jinja2's parser, or in the Python that it compiles to
+            raise self.broken(reason(error)) from None
+
+    def broken(self, how: str) -> InputError:
+        return InputError(f"{self._title} is broken or cut off ({how}); restore it.")
 
     def render(
-        self, messages: Sequence[Message], tools: Tools | None = None, *, as_prompt: bool = False, day: date = FIXED_DAY
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None = None,
+        *,
+        as_prompt: bool = False,
+        day: date = FIXED_DAY,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         try:
-            chat = {"messages": messages, "tools": tools, "documents": None}
+            chat = {"documents": None, **(variables or {}), "messages": messages, "tools": tools}
             return self._template.render(chat, add_generation_prompt=as_prompt, strftime_now=day.strftime)
         except Exception as error:  # a template can call any method of its strings and lists
             raise InputError(

@@ -1,8 +1,10 @@
 """A checkpoint's tokenizer, read from its tokenizer.json."""
 
+import bisect
 import functools
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +12,13 @@ import tokenizers
 
 from trimtab.errors import InputError, reason
 from trimtab.models.source import Source
-from trimtab.text.chat import GUARD, BaseTokenizer, Span, any_of, common_prefix_length
+from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.pieces import BytePairs, SentencePieces
+from trimtab.text.spans import GUARD, Span, common_prefix_length, marked_turns
 from trimtab.text.template import PLAIN, Message, Tools
 
 LONER = "\x02"  # a character that merges with no other
+FEW_TURNS = 16  # are each located by a rendering without them, which is quadratic
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 
 
@@ -55,9 +59,9 @@ class Tokenizer(BaseTokenizer):
         self.specials = {token.content for token in self.added.values() if token.special}
         self._control = any_of(self.specials)
 
-        super().__init__(_read_templates(source, settings), named)
+        super().__init__(source.name, _read_templates(source, settings), named)
         self._plain = self.decode(self.encode("")[:1]) + PLAIN
-        self._template_for(None)  # a broken one is reported before any long work
+        self.template_for(None)  # a broken one is reported before any long work
         ends = [*_configured_ends(source), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
 
@@ -110,19 +114,27 @@ class Tokenizer(BaseTokenizer):
             return Located(content, encoding.ids, encoding.offsets, [(0, len(content))])
 
         def render(messages: Sequence[Message]) -> str:
-            return self._template_for(tools).render(*self._prepare(messages, tools)[:2])
+            return self._render(*self._prepare(messages, tools)[:2])
 
         whole = render(content)
-        text, turns = whole.replace(GUARD, ""), []
-        for number, turn in enumerate(content):  # a turn lies where the rendering changes without it
-            other = render([*content[:number], turn | {"content": LONER}, *content[number + 1 :]]).replace(GUARD, "")
-            turns.append((common_prefix_length(text, other), len(text) - common_prefix_length(text[::-1], other[::-1])))
+        text = whole.replace(GUARD, "")
+
+        def changed_without(number: int) -> Span:
+            other = render([*content[:number], content[number] | {"content": LONER}, *content[number + 1 :]])
+            other = other.replace(GUARD, "")
+            return common_prefix_length(text, other), len(text) - common_prefix_length(text[::-1], other[::-1])
+
+        known = marked_turns(content, render, text) if len(content) > FEW_TURNS else {}
+        turns = [known.get(number) or changed_without(number) for number in range(len(content))]
         return Located(text, *self._encode_guarded(whole), turns)
 
     def _encode_rendered(self, text: str, answers: Sequence[Span] = ()) -> tuple[list[int], list[bool]]:
-        answers = [(start - text.count(GUARD, 0, start), stop - text.count(GUARD, 0, stop)) for start, stop in answers]
+        guards, ends_in_answer = [found.start() for found in re.finditer(GUARD, text)], bytearray(len(text) + 1)
+        for answer in answers:
+            start, stop = (place - bisect.bisect_left(guards, place) for place in answer)
+            ends_in_answer[start + 1 : stop + 1] = b"\1" * (stop - start)
         ids, spans = self._encode_guarded(text)
-        return ids, [any(start < end <= stop for start, stop in answers) for _, end in spans]
+        return ids, [bool(ends_in_answer[end]) for _, end in spans]
 
     def _encode_guarded(self, text: str) -> tuple[list[int], list[Span]]:
         """Return the ids, and each one's span of the text without its guards."""
