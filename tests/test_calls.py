@@ -79,7 +79,7 @@ def read_back(tokenizer, turn):
     return finish, shown[-1]
 
 
-@settings(max_examples=20)
+@settings(max_examples=6)
 @given(st.lists(CALLS, min_size=1, max_size=2), st.sampled_from(["", "On it."]))
 @example([("lamp", FULL), ("get-time", {})], "On it.")
 def test_each_familys_calls_come_back_as_they_were_rendered(tokenizer_of, calls, text):

@@ -22,6 +22,7 @@ from trimtab.proofs import build_proof, check_proof
 from trimtab.proofs.receipt import FORMAT_VERSION, NATIVE_TYPES, chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.server import app
+from trimtab.server.requests import ChatRequest
 from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -126,7 +127,10 @@ def test_a_receipts_version_says_how_the_files_tokenizer_was_read(file, verify, 
     file, read = rewrite(file, tmp_path / "m.gguf", keys), Conventions.of
     ask = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {"9": 100}}
     new = answer_of(file, ask)
-    with mock.patch.object(Conventions, "of", lambda file, legacy=True: read(file, legacy=True)):
+    with (
+        mock.patch.object(Conventions, "of", lambda file, legacy=True: read(file, legacy=True)),
+        mock.patch.object(ChatRequest, "generation_request", ChatRequest.legacy_request),
+    ):
         old = answer_of(file, ask)
     receipts = [one["receipt"] for one in (new, old)]
     assert [(one["format_version"], one["output_ids"]) for one in receipts] == [(3, [9]), (1, [9, 9, 9])]

@@ -138,7 +138,7 @@ class Prover:
             for place in range(first, len(bits))
         ]
         prompt_proof, *output_proofs = map(encode_proof, chunks_of(bits, first + 1))
-        request = _plainest(sequence) if self.format_version < TEXT_VERSION else sequence.request
+        request = _plainest(sequence)
         receipt = Receipt(
             **dict(request),
             format_version=max(self.format_version, oldest_format(request)),

@@ -23,6 +23,7 @@ from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
 from trimtab.proofs.verdict import Verdict
 from trimtab.terminal import progress
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,6 @@ class Verifier:
         if sent:
             read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
             asked = read(number, vocabulary, receipt.day, receipt.sampler.seed)
-            if receipt.chat_format and receipt.chat_format.inline_reasoning:  # which is the server's choice
-                asked = asked.with_inline_reasoning()
             judge_request(verdict, receipt, asked)
         judge_text(verdict, receipt, claim, vocabulary)
 
@@ -162,6 +161,11 @@ def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
 
 
 def judge_request(verdict: Verdict, receipt: Receipt, sent: GenerationRequest) -> None:
+    # The server chooses whether a thought stays in the text, and leaves out a format that changed nothing.
+    if receipt.chat_format and receipt.chat_format.inline_reasoning:
+        sent = sent.with_inline_reasoning()
+    elif not receipt.chat_format and sent.chat_format == ChatFormat():
+        sent = sent.model_copy(update={"chat_format": None})
     differing = [name for name, value in sent if value != getattr(receipt, name)]
     if "sampler" in differing:
         differing.remove("sampler")

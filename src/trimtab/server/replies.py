@@ -24,6 +24,7 @@ class Reply(ABC):
         self.id, self.created = self.prefix + uuid.uuid4().hex, int(time.time())
         # What each answer has been sent so far: characters, logprobs, and the characters of those logprobs' tokens.
         self._characters, self._logprobs, self._offsets = Counter[int](), Counter[int](), Counter[int]()
+        self._thought = Counter[int]()  # and the characters of its reasoning
 
     @abstractmethod
     def whole(self, updates: list[Update]) -> Json | list[Json]: ...
@@ -52,6 +53,10 @@ class Reply(ABC):
         self._logprobs[number] += len(logprobs)
         return text, logprobs, finish
 
+    def _new_reasoning(self, update: Update, finish: Finish | None) -> str:
+        reasoning = finish.reasoning if finish else settled_of(update.sequence.request, update.sequence.output)[0]
+        return reasoning[self._thought[update.number] :]
+
 
 class OpenAiReply(Reply):
     kinds: tuple[str, str]  # of a whole response, and of a piece
@@ -70,10 +75,9 @@ class OpenAiReply(Reply):
         return response
 
     def pieces(self, update: Update) -> list[Json]:
-        choice = self._choice(update, *(delta := self._delta(update)))
-        if not (any(delta) or "reasoning_content" in choice.get("delta", ())):
+        if not (any(delta := self._delta(update)) or self._new_reasoning(update, None)):
             return []
-        piece = self._heading | {"choices": [choice]}
+        piece = self._heading | {"choices": [self._choice(update, *delta)]}
         return [piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece]
 
     def closing(self) -> list[Json]:
@@ -110,20 +114,15 @@ class ChatReply(OpenAiReply):
     prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
     request: ChatRequest
 
-    def __init__(self, service: Service, sequences: list[Sequence], request: ChatRequest) -> None:
-        super().__init__(service, sequences, request)
-        self._thought = Counter[int]()  # the characters of reasoning that each answer has been sent
-
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._heading | {"choices": [{"index": number} | choice]} for number in range(len(self.sequences))]
 
     def _choice(self, update: Update, text: str, logprobs: list[Logprob], finish: Finish | None) -> Json:
-        choice, number, sequence = super()._choice(update, text, logprobs, finish), update.number, update.sequence
-        reasoning = finish.reasoning if finish else settled_of(sequence.request, sequence.output)[0]
-        if more := reasoning[self._thought[number] :]:
+        choice = super()._choice(update, text, logprobs, finish)
+        if more := self._new_reasoning(update, finish):
             choice["delta" if self.request.stream else "message"]["reasoning_content"] = more
-            self._thought[number] += len(more)
+            self._thought[update.number] += len(more)
         return choice
 
     def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
