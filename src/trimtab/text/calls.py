@@ -44,7 +44,7 @@ class CallParser:
         if BARE.match(text):
             return ""
         found = self._opening.search(text)
-        return settled(text[: found.start()] if found else text, self._openings).rstrip()
+        return settled(text, self._openings)[: found.start() if found else None].rstrip()
 
     def _split_at(self, text: str, start: int) -> tuple[str, list[Call]] | None:
         for format in self._formats:
