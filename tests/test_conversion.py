@@ -15,6 +15,7 @@ from quantizers import decode_model, quantize_model
 from tiny import ROUTED_MODELS, change_json, chats, random_rows, read_tensors, save_model, write_lines, write_tensors
 
 import trimtab
+from trimtab.checkpoint.stock import load_stock
 from trimtab.commands.predictors import open_gguf_predictor
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.loading import open_model
@@ -94,11 +95,25 @@ def test_a_checkpoint_that_the_engine_does_not_run_is_refused_from_its_config(na
         trimtab.run(trimtab.RunOptions(model=tmp_path, prompt="a"))
 
 
+def test_a_window_that_shortens_the_files_context_shortens_the_gates_rows(shrink, data, tmp_path):
+    folder = save_model("phi3", tmp_path / "model", changes={"num_hidden_layers": 1, "sliding_window": 30})
+    exported = trimtab.export(trimtab.ExportOptions(model=folder, holdout=data, max_kl=0.01, out=tmp_path / "e.gguf"))
+    assert exported.passed
+    assert shrink(folder, size="9MB", tokens=256, out=tmp_path / "s.gguf").kl < 0.01
+
+
+def test_llama_4s_first_configs_are_read(model, tmp_path):
+    change_json(folder := shutil.copytree(model("llama4_text"), tmp_path / "model"), {"attn_temperature_tuning": 4})
+    stock = load_stock(open_model(str(folder), "cpu").checkpoint, torch.float32)
+    assert np.allclose(stock(torch.tensor([IDS])).logits[0].detach(), stock_logits(model("llama4_text")), atol=1e-5)
+
+
 def test_phi_4_minis_rotation_is_partial_and_long(tmp_path, llama_cpp):
     changes = {"num_hidden_layers": 2, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}
     file = export(folder := save_model("phi3", tmp_path / "model", changes=changes), tmp_path / "m.gguf")
-    for logits in (llama_cpp.logits(file, IDS), engine_logits(file)):
+    for logits in (llama_cpp.logits(file, IDS), engine_logits(file, context=256)):
         assert error(logits, stock_logits(folder)) < 0.01
+    assert error(engine_logits(file, IDS[:32]), stock_logits(folder, IDS[:32])) < 0.01
 
 
 def test_a_file_that_the_engine_does_not_run_is_gated_beside_another_tools(model, data, tmp_path, llama_cpp):

@@ -111,6 +111,22 @@ def test_a_period_in_the_config_becomes_a_list(model, copy_of, shrink, name):
     assert torch.equal(stock_log_probs(load_stock(ours), ROWS), stock_log_probs(load_stock(listed), ROWS))
 
 
+def test_the_kinds_of_layer_keep_the_words_and_the_form_of_older_configs(copy_of, shrink):
+    kinds = ["mamba", "attention", "mamba"] * 2
+    rewrite_config(source := copy_of("granitemoehybrid-mamba"), [], layer_types=kinds)
+    result = shrink(source, **FEWER_LAYERS, **QUICK)
+    assert read_json(result.out)["layer_types"] == [kinds[index] for index in result.plan.kept_layers]
+    shutil.rmtree(source)
+    rewrite_config(
+        source := copy_of("nemotron_h"), ["layers_block_type"], hybrid_override_pattern="M-*-M-", num_hidden_layers=6
+    )
+    result = shrink(source, **FEWER_LAYERS, **QUICK)
+    assert read_json(result.out).keys() == read_json(source).keys()
+    assert load_stock(result.out).config.hybrid_override_pattern == "".join(
+        "M-*-M-"[at] for at in result.plan.kept_layers
+    )
+
+
 def test_a_cut_that_breaks_the_period_of_layer_kinds_says_so(model, shrink, capsys):
     out = shrink(model("gpt_oss"), layers=5, score="block-influence", **QUICK).out
     assert all("no longer repeat" in text for text in (capsys.readouterr().err, Path(out, "README.md").read_text()))

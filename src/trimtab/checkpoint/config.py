@@ -59,11 +59,15 @@ def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any
         return getattr(checkpoint.config, key, _written(checkpoint).get(key))
 
     settings: dict[str, Any] = dict.fromkeys(_spellings(checkpoint, ["num_hidden_layers"]), len(kept))
-    for key in filter(value, ONE_FOR_EACH_LAYER):
-        kinds = [value(key)[index] for index in kept] + value(key)[depth:]  # the rest is the draft head's
-        settings |= dict.fromkeys(_spellings(checkpoint, [key]) or [key], kinds)
+    # The kinds keep the words and the form that the file has, since older readers do not know transformers' new ones.
     if pattern := _written(checkpoint).get("hybrid_override_pattern"):
         settings["hybrid_override_pattern"] = "".join(pattern[index] for index in kept)
+    for key in filter(value, ONE_FOR_EACH_LAYER):
+        for name in _spellings(checkpoint, [key]) or [key]:
+            written = _written(checkpoint).get(name) or []
+            kinds = written if len(written) >= len(value(key)) else value(key)
+            if written or not pattern:
+                settings[name] = [kinds[index] for index in kept] + kinds[depth:]  # the rest is the draft head's
     if overrides := _written(checkpoint).get("per_layer_config"):
         by_layer = {int(index): one for index, one in overrides.items()}
         settings["per_layer_config"] = {

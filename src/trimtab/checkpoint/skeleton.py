@@ -68,4 +68,6 @@ class StockNames:
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
     plain = {key: copy.deepcopy(value) for key, value in config.items() if key not in LEFT_OUT}
+    if "attn_temperature_tuning" in plain:  # the first Llama 4 configs have a number, which transformers now refuses
+        plain["attn_temperature_tuning"] = bool(plain["attn_temperature_tuning"])
     return plain | {key: _plain(value) for key, value in plain.items() if key == "text_config" and value}

@@ -167,7 +167,9 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
     check_free(out := options.out or Path(f"{Path(source.public_name).name}-{target.name}.gguf"), source.folder)
     target.check(keys)
     calibration, gate = (
-        _decider_rows(options, model, head) if head else _text_rows(options, model, target.bits_per_weight)
+        _decider_rows(options, model, head)
+        if head
+        else _text_rows(options, model, target.bits_per_weight, exporter.context)
     )
     keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
     keys |= gguf_origin(source) if calibration.rows else {}
@@ -233,7 +235,7 @@ def _workspace(
     return workspace(out, model.checkpoint.source, job, budget, needed)
 
 
-def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float) -> _Rows:
+def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float, context: int) -> _Rows:
     from trimtab.commands.predictors import checkpoint_predictor, quant_beside
     from trimtab.evaluate.answers import answering_maker
     from trimtab.evaluate.gate import Gate
@@ -241,6 +243,7 @@ def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float) -
 
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     original, gate = checkpoint_predictor(model, quant_beside(bits_per_weight)), None
+    original.context = context  # so that the gate's rows fit the file
     unseen = [record for record in splits.test if not record.is_in(original.seen)]
     if _asks_for_gate(options) or len(unseen) >= FEWEST_GATE_RECORDS:
         gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS))

@@ -36,7 +36,7 @@ def kernel_sets() -> list[str]:
 def choose_context(hparams: Hparams, wanted: int | None) -> int:
     if wanted and wanted > hparams.trained_context:
         raise InputError(f"--context {wanted} is more than the model takes; give at most {hparams.trained_context}.")
-    return wanted or min(hparams.trained_context, DEFAULT_CONTEXT)
+    return wanted or min(hparams.short_context, hparams.trained_context, DEFAULT_CONTEXT)
 
 
 def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:

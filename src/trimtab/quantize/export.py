@@ -79,6 +79,11 @@ class Export:
         return HEAD not in self.shapes
 
     @property
+    def context(self) -> int:
+        """The most tokens that the file takes, which a sliding window can make fewer than the checkpoint's."""
+        return self._metadata[f"{self.architecture.name}.context_length"]
+
+    @property
     def weights_read(self) -> dict[str, float]:
         """How many of each tensor's weights are multiplied to decode a token."""
         active, looked_up = self.checkpoint.active_experts, [PER_LAYER_EMBEDDING] + [EMBEDDING] * (not self.tied)

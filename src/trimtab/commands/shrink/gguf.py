@@ -50,7 +50,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
     FileSizes(whole, job.constraints, vocabulary, {}).check(options.size)  # first, since making rows can be long
     size = bytes_of(options.size) if options.size else 0
     splits, judged = (job.splits, []) if size else set_aside(job.splits)
-    job.make_rows(splits, quant_beside(8 * size / checkpoint.parameters))
+    job.make_rows(splits, quant_beside(8 * size / checkpoint.parameters), whole.context)
     judge = _judge(job, judged) if out and not size else None
     seen = job.seen.union(row.record for row in judge.rows) if judge else job.seen
     keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)

@@ -51,9 +51,10 @@ class Job:
             target = replace(target, size=None)
         self.constraints = resolve_target(target, checkpoint, self.saved, has_data=bool(self.data))
 
-    def make_rows(self, splits: Splits, answers_at: Quant = "q8_0") -> None:
+    def make_rows(self, splits: Splits, answers_at: Quant = "q8_0", context: int = 0) -> None:
         """Tokenize the splits. The gate gets no record that a calibration or the saved observations saw."""
         options, self.original = self.options, checkpoint_predictor(self.model, answers_at)
+        self.original.context = context or self.original.context  # so that the gate's rows fit a GGUF's
         self.original.seen.update(self.saved.origin.calibration_records if self.saved else [])
         budget = token_budget(options.tokens, self.model, options.effort)
         self.criteria = criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
