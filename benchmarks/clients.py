@@ -26,15 +26,20 @@ class Server:
     address: str
     pid: int
 
-    def send(self, body: dict | bytes) -> http.client.HTTPConnection:
+    def send(self, body: dict | bytes, path: str = CHAT) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.address)
-        connection.request("POST", CHAT, body if isinstance(body, bytes) else json.dumps(body))
+        connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
         return connection
 
-    def post(self, body: dict | bytes) -> tuple[int, str]:
-        with closing(self.send(body)) as connection:
+    def post(self, body: dict | bytes, path: str = CHAT) -> tuple[int, str]:
+        with closing(self.send(body, path)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def health(self) -> dict:
+        with closing(http.client.HTTPConnection(self.address)) as connection:
+            connection.request("GET", "/health")
+            return json.load(connection.getresponse())
 
     def chat(self, body: dict) -> dict:
         status, text = self.post(body)
@@ -43,8 +48,9 @@ class Server:
 
 
 @contextmanager
-def serving(file: Path, *flags: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "trimtab", "serve", file, "--port", 0, "--toploc-verification", *flags]
+def serving(file: Path, *flags: object, proves: bool = True) -> Iterator[Server]:
+    command = [sys.executable, "-m", "trimtab", "serve", file, "--port", 0, *flags]
+    command += ["--toploc-verification"] if proves else []
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]

@@ -1,36 +1,31 @@
-"""Measures the server: what batching gains, what proofs cost, and whether it lasts. Prints JSON lines."""
+"""Measures the server: what batching gains, its speed beside llama.cpp's, and what proofs cost. Prints JSON lines."""
 
 import argparse
 import asyncio
-import http.client
 import json
-import random
 import statistics
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import date
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import psutil
-from clients import TOKENS, Server, questions, serving
+from clients import TOKENS, questions, serving
 from runs import report
 
 import trimtab
 from trimtab.commands.engine_options import load
+from trimtab.gguf.header import read_gguf
 from trimtab.proofs.receipt import EngineRecord, Prover
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.replies import ChatReply
 from trimtab.server.requests import ChatRequest
 from trimtab.server.service import Service
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 ROUNDS, PAIRS = 4, 24
-SOAK_REQUESTS, SOAK_CLIENTS, SOAK_KINDS = 1000, 32, 60
-MALFORMED = (b"{", b"[]", b'{"messages": 3}', b"\xff\xfe", b'{"messages": [{"role": "user"}]}', b" " * 200_000)
-SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
-TOOL = {"type": "function", "function": {"name": "record", "parameters": SCHEMA}}
+CLIENTS, PROMPT = 8, 32
 
 
 def batching(file: Path, data: Path) -> None:
@@ -47,6 +42,38 @@ def batching(file: Path, data: Path) -> None:
             ratios.append(seconds[0] / seconds[1])
             alone.append(4 * TOKENS / seconds[0])
     report(work="four clients", ratio=statistics.median(ratios), ratios=ratios, alone=statistics.median(alone))
+
+
+def peer(file: Path, data: Path) -> None:
+    """Time eight clients over HTTP, and llama.cpp's C interface on the same prompts in one batch. Both are greedy."""
+    from engine import alternate  # these need llama-cpp-python
+    from engines import THREADS, Peer
+
+    tokenizer = GgufTokenizer(read_gguf(file))
+    encoded = (tokenizer.encode(json.loads(line)["question"]) for line in data.read_bytes().splitlines())
+    unused, prompts = (ids[:PROMPT] for ids in encoded if len(ids) >= PROMPT), []
+
+    def ask(prompt: list[int]) -> int:
+        body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
+        text = server.post(body | {"stream_options": {"include_usage": True}}, "/v1/completions")[1]
+        return json.loads(text.split("data: ")[-2])["usage"]["completion_tokens"]
+
+    def ours() -> float:
+        prompts[:] = [next(unused) for _ in range(CLIENTS)]  # new ones, so that they are in no cache
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            started = time.perf_counter()
+            return sum(pool.map(ask, prompts)) / (time.perf_counter() - started)
+
+    def theirs(engine: Peer) -> float:
+        engine.rewind(0)
+        started, runs = time.perf_counter(), prompts
+        for _ in range(TOKENS):
+            runs = engine.feed(runs).argmax(-1, keepdims=True).tolist()
+        return CLIENTS * TOKENS / (time.perf_counter() - started)
+
+    peers = [partial(theirs, Peer(file, PROMPT + TOKENS, CLIENTS, flash)) for flash in (True, False)]
+    with serving(file, "--threads", THREADS, proves=False) as server:
+        report(work="eight clients beside llama.cpp", **alternate(ours, peers, rounds=3))
 
 
 def proving(file: Path, data: Path) -> None:
@@ -80,70 +107,8 @@ def proving(file: Path, data: Path) -> None:
     report(work="proving", ratio=statistics.median(ratios), quartiles=statistics.quantiles(ratios)[::2], share=share)
 
 
-def soak(file: Path, data: Path) -> None:
-    draw, memory = random.Random(0), []
-    extras = (
-        {},
-        {"logprobs": True, "top_logprobs": 3},
-        {"stop": ["."], "n": 2},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
-        {"tools": [TOOL], "tool_choice": "required"},
-    )
-    bodies = [
-        body | {"max_tokens": draw.randint(1, 24)} | extras[number % len(extras)]
-        for number, body in enumerate(questions(data, file, SOAK_KINDS))
-    ]
-    ways = draw.choices(("whole", "streamed", "leaves", "malformed"), (4, 3, 2, 1), k=SOAK_REQUESTS)
-    with serving(file, "--max-body", "100KB", "--max-queue", 28) as server:
-        alone = [said(server.post(body)[1]) for body in bodies]
-
-        def client(number: int) -> str:
-            which = random.Random(number).randrange(len(bodies))
-            outcome = visit(server, ways[number], number, bodies[which], alone[which])
-            memory.append(psutil.Process(server.pid).memory_info().rss)
-            return f"{ways[number]}: {outcome}"
-
-        with ThreadPoolExecutor(SOAK_CLIENTS) as pool:
-            outcomes = Counter(pool.map(client, range(SOAK_REQUESTS)))
-        time.sleep(1)
-        with closing(http.client.HTTPConnection(server.address)) as connection:
-            connection.request("GET", "/health")
-            health = json.load(connection.getresponse())
-    tenths = [
-        round(max(memory[first : first + len(memory) // 10]) / 1e6)
-        for first in range(0, len(memory), len(memory) // 10)
-    ]
-    report(work="soak", outcomes=outcomes, megabytes_by_tenth=tenths, health=health)
-
-
-def visit(server: Server, way: str, number: int, body: dict, expected: list) -> str:
-    if way == "malformed":
-        status, text = server.post(MALFORMED[number % len(MALFORMED)])
-        return f"{status} {json.loads(text)['error']['type']}"
-    if way == "leaves":
-        with closing(server.send(body | {"stream": number % 2 == 0, "max_tokens": 2000})):
-            time.sleep(random.Random(number).uniform(0, 12))
-        return "left"
-    while (reply := server.post(body | {"stream": way == "streamed"}))[0] == 429:
-        time.sleep(1)
-    return "same" if said(reply[1]) == expected else "DIFFERENT"
-
-
-def said(text: str) -> list:
-    """Return each answer's text, calls, logprobs and receipt, from a response or a stream."""
-    answers = {}
-    for piece in (json.loads(line.removeprefix("data: ")) for line in text.splitlines() if line.endswith("}")):
-        for choice in piece["choices"]:
-            message, parts = choice.get("message") or choice["delta"], answers.setdefault(choice["index"], ["", [], []])
-            parts[0] += message["content"] or ""
-            parts[1] += [call["function"] for call in message.get("tool_calls", [])]
-            parts[2] += (choice["logprobs"] or {"content": []})["content"]
-            parts += filter(None, [choice.get("receipt") or piece.get("receipt")])
-    return sorted(answers.items())
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (batching, proving, soak)}
+    parts = {part.__name__: part for part in (batching, peer, proving)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--data", type=Path, required=True, help="JSON Lines with a `question`")

@@ -1,11 +1,12 @@
 """Runs a server on a thread and a real socket, for the tests."""
 
 import concurrent.futures
+import http.client
 import json
 import threading
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 
@@ -41,6 +42,13 @@ class Server:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def headers(self, method, path, **sent):
+        """Return the status and the headers."""
+        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request(method, path, headers={name.replace("_", "-"): value for name, value in sent.items()})
+            response = connection.getresponse()
+            return response.status, response.headers
 
     def json(self, path, body=None):
         status, text = self.call(path, body)

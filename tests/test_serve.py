@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,13 +15,17 @@ import torch
 from ggufs import rewrite, stock_logits
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 from servers import AS_WEATHER, HELLO, TOOLS, Server, serving
 from test_cli import assert_refused
 from test_cli import trimtab as cli
 from test_run import run
 from tiny import TEMPLATE
 
+import trimtab
 from trimtab.engine.model import Engine
+from trimtab.server import hosting
+from trimtab.text.pieces import BytePairs
 
 pytestmark = pytest.mark.xdist_group("server")
 
@@ -233,6 +238,82 @@ def test_a_failure_in_the_engine_reaches_the_client_and_the_server_goes_on(serve
         with pytest.raises(openai.APIError, match="failed to answer"):
             list(server.chat(stream=True))
     assert server.chat(seed=1).choices == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": "word " * 3900}),
+        ("/generate", {"text": ["a", "word " * 3900]}),
+        (CHAT, {"messages": [{"role": "user", "content": "word " * 20}] * 140}),
+    ],
+    ids=["prompt", "batch", "turns"],
+)
+def test_a_text_far_past_the_context_is_refused_from_its_start(server, monkeypatch, path, body):
+    read, encode = [], BytePairs.encode
+    monkeypatch.setattr(BytePairs, "encode", lambda self, text: read.append(len(text)) or encode(self, text))
+    status, text = server.call(path, body)
+    assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
+    assert 0 < sum(read) < 5000
+
+
+def test_metrics_count_what_clients_were_told(server):
+    def scrape():
+        families = text_string_to_metric_families(server.call("/metrics")[1])
+        return Counter({(one.name, *one.labels.values()): one.value for each in families for one in each.samples})
+
+    wait_until(lambda: not admitted(server))
+    before, usages = scrape(), [server.chat(seed=1).usage for _ in range(2)]
+    server.call(CHAT, b"{")
+    server.call("/made/up")
+    gained = scrape() - before
+    assert gained["trimtab_prompt_tokens_total",] == sum(usage.prompt_tokens for usage in usages)
+    assert gained["trimtab_cached_tokens_total",] == sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
+    assert gained["trimtab_generation_tokens_total",] == sum(usage.completion_tokens for usage in usages)
+    assert gained["trimtab_time_to_first_token_seconds_count",] == 2
+    responses = {key[1:]: count for key, count in gained.items() if key[0] == "trimtab_responses_total"}
+    assert responses == {(CHAT, "200"): 2, (CHAT, "400"): 1, ("", "404"): 1, ("/metrics", "200"): 1}
+
+
+def test_only_pages_from_the_named_origins_may_call(server, roomy):
+    page, allowed = "http://localhost:3000", "access-control-allow-origin"
+    preflight = {"access_control_request_method": "POST", "access_control_request_headers": "authorization"}
+    assert allowed not in server.headers("GET", "/health", origin=page)[1]
+    assert allowed not in server.headers("OPTIONS", CHAT, origin=page, **preflight)[1]
+    with serving(roomy, cors_origin="http://LOCALHOST:3000/", api_key="k") as named:
+        status, headers = named.headers("OPTIONS", CHAT, origin=page, **preflight)
+        assert (status, headers[allowed], headers["access-control-allow-headers"]) == (200, page, "authorization")
+        status, headers = named.headers("GET", "/metrics", origin=page)
+        assert (status, headers[allowed]) == (401, page)
+        assert allowed not in named.headers("OPTIONS", CHAT, origin="http://localhost:3001", **preflight)[1]
+    with pytest.raises(trimtab.InputError, match="not an origin"):
+        trimtab.ServeOptions(model=roomy, cors_origin="localhost:3000")
+
+
+@pytest.mark.parametrize("grace", [0, 60])
+def test_stopping_gives_a_503_to_new_requests_and_to_those_that_outlast_the_grace(grace, roomy, batches, monkeypatch):
+    monkeypatch.setattr(hosting, "GRACE_SECONDS", grace)
+
+    def meanwhile():
+        try:
+            if not grace:
+                return [answer.result() for answer in answers]
+            wait_until(lambda: server.call("/health")[0] == 503)
+            return server.call(CHAT, ask)
+        finally:
+            batches.go.set()
+
+    ask = {"messages": HELLO, "max_tokens": 2}
+    with ThreadPoolExecutor(3) as pool, serving(roomy) as server:
+        answers = [pool.submit(server.call, CHAT, ask | {"stream": stream}) for stream in (False, True)]
+        wait_until(lambda: admitted(server) == 2 and batches.sizes)
+        time.sleep(0.1)  # for the stream to begin
+        late = pool.submit(meanwhile)
+    whole, (_, stream) = (answer.result() for answer in answers)
+    status, text = late.result() if grace else whole
+    assert (status, json.loads(text)["error"]["type"]) == (503, "server_error")
+    assert stream.endswith(f"data: {'[DONE]' if grace else text}\n\n")
+    assert whole[0] == (200 if grace else 503)
 
 
 def test_the_command_demands_its_key_needs_no_torch_and_stops_on_ctrl_c(exported):

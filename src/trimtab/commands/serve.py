@@ -1,20 +1,28 @@
 """`trimtab serve`: a model or a decider behind an HTTP API."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from trimtab.commands.engine_options import DecodingOptions, load
 from trimtab.errors import InputError, needs_extra
 from trimtab.paths import expanded
 from trimtab.terminal import note
-from trimtab.values import Size, bytes_of
+from trimtab.values import OneOrMore, Size, bytes_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+
+
+def _origin(text: str) -> str:
+    """Return an origin as browsers send it."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@,\s]+", origin := text.lower().removesuffix("/")):
+        raise ValueError(f"{text!r} is not an origin; write one with no path, like http://localhost:3000")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 class ServeOptions(DecodingOptions):
@@ -22,6 +30,9 @@ class ServeOptions(DecodingOptions):
     port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free one.")
     api_key: str | None = Field(
         default=None, min_length=1, repr=False, description="Demand this bearer token. By default $TRIMTAB_API_KEY."
+    )
+    cors_origin: Annotated[list[str], OneOrMore, AfterValidator(lambda texts: list(map(_origin, texts)))] = Field(
+        default=[], description="Let web pages from this origin call the server; * is any. Repeats."
     )
     parallel: int = Field(default=8, ge=1, le=256, description="Answers that are decoded together.")
     max_queue: int = Field(default=64, ge=0, description="Answers that may wait besides. More get a 429.")
@@ -52,7 +63,7 @@ def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None
     with (
         listen(options.host, options.port, bool(api_key)) as listener,
         _app(options, name, api_key) as app,
-        hosting(app, listener) as url,
+        hosting(app, listener, options.cors_origin) as url,
     ):
         note(f"Serving {name} at {url}")
         (on_ready or wait_for_ctrl_c)(url)
@@ -69,7 +80,7 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     from trimtab.server.service import Service
 
     if form := form_of(options.model):
-        usable = {"model", "revision", "threads", "host", "port", "api_key", "max_queue", "max_body"}
+        usable = {"model", "revision", "threads", "host", "port", "api_key", "cors_origin", "max_queue", "max_body"}
         unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
         options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")
         decider = open_decider(options.model, threads=options.threads, context=options.context)

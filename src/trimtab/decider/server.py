@@ -4,6 +4,7 @@ from functools import partial
 
 import anyio
 from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
 from starlette.types import Send
 
@@ -27,8 +28,8 @@ def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, m
         if sum(load()) > max_queue:
             raise Busy
         try:
-            request = schema.Request.model_validate_json(body)
             async with turn:
+                request = await anyio.to_thread.run_sync(schema.Request.model_validate_json, body)
                 return as_json((await anyio.to_thread.run_sync(decider.respond, request)).model_dump())
         except (ValidationError, InputError) as error:
             return as_json(explain(error)[1], UNPROCESSABLE)
@@ -37,4 +38,4 @@ def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, m
     async def systemone(request: Request) -> Response:
         return WhileConnected(partial(answer, await read_body(request, most_bytes)))
 
-    return frame(routes, name, decider.backbone.context, load, api_key)
+    return frame(routes, name, decider.backbone.context, load, api_key, CollectorRegistry())

@@ -1,9 +1,15 @@
-"""Constrained decoding, to a JSON schema or a tool call. llguidance says which tokens may come next."""
+"""Constrained decoding, to a JSON schema or a tool call. llguidance, in `matcher.py`, says which tokens may follow."""
 
 import json
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +17,13 @@ from numpy.typing import NDArray
 from trimtab.errors import InputError, needs_extra
 from trimtab.text.chat import BaseTokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
 Schema = dict[str, Any]
 
 # Where whitespace is free, a small model can write nothing else until its tokens run out.
 ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
+MOST_COMPILING = 2  # at once, so that many costly grammars cannot take all the cores and memory
+MOST_FORCED = 20_000  # characters. They are tokenized between two steps, while the other answers wait
 
 
 def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None = None, several: bool = False) -> str:
@@ -42,48 +47,71 @@ class Grammars:
     def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
         """Compile grammars for a model with `size` logits, which may be more than the vocabulary has tokens."""
         self._vocabulary, self.size = vocabulary, size
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock, self._compiling = threading.Lock(), threading.Semaphore(MOST_COMPILING)
 
     def compile(self, grammar: str) -> "Constraint":
         with needs_extra("serve"):
-            from llguidance import LLMatcher
+            from trimtab.engine import matcher
         if not self._vocabulary.stop_ids:
             raise InputError("The model has no end token, so it cannot be held to a schema; leave the schema out.")
-        return Constraint(LLMatcher(self._tokenizer, grammar, log_level=0), self.size)
+        with self._lock:
+            if not self._process or self._process.poll() is not None:
+                self._start(matcher.__file__)
+            ours, theirs = Pipe()
+            with theirs:
+                send_handle(self._control, theirs.fileno(), 0)
+        with self._compiling:
+            return Constraint(partial(_ask, ours, self._vocabulary), grammar, self.size)
 
-    @cached_property
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        table = TokenizerWrapper(_Table(self._vocabulary, self.size))
-        return LLTokenizer(table, eos_token=sorted(self._vocabulary.stop_ids))
-
-
-class _Table:
-    """A vocabulary, as llguidance takes one."""
-
-    def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
-        spelled = (vocabulary.spell(number) if number < len(vocabulary.tokens) else b"" for number in range(size))
-        self.tokens = [text or b"%b<%d>" % (SPECIAL, number) for number, text in enumerate(spelled)]
-        self.eos_token_id, self.bos_token_id, self._encode = min(vocabulary.stop_ids), None, vocabulary.encode_answer
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text.decode())
+    def _start(self, program: str) -> None:
+        vocabulary = self._vocabulary
+        spelled = (vocabulary.spell(number) if number < len(vocabulary.tokens) else b"" for number in range(self.size))
+        self._control, theirs = Pipe()
+        with theirs:  # A session of its own keeps Ctrl-C from it, and a crash is reported to the client alone.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", program],
+                stdin=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        weakref.finalize(self, _stop, self._process)
+        tokens = [text or b"%b<%d>" % (SPECIAL, number) for number, text in enumerate(spelled)]
+        _ask(self._control, vocabulary, (tokens, sorted(vocabulary.stop_ids)))
 
 
 class Constraint:
-    def __init__(self, matcher: "LLMatcher", size: int) -> None:
-        self._matcher, self._size = matcher, size
-        self._check()
+    def __init__(self, ask: Callable[[object], bytes], grammar: str, size: int) -> None:
+        """Follow one answer. Its process in `matcher.py` lasts as long as this does."""
+        self._ask, self._size, self._unsent = ask, size, list[int]()
+        self._mask = ask(grammar)
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        if self._unsent:
+            self._mask, self._unsent = self._ask(self._unsent), []
+        return np.unpackbits(np.frombuffer(self._mask, np.uint8), count=self._size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._unsent.append(token)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            problem = self._matcher.get_error().partition("\n")[0][:200]
-            raise InputError(f"The schema cannot be enforced ({problem}); simplify it.")
+
+def _ask(connection: Connection, vocabulary: BaseTokenizer, question: object) -> bytes:
+    """Return the matcher's answer, and until it comes tokenize the text that the grammar forces."""
+    try:
+        connection.send(question)
+        kind, value = connection.recv()
+        while kind == "encode" and len(value) <= MOST_FORCED:
+            connection.send(vocabulary.encode_answer(value))
+            kind, value = connection.recv()
+    except (EOFError, OSError):
+        kind, value = "error", "it nests too deeply, or takes too much time or memory"
+    if kind == "done":
+        return value
+    connection.close()
+    problem = value.splitlines()[0] if kind == "error" else f"it forces over {MOST_FORCED:,} characters in a row"
+    raise InputError(f"The schema cannot be enforced ({problem}); simplify it.")
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()

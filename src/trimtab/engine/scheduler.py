@@ -1,11 +1,13 @@
 """Continuous batching (Orca: Yu et al., 2022): the one way from a `GenerationRequest` to its tokens.
 
-Each step prefills a chunk of one prompt, and decodes a token for all the other sequences. A slot is a KV cache. It
-outlives its sequence, so that a later prompt can reuse the prefix that they share. Nothing here starts a thread.
+Each step prefills a chunk of one prompt, in turns, and decodes a token for each sequence that is past its prompt. A
+slot is a KV cache. It outlives its sequence, so that a later prompt can reuse the prefix that they share. Nothing here
+starts a thread.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.grammar import Grammars
@@ -93,10 +95,13 @@ class Scheduler:
 
     def _run_batch(self) -> None:
         decoding = {sequence: cache for sequence, cache in self.running.items() if not self._is_prefilling(sequence)}
-        # One prompt at a time, so that the next can copy the prefix that the two share.
-        if self.waiting and len(decoding) == len(self.running) < len(self._last_used):
-            self._admit(self.waiting.pop(0))
-        for sequence in filter(self._is_prefilling, self.running):
+        has_room = len(self.running) < len(self._last_used)
+        if has_room and (sequence := next(filterfalse(self._gains_by_waiting, self.waiting), None)):
+            self.waiting.remove(sequence)
+            self._admit(sequence)
+        if prefilling := list(filter(self._is_prefilling, self.running)):
+            sequence = min(prefilling, key=lambda one: self._last_used[self.running[one]])
+            self._last_used[self.running[sequence]] = self._steps
             self.decoder.prefill(sequence, self.running[sequence], self._prefill_chunk)
         if self.decoder.drafter and len(decoding) == len(self.running) == 1:
             self.decoder.decode_speculatively(*decoding.popitem(), self.decoder.drafter)
@@ -105,6 +110,14 @@ class Scheduler:
 
     def _is_prefilling(self, sequence: Sequence) -> bool:
         return len(self.running[sequence]) < len(sequence.request.prompt_ids)
+
+    def _gains_by_waiting(self, sequence: Sequence) -> bool:
+        """Say whether a running prompt is about to prefill more of this one, which can then be copied."""
+        prompt = sequence.request.prompt_ids
+        return any(
+            self._is_prefilling(other) and prompt[: len(cache) + 1] == other.request.prompt_ids[: len(cache) + 1]
+            for other, cache in self.running.items()
+        )
 
     def _free_slots(self) -> list[KVCache]:
         """Return the slots that no sequence has, the longest unused first."""

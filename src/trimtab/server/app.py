@@ -1,6 +1,5 @@
 """The routes that generate text."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from datetime import date
@@ -13,12 +12,12 @@ from starlette.types import Send
 
 from trimtab.server import requests
 from trimtab.server.frame import frame
-from trimtab.server.replies import ChatReply, CompletionReply, Json, Reply, SglangReply
+from trimtab.server.replies import ChatReply, CompletionReply, Reply, SglangReply
 from trimtab.server.responses_reply import ResponsesReply
 from trimtab.server.responses_request import ResponsesRequest
 from trimtab.server.service import Service, Update
 from trimtab.server.tokens import token_routes
-from trimtab.server.wire import WhileConnected, as_json, explain, read_body
+from trimtab.server.wire import WhileConnected, as_json, event, explain, read_body
 
 EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 ROUTES: dict[str, tuple[type[requests.Request], type[Reply]]] = {
@@ -38,12 +37,12 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
 
     async def generate(request: Request) -> Response:
         kind, reply = ROUTES[request.scope["route"].path]
-        body = kind.model_validate_json(await read_body(request, most_bytes))
+        body = await run_in_threadpool(kind.model_validate_json, await read_body(request, most_bytes))
         return WhileConnected(partial(_answer, service, body, reply))
 
     for path in ROUTES:
         routes.post(path)(generate)
-    return frame(routes, service.name, service.scheduler.engine.context, load, api_key)
+    return frame(routes, service.name, service.scheduler.engine.context, load, api_key, service.metrics.registry)
 
 
 async def _answer(service: Service, request: requests.Request, kind: type[Reply], send: Send) -> Response | None:
@@ -61,15 +60,11 @@ async def _answer(service: Service, request: requests.Request, kind: type[Reply]
 async def _events(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator[str]:
     """Yield server-sent events. Once they have begun, an error can only be one more."""
     try:
-        yield _event(*reply.opening())
+        yield event(*reply.opening())
         async for update in updates:
             if pieces := reply.pieces(update):
-                yield _event(*pieces)
-        yield _event(*reply.closing())
+                yield event(*pieces)
+        yield event(*reply.closing())
     except Exception as error:
-        yield _event(reply.failure(explain(error)[1]))
+        yield event(reply.failure(explain(error)[1]))
     yield "data: [DONE]\n\n"
-
-
-def _event(*values: Json) -> str:
-    return "".join(f"event: {one.get('type')}\n" * ("type" in one) + f"data: {json.dumps(one)}\n\n" for one in values)

@@ -3,13 +3,16 @@
 import ipaddress
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from trimtab.errors import InputError, reason
+from trimtab.server.shutdown import GracefulShutdown
 from trimtab.terminal import note
 
 GRACE_SECONDS = 5  # for answers under way, once the server is told to stop
@@ -28,17 +31,20 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
 
 
 @contextmanager
-def hosting(app: FastAPI, listener: socket.socket) -> Iterator[str]:
+def hosting(app: FastAPI, listener: socket.socket, origins: Sequence[str] = ()) -> Iterator[str]:
     """Serve the app while the block runs, and yield its URL. The socket already takes connections."""
-    config = uvicorn.Config(
-        app, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=GRACE_SECONDS
-    )
+    shutdown = GracefulShutdown(app)
+    outer: ASGIApp = shutdown
+    if origins:  # Outermost, so that a page can read every error, and its preflight needs no key.
+        outer = CORSMiddleware(shutdown, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"])
+    config = uvicorn.Config(outer, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=0)
     server, (host, port, *_) = uvicorn.Server(config), listener.getsockname()
     thread = threading.Thread(target=server.run, args=[[listener]], name="uvicorn", daemon=True)
     thread.start()
     try:
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     finally:
+        shutdown.drain(GRACE_SECONDS)
         server.should_exit = True
         thread.join()
 

@@ -14,6 +14,8 @@ from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
 from trimtab.proofs.receipt import Evidence, Prover
+from trimtab.server.length import BoundedTokenizer
+from trimtab.server.metrics import Metrics
 from trimtab.server.requests import Request
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -39,6 +41,7 @@ class Service:
     ) -> None:
         self.name, self.tokenizer, self._prover = name, tokenizer, prover
         self.scheduler = Scheduler(decoder, tokenizer, slots, PREFILL_CHUNK, keeps_states=bool(prover))
+        self.bounded_tokenizer, self.metrics = BoundedTokenizer(tokenizer, decoder.engine.context), Metrics()
         self.admitted, self._most = 0, slots + max_queue  # answers, running or waiting
         self._arriving = queue.SimpleQueue[tuple[Sequence, Listener] | None]()
         self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
@@ -69,15 +72,17 @@ class Service:
         for index in range(request.count):
             if request.fingerprint(index) is not None and not self._prover:
                 raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
-            wanted = request.generation_request(index, self.tokenizer, day, new_seed())
+            wanted = request.generation_request(index, self.bounded_tokenizer, day, new_seed())
             sequences.append(self.scheduler.new_sequence(wanted, request.top_logprobs_wanted()))
         return sequences
 
     async def updates(self, request: Request, sequences: list[Sequence], day: date) -> AsyncGenerator[Update, None]:
         """Yield each answer's last update, and for a stream others before it. Closing this aborts the sequences."""
         loop, changed, unfinished = asyncio.get_running_loop(), asyncio.Event(), dict(enumerate(sequences))
+        counters = {sequence: self.metrics.follow(sequence) for sequence in sequences}
 
         def wake(sequence: Sequence) -> None:
+            counters[sequence]()
             if request.stream or sequence.is_finished:
                 with suppress(RuntimeError):  # the loop has closed, since the server is stopping
                     loop.call_soon_threadsafe(changed.set)

@@ -15,7 +15,7 @@ from trimtab.server.service import Busy
 from trimtab.terminal import note
 
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
-TYPES = {429: "rate_limit_error", 500: "server_error"}
+TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 async def read_body(request: Request, most: int) -> bytes:
@@ -52,11 +52,16 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def refusal(error: Exception) -> Response:
     status, body = explain(error)
-    return as_json(body, status, {"Retry-After": "1"} if status == 429 else None)
+    return as_json(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
 
 def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
+
+
+def event(*values: dict[str, Any]) -> str:
+    """Return the values as server-sent events."""
+    return "".join(f"event: {one.get('type')}\n" * ("type" in one) + f"data: {json.dumps(one)}\n\n" for one in values)
 
 
 class WhileConnected(Response):
