@@ -5,7 +5,7 @@ import json
 import numpy as np
 import psutil
 import pytest
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from servers import WEATHER
 
 from trimtab.engine.decoding import Decoder
@@ -17,7 +17,7 @@ from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
 from trimtab.errors import InputError
 from trimtab.gguf.header import read_gguf
-from trimtab.server.fail_fast import FailFastModel
+from trimtab.server.fail_fast import FailsFast
 from trimtab.server.length import PIECE, check_length
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -123,10 +123,10 @@ def test_a_text_that_just_fits_passes_the_length_check(tokenizer):
 
 
 def test_a_body_stops_at_the_first_bad_item_of_each_list():
-    class Inner(FailFastModel):
+    class Inner(FailsFast, BaseModel):
         bias: dict[int, float]
 
-    class Outer(FailFastModel):
+    class Outer(FailsFast, BaseModel):
         prompt: str | list[list[int]]
         first: list[Inner]
         second: Inner | None = None
