@@ -32,6 +32,7 @@ async def read_body(request: Request, most: int) -> bytes:
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     """Return the HTTP status of an error, and its body in OpenAI's shape."""
+    error.__traceback__ = None  # its frames hold the whole request, in a cycle that is seldom collected
     param = None
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
