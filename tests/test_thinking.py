@@ -138,6 +138,13 @@ def test_a_budget_closes_the_thought(family, script, name):
         assert (message.get("reasoning_content"), message["content"]) == expected
 
 
+def test_the_servers_flag_keeps_the_thought_in_the_content(family, script, verify):
+    script(model := family("ministral3"), f"{THOUGHTS['ministral3']}[TOOL_CALLS]weather[ARGS]{FORECAST}")
+    with serving(model.file, toploc_verification=True, draft="off", inline_reasoning=True) as server:
+        found = message_of(SimpleNamespace(file=model.file, server=server), verify, tools=TOOLS)
+    assert found == (None, THOUGHTS["ministral3"], [("weather", FORECAST)])
+
+
 def test_an_answer_cannot_end_in_its_thought_under_a_schema(family, script):
     script(model := family("qwen3.5"), "Hm")
     choice = model.server.chat(response_format=AS_WEATHER, max_tokens=9).choices[0]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from trimtab.commands.engine_options import DecodingOptions, load
+from trimtab.commands.engine_options import INLINE_REASONING, DecodingOptions, load
 from trimtab.errors import InputError, needs_extra
 from trimtab.paths import expanded
 from trimtab.terminal import note
@@ -37,6 +37,7 @@ class ServeOptions(DecodingOptions):
     parallel: int = Field(default=8, ge=1, le=256, description="Answers that are decoded together.")
     max_queue: int = Field(default=64, ge=0, description="Answers that may wait besides. More get a 429.")
     max_body: Size = Field(default="2MB", description="A request's largest body. A larger one gets a 413.")
+    inline_reasoning: bool = Field(default=False, description=INLINE_REASONING)
     toploc_verification: bool = Field(default=False, description="Add a receipt and fingerprints to each answer.")
     toploc_verification_topk: int | None = Field(
         default=None, ge=1, description="Values in a fingerprint. By default 128, which receipts always take."
@@ -90,5 +91,7 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     decoder, tokenizer = load(options, model)
     if options.toploc_verification:
         prover = Prover.of(decoder, model, options.toploc_verification_topk)
-    with Service(name, decoder, tokenizer, options.parallel, options.max_queue, prover) as service:
+    with Service(
+        name, decoder, tokenizer, options.parallel, options.max_queue, prover, options.inline_reasoning
+    ) as service:
         yield make_app(service, api_key, bytes_of(options.max_body))

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from trimtab.server.fail_fast import FailsFast
+
 MOST_OPTIONS, MOST_NESTING = 255, 32
 Probabilities = NDArray[np.float64]
 
@@ -42,7 +44,7 @@ def _described(name: str, description: Any) -> str:
     return name if description in (None, "") else f"{name}: {as_text(description)}"
 
 
-class _Question(BaseModel):
+class _Question(FailsFast, BaseModel):
     instructions: Content = None
     label: Any = None  # for training and evaluation
 
@@ -132,7 +134,7 @@ class Score(_Question):
 Question = Noul | Choice | Score
 
 
-class Request(BaseModel):
+class Request(FailsFast, BaseModel):
     id: Name | int | None = None  # it names the request's rows in a device's files
     state: Content
     model: Name = "kev-latest"

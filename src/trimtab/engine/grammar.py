@@ -46,14 +46,14 @@ def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None =
 class Grammars:
     def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
         """Compile grammars for a model with `size` logits, which may be more than the vocabulary has tokens."""
-        self._vocabulary, self.size = vocabulary, size
+        self.vocabulary, self.size = vocabulary, size
         self._process: subprocess.Popen[bytes] | None = None
         self._lock, self._compiling = threading.Lock(), threading.Semaphore(MOST_COMPILING)
 
     def compile(self, grammar: str) -> "Constraint":
         with needs_extra("serve"):
             from trimtab.engine import matcher
-        if not self._vocabulary.stop_ids:
+        if not self.vocabulary.stop_ids:
             raise InputError("The model has no end token, so it cannot be held to a schema; leave the schema out.")
         with self._lock:
             if not self._process or self._process.poll() is not None:
@@ -62,10 +62,10 @@ class Grammars:
             with theirs:
                 send_handle(self._control, theirs.fileno(), 0)
         with self._compiling:
-            return Constraint(partial(_ask, ours, self._vocabulary), grammar, self.size)
+            return Constraint(partial(_ask, ours, self.vocabulary), grammar, self.size)
 
     def _start(self, program: str) -> None:
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         spelled = (vocabulary.spell(number) if number < len(vocabulary.tokens) else b"" for number in range(self.size))
         self._control, theirs = Pipe()
         with theirs:  # A session of its own keeps Ctrl-C from it, and a crash is reported to the client alone.

@@ -93,7 +93,7 @@ class LogitsProcessor:
         grammar, format = grammars.compile(request.grammar) if request.grammar else None, request.chat_format
         self._constraint: Constraint | ThinkingConstraint | None = grammar
         if format and (format.reasoning_budget is not None or (grammar and format.thoughts)):
-            self._constraint = ThinkingConstraint(format, grammar, grammars._vocabulary, grammars.size)
+            self._constraint = ThinkingConstraint(format, grammar, grammars.vocabulary, grammars.size)
         self._repetition = _Repetition(request, grammars.size) if request.repetition_penalty != 1 else None
         self._bias: Floats | None = None
         if request.logit_bias or request.presence_penalty or request.frequency_penalty:

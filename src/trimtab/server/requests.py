@@ -14,6 +14,7 @@ from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, RepetitionPenalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.errors import InputError
+from trimtab.server.fail_fast import FailsFast
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.chat_format import ChatFormat
 from trimtab.text.reasoning import Effort, effort_variables
@@ -26,7 +27,7 @@ Prompt = str | list[TokenId]
 Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 
 
-class Body(BaseModel):
+class Body(FailsFast, BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
@@ -239,7 +240,9 @@ class SglangRequest(Request):
 
     prompt: Prompt | list[Prompt] = Field(validation_alias=AliasChoices("text", "input_ids"))
     sampling_params: Annotated[
-        list[SglangParams], BeforeValidator(lambda one: one if isinstance(one, list) else [one]), Field(min_length=1)
+        list[SglangParams],
+        Field(min_length=1, max_length=4096),
+        BeforeValidator(lambda one: one if isinstance(one, list) else [one]),
     ] = [SglangParams()]
     return_logprob: Literal[False] = False
     toploc_verification_fingerprint_to_validate: str | list[str | None] | None = None

@@ -37,9 +37,17 @@ class Update(NamedTuple):
 
 class Service:
     def __init__(
-        self, name: str, decoder: Decoder, tokenizer: GgufTokenizer, slots: int, max_queue: int, prover: Prover | None
+        self,
+        name: str,
+        decoder: Decoder,
+        tokenizer: GgufTokenizer,
+        slots: int,
+        max_queue: int,
+        prover: Prover | None,
+        inline_reasoning: bool = False,
     ) -> None:
         self.name, self.tokenizer, self._prover = name, tokenizer, prover
+        self._inline_reasoning = inline_reasoning
         self.scheduler = Scheduler(decoder, tokenizer, slots, PREFILL_CHUNK, keeps_states=bool(prover))
         self.bounded_tokenizer, self.metrics = BoundedTokenizer(tokenizer, decoder.engine.context), Metrics()
         self.admitted, self._most = 0, slots + max_queue  # answers, running or waiting
@@ -73,6 +81,7 @@ class Service:
             if request.fingerprint(index) is not None and not self._prover:
                 raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
             wanted = request.generation_request(index, self.bounded_tokenizer, day, new_seed())
+            wanted = wanted.with_inline_reasoning() if self._inline_reasoning else wanted
             sequences.append(self.scheduler.new_sequence(wanted, request.top_logprobs_wanted()))
         return sequences
 
