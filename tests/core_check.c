@@ -215,7 +215,7 @@ static float *run(const Model *model, Plan plan, const int32_t *ids, int count, 
     Engine *engine = engine_new(model, plan.kernels, plan.threads, context);
     Cache cache = {own(kv_bytes(model, context)), own(recurrent_bytes(model)), 0, 0};
     memset(cache.recurrent, 255, recurrent_bytes(model));  // what an earlier sequence left must not matter
-    float *states = floats((plan.batch + plan.drafted) * model->hidden, 0);
+    float *states = own((plan.batch + plan.drafted) * model->hidden * sizeof(float));
     float *logits = own(count * model->head.outputs * sizeof(float));
     for (int at = 0; at < count; at += plan.batch) {
         Token tokens[BATCH];

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, FailFast, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from trimtab.errors import InputError
 from trimtab.server.requests import Body, ChatRequest
@@ -20,7 +20,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Parts = Annotated[list[_Text], FailFast(), BeforeValidator(_as_parts)]
+Parts = Annotated[list[_Text], BeforeValidator(_as_parts)]
 
 
 class _Message(Body):
@@ -58,11 +58,10 @@ class _Fields(Body):
 
     input: Annotated[
         list[Item],
-        FailFast(),
         BeforeValidator(lambda one: [{"role": "user", "content": one}] if type(one) is str else one),
     ]
     instructions: str = ""
-    tools: list[Json] = Field(default=[], fail_fast=True)
+    tools: list[Json] = Field(default=[])
     tool_choice: str | Json = "auto"
     max_output_tokens: int | None = Field(default=None, ge=0)
     reasoning: Json = Field(default={})

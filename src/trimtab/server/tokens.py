@@ -20,7 +20,7 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[TokenId] = Field(max_length=MOST_CHARACTERS, fail_fast=True)
+    tokens: list[TokenId] = Field(max_length=MOST_CHARACTERS)
 
 
 def token_routes(tokenizer: GgufTokenizer, context: int, most_bytes: int) -> APIRouter:
