@@ -3,6 +3,9 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import BinaryIO
+
+COPIED_BYTES = 16 * 2**20  # at a time
 
 
 def expanded(name: str | Path) -> Path:
@@ -18,3 +21,12 @@ def cache_folder() -> Path:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def copy_bytes(path: Path, start: int, size: int, target: BinaryIO) -> None:
+    with path.open("rb") as source:
+        source.seek(start)
+        for done in range(0, size, COPIED_BYTES):
+            wanted = min(COPIED_BYTES, size - done)
+            if target.write(source.read(wanted)) < wanted:
+                raise OSError(f"{path} ended early; it changed while it was being read.")

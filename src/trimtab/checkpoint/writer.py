@@ -4,16 +4,16 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from trimtab.checkpoint.spill import raw_bytes
 from trimtab.checkpoint.stored import DTYPES, Extent, Stored
 from trimtab.checkpoint.vocabulary import SECOND_COPIES
 from trimtab.models.shards import read_headers
 from trimtab.models.source import COMPANIONS, INDEX, WEIGHTS, Source
+from trimtab.paths import copy_bytes
 
 ONE_FILE_BYTES = 500_000_000  # a model up to this size is joined into one file
-BUFFER_BYTES = 16 * 2**20
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -32,7 +32,7 @@ def write_shard(tensors: Mapping[str, Stored], path: Path) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for piece in (piece for name in names for piece in tensors[name].pieces):
             if isinstance(piece, Extent):
-                _copy(piece, file)
+                copy_bytes(*piece, file)
             else:
                 file.write(raw_bytes(piece.get()))
 
@@ -74,12 +74,3 @@ def write_companions(source: Source, changed: Mapping[str, dict[str, Any]], fold
 
 def write_json(content: Mapping[str, Any], path: Path) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _copy(extent: Extent, target: BinaryIO) -> None:
-    with extent.file.open("rb") as source:
-        source.seek(extent.start)
-        for done in range(0, extent.size, BUFFER_BYTES):
-            size = min(BUFFER_BYTES, extent.size - done)
-            if target.write(source.read(size)) < size:
-                raise OSError(f"{extent.file} ended early; it changed while it was being read.")

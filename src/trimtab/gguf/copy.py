@@ -3,9 +3,9 @@
 import mmap
 import struct
 from pathlib import Path
-from typing import BinaryIO
 
-from trimtab.gguf.header import ALIGNMENT, BUFFER_BYTES, MAGIC, STRING, Cursor, Gguf, Tensor
+from trimtab.gguf.header import ALIGNMENT, MAGIC, STRING, Cursor, Gguf
+from trimtab.paths import copy_bytes
 
 VERSION = 3
 
@@ -24,7 +24,7 @@ def copy_with_text(file: Gguf, key: str, text: str, out: Path) -> None:
             start += tensor.size + -tensor.size % alignment
         target.write(bytes(-target.tell() % alignment))
         for tensor in file.tensors.values():
-            _copy(tensor, target)
+            copy_bytes(tensor.path, tensor.start, tensor.size, target)
             target.write(bytes(-tensor.size % alignment))
 
 
@@ -41,15 +41,6 @@ def _stored_header(path: Path) -> tuple[dict[str, bytes], dict[str, bytes]]:
             start, tensor = cursor.at, cursor.tensor()
             tensors[tensor.name] = content[start : cursor.at - 8]
     return entries, tensors
-
-
-def _copy(tensor: Tensor, target: BinaryIO) -> None:
-    with tensor.path.open("rb") as source:
-        source.seek(tensor.start)
-        for done in range(0, tensor.size, BUFFER_BYTES):
-            size = min(BUFFER_BYTES, tensor.size - done)
-            if target.write(source.read(size)) < size:
-                raise OSError(f"{tensor.path} ended early; it changed while it was being read.")
 
 
 def _string(text: str) -> bytes:
