@@ -200,7 +200,7 @@ def test_safetensors_reads_what_the_writer_wrote_and_copied(tmp_path_factory, ki
     tensors = {str(number): torch.rand(shape).to(dtype) for number, (dtype, shape) in enumerate(kinds)}
     writer.write_shard({name: Stored.of(tensor) for name, tensor in tensors.items()}, folder / "first")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "BUFFER_BYTES", 7)
+        patch.setattr("trimtab.paths.COPIED_BYTES", 7)
         stored = {name: Stored.at(one) for name, one in read_headers(folder / "first").items()}
         writer.write_shard(stored, folder / "copy")
     assert all(same_bytes(tensors[name], tensor) for name, tensor in load_file(folder / "copy").items())
