@@ -1,10 +1,12 @@
 """Measures memory against depth, tokens and size, and a plain cut against `cp`, on generated FP8 models.
 
-Prints JSON lines. `large` and `copy` need 25 GB of disk in the folder that they work in.
+`parquet` measures memory against the size of a data file. Prints JSON lines.
+`large` and `copy` need 25 GB of disk in the folder that they work in.
 """
 
 import argparse
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -12,11 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import Run, python, report
+from runs import Run, peak_bytes, python, report
 
 # Layers, hidden size, experts and their width.
 SMALL, DEEP, LARGE = (2, 256, 16, 256), (20, 256, 16, 256), (6, 2048, 320, 1024)
 COPY_ROUNDS = 3
+PARQUET_ROWS = 50_000  # of 2,000 characters, so that even the smaller file fills the sample of records
+READ_DATA = "import sys; from trimtab.data.files import read_data; read_data(sys.argv[1:])"
 
 
 def generated(work: Path, sizes: tuple[int, ...]) -> Path:
@@ -74,8 +78,26 @@ def copy(work: Path) -> None:
     report(work="copy", median_ratio=statistics.median(ratios))
 
 
+def parquet(work: Path) -> None:
+    """Measure the peak memory of reading a Parquet file, and one ten times as large, in small row groups and in one."""
+    import pyarrow
+    from pyarrow.parquet import write_table
+
+    rng, path = random.Random(0), work / "texts.parquet"
+    for group_rows in (1000, 10 * PARQUET_ROWS):
+        peaks = []
+        for rows in (PARQUET_ROWS, 10 * PARQUET_ROWS):
+            texts = pyarrow.array((rng.randbytes(1000).hex() for _ in range(rows)), pyarrow.string(), size=rows)
+            write_table(pyarrow.table({"text": texts}), path, row_group_size=group_rows)
+            del texts
+            peaks.append(peak_bytes("-c", READ_DATA, path))
+            sizes = {"bytes": path.stat().st_size, "group_rows": min(group_rows, rows)}
+            report(work="parquet", **sizes, peak_bytes=peaks[-1], ratio=peaks[-1] / peaks[0])
+    path.unlink()
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, large, copy)}
+    parts = {part.__name__: part for part in (growth, large, copy, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--keep-in", type=Path, help="a folder in which to leave the models, and to find them again")

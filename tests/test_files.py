@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import sys
 import tracemalloc
 
@@ -13,13 +14,17 @@ from hypothesis import strategies as st
 from tiny import chats, write_lines
 
 from trimtab import InputError
-from trimtab.data.files import each_record, read_data
+from trimtab.data.files import DataFormat, each_record, read_data
 from trimtab.data.passages import PASSAGE_CHARACTERS, passages
 from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, Columns, parse_record
+from trimtab.data.tsv import TOP_LINES
+from trimtab.decider.files import read_requests
+from trimtab.options import TextOptions
 
 ASKED, ANSWERED = 'Où est la "rivière"; here, or there?', "A café.\nIt costs €3 — naïve."
 CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]
 PAIRS = [{"question": ASKED, "answer": ANSWERED}, {"question": "two", "answer": "2"}]
+REQUEST = '{"state": "STATE", "questions": {"q": {"type": "noul"}}}'
 NAMES = ["text", "messages", "conversations", "role", "from", "content", "value", "prompt", "Response", "domain"]
 NAMES += ["record", "tools", "tool_calls", "function", "name", "arguments", "type", "instruction", "input", "output"]
 JSON = st.recursive(
@@ -29,12 +34,12 @@ JSON = st.recursive(
 )
 
 
-def records(path, field=None):
-    return read_data([str(path)], Columns(field))[0].records
+def records(path, field=None, encoding=None):
+    return read_data([str(path)], DataFormat(Columns(field), encoding))[0].records
 
 
-def contents(path, field=None):
-    return [record.content for record in records(path, field)]
+def contents(path, field=None, encoding=None):
+    return [record.content for record in records(path, field, encoding)]
 
 
 def delimited(rows, delimiter=","):
@@ -48,6 +53,7 @@ FILES = {
     "lines.jsonl": "".join(json.dumps(pair, ensure_ascii=False) + "\n\n" for pair in PAIRS),
     "list.JSON": json.dumps(PAIRS, indent=2, ensure_ascii=False),
     "wrapped.json": json.dumps({"version": [1], "data": PAIRS}, indent=2, ensure_ascii=False),
+    "list.jsonl": json.dumps(PAIRS, indent=2, ensure_ascii=False),
     "lines.json": "\n".join(json.dumps(pair, ensure_ascii=False) for pair in PAIRS),
     "commas.csv": delimited(ROWS),
     "tabs.tsv": delimited(ROWS, "\t"),
@@ -167,6 +173,7 @@ BROKEN_LINES = {
     b"[" * 100_000: "nests deeper",
     b'{"text": "a", "x": ' + b"[" * (MOST_NESTING + 1) + b"]" * (MOST_NESTING + 1) + b"}": "nests deeper",
     b'"' + b"x" * MOST_RECORD_CHARACTERS + b'"': "over the limit",
+    b"```": "not valid JSON .*at '```'",
     b"7": "not a JSON object",
     b'{"body": "x"}': "has 'body'",
     b'{"text": ["x"]}': '"text" is missing or not a string',
@@ -190,6 +197,11 @@ BROKEN += [
     ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: .*quotes"),
     ("a.csv", b"text,Text\na,b\n", "line 1: .*twice"),
     ("a.csv", b"id,kind\n1,text\n", "line 1: .*--field"),
+    ("a.tsv", b'id\ttext\n1\t"open\n2\tb\n3\tshut"\n', "line 2: .*ambiguous.* 3 lines"),
+    ("a.tsv", b'text\na\n"open\nshut"\n', "line 3: .*ambiguous"),
+    ("a.tsv", b"id\ttext\n" + b"1\ta\n" * TOP_LINES + b'2\t"b" c\n', f"line {TOP_LINES + 2}: .*quotes"),
+    ("a.log", b'{"level": "info"}\n{"level": "debug"}\n', "line 1: .*'level'.*--field"),
+    ("a.txt", b'{"text": "a"}\n{"text": "b"}\n{"te', "line 3: not valid JSON"),
     ("a.parquet", b"PAR1", "row 1: .*Parquet"),
     ("a.txt.gz", gzip.compress(b"words\n" * 9)[:-9], "from line .*damaged"),
 ]
@@ -269,3 +281,140 @@ def test_a_folders_json_list_that_goes_wrong_late_is_refused(tmp_path):
     (tmp_path / "chats.json").write_text('[{"text": "a"},\n{"text": "b"},\n{"text": ]')
     with pytest.raises(InputError, match="line 3: not valid JSON"):
         read_data([str(tmp_path)])
+
+
+EXPECTED = [parse_record(pair, "", "").content for pair in PAIRS]
+RENAMED = {name: FILES[name] for name in FILES if name != "excel.csv"} | {"line": json.dumps(PAIRS)}
+
+
+@pytest.mark.parametrize("name", ["chats.txt", "chats"])
+@pytest.mark.parametrize("kind", RENAMED)
+def test_records_under_another_name_are_not_read_as_prose(tmp_path, capsys, kind, name):
+    (tmp_path / name).write_text(RENAMED[kind], encoding="utf-8")
+    assert contents(tmp_path / name) == contents(tmp_path) == EXPECTED
+    assert "not as prose" in capsys.readouterr().err
+
+
+def test_records_come_through_a_pipe():
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "w", encoding="utf-8") as pipe:
+            pipe.write(FILES["lines.jsonl"])
+        assert contents(f"/dev/fd/{reading}") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"a": 1}\nis JSON.\nSo is 2.', "[1] A note.", "text, and so on\nmore, and more", '{\n"a": 1\n}', "{{ x }}"],
+)
+def test_prose_and_code_that_resemble_records_stay_prose(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert contents(tmp_path / "a.txt") == [text]
+
+
+def test_links_to_folders_are_read_once_and_those_that_lead_nowhere_are_noted(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("data/own", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.txt").write_text(name)
+    (tmp_path / "beside.txt").write_text("not under the folder")
+    links = {"data/alias": "own", "data/far": "../elsewhere", "data/up": "..", "data/gone": "nothing"}
+    for link, target in (links | {"data/knot": "knot", "elsewhere/back": "../data", "elsewhere/self": "."}).items():
+        (tmp_path / link).symlink_to(target)
+    found = [(record.domain, record.content) for record in each_record(["data"])]
+    assert found == [("data/far/a.txt", "elsewhere"), ("data/own/a.txt", "data/own")]
+    notes = capsys.readouterr().err
+    assert all(f"data/{name} links" in notes for name in ("up", "gone", "knot"))
+
+
+@pytest.mark.parametrize("header", ["text", "id\ttext"])
+@pytest.mark.parametrize(
+    "texts", [['"Hi," he said.', "b", '"c"'], ['"never closed', "b"], ['"open', 'a 5" nail', 'shut"'], ['a "b"', '"c"']]
+)
+def test_a_tsv_with_no_quoting_keeps_its_rows_and_its_quotes(tmp_path, header, texts):
+    (tmp_path / "a.tsv").write_text("\n".join([header, *(header.replace("text", text) for text in texts)]))
+    assert contents(tmp_path / "a.tsv") == texts
+
+
+def test_a_tsv_with_quoting_keeps_its_line_ends_wherever_they_fall(tmp_path, capsys):
+    texts = [f'"{number}"\nand\nmore' for number in range(TOP_LINES // 2)]
+    (tmp_path / "a.tsv").write_text(delimited([["id", "text"], *enumerate(texts)], "\t"))
+    assert (contents(tmp_path / "a.tsv"), capsys.readouterr().err) == (texts, "")
+    (tmp_path / "a.tsv").write_text('"id"\t"text"\n1\t"def f():\n\treturn"\n')
+    assert contents(tmp_path / "a.tsv") == ["def f():\n\treturn"]
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\ta\n2\t"b, c"\n')
+    assert contents(tmp_path / "a.tsv") == ["a", "b, c"]
+    assert "line 3: the quotes" in capsys.readouterr().err
+
+
+@given(st.lists(st.text('a" ', min_size=1).filter(lambda text: "a" in text), min_size=1, unique=True))
+def test_the_rows_of_a_tsv_with_no_quoting_never_merge(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("tsv") / "a.tsv"
+    path.write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    try:
+        assert len(list(each_record([str(path)]))) == len(texts)
+    except InputError as error:
+        assert "ambiguous" in str(error)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json", "a.jsonl", "a.txt.gz"])
+@pytest.mark.parametrize("rows", [2, 1000])
+def test_a_tail_of_nul_bytes_is_damage_even_in_a_folder(tmp_path, name, rows):
+    raw = (b"text\n" * (name == "a.csv") + b'"some words"\n' * rows) + bytes(600)
+    (tmp_path / name).write_bytes(gzip.compress(raw) if name.endswith(".gz") else raw)
+    for path in (tmp_path / name, tmp_path):
+        with pytest.raises(InputError, match=f"{name}.* damaged"):
+            records(path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *(("cp1250", "Příliš žluťoučký kůň, PÓŁ"), ("cp1254", "Dağ, şoför, İzmir"), ("cp1257", "Ąžuolas ēd")),
+        *(("cp1251", "привет мир"), ("shift_jis", "日本語の文です"), ("gb18030", "这是中文句子")),
+        *(("iso2022_jp", "日本語"), ("utf-16-le", "plain 日本語")),
+    ],
+)
+def test_the_named_encoding_reads_each_file_that_is_not_unicode_and_is_noted(tmp_path, capsys, encoding, text):
+    (tmp_path / "a.csv").write_text(delimited([["text"], [text]]), encoding=encoding)
+    (tmp_path / "b.txt").write_text(f"{text}!", encoding="utf-8")
+    options = TextOptions(data=tmp_path, encoding=encoding.upper())
+    assert [record.content for record in read_data(options.data, options.columns)[0].records] == [text, f"{text}!"]
+    assert capsys.readouterr().err == f"{tmp_path / 'a.csv'} is read as {encoding.upper()}.\n"
+    (tmp_path / "c.json").write_text(REQUEST.replace("STATE", text), encoding=encoding)
+    assert read_requests([str(tmp_path / "c.json")], encoding)[0].state == text
+
+
+def test_a_guessed_encoding_is_noted_and_a_wrong_one_refused(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("one\nDağ", encoding="cp1254")
+    records(tmp_path / "a.txt")
+    assert "Windows-1252. If it is in another, give --encoding" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
+        records(tmp_path / "a.txt", encoding="utf-8")
+    for name in ("klingon", "base64", ""):
+        with pytest.raises(InputError, match=r"--encoding: .* not an encoding"):
+            TextOptions(data="a.txt", encoding=name)
+
+
+def test_nan_and_times_stop_nothing_and_null_text_is_left_out(tmp_path, capsys):
+    nan = float("nan")
+    rows = [{"messages": [CHAT[0] | {"score": nan}, CHAT[1]], "score": nan, "system": nan}, {"messages": nan}]
+    assert contents(write_lines(tmp_path / "a.jsonl", rows)) == [CHAT]
+    assert "line 2" in capsys.readouterr().err
+    times = {"ns": pyarrow.timestamp("ns"), "far": pyarrow.timestamp("ms", "UTC"), "took": pyarrow.duration("ns")}
+    values = {"ns": 1, "far": 2**48, "took": 1}
+    turn = pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.string(), **times})
+    schema = pyarrow.schema({"messages": pyarrow.list_(turn), "score": pyarrow.float64(), **times})
+    rows = [{"messages": [one | values for one in CHAT], "score": nan, **values}, {"messages": None}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), tmp_path / "a.parquet")
+    assert contents(tmp_path / "a.parquet") == [CHAT]
+    with pytest.raises(InputError, match="has only 'messages', 'ns'"):
+        records(tmp_path / "a.parquet", "body")
+
+
+def test_parquet_gives_every_field_that_json_does(tmp_path):
+    row = {"Question": "q", "answer": "a", "system": "s", "context": "c", "input": "i", "history": [["h", "g"]]}
+    row |= {"tools": '[{"name": "f"}]', "domain": "d", "split": "test", "id": 1}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    [found] = records(tmp_path / "a.parquet")
+    assert found == parse_record(row, "", found.origin)

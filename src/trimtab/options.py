@@ -1,10 +1,13 @@
 """The options that several commands share. Each is defined once, for Python and for the command line."""
 
+import codecs
+import io
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trimtab.data.files import DataFormat
 from trimtab.data.records import Columns
 from trimtab.data.splits import FEWEST_TOKENS
 from trimtab.errors import InputError, reason
@@ -65,15 +68,29 @@ class RevisionOptions(Options):
         return self
 
 
-class TextOptions(Options):
+def _codec(name: str) -> str:
+    try:
+        return codecs.lookup(io.TextIOWrapper(io.BytesIO(), name).encoding).name  # the wrapper refuses base64 and such
+    except LookupError:
+        raise ValueError(f"{name!r} is not an encoding of text; name one like cp1250, shift_jis or gb18030") from None
+
+
+class EncodingOptions(Options):
+    encoding: Annotated[str, AfterValidator(_codec)] | None = Field(
+        default=None, description="Of the data files that are not Unicode, like cp1250. By default cp1252."
+    )
+
+
+class TextOptions(EncodingOptions):
     data: Names = Field(min_length=1, description=DATA)
     field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
     prompt_field: str | None = Field(default=None, description="The field or column that holds each prompt.")
     answer_field: str | None = Field(default=None, description="The field or column that holds each prompt's answer.")
 
     @property
-    def columns(self) -> Columns:
-        return Columns(self.field, self.prompt_field, self.answer_field)
+    def columns(self) -> DataFormat:
+        """The columns to read, together with the encoding of their text."""
+        return DataFormat(Columns(self.field, self.prompt_field, self.answer_field), self.encoding)
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:

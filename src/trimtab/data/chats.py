@@ -1,6 +1,7 @@
 """Reads the turns of OpenAI and ShareGPT chats into the form that chat templates take."""
 
 import json
+import math
 from typing import Any
 
 from trimtab.errors import InputError
@@ -20,13 +21,16 @@ Fields = dict[str, Any]
 
 
 def fields_of(value: Any, otherwise: str) -> Fields:
-    """Return an object's fields that are not null, under their names in lower case."""
+    """Return an object's fields under their names in lower case, but for null and NaN, which is pandas' null."""
     if not isinstance(value, dict):
         raise InputError(otherwise)
     fields: Fields = {}
     for name, inner in value.items():
-        if inner is not None and fields.setdefault(key := str(name).strip().lower(), inner) != inner:
+        if inner is None or (isinstance(inner, float) and math.isnan(inner)):
+            continue
+        if (key := str(name).strip().lower()) in fields and fields[key] != inner:
             raise InputError(f'"{key}" is there twice, in different letter case; remove one.')
+        fields[key] = inner
     return fields
 
 

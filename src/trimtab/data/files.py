@@ -2,29 +2,46 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from trimtab.data.json_files import Values, read_json, read_json_lines
-from trimtab.data.lines import read_lines
+from trimtab.data.folders import list_files
+from trimtab.data.json_files import Values, looks_like_json, read_json, read_json_lines
+from trimtab.data.lines import NotText, read_lines
+from trimtab.data.parquet import read_parquet
 from trimtab.data.passages import passages
 from trimtab.data.records import ANY_COLUMNS, Columns, NotData, Record, parse_record
 from trimtab.data.sample import python_sample
-from trimtab.data.tables import read_delimited, read_hub, read_parquet
+from trimtab.data.tables import HEADER_LINES, looks_like_table, read_delimited, read_hub
 from trimtab.errors import InputError
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.paths import expanded, file_sha256
 from trimtab.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
 RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
-READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
-    **dict.fromkeys((".csv", ".tsv"), read_delimited),
-    **{".json": read_json, ".parquet": read_parquet},
+JSON_LINES, TABLES, PROSE = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
+
+Reader = Callable[[Path, Iterator[str], Columns], Values]
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(JSON_LINES, read_json_lines),
+    **dict.fromkeys(TABLES, read_delimited),
+    ".json": read_json,
 }
+
+
+class DataFormat(NamedTuple):
+    """What the user said about the files: which columns to read, and the encoding of those that are not Unicode."""
+
+    columns: Columns = ANY_COLUMNS
+    encoding: str | None = None
+
+
+ANY_FORMAT = DataFormat()
 
 
 @dataclass(frozen=True)
@@ -43,21 +60,21 @@ class Dataset:
         return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
-def read_data(names: Sequence[str], columns: Columns = ANY_COLUMNS) -> list[Dataset]:
+def read_data(names: Sequence[str], data_format: DataFormat = ANY_FORMAT) -> list[Dataset]:
     basenames = [Path(name).resolve().name for name in names]
     datasets = []
     for name, basename in zip(names, basenames, strict=True):
-        records = _read(name, basename if basenames.count(basename) == 1 else name, columns)
+        records = _read(name, basename if basenames.count(basename) == 1 else name, data_format)
         datasets.append(sample(name, counted(records, f"Reading {name}")))
         if not datasets[-1].records:
             raise InputError(f"{name} holds no text; name a file or folder that does.")
     return datasets
 
 
-def each_record(names: Sequence[str], columns: Columns = ANY_COLUMNS) -> Iterator[Record]:
+def each_record(names: Sequence[str], data_format: DataFormat = ANY_FORMAT) -> Iterator[Record]:
     """Yield every record in order, with none kept in memory."""
     for name in names:
-        yield from _read(name, name, columns)
+        yield from _read(name, name, data_format)
 
 
 def sample(name: str, records: Iterable[Record]) -> Dataset:
@@ -79,32 +96,31 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
     return Dataset(name, [record for group in kept.values() for record in group.values()], count)
 
 
-def _read(name: str, domain: str, columns: Columns) -> Iterator[Record]:
+def _read(name: str, domain: str, data_format: DataFormat) -> Iterator[Record]:
     path = expanded(name)
     if name == "sample:python":
         for kind, text in python_sample():
             yield from (Record(passage, kind, name) for passage in passages(text))
     elif path.is_dir():
-        yield from _read_folder(path, domain, columns)
+        yield from _read_folder(path, domain, data_format)
     elif path.exists():
-        yield from _read_file(path, domain, columns)
+        reject_lfs_pointer(path)
+        yield from _read_file(path, domain, data_format)
     elif name.startswith("hf:"):
-        yield from _parse(read_hub(name), name, columns)
+        yield from _parse(read_hub(name), name, data_format.columns)
     else:
         raise InputError(f"{name} does not exist; name a file, a folder, a dataset as hf:OWNER/NAME, or sample:python.")
 
 
-def _read_folder(folder: Path, domain: str, columns: Columns) -> Iterator[Record]:
-    inside = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    files = [file for file in inside if not any(part.startswith(".") for part in file.parts)]
-    skipped = []
+def _read_folder(folder: Path, domain: str, data_format: DataFormat) -> Iterator[Record]:
+    files, skipped = list_files(folder)
     for file in files:
-        records = _read_file(folder / file, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, columns)
+        reject_lfs_pointer(path := folder / file)
+        records = _read_file(path, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, data_format)
         try:
             first = next(records, None)
         except InputError as error:  # a picture, say, or a package.json. A file that goes wrong later is refused
-            suffix = _reader_suffix(file)
-            if READERS.get(suffix) is read_json_lines or not (isinstance(error, NotData) or suffix == ".json"):
+            if _is_meant_as_data(_reader_suffix(file), error):
                 raise
             skipped.append(str(error))
             continue
@@ -114,10 +130,40 @@ def _read_folder(folder: Path, domain: str, columns: Columns) -> Iterator[Record
         note("\n  ".join([f"{folder}: left out {len(skipped)} file(s) with no usable text, such as:", *skipped[:5]]))
 
 
-def _read_file(path: Path, domain: str, columns: Columns) -> Iterator[Record]:
-    if reader := READERS.get(_reader_suffix(path)):
-        return _parse(reader(path, columns), domain, columns)
-    return (Record(passage, domain, str(path)) for passage in passages(read_lines(path, whole=False)))
+def _is_meant_as_data(suffix: str, error: InputError) -> bool:
+    """Return whether a folder's file that went wrong before its first record stops the run."""
+    if isinstance(error, NotText):
+        return suffix in (*READERS, *PROSE)
+    return suffix in JSON_LINES or (suffix in (*TABLES, ".parquet") and not isinstance(error, NotData))
+
+
+def _read_file(path: Path, domain: str, data_format: DataFormat) -> Iterator[Record]:
+    columns = data_format.columns
+    if _reader_suffix(path) == ".parquet":
+        yield from _parse(read_parquet(path, columns), domain, columns)
+        return
+    lines = read_lines(path, data_format.encoding)
+    top = list(islice(lines, HEADER_LINES))
+    lines = chain(top, lines)
+    if reader := _choose_reader(path, list(filter(str.strip, top)), columns):
+        yield from _parse(reader(path, lines, columns), domain, columns)
+    else:
+        yield from (Record(passage, domain, str(path)) for passage in passages(lines))
+
+
+def _choose_reader(path: Path, top: list[str], columns: Columns) -> Reader | None:
+    """Choose by the suffix, or else by the first lines, as for chats.txt, a pipe or Excel's text. Prose has none."""
+    if (suffix := _reader_suffix(path)) in JSON_LINES and top and top[0].strip() in ("[", "{"):  # indented JSON
+        return read_json
+    if suffix in READERS:
+        return READERS[suffix]
+    if looks_like_json(top, columns):
+        note(f"{path} holds JSON, so it is read as records, and not as prose.")
+        return read_json_lines if len(top) > 1 and top[0].rstrip().endswith(("}", "]")) else read_json
+    if looks_like_table(top, columns):
+        note(f"{path} holds a table, so it is read as records, and not as prose.")
+        return read_delimited
+    return None
 
 
 def _reader_suffix(path: Path) -> str:

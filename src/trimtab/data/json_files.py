@@ -6,20 +6,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trimtab.data.lines import read_lines
+from trimtab.data.lines import read_lines, whole_lines
 from trimtab.data.records import Columns, known_names, too_deep
 from trimtab.errors import InputError
+from trimtab.lfs import reject_lfs_pointer
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
 NOT_SPACE = re.compile(r"\S")
+OPENING = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')  # of an object, or of a list of them
+KEY = re.compile(r'"([^"\n]{1,80})"\s*:')
 EVENT_SYNTAX = re.compile(r"^data: ?(?:\[DONE\])?", re.MULTILINE)
 
 Values = Iterator[tuple[str, Any]]  # each after its origin, such as "chats.json, line 7"
 
 
-def read_json_lines(path: Path, columns: Columns) -> Values:
+def looks_like_json(top: list[str], columns: Columns) -> bool:
+    """Return whether most of a file's first lines open an object, or they open one that has a record's fields."""
+    text = "".join(top)
+    if 2 * sum(bool(OPENING.match(line)) for line in top) > len(top):
+        return True
+    return bool(OPENING.match(text) and known_names(KEY.findall(text), columns))
+
+
+def read_json_lines(path: Path, lines: Iterator[str], columns: Columns) -> Values:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+    for number, line in enumerate(map(str.strip, whole_lines(path, lines)), 1):
         try:
             if line:
                 yield f"{path}, line {number}", decoder.decode(line)
@@ -27,9 +38,9 @@ def read_json_lines(path: Path, columns: Columns) -> Values:
             raise _invalid(f"{path}, line {number}", error) from None
 
 
-def read_json(path: Path, columns: Columns) -> Values:
+def read_json(path: Path, lines: Iterator[str], columns: Columns) -> Values:
     """Yield the records of a list, of an object that holds one such list, or that stand one after another."""
-    for origin, value in _Document(path, _read_whole(path, "save it as JSON Lines")).values():
+    for origin, value in _Document(path, _joined(path, lines, "save it as JSON Lines")).values():
         is_wrapper = isinstance(value, dict) and known_names(value, columns) < 1
         lists = {key: one for key, one in value.items() if _holds_records(one, columns)} if is_wrapper else {}
         if len(lists) > 1:
@@ -38,20 +49,21 @@ def read_json(path: Path, columns: Columns) -> Values:
         yield from lists.popitem()[1].located if lists else [(origin, value)]
 
 
-def read_values(path: Path) -> Values:
+def read_values(path: Path, encoding: str | None = None) -> Values:
     """Yield the values that stand one after another, in lists, or in server-sent events, whatever their fields."""
     if path.is_dir() or not path.exists():
         raise InputError(f"{path} is not a file; name one that holds JSON.")
-    return _Document(path, EVENT_SYNTAX.sub("", _read_whole(path, "split it"))).values()
+    reject_lfs_pointer(path)
+    return _Document(path, EVENT_SYNTAX.sub("", _joined(path, read_lines(path, encoding), "split it"))).values()
 
 
-def _read_whole(path: Path, cure: str) -> str:
-    lines, size = [], 0
-    for line in read_lines(path, whole=False):
+def _joined(path: Path, lines: Iterator[str], cure: str) -> str:
+    kept, size = [], 0
+    for line in lines:
         if (size := size + len(line)) > MOST_JSON_CHARACTERS:
             raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; {cure}.")
-        lines.append(line)
-    return "".join(lines).rstrip()
+        kept.append(line)
+    return "".join(kept).rstrip()
 
 
 def _holds_records(value: Any, columns: Columns) -> bool:
@@ -70,6 +82,8 @@ def _invalid(origin: str, error: Exception) -> InputError:
     if isinstance(error, RecursionError):
         return too_deep(origin)
     problem = getattr(error, "msg", str(error))[:80].removesuffix(" at")
+    if isinstance(error, json.JSONDecodeError) and (there := error.doc[error.pos : error.pos + 20].partition("\n")[0]):
+        problem += f" at {there!r}"
     return InputError(f"{origin}: not valid JSON ({problem}); mend the record, or remove it.")
 
 

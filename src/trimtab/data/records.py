@@ -19,6 +19,7 @@ PAIRS = (
 )
 SHAPES = (*((name,) for name in CHATS), *PAIRS, ("text",), ("record",))
 PROMPTS = ("prompt", "question", "instruction")
+EXTRAS = ("system", "tools", "context", "input", "history", "domain", "split")  # what is read beside a shape
 LONE_PROMPT = 0.5  # what a prompt with no answer counts for among known names, so that any whole shape comes first
 
 Content = str | list[Message]
@@ -43,6 +44,10 @@ class Columns(NamedTuple):
             return SHAPES
         answer = [_plain(self.answer)] if self.answer else []
         return [(_plain(prompt), *answer) for prompt in ([self.prompt] if self.prompt else PROMPTS)]
+
+    def uses(self, name: str) -> bool:
+        """Return whether a field of this name can be a part of a record."""
+        return any(_plain(name) in names for names in (*self.shapes, *SHAPES, EXTRAS))
 
     @property
     def cure(self) -> str:
@@ -150,8 +155,11 @@ def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_CO
         if "record" in fields and known_names(fields.keys() - {"record"}, columns) < 1 and "record" not in columns:
             inner = structured(fields.pop("record"))
             fields |= fields_of(inner, '"record" is not an object; make it one.')
-        if columns.answer and _plain(columns.answer) in map(_plain, map(str, value)):
+        present = set(map(_plain, map(str, value)))
+        if columns.answer and _plain(columns.answer) in present:
             fields.setdefault(_plain(columns.answer), "")  # a null answer is a blank one
+        if not known_names(fields, columns) and known_names(present, columns):
+            return Record("", domain, origin)  # its text is null, as an empty cell's is in Parquet
         content, tools = _content(fields, columns), structured(fields.get("tools")) or None
         if not isinstance(content, str) and not isinstance(tools, list | None):
             raise InputError('"tools" is not a list; make it one.')

@@ -1,4 +1,4 @@
-"""Reads the rows of CSV, TSV and Parquet files, and of hub datasets."""
+"""Reads the rows of CSV and TSV files, and of hub datasets."""
 
 import csv
 import itertools
@@ -7,21 +7,32 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trimtab.data.json_files import Values
-from trimtab.data.lines import read_lines
-from trimtab.data.records import MOST_RECORD_CHARACTERS, Columns, NotData, known_names, too_large
+from trimtab.data.lines import whole_lines
+from trimtab.data.records import ANY_COLUMNS, MOST_RECORD_CHARACTERS, Columns, NotData, known_names, too_large
+from trimtab.data.tsv import quoted_rows, tsv_rows
 from trimtab.errors import InputError, needs_extra, reason
 from trimtab.terminal import note
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"
 HEADER_LINES = 20  # how far down the header is looked for
-PARQUET_ROWS = 256
 MOST_HUB_ROWS = 1_000_000
 HUB_NAME = re.compile(r"hf:(?P<path>[^:@]+)(?::(?P<name>[^:@]+))?(?:@(?P<split>[^:@]+))?")
 
 
-def read_delimited(path: Path, columns: Columns) -> Values:
-    lines = read_lines(path)
+def looks_like_table(top: list[str], columns: Columns) -> bool:
+    """Return whether a file's first lines have a header with a record's names, and prose could not pass for it."""
+
+    def is_header(place: int, delimiter: str) -> bool:
+        names, row = _cells(top[place], delimiter), _cells(top[place + 1], delimiter)
+        known = known_names(names, columns) if min(len(names), len(row)) > 1 else 0
+        return known > 0 if delimiter == "\t" else not place and (known > 1 or (known > 0 and columns != ANY_COLUMNS))
+
+    return any(is_header(place, delimiter) for place in range(len(top) - 1) for delimiter in DELIMITERS)
+
+
+def read_delimited(path: Path, lines: Iterator[str], columns: Columns) -> Values:
+    lines = whole_lines(path, lines)
     top = list(itertools.islice(lines, HEADER_LINES))
     if not "".join(top).strip():
         return
@@ -45,20 +56,6 @@ def read_delimited(path: Path, columns: Columns) -> Values:
         yield origin, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def read_parquet(path: Path, columns: Columns) -> Values:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    number = 0
-    try:
-        with ParquetFile(path) as file:
-            for batch in file.iter_batches(PARQUET_ROWS):
-                for row in batch.to_pylist():
-                    yield f"{path}, row {(number := number + 1)}", row
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{path}, row {number + 1}: not valid Parquet ({reason(error)}); save it again.") from None
-
-
 def read_hub(name: str) -> Values:
     """Stream the rows of the hub dataset `hf:OWNER/NAME[:CONFIG][@SPLIT]`."""
     if not (parts := HUB_NAME.fullmatch(name)):
@@ -79,23 +76,23 @@ def read_hub(name: str) -> Values:
         ) from None
 
 
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:10_000].strip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+
+
 def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str]:
     """Return the line and the delimiter that give the most column names of a known shape; of equals, the first."""
-
-    def cells(line: str, delimiter: str) -> list[str]:
-        return next(csv.reader([line[:10_000].strip("\n")], delimiter=delimiter, skipinitialspace=True), [])
-
     choices = [(place, delimiter) for place in range(len(top)) for delimiter in DELIMITERS]
     if "," in (columns.text or ""):  # under another delimiter, a whole header would pass for that one column
         choices = [
-            (place, delimiter) for place, delimiter in choices if len(cells(top[place], delimiter)) > 1
+            (place, delimiter) for place, delimiter in choices if len(_cells(top[place], delimiter)) > 1
         ] or choices
-    place, delimiter = max(choices, key=lambda choice: known_names(cells(top[choice[0]], choice[1]), columns))
-    header = cells(top[place], delimiter)
+    place, delimiter = max(choices, key=lambda choice: known_names(_cells(top[choice[0]], choice[1]), columns))
+    header = _cells(top[place], delimiter)
     known = known_names(header, columns)
     # A lone "text" under full rows is a cell of some other table.
     under_rows = 0 < known <= 1 < len(header) and any(
-        sum(map(bool, cells(line, delimiter))) == len(header) for line in top[:place]
+        sum(map(bool, _cells(line, delimiter))) == len(header) for line in top[:place]
     )
     if not known or under_rows:
         first = next(number for number, line in enumerate(top) if line.strip())
@@ -108,16 +105,14 @@ def _find_header(top: list[str], path: Path, columns: Columns) -> tuple[int, str
 def _rows(lines: Iterator[str], delimiter: str, path: Path, skipped: int) -> Iterator[tuple[str, list[str]]]:
     """Yield the rows that are not blank, each with the line on which it starts."""
     csv.field_size_limit(MOST_RECORD_CHARACTERS)
-    first = next(lines)
-    # Where the header has a space after its delimiters, so have the rows.
-    spaced = f"{delimiter} " in first
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    is_tsv = delimiter == "\t" or (delimiter == NO_DELIMITER and ".tsv" in map(str.lower, path.suffixes))
+    rows = tsv_rows(lines, delimiter, skipped + 1, path) if is_tsv else quoted_rows(lines, delimiter, skipped + 1)
     origin = f"{path}, line {skipped + 1}"
     try:
-        for cells in reader:
+        for last, cells in rows:
             if "".join(cells).strip():
                 yield origin, cells
-            origin = f"{path}, line {skipped + reader.line_num + 1}"
+            origin = f"{path}, line {last + 1}"
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_large(origin) from None

@@ -40,7 +40,7 @@ def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
 
     started = time.monotonic()
     check_free(options.out)
-    train, validation = training.read_splits(options.data, options.holdout)
+    train, validation = training.read_splits(options.data, options.holdout, options.encoding)
     model = open_model(options.model, options.device)
     checkpoint = model.checkpoint
     check_free(options.out, checkpoint.source.folder)
@@ -94,7 +94,7 @@ def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
     from trimtab.decider.files import read_requests
 
     check_free(options.out)
-    requests, bundle = read_requests(options.data), loading.open_bundle(options.bundle)
+    requests, bundle = read_requests(options.data, options.encoding), loading.open_bundle(options.bundle)
     results = read_manifest(options.results, Results, "trimtab device run") if options.results else None
     bundle.check(strictly=False)
     source = loading.find_checkpoint(options.model) if options.model else loading.find_exported(bundle)
@@ -153,7 +153,7 @@ def _open_for_requests(options: DecideAskOptions | DecideEvalOptions, labelled: 
 
     if options.out:
         check_free(options.out)
-    requests = read_requests(options.data, labelled=labelled)
+    requests = read_requests(options.data, options.encoding, labelled=labelled)
     decider = open_decider(options.decider, options.device, options.threads)
     for request in requests:
         decider.rows(request)

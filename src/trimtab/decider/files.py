@@ -12,10 +12,10 @@ from trimtab.errors import InputError, reason
 from trimtab.paths import expanded
 
 
-def read_requests(names: Sequence[str], *, labelled: bool = False) -> list[Request]:
+def read_requests(names: Sequence[str], encoding: str | None = None, *, labelled: bool = False) -> list[Request]:
     """Return the files' requests. One without an id gets its number, counted from 1 through all the files."""
     requests: dict[str, Request] = {}
-    for origin, value in (found for name in names for found in read_values(expanded(name))):
+    for origin, value in (found for name in names for found in read_values(expanded(name), encoding)):
         try:
             request = Request.model_validate(value)
         except ValidationError as error:

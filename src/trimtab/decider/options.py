@@ -5,14 +5,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import MODEL, MOST_THREADS, RevisionOptions
+from trimtab.options import MODEL, MOST_THREADS, EncodingOptions, RevisionOptions
 from trimtab.values import Device, Location, Name, Names
 
 REQUESTS = "JSON or JSON Lines of requests. Repeats."
 BUNDLE = "A LiteRT bundle: a folder or a hub name."
 
 
-class DecideTrainOptions(RevisionOptions):
+class DecideTrainOptions(EncodingOptions, RevisionOptions):
     model: Name = Field(description=MODEL)
     data: Names = Field(min_length=1, description=f"Labelled {REQUESTS}")
     holdout: Names = Field(default=[], description="Requests to fit the temperature on, in place of a tenth of --data.")
@@ -30,17 +30,17 @@ class DeciderOptions(RevisionOptions):
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
 
 
-class DecideAskOptions(DeciderOptions):
+class DecideAskOptions(EncodingOptions, DeciderOptions):
     data: Names = Field(min_length=1, description=REQUESTS)
     out: Location | None = Field(default=None, description="A JSON Lines file for the responses.")
 
 
-class DecideEvalOptions(DeciderOptions):
+class DecideEvalOptions(EncodingOptions, DeciderOptions):
     data: Names = Field(min_length=1, description=f"Labelled {REQUESTS}")
     out: Location | None = Field(default=None, description="A JSON Lines file for each question's probabilities.")
 
 
-class DeviceRowsOptions(RevisionOptions):
+class DeviceRowsOptions(EncodingOptions, RevisionOptions):
     bundle: Name = Field(description=BUNDLE)
     data: Names = Field(min_length=1, description=REQUESTS)
     model: Name | None = Field(default=None, description="The oracle. By default, the checkpoint that was exported.")

@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.data.files import each_record
-from trimtab.data.records import Columns
+from trimtab.data.files import DataFormat, each_record
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.models.provenance import RECORD, seen_records
@@ -30,8 +29,8 @@ def open_model_for(out: Path, name: str, device: str) -> Model:
     return model
 
 
-def open_examples(model: Model, data: list[str], columns: Columns, topics: list[str], seed: int = 0) -> Examples:
-    return survey(partial(each_record, data, columns), model.tokenizer, model.row_maker, topics, seed)
+def open_examples(model: Model, data: list[str], data_format: DataFormat, topics: list[str], seed: int = 0) -> Examples:
+    return survey(partial(each_record, data, data_format), model.tokenizer, model.row_maker, topics, seed)
 
 
 def check_tokenizable(examples: Examples) -> None:

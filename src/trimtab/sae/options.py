@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import DATA, MODEL, DataOptions, DeviceOptions, Options, RevisionOptions, TextOptions
+from trimtab.options import DATA, FIELDS, MODEL, DataOptions, DeviceOptions, Options, RevisionOptions, TextOptions
 from trimtab.sae.tags import NAME
 from trimtab.values import Layers, Location, Name, Names, listed
 
@@ -82,8 +82,10 @@ class FeaturesTagOptions(MovedOptions, RevisionOptions, TextOptions):
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
-        if bool(self.text and self.text.strip()) == bool(self.data) or (any(self.columns) and not self.data):
-            raise InputError("There must be one thing to tag; give either --text, or --data with any --field.")
+        if bool(self.text and self.text.strip()) == bool(self.data):
+            raise InputError("There must be one thing to tag; give either --text or --data.")
+        if not self.data:
+            self.reject_if_set("encoding", *FIELDS, because="--text is not read from a file")
         return self
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from trimtab.errors import InputError, reason
-from trimtab.models.source import Source
+from trimtab.lfs import reject_lfs_pointer
+from trimtab.models.source import VOCABULARIES, Source
 from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.spans import GUARD, Span, common_prefix_length, marked_turns
@@ -31,8 +32,10 @@ class Located(NamedTuple):
 
 class Tokenizer(BaseTokenizer):
     def __init__(self, source: Source) -> None:
+        changed, path = source.changed.get("tokenizer.json"), source.folder / "tokenizer.json"
+        for file in [path] if path.exists() else source.files(VOCABULARIES).values():
+            reject_lfs_pointer(file)
         try:
-            changed, path = source.changed.get("tokenizer.json"), source.folder / "tokenizer.json"
             self._backend = tokenizers.Tokenizer.from_buffer(
                 json.dumps(changed).encode() if changed else path.read_bytes()
             )
@@ -159,6 +162,8 @@ def _read_templates(source: Source, settings: dict[str, Any]) -> dict[str, str]:
     """Return the chat templates by name, from the first place that has any. The tokenizer's precede a processor's."""
     paths = {path.stem: path for path in sorted(source.folder.glob("additional_chat_templates/*.jinja"))}
     paths["default"] = source.folder / "chat_template.jinja"
+    for path in paths.values():
+        reject_lfs_pointer(path)
     try:
         in_files = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
     except UnicodeDecodeError:
