@@ -16,7 +16,7 @@ from tiny import chats, load_stock, read_json, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.data.files import read_data
+from trimtab.data.files import DataFormat, read_data
 from trimtab.data.records import Columns
 from trimtab.engine.model import Engine
 from trimtab.engine.predictor import EngineGenerator
@@ -311,7 +311,7 @@ def test_columns_that_are_named_wrongly_get_the_cure(files, tickets, flags, mess
 
 def test_named_fields_keep_a_usual_prompts_context_and_take_a_null_answer(tmp_path):
     lines = [{"question": "Who?", "context": "Ann ran.", "sol": "Ann"}, {"question": "Why?", "sol": None}]
-    [dataset] = read_data([str(write_lines(tmp_path / "a.jsonl", lines))], Columns(answer="sol"))
+    [dataset] = read_data([str(write_lines(tmp_path / "a.jsonl", lines))], DataFormat(Columns(answer="sol")))
     found = [(record.prompt[0]["content"], record.reference) for record in dataset.records]
     assert found == [("Ann ran.\n\nWho?", "Ann"), ("Why?", None)]
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 
 Manifest = TypeVar("Manifest", bound=BaseModel)
 
@@ -22,6 +23,7 @@ def read_manifest(path: Path, kind: type[Manifest], maker: str) -> Manifest:
     """Read and validate a stored JSON file. `maker` is the command that writes one, for the error's cure."""
     if not path.is_file():
         raise InputError(f"{path} does not exist; name what `{maker}` wrote.")
+    reject_lfs_pointer(path)
     return parse_manifest(path, path.read_bytes(), kind, maker)
 
 

@@ -89,7 +89,9 @@ class ExportOptions(GatingOptions, CalibrationOptions):
         if self.tokens:
             raise InputError("--tokens is for calibration; give --data too.")
         if not (self.holdout and _asks_for_gate(self)):
-            self.reject_if_set("holdout", *FOR_TEXT, because="There is no --data to calibrate or to gate on")
+            self.reject_if_set(
+                "holdout", "encoding", *FOR_TEXT, because="There is no --data to calibrate or to gate on"
+            )
         return self
 
 
@@ -266,7 +268,9 @@ def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows
     if not options.data:
         return _Rows(Calibration([], []), None)
     layout = Layout(model.tokenizer.encode_piece, head.settings.delimiter_token_ids, head.settings.delimiter_tokens)
-    fitting, _ = split_by_length(layout.all_rows(read_requests(options.data)), model.row_maker.context)
+    fitting, _ = split_by_length(
+        layout.all_rows(read_requests(options.data, options.encoding)), model.row_maker.context
+    )
     rows = within(fitting, token_budget(options.tokens, model))
     return _Rows(Calibration([Row(tuple(row.ids), (False,) + (True,) * (len(row.ids) - 1)) for row in rows], []), None)
 
@@ -303,7 +307,7 @@ def _export_bundle(options: ExportOptions) -> BundleResult:
     source, quant = find_checkpoint(options.model), options.quant or "f16"
     out = options.out or Path(f"{Path(source.public_name).name}-litert")
     check_free(out, source.folder)
-    requests, holdout = read_requests(options.data), read_requests(options.holdout)
+    requests, holdout = (read_requests(names, options.encoding) for names in (options.data, options.holdout))
     bundle = BundleWriter(source, options.device, options.lengths)
     longest = bundle.lengths[-1]
     search = PrecisionSearch(bundle.decider, requests, holdout, longest, options.tokens) if requests else None

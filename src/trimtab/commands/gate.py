@@ -85,7 +85,13 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
         because = "A decider is judged by fixed limits on its requests"
         options.reject_if_set("max_kl", "generate", "sae", "against", *FIELDS, *TASK_FLAGS, because=because)
         return gate_decider(
-            options.original, options.candidate, options.data, options.tokens, options.device, options.out
+            options.original,
+            options.candidate,
+            options.data,
+            options.tokens,
+            options.device,
+            options.out,
+            options.encoding,
         )
 
     names = [options.original, options.candidate, *options.against]

@@ -25,7 +25,13 @@ def applies(original: str, candidate: str) -> bool:
 
 
 def gate_decider(
-    original: str, candidate: str, data: Sequence[str], tokens: int | None, device: str, out: Path | None
+    original: str,
+    candidate: str,
+    data: Sequence[str],
+    tokens: int | None,
+    device: str,
+    out: Path | None,
+    encoding: str | None,
 ) -> DecisionGateResult:
     """Judge a checkpoint, a GGUF, a bundle or a device's results against the original in float32."""
     source, folder = loading.find_checkpoint(original), _folder_of_rows(data)
@@ -42,7 +48,7 @@ def gate_decider(
             if isinstance(judged, Decider):
                 judged.layout.check(stored.sample)
             return stored
-        requests, reference = read_requests(data), loading.open_checkpoint(source, device)
+        requests, reference = read_requests(data, encoding), loading.open_checkpoint(source, device)
         if isinstance(judged, Decider):
             judged.layout.check(reference.layout.sample(requests))
         else:

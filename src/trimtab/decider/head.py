@@ -17,6 +17,7 @@ from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Delimiters, Row
 from trimtab.decider.parity import Outcome
 from trimtab.decider.schema import Probabilities
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.manifests import parse_manifest, read_manifest
 from trimtab.text.tokenizer import Tokenizer
 
@@ -55,6 +56,7 @@ class Head:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        reject_lfs_pointer(path)
         settings = read_manifest(path.with_suffix(".json"), HeadSettings, MAKER)
         return cls.of(path, _tensors(path, path.read_bytes()), settings)
 

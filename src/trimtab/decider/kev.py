@@ -12,6 +12,7 @@ from trimtab.decider.head import Head, choose_delimiters
 from trimtab.decider.layout import KEV_TOKENS
 from trimtab.decider.stock import load_whole
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tupl
     saved = _read(path := source.folder / KEV_HEAD)
     if saved.get("option_isolation"):
         raise InputError(f"{source.name} isolates its options, which plain rows cannot do; use another release.")
+    reject_lfs_pointer(source.folder / KEV_ADAPTER)
     has_adapter = (source.folder / KEV_ADAPTER).exists()
     if not (has_adapter or source.config) or not tokenizer.vocabulary.keys() >= set(KEV_TOKENS.values):
         raise InputError(f"{source.name} lacks {KEV_ADAPTER}, or Kev's own tokenizer; download all of its files.")
@@ -39,6 +41,7 @@ def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tupl
 
 
 def _read(path: Path) -> dict[str, Any]:
+    reject_lfs_pointer(path)
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except (RuntimeError, EOFError, pickle.UnpicklingError, TypeError, ValueError, IndexError, KeyError):

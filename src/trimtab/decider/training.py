@@ -34,9 +34,11 @@ VALIDATION_SHARE = 0.1
 INITIAL_TOKENS = "#?():"  # for each delimiter, the token that a spare one's embedding starts as
 
 
-def read_splits(data: Sequence[str], holdout: Sequence[str]) -> tuple[list[Request], list[Request]]:
+def read_splits(
+    data: Sequence[str], holdout: Sequence[str], encoding: str | None
+) -> tuple[list[Request], list[Request]]:
     """Return the train and validation requests, which share no state. Without `holdout`, a tenth are set aside."""
-    requests, validation = (read_requests(names, labelled=True) for names in (data, holdout))
+    requests, validation = (read_requests(names, encoding, labelled=True) for names in (data, holdout))
     if not validation:
         return set_aside(requests, VALIDATION_SHARE)
     states = set(map(state_key, validation))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from trimtab.errors import InputError
 from trimtab.gguf.types import block_of, stored_bytes
+from trimtab.lfs import reject_lfs_pointer
 
 T = TypeVar("T")
 
@@ -116,6 +117,7 @@ def read_part(path: Path) -> Gguf:
 def parse_part(path: Path, content: mmap.mmap | bytes, size: int) -> Gguf:
     """Parse a file of `size` bytes from its first ones."""
     if content[: len(MAGIC)] != MAGIC:
+        reject_lfs_pointer(path)
         raise InputError(f"{path} is not a GGUF; name a GGUF, a checkpoint's folder or a hub name.")
     try:
         return _parse(path, Cursor(content), size)

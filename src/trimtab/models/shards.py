@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Header:
 
 
 def read_headers(path: Path) -> dict[str, Header]:
+    reject_lfs_pointer(path)
     try:
         with safe_open(path, "np"), path.open("rb") as file:  # the library checks the file, but tells no offsets
             length = int.from_bytes(file.read(8), "little")

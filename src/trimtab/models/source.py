@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.models.adapter import FLOAT_BYTES, MERGE, Adapted, Adapter, read_adapter_config
 from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
@@ -74,7 +75,7 @@ class Source:
         """Return one of the model's JSON files, or an empty dict if it has no such file."""
         if name in self.changed:
             return self.changed[name]
-        path = self.folder / name
+        reject_lfs_pointer(path := self.folder / name)
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}
         except (ValueError, RecursionError) as error:

@@ -8,6 +8,7 @@ import torch
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import CheckFailed, InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Observations, Origin, Statistics, load_observations
 
@@ -29,6 +30,7 @@ def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
     """Read a file that `trimtab observe` or REAP wrote."""
     if not path.is_file():
         raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
+    reject_lfs_pointer(path)
     with path.open("rb") as file:
         from_reap = file.read(len(ZIP)) == ZIP
     return _load_reap(path, checkpoint) if from_reap else load_observations(path, checkpoint.source)

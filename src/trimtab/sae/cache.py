@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save
 from torch.nn.functional import pad
 
 from trimtab.errors import InputError, reason
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.manifests import read_manifest
 from trimtab.paths import expanded
 from trimtab.sae.examples import ROLES, SPLITS
@@ -120,6 +121,7 @@ class FeatureCache(Records):
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    reject_lfs_pointer(path)
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from trimtab.errors import InputError, reason
 from trimtab.evaluate.features import Reconstruction
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.sae.sae import Normalization, Sae
 from trimtab.sae.sites import Kind, Site
 from trimtab.terminal import note
@@ -165,6 +166,7 @@ class SaeFile:
         return fit
 
     def _read(self) -> Tensors:
+        reject_lfs_pointer(self.path)
         if self.path.suffix != ".npz":
             return load_file(self.path)
         with np.load(self.path) as arrays:

@@ -8,8 +8,8 @@ from statistics import fmean
 import torch
 
 from trimtab.data.chats import text_of
-from trimtab.data.files import each_record
-from trimtab.data.records import Columns, Record
+from trimtab.data.files import DataFormat, each_record
+from trimtab.data.records import Record
 from trimtab.errors import InputError
 from trimtab.sae.cache import Records, read_tensors
 from trimtab.sae.caching import SHARD_TOKENS, Encoder, with_columns
@@ -21,10 +21,10 @@ from trimtab.terminal import counted
 from trimtab.text.template import Message
 
 
-def read_records(text: str | None, data: list[str], columns: Columns, as_chat: bool) -> list[Record]:
+def read_records(text: str | None, data: list[str], data_format: DataFormat, as_chat: bool) -> list[Record]:
     """Return the records in `data`, or without any, one that holds `text`."""
     if data:
-        return list(each_record(data, columns))
+        return list(each_record(data, data_format))
     text = text_of(text, "--text")
     return [Record([Message(role="user", content=text)] if as_chat else text, "", "--text")]
 

@@ -9,6 +9,7 @@ from trimtab.decider.device.files import MANIFEST, BundleManifest, Hashed, hashe
 from trimtab.decider.device.host import Accelerator, Host
 from trimtab.decider.head import Head
 from trimtab.errors import InputError
+from trimtab.lfs import reject_lfs_pointer
 from trimtab.manifests import read_manifest
 from trimtab.models.source import Source
 from trimtab.terminal import note
@@ -58,6 +59,8 @@ class Bundle:
     def _graph_files(self) -> list[Path]:
         if not (files := sorted(self.source.folder.glob("*.tflite"))):
             raise InputError(f"{self.source.name} has no .tflite file; name what `trimtab export --to litert` wrote.")
+        for path in files:
+            reject_lfs_pointer(path)
         return files
 
     @cached_property
@@ -72,4 +75,5 @@ class Bundle:
         found = [path for pattern in patterns for path in self.source.folder.glob(pattern)]
         if len(found) != 1:
             raise InputError(f"{self.source.name} needs exactly one {' or '.join(patterns)}; restore the bundle.")
+        reject_lfs_pointer(found[0])
         return found[0]
