@@ -134,6 +134,7 @@ def test_other_settings_do_not_resume_and_two_runs_do_not_share_a_folder(
     notes = capsys.readouterr().err
     assert "resuming" not in notes
     assert "a run with other settings" in notes
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_too_little_disk_is_refused_first(shallow, shrink, monkeypatch, tmp_path):

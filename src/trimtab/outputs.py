@@ -2,12 +2,13 @@
 
 import itertools
 import os
+import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from trimtab.errors import InputError
+from trimtab.partials import clear_resumable, clear_scratch, scratch_folder
 
 
 def check_free(out: Path, *sources: Path) -> None:
@@ -23,6 +24,8 @@ def check_free(out: Path, *sources: Path) -> None:
 
 
 def check_room(out: Path, needed: int) -> None:
+    """Refuse an output that its disk has no room for, once the scratch of killed runs is cleared from beside it."""
+    clear_scratch(out.parent, re.escape(out.name))
     free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
     if free < needed:
         raise InputError(
@@ -39,13 +42,14 @@ def unused(path: Path) -> Path:
 
 def publish(staged: Path, out: Path) -> Path:
     """Move finished work into place and return where it is: beside `out`, if that name was taken meanwhile."""
-    return staged.rename(unused(out))
+    published = staged.rename(unused(out))
+    clear_resumable(out)
+    return published
 
 
 def publish_file(write: Callable[[Path], object], out: Path) -> Path:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as folder:
-        write(staged := Path(folder) / "unfinished")
+    with scratch_folder(out) as folder:
+        write(staged := folder / "unfinished")
         return publish(staged, out)
 
 

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from trimtab.checkpoint.spill import spilling
 from trimtab.errors import CheckFailed, InputError
 from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import free_bytes
+from trimtab.locks import lock_folder
 from trimtab.models.source import Source
 from trimtab.outputs import check_room
+from trimtab.partials import KEEP, discard, resumable_folder, resumable_folders, scratch_folder
 from trimtab.terminal import note
 from trimtab.values import bytes_of
 
-KEEP = "keep"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
@@ -38,18 +38,17 @@ def state_budget(state_memory: str | None, device: torch.device) -> int:
 @contextmanager
 def scratch(budget: int) -> Iterator[Path]:
     """Yield a temporary folder, for work that has no output to stand beside."""
-    with tempfile.TemporaryDirectory(prefix="trimtab-") as folder, spilling(Path(folder), budget):
-        yield Path(folder)
+    with scratch_folder(Path(tempfile.gettempdir(), "work")) as folder, spilling(folder, budget):
+        yield folder
 
 
 @contextmanager
 def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
     """Yield a hidden folder on the output's disk, for work that does not resume."""
     check_room(out, bytes_needed)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as folder, spilling(Path(folder), budget):
+    with scratch_folder(out) as folder, spilling(folder, budget):
         try:
-            yield Path(folder)
+            yield folder
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
@@ -63,15 +62,15 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
     if any(other != job for other in ranks.all_gather(job)):
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
     key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
-    folder = out.with_name(f".{out.name}.{key}-{ranks.rank()}.partial")
+    folder = resumable_folder(out, key, ranks.rank())
+    for other in resumable_folders(out):
+        if key not in other.name:
+            fate = "remove it, or resume that" if (other / KEEP).exists() else "it goes when this one is done"
+            note(f"{other} is the unfinished work of a run with other settings; {fate}.")
     check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
-    folder.mkdir(parents=True, exist_ok=True)
-    for other in out.parent.iterdir():
-        if other.name.startswith(f".{out.name}.") and other.suffix == ".partial" and key not in other.name:
-            note(f"{other} is the unfinished work of a run with other settings; remove it unless you will resume that.")
     try:
-        lock = FileLock(folder / "lock").acquire(blocking=False)
-    except Timeout:
+        lock = lock_folder(folder)
+    except BlockingIOError:
         raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
     with lock:
         (folder / KEEP).unlink(missing_ok=True)
@@ -83,7 +82,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
             is_kept = any(ranks.all_gather((folder / KEEP).exists()))  # a run resumes only from what every rank has
         except InputError as error:
             if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
-                shutil.rmtree(folder)
+                discard(folder, lock)
                 raise
             raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
         except OSError as error:
@@ -91,10 +90,11 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
                 raise
             cure = "make room, and run the same command to resume"
             raise InputError(f"The disk is full. The finished work is safe in {folder}; {cure}.") from None
-    if is_kept:
-        note(f"The work is kept in {folder}, so the same command with a looser limit goes on from it; or remove it.")
-    else:
-        shutil.rmtree(folder)
+        if not is_kept:
+            discard(folder, lock)
+            return
+        keep_work(folder)
+    note(f"The work is kept in {folder}, so the same command with a looser limit goes on from it; or remove it.")
 
 
 def keep_work(folder: Path) -> None:
