@@ -15,7 +15,7 @@ from trimtab import InputError
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.stock import load_stock as load_whole
 from trimtab.checkpoint.stored import Stored
-from trimtab.engine.loading import cached_export
+from trimtab.engine.loading import export_name
 from trimtab.evaluate.predictor import Prompt
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.loading import open_model
@@ -131,7 +131,7 @@ def test_export_and_shrink_take_an_adapter(shallow, trained, shrink, tmp_path):
 
 def test_caches_tell_an_adapter_from_its_base_and_from_itself_changed(shallow, adapter):
     def keys(name):
-        return cached_export(str(name), "f16", lambda *_: None).name.split("-")[-1], find_model(str(name)).fingerprint
+        return export_name(find_model(str(name)), "f16").split("-")[-1], find_model(str(name)).fingerprint
 
     seen = [keys(shallow("llama")), keys(adapter)]
     assert keys(adapter) == seen[1]

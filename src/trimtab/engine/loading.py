@@ -4,9 +4,13 @@ import hashlib
 import json
 import subprocess
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from trimtab.caches import swept_cache
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
 from trimtab.data.splits import distinct
@@ -20,12 +24,13 @@ from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
 from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.engine.tuning.measuring import calibrate, samples_of
 from trimtab.errors import InputError
-from trimtab.gguf.header import read_gguf
+from trimtab.gguf.header import Gguf, read_gguf
 from trimtab.gguf.types import DEFAULT_QUANT, Quant
+from trimtab.locks import Lock
 from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
-from trimtab.models.source import COMPANIONS, find_model
-from trimtab.paths import cache_folder
+from trimtab.models.source import COMPANIONS, Source, find_model
+from trimtab.partials import scratch_folder
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -37,7 +42,7 @@ EXPORT_VERSION = 2  # raise it when an export's bytes change
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
     """Read the header of a GGUF, or of a checkpoint's export to `quant`, which is made if it is not cached."""
     if not is_gguf(name):
-        return GgufModel(read_gguf(cached_export(name, quant or DEFAULT_QUANT, _export_in_subprocess)))
+        return GgufModel(cached_export(name, quant or DEFAULT_QUANT, _export_in_subprocess))
     if quant:
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
     return GgufModel(find_gguf(name, check=GgufModel))
@@ -108,28 +113,49 @@ def calibrated(
     return LossyThresholds(engine.hparams.depth, config, kept or calibration)
 
 
-def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path], object]) -> Path:
-    """Return where a checkpoint's plain export is cached, after calling `export` to write it if it is not."""
-    from filelock import FileLock  # slow to import
+def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path], object]) -> Gguf:
+    """Open a checkpoint's plain export in the cache, after calling `export` to write it if it is not there.
 
+    Clearing the cache spares the file for as long as the returned header lives.
+    """
     source = find_model(model)
     if (architecture := family_of(source).gguf) and architecture.engine_lacks:
         cure = "`trimtab export` it, and run that in llama.cpp"
         raise InputError(
             f"{model} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
         )
+    path = swept_cache() / export_name(source, quant)
+    lock = _lock_export(path) or _write_export(source, quant, path, export)
+    file = read_gguf(path)
+    weakref.finalize(file, lock.release)
+    return file
+
+
+def export_name(source: Source, quant: Quant) -> str:
     digest = hashlib.sha256(json.dumps([EXPORT_VERSION, source.identity, source.config]).encode())
     for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
         digest.update(companion.read_bytes())
-    folder = cache_folder()
-    path = folder / f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
-            if not path.exists():  # another run may have made it meanwhile
-                note(f"Exporting {source.public_name} once, to {path}")
-                export(source.pinned_name, quant, path)
-    return path
+    return f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
+
+
+def _lock_export(path: Path) -> Lock | None:
+    with suppress(FileNotFoundError):
+        return Lock(path, shared=True)
+    return None
+
+
+def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[str, Quant, Path], object]) -> Lock:
+    """Export into scratch, where an exporter that outlives a killed run can put nothing in the next run's way."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with Lock(path.with_name(".lock"), create=True, on_wait=partial(note, "Waiting for another run's export")):
+        if lock := _lock_export(path):  # another run made it meanwhile
+            return lock
+        note(f"Exporting {source.public_name} once, to {path}")
+        with scratch_folder(path) as work:
+            export(source.pinned_name, quant, staged := work / path.name)
+            lock = Lock(staged, shared=True)
+            staged.replace(path)
+    return lock
 
 
 def _export_in_subprocess(model: str, quant: Quant, path: Path) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -11,11 +12,12 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from trimtab.caches import cache_entry
 from trimtab.data.rows import Row, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Prediction, Predictor, Prompt
-from trimtab.outputs import publish_file
-from trimtab.paths import cache_folder
+from trimtab.locks import Lock
+from trimtab.partials import scratch_folder
 from trimtab.terminal import note, progress
 
 FORMAT_VERSION = 1
@@ -39,15 +41,13 @@ class Completion(BaseModel):
 
 def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) -> list[Completion]:
     """Return each prompt's greedy answer. Each is stored as it finishes, so a stopped run goes on where it was."""
-    from filelock import FileLock  # slow to import
-
     try:
-        path = cache_folder() / "answers" / f"{_hash(generator.identity)}.jsonl"  # which may cache an export first
+        path = cache_entry("answers", _hash(generator.identity))  # which may cache an export first
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
+        lock = Lock(path, create=True, on_wait=partial(note, f"Waiting for another run to answer with {label}"))
     except OSError as error:
         raise InputError(f"Answers cannot be cached ({error}); set TRIMTAB_CACHE to a folder that can.") from None
-    with FileLock(path.with_suffix(".lock")), path.open("r+b") as file:
+    with lock, path.open("r+b") as file:
         known = dict[str, Completion]()
 
         def remember(new: Completion) -> None:
@@ -74,7 +74,7 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
 
 def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: Path) -> Iterator[Prediction]:
     """Yield the model's predictions. Their final states are cached, since they are far smaller than the logits."""
-    path = cache_folder() / "states" / f"{_hash([model.identity, digest(rows)])}.safetensors"
+    path = cache_entry("states", _hash([model.identity, digest(rows)]))
     tokens, states = sum(sum(row.scored) for row in rows), None
     with suppress(OSError, SafetensorError, KeyError):
         states = load_file(path)["states"]
@@ -86,9 +86,9 @@ def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: 
         blocks.append(prediction.states)
         yield prediction
     tensors, metadata = {"states": np.concatenate(blocks)}, {"format_version": str(FORMAT_VERSION)}
-    with suppress(OSError, SafetensorError):  # the gate needs no cache
-        path.unlink(missing_ok=True)
-        publish_file(lambda staged: save_file(tensors, staged, metadata), path)
+    with suppress(OSError, SafetensorError), scratch_folder(path) as folder:  # the gate needs no cache
+        save_file(tensors, folder / path.name, metadata)
+        (folder / path.name).replace(path)
 
 
 def _hash(value: object) -> str:

@@ -11,11 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trimtab.caches import cache_entry
 from trimtab.errors import InputError, reason
+from trimtab.locks import Lock, lock_folder
 from trimtab.models.adapter import FLOAT_BYTES, MERGE, Adapted, Adapter, read_adapter_config
 from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
-from trimtab.paths import cache_folder, expanded
+from trimtab.partials import scratch_folder
+from trimtab.paths import expanded
 from trimtab.terminal import note
 
 WEIGHTS = "model.safetensors"
@@ -50,7 +53,7 @@ class Source:
     @property
     def public_name(self) -> str:
         """Return the name to store in files that may be shared, which is never a whole local path."""
-        return self.name if self.revision else self.folder.resolve().name
+        return self.name if self.revision else os.fsencode(self.folder.resolve().name).decode(errors="replace")
 
     @property
     def pinned_name(self) -> str:
@@ -148,6 +151,7 @@ class AdaptedSource(Source):
     own: Source  # the adapter's own files
     base: Source
     adapter: Adapter = field(compare=False)
+    lock: Lock = field(compare=False)  # which keeps the folder in the cache
 
     @property
     def public_name(self) -> str:
@@ -239,8 +243,8 @@ def _with_base(own: Source) -> AdaptedSource:
         raise (own.repository and own.repository.failure) or lack
     own.fetch(ADAPTER)
     adapter = Adapter(own.name, config, own.folder / ADAPTER, base.config)
-    folder = _linked(_merged_companions(own, base), adapter.merged_config)
-    return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter)
+    folder, lock = _linked(_merged_companions(own, base), adapter.merged_config)
+    return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter, lock=lock)
 
 
 def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
@@ -251,16 +255,17 @@ def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
     return inherited | own.files([*COMPANIONS, "README.md"]) | base.files([*LICENCES, "README.md", RECORD])
 
 
-def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> Path:
-    """Return a folder in the cache that has this config.json, and links to these files."""
+def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, Lock]:
+    """Return a folder in the cache that has this config.json and links to these files, with a lock on it."""
     targets, text = {name: str(path.resolve()) for name, path in sorted(files.items())}, json.dumps(config, indent=2)
-    folder = cache_folder() / "adapters" / hashlib.sha256(json.dumps([targets, text]).encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_entry("adapters", hashlib.sha256(json.dumps([targets, text]).encode()).hexdigest())
+    lock = lock_folder(folder, shared=True)
     for name, target in targets.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with suppress(FileExistsError):
             (folder / name).symlink_to(target)
     if not (folder / "config.json").exists():
-        (staged := folder / f".config-{os.getpid()}").write_text(text + "\n")
-        staged.replace(folder / "config.json")
-    return folder
+        with scratch_folder(folder) as work:
+            (work / "config.json").write_text(text + "\n")
+            (work / "config.json").replace(folder / "config.json")
+    return folder, lock

@@ -5,18 +5,20 @@ That measures what cutting and rounding the weights lost. llama.cpp also rounds 
 
 import json
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
 
+from trimtab.caches import swept_cache
 from trimtab.checkpoint.gguf_tensors import Piece
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import path_of
@@ -35,7 +37,7 @@ from trimtab.models.provenance import seen_records
 from trimtab.models.shards import Header
 from trimtab.models.source import Source
 from trimtab.outputs import check_room
-from trimtab.paths import cache_folder
+from trimtab.partials import scratch_folder
 from trimtab.quantize.export import CONFIG_KEY, Export, plain_config
 from trimtab.terminal import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -44,9 +46,10 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 class DecodedPredictor(CheckpointPredictor):
     def __init__(self, file: Gguf, original: Model | None, name: str = "") -> None:
         """A file from another tool has no config in it, and takes the `original`'s."""
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        self._scratch, self._tokenizer = TemporaryDirectory(prefix="decoded-", dir=cache_folder()), GgufTokenizer(file)
-        (folder := Path(self._scratch.name, "model")).mkdir()
+        self._tokenizer, cleanup = GgufTokenizer(file), ExitStack()
+        self._scratch = cleanup.enter_context(scratch_folder(swept_cache() / "decoded"))
+        weakref.finalize(self, cleanup.close)
+        (folder := self._scratch / "model").mkdir()
         write_json(
             _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}, folder / "config.json"
         )
@@ -73,7 +76,7 @@ class DecodedPredictor(CheckpointPredictor):
         self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
     ) -> Iterator[Prediction]:
         """Keep the states apart from those of other files that are gated in the same `work` folder."""
-        return super().predict(rows, label, Path(self._scratch.name), states)
+        return super().predict(rows, label, self._scratch, states)
 
 
 @dataclass(frozen=True, kw_only=True)
