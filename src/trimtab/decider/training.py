@@ -21,7 +21,7 @@ from trimtab.decider.schema import Choice, Request, labels_of
 from trimtab.decider.stock import StockBackbone, check_loadable, load_unchecked, load_whole
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model
-from trimtab.models.card import card_metadata
+from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import COMPANIONS, Source
 from trimtab.quantize.rowwise import lossless_int8
 from trimtab.terminal import progress
@@ -105,7 +105,7 @@ def write_companions(source: Source, folder: Path, figures: str) -> None:
         shutil.copyfile(path, copy)
     card = f"""{card_metadata(source, "transformers", "text-classification", "decider")}
 
-# A decider made from {source.public_name} with trimtab
+# A decider made from {markdown_text(source.public_name)} with trimtab
 
 It scores the options of a question, and is no longer meant to write text. The original's licence applies.
 {figures}

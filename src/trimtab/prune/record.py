@@ -12,7 +12,7 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import Dataset
 from trimtab.evaluate.report import LayerView
 from trimtab.evaluate.verdict import GateResult, meaning, other_text, verdict
-from trimtab.models.card import card_metadata
+from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.provenance import FORMAT_VERSION, RECORD
 from trimtab.models.source import Source
 from trimtab.paths import file_sha256
@@ -107,7 +107,7 @@ def _card(checkpoint: Checkpoint, plan: Plan, tokens: int, gate: GateResult | No
     caveat = f" {BROKEN_PERIOD}" if breaks_period(checkpoint, plan.kept_layers) else ""
     return f"""{card_metadata(checkpoint.source, "transformers", "text-generation", "pruned")}
 
-# {checkpoint.source.public_name}, shrunk with trimtab
+# {markdown_text(checkpoint.source.public_name)}, shrunk with trimtab
 
 {plan.describe()} The original's licence applies.{caveat}
 
@@ -120,7 +120,7 @@ def _card(checkpoint: Checkpoint, plan: Plan, tokens: int, gate: GateResult | No
 def gguf_card(source: Source, plan: Plan, tokens: int, gate: GateResult) -> str:
     return f"""{card_metadata(source, "gguf", "text-generation", "quantized")}
 
-# {source.public_name}, shrunk with trimtab
+# {markdown_text(source.public_name)}, shrunk with trimtab
 
 A GGUF of {gate.bytes / 1e6:,.1f} MB for stock llama.cpp. {plan.describe()} The original's licence applies.
 
@@ -129,6 +129,7 @@ A GGUF of {gate.bytes / 1e6:,.1f} MB for stock llama.cpp. {plan.describe()} The 
 
 
 def _measurements(tokens: int, gate: GateResult) -> str:
+    findings = [*(gate.task.describe() if gate.task else []), meaning(gate), *other_text(gate), verdict(gate)]
     return f"""It was calibrated on {tokens:,} tokens, and measured against the original on \
 {gate.tokens:,} held-out tokens. A model that is fitted to narrow work is worse at everything else.
 
@@ -136,7 +137,7 @@ def _measurements(tokens: int, gate: GateResult) -> str:
 |---|---|---|---|
 | {gate.kl:.4f} | {gate.top1:.1%} | {gate.perplexity:.4g} | {gate.perplexity_original:.4g} |
 
-{" ".join([*(gate.task.describe() if gate.task else []), meaning(gate), *other_text(gate), verdict(gate)])}"""
+{markdown_text(" ".join(findings))}"""
 
 
 def _write_by_key(content: dict[str, Any], path: Path) -> None:

@@ -14,7 +14,7 @@ from trimtab.decider.loading import fingerprint, open_bundle, open_checkpoint
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.decider.stock import StockBackbone
 from trimtab.errors import CheckFailed, InputError
-from trimtab.models.card import card_metadata
+from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import LICENCES, Source
 from trimtab.terminal import note
 
@@ -75,16 +75,16 @@ class BundleWriter:
     def write_card(self, folder: Path, description: str, gate: DecisionGateResult | None) -> None:
         measured = "It has not been through the gate: `trimtab gate` does that."
         if gate:
-            measured = " ".join(["On LiteRT's CPU runtime:", *gate.findings(), gate.verdict()])
+            measured = markdown_text(" ".join(["On LiteRT's CPU runtime:", *gate.findings(), gate.verdict()]))
         card = f"""{card_metadata(self._source, "litert", "text-classification", "decider")}
 
-# {self._source.public_name}, for LiteRT
+# {markdown_text(self._source.public_name)}, for LiteRT
 
 `{GRAPHS}` has a row-prefill graph for each length L: `ids` int32 [1,L] and `valid` float32 [1,L] in, and `hidden`
 float32 [1,L,d] out. The pointer head beside it scores a question's options from those states. `{MANIFEST}` has each
 file's SHA-256 and each tensor's type. The original's licence applies.
 
-{description}
+{markdown_text(description)}
 
 {measured}
 
