@@ -71,6 +71,19 @@ def test_the_first_releases_scratch_goes_unless_it_is_being_written(tmp_path):
     assert hidden(tmp_path) == [live]
 
 
+@pytest.mark.parametrize("flags", ["tune a --out ./old.gguf", "tune a --out=old.gguf", "export a"])
+def test_the_first_releases_scratch_stays_while_its_command_runs(tmp_path, flags):
+    """It closes the file between its steps."""
+    live = folder_with(tmp_path / ".old.gguf.abcd_123.partial", "unfinished")
+    command = ["sh", "-c", "echo; read line", "trimtab", *flags.split()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path) as process:
+        process.stdout.readline()
+        check_room(tmp_path / "old.gguf", 1)
+        assert hidden(tmp_path) == [live]
+    check_room(tmp_path / "old.gguf", 1)
+    assert not hidden(tmp_path)
+
+
 def test_resumable_work_goes_only_once_its_output_is_written(tmp_path):
     killed, live, gated = (folder_with(tmp_path / f".m.{digit * 12}-0.partial", "shard-0") for digit in "012")
     (gated / "keep").touch()

@@ -70,7 +70,7 @@ def remove_scratch(folder: Path) -> bool:
     """Remove scratch unless its run is alive, and say whether it did."""
     if re.fullmatch(SCRATCH, folder.name, re.DOTALL):
         return remove_unless_locked(folder)
-    if _has_open_files(folder):
+    if _has_a_writer(folder):
         return False
     shutil.rmtree(folder)
     return True
@@ -111,9 +111,17 @@ def _folders(parent: Path, pattern: str) -> list[Path]:
         return []
 
 
-def _has_open_files(folder: Path) -> bool:
+def _has_a_writer(folder: Path) -> bool:
+    """Look for the run of scratch that has no lock: a process with a file open in it, or a command for its output."""
     import psutil  # slow to import
 
-    inside = folder.resolve()
-    files = (file for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or ())
-    return any(Path(file.path).is_relative_to(inside) for file in files)
+    folder, us = folder.resolve(), psutil.Process()
+    out, ours = folder.name[1:].rsplit(".", 2)[0], [us, *us.parents()]
+    for process in psutil.process_iter(["open_files", "cmdline", "cwd"]):
+        if any(Path(file.path).is_relative_to(folder) for file in process.info["open_files"] or ()):
+            return True
+        words = {Path(part).name for word in process.info["cmdline"] or () for part in word.split("--out=")}
+        names_itself = "export" in words and "--out" not in words and process.info["cwd"] == str(folder.parent)
+        if "trimtab" in words and (out in words or names_itself) and process not in ours:
+            return True
+    return False
