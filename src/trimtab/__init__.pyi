@@ -1,5 +1,6 @@
 # The public interface. `__init__.py` reads these imports, and runs each when its name is first used.
 from .commands.bench import BenchOptions, BenchResult, bench
+from .commands.cache import CacheOptions, CacheResult, cache
 from .commands.export import BundleResult, ExportOptions, ExportPlan, ExportResult, GatedExportResult, export
 from .commands.fit import FitOptions, FitResult, fit
 from .commands.gate import GateOptions, gate
@@ -57,6 +58,8 @@ __all__ = [
     "BenchOptions",
     "BenchResult",
     "BundleResult",
+    "CacheOptions",
+    "CacheResult",
     "ChatOptions",
     "ChatResult",
     "CutResult",
@@ -108,6 +111,7 @@ __all__ = [
     "VerifyOptions",
     "VerifyResult",
     "bench",
+    "cache",
     "chat",
     "decide_ask",
     "decide_eval",

@@ -47,6 +47,7 @@ COMMANDS = {
     "tune": "Find the fastest way to decode within a loss, and store it in the GGUF.",
     "serve": "Answer OpenAI's API, with proofs if you ask, or a decider's requests.",
     "verify": "Check by its receipt that this model wrote a response.",
+    "cache": "Show what the cache holds, or clear it.",
     "features train": "Train a small TopK SAE for each of some layers.",
     "features cache": "Store each token's strongest features, with its label.",
     "features probe": "Train a topic tagger on a cache, and a dense baseline.",

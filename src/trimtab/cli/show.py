@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trimtab.commands.bench import BenchResult
+from trimtab.commands.cache import CacheResult
 from trimtab.commands.export import BundleResult, ExportPlan, ExportResult
 from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
@@ -68,6 +69,8 @@ def show(result: BaseModel) -> None:
         lines += _fit(result)
     if isinstance(result, VerifyResult):
         lines += _verdicts(result)
+    if isinstance(result, CacheResult):
+        lines += result.lines()
     console = Console(markup=False, highlight=False, emoji=False)
     for line in lines:
         console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))

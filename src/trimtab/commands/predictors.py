@@ -90,7 +90,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
 
     def open_export() -> GgufModel:
         if work is None:
-            return GgufModel(read_gguf(cached_export(name, quant, _export)))
+            return GgufModel(cached_export(name, quant, _export))
         (path := work / "candidate.gguf").unlink(missing_ok=True)
         _export(name, quant, path)
         return GgufModel(read_gguf(path))
