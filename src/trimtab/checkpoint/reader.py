@@ -15,6 +15,7 @@ from trimtab.checkpoint.weight import CPU, PLAIN, Weight, group
 from trimtab.errors import InputError, reason
 from trimtab.models.families import family_of
 from trimtab.models.source import Source
+from trimtab.zero_tail import check_tail
 
 NUMBERED = re.compile(r"(.*?\.\d+)\.(.+)")
 DRAFT = re.compile(r"(^|\.)mtp[._]")
@@ -143,6 +144,9 @@ class Checkpoint:
         declared = any(getattr(self.config, key, None) for key in DRAFT_COUNT_KEYS)
         if not declared and f"{self.layer_prefix}.{len(self.layers)}" in self._blocks:
             raise InputError(f"{self.source.name} holds more layers than its config.json says; restore the config.")
+        if self.family.gguf and not self.family.gguf.norm_offset:  # so a norm of zeros is damage too
+            for file in {header.file for header in self.source.headers.values()}:
+                check_tail(file, {name: one for name, one in self.source.headers.items() if one.file == file})
 
     def _expect(self, name: str, found: tuple[int, ...] | None, wanted: tuple[int, ...] | None) -> None:
         if found != wanted:

@@ -15,6 +15,7 @@ from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
 from trimtab.evaluate.verdict import GateResult
+from trimtab.gguf.digest import seal
 from trimtab.gguf.header import read_gguf
 from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
@@ -205,6 +206,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
             return plan
 
         # Gate, and publish unless that fails.
+        seal(file)
         gated = _gate(gate, model, file, out, plan, _asks_for_gate(options)) if gate else None
         if gated and gated.passed is False:
             if calibration.rows:

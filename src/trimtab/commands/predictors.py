@@ -10,6 +10,7 @@ from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Predictor
+from trimtab.gguf.digest import check_digest
 from trimtab.gguf.header import Gguf, read_gguf
 from trimtab.gguf.types import Quant
 from trimtab.models.families import ARCHITECTURES
@@ -43,7 +44,7 @@ def quant_beside(bits: float) -> Quant:
 
 def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = None) -> Predictor:
     """Open a GGUF on the engine. One that the engine does not run is decoded, onto the `original`'s device."""
-    if lacking := _engine_lacks(file := read_gguf(path)):
+    if lacking := _engine_lacks(file := _read_intact(path)):
         from trimtab.quantize.decoded import DecodedPredictor
 
         note(f"The engine lacks {lacking}, so the gate decodes {name or path.name} and runs it in transformers.")
@@ -51,6 +52,11 @@ def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = N
     if TUNING in file.metadata:
         note(f"The gate runs {path.name} exactly; what its tuning loses besides is in the report of `trimtab tune`.")
     return GgufPredictor(GgufModel(file), name)
+
+
+def _read_intact(path: Path) -> Gguf:
+    check_digest(file := read_gguf(path))
+    return file
 
 
 def _engine_lacks(file: Gguf) -> str | None:
@@ -90,7 +96,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
 
     def open_export() -> GgufModel:
         if work is None:
-            return GgufModel(read_gguf(cached_export(name, quant, _export)))
+            return GgufModel(_read_intact(cached_export(name, quant, _export)))
         (path := work / "candidate.gguf").unlink(missing_ok=True)
         _export(name, quant, path)
         return GgufModel(read_gguf(path))

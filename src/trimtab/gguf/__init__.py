@@ -1,1 +1,1 @@
-"""Reads GGUF headers, names ggml's tensor types, and copies a GGUF with one more key."""
+"""Reads GGUF headers, names ggml's tensor types, copies a GGUF with one more key, and checks its digest."""

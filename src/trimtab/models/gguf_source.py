@@ -9,6 +9,7 @@ from trimtab.gguf.header import PART, Gguf, HeaderCutShort, parse_part, part_pat
 from trimtab.models.hub import HubName, Repository, cached_snapshot, hub_name, open_repository
 from trimtab.paths import expanded
 from trimtab.terminal import note
+from trimtab.zero_tail import check_tail
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # in a file's name
@@ -35,13 +36,13 @@ def is_gguf(model: str) -> bool:
 def find_gguf(model: str, check: Callable[[Gguf], object] = lambda header: None) -> Gguf:
     """Open a GGUF, downloading it if need be. `check` sees the header before a download, and may refuse it."""
     if not (name := hub_name(model)):
-        return read_gguf(expanded(model))
+        return read_gguf(expanded(model), _read_downloaded)
     repository, parts = _locate(name)
     if not all((repository.folder / part).exists() for part in parts):
         check(_header(repository, parts[0]))
         note(f"Downloading {parts[0]} of {repository.name}" + (f", in {len(parts)} parts" if parts[1:] else ""))
         repository.download(parts)
-    return read_gguf(repository.folder / parts[0])
+    return read_gguf(repository.folder / parts[0], _read_downloaded)
 
 
 def peek_gguf(model: str) -> Gguf:
@@ -60,6 +61,12 @@ def choose_file(files: Iterable[str], tag: str | None) -> str | None:
         if found := next(filter(word.search, models), None):
             return found
     return None if tag else next(iter(models), None)
+
+
+def _read_downloaded(path: Path) -> Gguf:
+    part = read_part(path)
+    check_tail(path, part.tensors)
+    return part
 
 
 def _models(files: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads where the tensors of a safetensors file are, and never a tensor."""
+"""Reads where the tensors of a safetensors file are, and of their bytes only the last few."""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
+from trimtab.zero_tail import check_tail
 
 
 @dataclass(frozen=True)
@@ -30,4 +31,5 @@ def read_headers(path: Path) -> dict[str, Header]:
     for name, entry in entries.items():
         start, stop = entry["data_offsets"]
         headers[name] = Header(path, tuple(entry["shape"]), entry["dtype"], 8 + length + start, stop - start)
+    check_tail(path, headers, offset_norms=True)  # which only a model's family rules out
     return headers

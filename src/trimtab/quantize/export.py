@@ -18,6 +18,7 @@ from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import decoder_of, path_of
 from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
+from trimtab.gguf import digest
 from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_matrix, is_routed
 from trimtab.gguf.presets import Preset, nearest_preset, preset_types
@@ -105,7 +106,8 @@ class Export:
         if self.architecture.engine_lacks:
             general[CONFIG_KEY] = json.dumps(plain_config(self.checkpoint))
         tensors = {name: Tensor(name, shape, types[name]) for name, shape in self.shapes.items()}
-        return Gguf(Path(self.checkpoint.source.name), {**general, **self._metadata, **more_keys}, tensors)
+        keys = {**general, **self._metadata, **more_keys, digest.KEY: digest.blank_digest(len(tensors))}
+        return Gguf(Path(self.checkpoint.source.name), keys, tensors)
 
     def preset_header(self, preset: Preset, more_keys: Mapping[str, Any]) -> Gguf:
         return self.header(preset_types(preset, self.shapes, self.mxfp4), more_keys, preset)
