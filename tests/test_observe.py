@@ -1,13 +1,18 @@
+import json
+
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import chats, load_stock, random_rows, write_lines
 
 import trimtab
+from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.splits import Calibration
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
-from trimtab.prune.observations import HEADER_KEY, observe_layers
+from trimtab.models.source import find_model
+from trimtab.prune.observations import HEADER_KEY, load_observations, observe_layers
 
 ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
 
@@ -94,3 +99,24 @@ def test_foreign_damaged_and_newer_observations_are_refused(model, shrink, saved
     ]:
         with pytest.raises(trimtab.InputError, match=message):
             shrink(model("qwen3_moe"), experts=4, observations=path)
+
+
+@pytest.mark.parametrize(
+    ("origin", "changes", "message"),
+    [
+        ({"layers": 2**31}, {}, "does not cover the 6 layers"),
+        ({"calibration_tokens": 10**400}, {}, "calibration_tokens"),
+        ({}, {"3.influence": None}, r"has no 3\.influence"),
+        ({}, {"3.expert_energy": torch.ones(2)}, r"has no 3\.expert_energy of \[8\]"),
+        ({}, {"3.expert_energy": torch.full((8,), torch.nan)}, "NaN"),
+        ({}, {"6.influence": torch.ones(())}, "no place for its '6.influence'"),
+        ({}, {"5.neuron_importance": torch.zeros(8, 96)}, "ends in zeros"),
+    ],
+)
+def test_observations_that_do_not_fit_their_model_are_refused(model, saved, tmp_path, origin, changes, message):
+    with safe_open(saved.out, "pt") as file:
+        header = json.dumps(json.loads(file.metadata()[HEADER_KEY]) | origin)
+    tensors = {name: one for name, one in (load_file(saved.out) | changes).items() if one is not None}
+    save_file(tensors, tmp_path / "o", {HEADER_KEY: header})
+    with pytest.raises(trimtab.InputError, match=message):
+        load_observations(tmp_path / "o", Checkpoint(find_model(str(model("granitemoe")))))

@@ -149,13 +149,15 @@ class Tracker:
             "--score ean_sum",
             "not in the --observations file; use reap",
         ),
+        ({layer: {"reap": torch.ones(8).to_sparse()} for layer in range(6)}, "", "not a plain tensor"),
+        ({layer: {"total_tokens": torch.ones(2)} for layer in range(6)}, "", "total_tokens is not a count"),
         ({0: {"reap": Tracker()}}, "", "never loaded"),
         ([1, 2], "", "does not map layer numbers"),
         (observations(), "--neurons 32", "cannot rank neurons"),
         (observations(), "--layers 5", "cannot rank layers"),
         (observations(), "--max-kl 1", "no text"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_or_a_request_that_does_not_fit_is_refused(model, saved, tmp_path, content, flags, message):
     flags = f"--observations {saved(content)} --experts 4 --no-repair --out {tmp_path}/out {flags}"

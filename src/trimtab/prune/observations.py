@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.splits import Calibration
 from trimtab.errors import InputError, reason
 from trimtab.layerwise import ranks
@@ -19,10 +21,12 @@ from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
 from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.manifests import check_version
-from trimtab.models.source import Source
+from trimtab.models.shards import read_headers
 
 FORMAT_VERSION = 1
 HEADER_KEY = "trimtab.observations"
+MOST_TOKENS = 2**53
+AGAIN = "observe the model again."
 
 Statistics = dict[str, Tensor]  # one layer's, by name, as docs/reference/formats.md lists them
 
@@ -31,7 +35,7 @@ class Origin(BaseModel):
     format_version: int = FORMAT_VERSION
     model: str
     fingerprint: str
-    calibration_tokens: int
+    calibration_tokens: int = Field(ge=0, le=MOST_TOKENS)
     calibration_records: list[str]
     layers: int
 
@@ -47,7 +51,8 @@ class Observations:
         path.write_bytes(save(tensors, metadata={HEADER_KEY: self.origin.model_dump_json()}))
 
 
-def load_observations(path: Path, source: Source) -> Observations:
+def load_observations(path: Path, checkpoint: Checkpoint) -> Observations:
+    source = checkpoint.source
     try:
         with safe_open(path, "pt") as file:
             header = (file.metadata() or {})[HEADER_KEY]
@@ -60,11 +65,41 @@ def load_observations(path: Path, source: Source) -> Observations:
         ) from None
     if origin.fingerprint != source.fingerprint:
         raise InputError(f"{path} was observed on {origin.model}, whose weights differ; observe {source.name} itself.")
-    layers: list[Statistics] = [{} for _ in range(origin.layers)]
-    for key, value in tensors.items():
-        index, name = key.split(".")
-        layers[int(index)][name] = value
+    read_headers(path)  # which refuses a tail of zeros
+    if origin.layers != (depth := len(checkpoint.layers)):
+        raise InputError(f"{path} does not cover the {depth} layers of {source.name}; {AGAIN}")
+    names, layers = {key.partition(".")[2] for key in tensors}, [Statistics() for _ in range(depth)]
+    for index, statistics in enumerate(layers):
+        for name, shape in _shapes(checkpoint.meta_layer(index), names).items():
+            values = tensors.pop(key := f"{index}.{name}", None)
+            if values is None or values.shape != shape:
+                raise InputError(f"{path} is damaged: it has no {key} of {list(shape)}; {AGAIN}")
+            statistics[name] = rankable(values, f"{path}: {key}")
+    for key in tensors:
+        raise InputError(f"{path} is damaged: {source.name} has no place for its {key[:64]!r}; {AGAIN}")
     return Observations(origin, layers)
+
+
+def rankable(values: Tensor, origin: str) -> Tensor:
+    """Return a saved statistic in float32 or float64. Refuse one that is not an array of real numbers."""
+    if values.is_complex() or values.is_quantized or values.is_meta or values.layout != torch.strided:
+        raise InputError(f"{origin} is not a plain tensor of real numbers; {AGAIN}")
+    values = values.detach().to(torch.float32 if values.dtype == torch.float32 else torch.float64, copy=True)
+    if values.isnan().any():
+        raise InputError(f"{origin} holds NaN, which cannot be ranked; {AGAIN}")
+    return values
+
+
+def _shapes(layer: Layer, names: set[str]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the statistics that a layer must have, in a file where some layer has each of `names`."""
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names & {"influence"}, ())
+    for name in sorted(names):
+        if name.startswith("expert_") and layer.experts:
+            shapes[name] = (len(layer.experts),)
+        for prefix, mlps in (("", layer.mlps), ("shared_", layer.shared)):
+            if name.startswith("neuron_") and mlps:
+                shapes[prefix + name] = (len(mlps), mlps[0].width)
+    return shapes
 
 
 def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal: Journal) -> Observations:

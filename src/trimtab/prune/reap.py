@@ -9,7 +9,7 @@ import torch
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import CheckFailed, InputError, reason
 from trimtab.prune.cut import KeptLayer
-from trimtab.prune.observations import Observations, Origin, Statistics, load_observations
+from trimtab.prune.observations import MOST_TOKENS, Observations, Origin, Statistics, load_observations, rankable
 
 ZIP = b"PK\x03\x04"  # how what torch.save writes begins
 # REAP's keys, to our statistics.
@@ -31,7 +31,7 @@ def open_observations(path: Path, checkpoint: Checkpoint) -> Observations:
         raise InputError(f"--observations {path} is not a file; name one that `trimtab observe` or REAP wrote.")
     with path.open("rb") as file:
         from_reap = file.read(len(ZIP)) == ZIP
-    return _load_reap(path, checkpoint) if from_reap else load_observations(path, checkpoint.source)
+    return _load_reap(path, checkpoint) if from_reap else load_observations(path, checkpoint)
 
 
 def _load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
@@ -53,11 +53,10 @@ def _load_reap(path: Path, checkpoint: Checkpoint) -> Observations:
     layers = [
         _statistics(saved.get(index, {}), count, f"{path}, layer {index}") for index in range(len(checkpoint.layers))
     ]
-    tokens = saved[routed[0]].get("total_tokens")
     origin = Origin(
         model=checkpoint.source.public_name,
         fingerprint="",
-        calibration_tokens=int(tokens) if isinstance(tokens, int | torch.Tensor) else 0,
+        calibration_tokens=_token_count(saved[routed[0]].get("total_tokens"), f"{path}: total_tokens"),
         calibration_records=[],
         layers=len(layers),
     )
@@ -99,15 +98,22 @@ def _statistics(saved: dict[Any, Any], count: int, origin: str) -> Statistics:
     for key in KEYS.keys() & saved.keys():
         if not isinstance(values := saved[key], torch.Tensor):
             raise InputError(f"{origin}: {key} is not a tensor; use REAP's final observations file.")
-        values = values.norm(dim=-1) if key == "routed_characteristic_activation" else values.clone()
+        values = rankable(values, f"{origin}: {key}")
+        values = values.norm(dim=-1) if key == "routed_characteristic_activation" else values
         if values.shape != (count,):
             raise InputError(
                 f"{origin}: {key} is {list(values.shape)}, but the model has {count} experts; name the unpruned one."
             )
-        if values.isnan().any():
-            raise InputError(f"{origin}: {key} holds NaN, which cannot be ranked; observe the model again.")
         statistics[KEYS[key]] = values
     return statistics
+
+
+def _token_count(saved: Any, origin: str) -> int:
+    count = rankable(saved, origin).tolist() if isinstance(saved, torch.Tensor) else saved or 0
+    count = count[0] if isinstance(count, list) and len(count) == 1 else count
+    if not (isinstance(count, int | float) and 0 <= count <= MOST_TOKENS):
+        raise InputError(f"{origin} is not a count; use REAP's final observations file.")
+    return int(count)
 
 
 def _span(indices: Sequence[int]) -> str:
