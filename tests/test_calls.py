@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from trimtab.engine.request import GenerationRequest, finish_of, settled_of
 from trimtab.gguf.header import read_gguf
 from trimtab.text.call_formats import CALL_FORMATS
-from trimtab.text.calls import Call
+from trimtab.text.calls import MOST_OPENINGS, Call
 from trimtab.text.chat_format import ChatFormat, call_formats
 from trimtab.text.legacy_calls import split_calls
 from trimtab.text.reasoning import THOUGHT_FORMATS
@@ -158,6 +158,19 @@ def test_what_models_write_besides_is_read(text, before, arguments):
 )
 def test_anything_else_stays_text(text):
     assert ANY_FORMAT.parse(text, FUNCTIONS, "ended") == ("", text, [])
+
+
+@pytest.mark.parametrize("head", ["<function=lamp><parameter=on>", "<|tool_call>call:lamp{on:", "[lamp(on="])
+def test_a_long_string_that_never_ends_stays_text(head):
+    text = head + '\\"' * 100_000 + "</parameter></function>}<tool_call|>"
+    assert ANY_FORMAT.parse(text, FUNCTIONS, "ended") == ("", text, [])
+
+
+def test_a_call_is_not_looked_for_past_the_limit_of_false_starts():
+    for starts, count in ((MOST_OPENINGS - 1, 1), (MOST_OPENINGS, 0)):
+        text = "So " + "<function=?" * starts + ON
+        assert len(ChatFormat(calls=["json", "xml"]).parse(text, FUNCTIONS, "ended").calls) == count
+        assert len(split_calls(text, {"lamp": []})[1]) == count
 
 
 def test_an_answer_that_was_cut_short_has_no_calls():

@@ -12,6 +12,7 @@ from trimtab.text.reasoning import settled
 from trimtab.text.schemas import Types, cast
 
 BARE = re.compile(r"\s*[\[{`]")  # an answer that starts so may be a call with no marker
+MOST_OPENINGS = 1000  # that are tried in one answer, since each try may read all the rest of it
 
 
 class Call(NamedTuple):
@@ -31,7 +32,7 @@ class CallParser:
         if BARE.match(text) and (found := self._split_at(text, 0)):
             return found
         starts = [opening.start() for opening in self._opening.finditer(text)]
-        for start, stop in zip(starts, [*starts[1:], len(text)], strict=False):
+        for start, stop in zip(starts[:MOST_OPENINGS], [*starts[1:], len(text)], strict=False):
             if found := self._split_at(text, start):
                 return found
             # This was meant as a call. A later one may be a part of it, or make no sense without it.

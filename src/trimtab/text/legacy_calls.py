@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from trimtab.text.calls import Call
+from trimtab.text.calls import MOST_OPENINGS, Call
 from trimtab.text.chat import any_of
 
 Functions = dict[str, list[str]]  # each one's parameters that are strings, since XML does not quote them
@@ -20,7 +21,7 @@ PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
     """Return the text before the calls, and the calls. What is not a whole call of a known function stays text."""
-    for opening in OPENING.finditer(text) if functions else ():
+    for opening in islice(OPENING.finditer(text), MOST_OPENINGS) if functions else ():
         try:
             if calls := list(_calls(text, opening.start(), functions)):
                 return text[: opening.start()].rstrip(), calls

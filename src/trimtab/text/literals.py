@@ -6,6 +6,7 @@ from typing import Any
 
 GEMMA_QUOTE = '<|"|>'
 STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+UNCLOSED = r"""["'].*"""  # takes all the rest, or each escaped quote in it would start another search for an end
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 ESCAPES = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/", strict=True))
 
@@ -18,7 +19,7 @@ def json_at(text: str, at: int) -> tuple[Any, int]:
 def python_at(text: str, at: int) -> tuple[Any, int]:
     """Return the value of the keyword argument that starts at a place, and where it ends."""
     depth = 0
-    for found in re.compile(rf"{STRING}|[][{{}},)]", re.DOTALL).finditer(text, at):
+    for found in re.compile(rf"{STRING}|{UNCLOSED}|[][{{}},)]", re.DOTALL).finditer(text, at):
         if found[0] in (",", ")") and not depth:
             return python_value(text[at : found.start()]), found.start()
         depth += (found[0] in ("[", "{")) - (found[0] in ("]", "}"))
@@ -29,9 +30,11 @@ def python_value(text: str) -> Any:
     """Return the value of JSON or of a Python literal. Templates mix the two, even within one value."""
 
     def as_json(found: re.Match[str]) -> str:
+        if found[1]:
+            raise ValueError("a string never ends")
         return CONSTANTS.get(found[0]) or json.dumps(_unescaped(found[0][1:-1]))
 
-    return json.loads(re.sub(rf"{STRING}|\b(?:True|False|None)\b", as_json, text, flags=re.DOTALL))
+    return json.loads(re.sub(rf"{STRING}|({UNCLOSED})|\b(?:True|False|None)\b", as_json, text, flags=re.DOTALL))
 
 
 def gemma_value(text: str) -> Any:
@@ -39,7 +42,7 @@ def gemma_value(text: str) -> Any:
     pieces = text.split(GEMMA_QUOTE)
     if len(pieces) % 2 == 0:
         raise ValueError("a string never ends")
-    bare_key = re.compile(rf"{STRING}|(?<=[{{,])([^][{{}},:\"]+):")
+    bare_key = re.compile(rf"{STRING}|(?<=[{{,])([^][{{}},:\"]+):|{UNCLOSED}", re.DOTALL)
     pieces[::2] = [bare_key.sub(lambda key: f'"{key[1].strip()}":' if key[1] else key[0], one) for one in pieces[::2]]
     pieces[1::2] = map(json.dumps, pieces[1::2])
     return python_value("".join(pieces))
