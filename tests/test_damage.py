@@ -73,9 +73,9 @@ def test_only_a_norm_that_is_stored_as_an_offset_may_be_zero(model, tmp_path):
     for folder in (gemma, llama):
         zero_tail(folder / "model.safetensors", 32 * 4)
     assert not read_tensors(gemma)["model.norm.weight"].any()
-    check(gemma)
+    Checkpoint(find_model(str(gemma))).check_last_norms()
     with pytest.raises(InputError, match=r"all of model\.norm\.weight"):
-        check(llama)
+        export(llama, tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize(

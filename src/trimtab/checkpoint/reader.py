@@ -144,7 +144,10 @@ class Checkpoint:
         declared = any(getattr(self.config, key, None) for key in DRAFT_COUNT_KEYS)
         if not declared and f"{self.layer_prefix}.{len(self.layers)}" in self._blocks:
             raise InputError(f"{self.source.name} holds more layers than its config.json says; restore the config.")
-        if self.family.gguf and not self.family.gguf.norm_offset:  # so a norm of zeros is damage too
+
+    def check_last_norms(self) -> None:
+        """Refuse a file that ends in a norm of zeros, unless the family's are offsets. The gate fails one by itself."""
+        if self.family.gguf and not self.family.gguf.norm_offset:
             for file in {header.file for header in self.source.headers.values()}:
                 check_tail(file, {name: one for name, one in self.source.headers.items() if one.file == file})
 

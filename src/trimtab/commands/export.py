@@ -175,6 +175,8 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
     keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
     keys |= gguf_origin(source) if calibration.rows else {}
     needed = target.check(keys)
+    if not options.dry_run:
+        model.checkpoint.check_last_norms()
     exporter.note_losses()
 
     together = ranks.joined(model.device) if calibration.rows else nullcontext()
