@@ -15,6 +15,7 @@ from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
 from trimtab.evaluate.verdict import GateResult
+from trimtab.gguf.digest import seal
 from trimtab.gguf.header import read_gguf
 from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
@@ -176,6 +177,8 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
     keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
     keys |= gguf_origin(source) if calibration.rows else {}
     needed = target.check(keys)
+    if not options.dry_run:
+        model.checkpoint.check_last_norms()
     exporter.note_losses()
 
     together = ranks.joined(model.device) if calibration.rows else nullcontext()
@@ -207,6 +210,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
             return plan
 
         # Gate, and publish unless that fails.
+        seal(file)
         gated = _gate(gate, model, file, out, plan, _asks_for_gate(options)) if gate else None
         if gated and gated.passed is False:
             if calibration.rows:
