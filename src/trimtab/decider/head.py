@@ -19,6 +19,7 @@ from trimtab.decider.schema import Probabilities
 from trimtab.errors import InputError, reason
 from trimtab.lfs import reject_lfs_pointer
 from trimtab.manifests import parse_manifest, read_manifest
+from trimtab.models.shards import read_headers
 from trimtab.text.tokenizer import Tokenizer
 
 HEAD = "head.safetensors"  # and its settings beside it, with the suffix .json
@@ -58,7 +59,9 @@ class Head:
     def read(cls, path: Path) -> Self:
         reject_lfs_pointer(path)
         settings = read_manifest(path.with_suffix(".json"), HeadSettings, MAKER)
-        return cls.of(path, _tensors(path, path.read_bytes()), settings)
+        head = cls.of(path, _tensors(path, path.read_bytes()), settings)
+        read_headers(path)  # which refuses a tail of zeros
+        return head
 
     @classmethod
     def from_metadata(cls, name: object, metadata: Mapping[str, Any]) -> Self:

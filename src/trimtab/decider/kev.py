@@ -13,6 +13,7 @@ from trimtab.decider.layout import KEV_TOKENS
 from trimtab.decider.stock import load_whole
 from trimtab.errors import InputError, reason
 from trimtab.lfs import reject_lfs_pointer
+from trimtab.models.shards import read_headers
 from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -51,6 +52,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _merge(model: Any, folder: Path) -> None:
     import peft
 
+    read_headers(folder / KEV_ADAPTER)  # which refuses a tail of zeros
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path = None  # peft would warn that the base is in another folder

@@ -36,7 +36,7 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 SAMPLE_TOKENS = 512
 LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
-EXPORT_VERSION = 2  # raise it when an export's bytes change
+EXPORT_VERSION = 3  # raise it when an export's bytes change
 
 
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from trimtab.errors import InputError, reason
 from trimtab.evaluate.features import Reconstruction
 from trimtab.lfs import reject_lfs_pointer
+from trimtab.models.shards import read_headers
 from trimtab.sae.sae import Normalization, Sae
 from trimtab.sae.sites import Kind, Site
 from trimtab.terminal import note
@@ -168,6 +169,7 @@ class SaeFile:
     def _read(self) -> Tensors:
         reject_lfs_pointer(self.path)
         if self.path.suffix != ".npz":
+            read_headers(self.path)  # which refuses a tail of zeros
             return load_file(self.path)
         with np.load(self.path) as arrays:
             return {name: torch.from_numpy(array) for name, array in arrays.items()}

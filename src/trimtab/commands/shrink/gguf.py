@@ -21,6 +21,7 @@ from trimtab.data.records import Record
 from trimtab.data.splits import set_aside
 from trimtab.evaluate.gate import Gate
 from trimtab.evaluate.report import LayerView, render_report
+from trimtab.gguf.digest import seal
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
@@ -74,6 +75,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
             name = "file-" + hashlib.sha256(repr((recipe.plan.describe(), recipe.types)).encode()).hexdigest()[:12]
             writer = GgufWriter(file := work / f"{name}.gguf", recipe.header, discards=ranks.rank() > 0)
             compressor.write(recipe.export, writer, name, Cut(pruner, recipe.plan) if recipe.plan.cuts else None)
+            if not ranks.rank():
+                seal(file)
             return file
 
         aim = FIRST_AIM if options.max_kl is None else options.max_kl
