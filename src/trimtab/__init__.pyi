@@ -16,6 +16,7 @@ from .commands.shrink import (
     ShrinkResult,
     shrink,
 )
+from .commands.train import TrainingResult, TrainOptions, TrainResult, train
 from .commands.tune import TuneOptions, TuneResult, tune
 from .commands.verify import VerifyOptions, VerifyResult, verify
 from .decider.api import decide_ask, decide_eval, decide_train, device_rows, device_run, open_decider
@@ -106,6 +107,9 @@ __all__ = [
     "ServeResult",
     "ShrinkOptions",
     "ShrinkResult",
+    "TrainOptions",
+    "TrainResult",
+    "TrainingResult",
     "TuneOptions",
     "TuneResult",
     "VerifyOptions",
@@ -131,6 +135,7 @@ __all__ = [
     "run",
     "serve",
     "shrink",
+    "train",
     "tune",
     "verify",
 ]

@@ -85,7 +85,9 @@ class TextOptions(EncodingOptions):
     data: Names = Field(min_length=1, description=DATA)
     field: str | None = Field(default=None, description="The field or column that holds each record's text or chat.")
     prompt_field: str | None = Field(default=None, description="The field or column that holds each prompt.")
-    answer_field: str | None = Field(default=None, description="The field or column that holds each prompt's answer.")
+    answer_field: str | None = Field(
+        default=None, description="The field or column that holds each answer. Several, like a,b, make a JSON object."
+    )
 
     @property
     def columns(self) -> DataFormat:

@@ -114,13 +114,19 @@ class Converter(NamedTuple):
         return {f"blk.{place}.{role}{ending}": rows for role, rows in ups.items()}, f"blk.{place}.ffn_down{ending}"
 
     def values(self, piece: Piece, device: torch.device) -> torch.Tensor:
-        values, role = piece.take(piece.weight.decode(torch.float32, device)), piece.role
-        if role == "ssm_a":
-            return -values.exp()
-        if self.architecture.norm_offset and role.endswith("norm") and role != "ssm_norm":
-            gain = query_gain(self.checkpoint.config) if role == "attn_q_norm" else 1
-            return (values + self.architecture.norm_offset) * gain
-        return values
+        values, (offset, gain) = piece.take(piece.weight.decode(torch.float32, device)), self._norm_change(piece.role)
+        return -values.exp() if piece.role == "ssm_a" else (values + offset) * gain if offset else values
+
+    def stock_values(self, piece: Piece, values: torch.Tensor) -> torch.Tensor:
+        """Undo what `values` does to a piece's numbers."""
+        offset, gain = self._norm_change(piece.role)
+        return (-values).log() if piece.role == "ssm_a" else values / gain - offset if offset else values
+
+    def _norm_change(self, role: str) -> tuple[float, float]:
+        """Return what the file adds to a norm that is stored as an offset, and what it then multiplies that by."""
+        if not (self.architecture.norm_offset and role.endswith("norm") and role != "ssm_norm"):
+            return 0, 1
+        return self.architecture.norm_offset, query_gain(self.checkpoint.config) if role == "attn_q_norm" else 1
 
     def role_of(self, module: str) -> str | None:
         roles, parts = ROLES | dict(self.architecture.roles), module.split(".")

@@ -29,7 +29,7 @@ METAVARS: dict[str, list[object]] = {
     "N|N%": ["keep", "experts", "neurons", "layers", "vocabulary", "protect", "max_skip_rate", "max_drop"],
     "N%": ["sparsity", "skip_experts"],
     "TEXT": ["prompt", "system", "stop", "text"],
-    "MODEL": ["reference", "against"],
+    "MODEL": ["reference", "against", "teacher"],
     "HOW": ["draft"],
     "KEY": ["api_key"],
 }
@@ -40,6 +40,7 @@ COMMANDS = {
     "observe": "Record what a model's experts, neurons and layers do on your data.",
     "gate": "Measure what a candidate lost: its KL, and the tasks that it gets right.",
     "export": "Write a checkpoint as a GGUF, or a decider as a LiteRT bundle.",
+    "train": "Fine-tune with LoRA, or heal a pruned model from its original.",
     "fit": "Estimate whether a model fits this machine, and how fast it would decode.",
     "run": "Answer one prompt.",
     "chat": "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.",

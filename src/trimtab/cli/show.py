@@ -12,6 +12,7 @@ from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
 from trimtab.commands.run import RunResult
 from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult, ShrinkResult
+from trimtab.commands.train import TrainResult
 from trimtab.commands.tune import TuneResult
 from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
@@ -37,6 +38,8 @@ def show(result: BaseModel) -> None:
         lines += [*_types(result), _frontier(result)]
     if isinstance(result, CutResult):
         lines += [UNMEASURED, f"Model: {result.out}"]
+    if isinstance(result, TrainResult | GgufShrinkResult) and result.training:
+        lines.append(result.training.describe())
     if isinstance(result, GateResult):
         if result.generation:
             lines += [_answers(result.generation), result.generation.describe()]
@@ -47,7 +50,7 @@ def show(result: BaseModel) -> None:
         if result.task and result.task.keys:
             lines.append(_by_key(result.task))
         lines += [*(result.task.describe() if result.task else []), verdict(result)]
-        if isinstance(result, ShrinkResult) or (isinstance(result, ExportResult) and not result.out):
+        if isinstance(result, ShrinkResult | TrainResult) or (isinstance(result, ExportResult) and not result.out):
             lines.append(f"Model: {result.out}" if result.out else "No model was published.")
         if result.report:
             lines.append(f"Report: {result.report}")

@@ -15,7 +15,7 @@ from trimtab.quantize.gptq import quantize
 
 SAMPLE_TOKENS, SAMPLE_ROWS = 2048, 8192
 # Each step's time, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
-OBSERVING, REPAIRING, SENSITIVITY, MENDING, RANKING = 1.3, 6, 3.5, 5, 1.5
+OBSERVING, REPAIRING, SENSITIVITY, MENDING, RANKING, DISTILLING = 1.3, 6, 3.5, 5, 1.5, 6
 
 
 def describe_time(pruner: Pruner, files: int) -> str:
@@ -28,6 +28,7 @@ def describe_time(pruner: Pruner, files: int) -> str:
     if files:
         each = forward * tokens * MENDING + pruner.checkpoint.parameters * _seconds_per_weight(pruner, effort.scales)
         least += forward * tokens * SENSITIVITY + each
+        least += forward * pruner.calibration.tokens * effort.distillation * DISTILLING
         most = least + files * cutting + (files - 1) * each + trials
     else:
         least += cutting

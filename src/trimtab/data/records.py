@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from trimtab.data.chats import MOST_NESTING, Fields, fields_of, parse_turns, structured, text_of
@@ -42,8 +43,15 @@ class Columns(NamedTuple):
             return [(_plain(self.text),)]
         if not (self.prompt or self.answer):
             return SHAPES
-        answer = [_plain(self.answer)] if self.answer else []
-        return [(_plain(prompt), *answer) for prompt in ([self.prompt] if self.prompt else PROMPTS)]
+        prompts = [self.prompt] if self.prompt else PROMPTS
+        return [(_plain(prompt), *answer) for answer in self.answers or [()] for prompt in prompts]
+
+    @property
+    def answers(self) -> list[tuple[str, ...]]:
+        """Return the ways to read `answer`: as one name, and else as several with commas between them."""
+        if not self.answer:
+            return []
+        return list(dict.fromkeys([(_plain(self.answer),), tuple(map(_plain, self.answer.split(",")))]))
 
     def uses(self, name: str) -> bool:
         """Return whether a field of this name can be a part of a record."""
@@ -156,8 +164,8 @@ def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_CO
             inner = structured(fields.pop("record"))
             fields |= fields_of(inner, '"record" is not an object; make it one.')
         present = set(map(_plain, map(str, value)))
-        if columns.answer and _plain(columns.answer) in present:
-            fields.setdefault(_plain(columns.answer), "")  # a null answer is a blank one
+        for name in present.intersection(chain(*columns.answers)):
+            fields.setdefault(name, "")  # a null answer is a blank one
         if not known_names(fields, columns) and known_names(present, columns):
             return Record("", domain, origin)  # its text is null, as an empty cell's is in Parquet
         content, tools = _content(fields, columns), structured(fields.get("tools")) or None
@@ -201,14 +209,19 @@ def _content(fields: Fields, columns: Columns) -> Content:
     raise NotData(f"the record has {_listed(fields)}; {columns.cure}")
 
 
-def _named_pair(fields: Fields, asked: str, answered: str | None = None) -> Content:
-    """Return the turns of a prompt's field and any answer's. A usual prompt keeps its context, input and history."""
+def _named_pair(fields: Fields, asked: str, *answered: str) -> Content:
+    """Return the turns of a prompt's field and any answer's. A usual prompt keeps its context, input and history.
+
+    Several fields of answers make one JSON object.
+    """
     if asked in PROMPTS or isinstance(fields[asked], list):
-        turns = _pair({name: value for name, value in fields.items() if name != answered}, asked)
+        turns = _pair({name: value for name, value in fields.items() if name not in answered}, asked)
     else:
         turns = [Message(role="user", content=_answer_text(fields[asked], asked))]
     if answered:
-        turns.append(Message(role="assistant", content=_answer_text(fields[answered], answered)))
+        answer = {name: fields[name] for name in answered} if len(answered) > 1 else fields[answered[0]]
+        is_blank = all(fields[name] == "" for name in answered)
+        turns.append(Message(role="assistant", content="" if is_blank else _answer_text(answer, answered[0])))
     return _chat(fields, turns) if any(turn["content"].strip() for turn in turns) else ""
 
 

@@ -23,6 +23,7 @@ VALIDATION_SHARE = 1 / 8
 FRAGMENT_SHARE, FRAGMENT_TOKENS = 1 / 8, 17
 FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
 FEWEST_TOKENS = 128
+CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
 FEWEST_GATE_RECORDS = 2  # a confidence interval needs two
 
 T = TypeVar("T")
@@ -127,6 +128,16 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
     if calibration.tokens < tokens:
         note(f"The data has {calibration.tokens:,} of the {tokens:,} tokens wanted; more text would lose less.")
     return calibration
+
+
+def training_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
+    """Return up to `tokens` of train rows, and validation rows that are few enough to be measured often."""
+    train = [row for row in maker.take(splits.train, tokens) if any(row.scored)]
+    share = int(sum(sum(row.scored) for row in train) * CHECKED_SHARE)
+    validation = maker.take(splits.validation, min(max(share, FEWEST_CHECKED), MOST_CHECKED), scored_only=True)
+    if not (train and validation):
+        raise InputError("Too little text to train on; give --data at least 5 different records, or raise --tokens.")
+    return Calibration(train, validation)
 
 
 def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
@@ -18,6 +17,7 @@ from trimtab.decider.head import States
 from trimtab.errors import InputError
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import free_bytes, linear
+from trimtab.training.examples import padded
 
 SORTED_ROWS = 128  # taken at a time, and batched by length
 
@@ -43,11 +43,6 @@ def load_unchecked(folder: Path, device: torch.device, dtype: torch.dtype = torc
     disable_progress_bar()
     loader = auto_class(AutoConfig.from_pretrained(folder))
     return loader.from_pretrained(folder, dtype=dtype).to(device).requires_grad_(False)
-
-
-def padded(rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    """Return [rows, longest], padded on the right, where no real token attends to it."""
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
 
 class _QuickProducts(TorchFunctionMode):

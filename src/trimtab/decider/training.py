@@ -4,7 +4,7 @@ import gc
 import math
 import random
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -25,11 +25,12 @@ from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import COMPANIONS, Source
 from trimtab.quantize.rowwise import lossless_int8
 from trimtab.terminal import progress
-from trimtab.train.lora import lora, optimize
+from trimtab.training.examples import Example, epoch
+from trimtab.training.loop import Trainer, suit_attention
+from trimtab.training.lora import add_lora
 
 HEAD_WIDTH = 256
-BATCH, SORTED_BATCHES = 8, 16  # rows are batched by length among this many batches
-MICRO_BATCH_TOKENS = 2048
+BATCH = 8
 VALIDATION_SHARE = 0.1
 INITIAL_TOKENS = "#?():"  # for each delimiter, the token that a spare one's embedding starts as
 
@@ -55,28 +56,37 @@ def untrained_decider(model: Model) -> Decider:
     return Decider(model.checkpoint.source.name, backbone, head, model.tokenizer.encode_piece)
 
 
+class _OptionLoss(nn.Module):
+    """Gives the cross-entropy over the options. An example's target is its row and its label."""
+
+    def __init__(self, backbone: StockBackbone, head: nn.ModuleDict) -> None:
+        super().__init__()
+        self._backbone, self.decoder, self.head = backbone, backbone.decoder, head
+
+    def forward(self, examples: Sequence[Example[tuple[Row, int]]]) -> torch.Tensor:
+        with torch.autocast(self.decoder.device.type, torch.bfloat16, self.decoder.dtype == torch.bfloat16):
+            states = self._backbone.forward([example.ids for example in examples])
+        pairs = zip((example.target for example in examples), states, strict=True)
+        log_probs = [_option_logits(self.head, row, own).log_softmax(0)[label] for (row, label), own in pairs]
+        return -torch.stack(log_probs).sum()
+
+
 def train(decider: Decider, requests: list[Request], epochs: int, rank: int, learning_rate: float, seed: int) -> Head:
     """Return a new head, and leave the decider's model with the LoRA merged in."""
     backbone, layout, rng = cast(StockBackbone, decider.backbone), decider.layout, random.Random(seed)
-    device, dtype, embedding = backbone.model.device, backbone.model.dtype, backbone.decoder.get_input_embeddings()
+    device, embedding = backbone.model.device, backbone.decoder.get_input_embeddings()
     if layout.spellings != KEV_TOKENS:  # spare tokens were seldom or never trained, and can be all alike
         embedding.weight[layout.ids.values] = embedding.weight[[layout.text(one)[-1] for one in INITIAL_TOKENS]]
-
-    def losses(batch: list[tuple[Row, int]]) -> Iterator[torch.Tensor]:
-        size = max(1, MICRO_BATCH_TOKENS // max(len(row.ids) for row, _ in batch))
-        for part in (batch[first : first + size] for first in range(0, len(batch), size)):
-            with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
-                states = backbone.forward([row.ids for row, _ in part])
-            pairs = zip(part, states, strict=True)
-            log_probs = [_option_logits(head, row, own).log_softmax(0)[label] for (row, label), own in pairs]
-            yield -torch.stack(log_probs).sum() / BATCH
-
+    suit_attention(backbone.decoder, device)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        with lora(backbone.decoder, rank, layout.ids.values) as parameters:
-            head = _new_head(backbone.hidden).to(device)
-            batches = [batch for _ in range(epochs) for batch in _epoch(layout, requests, rng)]
-            optimize([*parameters, *head.parameters()], batches, losses, learning_rate)
+        adapted = add_lora(backbone.decoder, rank, trainable_tokens=layout.ids.values)
+        head = _new_head(backbone.hidden).to(device)
+    batches = [batch for _ in range(epochs) for batch in epoch(_examples(layout, requests, rng), BATCH, rng)]
+    training = Trainer(_OptionLoss(backbone, head)).fit(batches, learning_rate)
+    if training.diverged:  # with no validation loss, nothing says which earlier state was still good
+        raise InputError(f"Training diverged at step {len(training.train_loss) + 1}; lower --learning-rate.")
+    adapted.merge_and_unload().requires_grad_(False)
     return _as_head(head, decider.head.settings)
 
 
@@ -131,8 +141,8 @@ def _option_logits(head: nn.ModuleDict, row: Row, states: torch.Tensor) -> torch
     return head["k"](states[row.opts].float()) @ query / math.sqrt(len(query))
 
 
-def _epoch(layout: Layout, requests: Sequence[Request], rng: random.Random) -> Iterator[list[tuple[Row, int]]]:
-    """Yield one epoch's batches of (row, label). A choice's options are shuffled, so their places teach nothing."""
+def _examples(layout: Layout, requests: Sequence[Request], rng: random.Random) -> list[Example[tuple[Row, int]]]:
+    """Return one epoch's examples. A choice's options are shuffled, so their places teach nothing."""
     labelled = list[tuple[Row, int]]()
     for request in requests:
         request = request.model_copy(deep=True)
@@ -140,8 +150,4 @@ def _epoch(layout: Layout, requests: Sequence[Request], rng: random.Random) -> I
             if isinstance(question, Choice):
                 question.criteria = dict(rng.sample(list(question.criteria.items()), len(question.criteria)))
         labelled += zip(layout.rows(request), labels_of([request]), strict=True)
-    rng.shuffle(labelled)
-    for first in range(0, len(labelled), span := BATCH * SORTED_BATCHES):
-        some = sorted(labelled[first : first + span], key=lambda pair: len(pair[0].ids))
-        batches = [some[start : start + BATCH] for start in range(0, len(some), BATCH)]
-        yield from rng.sample(batches, len(batches))
+    return [Example(row.ids, (row, label)) for row, label in labelled]

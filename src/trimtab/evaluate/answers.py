@@ -17,6 +17,7 @@ from trimtab.text.chat import BaseTokenizer
 from trimtab.text.reasoning import Effort, without_reasoning
 
 ANSWER_TOKENS = 384
+UNANSWERED = "Some records have no answer, so the original answers them; --answer-field names one of theirs."
 LOOP_REPEATS = 3
 LOOP_TOKENS = 24
 FIRST_WAVE, LARGEST_WAVE = 16, 64  # records that are answered together, when it is not known how many are needed
@@ -81,7 +82,9 @@ def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer
     return answers
 
 
-def answering_maker(model: Predictor, max_tokens: int | None = None, effort: Effort | None = None) -> RowMaker:
+def answering_maker(
+    model: Predictor, max_tokens: int | None = None, effort: Effort | None = None, why: str = UNANSWERED
+) -> RowMaker:
     """Return the model's row maker, for which the model answers the chats that have no answer."""
     maker, say_once = model.row_maker, cache(note)
     maker = replace(maker, tokenizer=maker.tokenizer.at_effort(effort))
@@ -94,7 +97,7 @@ def answering_maker(model: Predictor, max_tokens: int | None = None, effort: Eff
                 raise
             say_once(f"Chats that end on the user's turn are scored on their earlier answers. {error}")
             return {}
-        say_once("Some records have no answer, so the original answers them; --answer-field names one of theirs.")
+        say_once(why)
         asking = replace(maker, context=min(maker.context, model.generator.context))
         by_key = {one.key: prompt_of(one, asking, max_tokens or ANSWER_TOKENS) for one in records}
         prompts = {key: prompt for key, prompt in by_key.items() if prompt.max_tokens > 0}

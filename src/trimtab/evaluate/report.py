@@ -12,13 +12,16 @@ import numpy as np
 
 from trimtab.data.rows import Row
 from trimtab.evaluate.accuracy import Attempt
+from trimtab.evaluate.chart import LineChart, Series, line_chart
 from trimtab.evaluate.compare import Scores
+from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, other_text, verdict
 from trimtab.gguf.header import Gguf
 from trimtab.gguf.presets import types_by_layer
 
 WORST_PASSAGES = 5
 DARKEST_KL = 4.0
+CURVE_POINTS = 50
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ def render_report(
     evidence: Evidence,
     layers: Sequence[LayerView] = (),
     file: Gguf | None = None,
+    training: Training | None = None,
 ) -> str:
     return render_page(
         "evaluate/templates/report.html.jinja",
@@ -96,8 +100,22 @@ def render_report(
         types=file and types_by_layer({name: tensor.type for name, tensor in file.tensors.items()}),
         parts=file and file.bytes_by_part(),
         other_text=other_text(result),
+        training=training,
+        curves=training and _curves(training),
         darkest=DARKEST_KL,
     )
+
+
+def _curves(training: Training) -> LineChart:
+    """Return the loss curves. The train loss is a mean over each run of steps, since one batch's is noisy."""
+    losses, span = training.train_loss, math.ceil(training.planned_steps / CURVE_POINTS)
+    runs = ((first, losses[first : first + span]) for first in range(0, len(losses), span))
+    series = [
+        Series("Train", [(first + len(run), sum(run) / len(run)) for first, run in runs]),
+        Series("Validation", list(training.validation_loss.items())),
+        Series("Kept", [(training.kept_step, training.validation_loss[training.kept_step])], "marks"),
+    ]
+    return line_chart(series, "steps", "loss in nats", y_format="{:.3g}")
 
 
 def _shade(kl: float) -> float:

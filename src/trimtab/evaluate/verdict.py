@@ -1,7 +1,9 @@
 """The gate's result, the limits that decide it, and what it means in words."""
 
+import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -46,6 +48,12 @@ class GateResult(Figures):
     generation: Generation | None = None
     features: FeatureAudit | None = None
     report: str | None = None  # where the HTML report was written
+
+
+def stored_figures(result: GateResult) -> dict[str, Any]:
+    """Return what `trimtab.json` keeps of the gate, which is none of the user's text."""
+    left_out = {"generation", "report", "features", "name", "rivals", "decode_tokens_per_second"}
+    return json.loads(result.model_dump_json(include=set(GateResult.model_fields) - left_out))
 
 
 def as_rival(result: GateResult) -> Rival:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.terminal import note, progress
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -21,7 +23,21 @@ class Journal:
     together: bool = True  # whether all ranks run the same loops
 
     def loop(self, name: str, steps: Sequence[int], label: str) -> "LayerLoop":
-        return LayerLoop(self.folder / name, steps, label, self.together)
+        return LayerLoop(self.folder / name, steps, label, self.all_gather)
+
+    def save(self, name: str, result: Any) -> None:
+        """Store tensors and plain data, in place of any under that name."""
+        (folder := self.folder / name).mkdir(exist_ok=True)
+        _save(result, folder / "staged")
+        (folder / "staged").replace(folder / "0.result")
+
+    def load(self, name: str, *, mapped: bool = False) -> Any:
+        """Return what was saved under the name, or None. `mapped` tensors stay on disk until they are used."""
+        return _load(path, mapped) if (path := self.folder / name / "0.result").exists() else None
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return the value of each rank that runs these loops."""
+        return ranks.all_gather(value) if self.together else [value]
 
     def forget(self, name: str) -> None:
         shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -30,9 +46,8 @@ class Journal:
 class LayerLoop:
     """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each."""
 
-    def __init__(self, folder: Path, steps: Sequence[int], label: str, together: bool) -> None:
-        self._folder, self._steps, self._label = folder, steps, label
-        self._all_gather: Callable[[Any], list[Any]] = ranks.all_gather if together else lambda value: [value]
+    def __init__(self, folder: Path, steps: Sequence[int], label: str, all_gather: Callable[[Any], list[Any]]) -> None:
+        self._folder, self._steps, self._label, self._all_gather = folder, steps, label, all_gather
         folder.mkdir(exist_ok=True)
         finished = [number for number in range(len(steps)) if self._result_file(number).exists()]
         self._done = min(self._all_gather(len(finished)))
@@ -90,8 +105,8 @@ def _save(value: Any, path: Path) -> None:
         raise error.__context__ or error from None
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, mapped: bool = False) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (RuntimeError, EOFError, FileNotFoundError, pickle.UnpicklingError):
         raise InputError(f"{path} is damaged, as by a power cut, so the run cannot resume.") from None

@@ -1,4 +1,4 @@
-"""Where a shrunk or exported model came from, as its `trimtab.json` or its GGUF keys say."""
+"""Where a shrunk, trained or exported model came from, as its `trimtab.json` or its GGUF keys say."""
 
 from importlib.metadata import version
 from typing import Any
@@ -11,6 +11,15 @@ from trimtab.models.source import Source
 
 FORMAT_VERSION = 1
 GGUF_PREFIX = "trimtab."
+
+
+def checkpoint_record(source: Source) -> dict[str, Any]:
+    """Return the keys that every `trimtab.json` opens with."""
+    return {"format_version": FORMAT_VERSION, "trimtab_version": version("trimtab"), "source": identified(source)}
+
+
+def identified(source: Source) -> dict[str, Any]:
+    return {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint}
 
 
 def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
@@ -26,7 +35,7 @@ def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
 
 
 def seen_records(source: Source | Gguf) -> set[str]:
-    """Return the keys of the records that a shrunk or exported model was calibrated on."""
+    """Return the keys of the records that a model was calibrated or trained on."""
     if isinstance(source, Gguf):
         path, record = source.path, {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
     else:

@@ -253,7 +253,8 @@ def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
     has_template = own.files(TEMPLATES) or own.read_json("tokenizer_config.json").get("chat_template")
     stale = base.files([*(VOCABULARIES if own.has("tokenizer.json") else ()), *(TEMPLATES if has_template else ())])
     inherited = {name: path for name, path in base.files(COMPANIONS).items() if name not in stale}
-    return inherited | own.files([*COMPANIONS, "README.md"]) | base.files([*LICENCES, "README.md", RECORD])
+    origin = base.files([*LICENCES, "README.md", RECORD]) | own.files([RECORD])  # its record includes the base's
+    return inherited | own.files([*COMPANIONS, "README.md"]) | origin
 
 
 def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, Lock]:

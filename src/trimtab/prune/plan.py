@@ -13,9 +13,10 @@ class Effort(NamedTuple):
     trials: int  # the most cuts that a search measures
     files: int  # the most that are made to find the smallest within a limit, once one of them is within it
     scales: int  # the stored scales on each side of the fitted one that rounding tries
+    distillation: int = 0  # the tokens that a GGUF is then distilled on, in times the calibration's
 
 
-EFFORTS = {"quick": Effort(0.25, 2, 2, 0), "normal": Effort(1, 4, 4, 1), "best": Effort(2, 8, 6, 2)}
+EFFORTS = {"quick": Effort(0.25, 2, 2, 0), "normal": Effort(1, 4, 4, 1), "best": Effort(2, 8, 6, 2, 4)}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import Dataset
 from trimtab.evaluate.report import LayerView
-from trimtab.evaluate.verdict import GateResult, meaning, other_text, verdict
+from trimtab.evaluate.verdict import GateResult, meaning, other_text, stored_figures, verdict
 from trimtab.models.card import card_metadata, markdown_text
-from trimtab.models.provenance import FORMAT_VERSION, RECORD
+from trimtab.models.provenance import RECORD, checkpoint_record
 from trimtab.models.source import Source
 from trimtab.paths import file_sha256
 from trimtab.prune.cut import KeptLayer
@@ -23,14 +22,6 @@ from trimtab.prune.scores import REAP_SPELLINGS
 
 SELECTION = "reap_selection.json"
 SELECTION_VERSION = 1
-GATE_KEYS = set(GateResult.model_fields) - {
-    "generation",
-    "report",
-    "features",
-    "name",
-    "rivals",
-    "decode_tokens_per_second",
-}
 
 
 @dataclass(frozen=True)
@@ -55,9 +46,7 @@ def write_records(
     """Write `trimtab.json`, the kept experts and the model card. They hold only hashes of the user's text."""
     source = checkpoint.source
     record = {
-        "format_version": FORMAT_VERSION,
-        "trimtab_version": version("trimtab"),
-        "source": {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint},
+        **checkpoint_record(source),
         **{
             flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": one.count} for one in datasets]
             for flag, datasets in (("data", inputs.data), ("holdout", inputs.holdout))
@@ -67,7 +56,7 @@ def write_records(
         "plan": plan.model_dump(mode="json"),
         "parameters_kept": plan.share_kept,
         "calibration_tokens": inputs.calibration_tokens,
-        "gate": gate and json.loads(gate.model_dump_json(include=GATE_KEYS)),
+        "gate": gate and stored_figures(gate),
         "kept": kept_in_full,
         "calibration_records": sorted(inputs.calibration_records),
     }

@@ -6,16 +6,13 @@ That measures what cutting and rounding the weights lost. llama.cpp also rounds 
 import json
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
 import torch
 
 from trimtab.caches import swept_cache
@@ -39,6 +36,7 @@ from trimtab.models.source import Source
 from trimtab.outputs import check_room
 from trimtab.partials import scratch_folder
 from trimtab.quantize.export import CONFIG_KEY, Export, plain_config
+from trimtab.quantize.restoring import assembled, by_parameter, is_stacked, restored
 from trimtab.terminal import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -98,7 +96,7 @@ class _DecodedSource(Source):
             pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
             shards.write(index, {f"{prefix}.{index}.{name}": one for name, one in self._restored(pieces).items()})
         outer = {
-            path: _stored(self.file.tensors[name], _decoded(self.file.tensors[name]))
+            path: _stored(self.file.tensors[name], restored(self.file, export.converter, export.outer_piece(name)))
             for name, path in export.outer.items()
         }
         shards.write(len(checkpoint.layers), outer)
@@ -119,18 +117,11 @@ class _DecodedSource(Source):
 
     def _restored(self, pieces: Iterable[Piece]) -> dict[str, Stored]:
         """Return the tensors that the pieces were taken from, by their names in the layer."""
-        by_weight, members = defaultdict(list), defaultdict(list)
-        for piece in pieces:
-            by_weight[piece.weight.name, piece.expert].append(piece)
-        for (name, _), own in by_weight.items():
-            weight, values = own[0].weight, torch.empty(own[0].weight.shape)
-            for piece in own:
-                tensor = replace(self.file.tensors[piece.name], shape=piece.shape)
-                if piece.role.endswith("_exps"):
-                    tensor = tensor.rows(piece.expert * piece.shape[1], piece.shape[1])
-                piece.put(values, (-_decoded(tensor)).log() if piece.role == "ssm_a" else _decoded(tensor))
-            members[name].append(_stored(tensor, values.T if weight.transposed else values))
-        return {name: Stored.stack(own) if ".experts." in name else own[0] for name, own in members.items()}
+        tensors, values_of = {}, partial(restored, self.file, self.export.converter)
+        for name, own in by_parameter(pieces).items():
+            members = [_stored(self.file.tensors[own[0].name], values) for values in assembled(own, values_of)]
+            tensors[name] = Stored.stack(members) if is_stacked(own[0]) else members[0]
+        return tensors
 
 
 def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:
@@ -142,11 +133,6 @@ def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:
     if not original:
         raise InputError(f"The engine does not run {file.path}, and it has no config; gate it against its checkpoint.")
     return plain_config(original.checkpoint)
-
-
-def _decoded(tensor: Tensor) -> torch.Tensor:
-    stored = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start).reshape(*tensor.shape[:-1], -1)
-    return torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor.type]))
 
 
 def _stored(tensor: Tensor, values: torch.Tensor) -> Stored:

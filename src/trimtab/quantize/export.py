@@ -16,6 +16,7 @@ from trimtab.checkpoint.gguf_tensors import Converter, Piece
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import decoder_of, path_of
+from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
 from trimtab.gguf import digest
@@ -150,6 +151,12 @@ class Export:
     def outer_weight(self, name: str) -> Weight:
         weight = self._original.outer_weight(self.outer[name])
         return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name in TABLES else weight
+
+    def outer_piece(self, name: str) -> Piece:
+        """Return a tensor around the layers as a piece with a shape and no bytes."""
+        empty = {".weight": Stored(torch.float32, self.shapes[name], ())}
+        weight = Weight(self.outer[name].removesuffix(".weight"), empty, self.checkpoint.quantization)
+        return Piece(name, self.shapes[name], weight)
 
     def _write(self, writer: GgufWriter, piece: Piece, device: torch.device) -> None:
         values = self.converter.values(piece, device)

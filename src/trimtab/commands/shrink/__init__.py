@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from trimtab.commands.gate import TASK_FLAGS, GatingOptions
 from trimtab.errors import InputError
+from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import GateResult
 from trimtab.options import DATA, FIELDS, CalibrationOptions
 from trimtab.prune.plan import FrontierPoint, Plan
@@ -29,7 +30,7 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
         default=None, description="Tokens to keep, likewise, or auto. The least likely on the data go."
     )
     effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
-        default="normal", description="quick, normal or best: more time loses less."
+        default="normal", description="quick, normal or best: more time loses less. best also distils a GGUF."
     )
     protect: Amount = Field(default="15%", description="Layers at each end that are never removed, likewise.")
     score: Names = Field(
@@ -133,6 +134,7 @@ class GgufPlanResult(PlanResult):
 
 class GgufShrinkResult(GgufPlanResult, ShrinkResult):
     card: str | None = None  # where the model card was written
+    training: Training | None = None  # the distillation of --effort best
 
 
 def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:

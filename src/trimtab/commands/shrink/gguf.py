@@ -11,6 +11,7 @@ from pathlib import Path
 from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
 from trimtab.commands.predictors import open_gguf_predictor, quant_beside
 from trimtab.commands.shrink import GgufPlanResult, GgufShrinkResult, ShrinkOptions
+from trimtab.commands.shrink.distillation import Distillation
 from trimtab.commands.shrink.job import Job
 from trimtab.compress.compressor import Compressor, Cut
 from trimtab.compress.planner import Planner, Recipe
@@ -21,6 +22,7 @@ from trimtab.data.records import Record
 from trimtab.data.splits import set_aside
 from trimtab.evaluate.gate import Gate
 from trimtab.evaluate.report import LayerView, render_report
+from trimtab.evaluate.training import Training
 from trimtab.gguf.digest import seal
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise import ranks
@@ -54,6 +56,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
     job.make_rows(splits, quant_beside(8 * size / checkpoint.parameters), whole.context)
     judge = _judge(job, judged) if out and not size else None
     seen = job.seen.union(row.record for row in judge.rows) if judge else job.seen
+    distillation = Distillation(job, splits, effort.distillation * job.budget) if effort.distillation else None
+    seen = seen.union(distillation.rows.records if distillation else ())
     keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)
     (sizes := FileSizes(whole, job.constraints, vocabulary, keys)).check(options.size)
     whole.note_losses()
@@ -61,7 +65,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
     needed = gguf_disk_bytes(
         checkpoint, job.calibration.tokens, min(size, sizes.most) or sizes.most * effort.files // 2
     )
-    with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}) as work:
+    more = [distillation.rows.digest] if distillation else []
+    with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}, *more) as work:
         # Measure, and spend the bytes.
         pruner, journal = job.pruner(work), Journal(work)
         note(describe_time(pruner, files=1 if size else effort.files))
@@ -99,11 +104,12 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
         file = write(recipe)
         if ranks.rank():
             return planned
+        file, training = distillation.run(recipe.export, file) if distillation else (file, None)
 
         # Gate, and publish unless that fails.
         kept = [pruner.select(plan, index) for index in plan.kept_layers]
         views = layer_views(pruner.observations, kept) if plan.cuts else []
-        result = _gate(job.gate, job.model, file, out, planned, views, time.monotonic() - job.started)
+        result = _gate(job.gate, job.model, file, out, planned, views, training, time.monotonic() - job.started)
         if result.passed is False:
             keep_work(work)
             return result
@@ -157,15 +163,22 @@ def _measure(judge: Gate, model: Model, file: Path) -> tuple[float, Outcome]:
 
 
 def _gate(
-    gate: Gate, model: Model, file: Path, out: Path, planned: GgufPlanResult, views: list[LayerView], seconds: float
+    gate: Gate,
+    model: Model,
+    file: Path,
+    out: Path,
+    planned: GgufPlanResult,
+    views: list[LayerView],
+    training: Training | None,
+    seconds: float,
 ) -> GgufShrinkResult:
     """Measure the unpublished `file` against the original, and write the report beside `out`."""
     gated, evidence = gate.measure(open_gguf_predictor(file, out.name, model), file.parent)
-    result = GgufShrinkResult(**dict(planned) | dict(gated), out=None, seconds_before_gate=seconds)
+    result = GgufShrinkResult(**dict(planned) | dict(gated), out=None, training=training, seconds_before_gate=seconds)
     for point in filter(lambda point: point.chosen, result.frontier):
         point.kl, point.estimated = result.kl, False
     title, summary = f"{gate.original.name}, shrunk", planned.plan.describe()
-    report = render_report(title, summary, result, evidence, views, read_gguf(file))
+    report = render_report(title, summary, result, evidence, views, read_gguf(file), training)
     result.report = str(publish_text(report, _beside(out, "report.html")))
     return result
 

@@ -56,7 +56,7 @@ class Job:
         options, self.original = self.options, checkpoint_predictor(self.model, answers_at)
         self.original.context = context or self.original.context  # so that the gate's rows fit a GGUF's
         self.original.seen.update(self.saved.origin.calibration_records if self.saved else [])
-        budget = token_budget(options.tokens, self.model, options.effort)
+        self.budget = budget = token_budget(options.tokens, self.model, options.effort)
         self.criteria = criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
         self.gate = Gate(self.original, splits.test, self.criteria) if self.data or self.holdout else None
         self.calibration = Calibration([], [])
@@ -69,14 +69,18 @@ class Job:
         if (self.checkpoint.source.folder / HEAD).exists():
             note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
 
-    def workspace(self, bytes_needed: int, free: set[str]) -> AbstractContextManager[Path]:
-        """Return the folder to work in. Only the same job resumes from it, though the `free` options may differ."""
+    def workspace(self, bytes_needed: int, free: set[str], *more: str) -> AbstractContextManager[Path]:
+        """Return the folder to work in. Only the same job resumes from it, though the `free` options may differ.
+
+        `more` is whatever else decides the output.
+        """
         options, budget = self.options, state_budget(self.options.state_memory, self.model.device)
         if self.out is None:
             return scratch(budget)
         settings = options.model_dump(mode="json", exclude=NOT_SETTINGS | free | {"device"})
         job: list[object] = [settings, str(self.model.layerwise.dtype), self.calibration.digest, digest(self._counted)]
         job.append(options.observations and file_sha256(options.observations))
+        job += more
         return workspace(self.out, self.checkpoint.source, job, budget, bytes_needed)
 
     def pruner(self, work: Path) -> Pruner:

@@ -1,0 +1,58 @@
+"""What distillation adds to `shrink --effort normal`: the same file's KL before and after it. Prints JSON lines.
+
+    python benchmarks/distill.py MODEL --size 430MB --data data --work FOLDER [--referee SCRIPT]
+
+`--effort best` also calibrates on more tokens and tries more scales, which this leaves out. A stopped run resumes.
+The referee is called as `REFEREE ORIGINAL FILE... --data FILE`, and without one the gate scores the files.
+"""
+
+import argparse
+import resource
+import shutil
+import time
+from pathlib import Path
+from unittest import mock
+
+from runs import python, report
+
+import trimtab
+from trimtab.commands.shrink.distillation import Distillation
+from trimtab.prune.plan import EFFORTS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--size", required=True)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that data.py wrote")
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--times", type=int, default=EFFORTS["best"].distillation, help="the calibration's tokens")
+    parser.add_argument("--referee", type=Path)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    data, heldout = (args.data / f"gsm8k-{name}.jsonl" for name in ("calibration", "heldout"))
+    normal, distilled, run = args.work / "normal.gguf", args.work / "distilled.gguf", Distillation.run
+
+    def watched(self, export, file):
+        shutil.copyfile(file, normal)
+        started, result = time.monotonic(), run(self, export, file)
+        report(work="distil", seconds=time.monotonic() - started)
+        return result
+
+    if not distilled.exists():
+        effort = EFFORTS["normal"]._replace(distillation=args.times)
+        options = trimtab.ShrinkOptions(model=args.model, data=data, holdout=heldout, size=args.size, out=distilled)
+        with mock.patch.dict(EFFORTS, normal=effort), mock.patch.object(Distillation, "run", watched):
+            result = trimtab.shrink(options)
+        figures = result.model_dump(mode="json", include={"plan", "training", "seconds_before_gate", "kl"})
+        report(work="shrink", peak_kilobytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, **figures)
+    if args.referee:
+        before, after = python(args.referee, args.model, normal, distilled, "--data", heldout).lines
+    else:
+        gate = ("-m", "trimtab", "gate", "--json", "--data", heldout, args.model)
+        before, after = (python(*gate, file).lines[0] for file in (normal, distilled))
+    report(work="score", normal=before["kl"], distilled=after["kl"], ratio=after["kl"] / before["kl"])
+
+
+if __name__ == "__main__":
+    main()

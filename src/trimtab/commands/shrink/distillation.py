@@ -1,0 +1,48 @@
+"""The last step of `shrink --to gguf --effort best`: the text that the file is distilled on, and the run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trimtab.commands.predictors import open_gguf_predictor
+from trimtab.commands.shrink.job import Job
+from trimtab.compress.distill import distill, fits_memory
+from trimtab.data.rows import Row, count_tokens
+from trimtab.data.splits import Splits, training_rows
+from trimtab.errors import InputError
+from trimtab.evaluate.answers import answering_maker
+from trimtab.evaluate.training import Training
+from trimtab.quantize.export import Export
+from trimtab.terminal import note
+
+OWN_ANSWERS = 1 / 8  # of the tokens, at the least. They also fill what the data cannot
+
+
+class Distillation:
+    def __init__(self, job: Job, splits: Splits, tokens: int) -> None:
+        """Choose the records now, since the file's header lists them."""
+        self._job, self._tokens = job, tokens
+        maker = replace(answering_maker(job.original, job.options.max_tokens), context=job.original.context)
+        self.rows = training_rows(splits, maker, int(tokens * (1 - OWN_ANSWERS)))
+        used = set(self.rows.records)
+        self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
+
+    def run(self, export: Export, file: Path) -> tuple[Path, Training | None]:
+        """Return the better of the file and its distilled copy."""
+        model = self._job.model
+        if not fits_memory(model.layerwise, export, file, self.rows):
+            return file, None
+        rows = replace(self.rows, train=self.rows.train + self._own_answers())
+        return distill(
+            model.layerwise, export, file, rows, self._tokens, lambda path: open_gguf_predictor(path, original=model)
+        )
+
+    def _own_answers(self) -> list[Row]:
+        """Return rows in which the original answers the prompts that the data has answers to."""
+        job, prompts = self._job, [replace(one, content=one.prompt) for one in self._answered]
+        why = "The original answers some of the prompts too, as more text to distil on."
+        maker = replace(answering_maker(job.original, job.options.max_tokens, why=why), context=job.original.context)
+        try:
+            return maker.take(prompts, self._tokens - count_tokens(self.rows.train))
+        except InputError as error:
+            note(f"The original's own answers are left out. {error}")
+            return []

@@ -1,0 +1,140 @@
+"""`trimtab train`: fine-tune with LoRA, or distil from a teacher, and gate the result on held-out records."""
+
+import shutil
+import sys
+from dataclasses import fields, replace
+
+from pydantic import BaseModel, Field
+
+from trimtab.commands.gate import DEFAULT_TOKENS, GatingOptions, criteria_of
+from trimtab.data.files import read_data
+from trimtab.data.splits import FEWEST_TOKENS, Splits, split_records, training_rows
+from trimtab.errors import CheckFailed, InputError
+from trimtab.evaluate.training import Training
+from trimtab.evaluate.verdict import GateResult
+from trimtab.models.source import AdaptedSource
+from trimtab.options import MODEL, RevisionOptions
+from trimtab.outputs import check_free, publish, publish_text
+from trimtab.terminal import note
+from trimtab.values import Location, Name, Names
+
+REPORT = "report.html"
+
+
+class TrainOptions(RevisionOptions, GatingOptions):
+    model: Name = Field(description=MODEL)
+    teacher: Name | None = Field(
+        default=None, description="Learn this checkpoint's predictions in place of the text's own tokens."
+    )
+    holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
+    tokens: int | None = Field(
+        default=None, ge=FEWEST_TOKENS, description="The most tokens of an epoch. By default all."
+    )
+    epochs: int = Field(default=2, ge=1, le=1000, description="Passes over the data.")
+    batch_size: int = Field(default=8, ge=1, description="Rows in each step, over all ranks.")
+    rank: int = Field(default=16, ge=1, le=1024, description="The LoRA's.")
+    learning_rate: float = Field(default=5e-4, gt=0, description="At its peak.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="Of the first weights, and of the rows' order.")
+    adapter: bool = Field(default=False, description="Write the adapter alone, in place of the merged checkpoint.")
+    out: Location = Field(description="The folder to write.")
+
+
+class TrainingResult(BaseModel):
+    training: Training
+
+
+class TrainResult(TrainingResult, GateResult):
+    """The gate's original is the teacher, or without one the model as it came."""
+
+    out: str | None  # None when the gate failed, and no model was published
+
+
+def train(options: TrainOptions) -> TrainResult | TrainingResult:
+    """Train a LoRA, measure the model on held-out records, and publish it unless the gate fails.
+
+    Every rank of a `torchrun` but the first returns a `TrainingResult`.
+    """
+    from trimtab.commands.predictors import checkpoint_predictor
+    from trimtab.evaluate.answers import answering_maker
+    from trimtab.evaluate.gate import Gate
+    from trimtab.evaluate.report import render_report
+    from trimtab.layerwise import ranks
+    from trimtab.layerwise.journal import Journal
+    from trimtab.layerwise.loading import open_model
+    from trimtab.layerwise.workspace import keep_work, state_budget, workspace
+    from trimtab.models.gguf_source import is_gguf
+    from trimtab.training.finetuning import FineTuning, Hyperparameters
+    from trimtab.training.next_token import supervised
+    from trimtab.training.record import write_records
+    from trimtab.training.teacher import stored_bytes, teach, teacher_tokens
+
+    # Read every input, and refuse what can be refused before any long work.
+    check_free(out := options.out)
+    for name in filter(is_gguf, filter(None, (options.model, options.teacher))):
+        raise InputError(f"{name} is a GGUF, and training takes checkpoints; name the one that it came from.")
+    data, holdout = read_data(options.data, options.columns), read_data(options.holdout, options.columns)
+    splits, model = split_records(data, holdout), open_model(options.model, options.device)
+    teacher = open_model(options.teacher, options.device) if options.teacher else None
+    check_free(out, *(one.checkpoint.source.folder for one in (model, teacher) if one))
+    if options.adapter and isinstance(model.checkpoint.source, AdaptedSource):
+        raise InputError(f"{options.model} is an adapter itself, and cannot be another's base; leave --adapter out.")
+    student, original = checkpoint_predictor(model), checkpoint_predictor(teacher or model)
+    tokens = teacher_tokens(original, student)
+    maker = replace(answering_maker(original, options.max_tokens), context=min(student.context, original.context))
+    settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
+    FineTuning(model, settings, longest=0)  # first, since making rows can be long
+    splits = splits if teacher else _answered(splits)
+    gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS), [student])
+    rows = training_rows(splits, maker, options.tokens or sys.maxsize)
+    tuning = FineTuning(model, settings, longest=max(len(row.ids) for row in rows.rows))
+
+    job = ["train", repr(settings), rows.digest, str(model.layerwise.dtype), teacher and original.identity]
+    needed = (
+        2 * model.checkpoint.source.weight_bytes + 16 * tuning.trained + (stored_bytes(rows.rows) if teacher else 0)
+    )
+    budget, source = state_budget(options.state_memory, model.device), model.checkpoint.source
+    with ranks.joined(model.device), workspace(out, source, job, budget, needed) as work:
+        # Train.
+        journal, parts = Journal(work), (rows.train, rows.validation)
+        examples = [teach(teacher.layerwise, part, tokens, journal) if teacher else supervised(part) for part in parts]
+        training = tuning.fit(*examples, journal)
+        if not training.kept_step:
+            raise CheckFailed(f"{training.describe()} Lower --learning-rate, or give more data.")
+        if ranks.rank():
+            return TrainingResult(training=training)
+        merged, folder = work / "merged", work / ("adapter" if options.adapter else "merged")
+        for left in (merged, folder):
+            shutil.rmtree(left, ignore_errors=True)
+        tuning.save(merged, folder if options.adapter else None)
+
+        # Gate, and publish unless that fails.
+        trained = checkpoint_predictor(open_model(str(merged), options.device), name="The trained model", work=work)
+        gated, evidence = gate.measure(trained, work)
+        result = TrainResult(**dict(gated), training=training, out=None)
+        report = render_report(f"{student.name}, trained", training.describe(), result, evidence, training=training)
+        if result.passed is False:
+            result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
+            keep_work(work)
+            return result
+        (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
+        write_records(
+            folder,
+            source,
+            teacher and teacher.checkpoint.source,
+            settings,
+            training,
+            gated,
+            student.seen.union(rows.records),
+        )
+        out = publish(folder, out)
+    return result.model_copy(update={"out": str(out), "report": str(out / REPORT)})
+
+
+def _answered(splits: Splits) -> Splits:
+    """Leave out the prompts that have no answer to learn."""
+    train, validation = ([one for one in part if not one.prompt or one.reference is not None] for part in splits[:2])
+    if not train:
+        raise InputError("The data has no answers to learn; name their column with --answer-field, or give --teacher.")
+    if left := len(splits.train) + len(splits.validation) - len(train) - len(validation):
+        note(f"Leaving out {left:,} prompts that have no answer.")
+    return splits._replace(train=train, validation=validation)

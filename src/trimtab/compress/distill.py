@@ -1,0 +1,87 @@
+"""Distils the original into a finished GGUF, which keeps its size, its types and its integer codes."""
+
+import random
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from trimtab.compress.student import Student
+from trimtab.data.rows import Row, count_tokens
+from trimtab.data.splits import Calibration
+from trimtab.evaluate.predictor import BLOCK, Predictor
+from trimtab.evaluate.training import Training
+from trimtab.gguf.header import read_gguf
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.machine import return_freed_memory
+from trimtab.quantize.export import Export
+from trimtab.quantize.scales import count_scales
+from trimtab.terminal import note
+from trimtab.training import memory
+from trimtab.training.examples import Example, epoch
+from trimtab.training.loop import Trainer
+from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
+from trimtab.training.teacher import teach
+
+LEARNING_RATE = 2e-3  # times the root of the KL at the start, which is how far off the weights are
+STEP_TOKENS = 1024
+MOST_EPOCHS = 4
+
+
+def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: Calibration) -> bool:
+    """Say whether the file's model can be trained on the teacher's device, and if not, tell the user."""
+    scales = sum(count_scales(one.type, one.shape) for one in read_gguf(file).tensors.values())
+    longest = max(len(row.ids) for row in rows.rows)
+    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest)
+    if needs.least > needs.free:
+        note(f"Distillation is left out: it loads the file's model whole, which takes {needs.describe()}.")
+    return needs.least <= needs.free
+
+
+def distill(
+    teacher: LayerwiseModel,
+    export: Export,
+    file: Path,
+    rows: Calibration,
+    tokens: int,
+    run: Callable[[Path], Predictor],
+) -> tuple[Path, Training | None]:
+    """Train a copy of the file for about `tokens`, and return whichever is better on the validation rows.
+
+    That is measured on the files themselves, as `run` opens them. The work is done beside `file`, on this rank alone.
+    """
+    header, device, dtype = read_gguf(file), teacher.device, teacher.dtype
+    (work := file.with_suffix("")).mkdir(exist_ok=True)
+    journal, kept = Journal(work, together=False), export.tokens or range(export.checkpoint.config.vocab_size)
+    train, validation = (teach(teacher, part, kept, journal) for part in (rows.train, rows.validation))
+    if not (train and validation):
+        note("Distillation is left out: every row opens with a token that the file lacks.")
+        return file, None
+
+    size, rng = max(1, round(STEP_TOKENS * len(rows.train) / count_tokens(rows.train))), random.Random(0)
+    epochs = min(MOST_EPOCHS, max(1, round(tokens / count_tokens(rows.train))))
+    batches = [batch for _ in range(epochs) for batch in epoch(train, size, rng)]
+    before = _measure(run(file), validation, work)
+    return_freed_memory()
+    student = Student(export, header, device, dtype)
+    memory.recompute_layers(student.model)
+    trainer = Trainer(NextTokenLoss(student.model, device, dtype), validation, journal)
+    training = trainer.fit(batches, LEARNING_RATE * max(before, 0) ** 0.5, "Distilling")
+    if not training.kept_step:
+        return file, training
+    student.write(distilled := shutil.copyfile(file, work / file.name))
+    del student, trainer
+    return_freed_memory()
+    after = _measure(run(distilled), validation, work)
+    note(f"On the validation rows, the file's KL is {before:.4g} before distillation and {after:.4g} after.")
+    return (distilled, training) if after < before else (file, training.model_copy(update={"kept_step": 0}))
+
+
+def _measure(model: Predictor, examples: Sequence[Example[NextTokens]], work: Path) -> float:
+    rows = [Row((*one.ids, 0), (False, *one.target.predicting)) for one in examples]
+    _, *targets = zip(*(one.target for one in examples), strict=True)
+    blocks = zip(model.predict(rows, "the file", work), *(torch.cat(one).split(BLOCK) for one in targets), strict=True)
+    total = sum(float(top_kl(torch.from_numpy(own.log_probs), *wanted)) for own, *wanted in blocks)
+    return total / sum(one.terms for one in examples)

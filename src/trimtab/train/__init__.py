@@ -1,1 +1,0 @@
-"""Gradient training of a model that is loaded whole."""

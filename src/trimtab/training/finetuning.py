@@ -1,0 +1,81 @@
+"""Fine-tunes a checkpoint with LoRA, and saves it merged or as an adapter."""
+
+import gc
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trimtab.checkpoint.config import changed_config, draftless_settings
+from trimtab.checkpoint.stock import load_stock
+from trimtab.checkpoint.writer import write_companions
+from trimtab.errors import InputError
+from trimtab.evaluate.training import Training
+from trimtab.layerwise.devices import compute_dtype
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.loading import Model
+from trimtab.machine import return_freed_memory
+from trimtab.training import memory
+from trimtab.training.examples import Example, epoch
+from trimtab.training.loop import Trainer
+from trimtab.training.lora import add_lora, count_lora
+from trimtab.training.next_token import NextTokenLoss, NextTokens
+
+Examples = Sequence[Example[NextTokens]]
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """Each field has the name and meaning of an option of `train`."""
+
+    epochs: int
+    batch_size: int
+    rank: int
+    learning_rate: float
+    seed: int
+
+
+class FineTuning:
+    def __init__(self, model: Model, settings: Hyperparameters, longest: int) -> None:
+        """Refuse, from the config alone, a model that cannot be trained here on rows of up to `longest` tokens."""
+        checkpoint, self._model, self._settings = model.checkpoint, model, settings
+        if checkpoint.quantization.method:
+            raise InputError(f"{checkpoint.source.name} is quantized, which LoRA cannot merge into; name a 16-bit one.")
+        # A token goes through several experts, which share the rank that a dense MLP would have.
+        self._ranks = settings.rank, max(1, settings.rank // (checkpoint.active_experts or 1))
+        self.trained = count_lora(checkpoint.skeleton, *self._ranks)
+        dtype = compute_dtype(model.device, checkpoint.config.dtype)
+        self._memory = needs = memory.estimate(checkpoint, model.device, dtype, self.trained, longest)
+        if needs.least > needs.free:
+            cure = "lower --rank, shrink it first, or use a device with more"
+            raise InputError(f"Training {checkpoint.source.name} needs {needs.describe()}; {cure}.")
+        self._adapted: Any = None
+
+    def fit(self, train: Examples, validation: Examples, journal: Journal | None) -> Training:
+        settings, device, dtype = self._settings, self._model.device, self._model.layerwise.dtype
+        rng, stock = random.Random(settings.seed), load_stock(self._model.checkpoint, dtype).requires_grad_(False)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(settings.seed)
+            self._adapted = add_lora(stock, *self._ranks).to(device)
+        if self._memory.most > self._memory.free:
+            memory.recompute_layers(stock)
+        batches = [batch for _ in range(settings.epochs) for batch in epoch(train, settings.batch_size, rng)]
+        return Trainer(NextTokenLoss(stock, device, dtype), validation, journal).fit(batches, settings.learning_rate)
+
+    def save(self, merged: Path, adapter: Path | None) -> None:
+        """Write the merged checkpoint, in the original's precision and with no draft head, and free the model."""
+        checkpoint, adapted, self._adapted = self._model.checkpoint, self._adapted.cpu(), None
+        if adapter:
+            source, config = checkpoint.source, adapted.peft_config["default"]
+            config.base_model_name_or_path = source.name if source.revision else str(source.folder.resolve())
+            config.revision, config.task_type = source.revision, "CAUSAL_LM"
+            adapted.save_pretrained(adapter, save_embedding_layers=False)
+        adapted.merge_and_unload().to(checkpoint.dtype).save_pretrained(merged)
+        files = {"config.json": changed_config(checkpoint, draftless_settings(checkpoint))}
+        write_companions(checkpoint.source, files, merged)
+        del adapted
+        gc.collect()  # peft leaves the model in reference cycles
+        return_freed_memory()

@@ -1,0 +1,57 @@
+"""Adds LoRA (Hu et al., 2021, arXiv:2106.09685) to a stock model, through peft."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import peft
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trimtab.checkpoint.layer import FUSED
+from trimtab.checkpoint.skeleton import decoder_of, path_of
+
+ROUTERS = {"gate", "router"}
+
+
+def add_lora(model: Any, rank: int, expert_rank: int = 0, trainable_tokens: Sequence[int] = ()) -> Any:
+    """Adapt the decoder's linear layers but the routers, in place, and return peft's model, which saves or merges.
+
+    Each routed expert gets `expert_rank`, if any. The embeddings of `trainable_tokens` are trained at full rank.
+    """
+    linear, experts = _targets(model, bool(expert_rank))
+    embedding = path_of(model, model.get_input_embeddings())
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=list(linear),
+        target_parameters=list(experts) or None,
+        rank_pattern=dict.fromkeys(experts, expert_rank),
+        alpha_pattern=dict.fromkeys(experts, 2 * expert_rank),
+        fan_in_fan_out=any(isinstance(one, Conv1D) for one in linear.values()),
+        trainable_token_indices={embedding: list(trainable_tokens)} if trainable_tokens else None,
+    )
+    adapted = peft.get_peft_model(model, config)
+    for name in linear:  # peft would copy each input to float32, and autocast copy it back
+        model.get_submodule(name).cast_input_dtype_enabled = False
+    return adapted
+
+
+def count_lora(skeleton: Any, rank: int, expert_rank: int) -> int:
+    """Return how many numbers `add_lora` would train."""
+    linear, experts = _targets(skeleton, bool(expert_rank))
+    routed = sum(len(stack) * sum(stack.shape[1:]) for stack in experts.values())
+    return rank * sum(sum(one.weight.shape) for one in linear.values()) + expert_rank * routed
+
+
+def _targets(model: Any, with_experts: bool) -> tuple[dict[str, Any], dict[str, nn.Parameter]]:
+    """Return the linear layers and the stacks of experts' matrices, by path."""
+    decoder = decoder_of(model) if model.get_output_embeddings() else model
+    prefix = path_of(model, decoder)
+    linear = {
+        name: one
+        for name, one in decoder.named_modules(prefix=prefix)
+        if type(one) in (nn.Linear, Conv1D) and ROUTERS.isdisjoint(name.split("."))
+        if not name.endswith("mixer.out_proj")  # Mamba fuses it
+    }
+    stacks = decoder.named_parameters(prefix) if with_experts else ()
+    return linear, {name: one for name, one in stacks if FUSED.search(name) and one.ndim == 3}

@@ -1,0 +1,64 @@
+"""The loss on next tokens: the KL from a target's likeliest tokens, with all the others taken as one.
+
+A teacher gives the target in distillation (Hinton et al., 2015). With all the probability on the text's own token, the
+same loss is the cross-entropy.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trimtab.data.rows import Row
+from trimtab.training.examples import Example, padded
+from trimtab.training.loop import suit_attention
+
+LEAST_REST = 1e-6  # below which one minus a sum of probabilities is rounding
+
+
+class NextTokens(NamedTuple):
+    predicting: tuple[bool, ...]  # a mask of the positions whose next token is scored
+    ids: torch.Tensor  # [scored tokens, k]
+    probabilities: torch.Tensor  # [scored tokens, k]
+
+
+def supervised(rows: Sequence[Row]) -> list[Example[NextTokens]]:
+    """Return examples that teach the rows' own scored tokens."""
+    wanted = (torch.tensor(row.ids)[list(row.scored), None] for row in rows)
+    return [example(row, ids, torch.ones(ids.shape)) for row, ids in zip(rows, wanted, strict=True)]
+
+
+def example(row: Row, ids: torch.Tensor, probabilities: torch.Tensor) -> Example[NextTokens]:
+    """Return the row up to its last prediction, since what follows that cannot change the loss."""
+    length = len(row.ids) - row.predicting[::-1].index(True)
+    return Example(row.ids[:length], NextTokens(row.predicting[:length], ids, probabilities), len(ids))
+
+
+def top_kl(log_probs: torch.Tensor, ids: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    """Return the KL summed over tokens. `log_probs` is the student's, [tokens, vocabulary]."""
+    top = log_probs.gather(1, ids.long())
+    rest = (1 - top.exp().sum(1, keepdim=True)).clamp(min=LEAST_REST).log()
+    p = torch.cat([probabilities, (1 - probabilities.sum(1, keepdim=True)).clamp(min=0)], 1)
+    return (torch.xlogy(p, p) - p * torch.cat([top, rest], 1)).sum()
+
+
+class NextTokenLoss(nn.Module):
+    """Runs a stock model with products in `dtype`, the residual stream in float32, and the head only where scored."""
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self._device, self._dtype = model, device, dtype
+        suit_attention(model, device)
+
+    def forward(self, examples: Sequence[Example[NextTokens]]) -> torch.Tensor:
+        predicting, ids, probabilities = zip(*(example.target for example in examples), strict=True)
+        wanted = padded(predicting, self._device)
+        with (
+            self.model.get_input_embeddings().register_forward_hook(lambda _, __, states: states.float()),
+            self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][wanted]),
+            torch.autocast(self._device.type, torch.bfloat16, self._dtype == torch.bfloat16),
+        ):
+            logits = self.model(input_ids=padded([one.ids for one in examples], self._device), use_cache=False).logits
+        targets = (torch.cat(parts).to(self._device) for parts in (ids, probabilities))
+        return top_kl(logits.log_softmax(-1, dtype=torch.float32), *targets)

@@ -1,0 +1,82 @@
+"""Stores a teacher's likeliest tokens. It runs a layer at a time, and is gone before the student is loaded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+import torch
+
+from trimtab.data.rows import Row, digest, first_rows
+from trimtab.errors import InputError
+from trimtab.evaluate.gate import comparable
+from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.trimmed import Trimmed
+from trimtab.layerwise import ranks
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.layerwise.predictor import scored_blocks
+from trimtab.terminal import countdown
+from trimtab.training.examples import Example
+from trimtab.training.next_token import NextTokens, example
+
+TOP_TOKENS = 64
+PART_TOKENS = 65_536  # go through the teacher together, and are stored together
+
+
+def teacher_tokens(teacher: Predictor, student: Predictor) -> Sequence[int]:
+    """Return the teacher's id for each of the student's tokens, or refuse a teacher with another tokenizer."""
+    try:
+        seen_as = comparable(teacher, student)
+    except InputError:
+        cure = "name the model that it was made from, or one of the same family"
+        raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.") from None
+    if isinstance(seen_as, Trimmed):
+        return seen_as.ids
+    return range(min(one.row_maker.vocabulary for one in (teacher, student)))
+
+
+def stored_bytes(rows: Sequence[Row]) -> int:
+    return 8 * TOP_TOKENS * sum(sum(row.scored) for row in rows)
+
+
+def teach(
+    teacher: LayerwiseModel, rows: Sequence[Row], tokens: Sequence[int], journal: Journal
+) -> list[Example[NextTokens]]:
+    """Return examples that teach the teacher's predictions. `tokens` has its id for each of the student's tokens.
+
+    A row ends before the first token that the student lacks.
+    """
+    own = {old: new for new, old in enumerate(tokens)}
+    rows = [row.head(len(list(takewhile(own.__contains__, row.ids)))) for row in rows]
+    parts, examples = list(_parts([row for row in rows if any(row.scored)])), []
+    announce = countdown("The teacher's pass", len(parts))
+    for part in parts:
+        name = f"teacher-{digest(part)[:12]}"
+        if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
+            announce(f"{len(part):,} rows")
+            journal.save(name, _predict(teacher, part, torch.tensor(tokens, device=teacher.device), journal, name))
+            journal.forget(f"{name}-pass")
+        by_row = (one.split([sum(row.scored) for row in part]) for one in journal.load(name, mapped=True))
+        examples += map(example, (replace(row, ids=tuple(map(own.__getitem__, row.ids))) for row in part), *by_row)
+    return examples
+
+
+def _parts(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    while rows:
+        yield (part := first_rows(rows, PART_TOKENS))
+        rows = rows[len(part) :]
+
+
+def _predict(
+    teacher: LayerwiseModel, rows: Sequence[Row], tokens: torch.Tensor, journal: Journal, name: str
+) -> list[torch.Tensor]:
+    """Return the ids and probabilities at each scored token. Each rank takes a run of the rows."""
+    rank, count = (ranks.rank(), ranks.count()) if journal.together else (0, 1)
+    forward = teacher.over(rows[len(rows) * rank // count : len(rows) * (rank + 1) // count])
+    states, head, found = forward.final_states(journal, f"{name}-pass", "Predicting"), teacher.load_head(), []
+    for block in scored_blocks(forward, states):
+        top = head(block)[:, tokens].softmax(-1).topk(min(TOP_TOKENS, len(tokens)))
+        found.append((top.indices.int().cpu(), top.values.cpu()))
+    return [
+        torch.cat(blocks) for blocks in zip(*(one for own in journal.all_gather(found) for one in own), strict=True)
+    ]

@@ -1,0 +1,174 @@
+"""`trimtab train`, and the loop that it shares with distillation and deciders."""
+
+import itertools
+import math
+import random
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_cli import assert_refused
+from test_cli import trimtab as command
+from tiny import WORDS, change_json, load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
+
+import trimtab
+from trimtab.layerwise.journal import Journal
+from trimtab.layerwise.loading import open_model
+from trimtab.training import memory
+from trimtab.training.examples import MICRO_BATCH_TOKENS, Example, epoch, micro_batches
+from trimtab.training.finetuning import FineTuning, Hyperparameters
+from trimtab.training.loop import Trainer
+from trimtab.training.next_token import supervised
+
+SHALLOW = {"num_hidden_layers": 2}
+pytestmark = pytest.mark.xdist_group("train")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return save_model("llama-biased", tmp_path_factory.mktemp("small"), changes=SHALLOW)
+
+
+@pytest.fixture
+def train(small, data, tmp_path):
+    def run(name="out", **options):
+        defaults = {"model": small, "data": data, "tokens": 1500, "learning_rate": 0.01, "out": tmp_path / name}
+        return trimtab.train(trimtab.TrainOptions(**defaults | options))
+
+    return run
+
+
+def test_it_learns_to_answer_a_csvs_prompts_with_json_of_two_columns(train, small, tmp_path):
+    rng, lines = random.Random(0), ["Ticket;Team;Size"]
+    for _ in range(150):
+        team = rng.choice(["river", "stone"])
+        lines.append(f"{' '.join(rng.choices(WORDS[4:], k=3))} {team};{team};old")
+    (tickets := tmp_path / "tickets.csv").write_text("\n".join(lines))
+    columns = {"prompt_field": "ticket", "answer_field": "team, size", "task": "json", "max_tokens": 40}
+    result = train(data=tickets, tokens=None, epochs=8, **columns)
+    assert (result.task.original, list(result.task.keys)) == (0, ["team", "size"])
+    assert result.task.candidate > 0.9
+    assert read_json(result.out) == read_json(small)
+    assert read_tensors(result.out).keys() == read_tensors(small).keys()
+    assert "Validation" in Path(result.report).read_text()
+    assert "fine-tuned with trimtab" in Path(result.out, "README.md").read_text()
+    assert 100 < len(read_json(result.out, "trimtab.json")["calibration_records"]) <= 0.8 * 150
+
+
+def test_a_teacher_heals_a_cut_with_a_trimmed_vocabulary_and_an_adapter_opens_as_the_merged_model(
+    train, small, shrink, data
+):
+    cut = shrink(small, neurons=32, vocabulary=305, no_repair=True, tokens=512).out
+    result = train(model=cut, teacher=small, adapter=True)
+    before, after = (
+        trimtab.gate(trimtab.GateOptions(original=small, candidate=one, data=data, tokens=4096))
+        for one in (cut, result.out)
+    )
+    assert {"adapter_config.json", "adapter_model.safetensors"} < {path.name for path in Path(result.out).iterdir()}
+    assert not Path(result.out, "model.safetensors").exists()
+    assert after.kl < before.kl
+    assert result.training.validation_loss[result.training.kept_step] < 0.8 * result.training.validation_loss[0]
+    assert after.kl == pytest.approx(result.kl, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gpt_oss", "granitemoehybrid-routed"])
+def test_the_merged_model_is_pefts_own_with_the_adapter_and_experts_are_trained(name, model, tmp_path, monkeypatch):
+    opened, rows = open_model(str(model(name)), "cpu"), random_rows([20, 12])
+    tuning = FineTuning(opened, Hyperparameters(epochs=2, batch_size=2, rank=4, learning_rate=0.02, seed=0), 20)
+    training = tuning.fit(supervised(rows), supervised(rows), None)
+    tuning.save(tmp_path / "merged", tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(load_stock(model(name)), tmp_path / "adapter")
+    merged = stock_log_probs(load_stock(tmp_path / "merged"), rows)
+    torch.testing.assert_close(merged, stock_log_probs(adapted, rows), atol=2e-3, rtol=0)
+    loss = -merged[range(len(merged)), [token for row in rows for token in row.ids[1:]]].mean()
+    assert training.validation_loss[2] == pytest.approx(float(loss), rel=1e-3)
+    assert sum(one.numel() for one in read_tensors(tmp_path / "adapter").values()) == tuning.trained
+    before, after = (load_stock(folder).state_dict() for folder in (model(name), tmp_path / "merged"))
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert name == "gpt2" or any("experts.down_proj" in key for key in changed)
+    assert not any(word in key for key in changed for word in ("router", "gate.weight", "embed", "lm_head"))
+
+
+def test_a_stopped_run_resumes_to_the_same_weights_also_with_layers_recomputed(train, small, monkeypatch, capsys):
+    whole, steps, step = train("whole", teacher=small, model=train("student").out), itertools.count(), Trainer._step
+
+    def stopping(*arguments):
+        if next(steps) == 5:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(Trainer, "_step", stopping)
+    options = {"teacher": small, "model": Path(whole.out).with_name("student")}
+    with pytest.raises(KeyboardInterrupt):
+        train(**options)
+    capsys.readouterr()
+    monkeypatch.setattr(memory, "estimate", lambda *_: memory.Memory(least=1, most=3, free=2))
+    resumed = train(**options)
+    printed = capsys.readouterr().err
+    assert "Resuming after" in printed
+    assert "The teacher's pass" not in printed
+    assert resumed.training.train_loss == whole.training.train_loss
+    torch.testing.assert_close(read_tensors(resumed.out), read_tensors(whole.out))
+
+
+def test_what_cannot_work_is_refused_before_any_weight_is_read(small, exported, data, tmp_path, monkeypatch):
+    bare, other = (shutil.copytree(small, tmp_path / name, ignore=lambda *_: ["model.safetensors"]) for name in "ab")
+    tokenizer = read_json(other, "tokenizer.json")
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    change_json(other, tokenizer, "tokenizer.json")
+    run = ("train", bare, "--data", data, "--out", tmp_path / "out")
+    assert_refused(command(*run, "--teacher", other), "has another tokenizer")
+    assert_refused(command(*run, "--teacher", exported("llama")), "is a GGUF")
+    assert_refused(command(*run, "--prompt-field", "question"), "no answers to learn")
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 10**6)
+    assert_refused(command(*run), "GB is free; lower --rank")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_run_that_only_gets_worse_publishes_nothing(small, data, tmp_path):
+    done = command("train", small, "--data", data, "--tokens", 500, "--learning-rate", 1e4, "--out", tmp_path / "out")
+    assert (done.exit_code, "Lower --learning-rate" in done.stderr) == (1, True)
+    assert not list(tmp_path.glob("*out*"))
+
+
+class Distance(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.point = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, examples):
+        return sum((self.point[0] - example.target).square() for example in examples)
+
+
+def towards(*targets):
+    return [[Example([0], target)] for target in targets]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_state(bad, tmp_path):
+    objective, batches = Distance(), towards(*[9.0] * 7, bad, *[9.0] * 10)
+    run = Trainer(objective, *towards(9.0), Journal(tmp_path)).fit(batches, 0.1)
+    assert (run.diverged, len(run.train_loss), run.kept_step) == (True, 7, 7)
+    assert (objective.point.item() - 9) ** 2 == pytest.approx(run.validation_loss[7])
+    assert "no longer finite" in run.describe()
+    assert Trainer(Distance(), *towards(9.0), Journal(tmp_path)).fit(batches, 0.1) == run
+
+
+def test_training_stops_once_the_validation_loss_rises_and_goes_back_to_its_lowest():
+    objective = Distance()
+    run = Trainer(objective, *towards(0.8)).fit(towards(*[9.0] * 60), 0.1)
+    assert (len(run.train_loss), run.kept_step) == (40, 10)
+    assert (objective.point.item() - 0.8) ** 2 == pytest.approx(min(run.validation_loss.values()), rel=1e-3)
+
+
+@given(st.lists(st.integers(1, 3000), max_size=60), st.integers(1, 9))
+def test_batches_hold_each_example_once_and_micro_batches_keep_to_their_limit(lengths, size):
+    examples = [Example(range(length), number) for number, length in enumerate(lengths)]
+    parts = [part for batch in epoch(examples, size, random.Random(0)) for part in micro_batches(batch)]
+    assert sorted(one.target for part in parts for one in part) == list(range(len(lengths)))
+    assert all(len(part) == 1 or len(part) * max(len(one.ids) for one in part) <= MICRO_BATCH_TOKENS for part in parts)
