@@ -8,15 +8,18 @@ from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
 from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
+from trimtab.paths import expanded
 from trimtab.values import Amount, Name, Share, share_of
 
 if TYPE_CHECKING:
     from trimtab.engine.decoding import Decoder
     from trimtab.engine.gguf_model import GgufModel
     from trimtab.engine.lossy import LossyFlags
+    from trimtab.routing.file import Stage
     from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 KV_CACHE = "f16, or int8, which takes about half the memory and loses a little."
+ROUTABLE = f"{RUNNABLE} Or a route file."
 INLINE_REASONING = "Leave a thought in the answer's text, with its tags."
 
 
@@ -66,6 +69,39 @@ def lossy_flags(options: LossyOptions) -> "LossyFlags":
     from trimtab.engine.lossy import LossyFlags
 
     return LossyFlags(**options.model_dump(include=set(LossyFlags._fields)))
+
+
+def model_name(model: str) -> str:
+    """Return what replies call a model: its file's or folder's name, or its name on the hub."""
+    return path.absolute().name if (path := expanded(model)).exists() else model
+
+
+def open_stages(options: DecodingOptions) -> list["Stage"]:
+    """Return the model that the options name, or a route's models in the order that they are tried. No weights load."""
+    from trimtab.engine.loading import open_gguf
+    from trimtab.engine.model import choose_context
+    from trimtab.routing.file import Stage, is_route, open_route
+
+    if not is_route(options.model):
+        return [Stage(model_name(options.model), open_gguf(options.model, options.quant))]
+    changes = LossyOptions.model_fields.keys() - EngineOptions.model_fields.keys()
+    because = "A route's rule holds only for its two models run exactly, as they were when it was fitted"
+    options.reject_if_set("quant", "kv_cache", *changes, because=because)
+    if options.draft not in ("lookup", "off"):
+        raise InputError("A route has two models, and a draft model serves one; give --draft lookup or off.")
+    stages = open_route(expanded(options.model))
+    choose_context(stages[-1].model.hparams, options.context)
+    return stages
+
+
+def load_stage(options: DecodingOptions, stage: "Stage") -> tuple["Decoder", "GgufTokenizer"]:
+    """Load one of `open_stages`. A route's models ignore any tuning, and its small one may have less context."""
+    from trimtab.routing.file import is_route
+
+    if is_route(options.model):
+        context = options.context and min(options.context, stage.model.hparams.trained_context)
+        options = options.model_copy(update={"exact": True, "context": context})
+    return load(options, stage.model)
 
 
 def load(options: DecodingOptions, model: "GgufModel | None" = None) -> tuple["Decoder", "GgufTokenizer"]:

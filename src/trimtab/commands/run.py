@@ -3,29 +3,39 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import date
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, StringConstraints, model_validator
 
-from trimtab.commands.engine_options import INLINE_REASONING, DecodingOptions, load
+from trimtab.commands.engine_options import (
+    INLINE_REASONING,
+    ROUTABLE,
+    DecodingOptions,
+    load_stage,
+    model_name,
+    open_stages,
+)
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
 from trimtab.terminal import note
 from trimtab.text.reasoning import Effort
 from trimtab.text.template import Message
-from trimtab.values import OneOrMore
+from trimtab.values import Name, OneOrMore
 
 if TYPE_CHECKING:
     from trimtab.engine.request import GenerationRequest
     from trimtab.engine.scheduler import Scheduler
     from trimtab.engine.sequence import Sequence
+    from trimtab.routing.file import Stage
     from trimtab.text.chat import BaseTokenizer
+    from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 Listener = Callable[[str], object]
 THINKING_FLAGS = ("reasoning_effort", "reasoning_budget", "inline_reasoning")
 
 
 class SamplingOptions(DecodingOptions):
+    model: Name = Field(description=ROUTABLE)
     system: str | None = Field(default=None, description="A system message.")
     max_tokens: int | None = Field(default=None, ge=1, description="An answer's most tokens. By default, the context.")
     temperature: float = Field(default=0.7, ge=0, description="0 always takes the likeliest token.")
@@ -76,31 +86,41 @@ class RunResult(BaseModel):
     drafted_tokens: int
     accepted_tokens: int
     setting: LossyConfig | None  # None if the model ran exactly
+    model: str = ""  # the name of the one that wrote it
 
 
 class ChatResult(BaseModel):
     answers: list[RunResult]
 
 
+class _Loaded(NamedTuple):
+    stage: "Stage"
+    scheduler: "Scheduler"
+    tokenizer: "GgufTokenizer"  # at the options' reasoning effort
+
+
+class _Attempt(NamedTuple):
+    """One model's answer to a prompt. Under a route there may be two."""
+
+    model: str
+    scheduler: "Scheduler"
+    sequence: "Sequence"
+
+
 def run(
     options: RunOptions, on_text: Listener = lambda text: None, on_reasoning: Listener = lambda text: None
 ) -> RunResult:
     """Answer one prompt. `on_text` gets the answer piece by piece, and `on_reasoning` the thought before it."""
-    from trimtab.engine.scheduler import Scheduler
+    from trimtab.routing.file import sending_on_if_too_long
 
-    decoder, tokenizer = load(options)
-    if options.raw or not (tokenizer.template or _system(options)):
-        if not options.raw:
-            note("The model has no chat template, so it continues the prompt as text.")
-            options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no thought")
-        request = _request(options, tokenizer.encode(options.prompt), options.seed, None)
-    else:
-        tokenizer = tokenizer.at_effort(options.reasoning_effort)
-        messages = [*_system(options), Message(role="user", content=options.prompt)]
-        request = _request(options, tokenizer.encode_prompt(messages, None, date.today()), options.seed, tokenizer)
-    scheduler = Scheduler(decoder, tokenizer)
-    _stream(scheduler, sequence := scheduler.new_sequence(request), on_text, on_reasoning)
-    return _result(sequence, decoder.lossy_config)
+    for stage in _open_stages(options):  # a route's large model is loaded only if it is needed
+        _, scheduler, tokenizer = _load(options, stage)
+        with sending_on_if_too_long(stage.rule):
+            sequence = scheduler.new_sequence(_run_request(options, tokenizer), rule=stage.rule)
+            _stream(attempt := _Attempt(stage.name, scheduler, sequence), options, on_text, on_reasoning)
+            if sequence.is_kept:
+                break
+    return _result(attempt)
 
 
 def chat(
@@ -110,28 +130,67 @@ def chat(
     on_reasoning: Listener = lambda text: None,
 ) -> ChatResult:
     """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
-    from trimtab.engine.history import trim
-    from trimtab.engine.scheduler import Scheduler
-
-    decoder, tokenizer = load(options)
-    tokenizer.require_template()
-    tokenizer = tokenizer.at_effort(options.reasoning_effort)
-    scheduler, messages, seed, answers = Scheduler(decoder, tokenizer), _system(options), options.seed, []
+    loaded = [_load(options, stage) for stage in _open_stages(options)]
+    for one in loaded:
+        one.tokenizer.require_template()
+    messages, seed, answers = _system(options), options.seed, []
     for turn in turns:
-        asked = [*messages, Message(role="user", content=turn)]
         try:
-            kept, prompt = trim(asked, tokenizer, decoder.engine, options.max_tokens, date.today())
-            sequence = scheduler.new_sequence(_request(options, prompt, seed, tokenizer))
+            kept, attempts = _chat_attempts(options, loaded, [*messages, Message(role="user", content=turn)], seed)
         except InputError as error:
             note(f"That message is left out. {error}")
             continue
         except KeyboardInterrupt:
             continue
-        with suppress(KeyboardInterrupt):
-            _stream(scheduler, sequence, on_text, on_reasoning)
-        answers.append(answer := _result(sequence, decoder.lossy_config))
-        messages, seed = [*kept, _as_turn(sequence)], answer.seed
+        for attempt in attempts:
+            with suppress(KeyboardInterrupt):
+                _stream(attempt, options, on_text, on_reasoning)
+            if attempt.sequence.is_kept is not False:
+                break
+        if attempt.sequence.is_kept:  # or else it was interrupted before any of it could be shown
+            answers.append(answer := _result(attempt))
+            messages, seed = [*kept, _as_turn(attempt.sequence)], answer.seed
     return ChatResult(answers=answers)
+
+
+def _open_stages(options: SamplingOptions) -> list["Stage"]:
+    if len(stages := open_stages(options)) > 1 and options.temperature:
+        note("The route was measured on greedy answers, so its figures hold at --temperature 0.")
+    return stages
+
+
+def _load(options: SamplingOptions, stage: "Stage") -> _Loaded:
+    from trimtab.engine.scheduler import Scheduler
+
+    decoder, tokenizer = load_stage(options, stage)
+    tokenizer = tokenizer.at_effort(options.reasoning_effort) if tokenizer.template else tokenizer
+    return _Loaded(stage, Scheduler(decoder, tokenizer), tokenizer)
+
+
+def _run_request(options: RunOptions, tokenizer: "GgufTokenizer") -> "GenerationRequest":
+    if options.raw or not (tokenizer.template or _system(options)):
+        if not options.raw:
+            note("The model has no chat template, so it continues the prompt as text.")
+            options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no thought")
+        return _request(options, tokenizer.encode(options.prompt), options.seed, None)
+    messages = [*_system(options), Message(role="user", content=options.prompt)]
+    return _request(options, tokenizer.encode_prompt(messages, None, date.today()), options.seed, tokenizer)
+
+
+def _chat_attempts(
+    options: ChatOptions, loaded: list[_Loaded], messages: list[Message], seed: int | None
+) -> tuple[list[Message], list[_Attempt]]:
+    """Return the messages that the models have room for, and an attempt for each model that can take them."""
+    from trimtab.engine.history import trim
+    from trimtab.routing.file import sending_on_if_too_long
+
+    attempts = []
+    for stage, scheduler, tokenizer in loaded:
+        with sending_on_if_too_long(stage.rule):
+            messages, prompt = trim(messages, tokenizer, scheduler.engine, options.max_tokens, date.today())
+            request = _request(options, prompt, seed, tokenizer)
+            attempts.append(_Attempt(stage.name, scheduler, scheduler.new_sequence(request, rule=stage.rule)))
+    return messages, attempts
 
 
 def _system(options: SamplingOptions) -> list[Message]:
@@ -157,12 +216,20 @@ def _request(
     return request.with_inline_reasoning() if options.inline_reasoning else request
 
 
-def _stream(scheduler: "Scheduler", sequence: "Sequence", on_text: Listener, on_reasoning: Listener) -> None:
+def _stream(attempt: _Attempt, options: SamplingOptions, on_text: Listener, on_reasoning: Listener) -> None:
+    """Generate the answer, and pass it on from the moment that it is known to be kept."""
     from trimtab.engine.request import finish_of, settled_of
 
-    sent = {"reasoning": 0, "text": 0}
+    model, scheduler, sequence = attempt
+    sent, is_named = {"reasoning": 0, "text": 0}, model == model_name(options.model)
 
     def send(reasoning: str, text: str) -> None:
+        nonlocal is_named
+        if not sequence.is_kept:
+            return
+        if not is_named:
+            is_named = True
+            note(f"{model} answers:")
         for name, so_far, listener in (("reasoning", reasoning, on_reasoning), ("text", text, on_text)):
             if more := so_far[sent[name] :]:
                 sent[name] = len(so_far)
@@ -182,9 +249,10 @@ def _as_turn(sequence: "Sequence") -> Message:
     return turn | {"reasoning_content": reasoning} if reasoning else turn
 
 
-def _result(sequence: "Sequence", config: LossyConfig | None) -> RunResult:
+def _result(attempt: _Attempt) -> RunResult:
     from trimtab.engine.request import finish_of
 
+    model, scheduler, sequence = attempt
     finish = finish_of(sequence.request, sequence.output)
     output, prompt_tokens = sequence.output, len(sequence.request.prompt_ids)
     read, decoded = prompt_tokens - sequence.cached_tokens, len(output.token_ids) - 1
@@ -200,5 +268,6 @@ def _result(sequence: "Sequence", config: LossyConfig | None) -> RunResult:
         decode_tokens_per_second=decoded / sequence.decode_seconds if sequence.decode_seconds else None,
         drafted_tokens=sequence.drafted_tokens,
         accepted_tokens=sequence.accepted_tokens,
-        setting=config,
+        setting=scheduler.decoder.lossy_config,
+        model=model,
     )

@@ -1,4 +1,4 @@
-"""`trimtab serve`: a model or a decider behind an HTTP API."""
+"""`trimtab serve`: a model, a route or a decider behind an HTTP API."""
 
 import os
 import re
@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from trimtab.commands.engine_options import INLINE_REASONING, DecodingOptions, load
+from trimtab.commands.engine_options import (
+    INLINE_REASONING,
+    ROUTABLE,
+    DecodingOptions,
+    load_stage,
+    model_name,
+    open_stages,
+)
 from trimtab.errors import InputError, needs_extra
-from trimtab.paths import expanded
 from trimtab.terminal import note
-from trimtab.values import OneOrMore, Size, bytes_of
+from trimtab.values import Name, OneOrMore, Size, bytes_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -26,6 +32,7 @@ def _origin(text: str) -> str:
 
 
 class ServeOptions(DecodingOptions):
+    model: Name = Field(description=ROUTABLE)
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free one.")
     api_key: str | None = Field(
@@ -60,7 +67,7 @@ def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None
         from trimtab.server.hosting import hosting, listen, wait_for_ctrl_c
 
     api_key = options.api_key or os.environ.get("TRIMTAB_API_KEY")
-    name = path.absolute().name if (path := expanded(options.model)).exists() else options.model
+    name = model_name(options.model)
     with (
         listen(options.host, options.port, bool(api_key)) as listener,
         _app(options, name, api_key) as app,
@@ -75,23 +82,24 @@ def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None
 def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["FastAPI"]:
     from trimtab.decider import server as decider_server
     from trimtab.decider.loading import form_of, open_decider
-    from trimtab.engine.loading import open_gguf
     from trimtab.proofs.receipt import Prover
+    from trimtab.routing.file import is_route
     from trimtab.server.app import make_app
-    from trimtab.server.service import Service
+    from trimtab.server.service import ServedModel, Service
 
-    if form := form_of(options.model):
+    if not is_route(options.model) and (form := form_of(options.model)):
         usable = {"model", "revision", "threads", "host", "port", "api_key", "cors_origin", "max_queue", "max_body"}
         unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
         options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")
         decider = open_decider(options.model, threads=options.threads, context=options.context)
         yield decider_server.make_app(name, decider, options.max_queue, api_key, bytes_of(options.max_body))
         return
-    model, prover = open_gguf(options.model, options.quant), None
-    decoder, tokenizer = load(options, model)
-    if options.toploc_verification:
-        prover = Prover.of(decoder, model, options.toploc_verification_topk)
-    with Service(
-        name, decoder, tokenizer, options.parallel, options.max_queue, prover, options.inline_reasoning
-    ) as service:
+    models = []
+    for stage in open_stages(options):
+        decoder, tokenizer = load_stage(options, stage)
+        prover = (
+            Prover.of(decoder, stage.model, options.toploc_verification_topk) if options.toploc_verification else None
+        )
+        models.append(ServedModel(stage.name, decoder, tokenizer, options.parallel, prover, stage.rule))
+    with Service(name, models, options.parallel + options.max_queue, options.inline_reasoning) as service:
         yield make_app(service, api_key, bytes_of(options.max_body))

@@ -1,18 +1,26 @@
 """`trimtab verify`: whether a server's answers came from the model that it names."""
 
-from typing import Self
+from collections.abc import Sequence
+from itertools import compress
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from trimtab.commands.engine_options import ROUTABLE
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
+from trimtab.options import MOST_THREADS, RevisionOptions
+from trimtab.paths import expanded
 from trimtab.proofs.verdict import Verdict
 from trimtab.values import Location, Name
 
+if TYPE_CHECKING:
+    from trimtab.proofs.claims import Response
+    from trimtab.proofs.verifier import SentRequest
+
 
 class VerifyOptions(RevisionOptions):
-    model: Name = Field(description=RUNNABLE)
+    model: Name = Field(description=ROUTABLE)
     response: Location = Field(description="A response with its receipt, a saved stream, or a JSON Lines log of them.")
     request: Location | None = Field(default=None, description="The body that was sent, or one for each response.")
     tolerant: bool = Field(default=False, description="Use the TOPLOC paper's limits, for answers of other engines.")
@@ -40,10 +48,13 @@ def verify(options: VerifyOptions) -> VerifyResult:
     from trimtab.proofs.claims import read_responses
     from trimtab.proofs.replay import EngineReplayer, Replayer
     from trimtab.proofs.verifier import Verifier
+    from trimtab.routing.file import is_route
     from trimtab.server.saved import read_requests
 
     responses = read_responses(options.response)
     requests = read_requests(options.request, [len(one.claims) for one in responses]) if options.request else []
+    if is_route(options.model):
+        return _verify_route(options, responses, requests)
     if options.tolerant and not is_gguf(options.model):
         from trimtab.commands.replay import LayerwiseReplayer
 
@@ -52,4 +63,31 @@ def verify(options: VerifyOptions) -> VerifyResult:
         replayer = EngineReplayer(open_gguf(options.model, options.quant), options.threads)
     verifier = Verifier(replayer, options.tolerant, options.allow_lossy, is_gguf(options.model))
     verdicts, unchecked = verifier.judge(responses, requests)
+    return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)
+
+
+def _verify_route(
+    options: VerifyOptions, responses: list["Response"], requests: Sequence["SentRequest"]
+) -> VerifyResult:
+    """Judge each response by the model that its receipt names. One that names neither fails against the large one."""
+    from trimtab.proofs.replay import EngineReplayer
+    from trimtab.proofs.verifier import Verifier
+    from trimtab.routing.file import read_route
+
+    options.reject_if_set("quant", "allow_lossy", because="A route's models run exactly, as they were fitted")
+    route = read_route(path := expanded(options.model))
+    models = {member: member.open(path) for member in (route.small, route.large)}
+
+    def is_small(response: "Response") -> bool:
+        receipt = next(iter(response.claims.values())).receipt
+        return isinstance(receipt, dict) and receipt.get("model_sha256") == route.small.sha256
+
+    writers = [route.small if is_small(one) else route.large for one in responses]
+    judged, unchecked = {}, ["Which of the route's models should have answered was taken on trust."]
+    for member in dict.fromkeys(writers):
+        verifier = Verifier(EngineReplayer(models[member], options.threads), options.tolerant, False, is_gguf=True)
+        own = [writer == member for writer in writers]
+        found, trusted = verifier.judge(list(compress(responses, own)), list(compress(requests, own)))
+        judged[member], unchecked = iter(found), unchecked + [line for line in trusted if line not in unchecked]
+    verdicts = [next(judged[writer]) for one, writer in zip(responses, writers, strict=True) for _ in one.claims]
     return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)

@@ -17,6 +17,7 @@ from trimtab.engine.kv_cache import sequence_bytes
 from trimtab.engine.model import Engine, Floats, check_memory
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.sequence import Sequence as Generated
 from trimtab.engine.structs import CoreModel
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
 from trimtab.machine import free_memory
@@ -36,10 +37,18 @@ def prediction_of(logits: Floats, states: Floats) -> Prediction:
     return Prediction(logits, states)
 
 
+def completion_of(sequence: Generated) -> tuple[list[int], bool]:
+    """Return an answer's ids less any end token, and whether it had one."""
+    ids, stopped = sequence.output.token_ids, sequence.output.ending == "end"
+    return ids[:-1] if stopped else ids, stopped
+
+
 class EngineGenerator:
-    def __init__(self, header: GgufModel, open_model: Callable[[], GgufModel], precision: str) -> None:
+    def __init__(
+        self, header: GgufModel, open_model: Callable[[], GgufModel], precision: str, threads: int | None = None
+    ) -> None:
         """`open_model` is called when the file is first needed, because it may have to be exported."""
-        self._header, self._open_model = header, open_model
+        self._header, self._open_model, self._threads = header, open_model, threads
         self.precision, self.context = precision, header.hparams.trained_context
 
     @cached_property
@@ -54,8 +63,14 @@ class EngineGenerator:
         check_memory(self._header)
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
+        return ((prompt, *completion_of(sequence)) for prompt, sequence in self.sequences(prompts))
+
+    def sequences(
+        self, prompts: Sequence[Prompt], keeps_confidences: bool = False
+    ) -> Iterator[tuple[Prompt, Generated]]:
+        """Yield each prompt as it finishes, with its greedy answer."""
         context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
-        engine = Engine(self._model, context=min(context, self._model.hparams.trained_context))
+        engine = Engine(self._model, self._threads, min(context, self._model.hparams.trained_context))
         affordable = int(KV_SHARE * free_memory() / sequence_bytes(CoreModel(self._model), context))
         slots = max(1, min(affordable, MOST_SEQUENCES, len(prompts)))
         scheduler = Scheduler(Decoder(engine), GgufTokenizer(self._model.file), slots)
@@ -63,31 +78,32 @@ class EngineGenerator:
             scheduler.new_sequence(GenerationRequest(prompt_ids=list(one.ids), max_tokens=one.max_tokens)): one
             for one in sorted(prompts)
         }
+        for sequence in asked if keeps_confidences else ():
+            sequence.is_kept = None  # and with no rule, it stays undecided
         scheduler.waiting += asked
         while scheduler.waiting or scheduler.running:
             for sequence in scheduler.step():
                 if sequence.error:
                     raise sequence.error
                 if sequence.is_finished:
-                    ids, stopped = sequence.output.token_ids, sequence.output.ending == "end"
-                    yield asked[sequence], ids[:-1] if stopped else ids, stopped
+                    yield asked[sequence], sequence
 
 
 class GgufPredictor:
-    def __init__(self, model: GgufModel, name: str = "") -> None:
-        self._model, file = model, model.file
+    def __init__(self, model: GgufModel, name: str = "", threads: int | None = None) -> None:
+        self.model, self._threads, file = model, threads, model.file
         self.name, self.context, self.seen = name or file.path.name, model.hparams.trained_context, seen_records(file)
         self.bytes = file.size
         self.parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
-        self.generator = EngineGenerator(model, lambda: model, "as stored")
+        self.generator = EngineGenerator(model, lambda: model, "as stored", threads)
 
     @property
     def tokens(self) -> list[str]:
-        return GgufTokenizer(self._model.file).used_tokens
+        return GgufTokenizer(self.model.file).used_tokens
 
     @cached_property
     def row_maker(self) -> RowMaker:
-        return RowMaker(GgufTokenizer(self._model.file), self.context, self._model.hparams.vocabulary)
+        return RowMaker(GgufTokenizer(self.model.file), self.context, self.model.hparams.vocabulary)
 
     @property
     def identity(self) -> str:
@@ -96,7 +112,7 @@ class GgufPredictor:
     def predict(
         self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
     ) -> Iterator[Prediction]:
-        engine = Engine(self._model, context=max(len(row.ids) for row in rows))
+        engine = Engine(self.model, self._threads, max(len(row.ids) for row in rows))
 
         def scored_states() -> Iterator[Floats]:
             for row in progress(rows, f"Scoring {label}"):
@@ -109,7 +125,7 @@ class GgufPredictor:
 
     def decode_speed(self) -> float:
         """Return the median speed over the first tokens of a sequence, with no drafting."""
-        engine, seconds = Engine(self._model, context=min(TIMED_TOKENS, self.context)), []
+        engine, seconds = Engine(self.model, self._threads, min(TIMED_TOKENS, self.context)), []
         for token in range(engine.context):
             started = time.perf_counter()
             engine.logits(engine.feed([token % engine.hparams.vocabulary]))

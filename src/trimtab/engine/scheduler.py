@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import filterfalse
 
+from trimtab.engine.confidence import Rule
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.grammar import Grammars
 from trimtab.engine.kv_cache import KVCache
@@ -34,11 +35,13 @@ class Scheduler:
         self._last_used = {self.engine.new_cache(keeps_states): 0 for _ in range(slots)}  # each slot's latest step
         self._grammars = Grammars(vocabulary, self.engine.hparams.vocabulary)
 
-    def new_sequence(self, request: GenerationRequest, top_logprobs: int | None = None) -> Sequence:
+    def new_sequence(
+        self, request: GenerationRequest, top_logprobs: int | None = None, rule: Rule | None = None
+    ) -> Sequence:
         """Return a sequence that can join `waiting`, or raise if the request cannot be run. Any thread may call it."""
         self.engine.check_room(len(request.prompt_ids))
         output = request.detokenizer(self.vocabulary, self.engine.context)
-        return Sequence(request, LogitsProcessor(request, self._grammars), output, top_logprobs)
+        return Sequence(request, LogitsProcessor(request, self._grammars), output, top_logprobs, rule)
 
     def generate(self, requests: Iterable[GenerationRequest]) -> Iterator[Sequence]:
         """Run the requests together, and yield their finished sequences in the same order."""

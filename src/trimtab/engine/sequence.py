@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trimtab.engine.confidence import Confidence, Rule, confidence_of
 from trimtab.engine.detokenizer import Detokenizer
 from trimtab.engine.model import Floats
 from trimtab.engine.request import GenerationRequest, LogitsProcessor
@@ -25,7 +26,10 @@ class Sequence:
     processor: LogitsProcessor
     output: Detokenizer
     top_logprobs: int | None  # None keeps no `logprobs`
+    rule: Rule | None = None  # a route's, which may give the answer up
     logprobs: list[Logprob] = field(default_factory=list)
+    confidences: list[Confidence] = field(default_factory=list)  # until the rule has decided
+    is_kept: bool | None = True  # None until the rule has decided. Only a kept answer may be shown
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # of all its tokens but the first
     cached_tokens: int = 0  # the prompt's tokens that needed no prefill
     drafted_tokens: int = 0
@@ -37,9 +41,13 @@ class Sequence:
     is_aborted: bool = False  # a reader sets this to give the answer up
     is_finished: bool = False  # the scheduler sets this last, when all the rest is in place
 
+    def __post_init__(self) -> None:
+        if self.rule:
+            self.is_kept = self.rule.keeps([], self.output.ending)
+
     @property
     def has_ended(self) -> bool:
-        return bool(self.output.ending or self.error)
+        return bool(self.output.ending or self.error) or self.is_kept is False
 
     @property
     def scores_prompt(self) -> bool:
@@ -62,6 +70,9 @@ class Sequence:
         if self.top_logprobs is not None:
             self.logprobs.append(_logprob(logits, token, self.top_logprobs))
         self.output.add(token)
+        if self.is_kept is None:
+            self.confidences.append(confidence_of(logits, token))
+            self.is_kept = self.rule.keeps(self.confidences, self.output.ending) if self.rule else None
 
 
 def _logprob(logits: Floats, token: int, count: int) -> Logprob:

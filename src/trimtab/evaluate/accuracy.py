@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from trimtab.evaluate.answers import Answer
 from trimtab.evaluate.marking import Marker, TaskName, is_right, right_keys
+from trimtab.values import share_of
 
 Z = 1.959964  # of a two-sided 95% interval
 MOST_PROBLEMS = 1_000_000
@@ -52,23 +53,28 @@ class TaskResult(BaseModel):
     keys: dict[str, KeyAccuracy]  # for the json task
 
     def describe(self) -> list[str]:
-        lines = [
+        return [
             f"{self.measure.capitalize()} on {self.problems:,} problems ({self.name}): the original "
             f"{self.original:.1%}, the candidate {self.candidate:.1%}, with {self.lost} lost and {self.gained} gained. "
             f"The drop is {self.drop:.1%} (95% interval {self.drop_low:.1%} to {self.drop_high:.1%}).",
             f"The original ({self.precision_original}) has {self.loops_original} answers that loop and "
             f"{self.cut_off_original} that were cut off; the candidate ({self.precision}) has {self.loops} and "
             f"{self.cut_off}.",
+            *self.caveats("original"),
         ]
+
+    def caveats(self, original: str) -> list[str]:
+        """Return what weakens the figures. `original` is the word for the model that the drop is measured from."""
+        lines = []
         if self.measure == "agreement":
-            lines.append("The data has no answers, so each is marked against the original's own, right or wrong.")
+            lines.append(f"The data has no answers, so each is marked against the {original}'s own, right or wrong.")
         if self.original <= ALMOST_NOTHING:
             lines.append(
-                "The original itself gets almost nothing right, so the drop says little: the task or the answer's "
+                f"The {original} itself gets almost nothing right, so the drop says little: the task or the answer's "
                 "field is probably wrong, or the model must be taught the task first."
             )
         if self.cut_off_original > MANY_CUT_OFF * self.problems:
-            lines.append("Many of the original's answers were cut off; --max-tokens gives them more room.")
+            lines.append(f"Many of the {original}'s answers were cut off; --max-tokens gives them more room.")
         if self.max_drop is not None and self.drop_low < self.max_drop < self.drop_high:
             cure = (
                 f"about {self.problems_needed:,} problems would" if self.problems_needed else "no number is likely to"
@@ -78,6 +84,11 @@ class TaskResult(BaseModel):
                 f"at these rates {cure} settle it."
             )
         return lines
+
+
+def drop_limit(max_drop: str, problems: int) -> float:
+    """Return `--max-drop`, which is a count or a share, as a share of the problems."""
+    return share_of(max_drop) if max_drop.endswith("%") else int(max_drop) / problems
 
 
 def drop_interval(lost: float, gained: float, problems: float) -> tuple[float, float]:

@@ -73,12 +73,14 @@ def loops(ids: Sequence[int]) -> bool:
 
 def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer, label: str) -> list[Answer]:
     """Return the model's greedy answers, from the cache where it has them."""
-    answers = []
-    for prompt, one in zip(prompts, cached_answers(model.generator, prompts, label), strict=True):
-        text = tokenizer.decode(one.ids)
-        final = without_reasoning(text, tokenizer.decode(prompt.ids[-8:]))
-        answers.append(Answer(text=text, final=final, loops=loops(one.ids), never_stops=not one.stopped))
-    return answers
+    completions = zip(prompts, cached_answers(model.generator, prompts, label), strict=True)
+    return [answer_of(prompt, one.ids, one.stopped, tokenizer) for prompt, one in completions]
+
+
+def answer_of(prompt: Prompt, ids: list[int], stopped: bool, tokenizer: BaseTokenizer) -> Answer:
+    text = tokenizer.decode(ids)
+    final = without_reasoning(text, tokenizer.decode(prompt.ids[-8:]))
+    return Answer(text=text, final=final, loops=loops(ids), never_stops=not stopped)
 
 
 def answering_maker(model: Predictor, max_tokens: int | None = None, effort: Effort | None = None) -> RowMaker:

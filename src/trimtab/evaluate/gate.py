@@ -10,7 +10,7 @@ from trimtab.data.sample import general_passages
 from trimtab.data.splits import heldout_rows
 from trimtab.errors import InputError
 from trimtab.evaluate import negative_control
-from trimtab.evaluate.accuracy import Attempt, TaskResult, score
+from trimtab.evaluate.accuracy import Attempt, TaskResult, drop_limit, score
 from trimtab.evaluate.answers import Answer, Answers, Generation, answer, answering_maker
 from trimtab.evaluate.cache import cached_predictions
 from trimtab.evaluate.compare import compare
@@ -24,7 +24,6 @@ from trimtab.evaluate.verdict import GateResult, as_rival, judge
 from trimtab.terminal import note
 from trimtab.text.pieces import SPACE
 from trimtab.text.reasoning import Effort
-from trimtab.values import share_of
 
 GENERAL_TOKENS = 1024
 LEAST_SHARED = 0.99  # of the original's tokens. Converters drop those for images, which come last
@@ -131,7 +130,7 @@ class Gate:
             Attempt(problem.question, before.final if problem.reference is None else problem.reference, before, after)
             for problem, (before, after) in zip(self.problems, pairs, strict=True)
         ]
-        is_agreement, limit = self.problems[0].reference is None, None
+        is_agreement = self.problems[0].reference is None
         if is_agreement and not callable(task):  # if none can be read, all stay, and the result says how few are right
             readable = [one for one in attempts if TASKS[task].read(one.reference) is not None] or attempts
             if len(readable) < len(attempts):
@@ -139,8 +138,7 @@ class Gate:
                     f"Leaving out {len(attempts) - len(readable)} prompts to which the original gave no {task} answer."
                 )
             attempts = readable
-        if max_drop is not None:
-            limit = share_of(max_drop) if max_drop.endswith("%") else int(max_drop) / len(attempts)
+        limit = None if max_drop is None else drop_limit(max_drop, len(attempts))
         precisions = self.original.generator.precision, model.generator.precision
         return score(task, attempts, is_agreement, limit, precisions)
 

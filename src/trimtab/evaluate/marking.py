@@ -81,6 +81,13 @@ TASKS: dict[TaskName, Task] = {
 }
 
 
+def check_task(value: Any) -> Any:
+    """Validate `--task`."""
+    if not callable(value) and str(value).strip().lower() not in TASKS:
+        raise ValueError(f"{value!r} is not a task; use {', '.join(TASKS)}, or in Python a function")
+    return value if callable(value) else str(value).strip().lower()
+
+
 def is_right(task: TaskName | Marker, prompt: str, answer: str, reference: str) -> bool:
     if callable(task):
         return bool(task(prompt, answer, reference))

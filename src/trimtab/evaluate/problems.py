@@ -32,7 +32,11 @@ class Sample(NamedTuple):
 def choose_problems(
     records: Sequence[Record], maker: RowMaker, task: TaskName | Marker, count: int | None, max_tokens: int | None
 ) -> list[Problem]:
-    """Return the problems with the lowest hashes, so that a larger `count` keeps those of a smaller one."""
+    return [problem_of(record, maker, max_tokens) for record in choose_records(records, task, count)]
+
+
+def choose_records(records: Sequence[Record], task: TaskName | Marker, count: int | None) -> list[Record]:
+    """Return those with the lowest hashes that can be marked, so that a larger `count` keeps a smaller one's."""
     chats = sorted((one for one in records if one.prompt), key=lambda one: one.content_key)
     if not chats:
         raise InputError(
@@ -53,7 +57,7 @@ def choose_problems(
         note(f"--task leaves out {len(chats) - len(usable):,} held-out records that cannot be marked like the rest.")
     if count and len(usable) < count:
         note(f"--problems {count}: only {len(usable):,} held-out records are there to answer.")
-    return [_problem(record, maker, max_tokens) for record in usable[: count or DEFAULT_PROBLEMS]]
+    return usable[: count or DEFAULT_PROBLEMS]
 
 
 def choose_samples(records: Sequence[Record], maker: RowMaker, count: int, max_tokens: int | None) -> list[Sample]:
@@ -74,10 +78,13 @@ def choose_samples(records: Sequence[Record], maker: RowMaker, count: int, max_t
     return [Sample(Prompt(ids, limit), is_chat) for ids, is_chat in chosen]
 
 
-def _problem(record: Record, maker: RowMaker, max_tokens: int | None) -> Problem:
-    """By default an answer may take twice its reference's tokens, in steps so that many problems share one limit."""
-    steps = 2 * len(maker.tokenizer.encode_answer(record.reference or "")) // ANSWER_TOKENS + 1
-    prompt = prompt_of(record, maker, max_tokens or steps * ANSWER_TOKENS)
+def answer_tokens(record: Record, maker: RowMaker) -> int:
+    """Return an answer's default limit: twice its reference's tokens, in steps so that many problems share one."""
+    return ANSWER_TOKENS * (2 * len(maker.tokenizer.encode_answer(record.reference or "")) // ANSWER_TOKENS + 1)
+
+
+def problem_of(record: Record, maker: RowMaker, max_tokens: int | None) -> Problem:
+    prompt = prompt_of(record, maker, max_tokens or answer_tokens(record, maker))
     if prompt.max_tokens < 1:
         raise InputError(
             f"{record.origin}: the prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in the "

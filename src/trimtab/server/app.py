@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from datetime import date
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -29,10 +28,12 @@ ROUTES: dict[str, tuple[type[requests.Request], type[Reply]]] = {
 
 
 def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
-    routes = token_routes(service.tokenizer, service.scheduler.engine.context, most_bytes)
+    last = service.models[-1]  # it takes whatever a route's small model cannot
+    context = last.scheduler.engine.context
+    routes = token_routes(last.tokenizer, context, most_bytes, service.check_token_ids)
 
     def load() -> tuple[int, int]:
-        running = len(service.scheduler.running)
+        running = sum(len(model.scheduler.running) for model in service.models)
         return running, max(0, service.admitted - running)
 
     async def generate(request: Request) -> Response:
@@ -42,18 +43,16 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
 
     for path in ROUTES:
         routes.post(path)(generate)
-    return frame(routes, service.name, service.scheduler.engine.context, load, api_key, service.metrics.registry)
+    return frame(routes, service.name, context, load, api_key, service.metrics.registry)
 
 
 async def _answer(service: Service, request: requests.Request, kind: type[Reply], send: Send) -> Response | None:
-    with service.room_for(request):
-        sequences = await run_in_threadpool(service.prepare, request, day := date.today())
-        reply = kind(service, sequences, request)
-        async with aclosing(service.updates(request, sequences, day)) as updates:
-            if request.stream:
-                await StreamingResponse(_events(reply, updates), headers=EVENT_STREAM).stream_response(send)
-                return None
-            lasts = [update async for update in updates if update.is_last]
+    async with service.answering(request) as job, aclosing(job.updates()) as updates:
+        reply = kind(job.model, job.sequences, request)
+        if request.stream:
+            await StreamingResponse(_events(reply, updates), headers=EVENT_STREAM).stream_response(send)
+            return None
+        lasts = [update async for update in updates if update.is_last]
     return as_json(reply.whole(sorted(lasts, key=lambda update: update.number)))
 
 

@@ -16,6 +16,7 @@ class Metrics:
         self._prompt = Counter("trimtab_prompt_tokens", "Tokens of the prompts that were read.", registry=registry)
         self._cached = Counter("trimtab_cached_tokens", "Those of them that needed no prefill.", registry=registry)
         self._generated = Counter("trimtab_generation_tokens", "Tokens that were generated.", registry=registry)
+        self.answers = Counter("trimtab_answers", "Answers, by who writes them.", ["model"], registry=registry)
         self._first_token = Histogram(
             "trimtab_time_to_first_token_seconds", "From joining the queue.", registry=registry, buckets=SECONDS
         )

@@ -11,7 +11,7 @@ from trimtab.engine.request import Finish, finish_of, settled_of
 from trimtab.engine.sequence import Logprob, Sequence
 from trimtab.proofs.receipt import Evidence
 from trimtab.server.requests import ChatRequest, OpenAiRequest, SglangRequest
-from trimtab.server.service import Service, Update
+from trimtab.server.service import ServedModel, Update
 
 Json = dict[str, Any]
 
@@ -19,8 +19,8 @@ Json = dict[str, Any]
 class Reply(ABC):
     prefix = ""
 
-    def __init__(self, service: Service, sequences: list[Sequence], request: Any) -> None:
-        self.service, self.sequences, self.request = service, sequences, request
+    def __init__(self, model: ServedModel, sequences: list[Sequence], request: Any) -> None:
+        self.model, self.sequences, self.request = model, sequences, request
         self.id, self.created = self.prefix + uuid.uuid4().hex, int(time.time())
         # What each answer has been sent so far: characters, logprobs, and the characters of those logprobs' tokens.
         self._characters, self._logprobs, self._offsets = Counter[int](), Counter[int](), Counter[int]()
@@ -65,7 +65,7 @@ class OpenAiReply(Reply):
     @property
     def _heading(self) -> Json:
         kind = self.kinds[self.request.stream]
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model.name}
 
     def whole(self, updates: list[Update]) -> Json:
         choices = [self._choice(update, *self._delta(update)) for update in updates]
@@ -106,7 +106,7 @@ class OpenAiReply(Reply):
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written} | details
 
     def _token(self, token: int) -> str:
-        tokenizer = self.service.tokenizer
+        tokenizer = self.model.tokenizer
         return tokenizer.decode([token])
 
 
@@ -141,9 +141,9 @@ class ChatReply(OpenAiReply):
 
     def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json:
         def entry(token: int, value: float) -> Json:
-            return {"token": self._token(token), "logprob": value, "bytes": list(self.service.tokenizer.spell(token))}
+            return {"token": self._token(token), "logprob": value, "bytes": list(self.model.tokenizer.spell(token))}
 
-        said = [one for one in logprobs if one.token not in self.service.tokenizer.stop_ids]
+        said = [one for one in logprobs if one.token not in self.model.tokenizer.stop_ids]
         content = [entry(token, value) | {"top_logprobs": [entry(*one) for one in top]} for token, value, top in said]
         return {"content": content}
 
@@ -155,8 +155,8 @@ class ChatReply(OpenAiReply):
 class CompletionReply(OpenAiReply):
     prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, service: Service, sequences: list[Sequence], request: Any) -> None:
-        super().__init__(service, sequences, request)
+    def __init__(self, model: ServedModel, sequences: list[Sequence], request: Any) -> None:
+        super().__init__(model, sequences, request)
         self._to_echo = {number for number, one in enumerate(sequences) if one.request.echo}
 
     def _choice(self, update: Update, *delta: Any) -> Json:
@@ -164,7 +164,7 @@ class CompletionReply(OpenAiReply):
         if update.number not in self._to_echo:
             return super()._choice(update, *delta)
         self._to_echo.remove(update.number)
-        prompt, tokenizer = update.sequence.request.prompt_ids, self.service.tokenizer
+        prompt, tokenizer = update.sequence.request.prompt_ids, self.model.tokenizer
         echoed, first = tokenizer.echo(prompt), self._token(prompt[0])
         self._offsets[update.number] = len(tokenizer.echo(prompt[:1]))
         scored = self._logprobs_json(update.number, update.sequence.prompt_logprobs)
@@ -200,7 +200,12 @@ class SglangReply(Reply):
 
     def _so_far(self, update: Update) -> Json:
         sequence, output = update.sequence, update.sequence.output
-        meta: Json = {"id": self.id, "finish_reason": None, "cached_tokens": sequence.cached_tokens}
+        meta: Json = {
+            "id": self.id,
+            "model": self.model.name,
+            "finish_reason": None,
+            "cached_tokens": sequence.cached_tokens,
+        }
         meta |= {"prompt_tokens": len(sequence.request.prompt_ids), "completion_tokens": len(output.token_ids)}
         if update.is_last:
             meta["finish_reason"] = (

@@ -91,6 +91,16 @@ class Request(Body):
         """Whether the body has fields that such a server ignored."""
         return False
 
+    @property
+    @abstractmethod
+    def names_token_ids(self) -> bool:
+        """Whether the body has ids, which hold for one tokenizer."""
+
+    @property
+    def replays_text(self) -> bool:
+        """Whether the body asks what a model makes of given text, by its logprobs or a fingerprint."""
+        return any(self.fingerprint(index) is not None for index in range(self.count))
+
     def top_logprobs_wanted(self) -> int | None:
         return None
 
@@ -160,6 +170,10 @@ class ChatRequest(OpenAiRequest):
         return self.n
 
     @property
+    def names_token_ids(self) -> bool:
+        return bool(self.logit_bias)
+
+    @property
     def sets_thinking(self) -> bool:
         return bool(self.chat_template_kwargs or self.reasoning_effort or self.reasoning_budget_tokens >= 0)
 
@@ -219,6 +233,14 @@ class CompletionRequest(OpenAiRequest):
     def count(self) -> int:
         return self.n * len(_batch(self.prompt))
 
+    @property
+    def names_token_ids(self) -> bool:
+        return bool(self.logit_bias) or _has_ids(self.prompt)
+
+    @property
+    def replays_text(self) -> bool:
+        return self.echo and self.logprobs is not None
+
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
         grammar = None if schema is None else json_grammar(schema)
@@ -261,6 +283,10 @@ class SglangRequest(Request):
         return self.sampling_params[0].n * len(_batch(self.prompt))
 
     @property
+    def names_token_ids(self) -> bool:
+        return any(one.logit_bias for one in self.sampling_params) or _has_ids(self.prompt)
+
+    @property
     def is_batch(self) -> bool:
         return self.count > 1 or _batch(self.prompt) is self.prompt
 
@@ -277,6 +303,10 @@ class SglangRequest(Request):
 
 def _batch(prompt: Any) -> list[Prompt]:
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+def _has_ids(prompt: Any) -> bool:
+    return not all(isinstance(one, str) for one in _batch(prompt))
 
 
 def _ids(prompt: Prompt, vocabulary: BaseTokenizer) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trimtab.engine.sequence import Sequence
 from trimtab.server.replies import ChatReply, Json, Reply
 from trimtab.server.responses_request import ResponsesRequest
-from trimtab.server.service import Service, Update
+from trimtab.server.service import ServedModel, Update
 
 # For each of a chat's texts: its item, and that item's one part, after which its events are named.
 TEXTS: dict[str, tuple[Json, Json]] = {
@@ -20,9 +20,9 @@ class ResponsesReply(Reply):
     prefix = "resp_"
     request: ResponsesRequest
 
-    def __init__(self, service: Service, sequences: list[Sequence], request: ResponsesRequest) -> None:
-        super().__init__(service, sequences, request)
-        self._chat = ChatReply(service, sequences, request.model_copy(update={"stream": True}))
+    def __init__(self, model: ServedModel, sequences: list[Sequence], request: ResponsesRequest) -> None:
+        super().__init__(model, sequences, request)
+        self._chat = ChatReply(model, sequences, request.model_copy(update={"stream": True}))
         self._items: list[Json] = []
         self._numbers, self._ending = itertools.count(), dict[str, object](status="in_progress")
 
@@ -82,7 +82,7 @@ class ResponsesReply(Reply):
     def _response(self) -> Json:
         request, choice = self.request, self.request.tool_choice
         return {
-            **{"id": self.id, "object": "response", "created_at": self.created, "model": self.service.name},
+            **{"id": self.id, "object": "response", "created_at": self.created, "model": self.model.name},
             **{"output": list(self._items), "error": None, "incomplete_details": None, "usage": None, "store": False},
             "tools": [
                 {"type": "function", "parameters": None, "strict": False} | one["function"] for one in request.tools

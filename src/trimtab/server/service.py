@@ -1,22 +1,27 @@
-"""Steps the engine's scheduler on a thread, and hands its progress to asyncio. It knows nothing of HTTP."""
+"""Steps the engine's schedulers on a thread, and hands their progress to asyncio. It knows nothing of HTTP."""
 
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import date
 from typing import NamedTuple, Self
 
+from starlette.concurrency import run_in_threadpool
+
+from trimtab.engine.confidence import Rule
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.sampling import new_seed
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
 from trimtab.proofs.receipt import Evidence, Prover
+from trimtab.routing.file import sending_on_if_too_long
 from trimtab.server.length import BoundedTokenizer
 from trimtab.server.metrics import Metrics
 from trimtab.server.requests import Request
+from trimtab.terminal import printable
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 PREFILL_CHUNK = 128  # tokens in one step, which is how long the other answers wait
@@ -35,23 +40,72 @@ class Update(NamedTuple):
     evidence: Evidence | None = None
 
 
-class Service:
+class ServedModel:
     def __init__(
         self,
         name: str,
         decoder: Decoder,
         tokenizer: GgufTokenizer,
         slots: int,
-        max_queue: int,
         prover: Prover | None,
-        inline_reasoning: bool = False,
+        rule: Rule | None = None,
     ) -> None:
-        self.name, self.tokenizer, self._prover = name, tokenizer, prover
-        self._inline_reasoning = inline_reasoning
+        self.name, self.tokenizer, self.prover, self.rule = name, tokenizer, prover, rule
         self.scheduler = Scheduler(decoder, tokenizer, slots, PREFILL_CHUNK, keeps_states=bool(prover))
-        self.bounded_tokenizer, self.metrics = BoundedTokenizer(tokenizer, decoder.engine.context), Metrics()
-        self.admitted, self._most = 0, slots + max_queue  # answers, running or waiting
-        self._arriving = queue.SimpleQueue[tuple[Sequence, Listener] | None]()
+        self.bounded_tokenizer = BoundedTokenizer(tokenizer, decoder.engine.context)
+
+
+class Job:
+    """One model's answers to one request."""
+
+    def __init__(self, model: ServedModel, request: Request, day: date, inline_reasoning: bool) -> None:
+        """Make a sequence for each answer. All that can be refused is refused here, before a stream has begun."""
+        self.model, self.request, self._day, self.changed = model, request, day, asyncio.Event()
+        self.sequences: list[Sequence] = []
+        for index in range(request.count):
+            if request.fingerprint(index) is not None and not model.prover:
+                raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
+            wanted = request.generation_request(index, model.bounded_tokenizer, day, new_seed())
+            wanted = wanted.with_inline_reasoning() if inline_reasoning else wanted
+            self.sequences.append(model.scheduler.new_sequence(wanted, request.top_logprobs_wanted(), model.rule))
+
+    async def is_kept(self) -> bool:
+        """Wait for the rule's verdicts. A reply names one model, so one answer that is sent on takes all with it."""
+        while True:
+            if error := next((one.error for one in self.sequences if one.error), None):
+                raise error
+            verdicts = {one.is_kept for one in self.sequences}
+            if False in verdicts or None not in verdicts:
+                return False not in verdicts
+            self.changed.clear()
+            await self.changed.wait()
+
+    async def updates(self) -> AsyncGenerator[Update, None]:
+        """Yield each answer's last update, and for a stream others before it."""
+        unfinished = dict(enumerate(self.sequences))
+        while unfinished:
+            await self.changed.wait()
+            self.changed.clear()
+            for number, sequence in list(unfinished.items()):
+                if not sequence.is_finished:
+                    yield Update(number, sequence, is_last=False)
+                    continue
+                if sequence.error:
+                    raise sequence.error
+                del unfinished[number]
+                evidence, fingerprint = None, self.request.fingerprint(number)
+                if prover := self.model.prover:
+                    evidence = await asyncio.to_thread(prover.evidence, sequence, self._day, fingerprint)
+                yield Update(number, sequence, True, evidence)
+
+
+class Service:
+    def __init__(self, name: str, models: list[ServedModel], most_answers: int, inline_reasoning: bool = False) -> None:
+        """Serve one model, or a route's in the order that they are tried. They take turns on the one thread."""
+        self.name, self.models, self.metrics, self._inline_reasoning = name, models, Metrics(), inline_reasoning
+        self.admitted, self._most = 0, most_answers  # running or waiting
+        self._has_one_vocabulary = all(model.tokenizer.tokens == models[0].tokenizer.tokens for model in models)
+        self._arriving = queue.SimpleQueue[tuple[Scheduler, Sequence, Listener] | None]()
         self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
 
     def __enter__(self) -> Self:
@@ -62,8 +116,23 @@ class Service:
         self._arriving.put(None)
         self._thread.join()
 
+    def check_token_ids(self) -> None:
+        if not self._has_one_vocabulary:
+            raise InputError("The route's models have different tokenizers, so token ids mean nothing; send text.")
+
+    @asynccontextmanager
+    async def answering(self, request: Request) -> AsyncIterator[Job]:
+        """Yield the job whose answers are kept, as soon as that is known. Leaving the block aborts what is left."""
+        with self._room_for(request):
+            for job in await run_in_threadpool(self._jobs, request):
+                with self._running(job):
+                    if await job.is_kept():
+                        self.metrics.answers.labels(printable(job.model.name)).inc(request.count)
+                        yield job
+                        return
+
     @contextmanager
-    def room_for(self, request: Request) -> Iterator[None]:
+    def _room_for(self, request: Request) -> Iterator[None]:
         if request.count > self._most:
             raise InputError(f"The request asks for more than {self._most} answers; split it, or raise --max-queue.")
         if self.admitted + request.count > self._most:
@@ -74,47 +143,33 @@ class Service:
         finally:
             self.admitted -= request.count
 
-    def prepare(self, request: Request, day: date) -> list[Sequence]:
-        """Return a sequence for each answer. All that can be refused is refused here, before a stream has begun."""
-        sequences = []
-        for index in range(request.count):
-            if request.fingerprint(index) is not None and not self._prover:
-                raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
-            wanted = request.generation_request(index, self.bounded_tokenizer, day, new_seed())
-            wanted = wanted.with_inline_reasoning() if self._inline_reasoning else wanted
-            sequences.append(self.scheduler.new_sequence(wanted, request.top_logprobs_wanted()))
-        return sequences
+    def _jobs(self, request: Request) -> list[Job]:
+        if request.names_token_ids:
+            self.check_token_ids()
+        if len(self.models) > 1 and request.replays_text:
+            raise InputError("A prompt's logprobs and a fingerprint belong to one model; serve it without the route.")
+        jobs, day = [], date.today()
+        for model in self.models:
+            with sending_on_if_too_long(model.rule):
+                jobs.append(Job(model, request, day, self._inline_reasoning))
+        return jobs
 
-    async def updates(self, request: Request, sequences: list[Sequence], day: date) -> AsyncGenerator[Update, None]:
-        """Yield each answer's last update, and for a stream others before it. Closing this aborts the sequences."""
-        loop, changed, unfinished = asyncio.get_running_loop(), asyncio.Event(), dict(enumerate(sequences))
-        counters = {sequence: self.metrics.follow(sequence) for sequence in sequences}
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[None]:
+        loop, counters = asyncio.get_running_loop(), {one: self.metrics.follow(one) for one in job.sequences}
 
         def wake(sequence: Sequence) -> None:
             counters[sequence]()
-            if request.stream or sequence.is_finished:
+            if job.request.stream or sequence.is_finished:
                 with suppress(RuntimeError):  # the loop has closed, since the server is stopping
-                    loop.call_soon_threadsafe(changed.set)
+                    loop.call_soon_threadsafe(job.changed.set)
 
         try:
-            for sequence in sequences:
-                self._arriving.put((sequence, wake))
-            while unfinished:
-                await changed.wait()
-                changed.clear()
-                for number, sequence in list(unfinished.items()):
-                    if not sequence.is_finished:
-                        yield Update(number, sequence, is_last=False)
-                        continue
-                    if sequence.error:
-                        raise sequence.error
-                    del unfinished[number]
-                    evidence, fingerprint = None, request.fingerprint(number)
-                    if self._prover:
-                        evidence = await asyncio.to_thread(self._prover.evidence, sequence, day, fingerprint)
-                    yield Update(number, sequence, True, evidence)
+            for sequence in job.sequences:
+                self._arriving.put((job.model.scheduler, sequence, wake))
+            yield
         finally:
-            for sequence in sequences:
+            for sequence in job.sequences:
                 sequence.is_aborted = True
 
     def _work(self) -> None:
@@ -123,10 +178,10 @@ class Service:
             while not (listeners and self._arriving.empty()):
                 if (arrival := self._arriving.get()) is None:
                     return
-                sequence, listener = arrival
+                scheduler, sequence, listener = arrival
                 listeners[sequence] = listener
-                self.scheduler.waiting.append(sequence)
-            for sequence in self.scheduler.step():
+                scheduler.waiting.append(sequence)
+            for sequence in (one for model in self.models for one in model.scheduler.step()):
                 listeners[sequence](sequence)
                 if sequence.is_finished:
                     del listeners[sequence]

@@ -1,0 +1,61 @@
+"""Times a route beside its large model. Answers are generated afresh and one at a time, as `chat` generates them."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from trimtab.engine.confidence import Rule
+from trimtab.engine.decoding import Decoder
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.model import Engine
+from trimtab.engine.request import GenerationRequest
+from trimtab.engine.scheduler import Scheduler
+from trimtab.engine.speculative import Drafter, PromptLookup
+from trimtab.evaluate.predictor import Prompt
+from trimtab.routing.outcomes import Outcome
+from trimtab.terminal import progress
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+TIMED_PROBLEMS = 6  # of those that are kept, and as many of those that are sent on
+
+
+class Timing(BaseModel):
+    problems: int
+    threads: int
+    seconds: float  # for an answer through the route, with the small model's wasted tokens and without loading
+    seconds_large: float  # for one of the large model alone
+
+
+def time_route(small: GgufModel, large: GgufModel, rule: Rule, outcomes: Sequence[Outcome], threads: int) -> Timing:
+    """Time a few problems that are kept and a few that are sent on, and weigh each kind by its share of all.
+
+    The models take turns, so that a machine whose speed drifts treats both alike.
+    """
+    weighted: list[tuple[Outcome, float]] = []
+    for is_sent_on in (False, True):
+        alike = [one for one in outcomes if one.is_sent_on(rule) == is_sent_on]
+        timed = alike[:TIMED_PROBLEMS]
+        weighted += [(one, len(alike) / len(outcomes) / len(timed)) for one in timed]
+    first = _scheduler(small, [one.small_prompt for one, _ in weighted], threads)
+    second = _scheduler(large, [one.large_prompt for one, _ in weighted], threads)
+    timing = Timing(problems=len(weighted), threads=threads, seconds=0, seconds_large=0)
+    for one, weight in progress(weighted, "Timing"):
+        trying = 0 if rule.threshold == math.inf else _seconds(first, one.small_prompt, rule)
+        alone = _seconds(second, one.large_prompt, None)
+        timing.seconds += weight * (trying + alone * one.is_sent_on(rule))
+        timing.seconds_large += weight * alone
+    return timing
+
+
+def _scheduler(model: GgufModel, prompts: Sequence[Prompt], threads: int) -> Scheduler:
+    context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
+    decoder = Decoder(Engine(model, threads, context), drafter=Drafter(PromptLookup()))
+    return Scheduler(decoder, GgufTokenizer(model.file))
+
+
+def _seconds(scheduler: Scheduler, prompt: Prompt, rule: Rule | None) -> float:
+    started, request = time.perf_counter(), GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens)
+    scheduler.stream(scheduler.new_sequence(request, rule=rule), lambda text: None)
+    return time.perf_counter() - started
