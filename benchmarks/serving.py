@@ -6,7 +6,6 @@ import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,7 +20,7 @@ from trimtab.proofs.receipt import EngineRecord, Prover
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.replies import ChatReply
 from trimtab.server.requests import ChatRequest
-from trimtab.server.service import Service
+from trimtab.server.service import ServedModel, Service
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 ROUNDS, PAIRS = 4, 24
@@ -88,15 +87,16 @@ def proving(file: Path, data: Path) -> None:
         return result
 
     async def answer(service: Service, request: ChatRequest) -> float:
-        started, sequences = time.perf_counter(), service.prepare(request, date.today())
-        [last] = [one async for one in service.updates(request, sequences, date.today()) if one.is_last]
-        json.dumps(ChatReply(service, sequences, request).whole([last]))
+        started = time.perf_counter()
+        async with service.answering(request) as job:
+            lasts = [one async for one in job.updates() if one.is_last]
+        json.dumps(ChatReply(job.model, job.sequences, request).whole(lasts))
         return time.perf_counter() - started
 
     seconds = {True: [], False: []}
     with (
-        Service("", decoder, tokenizer, 1, 0, prover) as proved,
-        Service("", decoder, tokenizer, 1, 0, None) as plain,
+        Service("", [ServedModel("", decoder, tokenizer, 1, prover)], 1) as proved,
+        Service("", [ServedModel("", decoder, tokenizer, 1, None)], 1) as plain,
         mock.patch.object(Prover, "evidence", timed),
     ):
         for number, body in enumerate(questions(data, file, PAIRS)):

@@ -4,6 +4,7 @@ from .commands.export import BundleResult, ExportOptions, ExportPlan, ExportResu
 from .commands.fit import FitOptions, FitResult, fit
 from .commands.gate import GateOptions, gate
 from .commands.observe import ObserveOptions, ObserveResult, observe
+from .commands.route import RouteOptions, route
 from .commands.run import ChatOptions, ChatResult, RunOptions, RunResult, chat, run
 from .commands.serve import ServeOptions, ServeResult, serve
 from .commands.shrink import (
@@ -36,6 +37,7 @@ from .decider.results import (
 )
 from .errors import InputError
 from .evaluate.verdict import GateResult
+from .routing.result import RouteResult
 from .sae.api import features_audit, features_cache, features_probe, features_tag, features_train
 from .sae.cache import FeatureCache
 from .sae.options import (
@@ -97,6 +99,8 @@ __all__ = [
     "ObserveOptions",
     "ObserveResult",
     "PlanResult",
+    "RouteOptions",
+    "RouteResult",
     "RunOptions",
     "RunResult",
     "ServeOptions",
@@ -124,6 +128,7 @@ __all__ = [
     "gate",
     "observe",
     "open_decider",
+    "route",
     "run",
     "serve",
     "shrink",

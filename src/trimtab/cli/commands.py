@@ -18,7 +18,7 @@ from trimtab.options import FIELDS, Options
 from trimtab.terminal import is_first_rank, note
 
 FAILED, BAD_INPUT = 1, 2
-ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle")
+ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle", "small", "large")
 # A flag's metavar follows from its type, or for text from its name.
 METAVARS: dict[str, list[object]] = {
     "N": [int],
@@ -45,6 +45,7 @@ COMMANDS = {
     "chat": "Chat, one message a line. Ctrl-C stops an answer, and Ctrl-D leaves.",
     "bench": "Measure prefill, decoding and peak memory.",
     "tune": "Find the fastest way to decode within a loss, and store it in the GGUF.",
+    "route": "Fit a rule that sends a small model's hard prompts on to a large one.",
     "serve": "Answer OpenAI's API, with proofs if you ask, or a decider's requests.",
     "verify": "Check by its receipt that this model wrote a response.",
     "features train": "Train a small TopK SAE for each of some layers.",

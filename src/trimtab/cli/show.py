@@ -19,6 +19,7 @@ from trimtab.evaluate.answers import Answer, Generation
 from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, other_text, verdict
 from trimtab.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
+from trimtab.routing.result import RouteResult
 from trimtab.sae.show import audit_lines, feature_lines
 from trimtab.tables import Line, new_table
 from trimtab.terminal import note, printable
@@ -64,6 +65,9 @@ def show(result: BaseModel) -> None:
         lines += ["The share of each projection's inputs, and of the tokens, that was skipped:", _work(result)]
     if isinstance(result, TuneResult):
         lines += [result.describe(), f"Model: {result.out}", f"Report: {result.report}"]
+    if isinstance(result, RouteResult):
+        lines += [*result.describe(), result.headline(), result.verdict()]
+        lines += [f"Route: {result.out}", f"Report: {result.report}"]
     if isinstance(result, FitResult):
         lines += _fit(result)
     if isinstance(result, VerifyResult):

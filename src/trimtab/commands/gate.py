@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -12,7 +12,7 @@ from trimtab.data.files import read_data
 from trimtab.data.splits import distinct
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
-from trimtab.evaluate.marking import TASKS, Marker, TaskName
+from trimtab.evaluate.marking import Marker, TaskName, check_task
 from trimtab.evaluate.verdict import GateResult
 from trimtab.models.gguf_source import is_gguf
 from trimtab.options import FIELDS, RUNNABLE, DataOptions, RevisionOptions
@@ -30,16 +30,10 @@ DEFAULT_TOKENS = 4096
 TASK_FLAGS = ("task", "problems", "max_drop", "max_tokens", "reasoning_effort")
 
 
-def _check_task(value: Any) -> Any:
-    if not callable(value) and str(value).strip().lower() not in TASKS:
-        raise ValueError(f"{value!r} is not a task; use {', '.join(TASKS)}, or in Python a function")
-    return value if callable(value) else str(value).strip().lower()
-
-
 class GatingOptions(DataOptions):
     max_kl: float | None = Field(default=None, ge=0, description="Fail if the mean KL, in nats, is above this.")
     generate: int = Field(default=0, ge=0, description="Also answer this many held-out prompts with each model.")
-    task: Annotated[TaskName | Marker, BeforeValidator(_check_task)] | None = Field(
+    task: Annotated[TaskName | Marker, BeforeValidator(check_task)] | None = Field(
         default=None,
         description="Mark both models' answers to held-out prompts: exact, contains, number, choice or json.",
     )
