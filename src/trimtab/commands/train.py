@@ -96,8 +96,8 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     with ranks.joined(model.device), workspace(out, source, job, budget, needed) as work:
         # Train.
         journal, parts = Journal(work), (rows.train, rows.validation)
-        examples = [teach(teacher.layerwise, part, tokens, journal) if teacher else supervised(part) for part in parts]
-        training = tuning.fit(*examples, journal)
+        sets = [teach(teacher.layerwise, part, tokens, journal) if teacher else supervised(part) for part in parts]
+        training = tuning.fit(sets[0], sets[1], journal)
         if not training.kept_step:
             raise CheckFailed(f"{training.describe()} Lower --learning-rate, or give more data.")
         if ranks.rank():
@@ -117,15 +117,8 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
             keep_work(work)
             return result
         (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-        write_records(
-            folder,
-            source,
-            teacher and teacher.checkpoint.source,
-            settings,
-            training,
-            gated,
-            student.seen.union(rows.records),
-        )
+        taught_by, seen = teacher.checkpoint.source if teacher else None, student.seen.union(rows.records)
+        write_records(folder, source, taught_by, settings, training, gated, seen)
         out = publish(folder, out)
     return result.model_copy(update={"out": str(out), "report": str(out / REPORT)})
 

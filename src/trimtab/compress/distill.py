@@ -34,7 +34,7 @@ def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: Calib
     """Say whether the file's model can be trained on the teacher's device, and if not, tell the user."""
     scales = sum(count_scales(one.type, one.shape) for one in read_gguf(file).tensors.values())
     longest = max(len(row.ids) for row in rows.rows)
-    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest)
+    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest, weight_bytes=2)
     if needs.least > needs.free:
         note(f"Distillation is left out: it loads the file's model whole, which takes {needs.describe()}.")
     return needs.least <= needs.free

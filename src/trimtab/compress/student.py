@@ -74,12 +74,14 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, runs: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         context.save_for_backward(runs)
+        if dtype == torch.float32:
+            return runs.float().mul_(1 + change)
         return runs.addcmul(runs, change.to(runs.dtype)).to(dtype)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
         [runs] = context.saved_tensors
-        return None, runs.to(gradient.dtype).mul(gradient).sum(-1, keepdim=True).float(), None
+        return None, runs.to(gradient.dtype).mul_(gradient).sum(-1, keepdim=True).float(), None
 
 
 class Shift(nn.Module):
@@ -130,7 +132,7 @@ class Student:
         module, values_of = self.model.get_submodule(parent), partial(restored, self._file, self._converter)
         if is_matrix(pieces[0].name, pieces[0].shape):
             # Weights that were already rounded to bfloat16 would round back to themselves after any small gain.
-            values = _whole(pieces, values_of, torch.float16 if self._dtype == torch.bfloat16 else self._dtype)
+            values = _whole(pieces, values_of, torch.float16)
             self._gains.append(gains := BlockGains(pieces, self._file, self._dtype))
             change: nn.Module = gains
         else:

@@ -27,16 +27,21 @@ class Memory(NamedTuple):
         return f"an estimated {self.least / 1e9:.1f} GB, and {self.free / 1e9:.1f} GB is free"
 
 
-def estimate(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, trained: int, longest: int) -> Memory:
-    """`trained` counts the numbers that are trained, and `longest` the tokens of the longest row."""
+def estimate(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, trained: int, longest: int, weight_bytes: int = 0
+) -> Memory:
+    """`trained` counts the numbers that are trained, and `longest` the tokens of the longest row.
+
+    A weight is held in `weight_bytes`, or else in `dtype`.
+    """
     config, tokens, layers = checkpoint.config, max(MICRO_BATCH_TOKENS, longest), range(len(checkpoint.layers))
     neurons = max(checkpoint.meta_layer(index).width for index in layers) * (checkpoint.active_experts or 1)
     states = (HIDDEN_COPIES + 3 * (checkpoint.active_experts or 1)) * config.hidden_size + NEURON_COPIES * neurons
     attention = 8 * config.num_attention_heads * longest * (device.type == "cpu")
     copies = 3 * dtype.itemsize * max(sum(one.numel() for one in layer.parameters()) for layer in checkpoint.layers)
     layer = tokens * (dtype.itemsize * states + attention) + copies
-    fixed = checkpoint.parameters * dtype.itemsize + trained * TRAINED_BYTES + tokens * config.vocab_size * LOGIT_BYTES
-    fixed += 4 * tokens * config.hidden_size * len(layers)
+    fixed = checkpoint.parameters * (weight_bytes or dtype.itemsize) + trained * TRAINED_BYTES
+    fixed += tokens * (config.vocab_size * LOGIT_BYTES + 4 * config.hidden_size * len(layers))
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
     return Memory(fixed + layer, fixed + layer * len(layers), free_bytes(device) // sharing)
 

@@ -48,7 +48,7 @@ def teach(
     """
     own = {old: new for new, old in enumerate(tokens)}
     rows = [row.head(len(list(takewhile(own.__contains__, row.ids)))) for row in rows]
-    parts, examples = list(_parts([row for row in rows if any(row.scored)])), []
+    parts, examples = list(_parts([row for row in rows if any(row.scored)])), list[Example[NextTokens]]()
     announce = countdown("The teacher's pass", len(parts))
     for part in parts:
         name = f"teacher-{digest(part)[:12]}"
