@@ -66,7 +66,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     from trimtab.training.finetuning import FineTuning, Hyperparameters
     from trimtab.training.next_token import supervised
     from trimtab.training.record import write_records
-    from trimtab.training.teacher import stored_bytes, teach, teacher_tokens
+    from trimtab.training.teacher import stored_bytes, student_vocabulary, teach
 
     # Read every input, and refuse what can be refused before any long work.
     check_free(out := options.out)
@@ -79,7 +79,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     if options.adapter and isinstance(model.checkpoint.source, AdaptedSource):
         raise InputError(f"{options.model} is an adapter itself, and cannot be another's base; leave --adapter out.")
     student, original = checkpoint_predictor(model), checkpoint_predictor(teacher or model)
-    tokens = teacher_tokens(original, student)
+    vocabulary = student_vocabulary(original, student)
     maker = replace(answering_maker(original, options.max_tokens), context=min(student.context, original.context))
     settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
     FineTuning(model, settings, longest=0)  # first, since making rows can be long
@@ -96,7 +96,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     with ranks.joined(model.device), workspace(out, source, job, budget, needed) as work:
         # Train.
         journal, parts = Journal(work), (rows.train, rows.validation)
-        sets = [teach(teacher.layerwise, part, tokens, journal) if teacher else supervised(part) for part in parts]
+        sets = [teach(teacher.layerwise, one, vocabulary, journal) if teacher else supervised(one) for one in parts]
         training = tuning.fit(sets[0], sets[1], journal)
         if not training.kept_step:
             raise CheckFailed(f"{training.describe()} Lower --learning-rate, or give more data.")

@@ -23,7 +23,7 @@ from trimtab.training import memory
 from trimtab.training.examples import Example, epoch
 from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
-from trimtab.training.teacher import teach
+from trimtab.training.teacher import Vocabulary, teach
 
 LEARNING_RATE = 2e-3  # times the root of the KL at the start, which is how far off the weights are
 STEP_TOKENS = 1024
@@ -45,6 +45,7 @@ def distill(
     export: Export,
     file: Path,
     rows: Calibration,
+    vocabulary: Vocabulary,
     tokens: int,
     run: Callable[[Path], Predictor],
 ) -> tuple[Path, Training | None]:
@@ -54,11 +55,8 @@ def distill(
     """
     header, device, dtype = read_gguf(file), teacher.device, teacher.dtype
     (work := file.with_suffix("")).mkdir(exist_ok=True)
-    journal, kept = Journal(work, together=False), export.tokens or range(export.checkpoint.config.vocab_size)
-    train, validation = (teach(teacher, part, kept, journal) for part in (rows.train, rows.validation))
-    if not (train and validation):
-        note("Distillation is left out: every row opens with a token that the file lacks.")
-        return file, None
+    journal = Journal(work, together=False)
+    train, validation = (teach(teacher, part, vocabulary, journal) for part in (rows.train, rows.validation))
 
     size, rng = max(1, round(STEP_TOKENS * len(rows.train) / count_tokens(rows.train))), random.Random(0)
     epochs = min(MOST_EPOCHS, max(1, round(tokens / count_tokens(rows.train))))

@@ -61,6 +61,12 @@ class Trimmed:
     def respell(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(piece for token in ids for piece in self._spell(token))
 
+    def respell_row(self, row: Row) -> Row:
+        """Return the row in the model's tokens. Of a scored token's pieces, the first is scored."""
+        pairs = zip(map(self._spell, row.ids), row.scored, strict=True)
+        scored = tuple(flag and not place for pieces, flag in pairs for place in range(len(pieces)))
+        return replace(row, ids=self.respell(row.ids), scored=scored)
+
     def trimming(self, rows: Sequence[Row], general: Sequence[Row]) -> Trimming:
         ours, other = (sum(len(self.respell(row.ids)) for row in one) / count_tokens(one) for one in (rows, general))
         return Trimming(original=len(self.tokens), kept=len(self.ids), growth=ours - 1, general_growth=other - 1)
@@ -69,10 +75,8 @@ class Trimmed:
         self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
     ) -> Iterator[Prediction]:
         respelled = []
-        for row in rows:
-            pairs = zip(map(self._spell, row.ids), row.scored, strict=True)
-            scored = [flag and not place for pieces, flag in pairs for place in range(len(pieces))]
-            parts = windows(self.respell(row.ids), scored, self.context)  # it may have outgrown the context
+        for row in map(self.respell_row, rows):
+            parts = windows(row.ids, row.scored, self.context)  # it may have outgrown the context
             respelled += [replace(row, ids=ids, scored=flags) for ids, flags in parts]
         for own in self._model.predict(respelled, label, work, states):
             log_probs = np.full((len(own.log_probs), self._width), DROPPED, np.float32)

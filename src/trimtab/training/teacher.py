@@ -1,8 +1,8 @@
 """Stores a teacher's likeliest tokens. It runs a layer at a time, and is gone before the student is loaded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -23,16 +23,23 @@ TOP_TOKENS = 64
 PART_TOKENS = 65_536  # go through the teacher together, and are stored together
 
 
-def teacher_tokens(teacher: Predictor, student: Predictor) -> Sequence[int]:
-    """Return the teacher's id for each of the student's tokens, or refuse a teacher with another tokenizer."""
-    try:
-        seen_as = comparable(teacher, student)
-    except InputError:
-        cure = "name the model that it was made from, or one of the same family"
-        raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.") from None
-    if isinstance(seen_as, Trimmed):
-        return seen_as.ids
-    return range(min(one.row_maker.vocabulary for one in (teacher, student)))
+class Vocabulary(NamedTuple):
+    """A student's tokens, which are the teacher's or some of them."""
+
+    ids: Sequence[int]  # the teacher's id for each
+    respell: Callable[[Row], Row] = lambda row: row
+
+
+def student_vocabulary(teacher: Predictor, student: Predictor) -> Vocabulary:
+    """Refuse a teacher with another tokenizer."""
+    wide, own = teacher.row_maker.vocabulary, student.row_maker.vocabulary
+    with suppress(InputError):
+        if isinstance(seen_as := comparable(teacher, student), Trimmed):
+            return Vocabulary(seen_as.ids, lambda row: seen_as.respell_row(row).head(student.context))
+        if not any(teacher.tokens[own:wide]):
+            return Vocabulary(range(min(own, wide)))
+    cure = "name the model that it was made from, or one of the same family"
+    raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.")
 
 
 def stored_bytes(rows: Sequence[Row]) -> int:
@@ -40,24 +47,22 @@ def stored_bytes(rows: Sequence[Row]) -> int:
 
 
 def teach(
-    teacher: LayerwiseModel, rows: Sequence[Row], tokens: Sequence[int], journal: Journal
+    teacher: LayerwiseModel, rows: Sequence[Row], vocabulary: Vocabulary, journal: Journal
 ) -> list[Example[NextTokens]]:
-    """Return examples that teach the teacher's predictions. `tokens` has its id for each of the student's tokens.
-
-    A row ends before the first token that the student lacks.
-    """
-    own = {old: new for new, old in enumerate(tokens)}
-    rows = [row.head(len(list(takewhile(own.__contains__, row.ids)))) for row in rows]
+    """Return examples that teach the teacher's predictions, among the student's tokens."""
     parts, examples = list(_parts([row for row in rows if any(row.scored)])), list[Example[NextTokens]]()
+    tokens = torch.tensor(vocabulary.ids, device=teacher.device)
     announce = countdown("The teacher's pass", len(parts))
     for part in parts:
         name = f"teacher-{digest(part)[:12]}"
         if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
             announce(f"{len(part):,} rows")
-            journal.save(name, _predict(teacher, part, torch.tensor(tokens, device=teacher.device), journal, name))
+            journal.save(name, _predict(teacher, part, tokens, journal, name))
             journal.forget(f"{name}-pass")
         by_row = (one.split([sum(row.scored) for row in part]) for one in journal.load(name, mapped=True))
-        examples += map(example, (replace(row, ids=tuple(map(own.__getitem__, row.ids))) for row in part), *by_row)
+        for row, *targets in zip(map(vocabulary.respell, part), *by_row, strict=True):
+            if count := sum(row.scored):  # a respelled row may have lost its end
+                examples.append(example(row, *(one[:count] for one in targets)))
     return examples
 
 

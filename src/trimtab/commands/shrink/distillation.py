@@ -1,6 +1,7 @@
 """The last step of `shrink --to gguf --effort best`: the text that the file is distilled on, and the run."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trimtab.commands.predictors import open_gguf_predictor
@@ -13,6 +14,7 @@ from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.training import Training
 from trimtab.quantize.export import Export
 from trimtab.terminal import note
+from trimtab.training.teacher import student_vocabulary
 
 OWN_ANSWERS = 1 / 8  # of the tokens, at the least. They also fill what the data cannot
 
@@ -32,9 +34,9 @@ class Distillation:
         if not fits_memory(model.layerwise, export, file, self.rows):
             return file, None
         rows = replace(self.rows, train=self.rows.train + self._own_answers())
-        return distill(
-            model.layerwise, export, file, rows, self._tokens, lambda path: open_gguf_predictor(path, original=model)
-        )
+        run = partial(open_gguf_predictor, original=model)
+        vocabulary = student_vocabulary(self._job.original, run(file))
+        return distill(model.layerwise, export, file, rows, vocabulary, self._tokens, run)
 
     def _own_answers(self) -> list[Row]:
         """Return rows in which the original answers the prompts that the data has answers to."""
