@@ -1,6 +1,7 @@
 """`trimtab train`, and the loop that it shares with distillation and deciders."""
 
 import itertools
+import json
 import math
 import random
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from test_cli import assert_refused
 from test_cli import trimtab as command
 from tiny import WORDS, change_json, load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
@@ -42,16 +44,19 @@ def train(small, data, tmp_path):
     return run
 
 
-def test_it_learns_to_answer_a_csvs_prompts_with_json_of_two_columns(train, small, tmp_path):
+def test_a_base_model_learns_to_answer_a_csvs_prompts_with_json_of_two_columns_and_to_stop(train, small, tmp_path):
+    small = shutil.copytree(small, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.jinja"))
     rng, lines = random.Random(0), ["Ticket;Team;Size"]
     for _ in range(150):
         team = rng.choice(["river", "stone"])
         lines.append(f"{' '.join(rng.choices(WORDS[4:], k=3))} {team};{team};old")
     (tickets := tmp_path / "tickets.csv").write_text("\n".join(lines))
     columns = {"prompt_field": "ticket", "answer_field": "team, size", "task": "json", "max_tokens": 40}
-    result = train(data=tickets, tokens=None, epochs=8, **columns)
+    result = train(model=small, data=tickets, tokens=None, epochs=8, **columns)
     assert (result.task.original, list(result.task.keys)) == (0, ["team", "size"])
     assert result.task.candidate > 0.9
+    answer = trimtab.run(trimtab.RunOptions(model=result.out, prompt=lines[1].split(";")[0], temperature=0))
+    assert (json.loads(answer.text), answer.ending) == ({"team": lines[1].split(";")[1], "size": "old"}, "end")
     assert read_json(result.out) == read_json(small)
     assert read_tensors(result.out).keys() == read_tensors(small).keys()
     assert "Validation" in Path(result.report).read_text()
@@ -87,10 +92,26 @@ def test_the_merged_model_is_pefts_own_with_the_adapter_and_experts_are_trained(
     loss = -merged[range(len(merged)), [token for row in rows for token in row.ids[1:]]].mean()
     assert training.validation_loss[2] == pytest.approx(float(loss), rel=1e-3)
     assert sum(one.numel() for one in read_tensors(tmp_path / "adapter").values()) == tuning.trained
+    assert read_tensors(tmp_path / "merged").keys() == read_tensors(model(name)).keys()
     before, after = (load_stock(folder).state_dict() for folder in (model(name), tmp_path / "merged"))
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert name == "gpt2" or any("experts.down_proj" in key for key in changed)
     assert not any(word in key for key in changed for word in ("router", "gate.weight", "embed", "lm_head"))
+
+
+def test_training_in_bfloat16_leaves_other_tensors_their_bytes(tmp_path, monkeypatch):
+    folder = save_model("gpt2", tmp_path / "in", torch.bfloat16)
+    tensors = read_tensors(folder)
+    tensors |= {name: torch.rand(len(one)) for name, one in tensors.items() if "ln_1.weight" in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    tuning = FineTuning(open_model(str(folder), "cpu"), Hyperparameters(1, 1, 4, 0.02, 0), 9)
+    tuning.fit(supervised(random_rows([9])), [], None)
+    tuning.save(tmp_path / "out", None)
+    merged = read_tensors(tmp_path / "out")
+    assert {key: one.dtype for key, one in merged.items()} == {key: one.dtype for key, one in tensors.items()}
+    changed = {key for key in tensors if not torch.equal(merged[key], tensors[key])}
+    assert changed == {key for key in tensors if ".c_" in key and key.endswith("weight")}
 
 
 def test_a_stopped_run_resumes_to_the_same_weights_also_with_layers_recomputed(train, small, monkeypatch, capsys):
@@ -123,6 +144,9 @@ def test_what_cannot_work_is_refused_before_any_weight_is_read(small, exported, 
     change_json(other, tokenizer, "tokenizer.json")
     run = ("train", bare, "--data", data, "--out", tmp_path / "out")
     assert_refused(command(*run, "--teacher", other), "has another tokenizer")
+    shutil.copy(bare / "tokenizer.json", other)
+    (other / "chat_template.jinja").write_text("{{ messages }}")
+    assert_refused(command(*run, "--teacher", other), "has another chat template")
     assert_refused(command(*run, "--teacher", exported("llama")), "is a GGUF")
     assert_refused(command(*run, "--prompt-field", "question"), "no answers to learn")
     monkeypatch.setattr(memory, "free_bytes", lambda _: 10**6)

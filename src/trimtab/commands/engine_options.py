@@ -9,6 +9,7 @@ from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
 from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
 from trimtab.paths import expanded
+from trimtab.terminal import note
 from trimtab.values import Amount, Name, Share, share_of
 
 if TYPE_CHECKING:
@@ -91,6 +92,8 @@ def open_stages(options: DecodingOptions) -> list["Stage"]:
         raise InputError("A route has two models, and a draft model serves one; give --draft lookup or off.")
     stages = open_route(expanded(options.model))
     choose_context(stages[-1].model.hparams, options.context)
+    if (effort := stages[0].reasoning_effort) and effort != getattr(options, "reasoning_effort", None):
+        note(f"The route was fitted at a reasoning effort of {effort}; ask for the same, or its figures do not hold.")
     return stages
 
 

@@ -72,6 +72,7 @@ def route(options: RouteOptions) -> RouteResult:
         small=Member.of(options.small, small.name, small.identity, options.out),
         large=Member.of(options.large, large.name, large.identity, options.out),
         rule=rule,
+        reasoning_effort=options.reasoning_effort,
     )
     out = publish_text(file.model_dump_json(indent=2) + "\n", options.out)
     result.out, result.report = str(out), str(publish_text(render_route(result, lost), out.with_suffix(".html")))

@@ -180,17 +180,17 @@ def _run_request(options: RunOptions, tokenizer: "GgufTokenizer") -> "Generation
 def _chat_attempts(
     options: ChatOptions, loaded: list[_Loaded], messages: list[Message], seed: int | None
 ) -> tuple[list[Message], list[_Attempt]]:
-    """Return the messages that the models have room for, and an attempt for each model that can take them."""
+    """Return the messages that the last model has room for, and an attempt for each model that can take them."""
     from trimtab.engine.history import trim
     from trimtab.routing.file import sending_on_if_too_long
 
     attempts = []
     for stage, scheduler, tokenizer in loaded:
         with sending_on_if_too_long(stage.rule):
-            messages, prompt = trim(messages, tokenizer, scheduler.engine, options.max_tokens, date.today())
+            kept, prompt = trim(messages, tokenizer, scheduler.engine, options.max_tokens, date.today())
             request = _request(options, prompt, seed, tokenizer)
             attempts.append(_Attempt(stage.name, scheduler, scheduler.new_sequence(request, rule=stage.rule)))
-    return messages, attempts
+    return kept, attempts
 
 
 def _system(options: SamplingOptions) -> list[Message]:

@@ -12,6 +12,7 @@ from trimtab.data.splits import FEWEST_TOKENS, Splits, split_records, training_r
 from trimtab.errors import CheckFailed, InputError
 from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import GateResult
+from trimtab.models.provenance import identified
 from trimtab.models.source import AdaptedSource
 from trimtab.options import MODEL, RevisionOptions
 from trimtab.outputs import check_free, publish, publish_text
@@ -81,6 +82,11 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     student, original = checkpoint_predictor(model), checkpoint_predictor(teacher or model)
     vocabulary = student_vocabulary(original, student)
     maker = replace(answering_maker(original, options.max_tokens), context=min(student.context, original.context))
+    if maker.tokenizer.chat_template != model.row_maker.tokenizer.chat_template:
+        raise InputError(f"{options.teacher} has another chat template than {options.model}; give both the same.")
+    if gets_template := not (teacher or maker.tokenizer.chat_template) and any(one.prompt for one in splits.train):
+        note("The model has no chat template, so it is taught a plain one, which the result has.")
+        maker = replace(maker, tokenizer=maker.tokenizer.ending_answers())
     settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
     FineTuning(model, settings, longest=0)  # first, since making rows can be long
     splits = splits if teacher else _answered(splits)
@@ -88,7 +94,13 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     rows = training_rows(splits, maker, options.tokens or sys.maxsize)
     tuning = FineTuning(model, settings, longest=max(len(row.ids) for row in rows.rows))
 
-    job = ["train", repr(settings), rows.digest, str(model.layerwise.dtype), teacher and original.identity]
+    taught_by = teacher.checkpoint.source if teacher else None
+    job = [
+        repr(settings),
+        rows.digest,
+        str(model.layerwise.dtype),
+        taught_by and (taught_by.config, identified(taught_by)),
+    ]
     needed = (
         2 * model.checkpoint.source.weight_bytes + 16 * tuning.trained + (stored_bytes(rows.rows) if teacher else 0)
     )
@@ -106,6 +118,8 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
         for left in (merged, folder):
             shutil.rmtree(left, ignore_errors=True)
         tuning.save(merged, folder if options.adapter else None)
+        if gets_template:
+            (folder / "chat_template.jinja").write_text(str(maker.tokenizer.chat_template), encoding="utf-8")
 
         # Gate, and publish unless that fails.
         trained = checkpoint_predictor(open_model(str(merged), options.device), name="The trained model", work=work)
@@ -117,8 +131,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
             keep_work(work)
             return result
         (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-        taught_by, seen = teacher.checkpoint.source if teacher else None, student.seen.union(rows.records)
-        write_records(folder, source, taught_by, settings, training, gated, seen)
+        write_records(folder, source, taught_by, settings, training, gated, student.seen.union(rows.records))
         out = publish(folder, out)
     return result.model_copy(update={"out": str(out), "report": str(out / REPORT)})
 

@@ -34,7 +34,8 @@ def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: Calib
     """Say whether the file's model can be trained on the teacher's device, and if not, tell the user."""
     scales = sum(count_scales(one.type, one.shape) for one in read_gguf(file).tensors.values())
     longest = max(len(row.ids) for row in rows.rows)
-    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest, weight_bytes=2)
+    each = 6 if export.checkpoint.family.transposed else 2  # bytes: a transposed weight has its block's number too
+    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest, each)
     if needs.least > needs.free:
         note(f"Distillation is left out: it loads the file's model whole, which takes {needs.describe()}.")
     return needs.least <= needs.free

@@ -16,6 +16,7 @@ from trimtab.errors import InputError, TooLong
 from trimtab.manifests import read_manifest
 from trimtab.models.hub import hub_name
 from trimtab.paths import expanded
+from trimtab.text.reasoning import Effort
 
 OPENING_BYTES = 4096  # in which a route file says what it is
 
@@ -53,6 +54,7 @@ class Stage(NamedTuple):
     name: str
     model: GgufModel
     rule: Rule | None = None
+    reasoning_effort: Effort | None = None  # at which a route was fitted
 
 
 class Route(Data):
@@ -61,6 +63,7 @@ class Route(Data):
     small: Member
     large: Member
     rule: Rule
+    reasoning_effort: Effort | None = None
 
 
 def is_route(model: str) -> bool:
@@ -79,8 +82,8 @@ def read_route(path: Path) -> Route:
 def open_route(path: Path) -> list[Stage]:
     """Check both models, and return those that can come to answer, the small one first."""
     route = read_route(path)
-    small = Stage(route.small.name, route.small.open(path), route.rule)
-    large = Stage(route.large.name, route.large.open(path))
+    small = Stage(route.small.name, route.small.open(path), route.rule, route.reasoning_effort)
+    large = Stage(route.large.name, route.large.open(path), None, route.reasoning_effort)
     return [large] if route.rule.threshold == math.inf else [small, large]
 
 

@@ -53,6 +53,12 @@ class BaseTokenizer(ABC):
         view.variables, view._legacy_forms = dict(variables), legacy_forms
         return view
 
+    def ending_answers(self) -> Self:
+        """Return a view for a model with no template, with one in which each answer ends with the end token."""
+        view, content = copy.copy(self), "{{ message.content }}"
+        view.chat_template = self._plain.replace(content, content + "{{ eos_token if message.role == 'assistant' }}")
+        return view
+
     def at_effort(self, effort: Effort | None) -> Self:
         """Return the view that `--reasoning-effort` asks for, with a note if the template does not follow it."""
         view = self.with_variables(effort_variables(effort))

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.config import changed_config, draftless_settings
 from trimtab.checkpoint.stock import load_stock
-from trimtab.checkpoint.writer import write_companions
 from trimtab.errors import InputError
 from trimtab.evaluate.training import Training
 from trimtab.layerwise.devices import compute_dtype
@@ -21,7 +19,8 @@ from trimtab.machine import return_freed_memory
 from trimtab.training import memory
 from trimtab.training.examples import Example, epoch
 from trimtab.training.loop import Trainer
-from trimtab.training.lora import add_lora, count_lora
+from trimtab.training.lora import add_lora, count_lora, merged_parameters
+from trimtab.training.merging import write_merged
 from trimtab.training.next_token import NextTokenLoss, NextTokens
 
 Examples = Sequence[Example[NextTokens]]
@@ -66,16 +65,14 @@ class FineTuning:
         return Trainer(NextTokenLoss(stock, device, dtype), validation, journal).fit(batches, settings.learning_rate)
 
     def save(self, merged: Path, adapter: Path | None) -> None:
-        """Write the merged checkpoint, in the original's precision and with no draft head, and free the model."""
+        """Write the merged checkpoint and any adapter, and free the model."""
         checkpoint, adapted, self._adapted = self._model.checkpoint, self._adapted.cpu(), None
         if adapter:
             source, config = checkpoint.source, adapted.peft_config["default"]
             config.base_model_name_or_path = source.name if source.revision else str(source.folder.resolve())
             config.revision, config.task_type = source.revision, "CAUSAL_LM"
             adapted.save_pretrained(adapter, save_embedding_layers=False)
-        adapted.merge_and_unload().to(checkpoint.dtype).save_pretrained(merged)
-        files = {"config.json": changed_config(checkpoint, draftless_settings(checkpoint))}
-        write_companions(checkpoint.source, files, merged)
+        write_merged(checkpoint, merged_parameters(adapted), merged)
         del adapted
         gc.collect()  # peft leaves the model in reference cycles
         return_freed_memory()

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import peft
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trimtab.checkpoint.layer import FUSED
-from trimtab.checkpoint.skeleton import decoder_of, path_of
+from trimtab.checkpoint.skeleton import layers_of, path_of
 
 ROUTERS = {"gate", "router"}
 
 
 def add_lora(model: Any, rank: int, expert_rank: int = 0, trainable_tokens: Sequence[int] = ()) -> Any:
-    """Adapt the decoder's linear layers but the routers, in place, and return peft's model, which saves or merges.
+    """Adapt the layers' linear maps but the routers, in place, and return peft's model, which saves or merges.
 
     Each routed expert gets `expert_rank`, if any. The embeddings of `trainable_tokens` are trained at full rank.
     """
@@ -43,15 +44,21 @@ def count_lora(skeleton: Any, rank: int, expert_rank: int) -> int:
     return rank * sum(sum(one.weight.shape) for one in linear.values()) + expert_rank * routed
 
 
+def merged_parameters(adapted: Any) -> dict[str, torch.Tensor]:
+    """Merge the LoRA into its model, and return the parameters that this changed."""
+    model = adapted.merge_and_unload()
+    linear, experts = _targets(model, with_experts=True)
+    return {f"{name}.weight": one.weight.data for name, one in linear.items()} | {n: e.data for n, e in experts.items()}
+
+
 def _targets(model: Any, with_experts: bool) -> tuple[dict[str, Any], dict[str, nn.Parameter]]:
     """Return the linear layers and the stacks of experts' matrices, by path."""
-    decoder = decoder_of(model) if model.get_output_embeddings() else model
-    prefix = path_of(model, decoder)
+    prefix = path_of(model, layers := layers_of(model))
     linear = {
         name: one
-        for name, one in decoder.named_modules(prefix=prefix)
+        for name, one in layers.named_modules(prefix=prefix)
         if type(one) in (nn.Linear, Conv1D) and ROUTERS.isdisjoint(name.split("."))
         if not name.endswith("mixer.out_proj")  # Mamba fuses it
     }
-    stacks = decoder.named_parameters(prefix) if with_experts else ()
+    stacks = layers.named_parameters(prefix) if with_experts else ()
     return linear, {name: one for name, one in stacks if FUSED.search(name) and one.ndim == 3}

@@ -50,6 +50,8 @@ class NextTokenLoss(nn.Module):
         super().__init__()
         self.model, self._device, self._dtype = model, device, dtype
         suit_attention(model, device)
+        for norm in (one for one in model.modules() if isinstance(one, nn.LayerNorm)):
+            norm.float()  # on a CPU it takes no input that is wider than its weights
 
     def forward(self, examples: Sequence[Example[NextTokens]]) -> torch.Tensor:
         predicting, ids, probabilities = zip(*(example.target for example in examples), strict=True)

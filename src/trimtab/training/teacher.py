@@ -10,7 +10,7 @@ from trimtab.data.rows import Row, digest, first_rows
 from trimtab.errors import InputError
 from trimtab.evaluate.gate import comparable
 from trimtab.evaluate.predictor import Predictor
-from trimtab.evaluate.trimmed import Trimmed
+from trimtab.evaluate.trimmed import Trimmed, original_ids
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
@@ -34,10 +34,11 @@ def student_vocabulary(teacher: Predictor, student: Predictor) -> Vocabulary:
     """Refuse a teacher with another tokenizer."""
     wide, own = teacher.row_maker.vocabulary, student.row_maker.vocabulary
     with suppress(InputError):
-        if isinstance(seen_as := comparable(teacher, student), Trimmed):
-            return Vocabulary(seen_as.ids, lambda row: seen_as.respell_row(row).head(student.context))
-        if not any(teacher.tokens[own:wide]):
+        if comparable(teacher, student) is student and not any(teacher.tokens[own:wide]):
             return Vocabulary(range(min(own, wide)))
+    if ids := original_ids(teacher, student):
+        trimmed = Trimmed(student, teacher, ids)
+        return Vocabulary(ids, lambda row: trimmed.respell_row(row).head(student.context))
     cure = "name the model that it was made from, or one of the same family"
     raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.")
 

@@ -1,0 +1,49 @@
+"""Writes a checkpoint with some of a stock model's parameters in place of its own. All else keeps its bytes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from trimtab.checkpoint.layer import Layer
+from trimtab.checkpoint.reader import Checkpoint
+from trimtab.checkpoint.skeleton import path_of
+from trimtab.checkpoint.stored import Stored
+from trimtab.checkpoint.weight import Weight
+from trimtab.checkpoint.writer import Shards, write_companions
+
+
+def write_merged(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """`trained` has parameters of the layers, by transformers' names."""
+    source, layers = checkpoint.source, path_of(checkpoint.skeleton, checkpoint.layers)
+    shards = Shards(folder, len(checkpoint.layers) + 1, source.weight_bytes)
+    rest = {name: Stored.at(header) for name, header in source.headers.items()}
+    for index in range(len(checkpoint.layers)):
+        own = {name.removeprefix(f"{layers}.{index}."): values for name, values in trained.items()}
+        shards.write(
+            index, tensors := _merged(checkpoint.layer(index), own).tensors(f"{checkpoint.layer_prefix}.{index}")
+        )
+        rest = {name: one for name, one in rest.items() if name not in tensors}
+    shards.write(len(checkpoint.layers), rest)
+    shards.finish()
+    write_companions(source, {"config.json": source.config}, folder)
+
+
+def _merged(layer: Layer, trained: Mapping[str, torch.Tensor]) -> Layer:
+    def filled(weight: Weight, values: torch.Tensor) -> Weight:
+        return weight.with_values(values.T if weight.transposed else values)
+
+    layer = layer.with_weights(*(filled(one, trained[name]) for name, one in layer.weights.items() if name in trained))
+    if not layer.experts:
+        return layer
+    path, experts = layer.family.in_mlp("experts"), []
+    ups, downs = (
+        trained[f"{path}.{'gate_up_proj' if layer.experts[0].gated else 'up_proj'}"],
+        trained[f"{path}.down_proj"],
+    )
+    for expert, *matrices in zip(layer.experts, ups, downs, strict=True):
+        up, down = (one.T if layer.family.transposed else one for one in matrices)
+        parts = tuple(map(Weight.with_values, expert.ups, up.chunk(len(expert.ups))))
+        experts.append(replace(expert, ups=parts, down=expert.down.with_values(down)))
+    return layer.with_mlps(experts)
