@@ -27,9 +27,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "fit.jsonl")).write_text("\n".join(args.data.read_text().splitlines()[-args.fit :]))
+        (data := Path(folder, "fit.jsonl")).write_bytes(b"\n".join(args.data.read_bytes().splitlines()[-args.fit :]))
         given = {name: getattr(args, name) for name in ("small", "large", "holdout", "max_drop", "threads")}
-        problems = max(args.fit, len(args.holdout.read_text().splitlines()))
+        problems = max(args.fit, len(args.holdout.read_bytes().splitlines()))
         fixed = {"task": "number", "max_tokens": 384, "out": Path(folder, "route.json")}
         result = trimtab.route(trimtab.RouteOptions(data=data, problems=problems, **given, **fixed))
     report(

@@ -27,7 +27,7 @@ def trimtab(*arguments):
 def passages(args):
     """Write each tagged passage as a prompt whose answer is its topic, and return the train and the test file."""
     splits = {"train": {}, "test": {}}
-    for line in map(json.loads, (args.data / "topics.jsonl").read_text(encoding="utf-8").splitlines()):
+    for line in map(json.loads, (args.data / "topics.jsonl").read_bytes().splitlines()):
         for topic, text in re.findall(r"<(\w+)>(.*?)</\1>", " ".join(line["record"].values()), re.DOTALL):
             splits[line["split"]][text] = json.dumps({"prompt": text, "response": topic})
     for name, records in splits.items():
@@ -90,7 +90,7 @@ def heal(args):
     if not cut.exists():
         report(work="shrink", seconds=trimtab("shrink", MODEL, *data, "--keep", "70%", "--out", cut)["seconds"])
     if not healed.exists():
-        result = trimtab("train", cut, "--teacher", MODEL, *data, "--tokens", 131_072, "--epochs", 1, "--out", healed)
+        result = trimtab("train", cut, "--teacher", MODEL, *data, "--tokens", 65_536, "--epochs", 1, "--out", healed)
         report(work="train", seconds=result["seconds"], peak_bytes=result["peak_bytes"])
     if args.referee:
         before, after = python(args.referee, MODEL, cut, healed, "--data", heldout).lines

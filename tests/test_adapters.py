@@ -106,7 +106,7 @@ def test_a_tied_base_gives_the_logits_that_were_trained(shallow, tmp_path, setti
     np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "nemotron_h"])
 def test_a_model_whose_names_differ_on_disk(shallow, tmp_path, name):
     expected = logits_of(train(shallow(name), tmp_path, target_modules=["q_proj", "down_proj"]))
     np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=1e-4)

@@ -21,6 +21,7 @@ FLOAT_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # The same tensor's name has more or fewer of these on disk, in peft, and from one version of transformers to the next.
 WRAPPERS = {"base_model", "base_layer", "modules_to_save", "model", "language_model", "vision_model", "transformer"}
+WRAPPERS |= {"backbone"}  # Nemotron-H's name on disk for "model"
 EMBEDDINGS, HEAD = ("embed_tokens.weight", "wte.weight"), "lm_head.weight"
 UNSUPPORTED = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
