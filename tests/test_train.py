@@ -55,6 +55,7 @@ def test_a_base_model_learns_to_answer_a_csvs_prompts_with_json_of_two_columns_a
     result = train(model=small, data=tickets, tokens=None, epochs=8, **columns)
     assert (result.task.original, list(result.task.keys)) == (0, ["team", "size"])
     assert result.task.candidate > 0.9
+    assert not result.task.caveats("original")
     answer = trimtab.run(trimtab.RunOptions(model=result.out, prompt=lines[1].split(";")[0], temperature=0))
     assert (json.loads(answer.text), answer.ending) == ({"team": lines[1].split(";")[1], "size": "old"}, "end")
     assert read_json(result.out) == read_json(small)

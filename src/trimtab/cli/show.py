@@ -46,7 +46,10 @@ def show(result: BaseModel) -> None:
             lines += [_answers(result.generation), result.generation.describe()]
         if result.features:
             lines += audit_lines(result.features)
-        lines += [_rivals(result) if result.rivals else _figures(result), meaning(result), *other_text(result)]
+        lines.append(_rivals(result) if result.rivals else _figures(result))
+        if not isinstance(result, TrainResult):  # which may be meant to differ from its original
+            lines.append(meaning(result))
+        lines += other_text(result)
         lines.append(negative_control_line(result.red_arm))
         if result.task and result.task.keys:
             lines.append(_by_key(result.task))

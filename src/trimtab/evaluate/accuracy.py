@@ -68,12 +68,13 @@ class TaskResult(BaseModel):
         lines = []
         if self.measure == "agreement":
             lines.append(f"The data has no answers, so each is marked against the {original}'s own, right or wrong.")
-        if self.original <= ALMOST_NOTHING:
+        is_better = self.drop_high < 0  # as after training, where a poor original is no fault
+        if self.original <= ALMOST_NOTHING and not is_better:
             lines.append(
                 f"The {original} itself gets almost nothing right, so the drop says little: the task or the answer's "
                 "field is probably wrong, or the model must be taught the task first."
             )
-        if self.cut_off_original > MANY_CUT_OFF * self.problems:
+        if self.cut_off_original > MANY_CUT_OFF * self.problems and not is_better:
             lines.append(f"Many of the {original}'s answers were cut off; --max-tokens gives them more room.")
         if self.max_drop is not None and self.drop_low < self.max_drop < self.drop_high:
             cure = (
