@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint pytest docs demo
+.PHONY: install test lint pytest exhaustive docs demo
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ lint: install
 
 pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+exhaustive: install
+	$(BIN)/pytest --numprocesses 2 -m exhaustive
 
 docs: install
 	$(BIN)/python docs/make_flags.py

@@ -12,6 +12,7 @@ from ggufs import IDS, engine_logits, error, export, rewrite, stock_logits, tens
 from hypothesis import given
 from hypothesis import strategies as st
 from quantizers import decode_model, quantize_model
+from sweeps import every_other
 from tiny import ROUTED_MODELS, change_json, chats, random_rows, read_tensors, save_model, write_lines, write_tensors
 
 import trimtab
@@ -64,7 +65,7 @@ def test_calibration_loses_less_where_rows_or_columns_are_rearranged(name, data,
     assert ours.kl < 0.8 * nearest.kl
 
 
-@pytest.mark.parametrize("name", CUT)
+@pytest.mark.parametrize("name", every_other(CUT))
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
     target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 256, "protect": 0}
     target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})

@@ -7,6 +7,7 @@ import torch
 from ggufs import IDS, engine_logits, error, export, stock_logits
 from masking import mask
 from safetensors.torch import load_file, save_file
+from sweeps import every_other
 from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, random_rows, read_json, save_model, stock_log_probs
 from transformers import AutoTokenizer
 
@@ -29,7 +30,7 @@ def test_every_family_has_a_tiny_model():
     assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", UNLIKE)
+@pytest.mark.parametrize("name", every_other(UNLIKE))
 def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name, request):
     experts = {"experts": 6} if name in ROUTED_MODELS else {}
     layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence", "protect": int(name not in FOURS)}

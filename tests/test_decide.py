@@ -12,6 +12,7 @@ from ggufs import export
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import serving
+from sweeps import every_other
 from tiny import UNLIKE, change_json, load_stock, read_json, save_model, write_lines
 from transformers import AutoTokenizer
 
@@ -121,7 +122,7 @@ def test_a_shrunk_model_learns_and_is_saved_merged(model, shrink, tmp_path):
     assert list(first["probabilities"].values()) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", UNLIKE)
+@pytest.mark.parametrize("name", every_other(UNLIKE))
 def test_every_family_trains(model, tmp_path, name):
     result = train(model(name), write_lines(tmp_path / "few.jsonl", requests(4)), tmp_path / "out", epochs=1, rank=2)
     before, after = (load_stock(folder).get_decoder().state_dict() for folder in (model(name), result.out))

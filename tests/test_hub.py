@@ -124,7 +124,8 @@ def test_a_revision_chooses_the_weights(hub, ggufs, model, exported, tmp_path):
 
 
 def test_every_command_that_names_a_model_takes_a_revision(tmp_path):
-    for name in filter(lambda name: name.endswith("Options"), trimtab.__all__):
+    others = {"CacheOptions", "RouteOptions"}  # the first names no model, and the second two, each as NAME@REVISION
+    for name in filter(lambda name: name.endswith("Options"), set(trimtab.__all__) - others):
         assert "revision" in getattr(trimtab, name).model_fields, name
     options = trimtab.GateOptions(original="a/b", candidate="c/d", data="e", revision="v2")
     assert (options.original, options.candidate) == ("a/b@v2", "c/d")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from oracles import ROOT, call, missing, require
+from sweeps import every_other
 
 from trimtab.engine.model import kernel_sets
 
@@ -42,7 +43,7 @@ def test_the_other_x86_kernels_agree_on_emulated_intrinsics_under_sanitizers(her
     assert hashes("emulated", ["avx512", "avx512vnni", "avx512bw", "avxvnni"]) == here
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("compiler", every_other(["gcc", "clang"]))
 def test_the_other_architectures_kernels_agree_under_qemu(compiler, here):
     cpu, kernels = ("x86_64", ["avx2"]) if IS_ARM else ("aarch64", ["neon", "dotprod"])
     require(f"{cpu}-linux-gnu-gcc"), require(compiler)

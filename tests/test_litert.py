@@ -14,6 +14,7 @@ from deciders import every_kind, requests, with_head
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import vulkan
+from sweeps import every_other
 from tiny import load_stock, make_model, read_json, save_model, write_lines
 
 import trimtab
@@ -244,7 +245,7 @@ def on_gpu(decider, folder):
     return gate(decider, out, rows)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("name", every_other(["qwen3_5_text", "qwen3"]))
 def test_the_gpu_takes_the_whole_graph(decider, tmp_path, name):
     assert on_gpu(decider(name), tmp_path).max_error < 0.02
 

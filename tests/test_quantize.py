@@ -180,6 +180,7 @@ def test_a_run_that_is_stopped_at_every_step_or_spills_gives_the_same_bytes(shal
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_give_what_one_gives(shallow, data, tmp_path):
     one = run(shallow, tmp_path / "one.gguf", quant="q4_0", data=data, tokens=1024)
     flags = f"--quant q4_0 --data {data} --tokens 1024 --json --out {tmp_path / 'two.gguf'}".split()

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from masking import mask
 from quantizers import FORMATS, TILE, decode_model, quantize_model
+from sweeps import every_other
 from tiny import (
     change_json,
     kept_of,
@@ -156,7 +157,7 @@ def test_a_plain_cut_keeps_its_bytes_and_equals_the_masked_original(quantized, s
                 )
 
 
-@pytest.mark.parametrize(("family", "name"), SOURCES)
+@pytest.mark.parametrize(("family", "name"), every_other(SOURCES))
 def test_repair_stays_in_the_format_and_the_gate_measures_what_was_written(
     quantized, shrink, data, tmp_path, family, name
 ):

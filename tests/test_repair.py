@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from sweeps import every_other
 from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, save_model
 
 from trimtab.checkpoint.spill import Spillable
@@ -47,7 +48,7 @@ def two_layers(name, folder, dtype=torch.float32):
     return save_model(name, folder / "source", dtype, changes)
 
 
-@pytest.mark.parametrize(("name", "target"), CUTS + DEEP_CUTS)
+@pytest.mark.parametrize(("name", "target"), every_other(CUTS) + DEEP_CUTS)
 def test_repair_loses_less_and_adds_no_tensor(model, shrink, tmp_path, name, target):
     source = model(name) if "layers" in target else two_layers(name, tmp_path)
     plain, repaired = (shrink(source, no_repair=flag, tokens=1024, **target) for flag in (True, False))

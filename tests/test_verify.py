@@ -21,7 +21,7 @@ from trimtab.gguf.types import NATIVE
 from trimtab.proofs import build_proof, check_proof
 from trimtab.proofs.receipt import FORMAT_VERSION, NATIVE_TYPES, chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
-from trimtab.server import app
+from trimtab.server import service
 from trimtab.server.requests import ChatRequest
 from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -288,7 +288,7 @@ def test_hostile_json_is_refused_or_kept_as_text(server):
 
 def test_a_template_is_rendered_on_the_receipts_day(file, tmp_path, verify, monkeypatch):
     dated = rewrite(file, tmp_path / "m.gguf", {"tokenizer.chat_template": "{{ strftime_now('%Y') }}" + TEMPLATE})
-    monkeypatch.setattr(app, "date", type("Then", (), {"today": lambda: date(1999, 1, 1)}))
+    monkeypatch.setattr(service, "date", type("Then", (), {"today": lambda: date(1999, 1, 1)}))
     response = answer_of(dated)
     assert GgufTokenizer(read_gguf(dated)).decode(response["receipt"]["prompt_ids"]).startswith("1999")
     assert verify(response, ASK, dated).passed
