@@ -24,6 +24,7 @@ from trimtab.data.splits import split_records, training_rows
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
+from trimtab.models.provenance import seen_records
 from trimtab.quantize.export import Export
 from trimtab.training.examples import epoch
 from trimtab.training.loop import Trainer
@@ -59,7 +60,7 @@ def main():
     parser.add_argument("--rates", type=float, nargs="+", default=[0.05, 0.1], help="in steps of the grid")
     args = parser.parse_args()
     model, file = open_model(args.model, "cpu"), read_gguf(args.gguf)
-    rows = training_rows(split_records(read_data([args.data]), []), model.row_maker, args.tokens)
+    rows = training_rows(split_records(read_data([args.data]), []), model.row_maker, args.tokens, seen_records(file))
     with tempfile.TemporaryDirectory() as work:
         vocabulary, journal = Vocabulary(range(model.row_maker.vocabulary)), Journal(Path(work))
         train, validation = (teach(model.layerwise, one, vocabulary, journal) for one in (rows.train, rows.validation))

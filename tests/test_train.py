@@ -18,6 +18,8 @@ from test_cli import trimtab as command
 from tiny import WORDS, change_json, load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
 
 import trimtab
+from trimtab.data.files import read_data
+from trimtab.data.splits import calibration_rows, split_records, training_rows
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.training import memory
@@ -197,3 +199,12 @@ def test_batches_hold_each_example_once_and_micro_batches_keep_to_their_limit(le
     parts = [part for batch in epoch(examples, size, random.Random(0)) for part in micro_batches(batch)]
     assert sorted(one.target for part in parts for one in part) == list(range(len(lengths)))
     assert all(len(part) == 1 or len(part) * max(len(one.ids) for one in part) <= MICRO_BATCH_TOKENS for part in parts)
+
+
+def test_records_that_a_calibration_saw_are_trained_on_last_and_never_validate(small, data):
+    splits, maker = split_records(read_data([str(data)])), open_model(str(small), "cpu").row_maker
+    seen = set(calibration_rows(splits, maker, 1024).records)
+    assert seen.isdisjoint(training_rows(splits, maker, 1024, seen).records)
+    everything = training_rows(splits, maker, 10**6, seen)
+    assert everything.train[-1].record in seen
+    assert seen.isdisjoint(row.record for row in everything.validation)

@@ -91,7 +91,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     FineTuning(model, settings, longest=0)  # first, since making rows can be long
     splits = splits if teacher else _answered(splits)
     gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS), [student])
-    rows = training_rows(splits, maker, options.tokens or sys.maxsize)
+    rows = training_rows(splits, maker, options.tokens or sys.maxsize, student.seen)
     tuning = FineTuning(model, settings, longest=max(len(row.ids) for row in rows.rows))
 
     taught_by = teacher.checkpoint.source if teacher else None

@@ -25,7 +25,7 @@ from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
 from trimtab.training.teacher import Vocabulary, teach
 
-LEARNING_RATE = 2e-3  # times the root of the KL at the start, which is how far off the weights are
+LEARNING_RATE = 3e-3  # times the root of the KL at the start, which is how far off the weights are
 STEP_TOKENS = 1024
 MOST_EPOCHS = 4
 

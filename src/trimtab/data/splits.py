@@ -5,7 +5,7 @@ record moved to another split, their gates would score text that they were calib
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import NamedTuple, TypeVar
@@ -130,11 +130,18 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
     return calibration
 
 
-def training_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
-    """Return up to `tokens` of train rows, and validation rows that are few enough to be measured often."""
-    train = [row for row in maker.take(splits.train, tokens) if any(row.scored)]
+def training_rows(splits: Splits, maker: RowMaker, tokens: int, seen: Container[str]) -> Calibration:
+    """Return up to `tokens` of train rows, and validation rows that are few enough to be measured often.
+
+    A model loses far less on records that it was calibrated on, which teach it little and hide any gain. So those that
+    it has `seen` come last in training, and validate only if there are no others.
+    """
+    records = sorted(splits.train, key=lambda record: record.is_in(seen))
+    unseen = [record for record in splits.validation if not record.is_in(seen)]
+    train = [row for row in maker.take(records, tokens) if any(row.scored)]
     share = int(sum(sum(row.scored) for row in train) * CHECKED_SHARE)
-    validation = maker.take(splits.validation, min(max(share, FEWEST_CHECKED), MOST_CHECKED), scored_only=True)
+    budget = min(max(share, FEWEST_CHECKED), MOST_CHECKED)
+    validation = maker.take(unseen or splits.validation, budget, scored_only=True)
     if not (train and validation):
         raise InputError("Too little text to train on; give --data at least 5 different records, or raise --tokens.")
     return Calibration(train, validation)

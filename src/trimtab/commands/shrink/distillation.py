@@ -24,7 +24,7 @@ class Distillation:
         """Choose the records now, since the file's header lists them."""
         self._job, self._tokens = job, tokens
         maker = replace(answering_maker(job.original, job.options.max_tokens), context=job.original.context)
-        self.rows = training_rows(splits, maker, int(tokens * (1 - OWN_ANSWERS)))
+        self.rows = training_rows(splits, maker, int(tokens * (1 - OWN_ANSWERS)), job.seen)
         used = set(self.rows.records)
         self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
 
