@@ -193,6 +193,12 @@ def test_training_stops_once_the_validation_loss_rises_and_goes_back_to_its_lowe
     assert (objective.point.item() - 0.8) ** 2 == pytest.approx(min(run.validation_loss.values()), rel=1e-3)
 
 
+def test_training_goes_on_while_a_loss_that_rose_is_falling_again():
+    run = Trainer(Distance(), *towards(0.0)).fit(towards(*[9.0] * 20, *[0.0] * 40), 0.02)
+    assert run.validation_loss[10] < run.validation_loss[40] < run.validation_loss[30]
+    assert len(run.train_loss) > 40
+
+
 @given(st.lists(st.integers(1, 3000), max_size=60), st.integers(1, 9))
 def test_batches_hold_each_example_once_and_micro_batches_keep_to_their_limit(lengths, size):
     examples = [Example(range(length), number) for number, length in enumerate(lengths)]

@@ -128,6 +128,6 @@ def suit_attention(model: Any, device: torch.device) -> None:
 
 
 def _has_stalled(run: Training) -> bool:
-    """The check at the start does not count, since the loss often rises while the learning rate is high."""
+    """The loss often rises while the learning rate is high. So the start does not count, and a falling loss goes on."""
     losses = list(run.validation_loss.values())[1:]
-    return len(losses) > PATIENCE and min(losses[-PATIENCE:]) >= min(losses[:-PATIENCE])
+    return len(losses) > PATIENCE and min(losses[-PATIENCE:]) >= min(losses[:-PATIENCE]) and losses[-1] >= losses[-2]
