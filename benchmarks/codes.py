@@ -17,7 +17,7 @@ from runs import report
 from torch.nn.utils import parametrize
 
 from trimtab.checkpoint.skeleton import layers_of
-from trimtab.compress.distill import LEARNING_RATE
+from trimtab.compress.distill import RATE_PER_KL
 from trimtab.compress.student import Student
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records, training_rows
@@ -68,7 +68,7 @@ def main():
     loss, batches = NextTokenLoss(stock, model.device, torch.float32), list(epoch(train, BATCH, random.Random(0)))
     with torch.no_grad():
         start = float(loss(validation)) / sum(one.terms for one in validation)
-    report(trained="scales", losses=Trainer(loss, validation).fit(batches, LEARNING_RATE * start**0.5).validation_loss)
+    report(trained="scales", losses=Trainer(loss, validation).fit(batches, RATE_PER_KL * start).validation_loss)
     for block in range(args.blocks):
         stock.requires_grad_(False)
         layers = layers_of(stock)[::-1][block * args.block :][: args.block]

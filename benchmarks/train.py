@@ -16,7 +16,7 @@ from pathlib import Path
 from runs import python, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, TIMED_BATCHES, ROUNDS = 8, 16, 2
+BATCH, TIMED_BATCHES, ROUNDS = 8, 8, 2
 
 
 def trimtab(*arguments):

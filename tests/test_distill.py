@@ -108,7 +108,7 @@ def lively(tmp_path_factory):
 @pytest.fixture
 def best(lively, shrink, tmp_path, monkeypatch):
     monkeypatch.setattr(distill, "STEP_TOKENS", 128)
-    monkeypatch.setattr(distill, "LEARNING_RATE", 0.05)  # for so few steps and weights
+    monkeypatch.setattr(distill, "RATE_PER_KL", 1)  # for so few steps and weights
     options = {"tokens": 512, "size": "95KB", "experts": 3, "neurons": "100%", "layers": "100%", "max_tokens": 16}
     return lambda name, **more: shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
 

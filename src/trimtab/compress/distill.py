@@ -25,7 +25,7 @@ from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
 from trimtab.training.teacher import Vocabulary, teach
 
-LEARNING_RATE = 3e-3  # times the root of the KL at the start, which is how far off the weights are
+RATE_PER_KL, HIGHEST_RATE = 0.01, 2e-3  # the learning rate follows how much the file has lost
 STEP_TOKENS = 1024
 MOST_EPOCHS = 4
 
@@ -67,7 +67,7 @@ def distill(
     student = Student(export, header, device, dtype)
     memory.recompute_layers(student.model)
     trainer = Trainer(NextTokenLoss(student.model, device, dtype), validation, journal)
-    training = trainer.fit(batches, LEARNING_RATE * max(before, 0) ** 0.5, "Distilling")
+    training = trainer.fit(batches, min(RATE_PER_KL * max(before, 0), HIGHEST_RATE), "Distilling")
     if not training.kept_step:
         return file, training
     student.write(distilled := shutil.copyfile(file, work / file.name))

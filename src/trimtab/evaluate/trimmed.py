@@ -76,7 +76,7 @@ class Trimmed:
     ) -> Iterator[Prediction]:
         respelled = []
         for row in map(self.respell_row, rows):
-            parts = windows(row.ids, row.scored, self.context)  # it may have outgrown the context
+            parts = windows(row.ids, list(row.scored), self.context)  # it may have outgrown the context
             respelled += [replace(row, ids=ids, scored=flags) for ids, flags in parts]
         for own in self._model.predict(respelled, label, work, states):
             log_probs = np.full((len(own.log_probs), self._width), DROPPED, np.float32)
