@@ -38,9 +38,12 @@ def passages(args):
 def topics(args):
     train, test = passages(args)
     gate = ("--holdout", test, "--task", "exact", "--problems", 500, "--max-tokens", 8, "--epochs", 1)
-    result = trimtab("train", MODEL, "--data", train, *gate, "--out", args.work / "topics")
-    figures = {key: result["training"][key] for key in ("tokens", "seconds", "validation_loss")}
-    report(work="topics", task=result["task"], training=figures, seconds=result["seconds"], peak=result["peak_bytes"])
+    model = MODEL
+    for seed in range(2):  # a second epoch goes on from the first one's result
+        out = args.work / f"topics-{seed}"
+        result, model = trimtab("train", model, "--data", train, *gate, "--seed", seed, "--out", out), out
+        figures = {key: result["training"][key] for key in ("tokens", "seconds", "validation_loss")}
+        report(work="topics", task=result["task"], training=figures, seconds=result["seconds"])
 
 
 def speed(args):
