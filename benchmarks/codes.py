@@ -19,8 +19,9 @@ from torch.nn.utils import parametrize
 from trimtab.checkpoint.skeleton import layers_of
 from trimtab.compress.distill import RATE_PER_KL
 from trimtab.compress.student import Student
+from trimtab.data.calibration import training_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import split_records, training_rows
+from trimtab.data.splits import split_records
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model

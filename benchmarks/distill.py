@@ -41,7 +41,9 @@ def main():
 
     if not distilled.exists():
         effort = EFFORTS["normal"]._replace(distillation=args.times)
-        options = trimtab.ShrinkOptions(model=args.model, data=data, holdout=heldout, size=args.size, out=distilled)
+        options = trimtab.ShrinkOptions(
+            model=args.model, data=data, holdout=heldout, size=args.size, task="none", force=True, out=distilled
+        )
         with mock.patch.dict(EFFORTS, normal=effort), mock.patch.object(Distillation, "run", watched):
             result = trimtab.shrink(options)
         figures = result.model_dump(mode="json", include={"plan", "training", "seconds_before_gate", "kl"})
@@ -49,7 +51,7 @@ def main():
     if args.referee:
         before, after = python(args.referee, args.model, normal, distilled, "--data", heldout).lines
     else:
-        gate = ("-m", "trimtab", "gate", "--json", "--data", heldout, args.model)
+        gate = ("-m", "trimtab", "gate", "--json", "--task", "none", "--data", heldout, args.model)
         before, after = (python(*gate, file).lines[0] for file in (normal, distilled))
     report(work="score", normal=before["kl"], distilled=after["kl"], ratio=after["kl"] / before["kl"])
 

@@ -25,7 +25,7 @@ def score(args, file, solve):
         if args.referee:
             [line] = python(args.referee, args.model, file, "--data", args.heldout[0], "--solve", solve).lines
         else:
-            task = ("--task", "number", "--problems", solve) if solve else ()
+            task = ("--task", "number", "--problems", solve) if solve else ("--task", "none")
             [line] = python("-m", "trimtab", "gate", args.model, file, "--data", args.heldout[0], *task, "--json").lines
             line["solved"] = line["task"] and round(line["task"]["candidate"] * line["task"]["problems"])
         kept.write_text(json.dumps({key: line.get(key) for key in ("bytes", "kl", "solved")}))

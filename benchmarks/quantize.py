@@ -14,9 +14,10 @@ from pathlib import Path
 
 from runs import python, report
 
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
-from trimtab.data.splits import calibration_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.machine import cores
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ def kls(args, files, heldout):
     if args.referee:
         return [line["kl"] for line in python(args.referee, args.model, *files, "--data", heldout).lines]
     gate = ("-m", "trimtab", "gate", args.model, files[0], "--against", files[1], "--data", heldout, "--json")
-    [result] = python(*gate).lines
+    [result] = python(*gate, "--task", "none").lines
     return result["kl"], result["rivals"][0]["kl"]
 
 
@@ -76,7 +77,7 @@ def rival(args, preset):
 def make(args, name, command, *flags):
     """Return the file that a command of trimtab's makes from the calibration."""
     if not (out := path_for(args, f"{name}-ours")).exists():
-        data = ("--data", args.calibration, "--tokens", args.tokens)
+        data = ("--data", args.calibration, "--tokens", args.tokens, "--task", "none", "--force")
         run = python("-m", "trimtab", command, args.model, *flags, *data, "--json", "--out", out)
         figures = {key: run.lines[0].get(key) for key in ("bytes", "estimated_kl", "kl", "plan")}
         report(made=name, seconds=run.seconds, peak_bytes=run.peak_bytes, **figures)

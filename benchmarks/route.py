@@ -30,7 +30,7 @@ def main() -> None:
         (data := Path(folder, "fit.jsonl")).write_bytes(b"\n".join(args.data.read_bytes().splitlines()[-args.fit :]))
         given = {name: getattr(args, name) for name in ("small", "large", "holdout", "max_drop", "threads")}
         problems = max(args.fit, len(args.holdout.read_bytes().splitlines()))
-        fixed = {"task": "number", "max_tokens": 384, "out": Path(folder, "route.json")}
+        fixed = {"task": "number", "max_tokens": 384, "force": True, "out": Path(folder, "route.json")}
         result = trimtab.route(trimtab.RouteOptions(data=data, problems=problems, **given, **fixed))
     report(
         **result.model_dump(mode="json", exclude={"curve", "out", "report"}),

@@ -47,14 +47,16 @@ def growth(work: Path) -> None:
     for sizes, tokens in ((SMALL, 16_384), (DEEP, 16_384), (SMALL, 163_840)):
         folder = generated(work, sizes)
         peaks.append(
-            halve(folder, "--data", folder / "text.txt", "--tokens", tokens, "--state-memory", "50MB").peak_bytes
+            halve(
+                folder, "--data", folder / "text.txt", "--tokens", tokens, "--force", "--state-memory", "50MB"
+            ).peak_bytes
         )
         report(work="growth", layers=sizes[0], tokens=tokens, peak_bytes=peaks[-1], ratio=peaks[-1] / peaks[0])
 
 
 def large(work: Path) -> None:
     folder = generated(work, LARGE)
-    run = halve(folder, "--data", folder / "text.txt", "--tokens", 4096)
+    run = halve(folder, "--data", folder / "text.txt", "--tokens", 4096, "--force")
     report(work="large", gigabytes=gigabytes(folder / "model"), peak_bytes=run.peak_bytes, seconds=run.seconds)
 
 

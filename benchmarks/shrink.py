@@ -32,7 +32,8 @@ SUITES = {
 def measure(suite: Suite, args: argparse.Namespace, work: Path) -> None:
     def trimtab(command: str, out: Path, *flags: object, tokens: int = TOKENS) -> Run:
         shared = ("--data", args.calibration, "--tokens", tokens, "--out", out, "--json")
-        return python("-m", "trimtab", command, suite.model, *shared, *flags)
+        gating = ("--task", "none", "--force") if command == "shrink" else ()
+        return python("-m", "trimtab", command, suite.model, *shared, *gating, *flags)
 
     reuse = ("--observations", work / "observations")
     observed = trimtab("observe", work / "observations")

@@ -12,8 +12,9 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import calibration_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.layerwise.batches import chunk_rows
 from trimtab.layerwise.loading import open_model
 

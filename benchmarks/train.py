@@ -89,7 +89,8 @@ def speed(args):
 
 def heal(args):
     calibration, heldout = (args.data / f"gsm8k-{name}.jsonl" for name in ("calibration", "heldout"))
-    data, cut, healed = ("--data", calibration, "--holdout", heldout), args.work / "cut", args.work / "healed"
+    data = ("--data", calibration, "--holdout", heldout, "--task", "none", "--force")
+    cut, healed = args.work / "cut", args.work / "healed"
     if not cut.exists():
         report(work="shrink", seconds=trimtab("shrink", MODEL, *data, "--keep", "70%", "--out", cut)["seconds"])
     if not healed.exists():
@@ -98,7 +99,7 @@ def heal(args):
     if args.referee:
         before, after = python(args.referee, MODEL, cut, healed, "--data", heldout).lines
     else:
-        before, after = (trimtab("gate", MODEL, one, "--data", heldout) for one in (cut, healed))
+        before, after = (trimtab("gate", MODEL, one, "--data", heldout, "--task", "none") for one in (cut, healed))
     report(work="heal", repaired=before["kl"], healed=after["kl"], ratio=after["kl"] / before["kl"])
 
 

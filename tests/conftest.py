@@ -2,6 +2,7 @@ import functools
 import itertools
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 # Tests run side by side, and torch's threads spin when they share cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# Tests never read or make the user's own secret.
+SECRETS = tempfile.TemporaryDirectory()
+os.environ["TRIMTAB_SECRET"] = f"{SECRETS.name}/secret"
 
 # A background job ignores Ctrl-C, and would hand that down to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,7 +47,11 @@ def shrink(data, tmp_path):
 
     def run(folder, **options):
         defaults = {"data": data, "tokens": 2048, "out": tmp_path / f"out-{next(numbers)}"}
-        return trimtab.shrink(trimtab.ShrinkOptions(model=folder, **defaults | options))
+        options = defaults | options
+        # Cuts of random weights are seldom within the default limits. A test of a limit names one, or `force`.
+        if options["data"] and not {"max_kl", "max_drop"} & options.keys():
+            options.setdefault("force", True)
+        return trimtab.shrink(trimtab.ShrinkOptions(model=folder, **options))
 
     return run
 
@@ -76,6 +85,13 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def untimed(request, monkeypatch):
+    """Timing a checkpoint exports it, so the gate times models only in tests that are marked `timed`."""
+    if not request.node.get_closest_marker("timed"):
+        monkeypatch.setattr("trimtab.evaluate.gate._decode_speed", lambda _: None)
 
 
 @pytest.fixture(scope="session")

@@ -44,6 +44,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def open_export(model, exported):
+    exported("llama")  # before any threads ask for it
+
     def run(before=lambda: None):
         return cached_export(str(model("llama")), "f16", lambda *to: (before(), shutil.copy(exported("llama"), to[2])))
 
@@ -89,7 +91,7 @@ def test_it_counts_and_clears_only_its_own_files(folder, open_export, exported):
     killed = tempfile.mkdtemp(".partial", ".m-q8_0-0123456789ab.gguf.", folder)  # by the first release
     Path(killed, "unfinished").write_text("half")
     before = cache()
-    assert {kind: one.entries for kind, one in before.kinds.items()} == dict.fromkeys(
+    assert {kind: one.entries for kind, one in before.kinds.items() if one.entries} == dict.fromkeys(
         ["exports", "answers", "states", "adapters", "scratch"], 1
     )
     assert before.bytes == sum(path.lstat().st_size for path in files(folder).keys() - mine.keys())
@@ -134,7 +136,7 @@ def test_any_use_clears_what_a_killed_run_left(folder):
 def test_a_second_run_waits_and_does_nothing_again(open_export, monkeypatch, kind, steps):
     """A `flock` belongs to one opening of a file, so two threads contend as two processes do."""
     run, waiting, done = {"exports": open_export, "answers": answer}[kind], threading.Event(), []
-    for module in "engine.loading", "evaluate.cache":
+    for module in "engine.loading", "caches":
         monkeypatch.setattr(f"trimtab.{module}.note", lambda line: line.startswith("Waiting") and waiting.set())
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, [lambda: done.append(waiting.wait(60))] * 2)

@@ -14,9 +14,9 @@ from tiny import save_model
 
 from trimtab.decider.litert.export import BundleWriter
 from trimtab.decider.training import write_companions
+from trimtab.evaluate.card import gate_section, gguf_card
 from trimtab.models.card import card_metadata, gguf_origin, markdown_text
 from trimtab.models.source import Source
-from trimtab.prune.record import gguf_card
 
 MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])
 NAME = "<img src=x> *a* _b_ [c](d) `e` &amp; ~~f~~ \\ #"
@@ -101,12 +101,14 @@ def test_a_folder_name_that_is_not_utf8_can_be_stored(tmp_path):
 def test_the_cards_of_a_checkpoint_and_a_gguf(source, shrink):
     checkpoint = shrink(source.folder, neurons=64, tokens=256, no_repair=True)
     assert_is_text(Path(checkpoint.out, "README.md").read_text(), NAME)
-    assert_is_text(gguf_card(source, checkpoint.plan, 256, checkpoint), NAME)
+    assert_is_text(
+        gguf_card(source, 1, "", gate_section(checkpoint.model_copy(update={"name": "<i>m|"}))), NAME, "<i>m|"
+    )
 
 
 def test_the_cards_of_a_decider_and_a_bundle(source, tmp_path):
     write_companions(source, tmp_path, "")
     assert_is_text((tmp_path / "README.md").read_text(), NAME)
-    gate = SimpleNamespace(findings=lambda: ["The row <b>*id*</b> moved."], verdict=lambda: "Passed.")
+    gate = SimpleNamespace(findings=lambda: ["The row <b>*id*</b> moved."], describe_verdict=lambda: "Passed.")
     BundleWriter.write_card(SimpleNamespace(_source=source), tmp_path, "", gate)
     assert_is_text((tmp_path / "README.md").read_text(), NAME, "<b>*id*</b>")

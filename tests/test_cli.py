@@ -56,7 +56,7 @@ def test_json_is_one_object_with_the_promised_keys(model, data, tmp_path):
     observed, shrunk, gated = (json.loads(result.stdout) for result in (observed, shrunk, gated))
     assert observed["calibration_tokens"] == shrunk["calibration_tokens"] == 512
     assert {"kl", "top1", "tokens", "parameters_kept"} <= shrunk.keys()
-    assert (shrunk["passed"], gated["passed"]) == (None, False)
+    assert (shrunk["verdict"], shrunk["passed"], gated["verdict"], gated["passed"]) == ("passed", True, "failed", False)
 
 
 def test_a_failed_gate_keeps_the_report_and_publishes_no_model(model, data, tmp_path):
@@ -153,7 +153,9 @@ def test_a_damaged_or_foreign_model_is_refused(model, data, tmp_path, file, chan
 
 def test_users_text_cannot_steer_the_terminal(model, tmp_path):
     records = [chat | {"domain": ["\x1b[2J", "[/b]"][number % 2]} for number, chat in enumerate(chats(6))]
-    result = trimtab("gate", model("llama"), model("llama"), "--data", write_lines(tmp_path / "a.jsonl", records))
+    result = trimtab(
+        "gate", model("llama"), model("llama"), "--data", write_lines(tmp_path / "a.jsonl", records), "--details"
+    )
     assert "\x1b" not in result.stdout
     assert "[/b]" in result.stdout
     assert "passed" not in result.stdout.lower()

@@ -99,8 +99,8 @@ def test_the_output_is_a_whole_sharded_checkpoint_with_its_record(model, shrink,
     assert load_stock(out).config.num_local_experts == 4
     assert AutoTokenizer.from_pretrained(out).chat_template
     assert all((out / name).is_file() for name in ("LICENSE", "generation_config.json", "report.html"))
-    assert f"{result.kl:.4f}" in (out / "README.md").read_text()
-    assert (record["format_version"], record["gate"]["kl"], record["settings"]["experts"]) == (1, result.kl, "4")
-    assert len(record["data"][0]["sha256"]) == 64
+    assert f"{result.kl:.3f}" in (out / "README.md").read_text()
+    assert (record["format_version"], record["gate"]["kl"], record["settings"]["experts"]) == (2, result.kl, "4")
+    assert record["data"] == [{"records": 400}]
     assert str(out.parent.parent) not in json.dumps(record)
     assert {path.name for path in out.parent.iterdir()} == {"cache", out.name}

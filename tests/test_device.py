@@ -137,7 +137,7 @@ def echo_the_unedited_row(results):
 def test_each_fault_fails(work, tmp_path, change, failure):
     result = judged(work, tmp_path, change)
     assert result.passed is False
-    assert failure in result.verdict()
+    assert failure in result.describe_verdict()
 
 
 @pytest.mark.parametrize(

@@ -82,5 +82,5 @@ def test_splits_are_the_records_own_and_else_seeded(examples):
     assert set(splits(["train"] * 60)) == {"train", "validation"}
     assert set(drawn := splits([None] * 60)) == set(SPLITS)
     assert splits([None] * 60) == drawn != splits([None] * 60, seed=1)
-    with pytest.raises(InputError, match="line 1: the split 'holdout'"):
-        splits(["holdout"])
+    with pytest.raises(InputError, match="line 1: the split 'maybe'"):
+        splits(["maybe"])

@@ -36,7 +36,9 @@ def cache(world, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def probed(world, tmp_path_factory):
-    cached = trimtab.features_cache(trimtab.FeaturesCacheOptions(**world, out=tmp_path_factory.mktemp("probe") / "c"))
+    cached = trimtab.features_cache(
+        trimtab.FeaturesCacheOptions(**world, seed=1, out=tmp_path_factory.mktemp("probe") / "c")
+    )
     return trimtab.features_probe(trimtab.FeaturesProbeOptions(cache=cached.out))
 
 

@@ -15,7 +15,6 @@ from trimtab.evaluate.answers import loops
 from trimtab.evaluate.compare import SCORE
 from trimtab.evaluate.figures import summarize
 from trimtab.evaluate.predictor import Prediction
-from trimtab.evaluate.verdict import verdict
 from trimtab.layerwise.predictor import CheckpointPredictor
 
 
@@ -63,7 +62,7 @@ def test_the_gate_agrees_with_a_direct_computation(model, shrink, tmp_path, name
 def test_there_is_a_verdict_only_with_a_limit(model, data):
     unlimited, limited = (gate(model("llama"), model("llama"), data, tokens=200, max_kl=kl) for kl in (None, 0))
     assert unlimited.passed is None
-    assert "passed" not in verdict(unlimited).lower()
+    assert "passed" not in unlimited.describe_verdict().lower()
     assert limited.passed is True
     assert limited.red_arm.kl > 0.01
 
@@ -72,9 +71,9 @@ def test_records_that_calibration_saw_are_left_out(model, shrink, tmp_path):
     text = write_lines(tmp_path / "few.jsonl", chats(30, seed=7))
     result = shrink(model("llama"), data=text, neurons=64, tokens=10_000)
     again = gate(model("llama"), result.out, text)
-    assert again.records == result.records == 6
+    assert again.records == result.records == 8
     assert again.kl == pytest.approx(result.kl)
-    assert gate(model("llama"), shrink(result.out, layers=5, no_repair=True).out, text).records == 6
+    assert gate(model("llama"), shrink(result.out, layers=5, no_repair=True).out, text).records == 8
 
 
 @pytest.mark.parametrize(
@@ -152,6 +151,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(model, shrink, t
         experts=4,
         layers=5,
         generate=1,
+        examples=True,
         task=lambda *_: next(marks),
         max_tokens=8,
         holdout=write_lines(tmp_path / "h.jsonl", records),
@@ -164,4 +164,4 @@ def test_the_report_is_self_contained_and_users_text_stays_text(model, shrink, t
     ]
     assert attack in "".join(text)
     charts = [dict(attributes)["aria-label"] for tag, attributes in tags if tag == "svg"]
-    assert charts == ["Loss against bytes", "Loss by domain", "Expert map", "Influence by layer", "Error by layer"]
+    assert charts == ["Loss against bytes", "Expert map", "Influence by layer", "Error by layer"]

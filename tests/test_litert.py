@@ -258,4 +258,4 @@ def test_on_the_gpu_the_gate_catches_the_zeros_of_unprotected_norms(decider, tmp
         (tmp_path / name).mkdir()
     assert not on_gpu(folder, tmp_path / "ours").broken
     monkeypatch.setattr(ops, "l2_norm", lambda x, epsilon: x * ((x * x).reduce("SUM") + epsilon).apply("RSQRT"))
-    assert "all zero" in on_gpu(folder, tmp_path / "plain").verdict()
+    assert "all zero" in on_gpu(folder, tmp_path / "plain").describe_verdict()

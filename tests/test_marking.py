@@ -6,8 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import trimtab
 from trimtab.evaluate.accuracy import drop_interval, problems_needed
-from trimtab.evaluate.marking import TASKS, chosen_letter, is_right, last_number, right_keys
+from trimtab.evaluate.choices import chosen_letters
+from trimtab.evaluate.marking import RULES, right_keys
+from trimtab.evaluate.numbers import last_number
 from trimtab.text.reasoning import without_reasoning
 
 JSON = st.recursive(
@@ -46,14 +49,13 @@ def test_any_number_is_read_back(number, form):
     ],
 )
 def test_the_chosen_option_is_found(text, letter):
-    assert chosen_letter(text) == letter
+    assert chosen_letters(text) == letter
 
 
 @pytest.mark.parametrize(
     ("task", "answer", "reference", "right"),
     [
         ("exact", "  STRASSE\n", "Straße", True),
-        ("exact", "Paris.", "paris", False),
         ("contains", "It is PARIS, of course", " paris ", True),
         ("contains", "Par", "Paris", False),
         ("contains", "anything", " ", False),
@@ -70,18 +72,92 @@ def test_the_chosen_option_is_found(text, letter):
     ids=lambda value: str(value)[:12],
 )
 def test_each_task_marks_as_documented(task, answer, reference, right):
-    assert is_right(task, "", answer, reference) is right
+    assert trimtab.mark(task, answer, reference) is right
+
+
+DIFFERENT = {
+    "number": [
+        *[("1/2", "3/2"), (r"\frac{1}{4}", r"\frac{3}{4}"), ("1 000", "25 000"), ("3,5", "7,5"), ("1e-3", "5e3")],
+        *[("3.5 million", "3.5 billion"), ("2024-03-15", "1999-12-15"), ("10:30", "4:30"), ("\N{EN DASH}5", "5")],
+        *[("25 cm2", "40 cm2"), ("25 m²", "40 m²"), ("25 m^2", "40 m^2"), ("2^10", "3^10"), ("1½", "2½")],
+        *[(r"\boxed{\sqrt{2}}", "2"), (r"2\pi", "2"), (r"\boxed{2x}", "2"), ("1.234,5", "7.234,5"), ("1/0", "2/0")],
+        *[
+            ("3/15/2024", "4/15/2024"),
+            ("5 x 10^3", "6 x 10^3"),
+            (r"\boxed{(1, 2)}", r"\boxed{(3, 2)}"),
+            ("1 1/2", "1/2"),
+        ],
+    ],
+    "contains": [("invalid", "valid"), ("I do not know.", "no"), ("14", "4"), ("4.5", "4"), ("-4", "4"), ("0.4", "4")],
+    "choice": [
+        *[("A, C", "B, C"), ("A and C", "C"), ("The answer is A or B", "A"), ("A is wrong.", "A")],
+        *[("A. Rome\nB. Paris\nC. Oslo\nD. Bern", letter) for letter in "AD"],
+        *[("(A) Rome (B) Paris (C) Oslo", letter) for letter in "AC"],
+    ],
+    "exact": [("5!", "5"), ("a b", "ab")],
+}
+EQUAL = {
+    "number": [
+        *[("0.5", "1/2"), (r"\boxed{18} (see step 2)", "18"), (r"\boxed{\dfrac{3}{4}}", "0.75"), ("1 000", "1,000")],
+        *[("3,5", "3.5"), ("3.5 million", "3,500,000"), ("1e-3", "0.001"), ("25 cm2", "25"), ("1½", "1.5")],
+        *[(r"\boxed{\sqrt{8}}", r"2\sqrt{2}"), (r"\boxed{25\text{ cm}^2}", "25"), ("1.234,5", "1234.5")],
+        *[("at 09:30", "9:30"), ("50%", "50"), ("#### 7 (after 3 steps)", "7"), (r"\boxed{x = 5}", "5")],
+        *[("It is 1,23,456.", "123456"), ("5 x 10^3", "5000"), ("答案是42", "42"), ("8 * 2 = <<8*2=16>>16", "16")],
+    ],
+    "contains": [("It is 4.", "4"), ("No, thanks", "no"), ("首都是北京市", "北京"), ("use C++ here", "c++")],
+    "choice": [
+        *[("Option B is correct. Option A is wrong.", "B"), ("C and A", "A, C"), ("Not A. It is B", "B")],
+        *[("A. Rome\nB. Paris\nC. Oslo\n\nThe answer is B.", "B"), ("A. Rome\nB. Paris\nC. Oslo\n\nB", "B")],
+        *[("The answer is B, I think", "B"), ("The answers are (A) and (C)", "A, C")],
+    ],
+    "exact": [("Paris.", "Paris"), ("caf\u00e9", "cafe\u0301"), ("a\r\nb", "a\nb"), ("<think>no</think>yes", "Yes")],
+    "json": [('{"a": "caf\u00e9"}', '{"a": "cafe\u0301"}')],
+}
+
+
+@pytest.mark.parametrize(("pairs", "right"), [(DIFFERENT, False), (EQUAL, True)])
+def test_what_looks_alike_is_told_apart_and_what_is_the_same_is_not(pairs, right):
+    assert [pair for task in pairs for pair in pairs[task] if trimtab.mark(task, *pair) is not right] == []
+    assert all(trimtab.mark(task, text, text) for task in pairs for _, text in pairs[task])
+
+
+def test_calls_are_compared_as_values_in_any_form_and_order():
+    def call(name, **arguments):
+        return {"id": name, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+    wanted = [call("add", a=1, b=2.5), call("clock")]
+    tagged = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
+    tagged += '<tool_call>\n{"name": "add", "arguments": %s}</tool_call>'
+    assert trimtab.mark("tool", tagged % '{"b": 2.50, "a": 1.0}', wanted)
+    assert trimtab.mark("tool", wanted[::-1], json.dumps(wanted))
+    assert trimtab.mark("tool", "No tool is needed.", [])
+    for wrong in '{"a": 1}', '{"a": true, "b": 2.5}', '{"a": 1, "b": 2.5, "c": 0}', '{"a": 1, "b": 2.5':
+        assert not trimtab.mark("tool", tagged % wrong, wanted)
+    for wrong in [], wanted[:1], wanted + wanted[:1], [call("sum", a=1, b=2.5), call("clock")]:
+        assert not trimtab.mark("tool", wrong, wanted)
+    assert not trimtab.mark("tool", wanted, "Hello!")
+
+
+def test_only_a_rule_marks_alone():
+    with pytest.raises(trimtab.InputError, match="use exact, contains"):
+        trimtab.mark("judge", "a", "a")
+
+
+@given(st.lists(st.sampled_from([*"0123456789,./:^e- AB)\n", "\\boxed{", "}", "²", "½", " million"]), max_size=30))
+def test_marking_takes_text_that_is_nearly_a_number(pieces):
+    text = "".join(pieces)
+    assert trimtab.mark("number", text, text) == (last_number(text.strip()) is not None)
 
 
 @given(JSON)
 def test_any_json_value_equals_itself_however_it_is_laid_out(value):
-    assert is_right("json", "", json.dumps(value, indent=2, sort_keys=True), json.dumps(value))
-    assert not is_right("json", "", json.dumps([value]), json.dumps(value))
+    assert trimtab.mark("json", json.dumps(value, indent=2, sort_keys=True), json.dumps(value))
+    assert not trimtab.mark("json", json.dumps([value]), json.dumps(value))
 
 
 @given(st.text(), st.text())
 def test_marking_takes_any_text(answer, reference):
-    assert all(is_right(task, "", answer, reference) in (True, False) for task in TASKS)
+    assert all(trimtab.mark(task, answer, reference) in (True, False) for task in RULES)
 
 
 def test_keys_are_marked_one_by_one():

@@ -8,7 +8,7 @@ from tiny import chats, load_stock, random_rows, write_lines
 
 import trimtab
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.data.splits import Calibration
+from trimtab.data.calibration import Calibration
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.models.source import find_model
@@ -87,11 +87,11 @@ def test_observed_records_never_reach_the_gate(model, shrink, tmp_path):
     text = write_lines(tmp_path / "observed.jsonl", chats(20, seed=5))
     trimtab.observe(trimtab.ObserveOptions(model=model("llama"), data=text, out=tmp_path / "o"))
     result = shrink(model("llama"), neurons=64, no_repair=True, observations=tmp_path / "o", holdout=text)
-    assert result.records == 4  # the fifth that `observe` left alone
+    assert result.records == 6  # the third that `observe` left alone
 
 
 def test_foreign_damaged_and_newer_observations_are_refused(model, shrink, saved, data, tmp_path):
-    save_file({}, tmp_path / "newer", metadata={HEADER_KEY: '{"format_version": 2}'})
+    save_file({}, tmp_path / "newer", metadata={HEADER_KEY: '{"format_version": 3}'})
     for path, message in [
         (saved.out, "weights differ"),
         (data, "not an observations"),

@@ -145,7 +145,7 @@ def test_the_smallest_size_that_a_refusal_names_can_be_reached(shallow, data, tm
 def test_experts_that_no_token_reaches_are_rounded_to_the_nearest(tmp_path):
     folder = save_model("mixtral", tmp_path / "model", changes={"num_hidden_layers": 1, "num_local_experts": 256})
     few = write_lines(tmp_path / "few.jsonl", chats(9))
-    file = export(folder, tmp_path / "m.gguf", "q8_0", data=few, tokens=128)
+    file = export(folder, tmp_path / "m.gguf", "q8_0", data=few, tokens=128, force=True)
     assert kl(stock_logits(folder), engine_logits(file)) < 0.01
 
 

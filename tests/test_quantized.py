@@ -26,8 +26,9 @@ from trimtab.checkpoint.quantization import Quantization, Renumbering
 from trimtab.checkpoint.quantized import one_byte
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import group
+from trimtab.data.calibration import heldout_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import heldout_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.layerwise.loading import open_model
 
 ROWS = random_rows([50, 31], seed=1)

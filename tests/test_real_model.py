@@ -10,8 +10,9 @@ from masking import mask
 from tiny import kept_of, load_stock, stock_log_probs, write_lines
 
 import trimtab
+from trimtab.data.calibration import heldout_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import heldout_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.layerwise.loading import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,8 +10,9 @@ from sweeps import every_other
 from tiny import MODELS, ROUTED_MODELS, UNLIKE, kept_of, load_stock, save_model
 
 from trimtab.checkpoint.spill import Spillable
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import calibration_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.token_weights import token_weights

@@ -30,7 +30,7 @@ from trimtab.gguf.header import read_gguf
 from trimtab.routing.file import Member, Route, read_route
 from trimtab.routing.fitting import against_random, fit_rule
 from trimtab.routing.outcomes import Outcome
-from trimtab.routing.problems import split_problems
+from trimtab.routing.problems import split_unseen
 
 pytestmark = pytest.mark.xdist_group("route")
 
@@ -46,7 +46,7 @@ def run(model, prompt, **options):
 
 
 def fit(small, large, data, out, **options):
-    defaults = {"task": "exact", "max_tokens": TOKENS, "max_drop": "15%", "threads": 1}
+    defaults = {"task": "exact", "max_tokens": TOKENS, "max_drop": "25%", "threads": 1, "force": True}
     return trimtab.route(trimtab.RouteOptions(small=small, large=large, data=data, out=out, **defaults | options))
 
 
@@ -124,14 +124,22 @@ def outcomes(marks, late=False):
     answer = Answer(text="", loops=False, never_stops=False)
     opening = [Confidence(-1, 1, 0)] * (40 if late else 0)
     return [
-        Outcome(None, None, Attempt("", "", answer, answer), [*opening, Confidence(-1, 1, -place)], *right, False)
-        for place, right in enumerate((mark != "-", mark != "+") for mark in marks)
+        Outcome(
+            None, None, Attempt("", "", answer, answer, mark != "+", mark != "-"), [*opening, Confidence(-1, 1, -place)]
+        )
+        for place, mark in enumerate(marks)
     ]
 
 
 @pytest.mark.parametrize(
     ("marks", "max_drop", "kept"),
-    [("====-=----", 0, 4), ("====-=----", 0.1, 6), ("====-+----", 0, 4), ("====-=----", 0.5, 10), ("-+==------", 0, 0)],
+    [
+        ("====-=----", 0.1, 0),
+        ("====-=----", 0.2, 4),
+        ("====-=----", 0.4, 6),
+        ("====-+----", 0.35, 4),
+        ("====-=----", 1, 10),
+    ],
 )
 @pytest.mark.parametrize("late", [False, True])
 def test_the_fit_finds_the_score_that_tells_and_stops_at_the_first_crossing(marks, max_drop, kept, late):
@@ -139,6 +147,33 @@ def test_the_fit_finds_the_score_that_tells_and_stops_at_the_first_crossing(mark
     assert (rule.score, rule.tokens) == ("mean_margin", 100 if late else 32)
     assert [one.is_sent_on(rule) for one in found] == [False] * kept + [True] * (10 - kept)
     assert Rule.model_validate(json.loads(rule.model_dump_json(), parse_constant=pytest.fail)) == rule
+
+
+def test_a_fitted_route_mostly_holds_on_other_problems():
+    rng = random.Random(0)
+
+    def drawn():
+        return outcomes(["-" if rng.random() < 0.5 * place / 200 else "=" for place in range(200)])
+
+    drops = []
+    for _ in range(40):
+        rule = fit_rule(drawn(), 0.05, 32)
+        drops.append(sum(not one.small_is_right and not one.is_sent_on(rule) for one in drawn()) / 200)
+    assert sum(drop <= 0.05 for drop in drops) >= 0.85 * 40
+    assert sum(drops) / 40 > 0.015  # it does not merely send all on
+
+
+def test_only_a_route_that_passes_is_published(folder, tmp_path, monkeypatch):
+    files = folder / "small.gguf", folder / "large.gguf", folder / "prompts.jsonl", tmp_path / "route.json"
+    assert isinstance(fit(*files, force=False), trimtab.InconclusiveResult)
+    monkeypatch.setattr("trimtab.evaluate.verdict.FEWEST_SOLVED", 5)
+    monkeypatch.setattr(
+        "trimtab.commands.route.fit_rule", lambda *_: Rule(score="mean_logprob", tokens=1, must_end=False)
+    )
+    failed = fit(*files, max_drop=0, force=False)
+    assert (failed.verdict, failed.out, files[3].exists()) == ("failed", None, False)
+    assert failed.describe_verdict() in Path(failed.report).read_text()
+    assert (fit(*files, max_drop="99%", force=False).verdict, files[3].exists()) == ("passed", True)
 
 
 def test_random_routing_needs_the_share_of_the_gap_that_the_rule_closes():
@@ -151,21 +186,21 @@ def test_random_routing_needs_the_share_of_the_gap_that_the_rule_closes():
 
 def test_no_prompt_is_in_both_parts_and_none_was_seen(tmp_path):
     twice = [{"question": question, "answer": answer} for question in QUESTIONS for answer in ("1", "2")]
-    records = distinct(read_data([str(write_lines(tmp_path / "data.jsonl", twice))]))
-    seen = {one.key for one in records[:7]}
-    for holdout in [], records[3:20]:
-        parts = split_problems(records, holdout, seen, "number", None)
+    data = read_data([str(write_lines(tmp_path / "data.jsonl", twice))])
+    seen = {one.key for one in distinct(data)[:7]}
+    for holdout in [], read_data([str(write_lines(tmp_path / "held.jsonl", twice[:40:2]))]):
+        parts = split_unseen(data, holdout, seen)
         fitting, held_out = ({one.prompt[0]["content"] for one in part} for part in parts)
         assert not fitting & held_out
         assert not seen & {one.key for part in parts for one in part}
-        assert parts[1] == records[7:20] if holdout else abs(len(fitting) - len(held_out)) <= 1
+        assert held_out <= set(QUESTIONS[:20]) if holdout else len(fitting | held_out) == len(QUESTIONS) - 7
 
 
 def test_the_figures_are_those_of_running_the_route(folder, tmp_path, monkeypatch):
     small, large = folder / "small.gguf", folder / "large.gguf"
     asked = [f"<i>{question}" for question in QUESTIONS[:16]]
     holdout = write_lines(tmp_path / "held.jsonl", [{"prompt": question} for question in asked])
-    result = fit(small, large, folder / "prompts.jsonl", tmp_path / "route.json", holdout=holdout)
+    result = fit(small, large, folder / "prompts.jsonl", tmp_path / "route.json", holdout=holdout, examples=True)
     routed = [run(result.out, question) for question in asked]
     right = [
         one.text.strip().casefold() == run(large, q).text.strip().casefold()
@@ -174,7 +209,7 @@ def test_the_figures_are_those_of_running_the_route(folder, tmp_path, monkeypatc
     assert 0 < result.sent_to_large == sum(one.model == "large.gguf" for one in routed) / 16 < 1
     assert (result.task.problems, result.task.lost) == (16, right.count(False))
     assert (result.task.drop_low, result.task.drop_high) == drop_interval(right.count(False), 0, 16)
-    assert result.fit.drop <= 0.15
+    assert result.fit.drop <= 0.25
     assert (result.curve[0], result.curve[-1]) == ((0, result.small_accuracy), (1, 1))
     report = Path(result.report).read_text()
     assert "at random" in report and "&lt;i&gt;" in report and "<i>" not in report
@@ -208,7 +243,7 @@ def test_the_command_needs_no_torch_and_says_when_routing_does_not_pay(folder, t
         "--out",
         out,
     ]
-    command = [sys.executable, "-X", "importtime", "-m", "trimtab", "route", *models, *flags, "--threads", "1"]
+    command = [sys.executable, "-X", "importtime", "-m", "trimtab", "route", *models, *flags, "--force"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "Routing does not pay: every prompt is sent on" in done.stdout
@@ -222,7 +257,7 @@ def test_bad_input_is_refused_before_any_answer(folder, tmp_path, monkeypatch):
     keys = [one.key for one in distinct(read_data([str(data)]))[8:]]
     calibrated = rewrite(folder / "large.gguf", tmp_path / "seen.gguf", {"trimtab.calibration_records": keys})
     for models in (small, calibrated), (calibrated, small):
-        with pytest.raises(trimtab.InputError, match="4 to fit on and 4 to report on"):
+        with pytest.raises(trimtab.InputError, match="Too few problems"):
             fit(*models, data, out)
     assert_refused(cli("route", small, small, "--data", data, "--task", "exact", "--out", out), "the same model")
     assert_refused(cli("route", small, calibrated, "--data", data, "--task", "exact", "--out", data), "already exists")

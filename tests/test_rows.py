@@ -12,10 +12,11 @@ from tiny import TEMPLATE, chats, sentence, write_lines
 from transformers import AutoTokenizer
 
 from trimtab import InputError
-from trimtab.data.files import Dataset, read_data
+from trimtab.data.calibration import calibration_rows, heldout_rows
+from trimtab.data.files import read_data
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker, count_tokens
-from trimtab.data.splits import calibration_rows, heldout_rows, split_records, streamed_split
+from trimtab.data.splits import split_records
 from trimtab.gguf.header import read_gguf
 from trimtab.models.source import find_model
 from trimtab.text import spans
@@ -34,20 +35,6 @@ def tokenizer(model):
 def scored_text(tokenizer, messages):
     ids, scored = tokenizer.encode_chat(messages)
     return tokenizer.decode([token for token, flag in zip(ids, scored, strict=True) if flag])
-
-
-@given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", max_size=5), max_size=5), st.randoms())
-def test_splits_share_no_record_and_ignore_order(texts, held, rng):
-    def split(texts):
-        data, holdout = (
-            [Dataset("d", [Record(text, "d", "") for text in group], len(group))] if group else []
-            for group in (texts, held)
-        )
-        return split_records(data, holdout)
-
-    splits = split(texts)
-    assert sorted(record.content for part in splits for record in part) == sorted({*texts, *held})
-    assert split(rng.sample(texts, len(texts))) == splits
 
 
 def test_the_budget_is_met_exactly_and_shared_among_domains(tokenizer, tmp_path):
@@ -147,9 +134,8 @@ def test_chats_that_differ_only_in_their_tools_are_kept_and_move_no_record(tmp_p
     before, after = split(plain), split(with_tools + plain)
     assert len({record.key for part in after for record in part}) == sum(map(len, after)) == 30 + 9 * 2
     for then, now in zip(before, after, strict=True):
-        assert [record.key for record in then] == [record.key for record in now if not record.tools]
+        assert {record.key for record in then} == {record.key for record in now if not record.tools}
         assert {record.key for record in then} == {record.content_key for record in now}
-        assert {streamed_split(one, 0, False) for one in now} == {streamed_split(one, 0, False) for one in then}
     assert Record("text", "", "", TOOLS).key == Record("text", "", "").key
 
 

@@ -179,16 +179,18 @@ def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path):
     commands = []
     for name, target in jobs.items():
         flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
-        commands.append(["shrink", str(shallow(name)), *flags, "--json"])
+        commands.append(["shrink", str(shallow(name)), *flags, "--force", "--json"])
     training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
     flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in training.items()]
-    commands.append(["train", str(shallow("gpt_oss")), *flags, f"--out={tmp_path / 'trained'}", "--json"])
+    commands.append(["train", str(shallow("gpt_oss")), *flags, f"--out={tmp_path / 'trained'}", "--force", "--json"])
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 --no-python"
     command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(commands)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     *shrunk, trained = done.stdout.splitlines()
-    alone = trimtab.train(trimtab.TrainOptions(model=shallow("gpt_oss"), **training, out=tmp_path / "alone"))
+    alone = trimtab.train(
+        trimtab.TrainOptions(model=shallow("gpt_oss"), **training, force=True, out=tmp_path / "alone")
+    )
     assert json.loads(trained)["training"]["train_loss"] == pytest.approx(alone.training.train_loss, rel=1e-3)
     assert json.loads(trained)["kl"] == pytest.approx(alone.kl, rel=1e-2)
     for (name, target), printed in zip(jobs.items(), shrunk, strict=True):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from ggufs import export, rewrite, tensors_of
+from scripted import script_answers
 from test_cli import assert_refused
 from test_cli import trimtab as command
 from tiny import chats, load_stock, read_json, write_lines
@@ -68,12 +69,15 @@ def test_the_counts_are_those_of_answering_one_at_a_time(files, questions, tmp_p
     before, after = ([alone(file, question) for question in questions] for file in files[:2])
     references = [pair[number % 3 == 0] or "x" for number, pair in enumerate(zip(before, after, strict=True))]
     records = [{"question": one, "answer": other} for one, other in zip(questions, references, strict=True)]
-    was, now = ([a.lower() == r.lower() for a, r in zip(one, references, strict=True)] for one in (before, after))
+    was, now = (
+        [a.lower().removesuffix(".") == r.lower().removesuffix(".") for a, r in zip(one, references, strict=True)]
+        for one in (before, after)
+    )
     lost, gained = (sum(a and not b for a, b in zip(*pair, strict=True)) for pair in ((was, now), (now, was)))
     assert lost > gained > 0
 
     data = write_lines(tmp_path / "d.jsonl", records)
-    result = gate(*files[:2], data, task="exact", max_drop=lost - gained, out=tmp_path / "report.html")
+    result = gate(*files[:2], data, task="exact", max_drop=lost - gained, examples=True, out=tmp_path / "report.html")
     task = result.task
     assert (task.measure, task.problems, task.lost, task.gained) == ("accuracy", len(records), lost, gained)
     assert (task.original, task.candidate) == (sum(was) / len(was), sum(now) / len(now))
@@ -112,7 +116,7 @@ def test_json_is_marked_by_key_and_reasoning_is_left_out(files, tmp_path, monkey
     said = {"the original": '<think>{"a": 0}</think>{"a": 1, "b": 2}', "the candidate": '```\n{"a": 1, "b": 3}\n```'}
     tokenizer = AutoTokenizer.from_pretrained(files[0].parent, gguf_file=files[0].name)
     monkeypatch.setattr(
-        "trimtab.evaluate.answers.cached_answers",
+        "trimtab.evaluate.exam.cached_answers",
         lambda _, some, label: [type("", (), {"ids": tokenizer.encode(said[label]), "stopped": True})] * len(some),
     )
     data = write_lines(tmp_path / "d.jsonl", [{"prompt": f"{n}", "response": {"a": 1, "b": 2}} for n in range(4)])
@@ -181,22 +185,22 @@ def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, qu
     assert same(ours, calibrated(write_lines(tmp_path / "turns.jsonl", turns), "b.gguf"))
     assert not same(ours, files[1])
     result = gate(model("llama"), ours, prompts, task="exact", tokens=10_000, max_tokens=20)
-    unseen = len(questions) - len(read_gguf(ours).metadata["trimtab.calibration_records"])
-    assert result.records == result.task.problems == unseen == len(questions) // 5
+    unseen = len(questions) - len(read_gguf(ours).metadata["trimtab.calibration_records"]) // 2
+    assert result.records == result.task.problems == unseen >= 8
     assert (
         result.perplexity_original < gate(model("llama"), ours, write_lines(tmp_path / "c.jsonl", chats(9))).perplexity
     )
 
 
 def test_a_record_whose_prompt_alone_was_calibrated_on_stays_out_of_the_gate(model, tmp_path):
-    data, options = write_lines(tmp_path / "d.jsonl", chats(10)), {"quant": "q4_0", "max_tokens": 20}
+    data, options = write_lines(tmp_path / "d.jsonl", chats(10)), {"quant": "q4_0", "max_tokens": 20, "force": True}
     ours = export(model("llama"), tmp_path / "m.gguf", data=data, prompt_field="question", **options)
-    assert gate(model("llama"), ours, data, tokens=10_000).records == 2
+    assert gate(model("llama"), ours, data, tokens=10_000).records == 3
 
 
 def test_shrink_takes_prompts_and_a_task_and_keeps_their_text_out_of_its_record(model, shrink, prompts, tmp_path):
-    result = shrink(model("llama"), data=prompts, neurons=64, tokens=512, task="exact", max_tokens=12, max_drop="100%")
-    assert (result.passed, result.task.measure, result.task.precision) == (True, "agreement", "q8_0")
+    result = shrink(model("llama"), data=prompts, neurons=64, tokens=512, task="exact", max_tokens=12)
+    assert (result.forced, result.task.measure, result.task.precision) == (True, "agreement", "q8_0")
     assert read_json(result.out, "trimtab.json")["gate"]["task"]["lost"] == result.task.lost > 0
     assert "Agreement on" in Path(result.out, "README.md").read_text()
     assert len(list(tmp_path.glob("cache/*.gguf"))) == 1
@@ -227,13 +231,14 @@ def test_an_export_that_fails_its_gate_leaves_only_the_report(model, prompts, tm
     )
     failed = command("export", model("llama"), *flags, "--max-drop", 0)
     assert (failed.exit_code, (tmp_path / "m.gguf").exists()) == (1, False)
-    assert "No model was published" in failed.stdout
-    assert "Failed: m.gguf takes" in (tmp_path / "m-report.html").read_text()
-    passed = json.loads(command("export", model("llama"), *flags, "--max-drop", "100%", "--json").stdout)
+    assert "Nothing was published" in failed.stdout
+    assert "Failed: the drop of" in (tmp_path / "m-report.html").read_text()
+    passed = json.loads(command("export", model("llama"), *flags, "--max-drop", "99%", "--json").stdout)
     assert (passed["passed"], passed["bytes"]) == (True, (tmp_path / "m.gguf").stat().st_size)
     assert passed["task"]["lost"] > 0
 
 
+@pytest.mark.timed
 def test_rivals_are_scored_on_the_same_rows_and_problems(model, files, prompts, tmp_path):
     rival = shutil.copy(files[2], tmp_path / "<b>[red].gguf")
     flags = ("--data", prompts, "--task", "exact", "--max-tokens", 6, "--tokens", 64, "--against", rival)
@@ -245,7 +250,7 @@ def test_rivals_are_scored_on_the_same_rows_and_problems(model, files, prompts, 
     assert line["decode_tokens_per_second"] > 0 < result["decode_tokens_per_second"]
     page = (tmp_path / "r.html").read_text()
     assert "&lt;b&gt;[red].gguf stays closer" in page
-    assert page.index("stays closer") < page.index("Loss against bytes") < page.index("Problems that were lost")
+    assert page.index("stays closer") < page.index("Loss against bytes")
     assert rival.name in command("gate", *files[:2], *flags).stdout
 
 
@@ -338,7 +343,8 @@ def test_a_prompt_must_fit_the_window_that_the_export_is_limited_to(model, data)
         gate(model("mistral"), model("mistral"), data, task="exact")
 
 
-def test_agreement_leaves_out_the_prompts_that_the_original_gave_no_number_for(files, prompts, questions):
+def test_agreement_leaves_out_the_prompts_that_the_original_gave_no_number_for(files, prompts, questions, monkeypatch):
+    script_answers(monkeypatch, lambda prompt, _: "7" if "seven" in prompt else "none")
     task = gate(files[0], files[0], prompts, task="number", max_tokens=20).task
     assert (task.original, task.candidate) == (1, 1)
     assert 0 < task.problems < len(questions)

@@ -192,7 +192,7 @@ def test_receipts_cover_the_thought_and_each_new_field(family, script, verify):
     assert checks(result) == ["text", "receipt", *["request"] * 4]
 
 
-def test_an_older_receipt_verifies_with_its_thought_in_the_text_and_its_switch_ignored(
+def test_an_older_receipt_verifies_with_its_thought_in_the_text_unless_it_ignored_a_switch(
     family, script, verify, monkeypatch
 ):
     script(model := family("granite3"), text := THOUGHTS["granite3"] + "Four.")
@@ -201,8 +201,9 @@ def test_an_older_receipt_verifies_with_its_thought_in_the_text_and_its_switch_i
         old = model.server.json(CHAT, ask := ASK | {"reasoning_effort": "none"})
     assert (old["choices"][0]["message"]["content"], old["receipt"]["format_version"]) == (text, 1)
     assert not old["receipt"].keys() & {"chat_format", "repetition_penalty"}
-    result = verify(model.file, (ask, old))
-    assert (result.passed, "reasoning_effort" in result.unchecked[0]) == (True, True)
+    assert verify(model.file, (ASK, old)).passed
+    [verdict] = verify(model.file, (ask, old)).verdicts
+    assert (verdict.check, "reasoning_effort" in verdict.reason) == ("request", True)
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.3])

@@ -18,8 +18,9 @@ from test_cli import trimtab as command
 from tiny import WORDS, change_json, load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
 
 import trimtab
+from trimtab.data.calibration import calibration_rows, training_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import calibration_rows, split_records, training_rows
+from trimtab.data.splits import split_records
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.training import memory
@@ -64,14 +65,14 @@ def test_a_base_model_learns_to_answer_a_csvs_prompts_with_json_of_two_columns_a
     assert read_tensors(result.out).keys() == read_tensors(small).keys()
     assert "Validation" in Path(result.report).read_text()
     assert "fine-tuned with trimtab" in Path(result.out, "README.md").read_text()
-    assert 100 < len(read_json(result.out, "trimtab.json")["calibration_records"]) <= 0.8 * 150
+    assert 100 < result.calibration_records <= 0.85 * 150
 
 
 def test_a_teacher_heals_a_cut_with_a_trimmed_vocabulary_and_an_adapter_opens_as_the_merged_model(
     train, small, shrink, data
 ):
     cut = shrink(small, neurons=32, vocabulary=305, no_repair=True, tokens=512).out
-    result = train(model=cut, teacher=small, adapter=True)
+    result = train(model=cut, teacher=small, adapter=True, force=True)
     before, after = (
         trimtab.gate(trimtab.GateOptions(original=small, candidate=one, data=data, tokens=4096))
         for one in (cut, result.out)
@@ -158,7 +159,20 @@ def test_what_cannot_work_is_refused_before_any_weight_is_read(small, exported, 
 
 
 def test_a_run_that_only_gets_worse_publishes_nothing(small, data, tmp_path):
-    done = command("train", small, "--data", data, "--tokens", 500, "--learning-rate", 1e4, "--out", tmp_path / "out")
+    done = command(
+        "train",
+        small,
+        "--data",
+        data,
+        "--tokens",
+        500,
+        "--teacher",
+        small,
+        "--learning-rate",
+        5,
+        "--out",
+        tmp_path / "out",
+    )
     assert (done.exit_code, "Lower --learning-rate" in done.stderr) == (1, True)
     assert not list(tmp_path.glob("*out*"))
 

@@ -38,7 +38,9 @@ from .decider.results import (
     DeviceRunResult,
 )
 from .errors import InputError
-from .evaluate.verdict import GateResult
+from .evaluate.marking import mark
+from .evaluate.result import GateResult
+from .evaluate.verdict import InconclusiveResult
 from .routing.result import RouteResult
 from .sae.api import features_audit, features_cache, features_probe, features_tag, features_train
 from .sae.cache import FeatureCache
@@ -99,6 +101,7 @@ __all__ = [
     "GatedExportResult",
     "GgufPlanResult",
     "GgufShrinkResult",
+    "InconclusiveResult",
     "InputError",
     "ObserveOptions",
     "ObserveResult",
@@ -134,6 +137,7 @@ __all__ = [
     "features_train",
     "fit",
     "gate",
+    "mark",
     "observe",
     "open_decider",
     "route",

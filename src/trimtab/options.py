@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.data.files import DataFormat
 from trimtab.data.records import Columns
-from trimtab.data.splits import FEWEST_TOKENS
 from trimtab.errors import InputError, reason
 from trimtab.models.hub import hub_name
 from trimtab.values import Device, Name, Names, Size

@@ -40,6 +40,11 @@ def unused(path: Path) -> Path:
     return next(choice for choice in itertools.chain([path], numbered) if not os.path.lexists(choice))
 
 
+def beside(out: Path, ending: str, is_folder: bool = False) -> Path:
+    """Return the name of a file that goes with an output, as `small-card.md` does with `small.gguf`."""
+    return out.with_name(f"{out.name if is_folder else out.stem}-{ending}")
+
+
 def publish(staged: Path, out: Path) -> Path:
     """Move finished work into place and return where it is: beside `out`, if that name was taken meanwhile."""
     published = staged.rename(unused(out))
@@ -53,5 +58,10 @@ def publish_file(write: Callable[[Path], object], out: Path) -> Path:
         return publish(staged, out)
 
 
-def publish_text(text: str, out: Path) -> Path:
-    return publish_file(lambda staged: staged.write_text(text, encoding="utf-8", errors="backslashreplace"), out)
+def publish_text(text: str, out: Path, *, private: bool = False) -> Path:
+    def write(staged: Path) -> None:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if private:
+            staged.chmod(0o600)
+
+    return publish_file(write, out)

@@ -42,6 +42,11 @@ def resumable_folders(out: Path) -> list[Path]:
     return _folders(out.parent, rf"\.{re.escape(out.name)}\.[0-9a-f]{{12}}-\d+\.partial")
 
 
+def keep_work(folder: Path) -> None:
+    """Let resumable work outlive a run whose gate did not pass."""
+    (folder / KEEP).touch()
+
+
 def scratch_folders(parent: Path, outs: str) -> list[Path]:
     """Return all the scratch in a folder. The first release's is known only by `outs`, a pattern of outputs' names."""
     found = _folders(parent, SCRATCH)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from safetensors import safe_open
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
@@ -102,23 +101,6 @@ def served(model, requests, **options):
 
 def gated(original, candidate, data):
     return pick(command(f"gate {original} {candidate} --data {data} --tokens {ALL}"), "kl", "tokens")
-
-
-def calibration_records(flags):
-    command(f"observe dense {flags} --out seen.safetensors")
-    with safe_open("seen.safetensors", "numpy") as file:
-        stored = json.loads(file.metadata()["trimtab.observations"])
-    Path("seen.safetensors").unlink()
-    return pick(stored, "calibration_records", "calibration_tokens")
-
-
-@case
-def record_keys_and_the_three_way_split():
-    """The whole budget shows what is kept for the gate. A small one shows how the other two parts begin."""
-    names = ("text.jsonl", "chats.jsonl", "pairs.jsonl", "pairs.csv")
-    flags = [f"--data data/{name} --tokens {tokens}" for name in names for tokens in (ALL, 256)]
-    flags += [f"--data data/text.jsonl --data data/pairs.csv --holdout data/pairs.jsonl --tokens {ALL}"]
-    return {one: calibration_records(one) for one in flags}
 
 
 @case
@@ -215,24 +197,6 @@ def a_feature_cache_trains_a_probe():
 def a_probe_finds_the_same_topics():
     options = {"probe": "probe", "model": "dense", "sae": "sae", "text": "the river stone finds a quiet lamp seven"}
     return trimtab.features_tag(trimtab.FeaturesTagOptions(**options)).model_dump(mode="json")
-
-
-@case
-def the_split_of_sae_examples():
-    found = {}
-    for seed in (0, 1):
-        out = command(f"features cache dense --sae sae --data data/tagged.jsonl --seed {seed} --out cache-{seed}")[
-            "out"
-        ]
-        found[f"seed {seed}"] = "".join(map(str, trimtab.FeatureCache.open(out).splits.tolist()))
-    return found
-
-
-@case
-def the_split_of_a_deciders_requests():
-    """Each state has its own number of questions, so the counts tell which states were held out."""
-    result = command("decide train decider --data data/uneven.jsonl --epochs 1 --rank 1 --out trained")
-    return pick(result, "questions", "trained_questions")
 
 
 @case

@@ -32,6 +32,8 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     for key in architecture.full_width:
         if head_size(config) * getattr(config, key) != config.hidden_size:
             raise refusal(checkpoint, f"{key} x head_dim other than hidden_size")
+    if getattr(config, "topk_method", None) == "group_limited_greedy" and config.topk_group != config.n_group:
+        raise refusal(checkpoint, "groups of experts that are ranked by their best one, and not by their best two")
     experts = max(len(checkpoint.meta_layer(index).experts) for index in range(len(checkpoint.layers)))
     if what := _misplaced_layers(checkpoint, architecture) or misread(checkpoint, len(checkpoint.layers), experts):
         plan = checkpoint.source.read_json(RECORD).get("plan", {})

@@ -31,6 +31,7 @@ METAVARS: dict[str, list[object]] = {
     "TEXT": ["prompt", "system", "stop", "text"],
     "MODEL": ["reference", "against", "teacher"],
     "HOW": ["draft"],
+    "URL": ["judge"],
     "KEY": ["api_key"],
 }
 
@@ -61,6 +62,8 @@ COMMANDS = {
     "device rows": "Cut a device's fixtures from a float32 oracle.",
     "device run": "Run and time the fixtures here, as a phone's app would.",
 }
+DETAILED = ("shrink", "gate", "export", "train")
+DETAILS = "Also print the tables of KL, and of any types and sizes, and the negative control."
 GROUPS = {
     "features": "Train sparse autoencoders, cache their features, probe them, and audit a cut.",
     "decide": "Train a model to choose among options, ask it, and measure it.",
@@ -98,7 +101,9 @@ def make_app(first_word: str | None = None) -> typer.Typer:
 def _command(name: str) -> Callable[..., None]:
     options: type[Options] = getattr(trimtab, f"{name.title().replace(' ', '')}Options")
 
-    def command(json: bool, **flags: Any) -> None:
+    def command(**flags: Any) -> None:
+        json = flags.pop("json")
+        details = flags.pop("details", False)
         try:
             chosen = options(**{flag: value for flag, value in flags.items() if value is not None})
             with Dialogue(silent=json) as dialogue:
@@ -123,14 +128,21 @@ def _command(name: str) -> Callable[..., None]:
         else:
             from trimtab.cli.show import show  # which imports every result
 
-            show(result)
-        if getattr(result, "passed", None) is False:
+            show(result, details)
+        if getattr(result, "passed", None) is False and not getattr(result, "forced", False):
             raise typer.Exit(FAILED)
 
-    json = FieldInfo(annotation=bool, default=False, description="Print the result as one JSON object.")
-    parameters = [_parameter(flag, field) for flag, field in (options.model_fields | {"json": json}).items()]
+    fields = dict(options.model_fields)
+    if name in DETAILED:
+        fields["details"] = _switch(DETAILS)
+    fields["json"] = _switch("Print the result as one JSON object.")
+    parameters = [_parameter(flag, field) for flag, field in fields.items()]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return command
+
+
+def _switch(description: str) -> FieldInfo:
+    return FieldInfo(annotation=bool, default=False, description=description)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

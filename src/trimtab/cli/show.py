@@ -3,66 +3,53 @@
 from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from trimtab.cli.show_gate import gate_lines
 from trimtab.commands.bench import BenchResult
 from trimtab.commands.cache import CacheResult
 from trimtab.commands.export import BundleResult, ExportPlan, ExportResult
 from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
 from trimtab.commands.run import RunResult
-from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult, ShrinkResult
+from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult
 from trimtab.commands.train import TrainResult
 from trimtab.commands.tune import TuneResult
 from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
-from trimtab.evaluate.accuracy import TaskResult
-from trimtab.evaluate.answers import Answer, Generation
-from trimtab.evaluate.verdict import GateResult, as_rival, meaning, negative_control_line, other_text, verdict
+from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
 from trimtab.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.routing.result import RouteResult
-from trimtab.sae.show import audit_lines, feature_lines
+from trimtab.sae.show import feature_lines
 from trimtab.tables import Line, new_table
 from trimtab.terminal import note, printable
 
 
-def show(result: BaseModel) -> None:
+def show(result: BaseModel, details: bool = False) -> None:
     lines = feature_lines(result) + decision_lines(result)
     if isinstance(result, ObserveResult):
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
     if isinstance(result, PlanResult):
         lines += _plan(result.plan)
-    if type(result) is ExportPlan or (isinstance(result, ExportPlan) and result.quant == "mixed" and result.types):
+    shows_tables = details or not isinstance(result, GateResult)  # a dry run has nothing else to show
+    if isinstance(result, ExportPlan) and result.types and (details or type(result) is ExportPlan):
         lines += _types(result)
-    if isinstance(result, GgufPlanResult):
+    if isinstance(result, GgufPlanResult) and shows_tables:
         lines += [*_types(result), _frontier(result)]
     if isinstance(result, CutResult):
         lines += [UNMEASURED, f"Model: {result.out}"]
     if isinstance(result, TrainResult | GgufShrinkResult) and result.training:
         lines.append(result.training.describe())
     if isinstance(result, GateResult):
-        if result.generation:
-            lines += [_answers(result.generation), result.generation.describe()]
-        if result.features:
-            lines += audit_lines(result.features)
-        lines.append(_rivals(result) if result.rivals else _figures(result))
-        if not isinstance(result, TrainResult):  # which may be meant to differ from its original
-            lines.append(meaning(result))
-        lines += other_text(result)
-        lines.append(negative_control_line(result.red_arm))
-        if result.task and result.task.keys:
-            lines.append(_by_key(result.task))
-        lines += [*(result.task.describe() if result.task else []), verdict(result)]
-        if isinstance(result, ShrinkResult | TrainResult) or (isinstance(result, ExportResult) and not result.out):
-            lines.append(f"Model: {result.out}" if result.out else "No model was published.")
-        if result.report:
-            lines.append(f"Report: {result.report}")
-    if isinstance(result, GgufShrinkResult) and result.card:
-        lines.append(f"Card: {result.card}")
+        lines += gate_lines(result, details, should_match=not isinstance(result, TrainResult) or result.has_teacher)
+    if isinstance(result, RouteResult):
+        lines += [*result.describe(), result.headline()]
+    if isinstance(result, Judged):
+        lines += _verdict(result)
     if isinstance(result, BundleResult):
         lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
-    if isinstance(result, ExportResult) and result.out:
+    if isinstance(result, ExportResult) and not isinstance(result, Judged):
         lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant} weights: {result.out}")
     if isinstance(result, RunResult) and result.ending == "context":
         note("The answer ends here because the context is full.")
@@ -72,9 +59,6 @@ def show(result: BaseModel) -> None:
         lines += ["The share of each projection's inputs, and of the tokens, that was skipped:", _work(result)]
     if isinstance(result, TuneResult):
         lines += [result.describe(), f"Model: {result.out}", f"Report: {result.report}"]
-    if isinstance(result, RouteResult):
-        lines += [*result.describe(), result.headline(), result.verdict()]
-        lines += [f"Route: {result.out}", f"Report: {result.report}"]
     if isinstance(result, FitResult):
         lines += _fit(result)
     if isinstance(result, VerifyResult):
@@ -84,6 +68,21 @@ def show(result: BaseModel) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for line in lines:
         console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
+
+
+def _verdict(result: Judged) -> list[str]:
+    lines = [result.describe_verdict()]
+    if isinstance(result, InconclusiveResult):
+        lines.append("The run stopped before its long work. --force runs it and publishes anyway.")
+    elif isinstance(result, Published) and not result.out:
+        lines.append("Nothing was published. --force publishes it anyway.")
+    elif isinstance(result, Published):
+        lines.append(f"{'Route' if isinstance(result, RouteResult) else 'Model'}: {result.out}")
+    if result.report:
+        lines.append(f"Report: {result.report}")
+    if isinstance(result, Published) and result.card:
+        lines.append(f"Card: {result.card}")
+    return lines
 
 
 def _bench(result: BenchResult) -> list[str]:
@@ -167,54 +166,3 @@ def _types(plan: ExportPlan | GgufPlanResult) -> list[Line]:
         table,
         summary + ("." if plan.estimated_kl is None else f", with an estimated KL of {plan.estimated_kl:.3f}."),
     ]
-
-
-def _figures(result: GateResult) -> Table:
-    table = new_table("", "KL", "95% interval", "p99", "Top-1", "Near-ties", "Perplexity", "Tokens")
-    for name, figures in [("all", result), *(result.domains.items() if len(result.domains) > 1 else ())]:
-        table.add_row(
-            Text(printable(name)),
-            f"{figures.kl:.4f}",
-            "{:.3f}-{:.3f}".format(*figures.kl_interval) if figures.kl_interval else "none",
-            f"{figures.kl_p99:.2f}",
-            f"{figures.top1:.1%}",
-            f"{figures.near_ties:.1%}",
-            f"{figures.perplexity_original:.3g} to {figures.perplexity:.3g}",
-            str(figures.tokens),
-        )
-    return table
-
-
-def _rivals(result: GateResult) -> Table:
-    table = new_table("", "MB", "KL", "Top-1", result.task.measure.capitalize() if result.task else "", "Tokens/s")
-    table.add_row(
-        "original", f"{result.bytes_original / 1e6:,.1f}", "", "", f"{result.task.original:.1%}" if result.task else ""
-    )
-    for one in (as_rival(result), *result.rivals):
-        table.add_row(
-            Text(printable(one.name)),
-            f"{one.bytes / 1e6:,.1f}",
-            f"{one.kl:.4f}",
-            f"{one.top1:.1%}",
-            f"{one.task.candidate:.1%}" if one.task else "",
-            f"{one.decode_tokens_per_second:.1f}" if one.decode_tokens_per_second else "",
-        )
-    return table
-
-
-def _by_key(task: TaskResult) -> Table:
-    table = new_table("JSON key", "Problems", "Original", "Candidate")
-    for key, one in task.keys.items():
-        table.add_row(Text(printable(key)), str(one.problems), f"{one.original:.1%}", f"{one.candidate:.1%}")
-    return table
-
-
-def _answers(generation: Generation) -> Table:
-    def cell(answer: Answer) -> Text:
-        faults = (" (loops)" if answer.loops else "") + (" (never stops)" if answer.never_stops else "")
-        return Text.assemble(printable(answer.text), (faults, "red"))
-
-    table = new_table("Prompt", "Original", "Candidate")
-    for pair in generation.answers:
-        table.add_row(Text(printable(pair.prompt)), cell(pair.original), cell(pair.candidate), end_section=True)
-    return table

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from trimtab.caches import EXPORT_NAME, SUFFIXES, cache_entries, cache_folders
+from trimtab.caches import EXPORT_NAME, KINDS, cache_entries, cache_folders
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
 from trimtab.gguf.header import read_part
@@ -50,7 +50,7 @@ def cache(options: CacheOptions) -> CacheResult:
         raise InputError(f"The cache {folder} is not a folder; set TRIMTAB_CACHE to one.")
     entries = {
         "exports": [path for path in folder.glob("*.gguf") if _is_cached_export(path)],
-        **{kind: cache_entries(kind) for kind in SUFFIXES},
+        **{kind: cache_entries(kind) for kind in KINDS},
         "scratch": [path for parent in cache_folders() for path in scratch_folders(parent, EXPORT_NAME)],
     }
     sizes = {path: _bytes(path) for paths in entries.values() for path in paths}

@@ -3,23 +3,28 @@
 import re
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, cast, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from trimtab.commands.gate import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
+from trimtab.commands.gating import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, PublishingOptions, criteria_of
+from trimtab.data.calibration import Calibration, calibration_rows, with_fragments
 from trimtab.data.files import read_data
-from trimtab.data.splits import FEWEST_GATE_RECORDS, Calibration, calibration_rows, split_records, with_fragments
+from trimtab.data.splits import split_records
 from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError, needs_extra
-from trimtab.evaluate.verdict import GateResult
+from trimtab.evaluate.card import gate_section, gguf_card
+from trimtab.evaluate.examples import Examples
+from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.gguf.digest import seal
-from trimtab.gguf.header import read_gguf
+from trimtab.gguf.header import Gguf, read_gguf
 from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
-from trimtab.outputs import check_free, publish, publish_text
+from trimtab.outputs import beside, check_free, publish, publish_text
 from trimtab.terminal import note
 from trimtab.values import Location, Names, Size
 
@@ -29,7 +34,7 @@ if TYPE_CHECKING:
     from trimtab.layerwise.loading import Model
 
 LITERT_TYPES = {"f16": "float16", "int8": "int8", "int4": "int4"}  # by --quant
-FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate")
+FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "examples", "force")
 
 
 def _parse_lengths(value: Any) -> list[int]:
@@ -43,7 +48,7 @@ def _parse_lengths(value: Any) -> list[int]:
 Lengths = Annotated[list[int], BeforeValidator(_parse_lengths)]
 
 
-class ExportOptions(GatingOptions, CalibrationOptions):
+class ExportOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     data: Names = Field(default=[], description=f"{DATA} Rounding is calibrated on it, and the file is gated on it.")
     to: Literal["gguf", "litert"] = Field(default="gguf", description="The format: gguf, or for a decider litert.")
     quant: Annotated[Literal[Preset, "int8", "int4"], PresetName] | None = Field(
@@ -78,7 +83,9 @@ class ExportOptions(GatingOptions, CalibrationOptions):
         if self.quant in FLOATS:
             self.reject_if_set("tokens", because=f"{self.quant} needs no calibration")
         if self.dry_run:
-            self.reject_if_set("task", "max_kl", "generate", because="A dry run writes no file to gate")
+            self.reject_if_set(
+                "task", "judge", "max_kl", "generate", "examples", "force", because="A dry run writes no file to gate"
+            )
         if self.data:
             return self
         if self.size or self.bits:
@@ -110,8 +117,8 @@ class ExportResult(ExportPlan):
     out: str
 
 
-class GatedExportResult(ExportResult, GateResult):
-    out: str | None  # type: ignore[assignment]  # None when the gate failed, and no file was published
+class GatedExportResult(ExportResult, GateResult, Published):
+    out: str | None = None  # type: ignore[assignment]  # None unless it passed or was forced
 
 
 class BundleResult(ExportResult):
@@ -138,11 +145,11 @@ class _Rows(NamedTuple):
     gate: "Gate | None"
 
 
-def export(options: ExportOptions) -> ExportResult | ExportPlan:
+def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveResult:
     """Write a checkpoint as a GGUF, or a decider as a LiteRT bundle, which gives a `BundleResult`.
 
-    With data, the GGUF is gated, which gives a `GatedExportResult`. A dry run returns an `ExportPlan`, as does every
-    rank of a `torchrun` but the first.
+    With data, the GGUF is gated, which gives a `GatedExportResult`, or an `InconclusiveResult` if it could never pass.
+    A dry run returns an `ExportPlan`, as does every rank of a `torchrun` but the first.
     """
     if options.to == "litert":
         return _export_bundle(options)
@@ -152,7 +159,6 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
-    from trimtab.layerwise.workspace import keep_work
     from trimtab.models.card import gguf_origin
     from trimtab.models.provenance import gguf_record, seen_records
     from trimtab.quantize.export import Export, check_is_checkpoint
@@ -174,15 +180,22 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         if head
         else _text_rows(options, model, target.bits_per_weight, exporter.context)
     )
-    keys |= gguf_record(source, calibration.tokens, seen_records(source).union(filter(None, calibration.records)))
+    keys |= gguf_record(source, calibration.tokens, seen_records(source) | calibration.keys)
     keys |= gguf_origin(source) if calibration.rows else {}
     needed = target.check(keys)
     if not options.dry_run:
         model.checkpoint.check_last_norms()
     exporter.note_losses()
+    if gate and not _can_gate(
+        exporter.preset_header(target.preset or "f16", keys), None if target.preset else needed, options
+    ):
+        gate = None
+    doubts = gate.examine_original() if gate else []
+    if doubts and not options.force:
+        return InconclusiveResult.of(doubts)
 
     together = ranks.joined(model.device) if calibration.rows else nullcontext()
-    with together, _workspace(options, model, calibration, out, needed) as work:
+    with together, _workspace(options, model, calibration, out, needed, bool(gate)) as work:
         # Measure, and allocate the bytes.
         journal, sensitivity = Journal(work), None
         if calibration.rows and not (options.dry_run and target.preset):
@@ -209,35 +222,48 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan:
         if not is_first:
             return plan
 
-        # Gate, and publish unless that fails.
         seal(file)
-        gated = _gate(gate, model, file, out, plan, _asks_for_gate(options)) if gate else None
-        if gated and gated.passed is False:
-            if calibration.rows:
-                keep_work(work)
-            return gated
+        if gate:
+            return _gate_and_publish(gate, model, file, out, plan, len(calibration.records), options)
         out = publish(file, out)
-    return (gated or ExportResult(**dict(plan), out="")).model_copy(update={"out": str(out)})
+    if options.force:
+        unmeasured = "Inconclusive: the gate could not run. It was published all the same, with --force."
+        publish_text(gguf_card(source, plan.bytes, _describe(plan), unmeasured), beside(out, "card.md"))
+    return ExportResult(**dict(plan), out=str(out))
+
+
+def _can_gate(header: Gguf, size: int | None, options: ExportOptions) -> bool:
+    """Refuse a file that cannot be gated here, such as one for a machine with more memory, unless it is forced."""
+    from trimtab.commands.predictors import check_gateable
+
+    try:
+        check_gateable(header, size)
+    except InputError as error:
+        if not options.force:
+            raise InputError(f"The file could not be gated: {error} --force publishes it without a gate.") from None
+        note(f"The file is not gated. {error}")
+        return False
+    return True
 
 
 def _asks_for_gate(options: ExportOptions) -> bool:
-    return bool(options.task or options.generate) or options.max_kl is not None
+    return bool(options.task or options.judge or options.max_drop or options.generate) or options.max_kl is not None
 
 
 def _workspace(
-    options: ExportOptions, model: "Model", calibration: Calibration, out: Path, file_bytes: int
+    options: ExportOptions, model: "Model", calibration: Calibration, out: Path, file_bytes: int, is_gated: bool
 ) -> AbstractContextManager[Path]:
-    """Return the folder to work in. Only calibrated work is long enough to be worth resuming."""
+    """Return the folder to work in. Only calibrated or gated work is long enough to be worth resuming."""
     from trimtab.layerwise.workspace import scratch, scratch_beside, state_budget, workspace
     from trimtab.prune.budget import gguf_disk_bytes
 
     budget = state_budget(options.state_memory, model.device)
     if options.dry_run:
         return scratch(budget)
-    if not calibration.rows:
+    if not (calibration.rows or is_gated):
         return scratch_beside(out, budget, file_bytes)
     job = ["export", options.quant, options.size, options.bits, calibration.digest, str(model.layerwise.dtype)]
-    needed = gguf_disk_bytes(model.checkpoint, calibration.tokens, file_bytes)
+    needed = gguf_disk_bytes(model.checkpoint, calibration.tokens, file_bytes) if calibration.rows else file_bytes
     return workspace(out, model.checkpoint.source, job, budget, needed)
 
 
@@ -250,11 +276,8 @@ def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float, c
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     original, gate = checkpoint_predictor(model, quant_beside(bits_per_weight)), None
     original.context = context  # so that the gate's rows fit the file
-    unseen = [record for record in splits.test if not record.is_in(original.seen)]
-    if _asks_for_gate(options) or len(unseen) >= FEWEST_GATE_RECORDS:
-        gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS))
-    elif options.data:
-        note("Too few records are held out to gate the file on.")
+    if not options.dry_run and (options.data or options.holdout):
+        gate = Gate(original, splits.test, criteria_of(options, splits.test, DEFAULT_TOKENS, default_limits=True))
     if not options.data or options.quant in FLOATS:
         return _Rows(Calibration([], []), gate)
     maker = answering_maker(original, options.max_tokens)
@@ -279,25 +302,30 @@ def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows
     return _Rows(Calibration([Row(tuple(row.ids), (False,) + (True,) * (len(row.ids) - 1)) for row in rows], []), None)
 
 
-def _gate(
-    gate: "Gate", model: "Model", file: Path, out: Path, plan: ExportPlan, was_asked: bool
-) -> GatedExportResult | None:
-    """Measure the unpublished `file` against the original, and write the report beside `out`."""
+def _gate_and_publish(
+    gate: "Gate", model: "Model", file: Path, out: Path, plan: ExportPlan, records: int, options: ExportOptions
+) -> GatedExportResult:
     from trimtab.commands.predictors import open_gguf_predictor
+    from trimtab.commands.publishing import Draft, gate_and_publish
     from trimtab.evaluate.report import render_report
 
-    try:
-        gated, evidence = gate.measure(open_gguf_predictor(file, out.name, model), file.parent)
-    except InputError as error:  # such as a file that is made for a machine with more memory
-        if was_asked:
-            raise
-        note(f"The file is not gated. {error}")
-        return None
-    result = GatedExportResult(**dict(gated) | dict(plan), out=None)
-    summary = f"The file's types are {plan.quant}, calibrated on {plan.calibration_tokens:,} tokens."
-    report = render_report(f"{out.name} against {gate.original.name}", summary, result, evidence, file=read_gguf(file))
-    result.report = str(publish_text(report, out.with_name(f"{out.stem}-report.html")))
-    return result
+    def measure() -> tuple[GatedExportResult, Examples]:
+        measured = gate.measure_staged(open_gguf_predictor(file, out.name, model), file)
+        measured.result.calibration_records = records
+        return GatedExportResult(**dict(measured.result) | dict(plan)), measured.examples
+
+    title = f"{out.name} against {gate.original.name}"
+    draft = Draft(
+        path=file,
+        gate=measure,
+        report=partial(render_report, title=title, summary=_describe(plan), file=read_gguf(file)),
+        card=lambda result: gguf_card(model.checkpoint.source, plan.bytes, _describe(plan), gate_section(result)),
+    )
+    return gate_and_publish(draft, out, options)
+
+
+def _describe(plan: ExportPlan) -> str:
+    return f"Its types are {plan.quant}, and it was calibrated on {plan.calibration_tokens:,} tokens."
 
 
 def _export_bundle(options: ExportOptions) -> BundleResult:

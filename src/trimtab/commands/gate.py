@@ -1,59 +1,28 @@
 """`trimtab gate`: measure what a candidate lost, beside its original and any rivals."""
 
 from contextlib import AbstractContextManager
-from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from trimtab.commands.gating import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
 from trimtab.data.files import read_data
-from trimtab.data.splits import distinct
+from trimtab.data.splits import for_gate
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
-from trimtab.evaluate.marking import Marker, TaskName, check_task
-from trimtab.evaluate.verdict import GateResult
+from trimtab.evaluate.result import GateResult
 from trimtab.models.gguf_source import is_gguf
-from trimtab.options import FIELDS, RUNNABLE, DataOptions, RevisionOptions
+from trimtab.options import FIELDS, RUNNABLE, RevisionOptions
 from trimtab.outputs import check_free, publish_text
 from trimtab.paths import expanded
 from trimtab.sae.options import SAE, SaeOptions
-from trimtab.text.reasoning import Effort
-from trimtab.values import Amount, Location, Name, Names
+from trimtab.terminal import note
+from trimtab.values import Location, Name, Names
 
 if TYPE_CHECKING:
-    from trimtab.evaluate.gate import Criteria
     from trimtab.sae.audit import Auditor
-
-DEFAULT_TOKENS = 4096
-TASK_FLAGS = ("task", "problems", "max_drop", "max_tokens", "reasoning_effort")
-
-
-class GatingOptions(DataOptions):
-    max_kl: float | None = Field(default=None, ge=0, description="Fail if the mean KL, in nats, is above this.")
-    generate: int = Field(default=0, ge=0, description="Also answer this many held-out prompts with each model.")
-    task: Annotated[TaskName | Marker, BeforeValidator(check_task)] | None = Field(
-        default=None,
-        description="Mark both models' answers to held-out prompts: exact, contains, number, choice or json.",
-    )
-    problems: int | None = Field(default=None, ge=1, description="Prompts to mark under --task. By default up to 200.")
-    max_drop: Amount | None = Field(
-        default=None,
-        description="Fail if the problems lost, less those gained, are over this: a count, or a share like 2%.",
-    )
-    max_tokens: int | None = Field(
-        default=None, ge=1, description="An answer's most tokens. By default 384, or more where its reference is long."
-    )
-    reasoning_effort: Effort | None = Field(
-        default=None, description="For the gate's chats: none turns thinking off, and low, medium or high turn it on."
-    )
-
-    @model_validator(mode="after")
-    def _check_problems(self) -> Self:
-        if not self.task and (self.problems or self.max_drop):
-            raise InputError("--problems and --max-drop need answers to be marked; give --task too.")
-        return self
 
 
 class GateOptions(RevisionOptions, SaeOptions, GatingOptions):
@@ -63,6 +32,12 @@ class GateOptions(RevisionOptions, SaeOptions, GatingOptions):
     against: Names = Field(default=[], description="A rival GGUF, to score on the same rows and problems. Repeats.")
     tokens: int | None = Field(default=None, ge=1, description="Tokens to score. By default 4096, or a decider's all.")
     out: Location | None = Field(default=None, description="The HTML report to write.")
+
+    @model_validator(mode="after")
+    def _check_report(self) -> Self:
+        if self.examples and not self.out:
+            raise InputError("--examples puts quotations into the report; give --out too.")
+        return self
 
 
 def gate(options: GateOptions) -> GateResult | DecisionGateResult:
@@ -77,7 +52,7 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
 
     if applies(options.original, options.candidate):
         because = "A decider is judged by fixed limits on its requests"
-        options.reject_if_set("max_kl", "generate", "sae", "against", *FIELDS, *TASK_FLAGS, because=because)
+        options.reject_if_set("max_kl", "generate", "sae", "against", "examples", *FIELDS, *TASK_FLAGS, because=because)
         return gate_decider(
             options.original,
             options.candidate,
@@ -93,29 +68,27 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
         raise InputError(f"--against {other} is not a GGUF; export it first, or gate it as the candidate.")
     if options.out:
         check_free(options.out, *filter(Path.is_dir, map(expanded, names)))
-    records = distinct(read_data(options.data, options.columns))
+    records = for_gate(read_data(options.data, options.columns))
     original, candidate, *rivals = open_predictors(names, options.device)
     auditor = _open_auditor(options) if options.sae else None
     scratch = _scratch(options, names)
-    judge = Gate(original, records, criteria_of(options, options.tokens or DEFAULT_TOKENS), [candidate, *rivals])
+    criteria = criteria_of(options, records, options.tokens or DEFAULT_TOKENS, default_limits=False)
+    gating = Gate(original, records, criteria, [candidate, *rivals])
+    for doubt in gating.examine_original():
+        note(f"This cannot pass: {doubt}.")
 
     with scratch as work:
-        result, evidence = judge.measure(candidate, Path(work), rivals)
+        measured = gating.measure(candidate, Path(work), rivals, timed=bool(options.out or rivals))
+        result = measured.result
         if auditor:
-            result.features = auditor.audit(
-                judge.rows, [row.domain for row in judge.rows for flag in row.scored if flag]
-            )
+            domains = [row.domain for row in gating.rows for flag in row.scored if flag]
+            result.features = auditor.audit(gating.rows, domains)
     if options.out:
+        title = f"{candidate.name} against {original.name}"
         summary = f"The candidate has {candidate.parameters:,} parameters, and the original {original.parameters:,}."
-        report = render_report(f"{candidate.name} against {original.name}", summary, result, evidence)
-        result.report = str(publish_text(report, options.out))
+        report = render_report(result, measured.examples if options.examples else None, title, summary)
+        result.report = str(publish_text(report, options.out, private=options.examples))
     return result
-
-
-def criteria_of(options: GatingOptions, tokens: int) -> "Criteria":
-    from trimtab.evaluate.gate import Criteria
-
-    return Criteria(tokens, *(getattr(options, field.name) for field in fields(Criteria)[1:]))
 
 
 def _open_auditor(options: GateOptions) -> "Auditor":

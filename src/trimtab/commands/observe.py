@@ -2,8 +2,9 @@
 
 from pydantic import BaseModel, Field
 
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import calibration_rows, split_records
+from trimtab.data.splits import split_records
 from trimtab.options import CalibrationOptions
 from trimtab.outputs import check_free, publish
 from trimtab.values import Location

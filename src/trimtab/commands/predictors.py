@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.loading import cached_export
+from trimtab.engine.model import check_memory
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
@@ -13,9 +14,11 @@ from trimtab.evaluate.predictor import Generator, Predictor
 from trimtab.gguf.digest import check_digest
 from trimtab.gguf.header import Gguf, read_gguf
 from trimtab.gguf.types import Quant
-from trimtab.models.families import ARCHITECTURES
+from trimtab.machine import free_memory
+from trimtab.models.families import engine_lacks
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.terminal import note
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 if TYPE_CHECKING:
     from trimtab.layerwise.loading import Model
@@ -45,7 +48,7 @@ def quant_beside(bits: float) -> Quant:
 def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = None) -> Predictor:
     """Open a GGUF on the engine. One that the engine does not run is decoded, onto the `original`'s device."""
     check_digest(file := read_gguf(path))
-    if lacking := _engine_lacks(file):
+    if lacking := engine_lacks(file.metadata):
         from trimtab.quantize.decoded import DecodedPredictor
 
         note(f"The engine lacks {lacking}, so the gate decodes {name or path.name} and runs it in transformers.")
@@ -55,14 +58,23 @@ def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = N
     return GgufPredictor(GgufModel(file), name)
 
 
-def _engine_lacks(file: Gguf) -> str | None:
-    architecture = ARCHITECTURES.get(file.get("general.architecture", str))
-    return architecture.engine_lacks if architecture else None
-
-
 def _check_gateable(file: Gguf) -> None:
-    if not _engine_lacks(file):
+    if not engine_lacks(file.metadata):
         GgufModel(file)
+
+
+def check_gateable(header: Gguf, size: int | None = None) -> None:
+    """Refuse a planned GGUF that the gate could not run here. Give its `size` if its types are yet to be chosen."""
+    GgufTokenizer(header)
+    if engine_lacks(header.metadata):
+        return
+    model = GgufModel(header)
+    if size is None:
+        check_memory(model)
+    elif size > (free := free_memory()):
+        raise InputError(
+            f"The gate needs {size / 1e9:.1f} GB to run the file, and {free / 1e9:.1f} GB of memory is free."
+        )
 
 
 def checkpoint_predictor(
@@ -87,7 +99,6 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
             Export(checkpoint).preset_header(quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size))
         )
     except InputError:
-        note(f"The engine does not run {checkpoint.source.public_name}, so it answers in stock transformers.")
         return StockGenerator(model)
 
     def open_export() -> GgufModel:

@@ -1,42 +1,48 @@
 """`trimtab route`: fit the rule by which a small model sends a prompt on to a large one, and measure it."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from trimtab.commands.engine_options import model_name
+from trimtab.commands.gating import NO_PLAIN_TASK, PublishingOptions
+from trimtab.commands.publishing import Draft, gate_and_publish
 from trimtab.data.files import read_data
-from trimtab.data.splits import distinct
 from trimtab.engine.confidence import Rule
 from trimtab.engine.loading import open_gguf
 from trimtab.engine.model import check_memory, weight_bytes
 from trimtab.engine.predictor import GgufPredictor
 from trimtab.errors import InputError
-from trimtab.evaluate.accuracy import Attempt, drop_limit, score
-from trimtab.evaluate.marking import Marker, TaskName, check_task
+from trimtab.evaluate.accuracy import score
+from trimtab.evaluate.exam import Exam
+from trimtab.evaluate.examples import Examples
+from trimtab.evaluate.problems import choose_records
+from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
+from trimtab.evaluate.tasks import open_task
+from trimtab.evaluate.verdict import InconclusiveResult, Limits, judge_task, task_doubt
 from trimtab.machine import cores, free_memory
 from trimtab.options import MOST_THREADS, RUNNABLE, TextOptions
-from trimtab.outputs import check_free, publish_text
+from trimtab.outputs import check_free
+from trimtab.partials import scratch_folder
 from trimtab.paths import expanded
+from trimtab.private import SeenRecords
 from trimtab.routing.file import Member, Route
 from trimtab.routing.fitting import against_random, curve, fit_rule
-from trimtab.routing.outcomes import Exam, Outcome
-from trimtab.routing.problems import FEWEST_PROBLEMS, check_enough, split_problems
+from trimtab.routing.outcomes import Outcome, Pair
+from trimtab.routing.problems import FEWEST_PROBLEMS, check_enough, split_unseen
 from trimtab.routing.result import Fit, RouteResult, render_route
-from trimtab.routing.timing import Timing, time_route
+from trimtab.routing.timing import time_route
+from trimtab.terminal import note
 from trimtab.text.reasoning import Effort
 from trimtab.values import Amount, Location, Name, Names
 
 
-class RouteOptions(TextOptions):
+class RouteOptions(PublishingOptions, TextOptions):
     small: Name = Field(description=f"The model that answers first. {RUNNABLE}")
     large: Name = Field(description="The model that hard prompts are sent on to, named likewise.")
     holdout: Names = Field(default=[], description="Data to report on, in place of half of --data. Repeats.")
-    task: Annotated[TaskName | Marker, BeforeValidator(check_task)] = Field(
-        description="How answers are marked: exact, contains, number, choice or json."
-    )
     max_drop: Amount = Field(
         default="2%", description="The most problems lost, less those gained, against the large model: like 4 or 2%."
     )
@@ -53,30 +59,47 @@ class RouteOptions(TextOptions):
     out: Location = Field(description="The route file to write. The HTML report goes beside it.")
 
 
-def route(options: RouteOptions) -> RouteResult:
-    """Fit a rule on some records, and measure it on others. Neither model was calibrated on any of them."""
+def route(options: RouteOptions) -> RouteResult | InconclusiveResult:
+    """Fit a rule on some records, measure it on others, and publish it if it passes.
+
+    Neither model was calibrated on any of them. Problems on which no route could pass give an `InconclusiveResult`.
+    """
     check_free(options.out, *filter(Path.is_dir, map(expanded, (options.small, options.large))))
-    data, holdout = (distinct(read_data(names, options.columns)) for names in (options.data, options.holdout))
+    data = read_data(options.data, options.columns)
+    holdout = read_data(options.holdout, options.columns)
     small, large = _open_models(options)
-    parts = split_problems(data, holdout, small.seen | large.seen, options.task, options.problems)
-    exam = Exam(small, large, [*parts[0], *parts[1]], options.max_tokens, options.reasoning_effort)
+    seen = SeenRecords(small.seen | large.seen)
+    if seen.has_unreadable:
+        note(UNKNOWN_CALIBRATION)
+    parts = split_unseen(data, holdout, seen)
+    task = open_task(options.task, options.judge, options.judge_model, parts[1])
+    if not task:
+        raise InputError(f"A route is fitted to marked answers, and {NO_PLAIN_TASK}.")
+    fitting_records, held_out_records = (choose_records(records, task, options.problems) for records in parts)
+    check_enough(len(fitting_records), len(held_out_records))
+    pair = Pair(small, large, task, fitting_records + held_out_records, options.max_tokens, options.reasoning_effort)
 
-    fitting, held_out = (exam.outcomes(records, options.task) for records in parts)
-    check_enough(len(fitting), len(held_out))
-    limit = drop_limit(options.max_drop, len(held_out))
-    rule = fit_rule(fitting, limit, exam.max_tokens)
-    timing = time_route(small.model, large.model, rule, held_out, options.threads or cores())
-    result, lost = _judge(small, large, rule, fitting, held_out, options.task, limit, timing)
+    limits = Limits(max_drop=options.max_drop)
+    exam = pair.examine_large(held_out_records)
+    doubt = task_doubt(limits, exam.solved, len(exam.problems), exam.unmarked)
+    if doubt and not options.force:
+        return InconclusiveResult.of([doubt])
 
+    fitting = [outcome for outcome in pair.outcomes(pair.examine_large(fitting_records)) if outcome.attempt.is_marked]
+    held_out = pair.outcomes(exam)
+    check_enough(len(fitting), sum(outcome.attempt.is_marked for outcome in held_out))
+    rule = fit_rule(fitting, limits.drop_share(len(held_out)) or 0, pair.max_tokens)
     file = Route(
         small=Member.of(options.small, small.name, small.identity, options.out),
         large=Member.of(options.large, large.name, large.identity, options.out),
         rule=rule,
         reasoning_effort=options.reasoning_effort,
     )
-    out = publish_text(file.model_dump_json(indent=2) + "\n", options.out)
-    result.out, result.report = str(out), str(publish_text(render_route(result, lost), out.with_suffix(".html")))
-    return result
+    with scratch_folder(options.out) as work:
+        staged = work / "unfinished"
+        staged.write_text(file.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        measure = partial(_measure, small, large, rule, fitting, held_out, exam, limits, options.threads or cores())
+        return gate_and_publish(Draft(staged, measure, render_route), options.out, options)
 
 
 def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:
@@ -100,33 +123,31 @@ def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:
     return small, large
 
 
-def _judge(
+def _measure(
     small: GgufPredictor,
     large: GgufPredictor,
     rule: Rule,
     fitting: Sequence[Outcome],
-    held_out: Sequence[Outcome],
-    task: TaskName | Marker,
-    limit: float,
-    timing: Timing,
-) -> tuple[RouteResult, list[Attempt]]:
-    """Return the result, and the held-out problems that the route lost."""
-    sent, count = [one.is_sent_on(rule) for one in held_out], len(held_out)
-    attempts = [
-        one.attempt._replace(candidate=one.attempt.original) if is_sent_on else one.attempt
-        for one, is_sent_on in zip(held_out, sent, strict=True)
-    ]
-    precisions = large.generator.precision, small.generator.precision
-    marks, lost = score(task, attempts, held_out[0].is_agreement, limit, precisions)
+    outcomes: Sequence[Outcome],
+    exam: Exam,
+    limits: Limits,
+    threads: int,
+) -> tuple[RouteResult, Examples]:
+    """Time and judge the route on the held-out `outcomes`."""
+    attempts = [outcome.routed(rule) for outcome in outcomes]
+    marks = score(exam.task, attempts, exam.is_agreement, (large.generator.precision, small.generator.precision))
+    marks.set_limit(limits.drop_share(marks.problems))
+    held_out = [outcome for outcome in outcomes if outcome.attempt.is_marked]
+    count = len(held_out)
+    timing = time_route(small.model, large.model, rule, held_out, threads)
     kept = [one for one in fitting if not one.is_sent_on(rule)]
     random = against_random(rule, held_out)
     result = RouteResult(
-        passed=marks.drop <= limit,
         pays=random.ratio < 1 and timing.seconds < timing.seconds_large,
         small=small.name,
         large=large.name,
         rule=rule,
-        sent_to_large=sum(sent) / count,
+        sent_to_large=sum(outcome.is_sent_on(rule) for outcome in held_out) / count,
         task=marks,
         small_accuracy=sum(one.small_is_right for one in held_out) / count,
         random_sent_to_large=random.random_share,
@@ -140,4 +161,5 @@ def _judge(
             drop=sum(one.large_is_right - one.small_is_right for one in kept) / len(fitting),
         ),
     )
-    return result, lost
+    result.decide(judge_task(limits, marks))
+    return result, Examples(lost=[attempt for attempt in attempts if attempt.is_lost])

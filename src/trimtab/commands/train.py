@@ -3,26 +3,28 @@
 import shutil
 import sys
 from dataclasses import fields, replace
+from functools import partial
 
 from pydantic import BaseModel, Field
 
-from trimtab.commands.gate import DEFAULT_TOKENS, GatingOptions, criteria_of
+from trimtab.commands.gating import DEFAULT_TOKENS, GatingOptions, PublishingOptions, criteria_of
+from trimtab.data.calibration import FEWEST_TOKENS, training_rows
 from trimtab.data.files import read_data
-from trimtab.data.splits import FEWEST_TOKENS, Splits, split_records, training_rows
+from trimtab.data.splits import Splits, split_records
 from trimtab.errors import CheckFailed, InputError
+from trimtab.evaluate.examples import Examples
+from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
-from trimtab.evaluate.verdict import GateResult
+from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.models.provenance import identified
 from trimtab.models.source import AdaptedSource
 from trimtab.options import MODEL, RevisionOptions
-from trimtab.outputs import check_free, publish, publish_text
+from trimtab.outputs import check_free
 from trimtab.terminal import note
 from trimtab.values import Location, Name, Names
 
-REPORT = "report.html"
 
-
-class TrainOptions(RevisionOptions, GatingOptions):
+class TrainOptions(RevisionOptions, PublishingOptions, GatingOptions):
     model: Name = Field(description=MODEL)
     teacher: Name | None = Field(
         default=None, description="Learn this checkpoint's predictions in place of the text's own tokens."
@@ -44,29 +46,31 @@ class TrainingResult(BaseModel):
     training: Training
 
 
-class TrainResult(TrainingResult, GateResult):
+class TrainResult(TrainingResult, GateResult, Published):
     """The gate's original is the teacher, or without one the model as it came."""
 
-    out: str | None  # None when the gate failed, and no model was published
+    has_teacher: bool = False  # and so should match it
 
 
-def train(options: TrainOptions) -> TrainResult | TrainingResult:
-    """Train a LoRA, measure the model on held-out records, and publish it unless the gate fails.
+def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveResult:
+    """Train a LoRA, measure the model on held-out records, and publish it if it passes or has no limit.
 
-    Every rank of a `torchrun` but the first returns a `TrainingResult`.
+    Every rank of a `torchrun` but the first returns a `TrainingResult`. Data on which no model could pass gives an
+    `InconclusiveResult`, before training.
     """
     from trimtab.commands.predictors import checkpoint_predictor
+    from trimtab.commands.publishing import Draft, gate_and_publish
     from trimtab.evaluate.answers import answering_maker
     from trimtab.evaluate.gate import Gate
     from trimtab.evaluate.report import render_report
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
-    from trimtab.layerwise.workspace import keep_work, state_budget, workspace
+    from trimtab.layerwise.workspace import state_budget, workspace
     from trimtab.models.gguf_source import is_gguf
     from trimtab.training.finetuning import FineTuning, Hyperparameters
     from trimtab.training.next_token import supervised
-    from trimtab.training.record import write_records
+    from trimtab.training.record import training_card, write_records
     from trimtab.training.teacher import stored_bytes, student_vocabulary, teach
 
     # Read every input, and refuse what can be refused before any long work.
@@ -90,13 +94,18 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
     settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
     FineTuning(model, settings, longest=0)  # first, since making rows can be long
     splits = splits if teacher else _answered(splits)
-    gate = Gate(original, splits.test, criteria_of(options, DEFAULT_TOKENS), [student])
+    criteria = criteria_of(options, splits.test, DEFAULT_TOKENS, default_limits=bool(teacher))
+    gate = Gate(original, splits.test, criteria, [student])
     rows = training_rows(splits, maker, options.tokens or sys.maxsize, student.seen)
     tuning = FineTuning(model, settings, longest=max(len(row.ids) for row in rows.rows))
+    doubts = gate.examine_original()
+    if doubts and not options.force:
+        return InconclusiveResult.of(doubts)
 
     taught_by = teacher.checkpoint.source if teacher else None
     job = [
         repr(settings),
+        gets_template,
         rows.digest,
         str(model.layerwise.dtype),
         taught_by and (taught_by.config, identified(taught_by)),
@@ -121,19 +130,24 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult:
         if gets_template:
             (folder / "chat_template.jinja").write_text(str(maker.tokenizer.chat_template), encoding="utf-8")
 
-        # Gate, and publish unless that fails.
-        trained = checkpoint_predictor(open_model(str(merged), options.device), name="The trained model", work=work)
-        gated, evidence = gate.measure(trained, work)
-        result = TrainResult(**dict(gated), training=training, out=None)
-        report = render_report(f"{student.name}, trained", training.describe(), result, evidence, training=training)
-        if result.passed is False:
-            result.report = str(publish_text(report, out.with_name(f"{out.name}-{REPORT}")))
-            keep_work(work)
-            return result
-        (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
-        write_records(folder, source, taught_by, settings, training, gated, student.seen.union(rows.records))
-        out = publish(folder, out)
-    return result.model_copy(update={"out": str(out), "report": str(out / REPORT)})
+        # Gate, and publish if it passes.
+        def measure() -> tuple[TrainResult, Examples]:
+            trained = checkpoint_predictor(open_model(str(merged), options.device), name="The trained model", work=work)
+            measured = gate.measure_staged(trained, merged)
+            measured.result.calibration_records = len(rows.records)
+            return TrainResult(**dict(measured.result), training=training, has_teacher=bool(teacher)), measured.examples
+
+        title = f"{student.name}, trained"
+        draft = Draft(
+            path=folder,
+            gate=measure,
+            report=partial(render_report, title=title, summary="", training=training, should_match=bool(teacher)),
+            card=partial(training_card, source, taught_by, settings, training, options.adapter),
+            write_records=partial(
+                write_records, folder, source, taught_by, settings, training, student.seen | rows.keys
+            ),
+        )
+        return gate_and_publish(draft, out, options)
 
 
 def _answered(splits: Splits) -> Splits:

@@ -5,8 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import LossyOptions, lossy_flags
+from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.data.files import read_data
-from trimtab.data.splits import FEWEST_TOKENS, split_records
+from trimtab.data.splits import split_records
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
 from trimtab.options import TextOptions
 from trimtab.paths import expanded

@@ -6,11 +6,12 @@ from functools import cached_property, partial
 import torch
 
 from trimtab.checkpoint.gguf_metadata import embedding_scale
-from trimtab.data.splits import Calibration
+from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError
 from trimtab.gguf.names import split_name
 from trimtab.gguf.types import EMBEDDING
 from trimtab.layerwise import ranks
+from trimtab.layerwise.cholesky import repairing
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.mending import Mender, advance
@@ -103,11 +104,8 @@ class Compressor:
         if cutting and is_cut:
             metric = cutting.fisher.metric(stands_for[-1]) if cutting.fisher else self._identity
             objective = Objective(weights.writing.map(torch.sqrt), metric)
-            try:
+            with repairing(index):
                 refit_mlp(mender, kept, goal, halfway, objective, picks_neurons)
-            except torch.linalg.LinAlgError:  # type: ignore[attr-defined]  # the plain cut stands, for rounding to mend
-                if picks_neurons:
-                    mender.use(cut(mender.layer, KeptLayer(layer=index, neurons=kept.neurons)).layer)
         halfway = rounder.round_beside_mlp(halfway, streams["compressed"], weights, is_cut)
         streams["original"], target = goal.after, mender.mlp_target(goal, halfway)
         del goal

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from trimtab.compress.student import Student
+from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row, count_tokens
-from trimtab.data.splits import Calibration
 from trimtab.evaluate.predictor import BLOCK, Predictor
 from trimtab.evaluate.training import Training
 from trimtab.gguf.header import read_gguf

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -12,10 +13,17 @@ from trimtab.prune.plan import EFFORTS
 from trimtab.prune.pruner import PROXY_TRAIN_TOKENS, Pruner
 from trimtab.quantize.formats import FORMATS
 from trimtab.quantize.gptq import quantize
+from trimtab.terminal import note
 
 SAMPLE_TOKENS, SAMPLE_ROWS = 2048, 8192
 # Each step's time, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
 OBSERVING, REPAIRING, SENSITIVITY, MENDING, RANKING, DISTILLING = 1.3, 6, 3.5, 5, 1.5, 6
+
+
+def announce_time(pruner: Pruner, work: Path, files: int) -> None:
+    """Say how long the work should take, unless some of it is done already."""
+    if not any(ranks.all_gather(any(work.glob("*/*.result")))):
+        note(describe_time(pruner, files))
 
 
 def describe_time(pruner: Pruner, files: int) -> str:

@@ -81,7 +81,7 @@ def _turn(fields: Fields) -> Message:
     if not isinstance(calls := structured(calls), list):
         raise InputError('"tool_calls" is not a list; make it one.')
     if calls:
-        message["tool_calls"] = list(map(_call, calls))
+        message["tool_calls"] = list(map(parse_call, calls))
     for key in ("tool_call_id", "name", "reasoning_content"):
         if fields.get(key):
             message[key] = text_of(fields[key], key)
@@ -100,7 +100,7 @@ def _content(content: Any) -> str:
     return "".join(texts)
 
 
-def _call(call: Any) -> dict[str, Any]:
+def parse_call(call: Any) -> dict[str, Any]:
     otherwise = 'a tool call is not an object; write it like {"function": {"name": "...", "arguments": "{}"}}.'
     fields = fields_of(call, otherwise)
     function = fields_of(fields.get("function", fields), otherwise)

@@ -1,6 +1,5 @@
 """Reads what `--data` names, from start to end, into a sample of its records."""
 
-import hashlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from trimtab.data.sample import python_sample
 from trimtab.data.tables import HEADER_LINES, looks_like_table, read_delimited, read_hub
 from trimtab.errors import InputError
 from trimtab.lfs import reject_lfs_pointer
-from trimtab.paths import expanded, file_sha256
+from trimtab.paths import expanded
 from trimtab.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
@@ -51,13 +50,6 @@ class Dataset:
     name: str
     records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest hashes
     count: int  # of all that were read
-
-    @property
-    def sha256(self) -> str:
-        """The hash of the file's bytes, or of the records' keys where the data is not one file."""
-        if (path := expanded(self.name)).is_file():
-            return file_sha256(path)
-        return hashlib.sha256("".join(record.key for record in self.records).encode()).hexdigest()
 
 
 def read_data(names: Sequence[str], data_format: DataFormat = ANY_FORMAT) -> list[Dataset]:
@@ -99,8 +91,8 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
 def _read(name: str, domain: str, data_format: DataFormat) -> Iterator[Record]:
     path = expanded(name)
     if name == "sample:python":
-        for kind, text in python_sample():
-            yield from (Record(passage, kind, name) for passage in passages(text))
+        for number, (kind, text) in enumerate(python_sample(), 1):
+            yield from _read_document(text, kind, f"{name}, text {number}")
     elif path.is_dir():
         yield from _read_folder(path, domain, data_format)
     elif path.exists():
@@ -148,7 +140,12 @@ def _read_file(path: Path, domain: str, data_format: DataFormat) -> Iterator[Rec
     if reader := _choose_reader(path, list(filter(str.strip, top)), columns):
         yield from _parse(reader(path, lines, columns), domain, columns)
     else:
-        yield from (Record(passage, domain, str(path)) for passage in passages(lines))
+        yield from _read_document(lines, domain, str(path))
+
+
+def _read_document(text: str | Iterable[str], domain: str, origin: str) -> Iterator[Record]:
+    for number, passage in enumerate(passages(text)):
+        yield Record(passage, domain, origin, passage=number)
 
 
 def _choose_reader(path: Path, top: list[str], columns: Columns) -> Reader | None:

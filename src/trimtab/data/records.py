@@ -83,6 +83,8 @@ class Record:
     tools: Tools | None = None
     split: str = ""  # as the record spells it
     own_answer: str | None = None  # the original's answer to `prompt`. It is no part of the keys
+    passage: int | None = None  # its number in the document that `origin` names, if it was cut from running text
+    group: str = ""  # the key that it shares with the records that it would give away; `groups.py` finds it
 
     @property
     def prompt(self) -> list[Message]:
@@ -95,12 +97,17 @@ class Record:
         return self.content[: answers[-1]]
 
     @property
-    def reference(self) -> str | None:
+    def answer(self) -> Message | None:
         """Return the record's own answer to `prompt`, or None if it has none or a blank one."""
         if isinstance(self.content, str) or self.prompt is self.content:
             return None
         turn = self.content[len(self.prompt)]
-        return turn["content"] if turn["content"].strip() or turn.get("tool_calls") else None
+        return turn if turn["content"].strip() or turn.get("tool_calls") else None
+
+    @property
+    def reference(self) -> str | None:
+        """Return the text of that answer."""
+        return None if self.answer is None else self.answer["content"]
 
     @property
     def has_answers(self) -> bool:
@@ -108,22 +115,23 @@ class Record:
 
     @cached_property
     def content_key(self) -> str:
-        """The hash of the text or the turns, which decides the record's split without a random generator."""
+        """The hash of the text or the turns, by which a sample is drawn without a random generator."""
         return short_hash(json.dumps(self.content))
 
     @cached_property
     def key(self) -> str:
-        """The hash of all that the model reads. It finds duplicates, and is stored with a calibrated model."""
+        """The hash of all that the model reads. It finds duplicates, and a calibrated model stores it, signed."""
         if self.tools and not isinstance(self.content, str):
             return short_hash(json.dumps([self.content, self.tools], default=str))
         return self.content_key
 
     def is_in(self, seen: Container[str]) -> bool:
-        """Return whether stored keys list this record, or its prompt alone.
+        """Return whether stored keys list this record, its prompt alone, or its group.
 
-        Version 0.1.0 lists a chat with tools by `content_key`.
+        Format 1 may list a chat with tools by `content_key`.
         """
-        return self.key in seen or self.content_key in seen or replace(self, content=self.prompt).key in seen
+        keys = (self.key, self.content_key, replace(self, content=self.prompt).key, self.group)
+        return any(key in seen for key in keys)
 
     @property
     def characters(self) -> int:

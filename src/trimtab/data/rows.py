@@ -23,6 +23,7 @@ class Row:
     scored: tuple[bool, ...]  # whether each token counts. The first has no prediction, so only SAEs count it
     domain: str = ""
     record: str = ""  # the key of the record that it came from
+    group: str = ""  # that record's
 
     def size(self, scored_only: bool) -> int:
         """Return the tokens that the row takes of a budget. A long prompt is not free, so that memory is bounded."""
@@ -67,7 +68,7 @@ class RowMaker:
     def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
         self._check_ids(record, ids)
         for window_ids, window_scored in windows(ids, scored, min(self.context, LONGEST_ROW)):
-            yield Row(window_ids, window_scored, record.domain, record.key)
+            yield Row(window_ids, window_scored, record.domain, record.key, record.group or record.key)
 
     def _check_ids(self, record: Record, ids: list[int]) -> None:
         if (highest := max(ids, default=0)) >= self.vocabulary:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
+from trimtab.data.groups import grouped
 from trimtab.data.json_files import read_values
-from trimtab.data.records import short_hash
-from trimtab.data.splits import hold_out
+from trimtab.data.records import Record, short_hash
+from trimtab.data.splits import draw
 from trimtab.decider.schema import Request, as_text
 from trimtab.errors import InputError, reason
 from trimtab.paths import expanded
@@ -34,8 +35,14 @@ def state_key(request: Request) -> str:
     return short_hash(as_text(request.state))
 
 
-def set_aside(requests: Sequence[Request], share: float) -> tuple[list[Request], list[Request]]:
-    """Return the requests that stay, and that share of them, held out. Those with one state stay together."""
-    if len(set(map(state_key, requests))) < 2:
+def set_aside(requests: Sequence[Request], share: float, purpose: str) -> tuple[list[Request], list[Request]]:
+    """Return the requests that stay, and about that share of them, held out. Those with like states stay together."""
+    states = [Record(as_text(request.state), "", "") for request in requests]
+    group_of = {record.key: record.group for record in grouped(states)}
+    drawn = draw(set(group_of.values()), purpose, share)
+    if not drawn:
         raise InputError("Too few requests: some must be held out; add requests with other states to --data.")
-    return hold_out(requests, state_key, share)
+    pairs = [(request, group_of[state.key] in drawn) for request, state in zip(requests, states, strict=True)]
+    return [request for request, is_drawn in pairs if not is_drawn], [
+        request for request, is_drawn in pairs if is_drawn
+    ]

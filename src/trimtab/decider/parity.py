@@ -1,10 +1,11 @@
 """The gate for a decider: a candidate's probabilities against a float32 oracle's, by the limits of Kev's releases."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt, computed_field
 
 from trimtab.evaluate.compare import NEAR_TIE
 
@@ -79,7 +80,14 @@ class DecisionGateResult(BaseModel):
             lines.append(f"{self.left_out:,} more rows were left out: no graph or file that was run has them.")
         return lines
 
-    def verdict(self) -> str:
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Literal["passed", "failed"] | None:
+        if self.passed is None:
+            return None
+        return "passed" if self.passed else "failed"
+
+    def describe_verdict(self) -> str:
         if self.passed is None:
             return "No verdict: nothing failed, but these rows have no negative control."
         return "Passed." if self.passed else f"Failed: {'; '.join(self.failures)}."

@@ -21,7 +21,7 @@ def decision_lines(result: BaseModel) -> list[Line]:
     if isinstance(result, results.DecideEvalResult):
         return _quality(result)
     if isinstance(result, DecisionGateResult):
-        return [*result.findings(), result.verdict(), *([f"Report: {result.report}"] if result.report else [])]
+        return [*result.findings(), result.describe_verdict(), *([f"Report: {result.report}"] if result.report else [])]
     if isinstance(result, results.DeviceRowsResult):
         return _rows(result)
     return _run(result) if isinstance(result, results.DeviceRunResult) else []

@@ -41,7 +41,7 @@ def read_splits(
     """Return the train and validation requests, which share no state. Without `holdout`, a tenth are set aside."""
     requests, validation = (read_requests(names, encoding, labelled=True) for names in (data, holdout))
     if not validation:
-        return set_aside(requests, VALIDATION_SHARE)
+        return set_aside(requests, VALIDATION_SHARE, "validation")
     states = set(map(state_key, validation))
     if not (requests := [one for one in requests if state_key(one) not in states]):
         raise InputError("Every state in --data is also in --holdout; give the two different requests.")

@@ -13,7 +13,6 @@ from pathlib import Path
 from trimtab.caches import swept_cache
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
-from trimtab.data.splits import distinct
 from trimtab.engine.codebooks import INTERLEAVED
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
@@ -31,6 +30,7 @@ from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.models.source import COMPANIONS, Source, find_model
 from trimtab.partials import scratch_folder
+from trimtab.private import FILE_MODE
 from trimtab.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
@@ -105,7 +105,9 @@ def calibrated(
         "The file has no calibration for that, so a built-in sample stands in; `trimtab tune` stores one of your text."
     )
     maker = RowMaker(tokenizer, context, len(tokenizer.tokens))
-    if not (samples := samples_of(distinct(read_data(["sample:python"])), maker, SAMPLE_TOKENS)):
+    [dataset] = read_data(["sample:python"])
+    records = sorted(dataset.records, key=lambda record: (record.domain, record.key))  # receipts rely on this order
+    if not (samples := samples_of(records, maker, SAMPLE_TOKENS)):
         raise InputError(f"A context of {context} leaves nothing to calibrate on; raise --context.")
     calibration = calibrate(engine, samples, config.needs_losses)
     engine.cache.rewind(0)
@@ -133,7 +135,7 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
 
 def export_name(source: Source, quant: Quant) -> str:
     digest = hashlib.sha256(json.dumps([EXPORT_VERSION, source.identity, source.config]).encode())
-    for companion in sorted(path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
+    for companion in sorted(source.files(COMPANIONS).values()):
         digest.update(companion.read_bytes())
     return f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
 
@@ -146,7 +148,6 @@ def _lock_export(path: Path) -> Lock | None:
 
 def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[str, Quant, Path], object]) -> Lock:
     """Export into scratch, where an exporter that outlives a killed run can put nothing in the next run's way."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with Lock(path.with_name(".lock"), create=True, on_wait=partial(note, "Waiting for another run's export")):
         if lock := _lock_export(path):  # another run made it meanwhile
             return lock
@@ -154,6 +155,7 @@ def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[st
         with scratch_folder(path) as work:
             export(source.pinned_name, quant, staged := work / path.name)
             lock = Lock(staged, shared=True)
+            staged.chmod(FILE_MODE)
             staged.replace(path)
     return lock
 

@@ -65,6 +65,17 @@ class EngineGenerator:
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         return ((prompt, *completion_of(sequence)) for prompt, sequence in self.sequences(prompts))
 
+    def decode_speed(self) -> float:
+        """Return the median speed over the first tokens of a sequence, with no drafting."""
+        self.check()
+        engine = Engine(self._model, self._threads, min(TIMED_TOKENS, self.context))
+        seconds = []
+        for token in range(engine.context):
+            started = time.perf_counter()
+            engine.logits(engine.feed([token % engine.hparams.vocabulary]))
+            seconds.append(time.perf_counter() - started)
+        return 1 / statistics.median(seconds)
+
     def sequences(
         self, prompts: Sequence[Prompt], keeps_confidences: bool = False
     ) -> Iterator[tuple[Prompt, Generated]]:
@@ -122,12 +133,3 @@ class GgufPredictor:
         remaining = scored_states() if states is None else iter(states)
         while len(block := np.array(list(itertools.islice(remaining, BLOCK)))):
             yield prediction_of(engine.logits(block), block)
-
-    def decode_speed(self) -> float:
-        """Return the median speed over the first tokens of a sequence, with no drafting."""
-        engine, seconds = Engine(self.model, self._threads, min(TIMED_TOKENS, self.context)), []
-        for token in range(engine.context):
-            started = time.perf_counter()
-            engine.logits(engine.feed([token % engine.hparams.vocabulary]))
-            seconds.append(time.perf_counter() - started)
-        return 1 / statistics.median(seconds)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,11 +11,10 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from trimtab.caches import cache_entry
+from trimtab.caches import cache_entry, locked_entry
 from trimtab.data.rows import Row, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Prediction, Predictor, Prompt
-from trimtab.locks import Lock
 from trimtab.partials import scratch_folder
 from trimtab.terminal import note, progress
 
@@ -41,13 +39,8 @@ class Completion(BaseModel):
 
 def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) -> list[Completion]:
     """Return each prompt's greedy answer. Each is stored as it finishes, so a stopped run goes on where it was."""
-    try:
-        path = cache_entry("answers", _hash(generator.identity))  # which may cache an export first
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = Lock(path, create=True, on_wait=partial(note, f"Waiting for another run to answer with {label}"))
-    except OSError as error:
-        raise InputError(f"Answers cannot be cached ({error}); set TRIMTAB_CACHE to a folder that can.") from None
-    with lock, path.open("r+b") as file:
+    key = _hash(generator.identity)  # which may cache an export first
+    with locked_entry("answers", key, f"Waiting for another run to answer with {label}") as file:
         known = dict[str, Completion]()
 
         def remember(new: Completion) -> None:
@@ -74,7 +67,11 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
 
 def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: Path) -> Iterator[Prediction]:
     """Yield the model's predictions. Their final states are cached, since they are far smaller than the logits."""
-    path = cache_entry("states", _hash([model.identity, digest(rows)]))
+    try:
+        path = cache_entry("states", _hash([model.identity, digest(rows)]))
+    except InputError:  # the gate needs no cache
+        yield from model.predict(rows, label, work)
+        return
     tokens, states = sum(sum(row.scored) for row in rows), None
     with suppress(OSError, SafetensorError, KeyError):
         states = load_file(path)["states"]
@@ -86,7 +83,7 @@ def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: 
         blocks.append(prediction.states)
         yield prediction
     tensors, metadata = {"states": np.concatenate(blocks)}, {"format_version": str(FORMAT_VERSION)}
-    with suppress(OSError, SafetensorError), scratch_folder(path) as folder:  # the gate needs no cache
+    with suppress(OSError, SafetensorError), scratch_folder(path) as folder:
         save_file(tensors, folder / path.name, metadata)
         (folder / path.name).replace(path)
 

@@ -16,7 +16,7 @@ class Figures(BaseModel):
     """Holds the figures of some scored tokens. One that is not finite is null in JSON."""
 
     kl: float  # the mean of KL(original || candidate), in nats
-    kl_interval: tuple[float, float] | None  # 95%; there is none for a single record
+    kl_interval: tuple[float, float] | None  # 95%; there is none for a single group
     kl_p99: float
     top1: float  # the share of tokens on which both models' first choice is the same
     near_ties: float  # the share on which it differs, but the original liked both about equally
@@ -24,33 +24,35 @@ class Figures(BaseModel):
     perplexity: float
     tokens: int
     records: int
+    groups: int  # of records that are unlike each other
 
 
 def summarize(scored_rows: Sequence[tuple[Row, Scores]]) -> Figures:
     scores = np.concatenate([row_scores for _, row_scores in scored_rows])
-    by_record: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    by_group: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for row, row_scores in scored_rows:
         if len(row_scores):  # a budget can end inside a prompt
-            by_record[row.record] += (row_scores["kl"].sum(), len(row_scores))
+            by_group[row.group or row.record] += (row_scores["kl"].sum(), len(row_scores))
     with np.errstate(all="ignore"):
         return Figures(
             kl=scores["kl"].mean(),
-            kl_interval=_interval(np.array(list(by_record.values()))),
+            kl_interval=_interval(np.array(list(by_group.values()))),
             kl_p99=np.percentile(scores["kl"], 99),
             top1=scores["agrees"].mean(),
             near_ties=scores["near_tie"].mean(),
             perplexity_original=np.exp(scores["nll_original"].mean()),
             perplexity=np.exp(scores["nll"].mean()),
             tokens=len(scores),
-            records=len(by_record),
+            records=len({row.record for row, row_scores in scored_rows if len(row_scores)}),
+            groups=len(by_group),
         )
 
 
-def _interval(records: np.ndarray) -> tuple[float, float] | None:
-    """Bootstrap the mean KL over records, `[records, (KL sum, tokens)]`, since a record's tokens are correlated."""
-    count = len(records)
-    if count < 2 or not np.isfinite(records).all():
+def _interval(groups: np.ndarray) -> tuple[float, float] | None:
+    """Bootstrap the mean KL over groups, `[groups, (KL sum, tokens)]`, since a group's tokens are correlated."""
+    count = len(groups)
+    if count < 2 or not np.isfinite(groups).all():
         return None
-    totals = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES) @ records
+    totals = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES) @ groups
     low, high = np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])
     return float(low), float(high)

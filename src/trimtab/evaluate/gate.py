@@ -1,32 +1,40 @@
 """The gate: scores a candidate, and any rivals, against the original on the same held-out rows and problems."""
 
+import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from trimtab.data.calibration import heldout_rows
 from trimtab.data.records import Record
+from trimtab.data.rows import RowMaker, digest
 from trimtab.data.sample import general_passages
-from trimtab.data.splits import heldout_rows
+from trimtab.data.splits import without_seen
 from trimtab.errors import InputError
 from trimtab.evaluate import negative_control
-from trimtab.evaluate.accuracy import Attempt, TaskResult, drop_limit, score
-from trimtab.evaluate.answers import Answer, Answers, Generation, answer, answering_maker
+from trimtab.evaluate.accuracy import score
+from trimtab.evaluate.answers import Answers, Generation, answer, answering_maker
 from trimtab.evaluate.cache import cached_predictions
-from trimtab.evaluate.compare import compare
+from trimtab.evaluate.compare import Scores, compare
+from trimtab.evaluate.exam import Exam, answer_problems
+from trimtab.evaluate.examples import Examples, worst_passages
 from trimtab.evaluate.figures import summarize
-from trimtab.evaluate.marking import TASKS, Marker, TaskName
-from trimtab.evaluate.predictor import Predictor, Prompt
-from trimtab.evaluate.problems import choose_problems, choose_samples
-from trimtab.evaluate.report import Evidence, worst_passages
-from trimtab.evaluate.trimmed import Trimmed, original_ids
-from trimtab.evaluate.verdict import GateResult, as_rival, judge
+from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.problems import Problem, Sample, choose_records, choose_samples, problems_of
+from trimtab.evaluate.result import GateResult, as_rival
+from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
+from trimtab.evaluate.tasks import Task
+from trimtab.evaluate.trimmed import Trimmed, comparable
+from trimtab.evaluate.verdict import Finding, Limits, judge_kl, judge_task, kl_doubt, task_doubt
+from trimtab.private import SeenRecords
 from trimtab.terminal import note
-from trimtab.text.pieces import SPACE
 from trimtab.text.reasoning import Effort
 
 GENERAL_TOKENS = 1024
-LEAST_SHARED = 0.99  # of the original's tokens. Converters drop those for images, which come last
 
 
 @dataclass(frozen=True)
@@ -34,69 +42,139 @@ class Criteria:
     """What the gate measures, and its limits. The fields are the flags of the same names."""
 
     tokens: int
-    max_kl: float | None = None
-    task: TaskName | Marker | None = None
+    limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    task: Task | None = None
     problems: int | None = None
-    max_drop: str | None = None
     generate: int = 0
     max_tokens: int | None = None
     reasoning_effort: Effort | None = None
 
 
-class Measured(NamedTuple):
+class Measured(BaseModel):
     result: GateResult
-    evidence: Evidence
+    examples: Examples
+    faults: list[str]  # that fail a model whatever the limits
 
 
 class Gate:
-    """Making one refuses all that can be refused. Only then does the original answer any prompts that lack answers."""
-
     def __init__(
         self, original: Predictor, records: Sequence[Record], criteria: Criteria, others: Sequence[Predictor] = ()
     ) -> None:
-        """Prepare to measure `others`, or a model yet to be made from the original, on records that none has seen."""
+        """Prepare to measure `others`, or a model yet to be made from the original, on records that none has seen.
+
+        The inputs are validated before any generation. Then the original answers any prompts that lack answers.
+        """
         for other in others:
             comparable(original, other)
-        seen = set[str]().union(*(model.seen for model in others or [original]))
-        unseen = [record for record in records if not record.is_in(seen)]
+        self.original = original
+        self.criteria = criteria
+        seen = SeenRecords(key for model in others or [original] for key in model.seen)
+        self._knows_calibration = not seen.has_unreadable
+        if seen.has_unreadable:
+            note(f"{UNKNOWN_CALIBRATION} Set TRIMTAB_SECRET to a copy of that secret, or give only fresh records.")
+        unseen = without_seen(records, seen)
         if len(unseen) < len(records):
-            note(f"Leaving out {len(records) - len(unseen):,} records that a model was calibrated on.")
+            note(
+                f"Leaving out {len(records) - len(unseen):,} records that a model was calibrated on, or on their like."
+            )
+
+        models = [original, *others]
         maker = answering_maker(original, criteria.max_tokens, criteria.reasoning_effort)
-        maker = replace(maker, context=min(model.context for model in (original, *others)))
-        self.original, self.criteria, self.tokenizer = original, criteria, maker.tokenizer
-        task, limit = criteria.task, criteria.max_tokens
-        generators = [model.generator for model in (original, *others)] if task or criteria.generate else []
-        asking = replace(maker, context=min([maker.context, *(generator.context for generator in generators)]))
-        self.problems = choose_problems(unseen, asking, task, criteria.problems, limit) if task and unseen else []
-        self.samples = choose_samples(unseen, asking, criteria.generate, limit) if criteria.generate else []
-        try:
-            for generator in generators:
-                generator.check()
-        except InputError as error:
-            if self.problems:
-                raise
-            note(f"--generate is left out. {error}")
-            self.samples = []
+        maker = replace(maker, context=min(model.context for model in models))
+        self.tokenizer = maker.tokenizer
+        self.problems = self._choose_problems(unseen, maker, models)
+        self.samples = self._choose_samples(unseen, maker, models)
         self.rows = heldout_rows(unseen, maker, criteria.tokens)
         general = [Record(text, "general", "the general sample") for text in general_passages()]
         self.general = maker.take(general, GENERAL_TOKENS)
+        self._exam: Exam | None = None
 
-    def measure(self, candidate: Predictor, work: Path, rivals: Sequence[Predictor] = ()) -> Measured:
-        """Score each model in turn. `work` is a folder from which a stopped pass over a checkpoint resumes."""
-        candidate, *rivals = (comparable(self.original, model) for model in (candidate, *rivals))
-        result, evidence = self._score(candidate, "the candidate", work, self.criteria.max_drop)
+    def _choose_problems(self, records: Sequence[Record], maker: RowMaker, models: list[Predictor]) -> list[Problem]:
+        task = self.criteria.task
+        if not (task and records):
+            return []
+        try:
+            chosen = choose_records(records, task, self.criteria.problems)
+            return problems_of(chosen, _generating(maker, models), task, self.criteria.max_tokens)
+        except InputError as error:
+            if not task.is_chosen or self.criteria.limits.max_drop:
+                raise
+            note(f"No answers are marked after all. {error}")
+            return []
+
+    def _choose_samples(self, records: Sequence[Record], maker: RowMaker, models: list[Predictor]) -> list[Sample]:
+        if not self.criteria.generate:
+            return []
+        try:
+            return choose_samples(records, _generating(maker, models), self.criteria.generate, self.criteria.max_tokens)
+        except InputError as error:
+            note(f"--generate is left out. {error}")
+            return []
+
+    def examine_original(self) -> list[str]:
+        """Let the original answer the problems. Return why no candidate could pass, if none could."""
+        limits = self.criteria.limits
+        task = self.criteria.task
+        doubts = [kl_doubt(limits, len({row.group for row in self.rows}))]
+        if task and self.problems:
+            exam = self._exam = self._exam or Exam(task, self.problems, self.original, "the original")
+            if not exam.is_agreement:
+                note(f"The original gets {exam.solved:,} of {len(exam.problems):,} problems right.")
+            if limits.max_drop or not task.is_chosen:
+                doubts.append(task_doubt(limits, exam.solved, len(exam.problems), exam.unmarked))
+        return [doubt for doubt in doubts if doubt]
+
+    def measure(
+        self, candidate: Predictor, work: Path, rivals: Sequence[Predictor] = (), *, timed: bool = True
+    ) -> Measured:
+        """Score each model in turn, and judge the candidate. A stopped pass over a checkpoint resumes from `work`."""
+        if self.problems and not self._exam:
+            self.examine_original()
+        candidate = comparable(self.original, candidate)
+        rivals = [comparable(self.original, rival) for rival in rivals]
+        measured = self._score(candidate, "the candidate", work)
+        result = measured.result
         if self.samples:
             result.generation = self._generation(candidate)
         for rival in rivals:
-            result.rivals.append(as_rival(self._score(rival, rival.name, work, max_drop=None).result))
-        if rivals:  # timed back to back, so that a machine whose speed drifts treats all alike
-            result.decode_tokens_per_second = candidate.decode_speed()
-            for line, rival in zip(result.rivals, rivals, strict=True):
-                line.decode_tokens_per_second = rival.decode_speed()
-        return Measured(result, evidence)
+            result.rivals.append(as_rival(self._score(rival, rival.name, work).result))
+        if timed and not measured.faults:
+            self._time(result, candidate, rivals)
+        self._judge(measured)
+        return measured
 
-    def _score(self, model: Predictor, label: str, work: Path, max_drop: str | None) -> Measured:
-        rows, changes = self.rows, negative_control.change_words(self.rows, self.tokenizer.decode)
+    def measure_staged(self, candidate: Predictor, staged: Path, *, timed: bool = True) -> Measured:
+        """Measure a model in a work folder, and keep the figures there, so that other limits are judged at once."""
+        task = self.criteria.task
+        if task and task.function:  # which may have changed
+            return self.measure(candidate, staged.parent, timed=timed)
+        asked = [(problem.prompt, problem.reference) for problem in self.problems]
+        marker = task and (task.name, task.is_chosen, task.judge and task.judge.identity)
+        inputs = repr((staged.name, candidate.name, digest(self.rows), asked, marker, self.samples, timed))
+        path = staged.with_name(f"gate-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}.json")
+        with suppress(OSError, ValidationError):
+            measured = Measured.model_validate_json(path.read_bytes())
+            self._judge(measured)
+            return measured
+        measured = self.measure(candidate, staged.parent, timed=timed)
+        if not (measured.result.task and measured.result.task.unmarked):  # the judge may do better when asked again
+            path.write_text(measured.model_dump_json(), encoding="utf-8")
+        return measured
+
+    def _judge(self, measured: Measured) -> None:
+        result = measured.result
+        limits = self.criteria.limits
+        result.max_kl = limits.max_kl
+        findings = [Finding("failed", fault) for fault in measured.faults]
+        if result.task:
+            result.task.set_limit(limits.drop_share(result.task.problems))
+            findings += judge_task(limits, result.task)
+        findings += judge_kl(limits, result.kl, result.groups)
+        result.decide(findings)
+
+    def _score(self, model: Predictor, label: str, work: Path) -> Measured:
+        rows = self.rows
+        changes = negative_control.change_words(rows, self.tokenizer.decode)
         unchanged = rows + self.general + [change.unchanged for change in changes]
         changed = rows + self.general + [change.changed for change in changes]
         expected = cached_predictions(self.original, unchanged, "the original", work)
@@ -105,9 +183,7 @@ class Gate:
         domains = sorted({row.domain for row in rows})
         result = GateResult(
             **dict(summarize(scored_rows)),
-            passed=None,
-            max_kl=self.criteria.max_kl,
-            failures=[],
+            max_kl=None,
             domains={name: summarize([pair for pair in scored_rows if pair[0].domain == name]) for name in domains},
             red_arm=negative_control.judge(changes, scores[-len(changes) :], scores),
             general=summarize(list(zip(self.general, scores[len(rows) :], strict=False))),
@@ -115,60 +191,63 @@ class Gate:
             name=model.name,
             bytes=model.bytes,
             bytes_original=self.original.bytes,
+            knows_calibration=self._knows_calibration,
         )
-        lost = list[Attempt]()
-        if self.criteria.task and all(one["sound"].all() and one["sound_original"].all() for one in scores):
-            result.task, lost = self._accuracy(model, label, self.criteria.task, max_drop)
-        judge(result, scores[: len(rows)])
-        return Measured(result, Evidence(lost, worst_passages(scored_rows, self.tokenizer.decode)))
+        examples = Examples(passages=worst_passages(scored_rows, self.tokenizer.decode))
+        faults = _unsound_states(scores)
+        if self._exam and not faults:
+            attempts = self._exam.attempts(answer_problems(model, self._exam.problems, label))
+            precisions = self.original.generator.precision, model.generator.precision
+            result.task = score(self._exam.task, attempts, self._exam.is_agreement, precisions)
+            examples.lost = [attempt for attempt in attempts if attempt.is_lost]
+        if not faults and not result.red_arm.caught:
+            faults.append("the negative control was missed, so the comparison does not see the text")
+        return Measured(result=result, examples=examples, faults=faults)
 
-    def _accuracy(
-        self, model: Predictor, label: str, task: TaskName | Marker, max_drop: str | None
-    ) -> tuple[TaskResult, list[Attempt]]:
-        pairs = self._answers(model, label, [problem.prompt for problem in self.problems])
-        attempts = [
-            Attempt(problem.question, before.final if problem.reference is None else problem.reference, before, after)
-            for problem, (before, after) in zip(self.problems, pairs, strict=True)
-        ]
-        is_agreement = self.problems[0].reference is None
-        if is_agreement and not callable(task):  # if none can be read, all stay, and the result says how few are right
-            readable = [one for one in attempts if TASKS[task].read(one.reference) is not None] or attempts
-            if len(readable) < len(attempts):
-                note(
-                    f"Leaving out {len(attempts) - len(readable)} prompts to which the original gave no {task} answer."
-                )
-            attempts = readable
-        limit = None if max_drop is None else drop_limit(max_drop, len(attempts))
-        precisions = self.original.generator.precision, model.generator.precision
-        return score(task, attempts, is_agreement, limit, precisions)
+    def _time(self, result: GateResult, candidate: Predictor, rivals: Sequence[Predictor]) -> None:
+        """Time the models back to back, so that a machine whose speed drifts treats all alike."""
+        result.decode_tokens_per_second_original = _decode_speed(self.original)
+        result.decode_tokens_per_second = _decode_speed(candidate)
+        for line, rival in zip(result.rivals, rivals, strict=True):
+            line.decode_tokens_per_second = _decode_speed(rival)
+        if result.decode_tokens_per_second:
+            result.timed_as = self.original.generator.precision, candidate.generator.precision
 
     def _generation(self, model: Predictor) -> Generation | None:
+        prompts = [sample.prompt for sample in self.samples]
         try:
-            pairs = self._answers(model, "the candidate", [sample.prompt for sample in self.samples])
+            originals = answer(self.original, prompts, self.tokenizer, "the original")
+            candidates = answer(model, prompts, self.tokenizer, "the candidate")
         except InputError as error:  # the gate's figures matter more than its samples
             note(f"--generate is left out. {error}")
             return None
         answers = []
-        for sample, (before, after) in zip(self.samples, pairs, strict=True):
+        for sample, before, after in zip(self.samples, originals, candidates, strict=True):
             if not sample.is_chat:
                 before.never_stops = after.never_stops = False
             answers.append(Answers(prompt=self.tokenizer.decode(sample.prompt.ids), original=before, candidate=after))
         return Generation.of(answers, self.samples[0].prompt.max_tokens)
 
-    def _answers(self, model: Predictor, label: str, prompts: Sequence[Prompt]) -> list[tuple[Answer, Answer]]:
-        expected = answer(self.original, prompts, self.tokenizer, "the original")
-        return list(zip(expected, answer(model, prompts, self.tokenizer, label), strict=True))
+
+def _generating(maker: RowMaker, models: Sequence[Predictor]) -> RowMaker:
+    """Return the maker of prompts that all the models can answer. Raise if one of them cannot answer at all."""
+    for model in models:
+        model.generator.check()
+    return replace(maker, context=min(maker.context, *(model.generator.context for model in models)))
 
 
-def comparable(original: Predictor, other: Predictor) -> Predictor:
-    """Return the other model as one with the original's tokens, or refuse it."""
-    ours, theirs = ([token.replace(" ", SPACE) for token in model.tokens] for model in (original, other))
-    pairs = [pair for pair in zip(ours, theirs, strict=False) if all(pair)]
-    if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(one == two for one, two in pairs):
-        return other
-    if ids := original_ids(original, other):
-        return Trimmed(other, original, ids)
-    raise InputError(
-        f"{other.name} and {original.name} have different vocabularies, so their predictions cannot be compared; "
-        "name a model that was made from the original."
-    )
+def _unsound_states(scores: Sequence[Scores]) -> list[str]:
+    tokens = np.concatenate(scores)
+    return [
+        f"the {model} gave non-finite or all-zero states on {(~sound).sum()} tokens"
+        for model, sound in (("original", tokens["sound_original"]), ("candidate", tokens["sound"]))
+        if not sound.all()
+    ]
+
+
+def _decode_speed(model: Predictor) -> float | None:
+    try:
+        return model.generator.decode_speed()
+    except InputError as error:
+        note(f"{model.name} is not timed. {error}")
+        return None

@@ -1,26 +1,21 @@
-"""Marks an answer against its reference, by one of the built-in tasks or by the user's function."""
+"""Marks an answer against its reference, by one of the built-in tasks."""
 
 import json
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-TaskName = Literal["exact", "contains", "number", "choice", "json"]
-Marker = Callable[[str, str, str], bool]  # takes the prompt, the answer and the reference
+from trimtab.data.near_duplicates import UNSPACED
+from trimtab.errors import InputError
+from trimtab.evaluate.choices import chosen_letters
+from trimtab.evaluate.numbers import last_number, same_number
+from trimtab.evaluate.tool_calls import Calls, read_calls
+from trimtab.text.reasoning import without_reasoning
 
-# A hyphen after a word or a number is no minus sign, and a comma is part of a number only before three digits.
-NUMBER = re.compile(r"((?<![\w)])-[$€£]?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-# The ways to name an option, the most explicit first. The last match of the first way that is used counts.
-CHOICES = (
-    r"(?i:answer|option|choice)\W*(?i:is|would be|:)\W*(?i:option\W*)?(?!I [a-z]|I')(?:([A-J])\b|([a-j])(?=[).]|$))",
-    r"\\boxed\W*(?:text\W*)?([A-J])\b",
-    r"\A\W*([A-Ja-j])(?:[).:\]*\n](?!\w\.)| - | is\b|\Z)",
-    r"\(([A-J])\)|(?i:option)\W*([A-J])\b",
-    r"\b(?!A [a-z]|I [a-z]|I')([A-J])\b",  # any capital but the article and the pronoun
-)
 FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
+SPACED_LETTER = rf"[^\W{UNSPACED}]"
 
 
 class Json(NamedTuple):
@@ -30,22 +25,24 @@ class Json(NamedTuple):
 
 
 def folded(text: str) -> str | None:
-    return text.strip().casefold() or None
+    """Return text without its case, its form of Unicode, its kind of line end, outer spaces and a last full stop."""
+    lines = unicodedata.normalize("NFC", text.casefold()).strip().splitlines()
+    text = "\n".join(line.rstrip() for line in lines)
+    return text.removesuffix(".").removesuffix("。") or text or None
 
 
-def last_number(text: str) -> Decimal | None:
-    found = NUMBER.findall(text.replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-"))
-    if not found:
-        return None
-    sign, digits = found[-1]
-    return Decimal(sign[:1] + digits.replace(",", ""))
-
-
-def chosen_letter(text: str) -> str | None:
-    for pattern in CHOICES:
-        if found := list(re.finditer(pattern, text.strip())):
-            return "".join(found[-1].groups("")).upper()
-    return None
+def contains_words(text: str, part: str) -> bool:
+    """Say whether the text holds the part, and not inside a longer word or number."""
+    pattern = re.escape(part)
+    if re.match(SPACED_LETTER, part[0]):
+        pattern = rf"(?<!{SPACED_LETTER}){pattern}"
+    if re.match(SPACED_LETTER, part[-1]):
+        pattern = rf"{pattern}(?!{SPACED_LETTER})"
+    if part[0].isdigit():
+        pattern = rf"(?<!\d[.,/:])(?<!(?<!\w)-){pattern}"
+    if part[-1].isdigit():
+        pattern = rf"{pattern}(?![.,/:]\d)"
+    return bool(re.search(pattern, text))
 
 
 def parsed_json(text: str) -> Json | None:
@@ -57,48 +54,74 @@ def parsed_json(text: str) -> Json | None:
     return None
 
 
-def same_value(one: Any, other: Any) -> bool:
+def same_value(first: Any, second: Any) -> bool:
     """Compare JSON values. 1 equals 1.0, and unlike in Python neither equals true."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(same_value(one[key], other[key]) for key in one)
-    if isinstance(one, list | Json) and type(one) is type(other):
-        return len(one) == len(other) and all(map(same_value, one, other))
-    return one == other and isinstance(one, bool) == isinstance(other, bool)
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
+    if isinstance(first, list | Json) and type(first) is type(second):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if isinstance(first, str) and isinstance(second, str):
+        return _composed(first) == _composed(second)
+    return first == second and isinstance(first, bool) == isinstance(second, bool)
 
 
-class Task(NamedTuple):
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n")
+
+
+def same_calls(given: Calls, wanted: Calls) -> bool:
+    """Compare calls by their names and arguments. The calls of one turn run side by side, so their order is free."""
+    unmatched = list(wanted)
+    for call in given:
+        place = next((place for place, other in enumerate(unmatched) if same_value(call, other)), None)
+        if place is None:
+            return False
+        del unmatched[place]
+    return not unmatched
+
+
+class Rule(NamedTuple):
     read: Callable[[str], Any]  # gives the part of a text that counts, or None if it has none
     matches: Callable[[Any, Any], bool]  # takes the answer's part and the reference's
     needs: str  # what `read` looks for, for messages
 
 
-TASKS: dict[TaskName, Task] = {
-    "exact": Task(folded, operator.eq, "text"),
-    "contains": Task(folded, operator.contains, "text"),
-    "number": Task(last_number, operator.eq, "a number"),
-    "choice": Task(chosen_letter, operator.eq, "a lettered option"),
-    "json": Task(parsed_json, same_value, "valid JSON"),
+RULES = {
+    "exact": Rule(folded, operator.eq, "text"),
+    "contains": Rule(folded, contains_words, "text"),
+    "number": Rule(last_number, same_number, "a number"),
+    "choice": Rule(chosen_letters, operator.eq, "a lettered option"),
+    "json": Rule(parsed_json, same_value, "valid JSON"),
+    "tool": Rule(read_calls, same_calls, "tool calls"),
 }
 
 
-def check_task(value: Any) -> Any:
-    """Validate `--task`."""
-    if not callable(value) and str(value).strip().lower() not in TASKS:
-        raise ValueError(f"{value!r} is not a task; use {', '.join(TASKS)}, or in Python a function")
-    return value if callable(value) else str(value).strip().lower()
+def mark(task: str, answer: str | Calls, reference: str | Calls) -> bool:
+    """Say whether an answer is right under `--task exact`, `contains`, `number`, `choice`, `json` or `tool`.
+
+    Reasoning is taken out of both. Under `tool`, each may be a model's text, or a list of OpenAI's `tool_calls`.
+    """
+    if task not in RULES:
+        raise InputError(f"{task!r} is not a task that marks by a rule; use {', '.join(RULES)}.")
+    given, wanted = (
+        without_reasoning(text) if isinstance(text, str) else json.dumps(text) for text in (answer, reference)
+    )
+    return is_right(task, given, wanted)
 
 
-def is_right(task: TaskName | Marker, prompt: str, answer: str, reference: str) -> bool:
-    if callable(task):
-        return bool(task(prompt, answer, reference))
-    given, wanted = map(TASKS[task].read, (answer, reference))
-    return given is not None and wanted is not None and TASKS[task].matches(given, wanted)
+def is_right(task: str, answer: str, reference: str) -> bool:
+    rule = RULES[task]
+    given = rule.read(answer)
+    wanted = rule.read(reference)
+    return given is not None and wanted is not None and rule.matches(given, wanted)
 
 
 def right_keys(answer: str, reference: str) -> dict[str, bool]:
     """Say for each key of the reference's JSON object whether the answer has the same value there."""
-    given, wanted = (
-        found.value if (found := parsed_json(text)) and isinstance(found.value, dict) else {}
-        for text in (answer, reference)
-    )
-    return {key: key in given and same_value(given[key], value) for key, value in wanted.items()}
+    given = _json_object(answer)
+    return {key: key in given and same_value(given[key], value) for key, value in _json_object(reference).items()}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    found = parsed_json(text)
+    return found.value if found and isinstance(found.value, dict) else {}

@@ -40,6 +40,9 @@ class Generator(Protocol):
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         """Yield each prompt as it finishes, with its greedy answer less any end token, and whether that stopped."""
 
+    def decode_speed(self) -> float | None:
+        """Measure the tokens per second of one sequence on the engine, or return None if that does not run it."""
+
 
 class Predictor(Protocol):
     """A checkpoint or a GGUF. Making one reads no weights."""
@@ -75,6 +78,3 @@ class Predictor(Protocol):
 
         Given the `states` of an earlier call, only the head runs. `work` is a folder from which a long pass resumes.
         """
-
-    def decode_speed(self) -> float | None:
-        """Measure the tokens per second of one sequence on this machine, or return None if the engine cannot."""

@@ -1,17 +1,20 @@
 """Chooses the held-out prompts that both models answer, and refuses those that cannot be marked or do not fit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker
 from trimtab.errors import InputError
-from trimtab.evaluate.answers import ANSWER_TOKENS, prompt_of
-from trimtab.evaluate.marking import TASKS, Marker, TaskName
+from trimtab.evaluate.answers import ANSWER_TOKENS, Answer, answer_of, prompt_of
+from trimtab.evaluate.marking import RULES
 from trimtab.evaluate.predictor import Prompt
+from trimtab.evaluate.tasks import Task
+from trimtab.evaluate.tool_calls import CallReader, called_names, text_or_calls
 from trimtab.terminal import note
-from trimtab.text.reasoning import without_reasoning
+from trimtab.text.chat import BaseTokenizer
 
 DEFAULT_PROBLEMS = 200
 SAMPLE_TOKENS = 256  # of an answer under --generate
@@ -19,9 +22,18 @@ TEXT_PROMPT_TOKENS = 48
 
 
 class Problem(NamedTuple):
-    question: str  # the user's last turn
+    record: Record
     prompt: Prompt
-    reference: str | None  # without reasoning. None if the original's answer is to stand for it
+    reference: str | None  # without reasoning. None if the record has no answer
+    tokenizer: BaseTokenizer
+    calls: CallReader | None  # under --task tool
+
+    def read(self, ids: list[int], stopped: bool) -> Answer:
+        """Return an answer's ids as text. Under --task tool, what is marked is the JSON of its calls."""
+        answer = answer_of(self.prompt, ids, stopped, self.tokenizer)
+        if self.calls:
+            answer.final = self.calls.answered(ids, stopped)
+        return answer
 
 
 class Sample(NamedTuple):
@@ -29,35 +41,78 @@ class Sample(NamedTuple):
     is_chat: bool
 
 
-def choose_problems(
-    records: Sequence[Record], maker: RowMaker, task: TaskName | Marker, count: int | None, max_tokens: int | None
-) -> list[Problem]:
-    return [problem_of(record, maker, max_tokens) for record in choose_records(records, task, count)]
-
-
-def choose_records(records: Sequence[Record], task: TaskName | Marker, count: int | None) -> list[Record]:
-    """Return those with the lowest hashes that can be marked, so that a larger `count` keeps a smaller one's."""
-    chats = sorted((one for one in records if one.prompt), key=lambda one: one.content_key)
+def choose_records(records: Sequence[Record], task: Task, count: int | None) -> list[Record]:
+    """Return one record of each group, so that problems are independent. A larger `count` keeps a smaller one's."""
+    chats = [record for record in records if record.prompt]
     if not chats:
         raise InputError(
             "--task needs prompts, and the held-out data is plain text with no references; "
             "give chats or prompts, or name two columns with --prompt-field and --answer-field."
         )
-    answered = [one for one in chats if one.reference is not None]
-    if 2 * len(answered) >= len(chats):
-        usable = [one for one in answered if callable(task) or TASKS[task].read(_reference(one)) is not None]
-    else:
-        usable = [one for one in chats if one.reference is None]
-    if not usable and not callable(task):
-        raise InputError(
-            f"--task {task} needs {TASKS[task].needs} in each reference, and none has it, such as "
-            f"{_reference(answered[0])[:60]!r} at {answered[0].origin}; choose another --task or --answer-field."
-        )
+    if task.rule == "tool":
+        _check_has_tools(chats)
+        chats = [turn for record in chats for turn in _at_each_answer(record)]
+    usable = _markable(chats, task)
     if len(usable) < len(chats):
         note(f"--task leaves out {len(chats) - len(usable):,} held-out records that cannot be marked like the rest.")
-    if count and len(usable) < count:
-        note(f"--problems {count}: only {len(usable):,} held-out records are there to answer.")
-    return usable[: count or DEFAULT_PROBLEMS]
+    by_group: dict[str, Record] = {}
+    for record in sorted(usable, key=lambda record: record.key):
+        by_group.setdefault(record.group, record)
+    if count and len(by_group) < count:
+        note(f"--problems {count}: only {len(by_group):,} distinct held-out records are there to answer.")
+    return [by_group[group] for group in sorted(by_group)[: count or DEFAULT_PROBLEMS]]
+
+
+def _check_has_tools(chats: Sequence[Record]) -> None:
+    if not any(record.tools or called_names(record) for record in chats):
+        raise InputError("--task tool needs chats with tools or tool calls, and none has them; choose another --task.")
+
+
+def _at_each_answer(record: Record) -> list[Record]:
+    """Return the chat as it stood after each answer, since a log's calls come before its last one."""
+    turns = record.prompt
+    ends = [place + 1 for place, turn in enumerate(turns) if place and turn["role"] == "assistant"]
+    return [*(replace(record, content=turns[:end]) for end in ends), record]
+
+
+def _markable(chats: Sequence[Record], task: Task) -> list[Record]:
+    """Return the chats whose references the task can read, or if most have none, those."""
+    answered = [record for record in chats if record.answer]
+    if 2 * len(answered) < len(chats):
+        return [record for record in chats if not record.answer]
+    usable = [record for record in answered if task.can_mark(task.reference_of(record) or "")]
+    if not usable:
+        example = task.reference_of(answered[0]) or ""
+        raise InputError(
+            f"--task {task.name} needs {RULES[task.name].needs} in each reference, and none has it, such as "
+            f"{example[:60]!r} at {answered[0].origin}; choose another --task or --answer-field."
+        )
+    return usable
+
+
+def problems_of(records: Sequence[Record], maker: RowMaker, task: Task, max_tokens: int | None) -> list[Problem]:
+    known_functions = sorted({name for record in records for name in called_names(record)})
+    problems = []
+    for record in records:
+        prompt = prompt_of(record, maker, max_tokens or answer_tokens(record, maker))
+        if prompt.max_tokens < 1:
+            raise InputError(
+                f"{record.origin}: the prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in "
+                f"the context of {maker.context:,}; shorten it, or remove the record."
+            )
+        reference = task.reference_of(record)
+        calls = None
+        if task.rule == "tool":
+            calls = CallReader.of(record, prompt.ids, maker.tokenizer, known_functions)
+            reference = calls.expected(record.answer) if record.answer else None
+        problems.append(Problem(record, prompt, reference, maker.tokenizer, calls))
+    return problems
+
+
+def answer_tokens(record: Record, maker: RowMaker) -> int:
+    """Return an answer's default limit: twice its reference's tokens, in steps so that many problems share one."""
+    reference = text_or_calls(record.answer) if record.answer else ""
+    return ANSWER_TOKENS * (2 * len(maker.tokenizer.encode_answer(reference)) // ANSWER_TOKENS + 1)
 
 
 def choose_samples(records: Sequence[Record], maker: RowMaker, count: int, max_tokens: int | None) -> list[Sample]:
@@ -76,23 +131,3 @@ def choose_samples(records: Sequence[Record], maker: RowMaker, count: int, max_t
         note(f"--generate {count}: only {len(chosen)} held-out records are there to answer.")
     limit = min([max_tokens or SAMPLE_TOKENS, *(maker.context - len(ids) for ids, _ in chosen)])
     return [Sample(Prompt(ids, limit), is_chat) for ids, is_chat in chosen]
-
-
-def answer_tokens(record: Record, maker: RowMaker) -> int:
-    """Return an answer's default limit: twice its reference's tokens, in steps so that many problems share one."""
-    return ANSWER_TOKENS * (2 * len(maker.tokenizer.encode_answer(record.reference or "")) // ANSWER_TOKENS + 1)
-
-
-def problem_of(record: Record, maker: RowMaker, max_tokens: int | None) -> Problem:
-    prompt = prompt_of(record, maker, max_tokens or answer_tokens(record, maker))
-    if prompt.max_tokens < 1:
-        raise InputError(
-            f"{record.origin}: the prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in the "
-            f"context of {maker.context:,}; shorten it, or remove the record."
-        )
-    asked = [turn["content"] for turn in record.prompt if turn["role"] == "user"]
-    return Problem(asked[-1] if asked else "", prompt, None if record.reference is None else _reference(record))
-
-
-def _reference(record: Record) -> str:
-    return without_reasoning(record.reference or "")

@@ -1,25 +1,22 @@
 """The gate's result as one HTML page, with no script and nothing to fetch."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import jinja2
-import numpy as np
 
-from trimtab.data.rows import Row
-from trimtab.evaluate.accuracy import Attempt
+from trimtab.evaluate.accuracy import PartAccuracy
 from trimtab.evaluate.chart import LineChart, Series, line_chart
-from trimtab.evaluate.compare import Scores
+from trimtab.evaluate.examples import Examples
+from trimtab.evaluate.result import GateResult, as_rival
+from trimtab.evaluate.summary import comparison, kl_in_words, negative_control_line, plain_findings
 from trimtab.evaluate.training import Training
-from trimtab.evaluate.verdict import GateResult, as_rival, headline, meaning, negative_control_line, other_text, verdict
 from trimtab.gguf.header import Gguf
 from trimtab.gguf.presets import types_by_layer
 
-WORST_PASSAGES = 5
+FEWEST_KEY_PROBLEMS = 5  # a rarer JSON key may be a record's own text
 DARKEST_KL = 4.0
 CURVE_POINTS = 50
 
@@ -34,28 +31,6 @@ class LayerView:
     kept_experts: Sequence[int]
     error_before: float | None
     error_after: float | None
-
-
-@dataclass(frozen=True)
-class Passage:
-    domain: str
-    kl: float
-    pieces: list[tuple[str, float | None]]  # text, and its KL if it was scored
-
-
-class Evidence(NamedTuple):
-    """Holds the user's text that the report quotes, which the result leaves out."""
-
-    lost: list[Attempt]
-    passages: list[Passage]
-
-
-def worst_passages(scored_rows: Sequence[tuple[Row, Scores]], decode: Callable[[Sequence[int]], str]) -> list[Passage]:
-    def loss(scores: Scores) -> float:
-        return float(np.nan_to_num(scores["kl"].mean(), nan=math.inf))
-
-    worst = sorted(scored_rows, key=lambda pair: -loss(pair[1]))[:WORST_PASSAGES]
-    return [Passage(row.domain, scores["kl"].mean(), _pieces(row, scores, decode)) for row, scores in worst]
 
 
 @cache
@@ -76,34 +51,47 @@ def render_page(template: str, **values: object) -> str:
 
 
 def render_report(
+    result: GateResult,
+    examples: Examples | None,
     title: str,
     summary: str,
-    result: GateResult,
-    evidence: Evidence,
     layers: Sequence[LayerView] = (),
     file: Gguf | None = None,
     training: Training | None = None,
+    should_match: bool = True,
 ) -> str:
+    """Without `examples`, the page holds nothing of any one record, and numbers the domains."""
+    domains = result.domains
+    if examples is None:
+        domains = {f"Domain {number}": figures for number, figures in enumerate(domains.values(), 1)}
     return render_page(
         "evaluate/templates/report.html.jinja",
         title=title,
         summary=summary,
         result=result,
-        verdict=verdict(result),
-        meaning=meaning(result),
+        comparison=comparison(result),
+        findings=plain_findings(result, should_match),
+        task_parts=_task_parts(result, is_private=examples is not None),
+        domains=domains,
+        meaning=kl_in_words(result),
         negative_control=negative_control_line(result.red_arm),
-        headline=headline(result),
         models=[as_rival(result), *result.rivals],
-        lost=evidence.lost,
-        passages=evidence.passages,
+        examples=examples,
         layers=layers,
         types=file and types_by_layer({name: tensor.type for name, tensor in file.tensors.items()}),
         parts=file and file.bytes_by_part(),
-        other_text=other_text(result),
         training=training,
         curves=training and _curves(training),
         darkest=DARKEST_KL,
     )
+
+
+def _task_parts(result: GateResult, is_private: bool) -> dict[str, PartAccuracy]:
+    """Return the accuracy by tool or by JSON key."""
+    if not result.task:
+        return {}
+    keys = {key: part for key, part in result.task.keys.items() if is_private or part.problems >= FEWEST_KEY_PROBLEMS}
+    return result.task.tools or keys
 
 
 def _curves(training: Training) -> LineChart:
@@ -120,16 +108,3 @@ def _curves(training: Training) -> LineChart:
 
 def _shade(kl: float) -> float:
     return round(math.sqrt(kl / DARKEST_KL), 2) if kl < DARKEST_KL else 1
-
-
-def _pieces(row: Row, scores: Scores, decode: Callable[[Sequence[int]], str]) -> list[tuple[str, float | None]]:
-    """Split the row's text by token. Tokens that spell one character between them make one piece."""
-    losses = iter(scores["kl"].tolist())
-    by_token = [next(losses) if scored else None for scored in row.scored]
-    whole = [end for end in range(1, len(row.ids)) if not decode(row.ids[max(0, end - 4) : end]).endswith("\ufffd")]
-    pieces = []
-    for before, (start, end) in zip([0, 0, *whole], itertools.pairwise([0, *whole, len(row.ids)]), strict=False):
-        # Some tokenizers drop the space that opens a text, so each piece is decoded after the one before it.
-        text = decode(row.ids[before:end])[len(decode(row.ids[before:start])) :]
-        pieces.append((text, max((kl for kl in by_token[start:end] if kl is not None), default=None)))
-    return pieces

@@ -10,10 +10,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from trimtab.data.rows import Row, RowMaker, count_tokens, windows
+from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Floats, Generator, Prediction, Predictor, Prompt
 from trimtab.text.pieces import SPACE
 
 DROPPED = math.log(1e-9)  # the log-probability at which a dropped token is charged
+LEAST_SHARED = 0.99  # of the original's tokens. Converters drop those for images, which come last
 
 
 class Trimming(BaseModel):
@@ -43,7 +45,7 @@ class Trimmed:
     def __init__(self, model: Predictor, original: Predictor, ids: list[int]) -> None:
         self._model, self._original, self.ids = model, original, ids
         self.name, self.context, self.seen = model.name, model.context, model.seen
-        self.bytes, self.parameters, self.decode_speed = model.bytes, model.parameters, model.decode_speed
+        self.bytes, self.parameters = model.bytes, model.parameters
         self.tokens, self.identity = original.tokens, repr((model.identity, ids))
         self._own = {old: new for new, old in enumerate(ids)}
         self._tokenizers = original.row_maker.tokenizer, model.row_maker.tokenizer
@@ -101,6 +103,7 @@ class _Respelling:
     def __init__(self, generator: Generator, model: Trimmed) -> None:
         self._generator, self._model = generator, model
         self.precision, self.context, self.check = generator.precision, generator.context, generator.check
+        self.decode_speed = generator.decode_speed
 
     @property
     def identity(self) -> str:
@@ -116,3 +119,17 @@ class _Respelling:
         for own, answer, stopped in self._generator.generate(list(asked)) if asked else ():
             for prompt in asked[own]:  # a full context ends an answer for good
                 yield prompt, [self._model.ids[one] for one in answer], stopped or own.max_tokens < prompt.max_tokens
+
+
+def comparable(original: Predictor, other: Predictor) -> Predictor:
+    """Return the other model as one with the original's tokens, or refuse it."""
+    ours, theirs = ([token.replace(" ", SPACE) for token in model.tokens] for model in (original, other))
+    pairs = [pair for pair in zip(ours, theirs, strict=False) if all(pair)]
+    if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(one == two for one, two in pairs):
+        return other
+    if ids := original_ids(original, other):
+        return Trimmed(other, original, ids)
+    raise InputError(
+        f"{other.name} and {original.name} have different vocabularies, so their predictions cannot be compared; "
+        "name a model that was made from the original."
+    )

@@ -1,146 +1,156 @@
-"""The gate's result, the limits that decide it, and what it means in words."""
+"""The limits that a model is held to, the least evidence on which each can pass, and the verdict that follows."""
 
-import json
-import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from trimtab.data.splits import FEWEST_GATE_GROUPS
 from trimtab.evaluate.accuracy import TaskResult
-from trimtab.evaluate.answers import Generation
-from trimtab.evaluate.compare import Scores
-from trimtab.evaluate.features import FeatureAudit
-from trimtab.evaluate.figures import Figures
-from trimtab.evaluate.negative_control import NegativeControl
-from trimtab.evaluate.trimmed import Trimming
+from trimtab.values import share_of
 
-NARROW = 1.5  # times the KL on the user's text, past which that on the general sample is called a loss
+Verdict = Literal["passed", "failed", "inconclusive"]
 
-
-class Rival(BaseModel):
-    """Holds one model's line in the comparison."""
-
-    name: str
-    bytes: int
-    kl: float
-    kl_interval: tuple[float, float] | None
-    top1: float
-    task: TaskResult | None
-    decode_tokens_per_second: float | None
+DEFAULT_MAX_KL = 0.25
+DEFAULT_MAX_LOSS = 1 / 5  # of the problems that the original solves
+FEWEST_SOLVED = 30  # by the original. With fewer, a model that lost half of them would pass too often by chance
+MOST_UNMARKED = 0.1  # of the problems
 
 
-class GateResult(Figures):
-    passed: bool | None  # None when no limit was set and nothing is broken
-    max_kl: float | None
-    failures: list[str]
-    domains: dict[str, Figures]
-    red_arm: NegativeControl  # the key is released under this name
-    name: str = ""  # the candidate's
-    bytes: int = 0
-    bytes_original: int = 0
-    decode_tokens_per_second: float | None = None  # of a GGUF, measured only beside rivals
-    general: Figures | None = None  # on a small sample of many kinds of text
-    vocabulary: Trimming | None = None
-    task: TaskResult | None = None
-    rivals: list[Rival] = Field(default_factory=list)
-    generation: Generation | None = None
-    features: FeatureAudit | None = None
+class Finding(NamedTuple):
+    verdict: Verdict
+    reason: str
+
+
+class Judged(BaseModel):
+    """What every result that has a verdict holds."""
+
+    verdict: Verdict | None = None  # None when no limit applies and nothing is broken
+    passed: bool | None = None  # False when it failed or is inconclusive
+    reasons: list[str] = []  # for the verdict
+    failures: list[str] = []  # the same, if it failed
+    forced: bool = False  # it was published though it did not pass
     report: str | None = None  # where the HTML report was written
 
+    def decide(self, findings: Sequence[Finding]) -> None:
+        """Take the worst of the findings as the verdict."""
+        worst_first: list[Verdict] = ["failed", "inconclusive", "passed"]
+        self.verdict = min((finding.verdict for finding in findings), key=worst_first.index, default=None)
+        self.passed = None if self.verdict is None else self.verdict == "passed"
+        self.reasons = [finding.reason for finding in findings if finding.verdict == self.verdict]
+        self.failures = self.reasons if self.verdict == "failed" else []
 
-def stored_figures(result: GateResult) -> dict[str, Any]:
-    """Return what `trimtab.json` keeps of the gate, which is none of the user's text."""
-    left_out = {"generation", "report", "features", "name", "rivals", "decode_tokens_per_second"}
-    return json.loads(result.model_dump_json(include=set(GateResult.model_fields) - left_out))
-
-
-def as_rival(result: GateResult) -> Rival:
-    return Rival(**{name: getattr(result, name) for name in Rival.model_fields})
-
-
-def judge(result: GateResult, scores: Sequence[Scores]) -> None:
-    """Fill in `failures` and `passed`."""
-    tokens, task, failures = np.concatenate(scores), result.task, result.failures
-    for model, sound in (("original", tokens["sound_original"]), ("candidate", tokens["sound"])):
-        if not sound.all():
-            failures.append(f"the {model} gave non-finite or all-zero states on {(~sound).sum()} tokens")
-    if not failures and not result.red_arm.caught:
-        failures.append("the negative control was missed, so the comparison does not see the text")
-    if result.max_kl is not None and result.kl > result.max_kl:
-        failures.append(f"KL {result.kl:.4g} is over the limit of {result.max_kl:g}")
-    if task and task.max_drop is not None and task.drop > task.max_drop:
-        failures.append(f"the drop of {task.drop:.1%} in {task.measure} is over the limit of {task.max_drop:.1%}")
-    result.passed = False if failures else True if _limits_met(result) else None
+    def describe_verdict(self) -> str:
+        """Return the sentence that the terminal, the report and the card all give."""
+        if self.verdict is None:
+            return "No limit was set, so this is a measurement and not a verdict; --max-kl or --max-drop sets one."
+        forced = " It was published all the same, with --force." if self.forced else ""
+        return f"{self.verdict.capitalize()}: {'; '.join(self.reasons)}.{forced}"
 
 
-def verdict(result: GateResult) -> str:
-    if result.failures:
-        return f"Failed: {'; '.join(result.failures)}."
-    if result.passed:
-        return f"Passed: {' and '.join(_limits_met(result))}."
-    flags = "--max-drop or --max-kl" if result.task else "--max-kl"
-    return f"No limit was set, so this is a measurement and not a verdict; {flags} sets one."
+class Published(Judged):
+    out: str | None = None  # None if it did not pass, and so was not published
+    card: str | None = None  # where the model card was written
 
 
-def headline(result: GateResult) -> str:
-    """Say in one sentence what the candidate saved and what it lost."""
-    if not math.isfinite(result.kl):
-        loss = "gives output that is not finite"
-    elif (task := result.task) and task.measure == "accuracy":
-        right, before = (round(share * task.problems) for share in (task.candidate, task.original))
-        loss = f"gets {right:,} of {task.problems:,} problems right, where the original gets {before:,}"
-    elif task:
-        loss = f"agrees with the original on {round(task.candidate * task.problems):,} of {task.problems:,} prompts"
-    else:
-        loss = f"picks the original's next token {result.top1:.1%} of the time"
-    closer = min((rival for rival in result.rivals if rival.kl < result.kl), key=lambda rival: rival.kl, default=None)
-    if closer:
-        loss += f"; by KL, {closer.name} stays closer to the original"
-    elif result.rivals and math.isfinite(result.kl):
-        loss += "; by KL, no rival stays closer to the original"
-    outcome = {True: "Passed: ", False: "Failed: ", None: ""}[result.passed]
+class InconclusiveResult(Published):
+    """The held-out records could never pass a limit, so the run stopped before its long work."""
+
+    kl: None = None
+    top1: None = None
+    tokens: int = 0
+
+    @classmethod
+    def of(cls, doubts: Sequence[str]) -> "InconclusiveResult":
+        result = cls()
+        result.decide([Finding("inconclusive", doubt) for doubt in doubts])
+        return result
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_kl: float | None = None
+    max_drop: str | None = None  # a count, or a share of all the problems
+    max_loss: float | None = None  # a share of the problems that the original solves
+
+    def or_default(self) -> "Limits":
+        """Return the limits of a model that should match its original. Any that the user gave replaces them all."""
+        return Limits(max_kl=DEFAULT_MAX_KL, max_loss=DEFAULT_MAX_LOSS) if self == Limits() else self
+
+    def drop_share(self, problems: int) -> float | None:
+        if self.max_drop is None:
+            return None
+        return share_of(self.max_drop) if self.max_drop.endswith("%") else int(self.max_drop) / max(problems, 1)
+
+
+def kl_doubt(limits: Limits, groups: int) -> str | None:
+    """Say why these records could not pass a limit on the KL, if so."""
+    if limits.max_kl is None or groups >= FEWEST_GATE_GROUPS:
+        return None
     return (
-        f"{outcome}{result.name} takes {result.bytes / result.bytes_original:.0%} of the original's bytes and {loss}."
+        f"the held-out records make only {groups} distinct groups, and a limit on the KL needs {FEWEST_GATE_GROUPS}; "
+        "give more records that are unlike each other"
     )
 
 
-def meaning(figures: Figures) -> str:
-    """Put the KL into words: exp(-KL) is the geometric mean of q/p over tokens drawn from the original."""
-    if not math.isfinite(figures.kl):
-        return "The loss cannot be measured, because a model's output is not finite."
-    return (
-        f"A KL of {figures.kl:.3f} means that a token the original would write is typically "
-        f"{math.exp(-figures.kl):.0%} as likely under the candidate, whose first choice differs "
-        f"on {100 * (1 - figures.top1):.0f} tokens in 100."
-    )
+def task_doubt(limits: Limits, solved: int, problems: int, unmarked: int) -> str | None:
+    """Say why these problems could not pass a limit on the task, if so."""
+    max_drop = limits.drop_share(problems)
+    if max_drop is None and limits.max_loss is None:
+        return None
+    if unmarked > MOST_UNMARKED * problems:
+        return f"the judge's reply could not be read for {unmarked:,} of {problems:,} problems; use a better judge"
+    if solved < FEWEST_SOLVED:
+        cure = "check the task and the answers' field" if 10 * solved < problems else "give more distinct problems"
+        return f"the original solves {solved} of {problems:,} problems, and a verdict needs {FEWEST_SOLVED}; {cure}"
+    if max_drop is not None and solved / problems <= max_drop:
+        return f"losing all {solved:,} problems that the original solves would be within --max-drop; lower that"
+    return None
 
 
-def other_text(result: GateResult) -> list[str]:
-    """Say what the candidate does to text that is unlike the user's."""
-    lines = [result.vocabulary.describe()] if result.vocabulary else []
-    if (general := result.general) and math.isfinite(general.kl):
-        worse = general.kl > max(NARROW * result.kl, 0.01)
-        lines.append(
-            f"On a small general sample of prose, code and other languages the KL is {general.kl:.3f}"
-            + (
-                f": outside your kind of work it is worse, and differs on {1 - general.top1:.0%} of tokens."
-                if worse
-                else "."
-            )
+def judge_kl(limits: Limits, kl: float, groups: int) -> list[Finding]:
+    if limits.max_kl is None:
+        return []
+    if not kl <= limits.max_kl:
+        return [Finding("failed", f"KL {kl:.4g} is over the limit of {limits.max_kl:g}")]
+    if doubt := kl_doubt(limits, groups):
+        return [Finding("inconclusive", doubt)]
+    return [Finding("passed", f"KL {kl:.4g} is within the limit of {limits.max_kl:g}")]
+
+
+def judge_task(limits: Limits, task: TaskResult) -> list[Finding]:
+    """Hold the net loss of problems to its limit. On too little evidence, only a clear loss decides anything."""
+    doubt = task_doubt(limits, task.solved, task.problems + task.unmarked, task.unmarked)
+    if task.max_drop is not None:
+        return [_judge_drop(task, task.max_drop, doubt)]
+    if limits.max_loss is None:
+        return []
+    finding = _judge_loss(task, limits.max_loss, doubt)
+    if doubt and task.is_chosen and finding.verdict == "inconclusive":  # a task that nobody asked for blocks nothing
+        return []
+    return [finding]
+
+
+def _judge_drop(task: TaskResult, limit: float, doubt: str | None) -> Finding:
+    drop = f"the drop of {task.drop:.1%} in {task.measure}"
+    if task.drop_low > limit or (task.drop > limit and not doubt):
+        return Finding("failed", f"{drop} is over the limit of {limit:.1%}")
+    if doubt:
+        return Finding("inconclusive", doubt)
+    return Finding("passed", f"{drop} is within the limit of {limit:.1%}")
+
+
+def _judge_loss(task: TaskResult, share: float, doubt: str | None) -> Finding:
+    allowed = share * task.solved
+    net = task.lost - task.gained
+    loss = f"the net loss is {max(net, 0):,} of the {task.solved:,} problems that the original solves"
+    if task.drop_low * task.problems > allowed:
+        return Finding("failed", f"{loss}, clearly over the limit of {share:.0%}")
+    if doubt:
+        return Finding("inconclusive", doubt)
+    if net > allowed:
+        return Finding(
+            "inconclusive", f"{loss}, over the limit of {share:.0%} but perhaps by chance; give more problems"
         )
-    return lines
-
-
-def negative_control_line(control: NegativeControl) -> str:
-    shift = f"from {control.kl_unchanged:.3g} to {control.kl:.3g}"
-    outcome = "caught" if control.caught else "MISSED"
-    return f"Negative control {outcome}: one changed word moves the next token's KL {shift}."
-
-
-def _limits_met(result: GateResult) -> list[str]:
-    limits = [] if result.max_kl is None else [f"KL {result.kl:.4g} is within the limit of {result.max_kl:g}"]
-    if (task := result.task) and task.max_drop is not None:
-        limits.append(f"the drop of {task.drop:.1%} in {task.measure} is within the limit of {task.max_drop:.1%}")
-    return limits
+    return Finding("passed", f"{loss}, within the limit of {share:.0%}")

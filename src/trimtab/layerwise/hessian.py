@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trimtab.layerwise import ranks
+from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.devices import linear
 
 LEAST_DAMPING, DAMPING_PER_DIMENSION = 0.01, 0.3
@@ -34,7 +35,7 @@ class Hessian:
         correlation = (gram / size / size[:, None])[perm.flip(0)][:, perm.flip(0)]
         damping = LEAST_DAMPING + DAMPING_PER_DIMENSION * len(gram) / max(tokens, 1e-3)
         # The inverse of the reversed matrix's factor, reversed, is the inverse's upper factor.
-        lower = torch.linalg.cholesky(correlation.fill_diagonal_(1 + damping))
+        lower = cholesky(correlation.fill_diagonal_(1 + damping))
         identity = torch.eye(len(lower), device=lower.device)
         upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1) / size[perm]
         importance = torch.empty_like(energy).index_put_((perm,), upper.diagonal() ** -2)
@@ -110,7 +111,7 @@ class Moments:
 
     def regression(self) -> torch.Tensor:
         """Return the ridge solution C, [out, in], for which X C^T is nearest R."""
-        return torch.cholesky_solve(self.cross.T, torch.linalg.cholesky_ex(self.damped(strength=RIDGE)).L).T
+        return torch.cholesky_solve(self.cross.T, cholesky(self.damped(strength=RIDGE))).T
 
 
 def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

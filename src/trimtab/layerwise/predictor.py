@@ -20,6 +20,7 @@ from trimtab.layerwise.loading import Model
 from trimtab.layerwise.model import Pass
 from trimtab.layerwise.outer import Head
 from trimtab.models.provenance import seen_records
+from trimtab.terminal import note
 
 SEQUENCES = {"cpu": 16, "cuda": 64}  # answered together
 HEADROOM = 1.5  # loading a model and caching its keys take more than its weights
@@ -47,6 +48,7 @@ class StockGenerator:
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
+        note(f"{self._model.checkpoint.source.public_name} answers in transformers, and not on the engine.")
         device, stop_ids = self._model.device, self._stop_ids
         stock = load_stock(self._model.checkpoint, self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
@@ -61,6 +63,9 @@ class StockGenerator:
                 for prompt, padded in zip(batch, output[:, length:].tolist(), strict=True):
                     answer = list(itertools.takewhile(lambda token: token not in stop_ids, padded))
                     yield prompt, answer, len(answer) < len(padded)
+
+    def decode_speed(self) -> None:
+        return None
 
 
 class CheckpointPredictor:
@@ -103,9 +108,6 @@ class CheckpointPredictor:
             yield from predictions(layerwise.load_head(), scored_blocks(forward, final))
         else:
             yield from predictions(layerwise.load_head(), torch.from_numpy(states).to(layerwise.device).split(BLOCK))
-
-    def decode_speed(self) -> None:
-        return None
 
 
 def _identity(model: Model) -> str:

@@ -6,8 +6,8 @@ from itertools import accumulate, islice
 
 import torch
 
+from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row
-from trimtab.data.splits import Calibration
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.model import LayerwiseModel, Pass
 

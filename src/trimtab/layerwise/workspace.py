@@ -18,9 +18,11 @@ from trimtab.errors import CheckFailed, InputError
 from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import free_bytes
 from trimtab.locks import lock_folder
-from trimtab.models.source import Source
+from trimtab.models.source import COMPANIONS, RECORD, Source
 from trimtab.outputs import check_room
-from trimtab.partials import KEEP, discard, resumable_folder, resumable_folders, scratch_folder
+from trimtab.partials import KEEP, discard, keep_work, resumable_folder, resumable_folders, scratch_folder
+from trimtab.paths import file_sha256
+from trimtab.private import FOLDER_MODE
 from trimtab.terminal import note
 from trimtab.values import bytes_of
 
@@ -61,7 +63,9 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
     job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
     if any(other != job for other in ranks.all_gather(job)):
         raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
-    key = hashlib.sha256(json.dumps([job, source.stamp]).encode()).hexdigest()[:12]
+    key = hashlib.sha256(
+        json.dumps([job, source.stamp, source.public_name, _small_files(source)]).encode()
+    ).hexdigest()[:12]
     folder = resumable_folder(out, key, ranks.rank())
     for other in resumable_folders(out):
         if key not in other.name:
@@ -69,7 +73,7 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
             note(f"{other} is the unfinished work of a run with other settings; {fate}.")
     check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
     try:
-        lock = lock_folder(folder)
+        lock = lock_folder(folder, mode=FOLDER_MODE)
     except BlockingIOError:
         raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
     with lock:
@@ -94,9 +98,12 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
             discard(folder, lock)
             return
         keep_work(folder)
-    note(f"The work is kept in {folder}, so the same command with a looser limit goes on from it; or remove it.")
+    note(
+        f"The work is kept in {folder}, so the same command with --force or a looser limit ends at once; or remove it."
+    )
 
 
-def keep_work(folder: Path) -> None:
-    """Let a workspace outlive a run whose gate failed."""
-    (folder / KEEP).touch()
+def _small_files(source: Source) -> dict[str, str]:
+    """Return the hashes of the files that an output takes its tokenizer, template, stop tokens and licence from."""
+    files = source.files([*COMPANIONS, RECORD, "README.md", "head.*"])
+    return {name: file_sha256(files[name]) for name in sorted(files)}

@@ -5,7 +5,7 @@ here, because transformers' own loading rules map them. Nor are a router's compa
 or the config keys that depend on a layer's position: `checkpoint/` has one rule for each of those, for all families.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -187,3 +187,13 @@ def family_of(source: Source) -> Family:
             )
     family = FAMILIES[str(outer)]
     return next((variant for applies, variant in family.variants if applies(text)), family)
+
+
+def engine_lacks(keys: Mapping[str, Any]) -> str | None:
+    """Return the operation for want of which the engine does not run a GGUF with these keys, if there is one."""
+    name = keys.get("general.architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        return None
+    groups = keys.get(f"{name}.expert_group_count")
+    has_groups = isinstance(groups, int) and groups > 1
+    return ARCHITECTURES[name].engine_lacks or ("groups of experts" if has_groups else None)

@@ -8,8 +8,9 @@ from trimtab.gguf.header import Gguf
 from trimtab.manifests import check_version
 from trimtab.models.source import RECORD as RECORD
 from trimtab.models.source import Source
+from trimtab.private import signed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, the records' keys were not signed
 GGUF_PREFIX = "trimtab."
 
 
@@ -29,7 +30,7 @@ def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
         "trimtab_version": version("trimtab"),
         "source_fingerprint": source.fingerprint,
         "calibration_tokens": tokens,
-        "calibration_records": sorted(seen),
+        "calibration_records": signed(seen),
     }
     return {GGUF_PREFIX + key: value for key, value in record.items()}
 

@@ -69,7 +69,6 @@ class Verifier:
         """Return a verdict for each answer, and what was taken on trust. Give each response's request, or none."""
         verdicts: list[Verdict] = []
         opened: list[tuple[Verdict, Receipt]] = []
-        ignored: list[Verdict] = []  # answers whose server did not know the request's fields
         for response, sent in itertools.zip_longest(responses, requests):
             receipts, answers_per_prompt = [], getattr(sent, "n", 1)  # OpenAI bills a prompt once for its n answers
             for number, (index, claim) in enumerate(sorted(response.claims.items())):
@@ -78,20 +77,12 @@ class Verifier:
                     self._judge_on_paper(verdict, receipt, claim, sent, number)
                     opened.append((verdict, receipt))
                     receipts.append(receipt)
-                    if sent and sent.sets_thinking and receipt.format_version < TEXT_VERSION:
-                        ignored.append(verdict)
             if len(receipts) == len(response.claims):
                 judge_usage(verdicts[-len(receipts)], receipts, response, answers_per_prompt)
         if sound := [(verdict, receipt) for verdict, receipt in opened if verdict.passed]:
             self._judge_replays(sound)
         passed = [receipt for verdict, receipt in sound if verdict.passed]
-        unchecked = list(self._unchecked(passed, bool(requests)))
-        if count := sum(verdict.passed for verdict in ignored):
-            unchecked.append(
-                f"{count:,} answer(s) have receipts before format {TEXT_VERSION}, under which chat_template_kwargs, "
-                "reasoning_effort and reasoning_budget_tokens were ignored."
-            )
-        return verdicts, unchecked
+        return verdicts, list(self._unchecked(passed, bool(requests)))
 
     def _judge_on_paper(
         self, verdict: Verdict, receipt: Receipt, claim: Claim, sent: SentRequest | None, number: int
@@ -107,7 +98,13 @@ class Verifier:
         if lossy and not self.allow_lossy:
             verdict.fail("lossy", f"The receipt names a lossy setting ({lossy}); --allow-lossy accepts it.")
         vocabulary = replayer.vocabulary_for(receipt)
-        if sent:
+        if sent and sent.sets_thinking and receipt.format_version < TEXT_VERSION:
+            verdict.fail(
+                "request",
+                f"The receipt has format {receipt.format_version}, whose server ignores the request's "
+                "chat_template_kwargs, reasoning_effort and reasoning_budget_tokens.",
+            )
+        elif sent:
             read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
             asked = read(number, vocabulary, receipt.day, receipt.sampler.seed)
             judge_request(verdict, receipt, asked)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from trimtab.data.calibration import Calibration
 from trimtab.data.rows import first_rows
-from trimtab.data.splits import Calibration
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel

@@ -9,7 +9,6 @@ from functools import cached_property
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.vocabulary import Vocabulary
 from trimtab.data.rows import Row
-from trimtab.data.splits import FEWEST_GATE_RECORDS
 from trimtab.errors import InputError
 from trimtab.prune import search
 from trimtab.prune.observations import Observations
@@ -68,8 +67,8 @@ class Constraints:
 
     def check_validation(self, rows: Sequence[Row]) -> None:
         """Refuse validation rows that give no confidence interval, where a search for `--max-kl` needs one."""
-        records = {row.record for row in rows if any(row.scored)}
-        if self.target.searches and not (self.target.keep or self.target.size) and len(records) < FEWEST_GATE_RECORDS:
+        groups = {row.group for row in rows if any(row.scored)}
+        if self.target.searches and not (self.target.keep or self.target.size) and len(groups) < 2:
             raise InputError(
                 "--max-kl alone needs several records to choose on, and an eighth of the tokens holds only one; "
                 "raise --tokens, or give more records."

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trimtab.checkpoint.layer import Layer
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.data.splits import Calibration
+from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError, reason
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -22,8 +22,9 @@ from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.manifests import check_version
 from trimtab.models.shards import read_headers
+from trimtab.private import signed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, the records' keys were not signed
 HEADER_KEY = "trimtab.observations"
 MOST_TOKENS = 2**53
 AGAIN = "observe the model again."
@@ -48,7 +49,8 @@ class Observations:
 
     def save(self, path: Path) -> None:
         tensors = {f"{index}.{name}": value for index, layer in enumerate(self.layers) for name, value in layer.items()}
-        path.write_bytes(save(tensors, metadata={HEADER_KEY: self.origin.model_dump_json()}))
+        origin = self.origin.model_copy(update={"calibration_records": signed(self.origin.calibration_records)})
+        path.write_bytes(save(tensors, metadata={HEADER_KEY: origin.model_dump_json()}))
 
 
 def load_observations(path: Path, checkpoint: Checkpoint) -> Observations:
@@ -116,7 +118,7 @@ def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal:
         model=checkpoint.source.public_name,
         fingerprint=checkpoint.source.fingerprint,
         calibration_tokens=calibration.tokens,
-        calibration_records=calibration.records,
+        calibration_records=sorted(calibration.keys),
         layers=len(layers),
     )
     return Observations(origin, [loop.result(index) for index in layers])

@@ -9,8 +9,8 @@ from torch import nn
 from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period, changed_config, width_settings
 from trimtab.checkpoint.reader import DRAFT, Checkpoint
 from trimtab.checkpoint.skeleton import build_skeleton, layers_of
+from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row, count_tokens, first_rows
-from trimtab.data.splits import Calibration
 from trimtab.evaluate.compare import compare
 from trimtab.evaluate.figures import Figures, summarize
 from trimtab.layerwise import ranks

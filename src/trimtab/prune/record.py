@@ -9,12 +9,13 @@ from typing import Any
 from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import Dataset
+from trimtab.evaluate.card import gate_section
 from trimtab.evaluate.report import LayerView
-from trimtab.evaluate.verdict import GateResult, meaning, other_text, stored_figures, verdict
+from trimtab.evaluate.result import GateResult, stored_figures
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.provenance import RECORD, checkpoint_record
-from trimtab.models.source import Source
 from trimtab.paths import file_sha256
+from trimtab.private import signed
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import UNMEASURED, Plan
@@ -43,14 +44,12 @@ def write_records(
     kept_in_full: Iterator[dict[str, Any]],
     gate: GateResult | None,
 ) -> None:
-    """Write `trimtab.json`, the kept experts and the model card. They hold only hashes of the user's text."""
+    """Write `trimtab.json` and the kept experts. They hold none of the user's text, and only signed hashes of it."""
     source = checkpoint.source
     record = {
         **checkpoint_record(source),
-        **{
-            flag: [{"name": Path(one.name).name, "sha256": one.sha256, "records": one.count} for one in datasets]
-            for flag, datasets in (("data", inputs.data), ("holdout", inputs.holdout))
-        },
+        "data": [{"records": dataset.count} for dataset in inputs.data],
+        "holdout": [{"records": dataset.count} for dataset in inputs.holdout],
         "settings": inputs.settings,
         "observations_sha256": inputs.observations and file_sha256(inputs.observations),
         "plan": plan.model_dump(mode="json"),
@@ -58,10 +57,9 @@ def write_records(
         "calibration_tokens": inputs.calibration_tokens,
         "gate": gate and stored_figures(gate),
         "kept": kept_in_full,
-        "calibration_records": sorted(inputs.calibration_records),
+        "calibration_records": signed(inputs.calibration_records),
     }
     _write_by_key(record, folder / RECORD)
-    (folder / "README.md").write_text(_card(checkpoint, plan, inputs.calibration_tokens, gate), encoding="utf-8")
 
     # This file is for tools that work with REAP's prunings. Layers and experts have the original's numbers.
     if (experts := plan.experts) and (experts.score or plan.padding_experts):
@@ -92,41 +90,18 @@ def layer_views(observations: Observations, kept: Sequence[KeptLayer]) -> list[L
     return views
 
 
-def _card(checkpoint: Checkpoint, plan: Plan, tokens: int, gate: GateResult | None) -> str:
+def checkpoint_card(checkpoint: Checkpoint, plan: Plan, tokens: int, gate: GateResult | None) -> str:
     caveat = f" {BROKEN_PERIOD}" if breaks_period(checkpoint, plan.kept_layers) else ""
     return f"""{card_metadata(checkpoint.source, "transformers", "text-generation", "pruned")}
 
 # {markdown_text(checkpoint.source.public_name)}, shrunk with trimtab
 
-{plan.describe()} The original's licence applies.{caveat}
+{plan.describe()} It was calibrated on {tokens:,} tokens. The original's licence applies.{caveat}
 
-{_measurements(tokens, gate) if gate else UNMEASURED}
+{gate_section(gate) if gate else UNMEASURED}
 
 `{RECORD}` has the settings and what was kept. Load the model with `AutoModelForCausalLM.from_pretrained`.
 """
-
-
-def gguf_card(source: Source, plan: Plan, tokens: int, gate: GateResult) -> str:
-    return f"""{card_metadata(source, "gguf", "text-generation", "quantized")}
-
-# {markdown_text(source.public_name)}, shrunk with trimtab
-
-A GGUF of {gate.bytes / 1e6:,.1f} MB for stock llama.cpp. {plan.describe()} The original's licence applies.
-
-{_measurements(tokens, gate)}
-"""
-
-
-def _measurements(tokens: int, gate: GateResult) -> str:
-    findings = [*(gate.task.describe() if gate.task else []), meaning(gate), *other_text(gate), verdict(gate)]
-    return f"""It was calibrated on {tokens:,} tokens, and measured against the original on \
-{gate.tokens:,} held-out tokens. A model that is fitted to narrow work is worse at everything else.
-
-| Mean KL (nats) | Top-1 agreement | Perplexity | The original's perplexity |
-|---|---|---|---|
-| {gate.kl:.4f} | {gate.top1:.1%} | {gate.perplexity:.4g} | {gate.perplexity_original:.4g} |
-
-{markdown_text(" ".join(findings))}"""
 
 
 def _write_by_key(content: dict[str, Any], path: Path) -> None:

@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from trimtab.data.splits import Calibration
+from trimtab.data.calibration import Calibration
+from trimtab.layerwise.cholesky import repairing
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.layer import Running
@@ -62,11 +63,9 @@ class Repairer:
         goal = advance(self.forward, self.original, plain.kept.layer, stands_for)
         scale = relative_weights(self.weights, self.original, goal.after).map(torch.sqrt)
         self.original = goal.after
-        try:
+        with repairing(plain.kept.layer):
             objective = Objective(scale, self.fisher.metric(stands_for[-1]) if self.fisher else self.identity)
             best, predicted = self._refit(plain, skeleton, objective, goal)
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-            best, predicted = plain, None
         del goal
         # The verdict is on the layer holding its weights as they will be stored.
         states = predicted.with_validation(run(best, validation=True)) if predicted else run(best)

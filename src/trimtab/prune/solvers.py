@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 
 from trimtab.checkpoint.spill import Spillable
+from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.prune.objective import Objective
 
@@ -58,8 +59,7 @@ def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective
         """Fit the blocks in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
         penalties = [strength * (energy + floor) for energy in energies]
         factors = [
-            Spillable(torch.linalg.cholesky_ex(hessian.get() + row.diag()).L)
-            for hessian, row in zip(hessians, penalties, strict=True)
+            Spillable(cholesky(hessian.get() + row.diag())) for hessian, row in zip(hessians, penalties, strict=True)
         ]
         changes: dict[int, Spillable] = {}
         loss = float(remaining.validation.total(_energy))
@@ -139,7 +139,7 @@ def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.T
     kept = torch.arange(len(hessian), device=hessian.device)
     energy = hessian.diagonal().double()
     damping = OBS_DAMPING * energy.median() + 1e-4 * energy + 1e-8 * energy.mean() + 1e-30
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian.double() + damping.diag())).contiguous()
+    inverse = torch.cholesky_inverse(cholesky(hessian.double() + damping.diag())).contiguous()
     down = down.double()
     while (excess := len(kept) - count) > 0:
         order = (down.square().sum(0) / inverse.diagonal()).argsort(stable=True)

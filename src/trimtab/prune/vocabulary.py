@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from trimtab.checkpoint.vocabulary import Vocabulary
+from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row
-from trimtab.data.splits import Calibration
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.evaluate.trimmed import DROPPED

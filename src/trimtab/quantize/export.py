@@ -24,6 +24,7 @@ from trimtab.gguf.header import Gguf, Tensor
 from trimtab.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_matrix, is_routed
 from trimtab.gguf.presets import Preset, nearest_preset, preset_types
 from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.models.families import engine_lacks
 from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import KEV_HEAD, find_source
 from trimtab.quantize.writer import GgufWriter
@@ -104,7 +105,7 @@ class Export:
             ].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
-        if self.architecture.engine_lacks:
+        if engine_lacks(general | self._metadata):
             general[CONFIG_KEY] = json.dumps(plain_config(self.checkpoint))
         tensors = {name: Tensor(name, shape, types[name]) for name, shape in self.shapes.items()}
         keys = {**general, **self._metadata, **more_keys, digest.KEY: digest.blank_digest(len(tensors))}
@@ -118,9 +119,7 @@ class Export:
         if not self.architecture.windows and (span := unexpressed_window(self.checkpoint.config)):
             note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens.")
         if isinstance(self._metadata.get("gemma3.attention.sliding_window_pattern"), list):
-            note("Its local layers are out of period. llama.cpp b9222 would run the file wrongly, so use a newer one.")
-        if getattr(self.checkpoint.config, "topk_method", None) == "group_limited_greedy":
-            note("llama.cpp ranks a group of experts by its best two, and this model by its best; no gate sees that.")
+            note("Its local layers are out of period, which current llama.cpp reads; b9222 would run the file wrongly.")
         if "vision_config" in self.checkpoint.source.config:
             note("Only the text model is exported.")
 

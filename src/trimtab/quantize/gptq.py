@@ -12,6 +12,7 @@ of all matrices in a batch share every step. Inside, weights are [matrices, inpu
 
 import torch
 
+from trimtab.layerwise.cholesky import cholesky
 from trimtab.quantize.formats import LARGEST_HALF, Format, Quantized, spread
 from trimtab.quantize.grids import Lattice, safe_inverse
 
@@ -52,7 +53,7 @@ def quantize(weights: torch.Tensor, format: Format, hessian: torch.Tensor | None
 
 def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
     """Return the upper triangular R with H = R R^T, which is Cholesky's factor of H reversed, reversed."""
-    return torch.linalg.cholesky_ex(hessian.flip(-2, -1)).L.flip(-2, -1)
+    return cholesky(hessian.flip(-2, -1)).flip(-2, -1)
 
 
 def _quantize_apart(w: torch.Tensor, format: Format, reach: int) -> Quantized:

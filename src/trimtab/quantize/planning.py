@@ -15,7 +15,7 @@ from trimtab.quantize.writer import file_bytes, header_bytes
 from trimtab.terminal import note
 from trimtab.values import bytes_of
 
-RECORD_BYTES = 50_000  # room for the keys of 2,000 calibration records, which join the header later
+RECORD_BYTES = 54_000  # room for the keys of 1,000 calibration records, which join the header later
 Keys = Mapping[str, Any]  # a GGUF's metadata, besides the model's own
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from trimtab.checkpoint.gguf_metadata import embedding_scale
 from trimtab.checkpoint.gguf_tensors import ALL, Converter, Index
-from trimtab.data.splits import Calibration
+from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError
 from trimtab.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.gguf.types import EMBEDDING, HEAD

@@ -13,12 +13,15 @@ from trimtab.evaluate.figures import RESAMPLES
 from trimtab.routing.outcomes import Outcome
 
 EARLY_TOKENS = 32
+# In standard errors of the fitted drop. The held-out drop has one too, and stays under this 9 times in 10.
+MARGIN = 1.28 * math.sqrt(2)
 
 
 class Point(NamedTuple):
     threshold: float
     sent: int  # problems that are sent on
     right: int
+    differing: int = 0  # problems that are kept, and that just one of the models gets right
 
 
 def curve(rule: Rule, outcomes: Sequence[Outcome]) -> list[Point]:
@@ -27,12 +30,19 @@ def curve(rule: Rule, outcomes: Sequence[Outcome]) -> list[Point]:
     scored = sorted(((one.score(rule), one.small_is_right - one.large_is_right) for one in outcomes), reverse=True)
     for score, tied in groupby(scored, key=lambda pair: pair[0]):
         gains = [gain for _, gain in tied]
-        points.append(Point(score, points[-1].sent - len(gains), points[-1].right + sum(gains)))
+        points.append(
+            Point(
+                score,
+                points[-1].sent - len(gains),
+                points[-1].right + sum(gains),
+                points[-1].differing + sum(map(abs, gains)),
+            )
+        )
     return [*points[:-1], points[-1]._replace(threshold=-math.inf)]
 
 
 def fit_rule(outcomes: Sequence[Outcome], max_drop: float, max_tokens: int) -> Rule:
-    """Return the rule that sends the fewest problems on within the drop, as far as these outcomes can tell.
+    """Return the rule that sends the fewest problems on, while its drop plus a margin for chance is within the limit.
 
     A few problems decide where a curve crosses the limit. So the score is chosen by the area under its whole curve,
     and the threshold stops at the first crossing: a later return within the limit is luck, which would not repeat.
@@ -44,7 +54,8 @@ def fit_rule(outcomes: Sequence[Outcome], max_drop: float, max_tokens: int) -> R
     points = curve(rule, outcomes)
 
     def is_within(point: Point) -> bool:
-        return (points[0].right - point.right) / len(outcomes) <= max_drop
+        margin = MARGIN * math.sqrt(point.differing + 1) if point.sent < len(outcomes) else 0
+        return (points[0].right - point.right + margin) / len(outcomes) <= max_drop
 
     chosen = points[-1] if is_within(points[-1]) else list(takewhile(is_within, points))[-1]
     return rule.model_copy(update={"threshold": chosen.threshold})

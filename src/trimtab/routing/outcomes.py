@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from trimtab.caches import cache_entry
 from trimtab.data.records import Record, short_hash
 from trimtab.engine.confidence import Confidence, Rule
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor, completion_of
 from trimtab.evaluate.accuracy import Attempt
-from trimtab.evaluate.answers import answer, answer_of
-from trimtab.evaluate.marking import TASKS, Marker, TaskName, is_right
+from trimtab.evaluate.exam import Exam
 from trimtab.evaluate.predictor import Prompt
-from trimtab.evaluate.problems import Problem, answer_tokens, problem_of
+from trimtab.evaluate.problems import answer_tokens, problems_of
+from trimtab.evaluate.tasks import Task
 from trimtab.outputs import publish_text
-from trimtab.paths import cache_folder
 from trimtab.terminal import note, progress
 from trimtab.text.reasoning import Effort
 
@@ -36,9 +36,14 @@ class Outcome(NamedTuple):
     large_prompt: Prompt
     attempt: Attempt  # the large model is its original, and the small one its candidate
     confidences: list[Confidence]
-    small_is_right: bool
-    large_is_right: bool
-    is_agreement: bool  # the large model's answer stands for the reference
+
+    @property
+    def small_is_right(self) -> bool:
+        return bool(self.attempt.is_right)
+
+    @property
+    def large_is_right(self) -> bool:
+        return bool(self.attempt.was_right)
 
     def score(self, rule: Rule) -> float:
         return rule.score_of(self.confidences, self.attempt.candidate.never_stops)
@@ -46,58 +51,59 @@ class Outcome(NamedTuple):
     def is_sent_on(self, rule: Rule) -> bool:
         return self.score(rule) < rule.threshold
 
+    def routed(self, rule: Rule) -> Attempt:
+        """Return the attempt in which the route is the candidate."""
+        if self.is_sent_on(rule):
+            return self.attempt._replace(candidate=self.attempt.original, is_right=self.attempt.was_right)
+        return self.attempt
 
-class Exam:
+
+class Pair:
     """Puts the same records to both models, each in its own template and tokens. Making one runs neither."""
 
     def __init__(
         self,
         small: GgufPredictor,
         large: GgufPredictor,
+        task: Task,
         records: Sequence[Record],
         max_tokens: int | None,
         effort: Effort | None,
     ) -> None:
-        self._small, self._large = small, large
-        self._small_maker, self._large_maker = makers = [
+        self._small = small
+        self._large = large
+        self._task = task
+        makers = [
             replace(model.row_maker, tokenizer=model.row_maker.tokenizer.at_effort(effort)) for model in (small, large)
         ]
         # One limit for all, because a rule cannot know how long a new prompt's reference is.
-        self.max_tokens = max_tokens or max(answer_tokens(one, maker) for one in records for maker in makers)
-        self._problems = {one.key: [problem_of(one, maker, self.max_tokens) for maker in makers] for one in records}
+        self.max_tokens = max_tokens or max(answer_tokens(record, maker) for record in records for maker in makers)
+        self._small_problems, self._large_problems = (
+            {problem.record.key: problem for problem in problems_of(records, maker, task, self.max_tokens)}
+            for maker in makers
+        )
 
-    def outcomes(self, records: Sequence[Record], task: TaskName | Marker) -> list[Outcome]:
-        """Return the records' outcomes, less those that have no reference and no readable answer to stand for one."""
-        pairs = [self._problems[one.key] for one in records]
-        completions = cached_completions(self._small.generator, [small.prompt for small, _ in pairs])
-        larges = answer(self._large, [one.prompt for _, one in pairs], self._large_maker.tokenizer, "the large model")
-        outcomes = []
-        for (small, large), completion, expected in zip(pairs, completions, larges, strict=True):
-            given = answer_of(small.prompt, completion.ids, completion.stopped, self._small_maker.tokenizer)
-            reference = expected.final if large.reference is None else large.reference
-            if callable(task) or TASKS[task].read(reference) is not None:
-                attempt = Attempt(large.question, reference, expected, given)
-                outcomes.append(_marked(small, large, attempt, completion.confidences, task))
-        if left_out := len(records) - len(outcomes):
-            note(f"Leaving out {left_out:,} prompts to which the large model gave no {task} answer.")
-        return outcomes
+    def examine_large(self, records: Sequence[Record]) -> Exam:
+        problems = [self._large_problems[record.key] for record in records]
+        return Exam(self._task, problems, self._large, "the large model")
 
-
-def _marked(
-    small: Problem, large: Problem, attempt: Attempt, confidences: list[Confidence], task: TaskName | Marker
-) -> Outcome:
-    small_is_right, large_is_right = (
-        is_right(task, attempt.question, one.final, attempt.reference) for one in (attempt.candidate, attempt.original)
-    )
-    is_agreement = large.reference is None
-    return Outcome(small.prompt, large.prompt, attempt, confidences, small_is_right, large_is_right, is_agreement)
+    def outcomes(self, exam: Exam) -> list[Outcome]:
+        """Answer an exam's problems with the small model."""
+        problems = [self._small_problems[problem.record.key] for problem in exam.problems]
+        completions = cached_completions(self._small.generator, [problem.prompt for problem in problems])
+        answers = [problem.read(done.ids, done.stopped) for problem, done in zip(problems, completions, strict=True)]
+        answered = zip(problems, exam.problems, exam.attempts(answers), completions, strict=True)
+        return [
+            Outcome(small.prompt, large.prompt, attempt, done.confidences) for small, large, attempt, done in answered
+        ]
 
 
 def cached_completions(generator: EngineGenerator, prompts: Sequence[Prompt]) -> list[ScoredCompletion]:
     """Return each prompt's greedy answer. Each is stored as it finishes, and a damaged one is computed again."""
+    folder = cache_entry("confidences", generator.identity)
 
     def path_of(prompt: Prompt) -> Path:
-        return cache_folder() / "confidences" / generator.identity[:24] / f"{short_hash(repr(tuple(prompt)))}.json"
+        return folder / f"{short_hash(repr(tuple(prompt)))}.json"
 
     known = {}
     for prompt in prompts:

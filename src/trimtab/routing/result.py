@@ -1,14 +1,15 @@
 """What `route` measured, what that means in words, and its report."""
 
 import math
-from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from trimtab.engine.confidence import Rule
-from trimtab.evaluate.accuracy import Attempt, TaskResult
+from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.chart import Series, line_chart
+from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.report import render_page
+from trimtab.evaluate.verdict import Published
 from trimtab.routing.timing import Timing
 
 
@@ -20,10 +21,9 @@ class Fit(BaseModel):
     drop: float
 
 
-class RouteResult(BaseModel):
+class RouteResult(Published):
     """Every figure outside `fit` is of the held-out problems. One that is not finite is null in JSON."""
 
-    passed: bool  # the drop is within the limit
     pays: bool  # it sends fewer on than random routing, and takes less time than the large model alone
     small: str
     large: str
@@ -37,8 +37,6 @@ class RouteResult(BaseModel):
     curve: list[tuple[float, float]]  # the share sent on and the accuracy, at each threshold on the rule's score
     timing: Timing
     fit: Fit
-    out: str = ""
-    report: str = ""
 
     def headline(self) -> str:
         timing, speed = self.timing, self.timing.seconds / self.timing.seconds_large
@@ -72,14 +70,6 @@ class RouteResult(BaseModel):
             *task.caveats("large model"),
         ]
 
-    def verdict(self) -> str:
-        drop, limit = f"the drop of {self.task.drop:.1%} in {self.task.measure}", f"limit of {self.task.max_drop:.1%}"
-        if self.passed:
-            return f"Passed: {drop} is within the {limit}."
-        return (
-            f"Failed: {drop} is over the {limit}. The route is written all the same; a lower --max-drop sends more on."
-        )
-
     def _against_random(self) -> list[str]:
         if math.isinf(self.share_ratio) or self.sent_to_large == 1:
             return []
@@ -93,7 +83,7 @@ class RouteResult(BaseModel):
         ]
 
 
-def render_route(result: RouteResult, lost: Sequence[Attempt]) -> str:
+def render_route(result: RouteResult, examples: Examples | None) -> str:
     task = result.task
     series = [
         Series("by confidence", result.curve),
@@ -103,4 +93,4 @@ def render_route(result: RouteResult, lost: Sequence[Attempt]) -> str:
     ]
     chart = line_chart(series, "share of prompts sent to the large model", task.measure, "{:.0%}", "{:.1%}")
     title = f"Routing from {result.small} to {result.large}"
-    return render_page("routing/templates/route.html.jinja", title=title, result=result, chart=chart, lost=lost)
+    return render_page("routing/templates/route.html.jinja", title=title, result=result, chart=chart, examples=examples)

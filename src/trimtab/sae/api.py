@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trimtab.manifests import read_manifest
 from trimtab.outputs import check_free, publish, publish_text, unused
+from trimtab.private import make_private_folder
 from trimtab.sae.manifest import PROBE, ProbeManifest
 from trimtab.sae.options import (
     FeaturesAuditOptions,
@@ -59,6 +60,7 @@ def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
         shards = encoder.write_shards(examples, work)
         summary = encoder.finish(shards, options.cap, examples.topics, folder := work / "unfinished")
         caching.write_manifest(folder, summary, origin, examples, options.data, options.cap, len(shards))
+        make_private_folder(folder)  # its token ids spell the records
         return FeaturesCacheResult(**dict(summary), out=str(publish(folder, options.out)))
 
 

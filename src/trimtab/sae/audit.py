@@ -15,9 +15,11 @@ import torch
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
 from trimtab.evaluate.features import AuditedLayer, FeatureAudit, LostFeature, Share
+from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.models.provenance import seen_records
 from trimtab.models.source import Source
+from trimtab.private import SeenRecords
 from trimtab.sae.examples import Examples, rows_of, users_tokens
 from trimtab.sae.excerpts import ExcerptFinder
 from trimtab.sae.formats import SaeFile
@@ -41,7 +43,10 @@ def matching_site(site: Site, kept: Sequence[int]) -> Site | None:
 
 def held_out_rows(examples: Examples, tokens: int, candidate: Source) -> tuple[list[Row], list[str | None]]:
     """Return about `tokens` tokens that the candidate was not calibrated on, and each scored token's topic."""
-    chosen = examples.sample(tokens, without=seen_records(candidate))
+    seen = SeenRecords(seen_records(candidate))
+    if seen.has_unreadable:
+        note(UNKNOWN_CALIBRATION)
+    chosen = examples.sample(tokens, without=seen)
     if not any(counted := users_tokens(chosen)):
         raise InputError("Too little text: the candidate was calibrated on all of it; add records to --data.")
     flags = iter(counted)

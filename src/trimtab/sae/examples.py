@@ -3,14 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trimtab.data.files import sample
+from trimtab.data.groups import grouped
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker
-from trimtab.data.splits import Splits, named_split, streamed_split
+from trimtab.data.splits import Splits, is_drawn, named_split
 from trimtab.errors import InputError
 from trimtab.sae.tags import NO_TOPIC, closed_names, without_tags
 from trimtab.terminal import counted, note
@@ -20,6 +21,8 @@ from trimtab.text.tokenizer import Tokenizer
 ROLES = ("template", "text", "system", "user", "assistant", "tool")
 SPLITS = Splits._fields
 MOST_TOPICS = 1000
+TEST_SHARE = 1 / 10
+VALIDATION_SHARE = 1 / 9  # of the rest
 
 
 class Turn(NamedTuple):
@@ -48,18 +51,33 @@ class Examples:
     count: int = 0
     digest: str = ""
     has_validation: bool = False
+    groups: Mapping[str, str] = field(default_factory=dict)  # by key, for as many records as `sample` keeps
 
     def __iter__(self) -> Iterator[Example]:
         return (example for example in map(self.example, self.records()) if example.ids)
 
     def split_of(self, record: Record) -> str:
-        return streamed_split(record, self.seed, self.has_validation)
+        """Return the split that the record names, or else its group's, drawn 8:1:1.
+
+        Unless the data names validation records, some of those that it names as train become them.
+        """
+        named = named_split(record)
+        group = self.group_of(record)
+        if named in ("test", "validation") or (named and self.has_validation):
+            return named
+        if not named and is_drawn(group, f"test {self.seed}", TEST_SHARE):
+            return "test"
+        return "validation" if is_drawn(group, f"validation {self.seed}", VALIDATION_SHARE) else "train"
+
+    def group_of(self, record: Record) -> str:
+        return self.groups.get(record.key, record.content_key)
 
     def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[Example]:
         """Return examples of about `tokens` tokens, drawn fairly: from the records with the lowest hashes."""
-        wanted = (one for one in self.records() if not one.is_in(without) and split in (None, self.split_of(one)))
-        records = sorted(sample("", wanted).records, key=lambda record: record.content_key)
-        return next(in_groups(map(self.example, records), tokens), [])
+        records = (replace(record, group=self.group_of(record)) for record in self.records())
+        wanted = (one for one in records if not one.is_in(without) and split in (None, self.split_of(one)))
+        drawn = sorted(sample("", wanted).records, key=lambda record: record.content_key)
+        return next(in_groups(map(self.example, drawn), tokens), [])
 
     def example(self, record: Record) -> Example:
         """Encode and label a record. A token has the topic of the last tagged character in it."""
@@ -97,7 +115,8 @@ def survey(
         digest.update(json.dumps([record.content_key, record.split, record.tools], default=str).encode())
     if not count:
         raise InputError("The data holds no text; name a file or folder that does.")
-    return Examples(records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits)
+    groups = {record.key: record.group for record in grouped(sample("", records()).records)}
+    return Examples(records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits, groups)
 
 
 def in_groups(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:

@@ -8,9 +8,8 @@ import torch
 
 from trimtab.data.rows import Row, digest, first_rows
 from trimtab.errors import InputError
-from trimtab.evaluate.gate import comparable
 from trimtab.evaluate.predictor import Predictor
-from trimtab.evaluate.trimmed import Trimmed, original_ids
+from trimtab.evaluate.trimmed import Trimmed, comparable, original_ids
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel

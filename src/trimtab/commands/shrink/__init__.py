@@ -4,16 +4,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from trimtab.commands.gate import TASK_FLAGS, GatingOptions
+from trimtab.commands.gating import TASK_FLAGS, GatingOptions, PublishingOptions
 from trimtab.errors import InputError
+from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
-from trimtab.evaluate.verdict import GateResult
+from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.options import DATA, FIELDS, CalibrationOptions
 from trimtab.prune.plan import FrontierPoint, Plan
 from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Size
 
 
-class ShrinkOptions(GatingOptions, CalibrationOptions):
+class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     data: Names = Field(default=[], description=f"{DATA} Only a plain cut from --observations goes without.")
     out: Location | None = Field(default=None, description="The file or folder to write. Only a dry run goes without.")
     to: Annotated[Literal["gguf", "checkpoint"], Lowered] | None = Field(
@@ -94,7 +95,7 @@ class ShrinkOptions(GatingOptions, CalibrationOptions):
                 "--data is missing; only a cut of named counts, with --observations and --no-repair, goes without."
             )
         if not (self.data or self.holdout):
-            unused = ("max_kl", "generate", "tokens", "effort", "encoding", *FIELDS, *TASK_FLAGS)
+            unused = ("max_kl", "generate", "tokens", "effort", "encoding", "examples", "force", *FIELDS, *TASK_FLAGS)
             self.reject_if_set(*unused, because="There is no text without --data or --holdout")
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the .gguf file or the folder to write.")
@@ -118,10 +119,10 @@ class CutResult(PlanResult):
     top1: None = None
     tokens: int = 0
     passed: None = None
+    verdict: None = None
 
 
-class ShrinkResult(PlanResult, GateResult):
-    out: str | None  # None when the gate failed, and no model was published
+class ShrinkResult(PlanResult, GateResult, Published):
     seconds_before_gate: float
 
 
@@ -133,15 +134,15 @@ class GgufPlanResult(PlanResult):
 
 
 class GgufShrinkResult(GgufPlanResult, ShrinkResult):
-    card: str | None = None  # where the model card was written
     training: Training | None = None  # the distillation of --effort best
 
 
-def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult:
-    """Fit a model to the target, measure it on held-out records, and publish it unless the gate fails.
+def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | InconclusiveResult:
+    """Fit a model to the target, measure it on held-out records, and publish it if it passes.
 
     A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
     with no data has no gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`.
+    Data on which no model could pass gives an `InconclusiveResult`, before the long work.
     """
     from trimtab.commands.shrink.checkpoint import shrink_to_checkpoint
     from trimtab.commands.shrink.gguf import shrink_to_gguf

@@ -7,8 +7,9 @@ from pathlib import Path
 from trimtab.commands.predictors import open_gguf_predictor
 from trimtab.commands.shrink.job import Job
 from trimtab.compress.distill import distill, fits_memory
+from trimtab.data.calibration import training_rows
 from trimtab.data.rows import Row, count_tokens
-from trimtab.data.splits import Splits, training_rows
+from trimtab.data.splits import Splits
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.training import Training
@@ -25,7 +26,7 @@ class Distillation:
         self._job, self._tokens = job, tokens
         maker = replace(answering_maker(job.original, job.options.max_tokens), context=job.original.context)
         self.rows = training_rows(splits, maker, int(tokens * (1 - OWN_ANSWERS)), job.seen)
-        used = set(self.rows.records)
+        used = self.rows.records
         self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
 
     def run(self, export: Export, file: Path) -> tuple[Path, Training | None]:

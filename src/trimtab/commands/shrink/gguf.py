@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
-from trimtab.commands.predictors import open_gguf_predictor, quant_beside
+from trimtab.commands.predictors import check_gateable, open_gguf_predictor, quant_beside
+from trimtab.commands.publishing import Draft, gate_and_publish
 from trimtab.commands.shrink import GgufPlanResult, GgufShrinkResult, ShrinkOptions
 from trimtab.commands.shrink.distillation import Distillation
 from trimtab.commands.shrink.job import Job
@@ -17,24 +18,26 @@ from trimtab.compress.compressor import Compressor, Cut
 from trimtab.compress.planner import Planner, Recipe
 from trimtab.compress.sizes import FileSizes
 from trimtab.compress.smallest import Outcome, smallest_size
-from trimtab.compress.timing import describe_time
+from trimtab.compress.timing import announce_time
+from trimtab.data.calibration import keys_of
 from trimtab.data.records import Record
 from trimtab.data.splits import set_aside
+from trimtab.evaluate.card import gate_section, gguf_card
+from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.gate import Gate
-from trimtab.evaluate.report import LayerView, render_report
+from trimtab.evaluate.report import render_report
 from trimtab.evaluate.training import Training
+from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.gguf.digest import seal
 from trimtab.gguf.header import read_gguf
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
-from trimtab.layerwise.workspace import keep_work
 from trimtab.models.card import gguf_origin
 from trimtab.models.provenance import gguf_record
-from trimtab.outputs import publish, publish_text
 from trimtab.prune.budget import gguf_disk_bytes
 from trimtab.prune.plan import EFFORTS, FrontierPoint
-from trimtab.prune.record import gguf_card, layer_views
+from trimtab.prune.record import layer_views
 from trimtab.quantize.export import Export, check_is_checkpoint
 from trimtab.quantize.sensitivity import measure_sensitivity
 from trimtab.quantize.writer import GgufWriter
@@ -44,7 +47,7 @@ from trimtab.values import bytes_of
 FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
 
 
-def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
+def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult | InconclusiveResult:
     # Read every input, and refuse what can be refused before any long work.
     check_is_checkpoint(options.model)
     job, effort = Job(options), EFFORTS[options.effort]
@@ -55,12 +58,16 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
     splits, judged = (job.splits, []) if size else set_aside(job.splits)
     job.make_rows(splits, quant_beside(8 * size / checkpoint.parameters), whole.context)
     judge = _judge(job, judged) if out and not size else None
-    seen = job.seen.union(row.record for row in judge.rows) if judge else job.seen
+    seen = job.seen | keys_of(judge.rows) if judge else job.seen
     distillation = Distillation(job, splits, effort.distillation * job.budget) if effort.distillation else None
-    seen = seen.union(distillation.rows.records if distillation else ())
+    seen = seen.union(distillation.rows.keys if distillation else ())
     keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)
     (sizes := FileSizes(whole, job.constraints, vocabulary, keys)).check(options.size)
     whole.note_losses()
+    if out:
+        check_gateable(whole.preset_header("f16", vocabulary), min(size, sizes.most) or sizes.least)
+    if inconclusive := job.stop_early():
+        return inconclusive
 
     needed = gguf_disk_bytes(
         checkpoint, job.calibration.tokens, min(size, sizes.most) or sizes.most * effort.files // 2
@@ -69,7 +76,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
     with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}, *more) as work:
         # Measure, and spend the bytes.
         pruner, journal = job.pruner(work), Journal(work)
-        note(describe_time(pruner, files=1 if size else effort.files))
+        announce_time(pruner, work, files=1 if size else effort.files)
         sensitivity = measure_sensitivity(job.model.layerwise, job.calibration, whole, journal)
         planner = Planner(pruner, sizes, sensitivity, keys)
         compressor = Compressor(job.model.layerwise, job.calibration, sensitivity, journal, effort.scales)
@@ -106,25 +113,31 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult:
             return planned
         file, training = distillation.run(recipe.export, file) if distillation else (file, None)
 
-        # Gate, and publish unless that fails.
+        # Gate, and publish if it passes.
         kept = [pruner.select(plan, index) for index in plan.kept_layers]
         views = layer_views(pruner.observations, kept) if plan.cuts else []
-        result = _gate(job.gate, job.model, file, out, planned, views, training, time.monotonic() - job.started)
-        if result.passed is False:
-            keep_work(work)
-            return result
-        result.out = str(out := publish(file, out))
-    result.card = str(publish_text(gguf_card(source, plan, result.calibration_tokens, result), _beside(out, "card.md")))
-    return result
+        title = f"{job.original.name}, shrunk"
+        description = f"{plan.describe()} It was calibrated on {job.calibration.tokens:,} tokens."
+        draft = Draft(
+            path=file,
+            gate=partial(_measure_last, job, job.gate, file, out.name, planned, training),
+            report=partial(
+                render_report, title=title, summary=description, layers=views, file=read_gguf(file), training=training
+            ),
+            card=lambda result: gguf_card(source, result.bytes, description, gate_section(result)),
+        )
+        return gate_and_publish(draft, out, options)
 
 
 def _judge(job: Job, records: list[Record]) -> Gate:
     """Return the gate that the files of a search go through. It marks answers only if they are limited."""
     criteria = replace(job.criteria, generate=0)
-    if not (criteria.max_drop and job.gate):
+    max_drop = criteria.limits.max_drop
+    if not (max_drop and job.gate):
         criteria = replace(criteria, task=None)
-    elif not criteria.max_drop.endswith("%"):  # a count is one of the last gate's problems
-        criteria = replace(criteria, max_drop=f"{100 * int(criteria.max_drop) / len(job.gate.problems):f}%")
+    elif not max_drop.endswith("%"):  # a count is one of the last gate's problems
+        share = f"{100 * int(max_drop) / len(job.gate.problems):f}%"
+        criteria = replace(criteria, limits=replace(criteria.limits, max_drop=share))
     return Gate(job.original, records, criteria)
 
 
@@ -150,38 +163,43 @@ def _smallest(
 
 
 def _measure(judge: Gate, model: Model, file: Path) -> tuple[float, Outcome]:
-    result = judge.measure(open_gguf_predictor(file, original=model), file.parent).result
-    drop = f" and a drop of {result.task.drop:.1%}" if result.task else ""
+    """Measure a file of the search. Its figures only steer, so they count however few the records are."""
+    measured = judge.measure_staged(open_gguf_predictor(file, original=model), file, timed=False)
+    result = measured.result
+    task = result.task
+    drop = f" and a drop of {task.drop:.1%}" if task else ""
     note(f"KL {result.kl:.4f}{drop} on the validation records")
+    drops_too_much = task is not None and task.max_drop is not None and task.drop > task.max_drop
+    is_within = not (measured.faults or drops_too_much)
     if result.max_kl is None:
-        return result.kl, Outcome(result.passed is not False, None)
+        return result.kl, Outcome(is_within, None)
     # The gate will read other rows, so the whole interval has to be under the limit.
     room = result.max_kl / max(result.kl_interval[1] if result.kl_interval else math.inf, 1e-9)
     if room < 1:
         return result.kl, Outcome(False, room)
-    return result.kl, Outcome(True, room) if result.passed else Outcome(False, None)
+    return result.kl, Outcome(True, room) if is_within else Outcome(False, None)
 
 
-def _gate(
-    gate: Gate,
-    model: Model,
-    file: Path,
-    out: Path,
-    planned: GgufPlanResult,
-    views: list[LayerView],
-    training: Training | None,
-    seconds: float,
-) -> GgufShrinkResult:
-    """Measure the unpublished `file` against the original, and write the report beside `out`."""
-    gated, evidence = gate.measure(open_gguf_predictor(file, out.name, model), file.parent)
-    result = GgufShrinkResult(**dict(planned) | dict(gated), out=None, training=training, seconds_before_gate=seconds)
-    for point in filter(lambda point: point.chosen, result.frontier):
-        point.kl, point.estimated = result.kl, False
-    title, summary = f"{gate.original.name}, shrunk", planned.plan.describe()
-    report = render_report(title, summary, result, evidence, views, read_gguf(file), training)
-    result.report = str(publish_text(report, _beside(out, "report.html")))
-    return result
+def _measure_last(
+    job: Job, gate: Gate, file: Path, name: str, planned: GgufPlanResult, training: Training | None
+) -> tuple[GgufShrinkResult, Examples]:
+    seconds = time.monotonic() - job.started
+    measured = gate.measure_staged(open_gguf_predictor(file, name, job.model), file)
+    measured.result.calibration_records = len(job.calibration.records)
+    result = GgufShrinkResult(**dict(planned) | dict(measured.result), training=training, seconds_before_gate=seconds)
+    result.frontier = _scaled_to_measured(planned.frontier, result.kl)
+    return result, measured.examples
 
 
-def _beside(out: Path, ending: str) -> Path:
-    return out.with_name(f"{out.stem}-{ending}")
+def _scaled_to_measured(frontier: list[FrontierPoint], kl: float) -> list[FrontierPoint]:
+    """Give the chosen point its measured KL, and multiply every estimate by what that one's was off by."""
+    estimate = next(point.kl for point in frontier if point.chosen)
+    points = []
+    for point in frontier:
+        if point.chosen:
+            points.append(point.model_copy(update={"kl": kl, "estimated": False}))
+        elif not point.estimated:
+            points.append(point)
+        elif estimate > 0:
+            points.append(point.model_copy(update={"kl": point.kl * kl / estimate}))
+    return points

@@ -5,15 +5,17 @@ from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 
-from trimtab.commands.gate import TASK_FLAGS, criteria_of
+from trimtab.commands.gating import TASK_FLAGS, criteria_of
 from trimtab.commands.predictors import checkpoint_predictor
 from trimtab.commands.shrink import ShrinkOptions
+from trimtab.data.calibration import Calibration, calibration_rows, with_fragments
 from trimtab.data.files import read_data
 from trimtab.data.rows import digest
-from trimtab.data.splits import Calibration, Splits, calibration_rows, split_records, with_fragments
+from trimtab.data.splits import Splits, split_records
 from trimtab.decider.head import HEAD
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
+from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.gguf.types import Quant
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
@@ -32,7 +34,7 @@ GATE_SHARE = 1 / 4  # of the calibration budget
 COUNTED_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 # These options name files, whose contents count in their place, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "data", "holdout", "observations", "reference", "out", "state_memory", "generate"}
-NOT_SETTINGS |= set(TASK_FLAGS)
+NOT_SETTINGS |= {"examples", "force", *TASK_FLAGS}
 
 
 class Job:
@@ -57,7 +59,8 @@ class Job:
         self.original.context = context or self.original.context  # so that the gate's rows fit a GGUF's
         self.original.seen.update(self.saved.origin.calibration_records if self.saved else [])
         self.budget = budget = token_budget(options.tokens, self.model, options.effort)
-        self.criteria = criteria_of(options, max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE)))
+        gate_tokens = max(FEWEST_GATE_TOKENS, int(budget * GATE_SHARE))
+        self.criteria = criteria_of(options, splits.test, gate_tokens, default_limits=True)
         self.gate = Gate(self.original, splits.test, self.criteria) if self.data or self.holdout else None
         self.calibration = Calibration([], [])
         if self.data:
@@ -65,9 +68,14 @@ class Job:
         if options.writes_gguf:
             self.calibration = with_fragments(self.calibration, self.model.row_maker)
         self._counted = self.model.row_maker.take(splits.train, COUNTED_TOKENS) if options.vocabulary else []
-        self.seen = self.original.seen.union(self.calibration.records)
+        self.seen = self.original.seen.union(self.calibration.keys)
         if (self.checkpoint.source.folder / HEAD).exists():
             note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
+
+    def stop_early(self) -> InconclusiveResult | None:
+        """Let the original answer, and return the run's result if that shows that no model could pass."""
+        doubts = self.gate.examine_original() if self.gate and self.out else []
+        return InconclusiveResult.of(doubts) if doubts and not self.options.force else None
 
     def workspace(self, bytes_needed: int, free: set[str], *more: str) -> AbstractContextManager[Path]:
         """Return the folder to work in. Only the same job resumes from it, though the `free` options may differ.

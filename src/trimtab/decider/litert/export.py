@@ -51,7 +51,7 @@ class BundleWriter:
                 write_graphs(self._decoder, matrices, self.lengths, folder / GRAPHS)
                 if (gate := precision.judge(open_bundle(str(folder)))).passed:
                     break
-                note(gate.verdict())
+                note(gate.describe_verdict())
             else:
                 raise CheckFailed(f"No bundle passes the gate, even with float16 matrices; {RUN_THE_CHECKPOINT}.")
         types = {f"{name}.weight": one.type for name, one in matrices.items()}
@@ -75,7 +75,7 @@ class BundleWriter:
     def write_card(self, folder: Path, description: str, gate: DecisionGateResult | None) -> None:
         measured = "It has not been through the gate: `trimtab gate` does that."
         if gate:
-            measured = markdown_text(" ".join(["On LiteRT's CPU runtime:", *gate.findings(), gate.verdict()]))
+            measured = markdown_text(" ".join(["On LiteRT's CPU runtime:", *gate.findings(), gate.describe_verdict()]))
         card = f"""{card_metadata(self._source, "litert", "text-classification", "decider")}
 
 # {markdown_text(self._source.public_name)}, for LiteRT

@@ -48,9 +48,11 @@ class PrecisionSearch:
     def __init__(
         self, decider: Decider, requests: Sequence[Request], holdout: Sequence[Request], length: int, tokens: int | None
     ) -> None:
-        rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE)
+        rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE, "test")
         test_keys = set(map(state_key, test))
-        train, validation = set_aside([one for one in rest if state_key(one) not in test_keys], VALIDATION_SHARE)
+        train, validation = set_aside(
+            [one for one in rest if state_key(one) not in test_keys], VALIDATION_SHARE, "validation"
+        )
         self._rows = within(split_by_length(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
         self._test, self._validation = (make_oracle(decider, part, length) for part in (test, validation))
         self._decider, self._backbone = decider, cast(StockBackbone, decider.backbone)

@@ -1,0 +1,120 @@
+"""Takes each split's rows, within a budget of tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from trimtab.data.records import Record
+from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows
+from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
+from trimtab.errors import InputError
+from trimtab.private import SeenRecords
+from trimtab.terminal import note
+
+FRAGMENT_SHARE = 1 / 8
+FRAGMENT_TOKENS = 17
+FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
+FEWEST_TOKENS = 128
+CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
+
+
+@dataclass(frozen=True)
+class Calibration:
+    train: list[Row]
+    validation: list[Row]
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.train + self.validation
+
+    @property
+    def tokens(self) -> int:
+        return count_tokens(self.rows)
+
+    @property
+    def digest(self) -> str:
+        return digest(self.train) + digest(self.validation)
+
+    @property
+    def records(self) -> set[str]:
+        return {row.record for row in self.rows if row.record}
+
+    @property
+    def keys(self) -> set[str]:
+        return keys_of(self.rows)
+
+
+def keys_of(rows: Iterable[Row]) -> set[str]:
+    """Return the keys by which a gate knows the rows' records again: their own, and their groups'."""
+    return {key for row in rows for key in (row.record, row.group) if key}
+
+
+def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
+    """Return the train and validation rows, which share the budget of `tokens`."""
+    validation = maker.take(splits.validation, int(tokens * VALIDATION_SHARE))
+    if validation and not any(any(row.scored) for row in validation):  # the budget ended inside the first prompt
+        validation = maker.take(splits.validation, 1, scored_only=True)
+    calibration = Calibration(maker.take(splits.train, tokens - count_tokens(validation)), validation)
+    if validation and not calibration.train and splits.train:
+        raise InputError(f"--tokens {tokens} is used up by one record; raise it.")
+    if not validation or not calibration.train or calibration.tokens < FEWEST_TOKENS:
+        raise InputError(
+            f"Too little text: {calibration.tokens} tokens are left to calibrate on; give --data at least "
+            "5 records, or 8 KB of text, that are unlike each other and unlike those that are held out."
+        )
+    if calibration.tokens < tokens:
+        note(f"The data has {calibration.tokens:,} of the {tokens:,} tokens wanted; more text would lose less.")
+    return calibration
+
+
+def training_rows(splits: Splits, maker: RowMaker, tokens: int, seen_keys: Iterable[str]) -> Calibration:
+    """Return up to `tokens` of train rows, and validation rows that are few enough to be measured often.
+
+    A model loses far less on records that it was calibrated on, which teach it little and hide any gain. So those that
+    it has `seen` come last in training, and validate only if there are no others.
+    """
+    seen = SeenRecords(seen_keys)
+    records = sorted(splits.train, key=lambda record: record.is_in(seen))
+    unseen = [record for record in splits.validation if not record.is_in(seen)]
+    train = [row for row in maker.take(records, tokens) if any(row.scored)]
+    share = int(sum(sum(row.scored) for row in train) * CHECKED_SHARE)
+    budget = min(max(share, FEWEST_CHECKED), MOST_CHECKED)
+    validation = maker.take(unseen or splits.validation, budget, scored_only=True)
+    if not (train and validation):
+        raise InputError("Too little text to train on; give --data at least 5 different records, or raise --tokens.")
+    return Calibration(train, validation)
+
+
+def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
+    """Cut the last train rows into fragments, unless the model has an opening token of its own.
+
+    A model makes its attention sink from whatever token comes first. Rounded on a few long rows, or on chats that all
+    open alike, it can forget how to make one from other tokens, and then a text that opens with one gives nonsense.
+    """
+    if maker.tokenizer.encode(""):
+        return calibration
+    whole = first_rows(calibration.train, int((1 - FRAGMENT_SHARE) * count_tokens(calibration.train)))
+    scored = (False,) * (FRAGMENT_TOKENS - FRAGMENT_SCORED) + (True,) * FRAGMENT_SCORED
+    fragments = [
+        replace(row, ids=(ids := row.ids[start : start + FRAGMENT_TOKENS]), scored=scored[: len(ids)])
+        for row in calibration.train[len(whole) :]
+        for start in range(0, len(row.ids), FRAGMENT_TOKENS)
+    ]
+    return Calibration(whole + fragments, calibration.validation)
+
+
+def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list[Row]:
+    """Return rows with about `tokens` scored tokens, or with more if a verdict needs more groups."""
+    rows = maker.take(unseen, tokens, scored_only=True)
+    used = {row.group for row in rows}
+    for record in unseen:
+        if len(used) >= FEWEST_GATE_GROUPS:
+            break
+        if record.group not in used:
+            rows += maker.take([record], 1, scored_only=True)
+            used = {row.group for row in rows}
+    if len({row.record for row in rows}) < 2:
+        raise InputError(
+            "Too little text: the gate needs 2 records that are unlike all that calibration saw; "
+            "add records or text to the data."
+        )
+    return rows

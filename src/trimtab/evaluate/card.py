@@ -1,0 +1,28 @@
+"""The part of a model card that gives the gate's verdict and figures."""
+
+from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.summary import comparison, kl_in_words, plain_findings
+from trimtab.models.card import card_metadata, markdown_text
+from trimtab.models.source import Source
+
+
+def gate_section(gate: GateResult, should_match: bool = True) -> str:
+    headings, rows = comparison(gate)
+    table = [_table_row(headings), "|" + "---|" * len(headings), *map(_table_row, rows)]
+    findings = [*plain_findings(gate, should_match), kl_in_words(gate)]
+    return "\n\n".join([markdown_text(gate.describe_verdict()), "\n".join(table), markdown_text(" ".join(findings))])
+
+
+def gguf_card(source: Source, size: int, description: str, measurements: str) -> str:
+    return f"""{card_metadata(source, "gguf", "text-generation", "quantized")}
+
+# {markdown_text(source.public_name)}, shrunk with trimtab
+
+A GGUF of {size / 1e6:,.1f} MB for stock llama.cpp. {description} The original's licence applies.
+
+{measurements}
+"""
+
+
+def _table_row(cells: list[str]) -> str:
+    return f"| {' | '.join(map(markdown_text, cells))} |"
