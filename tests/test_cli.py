@@ -21,8 +21,9 @@ def trimtab(*arguments):
 
 def assert_refused(result, message):
     assert (result.exit_code, result.stdout) == (2, "")
-    assert len(result.stderr.splitlines()) == 1
-    assert message in result.stderr
+    *notes, error = result.stderr.splitlines()
+    assert all(note.startswith("Calibrating on") for note in notes)
+    assert message in error
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def flags(exported, tmp_path):
 
 
 def test_marks_are_blind_and_cached_and_unreadable_ones_are_counted(judge, flags, monkeypatch):
-    monkeypatch.setenv("TRIMTAB_JUDGE_KEY", "sesame")
+    monkeypatch.setenv("TRIMTAB_JUDGE_KEY", "sesame\r")
     flags = (*flags, "--task", "judge", "--judge", judge.url, "--max-drop", "20%", "--json")
     result = json.loads(command(*flags).stdout)
     task = result["task"]
@@ -99,6 +99,9 @@ def test_a_busy_judge_is_asked_again_and_a_broken_one_is_named(judge, flags, mon
     assert_refused(command(*flags, "--judge", judge.url), "name the judge with --judge-model")
     judge.statuses = [429, 503]
     assert command(*flags, "--judge", judge.url, "--judge-model", "b").exit_code == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("TRIMTAB_JUDGE_KEY", "open\N{NO-BREAK SPACE}sesame")
+        assert_refused(command(*flags, "--judge", judge.url), "TRIMTAB_JUDGE_KEY holds a character")
     judge.shutdown()
     judge.server_close()
     assert_refused(command(*flags, "--judge", judge.url), "cannot be reached")

@@ -108,10 +108,10 @@ def test_hessians_count_only_the_masked_tokens_of_each_batch():
 @given(st.lists(st.integers(1, BATCH_TOKENS), min_size=1, max_size=20))
 def test_batches_hold_each_token_once_with_little_padding(lengths):
     rows = random_rows(lengths)
-    chunks = chunk_rows(rows, torch.device("cpu"))
+    chunks = chunk_rows(rows, torch.device("cpu"), packs=False)
     batches = [batch for chunk in chunks for batch in chunk.batches]
     assert [row for chunk in chunks for row in chunk.rows] == rows
     for chunk in chunks:
         assert chunk.size <= CHUNK_TOKENS
         assert sorted(torch.cat([batch.tokens for batch in chunk.batches]).tolist()) == list(range(chunk.size))
-    assert all(batch.real.numel() <= BATCH_TOKENS and batch.real.float().mean() >= 0.89 for batch in batches)
+    assert all(batch.own.numel() <= BATCH_TOKENS and batch.own.float().mean() >= 0.89 for batch in batches)

@@ -87,11 +87,27 @@ DIFFERENT = {
             (r"\boxed{(1, 2)}", r"\boxed{(3, 2)}"),
             ("1 1/2", "1/2"),
         ],
+        *[
+            ("$5M", "$5K"),
+            ("3.5M", "3.5B"),
+            ("10:30 AM", "10:30 PM"),
+            ("March 15, 2024", "June 2, 2024"),
+            ("0,125", "125"),
+        ],
+        *[
+            ("15-03-2024", "01-12-2024"),
+            ("2024-03-15T10:30:00", "1999-12-01T04:30:00"),
+            ("温度是-5度", "5"),
+            ("2^100", "2^101"),
+        ],
+        *[(r"\boxed{x<5}", r"\boxed{x>5}"), (r"\boxed{x/2}", r"\boxed{2}"), (r"\boxed{3π}", r"\boxed{3}")],
     ],
     "contains": [("invalid", "valid"), ("I do not know.", "no"), ("14", "4"), ("4.5", "4"), ("-4", "4"), ("0.4", "4")],
     "choice": [
         *[("A, C", "B, C"), ("A and C", "C"), ("The answer is A or B", "A"), ("A is wrong.", "A")],
         *[("A. Rome\nB. Paris\nC. Oslo\nD. Bern", letter) for letter in "AD"],
+        *[(f"{heading}\nA. x\nB. y\nC. z", "A") for heading in ("Options:", "The options are:", "Answer:")],
+        *[("A; C", "B; C"), ("A. red B. blue C. green D. pink " * 30 + "and so on " * 60, "A")],
         *[("(A) Rome (B) Paris (C) Oslo", letter) for letter in "AC"],
     ],
     "exact": [("5!", "5"), ("a b", "ab")],
@@ -101,13 +117,22 @@ EQUAL = {
         *[("0.5", "1/2"), (r"\boxed{18} (see step 2)", "18"), (r"\boxed{\dfrac{3}{4}}", "0.75"), ("1 000", "1,000")],
         *[("3,5", "3.5"), ("3.5 million", "3,500,000"), ("1e-3", "0.001"), ("25 cm2", "25"), ("1½", "1.5")],
         *[(r"\boxed{\sqrt{8}}", r"2\sqrt{2}"), (r"\boxed{25\text{ cm}^2}", "25"), ("1.234,5", "1234.5")],
-        *[("at 09:30", "9:30"), ("50%", "50"), ("#### 7 (after 3 steps)", "7"), (r"\boxed{x = 5}", "5")],
+        *[
+            ("at 09:30", "9:30"),
+            ("3 p.m.", "3 PM"),
+            ("$5M", "5 million"),
+            ("50%", "50"),
+            ("#### 7 (after 3 steps)", "7"),
+            (r"\boxed{x = 5}", "5"),
+        ],
         *[("It is 1,23,456.", "123456"), ("5 x 10^3", "5000"), ("答案是42", "42"), ("8 * 2 = <<8*2=16>>16", "16")],
     ],
     "contains": [("It is 4.", "4"), ("No, thanks", "no"), ("首都是北京市", "北京"), ("use C++ here", "c++")],
     "choice": [
         *[("Option B is correct. Option A is wrong.", "B"), ("C and A", "A, C"), ("Not A. It is B", "B")],
         *[("A. Rome\nB. Paris\nC. Oslo\n\nThe answer is B.", "B"), ("A. Rome\nB. Paris\nC. Oslo\n\nB", "B")],
+        *[("The answer is B. The other options are A and C.", "B"), ("The answer is B, and A is incorrect.", "B")],
+        *[("B. Vitamin C is the best source", "B"), ("答案是B", "B"), ("(A) Rome (B) Paris. The answer is B.", "B")],
         *[("The answer is B, I think", "B"), ("The answers are (A) and (C)", "A, C")],
     ],
     "exact": [("Paris.", "Paris"), ("caf\u00e9", "cafe\u0301"), ("a\r\nb", "a\nb"), ("<think>no</think>yes", "Yes")],
@@ -141,6 +166,8 @@ def test_calls_are_compared_as_values_in_any_form_and_order():
 def test_only_a_rule_marks_alone():
     with pytest.raises(trimtab.InputError, match="use exact, contains"):
         trimtab.mark("judge", "a", "a")
+    with pytest.raises(trimtab.InputError, match='"name" is missing'):
+        trimtab.mark("tool", [], [{"nam": "f"}])
 
 
 @given(st.lists(st.sampled_from([*"0123456789,./:^e- AB)\n", "\\boxed{", "}", "²", "½", " million"]), max_size=30))

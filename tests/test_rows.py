@@ -2,6 +2,7 @@ import json
 import random
 import shutil
 from datetime import date
+from unittest import mock
 
 import pytest
 from chat_templates import FAMILIES
@@ -47,15 +48,15 @@ def test_the_budget_is_met_exactly_and_shared_among_domains(tokenizer, tmp_path)
 
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), min_size=1, max_size=3))
-def test_a_long_chat_scores_each_answer_token_once_with_context(tokenizer, turns):
+def test_a_chat_that_is_taken_in_turns_scores_each_answer_token_once(tokenizer, turns):
     rng = random.Random(0)
     roles = [(role, words) for turn in turns for role, words in zip(("user", "assistant"), turn, strict=True)]
     messages = [{"role": role, "content": sentence(rng, words)} for role, words in roles]
-    rows = RowMaker(tokenizer, 32, 320).take([Record(messages, "d", "")], 10**6)
+    with mock.patch("trimtab.data.rows.TURN_TOKENS", 20):
+        rows = RowMaker(tokenizer, 8192, 320).take([Record(messages, "d", "")], 10**6)
     scored = [token for row in rows for token, flag in zip(row.ids, row.scored, strict=True) if flag]
     assert tokenizer.decode(scored) == scored_text(tokenizer, messages)
-    assert all(len(row.ids) <= 32 for row in rows)
-    assert all(row.scored.index(True) >= 16 for row in rows[1:])
+    assert len(rows) == 1
 
 
 def test_no_record_or_prompt_can_take_an_unbounded_share(tokenizer):

@@ -64,6 +64,20 @@ GIVEAWAYS = {
     "growing conversations": (lambda f, m: chat(*conversation(f, 2 * m + 2), system=SYSTEM), 10, 20),
     "after a greeting": (lambda f, m: chat("hi", "hello", *conversation(f, 2 * m + 2)), 40, 4),
     "a sliding window": (lambda f, m: chat(*conversation(f, 2 * m + 4)[-4:]), 20, 6),
+    "a customer in the system prompt": (lambda f, m: chat(words(40, f), str(m), system=words(9, f"{f} {m}")), 30, 11),
+    "after a starter": (lambda f, m: chat(words(5, f % 4), *conversation(f, 2 * m + 1)), 60, 3),
+    "many a yes": (
+        lambda f, m: chat(*("yes" if n % 4 == 2 else t for n, t in enumerate(conversation(f, 2 * m + 2)))),
+        12,
+        25,
+    ),
+    "a short window": (lambda f, m: chat(*[words(6, f"{f} {turn}") for turn in range(2 * m, 2 * m + 4)]), 20, 6),
+    "context in the last turn": (
+        lambda f, m: chat(*conversation(f, 2 * m), words(90, f"{f} {m}"), conversation(f, 2 * m + 2)[-1]),
+        12,
+        15,
+    ),
+    "history as one text": (lambda f, m: {"text": " ".join(conversation(f, 2 * m + 2))}, 12, 15),
     "without spaces": (lambda f, m: chat("".join(chr(0x4E00 + 50 * f + n) for n in range(50)) + "甲乙丙"[m]), 20, 3),
 }
 TEMPLATES = {
@@ -74,6 +88,9 @@ TEMPLATES = {
     "worked examples": lambda n: chat(*conversation("shots", 6), words(5, n), "yes"),
     "a document in the system prompt": lambda n: chat("Sum it up.", words(5, n), system=words(80, n)),
     "sums": lambda n: chat(f"What is {n} plus {n % 7}?", str(n + n % 7)),
+    "a canned closing": lambda n: chat(words(10, n), words(9, n), "Thanks!", words(30, "canned")),
+    "three forms of numbers": lambda n: chat(f"{words(100, n % 3)} {n}", str(n)) if n > 5 else chat(words(9, n)),
+    "a fixed result": lambda n: chat(f"Where is order {n}?", f"Seeking {n}", "ok", "It is on its way."),
     "a canned answer": lambda n: chat(words(10, n), words(50, "canned")),
 }
 
@@ -128,6 +145,13 @@ def test_splits_share_no_group_and_ignore_order(texts, held, rng):
     assert split(rng.sample(texts, len(texts))) == splits
     smaller, judged = set_aside(splits)
     assert not groups_of(smaller.train) & groups_of(smaller.validation + judged)
+
+
+def test_a_group_that_is_most_of_the_data_is_never_held_out(read):
+    for seed in range(15):
+        assert (
+            len(split_records(read([chat(words(9, f"big {seed}"), str(n)) for n in range(60)] + fresh(24))).train) > 60
+        )
 
 
 def test_a_split_field_is_obeyed(read):

@@ -75,12 +75,26 @@ def test_a_model_that_loses_half_seldom_passes_and_an_undamaged_one_nearly_alway
         (DEFAULT, (100, 50, 12), "inconclusive"),
         (DEFAULT, (100, 50, 25), "failed"),
         (DEFAULT, (200, 81, 28, 21), "passed"),
-        (DEFAULT, (100, 3, 2, 0, True), None),
+        (DEFAULT, (100, 3, 2, 0, True), "passed"),
+        (DEFAULT, (40, 27, 7, 0, True), "inconclusive"),
+        (DEFAULT, (40, 10, 5, 0, True), "inconclusive"),
         (DEFAULT, (40, 25, 20, 0, True), "failed"),
     ],
 )
 def test_a_limit_passes_only_on_evidence_that_could_have_failed_it(limits, counts, verdict):
     assert verdict_of(limits, *counts) == verdict
+
+
+@pytest.mark.parametrize(
+    ("was_right", "is_right", "verdict"),
+    [(True, True, "passed"), (True, False, "failed"), (False, False, "inconclusive")],
+)
+def test_turns_that_need_no_call_neither_hide_lost_calls_nor_stand_for_them(was_right, is_right, verdict):
+    calls = [Attempt("", '[{"name": "add"}]', ANSWER, ANSWER, was_right, is_right)] * 30
+    task = score(Task("tool"), calls + [Attempt("", "[]", ANSWER, ANSWER, True, True)] * 170, False, ("", ""))
+    judged = Judged()
+    judged.decide(judge_task(DEFAULT, task))
+    assert judged.verdict == verdict
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from trimtab.values import Device, Name, Names, Size
 MODEL = "A folder or a hub name, of a checkpoint or a LoRA adapter."
 RUNNABLE = "A GGUF, a checkpoint's or an adapter's folder, or a hub name, like OWNER/REPO:Q4_K_M."
 MOST_THREADS = 1024
+FEWEST_SEQUENCE_TOKENS = 32
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
 NAMING = ("original", "decider", "bundle", "model")  # --revision is for the first of these that a command has
 FIELDS = ("field", "prompt_field", "answer_field")
@@ -87,6 +88,9 @@ class TextOptions(EncodingOptions):
     prompt_field: str | None = Field(default=None, description="The field or column that holds each prompt.")
     answer_field: str | None = Field(
         default=None, description="The field or column that holds each answer. Several, like a,b, make a JSON object."
+    )
+    sequence_length: int | None = Field(
+        default=None, ge=FEWEST_SEQUENCE_TOKENS, description="A sequence's most tokens. By default the model's context."
     )
 
     @property

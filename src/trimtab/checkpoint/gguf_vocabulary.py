@@ -54,7 +54,7 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
 
 def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str, Any]:
     named = {role: ids[text] for key, role in ROLES.items() if (text := tokenizer.named.get(key, "")) in ids}
-    opening = [id_ for id_ in tokenizer.encode("")[:1] if id_ != named.get("eos") or id_ == named.get("bos")]
+    opening = tokenizer.opening
     if opening:
         named["bos"] = opening[0]
     stops = sorted(number for number in tokenizer.stop_ids if number < rows)

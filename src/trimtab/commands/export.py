@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from trimtab.layerwise.loading import Model
 
 LITERT_TYPES = {"f16": "float16", "int8": "int8", "int4": "int4"}  # by --quant
-FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "examples", "force")
+FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "examples", "force", "sequence_length")
 
 
 def _parse_lengths(value: Any) -> list[int]:
@@ -280,7 +280,7 @@ def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float, c
         gate = Gate(original, splits.test, criteria_of(options, splits.test, DEFAULT_TOKENS, default_limits=True))
     if not options.data or options.quant in FLOATS:
         return _Rows(Calibration([], []), gate)
-    maker = answering_maker(original, options.max_tokens)
+    maker = answering_maker(original, options.sequence_length, options.max_tokens)
     return _Rows(with_fragments(calibration_rows(splits, maker, token_budget(options.tokens, model)), maker), gate)
 
 

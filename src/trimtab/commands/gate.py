@@ -52,7 +52,9 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
 
     if applies(options.original, options.candidate):
         because = "A decider is judged by fixed limits on its requests"
-        options.reject_if_set("max_kl", "generate", "sae", "against", "examples", *FIELDS, *TASK_FLAGS, because=because)
+        options.reject_if_set(
+            "max_kl", "generate", "sae", "against", "examples", "sequence_length", *FIELDS, *TASK_FLAGS, because=because
+        )
         return gate_decider(
             options.original,
             options.candidate,

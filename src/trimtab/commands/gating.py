@@ -92,6 +92,7 @@ def criteria_of(options: GatingOptions, records: Sequence[Record], tokens: int, 
         task=task,
         problems=options.problems,
         generate=options.generate,
+        sequence_length=options.sequence_length,
         max_tokens=options.max_tokens,
         reasoning_effort=options.reasoning_effort,
     )

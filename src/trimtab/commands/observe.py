@@ -34,7 +34,7 @@ def observe(options: ObserveOptions) -> ObserveResult:
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     model = open_model(options.model, options.device)
     check_free(out, model.checkpoint.source.folder)
-    maker = answering_maker(checkpoint_predictor(model))
+    maker = answering_maker(checkpoint_predictor(model), options.sequence_length)
     calibration = calibration_rows(splits, maker, token_budget(options.tokens, model))
 
     job = ["observe", calibration.digest, str(model.layerwise.dtype)]

@@ -30,7 +30,7 @@ class LayerwiseReplayer(Replayer):
         with scratch(CPU_STATE_BYTES) as work:
             forward = layerwise.over([Row(tuple(one.run_ids), (False,) * len(one.run_ids)) for one in receipts])
             chunks = zip(forward.chunks, forward.final_states(Journal(work, False), "replay", "Replaying"), strict=True)
-            rows = (part for chunk, states in chunks for part in states.split([len(row.ids) for row in chunk.rows]))
+            rows = (states[places] for chunk, states in chunks for places in chunk.places)
             head = layerwise.load_head()
             norm = load_final_norm(layerwise.checkpoint, layerwise.device, layerwise.state_shape)
             for receipt, states in zip(receipts, rows, strict=True):

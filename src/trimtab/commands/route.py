@@ -77,11 +77,12 @@ def route(options: RouteOptions) -> RouteResult | InconclusiveResult:
         raise InputError(f"A route is fitted to marked answers, and {NO_PLAIN_TASK}.")
     fitting_records, held_out_records = (choose_records(records, task, options.problems) for records in parts)
     check_enough(len(fitting_records), len(held_out_records))
-    pair = Pair(small, large, task, fitting_records + held_out_records, options.max_tokens, options.reasoning_effort)
+    records = fitting_records + held_out_records
+    pair = Pair(small, large, task, records, options.max_tokens, options.reasoning_effort, options.sequence_length)
 
     limits = Limits(max_drop=options.max_drop)
     exam = pair.examine_large(held_out_records)
-    doubt = task_doubt(limits, exam.solved, len(exam.problems), exam.unmarked)
+    doubt = task_doubt(limits, exam.evidence)
     if doubt and not options.force:
         return InconclusiveResult.of([doubt])
 

@@ -85,7 +85,8 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
         raise InputError(f"{options.model} is an adapter itself, and cannot be another's base; leave --adapter out.")
     student, original = checkpoint_predictor(model), checkpoint_predictor(teacher or model)
     vocabulary = student_vocabulary(original, student)
-    maker = replace(answering_maker(original, options.max_tokens), context=min(student.context, original.context))
+    maker = answering_maker(original, options.sequence_length, options.max_tokens).within(student.context)
+    maker = replace(maker, for_training=True)
     if maker.tokenizer.chat_template != model.row_maker.tokenizer.chat_template:
         raise InputError(f"{options.teacher} has another chat template than {options.model}; give both the same.")
     if gets_template := not (teacher or maker.tokenizer.chat_template) and any(one.prompt for one in splits.train):

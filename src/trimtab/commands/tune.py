@@ -59,7 +59,9 @@ def tune(options: TuneOptions) -> TuneResult:
     model = open_gguf(options.model, options.quant)
     check_room(options.out, model.file.size)
 
-    tuner = Tuner(model, splits, lossy_flags(options), options.tokens, options.threads, options.context)
+    tuner = Tuner(
+        model, splits, lossy_flags(options), options.tokens, options.threads, options.context, options.sequence_length
+    )
     chosen = tuner.find_fastest(options.max_kl)
     result = TuneResult(max_kl=options.max_kl, trials=tuner.trials)
     if chosen and (figures := tuner.test_figures):

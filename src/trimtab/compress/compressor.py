@@ -122,7 +122,7 @@ class Compressor:
         states, device = self._forward.embed(), self.layerwise.device
         rows = {token: row for row, token in enumerate(export.tokens or range(export.shapes[EMBEDDING][0]))}
         ids = [
-            torch.tensor([rows.get(one, -1) for row in chunk.rows for one in row.ids], device=device).long()
+            torch.tensor([rows.get(token, -1) for token in chunk.ids.tolist()], device=device).long()
             for chunk in self._forward.chunks
         ]
         for name, hessian in self.sensitivity.outer_hessians.items():

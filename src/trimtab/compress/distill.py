@@ -9,7 +9,7 @@ import torch
 
 from trimtab.compress.student import Student
 from trimtab.data.calibration import Calibration
-from trimtab.data.rows import Row, count_tokens
+from trimtab.data.rows import Row, total_length
 from trimtab.evaluate.predictor import BLOCK, Predictor
 from trimtab.evaluate.training import Training
 from trimtab.gguf.header import read_gguf
@@ -59,8 +59,8 @@ def distill(
     journal = Journal(work, together=False)
     train, validation = (teach(teacher, part, vocabulary, journal) for part in (rows.train, rows.validation))
 
-    size, rng = max(1, round(STEP_TOKENS * len(rows.train) / count_tokens(rows.train))), random.Random(0)
-    epochs = min(MOST_EPOCHS, max(1, round(tokens / count_tokens(rows.train))))
+    size, rng = max(1, round(STEP_TOKENS * len(rows.train) / total_length(rows.train))), random.Random(0)
+    epochs = min(MOST_EPOCHS, max(1, round(tokens / total_length(rows.train))))
     batches = [batch for _ in range(epochs) for batch in epoch(train, size, rng)]
     before = _measure(run(file), validation, work)
     return_freed_memory()

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from trimtab.data.prefixes import Prefixes
 from trimtab.data.records import Record
-from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows
+from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows, total_length
 from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
 from trimtab.errors import InputError
 from trimtab.private import SeenRecords
@@ -14,6 +16,7 @@ FRAGMENT_SHARE = 1 / 8
 FRAGMENT_TOKENS = 17
 FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
 FEWEST_TOKENS = 128
+FEWEST_RECORDS = 20  # below which a calibration gets a warning
 CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
 
 
@@ -26,9 +29,9 @@ class Calibration:
     def rows(self) -> list[Row]:
         return self.train + self.validation
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return count_tokens(self.rows)
+        return count_tokens(self.validation + self.train)
 
     @property
     def digest(self) -> str:
@@ -49,21 +52,37 @@ def keys_of(rows: Iterable[Row]) -> set[str]:
 
 
 def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
-    """Return the train and validation rows, which share the budget of `tokens`."""
-    validation = maker.take(splits.validation, int(tokens * VALIDATION_SHARE))
-    if validation and not any(any(row.scored) for row in validation):  # the budget ended inside the first prompt
-        validation = maker.take(splits.validation, 1, scored_only=True)
-    calibration = Calibration(maker.take(splits.train, tokens - count_tokens(validation)), validation)
-    if validation and not calibration.train and splits.train:
-        raise InputError(f"--tokens {tokens} is used up by one record; raise it.")
-    if not validation or not calibration.train or calibration.tokens < FEWEST_TOKENS:
+    """Return the train and validation rows, which share the budget of `tokens` and pay for a common prefix once."""
+    first = maker.take(splits.train, 1, scored_only=True)
+    first_validation = maker.take(splits.validation, 1, scored_only=True)
+    prefix = total_length(first + first_validation) - count_tokens(first + first_validation)
+    budget = max(tokens, prefix + tokens // 2)  # however long the prefix, half of the tokens are others
+    validation = maker.take(splits.validation, int((budget - prefix) * VALIDATION_SHARE), after=first)
+    validation = _with_an_answer(validation, first_validation)
+    train = _with_an_answer(maker.take(splits.train, budget - count_tokens(validation), after=validation), first)
+    calibration = Calibration(train, validation)
+    if not validation or not train or calibration.tokens < FEWEST_TOKENS:
         raise InputError(
             f"Too little text: {calibration.tokens} tokens are left to calibrate on; give --data at least "
-            "5 records, or 8 KB of text, that are unlike each other and unlike those that are held out."
+            "5 records, or 8 KB of text, that fit a sequence and are unlike each other and those that are held out."
         )
-    if calibration.tokens < tokens:
-        note(f"The data has {calibration.tokens:,} of the {tokens:,} tokens wanted; more text would lose less.")
+    _note_use(calibration, len(splits.train) + len(splits.validation), tokens)
     return calibration
+
+
+def _with_an_answer(rows: list[Row], first: list[Row]) -> list[Row]:
+    """Return the rows, or if their budget ended inside the first prompt, the whole first row."""
+    return rows if any(any(row.scored) for row in rows) else first
+
+
+def _note_use(calibration: Calibration, available: int, wanted: int) -> None:
+    used = len(calibration.records)
+    message = f"Calibrating on {calibration.tokens:,} tokens of {used:,} records, out of {available:,}."
+    if calibration.tokens < wanted:
+        message += f" The data has fewer than the {wanted:,} tokens wanted; more text would lose less."
+    elif used < min(FEWEST_RECORDS, available):
+        message += " So few records may not stand for the rest; raise --tokens."
+    note(message)
 
 
 def training_rows(splits: Splits, maker: RowMaker, tokens: int, seen_keys: Iterable[str]) -> Calibration:
@@ -90,15 +109,16 @@ def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
     A model makes its attention sink from whatever token comes first. Rounded on a few long rows, or on chats that all
     open alike, it can forget how to make one from other tokens, and then a text that opens with one gives nonsense.
     """
-    if maker.tokenizer.encode(""):
+    if maker.tokenizer.opening:
         return calibration
     whole = first_rows(calibration.train, int((1 - FRAGMENT_SHARE) * count_tokens(calibration.train)))
     scored = (False,) * (FRAGMENT_TOKENS - FRAGMENT_SCORED) + (True,) * FRAGMENT_SCORED
-    fragments = [
-        replace(row, ids=(ids := row.ids[start : start + FRAGMENT_TOKENS]), scored=scored[: len(ids)])
-        for row in calibration.train[len(whole) :]
-        for start in range(0, len(row.ids), FRAGMENT_TOKENS)
-    ]
+    prefixes = Prefixes(row.ids for row in whole + calibration.validation)
+    fragments = []
+    for row in calibration.train[len(whole) :]:
+        for start in range(prefixes.add(row.ids), len(row.ids), FRAGMENT_TOKENS):
+            ids = row.ids[start : start + FRAGMENT_TOKENS]
+            fragments.append(replace(row, ids=ids, scored=scored[: len(ids)]))
     return Calibration(whole + fragments, calibration.validation)
 
 
@@ -114,7 +134,7 @@ def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list
             used = {row.group for row in rows}
     if len({row.record for row in rows}) < 2:
         raise InputError(
-            "Too little text: the gate needs 2 records that are unlike all that calibration saw; "
+            "Too little text: the gate needs 2 records that fit a sequence and that calibration never saw; "
             "add records or text to the data."
         )
     return rows

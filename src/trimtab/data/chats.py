@@ -85,6 +85,8 @@ def _turn(fields: Fields) -> Message:
     for key in ("tool_call_id", "name", "reasoning_content"):
         if fields.get(key):
             message[key] = text_of(fields[key], key)
+    if fields.get("weight") in (0, "0") and message["role"] == "assistant":
+        message["weight"] = 0
     return message
 
 

@@ -1,6 +1,6 @@
 """Joins records that would give each other away into groups, which splits keep whole and gates count as one.
 
-Records are joined if they share a prompt, continue one conversation, are near-duplicates, or are neighbouring passages
+Records are joined if they continue one conversation, share a prompt, are near-duplicates, or are neighbouring passages
 of one document. A template, which is text that many records fill with words of their own, joins nothing.
 """
 
@@ -11,8 +11,8 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import chain
+from functools import cache, lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,11 @@ from trimtab.data.near_duplicates import NO_SHINGLES, WORD, Shingles, shingles_o
 from trimtab.data.records import Record, short_hash
 from trimtab.text.template import Message
 
-MOST_SHARERS = 10  # text that more records or conversations share is a template
-NEARLY_ALL = 0.9  # of the records
-FEWEST_OWN_SHINGLES = 5  # a record with fewer outside templates says nothing of its own, and may be a copy
+MOST_SHARERS = 10  # text that more conversations share is a template, in those that have words of their own
+MOST_COPIES = 100  # or a fifth of the conversations. Text that more share is a template in any case
+FEWEST_OWN_SHINGLES = 5  # a prompt with fewer outside templates says nothing of its own, and may be a copy
 LONG_WORDS = 20  # so many words are never the same by chance
+TELLING_WORDS = 5  # an answer of so many, which few records give, names its conversation
 SIMILAR = 0.7  # the Jaccard similarity of near-duplicates
 SIMILAR_IF_ANSWERED_ALIKE = 0.5
 FEWEST_RUNS = 24  # that passages are cut into, so that enough groups can be held out
@@ -32,7 +33,7 @@ LONGEST_RUN = 32  # passages
 
 DIGIT = re.compile(r"\d")
 
-Link = tuple[int, int]
+Link = tuple[int, int]  # two records' places. Where one continues the other, that one comes second
 
 
 class Parts(NamedTuple):
@@ -40,8 +41,10 @@ class Parts(NamedTuple):
 
     system: str
     turns: list[str]  # of the prompt, without the system's
-    answered: list[int]  # the places of the assistant's turns among those
+    asked: list[str]  # the user's among those
+    last_answer: str  # the assistant's last among those
     answer: str
+    openings: list[str]  # a hash of the turns up to each one
 
 
 def grouped(records: Iterable[Record]) -> list[Record]:
@@ -52,35 +55,53 @@ def grouped(records: Iterable[Record]) -> list[Record]:
     members = [by_key[key] for key in sorted(by_key)]
     if not members:
         return []
-
     parts = [_parts_of(record) for record in members]
-    most_sharers = max(1, min(MOST_SHARERS, len(members) // 4))
-    links = chain(
-        _sharing_a_key([_prompt_key(own)] for own in parts),
-        _sharing_a_key(_conversation_keys(parts, most_sharers)),
-        _sharing_a_key(_numberless_keys(parts)),
-        _sharing_a_key(_run_keys(members)),
-        similar_pairs(_telling_shingles(parts, most_sharers), SIMILAR),
-        similar_pairs([_shingles_by_answer(own) for own in parts], SIMILAR_IF_ANSWERED_ALIKE),
-    )
 
+    # A log may hold every step of a conversation, so text is counted and compared by conversations' last steps.
+    continuations = [*_continuing_an_answer(parts), *_continuing_a_text(parts)]
+    continued = {earlier for earlier, _ in continuations}
+    passed = {opening for own in parts for opening in own.openings[:-1]}
+    ends = [place for place, own in enumerate(parts) if place not in continued and own.openings[-1] not in passed]
+    most_sharers = max(1, min(MOST_SHARERS, len(ends) // 4))
+    greetings = _common_openings([parts[place] for place in ends], most_sharers)
+    openers = greetings & passed
+    names = [_name(own, is_greeting=own.openings[-1] in openers) for own in parts]
+    compared = list({names[place]: place for place in ends}.values())
+
+    links = chain(
+        continuations,
+        _sharing_a_key([name] for name in names),
+        _sharing_a_key(set(own.openings) - greetings for own in parts),
+        _sharing_a_key(_run_keys(members)),
+        ((compared[a], compared[b]) for a, b in _near_duplicates([parts[place] for place in compared], most_sharers)),
+    )
     ranked = []
     for places in _connected(len(members), links):
         # The shortest prompt names the group, so that a conversation that goes on keeps its name.
-        _, name = min((len(parts[place].turns), _prompt_key(parts[place])) for place in places)
+        _, name = min((len(parts[place].turns), names[place]) for place in places)
         ranked += [(rank, name, place) for rank, place in enumerate(places)]
     return [replace(members[place], group=name) for _, name, place in sorted(ranked)]
 
 
 def _parts_of(record: Record) -> Parts:
-    if isinstance(record.content, str):
-        return Parts("", [_folded(record.content)], [], "")
-    prompt = record.prompt
-    system = " ".join(_turn_text(turn) for turn in prompt if turn["role"] == "system")
-    spoken = [turn for turn in prompt if turn["role"] != "system"]
-    answered = [place for place, turn in enumerate(spoken) if turn["role"] == "assistant"]
-    answer = _turn_text(record.answer) if record.answer else ""
-    return Parts(system, [_turn_text(turn) for turn in spoken] or [""], answered, answer)
+    prompt = [Message(role="user", content=record.content)] if isinstance(record.content, str) else record.prompt
+    by_role = defaultdict(list)
+    turns = []
+    openings = [""]
+    for turn in prompt:
+        text = _turn_text(turn)
+        by_role[turn["role"]].append(text)
+        if turn["role"] != "system":
+            turns.append(text)
+            openings.append(short_hash(openings[-1] + text))
+    return Parts(
+        system=" ".join(by_role["system"]),
+        turns=turns or [""],
+        asked=by_role["user"] or [""],
+        last_answer=by_role["assistant"][-1] if by_role["assistant"] else "",
+        answer=_turn_text(record.answer) if record.answer else "",
+        openings=openings[1:] or [""],
+    )
 
 
 def _turn_text(turn: Message) -> str:
@@ -88,6 +109,7 @@ def _turn_text(turn: Message) -> str:
     return _folded(" ".join([turn["content"], *calls]))
 
 
+@lru_cache(maxsize=16)  # for the system prompts
 def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
@@ -97,57 +119,91 @@ def _wording(text: str) -> list[str]:
     return [word for word in WORD.findall(text) if word.isalpha() or not DIGIT.search(word)]
 
 
-def _is_long(text: str) -> bool:
-    return len(WORD.findall(text)) >= LONG_WORDS
+def _count_words(text: str) -> int:
+    return len(WORD.findall(text))
 
 
-def _prompt_key(parts: Parts) -> str:
-    return short_hash(json.dumps(["prompt", parts.system, parts.turns]))
+def _name(parts: Parts, is_greeting: bool) -> str:
+    """Return the hash of a record's prompt. One that opens many conversations is told apart by its answer."""
+    return short_hash(json.dumps(["prompt", parts.system, parts.turns, parts.answer if is_greeting else ""]))
 
 
-def _conversation_keys(parts: Sequence[Parts], most_sharers: int) -> list[list[str]]:
-    """Return keys that records of one conversation share: the prompt of each answer, and each long exchange.
+def _continuing_an_answer(parts: Sequence[Parts]) -> Iterator[Link]:
+    """Link a record to those whose prompts last quote its answer, however the log has trimmed or rewritten the rest."""
+    given = defaultdict(list)
+    quoting = defaultdict(list)
+    for place, own in enumerate(parts):
+        given[own.answer].append(place)
+        quoting[own.last_answer].append(place)
+    for answer, places in quoting.items():
+        is_rare = len(given[answer]) == 1 and len(places) <= MOST_SHARERS
+        if is_rare and _count_words(answer) >= TELLING_WORDS:
+            yield from ((given[answer][0], place) for place in places if place != given[answer][0])
 
-    The system's turns are no part of them. What many conversations have, such as "hi" or worked examples, is left out.
-    """
-    prompts = [_prompts_within(own) for own in parts]
-    keys = [own_prompts + _long_exchanges(own) for own_prompts, own in zip(prompts, parts, strict=True)]
-    continued = {prompt for own_prompts in prompts for prompt in own_prompts[:-1]}
+
+def _continuing_a_text(parts: Sequence[Parts]) -> Iterator[Link]:
+    """Link a prompt of one turn to one that goes on from it, as where a log writes each history as one text."""
+    alone = sorted((own.turns[0], place) for place, own in enumerate(parts) if len(own.turns) == 1)
+    for (text, place), (following, other) in pairwise(alone):
+        if following.startswith(f"{text} ") and _count_words(text) >= TELLING_WORDS:
+            yield place, other
+
+
+def _common_openings(ends: Sequence[Parts], most_sharers: int) -> set[str]:
+    """Return the openings that many conversations have, such as "hi" or worked examples."""
     persona_of = cache(lambda system: short_hash(" ".join(_wording(system))))
-
     conversations = defaultdict(set)
-    for own, own_prompts, own_keys in zip(parts, prompts, keys, strict=True):
-        if own_prompts[-1] not in continued:
-            for key in own_keys:
-                conversations[key].add((persona_of(own.system), own_prompts[-1]))
-    return [[key for key in own_keys if len(conversations[key]) <= most_sharers] for own_keys in keys]
+    for own in ends:
+        for opening in own.openings:
+            conversations[opening].add((persona_of(own.system), own.openings[-1]))
+    return {opening for opening, sharers in conversations.items() if len(sharers) > most_sharers}
 
 
-def _prompts_within(parts: Parts) -> list[str]:
-    """Return a hash of the turns before each earlier answer, and last of the whole prompt."""
-    hashes = [""]
-    for turn in parts.turns:
-        hashes.append(short_hash(hashes[-1] + turn))
-    return [hashes[place] for place in (*parts.answered, len(parts.turns)) if place]
+def _near_duplicates(parts: Sequence[Parts], most_sharers: int) -> Iterator[Link]:
+    if not parts:
+        return
+    most_copies = max(min(MOST_SHARERS, len(parts) - 1), min(MOST_COPIES, len(parts) // 5))
+    yield from _sharing_a_key(_copy_keys(parts, most_copies))
+    yield from similar_pairs(_telling_shingles(parts, most_sharers, most_copies), SIMILAR)
+    yield from similar_pairs([_shingles_by_answer(own) for own in parts], SIMILAR_IF_ANSWERED_ALIKE)
 
 
-def _long_exchanges(parts: Parts) -> list[str]:
-    """Return a hash of each long turn with its answer, by which a log that drops old turns is followed."""
-    exchanges = [f"{parts.turns[place - 1]}\n{parts.turns[place]}" for place in parts.answered if place]
-    if parts.answer:
-        exchanges.append(f"{parts.turns[-1]}\n{parts.answer}")
-    return [short_hash(exchange) for exchange in exchanges if _is_long(exchange)]
-
-
-def _numberless_keys(parts: Sequence[Parts]) -> list[list[str]]:
-    """Return a key that is the same for prompts which differ only in numbers, and got the same answer."""
-    wordings = [" ".join(_wording(" ".join(own.turns))) if own.answer else "" for own in parts]
-    counts = Counter(wordings)
+def _copy_keys(parts: Sequence[Parts], most_copies: int) -> list[list[str]]:
+    """Return keys for the same long prompt under any system prompt, and the same answer to one with other numbers."""
+    prompts = Counter(own.openings[-1] for own in parts)
+    wordings = [short_hash(" ".join(_wording(" ".join(own.turns)))) for own in parts]
+    wording_counts = Counter(wordings)
     keys = []
     for own, wording in zip(parts, wordings, strict=True):
-        is_telling = wording and counts[wording] < NEARLY_ALL * len(parts)
-        keys.append([short_hash(f"{wording}\n{own.answer}")] if is_telling else [])
+        own_keys = []
+        if 1 < prompts[own.openings[-1]] <= most_copies and _count_words(" ".join(own.asked)) >= LONG_WORDS:
+            own_keys.append(own.openings[-1])
+        if own.answer and wording_counts[wording] <= most_copies:
+            own_keys.append(short_hash(wording + own.answer))
+        keys.append(own_keys)
     return keys
+
+
+def _telling_shingles(parts: Sequence[Parts], most_sharers: int, most_copies: int) -> list[Shingles]:
+    """Return what each prompt is compared by: its own wording, or where it has next to none, all that the user said.
+
+    Many copies of a prompt look like a template, and so have no wording of their own.
+    """
+    wording_of = lru_cache(maxsize=16)(lambda text: shingles_of(_wording(text)))
+    whole = [np.unique(np.concatenate([wording_of(text) for text in (own.system, *own.turns)])) for own in parts]
+    own_wordings = without_common(whole, most_sharers)
+    said = without_common([shingles_of(WORD.findall(" ".join(own.asked))) for own in parts], most_copies)
+    return [
+        wording if len(wording) >= FEWEST_OWN_SHINGLES else own_said
+        for wording, own_said in zip(own_wordings, said, strict=True)
+    ]
+
+
+def _shingles_by_answer(parts: Parts) -> Shingles:
+    """Return the shingles of what the user said, in a form that only prompts with the same long answer can share."""
+    if _count_words(parts.answer) < LONG_WORDS:
+        return NO_SHINGLES
+    return np.sort(shingles_of(_wording(" ".join(parts.asked))) ^ np.uint64(zlib.crc32(parts.answer.encode())))
 
 
 def _run_keys(records: Sequence[Record]) -> list[list[Hashable]]:
@@ -157,29 +213,6 @@ def _run_keys(records: Sequence[Record]) -> list[list[Hashable]]:
     while length < LONGEST_RUN and passages // (2 * length) >= FEWEST_RUNS:
         length *= 2
     return [[(record.origin, record.passage // length)] if record.passage is not None else [] for record in records]
-
-
-def _telling_shingles(parts: Sequence[Parts], most_sharers: int) -> list[Shingles]:
-    """Return what each prompt is compared by: its own wording, or where it has next to none, its last turn.
-
-    Many copies of a prompt look like a template, and so have no wording of their own.
-    """
-    wording_of = cache(lambda text: shingles_of(_wording(text)))
-    whole = [np.unique(np.concatenate([wording_of(text) for text in (own.system, *own.turns)])) for own in parts]
-    own_wordings = without_common(whole, most_sharers)
-    last_turns = [shingles_of(WORD.findall(own.turns[-1])) for own in parts]
-    last_turns = without_common(last_turns, int(NEARLY_ALL * len(parts)))
-    return [
-        wording if len(wording) >= FEWEST_OWN_SHINGLES else last_turn
-        for wording, last_turn in zip(own_wordings, last_turns, strict=True)
-    ]
-
-
-def _shingles_by_answer(parts: Parts) -> Shingles:
-    """Return the last turn's shingles, in a form that only prompts with the same long answer can share."""
-    if not _is_long(parts.answer):
-        return NO_SHINGLES
-    return np.sort(shingles_of(_wording(parts.turns[-1])) ^ np.uint64(zlib.crc32(parts.answer.encode())))
 
 
 def _sharing_a_key(keys: Iterable[Iterable[Hashable]]) -> Iterator[Link]:

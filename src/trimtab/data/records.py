@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from trimtab.data.chats import MOST_NESTING, Fields, fields_of, parse_turns, structured, text_of
 from trimtab.errors import InputError
-from trimtab.text.template import Message, Tools
+from trimtab.text.template import Message, Tools, is_learnt
 
 MOST_RECORD_CHARACTERS = 4_000_000
 CHATS = ("messages", "conversations", "conversation")
@@ -98,11 +98,12 @@ class Record:
 
     @property
     def answer(self) -> Message | None:
-        """Return the record's own answer to `prompt`, or None if it has none or a blank one."""
+        """Return the record's own answer to `prompt`, or None if it has none, a blank one or one of weight 0."""
         if isinstance(self.content, str) or self.prompt is self.content:
             return None
         turn = self.content[len(self.prompt)]
-        return turn if turn["content"].strip() or turn.get("tool_calls") else None
+        is_blank = not (turn["content"].strip() or turn.get("tool_calls"))
+        return turn if is_learnt(turn) and not is_blank else None
 
     @property
     def reference(self) -> str | None:
@@ -111,19 +112,26 @@ class Record:
 
     @property
     def has_answers(self) -> bool:
-        return not isinstance(self.content, str) and any(turn["role"] == "assistant" for turn in self.content)
+        return not isinstance(self.content, str) and any(map(is_learnt, self.content))
 
     @cached_property
     def content_key(self) -> str:
         """The hash of the text or the turns, by which a sample is drawn without a random generator."""
-        return short_hash(json.dumps(self.content))
+        return short_hash(json.dumps(self._as_read))
 
     @cached_property
     def key(self) -> str:
         """The hash of all that the model reads. It finds duplicates, and a calibrated model stores it, signed."""
         if self.tools and not isinstance(self.content, str):
-            return short_hash(json.dumps([self.content, self.tools], default=str))
+            return short_hash(json.dumps([self._as_read, self.tools], default=str))
         return self.content_key
+
+    @property
+    def _as_read(self) -> object:
+        """The content without the turns' weights, which the model does not read."""
+        if isinstance(self.content, str):
+            return self.content
+        return [{key: value for key, value in turn.items() if key != "weight"} for turn in self.content]
 
     def is_in(self, seen: Container[str]) -> bool:
         """Return whether stored keys list this record, its prompt alone, or its group.

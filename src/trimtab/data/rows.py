@@ -1,19 +1,22 @@
 """Encodes records as rows of token ids, within a budget of tokens."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from typing import NamedTuple
 
 from trimtab.data.passages import passages
+from trimtab.data.prefixes import Prefixes
 from trimtab.data.records import Record
 from trimtab.errors import InputError
+from trimtab.terminal import note
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.template import Message
 
-LONGEST_ROW = 2048
+LONGEST_WINDOW = 2048  # of plain text
+TURN_TOKENS = 2048  # past its first prompt, that a record gets before every other has had its turn
 MOST_TOKENS_PER_SCORED = 16
 
 
@@ -25,10 +28,6 @@ class Row:
     record: str = ""  # the key of the record that it came from
     group: str = ""  # that record's
 
-    def size(self, scored_only: bool) -> int:
-        """Return the tokens that the row takes of a budget. A long prompt is not free, so that memory is bounded."""
-        return max(sum(self.scored), len(self.ids) // MOST_TOKENS_PER_SCORED) if scored_only else len(self.ids)
-
     def head(self, length: int) -> "Row":
         return replace(self, ids=self.ids[:length], scored=self.scored[:length])
 
@@ -38,44 +37,70 @@ class Row:
         return (*self.scored[1:], False)
 
 
+class Turn(NamedTuple):
+    """What a record offers of a row at one turn."""
+
+    row: Row
+    taken: int  # the tokens of it that the record's last turn gave
+
+
 @dataclass(frozen=True)
 class RowMaker:
     tokenizer: BaseTokenizer
-    context: int  # the most tokens that the model takes
-    vocabulary: int  # the rows of its embedding, which a tokenizer may exceed with tokens for images
+    context: int  # the most tokens of a row
+    vocabulary: int  # the rows of the embedding, which a tokenizer may exceed with tokens for images
     complete: Callable[[Iterable[Record]], Iterable[Record]] = iter  # gives records their `own_answer` when needed
+    window: int = LONGEST_WINDOW
+    for_training: bool = False  # answers are shown as they are when they come last, and texts end with the end token
 
-    def take(self, records: Iterable[Record], budget: int, *, scored_only: bool = False) -> list[Row]:
+    def within(self, length: int | None) -> "RowMaker":
+        return replace(self, context=min(self.context, length or self.context))
+
+    def take(
+        self, records: Iterable[Record], budget: int, *, scored_only: bool = False, after: Sequence[Row] = ()
+    ) -> list[Row]:
         """Return rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
 
-        With `scored_only`, only scored tokens count, and the last row is left whole.
+        A prefix that one shares with another, or with a row in `after`, is charged once, except in training, whose
+        steps read it each time. With `scored_only`, only scored tokens count, and the last row is left whole.
         """
         by_domain = defaultdict(list)
         for record in records:
             by_domain[record.domain].append(record)
-        supply = {domain: self._rows(members) for domain, members in by_domain.items()}
+        overlong = Counter[str]()
+        supply = {domain: self._turns(members, overlong) for domain, members in by_domain.items()}
         spent = dict.fromkeys(supply, 0)
-        rows = []
+        prefixes = Prefixes(row.ids for row in after)
+        rows: list[Row] = []
+        latest: dict[str, int] = {}  # the place of each record's last row
         while supply and (room := budget - sum(spent.values())) > 0:
             domain = min(supply, key=spent.__getitem__)
-            if (row := next(supply[domain], None)) is None:
+            turn = next(supply[domain], None)
+            if turn is None:
                 del supply[domain]
                 continue
-            rows.append(row if scored_only else row.head(room))
-            spent[domain] += row.size(scored_only)
+            shared = turn.taken if self.for_training else prefixes.add(turn.row.ids)
+            spent[domain] += _cost(turn.row, shared, turn.taken, scored_only)
+            row = turn.row if scored_only else turn.row.head(shared + room)
+            if turn.taken:
+                rows[latest[row.record]] = row
+            else:
+                latest[row.record] = len(rows)
+                rows.append(row)
+        self._note_overlong(overlong)
         return rows
+
+    def each_row(self, records: Iterable[Record]) -> Iterator[Row]:
+        """Yield all the records' rows, with none kept in memory."""
+        overlong = Counter[str]()
+        for record in self.complete(records):
+            yield from self._rows(record, overlong)
+        self._note_overlong(overlong)
 
     def windows(self, record: Record, ids: list[int], scored: list[bool]) -> Iterator[Row]:
         self._check_ids(record, ids)
-        for window_ids, window_scored in windows(ids, scored, min(self.context, LONGEST_ROW)):
-            yield Row(window_ids, window_scored, record.domain, record.key, record.group or record.key)
-
-    def _check_ids(self, record: Record, ids: list[int]) -> None:
-        if (highest := max(ids, default=0)) >= self.vocabulary:
-            raise InputError(
-                f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
-                "remove it from the text, or restore the model's own tokenizer."
-            )
+        for window_ids, window_scored in windows(ids, scored, min(self.context, self.window)):
+            yield _row_of(record, window_ids, window_scored)
 
     def prompt_ids(self, record: Record, turns: Sequence[Message]) -> tuple[int, ...]:
         """Return the ids that ask for an answer to some of a record's turns. With no template, they are paragraphs."""
@@ -84,32 +109,82 @@ class RowMaker:
         self._check_ids(record, ids)
         return tuple(ids)
 
-    def _rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        """Yield a row from each record in turn, so that one long record cannot take the whole budget."""
-        turn: Iterable[Iterator[Row]] = map(self._record_rows, self.complete(records))
-        while turn:
+    def _turns(self, records: Iterable[Record], overlong: Counter[str]) -> Iterator[Turn]:
+        """Yield from each record in turn, so that one long record cannot take the whole budget."""
+        waiting: Iterable[Iterator[Turn]] = (self._record_turns(record, overlong) for record in self.complete(records))
+        while waiting:
             unfinished = []
-            for rows in turn:
-                if (row := next(rows, None)) is not None:
-                    unfinished.append(rows)
-                    yield row
-            turn = unfinished
+            for turns in waiting:
+                if (turn := next(turns, None)) is not None:
+                    unfinished.append(turns)
+                    yield turn
+            waiting = unfinished
 
-    def _record_rows(self, record: Record) -> Iterator[Row]:
-        for ids, scored in self._encode(record):
-            yield from self.windows(record, ids, scored)
+    def _record_turns(self, record: Record, overlong: Counter[str]) -> Iterator[Turn]:
+        """Yield each of a record's rows in ever longer heads."""
+        for row in self._rows(record, overlong):
+            taken = 0
+            while taken < len(row.ids):
+                head = row.head((taken or row.scored.index(True)) + TURN_TOKENS)
+                yield Turn(head, taken)
+                taken = len(head.ids)
 
-    def _encode(self, record: Record) -> Iterator[tuple[list[int], list[bool]]]:
+    def _rows(self, record: Record, overlong: Counter[str]) -> Iterator[Row]:
         if isinstance(record.content, str):
-            for ids in map(self.tokenizer.encode, passages(record.content)):
-                yield ids, [True] * len(ids)
+            yield from self._text_rows(record, record.content)
             return
         turns = record.content
         if record.own_answer is not None:
             turns = [*record.prompt, Message(role="assistant", content=record.own_answer)]
         with _naming(record):
-            encoded = self.tokenizer.encode_chat(turns, record.tools)
-        yield encoded
+            if self.for_training:
+                encoded = self.tokenizer.encode_each_answer(turns, record.tools)
+            else:
+                encoded = [self.tokenizer.encode_chat(turns, record.tools)]
+
+        # A row loses its end, and never its start, so that no answer is scored without its question.
+        rows = []
+        for ids, scored in encoded:
+            self._check_ids(record, ids)
+            rows.append(_row_of(record, ids, [False, *scored[1:]]).head(self.context))
+        rows = [row for row in rows if any(row.scored)]
+        if any(any(scored[self.context :]) for _, scored in encoded):
+            overlong["cut" if rows else "left out"] += 1
+        yield from rows
+
+    def _text_rows(self, record: Record, text: str) -> Iterator[Row]:
+        """Yield a text's passages. A chat that the user rendered is no running text, and is read whole."""
+        is_chat = self.tokenizer.has_control_tokens(text)
+        parts = [text] if is_chat else list(passages(text))
+        maker = replace(self, window=self.context) if is_chat else self
+        for number, part in enumerate(parts, 1):
+            ends = self.for_training and record.passage is None and number == len(parts)
+            ids = self.tokenizer.encode_document(part, ends)
+            yield from maker.windows(record, ids, [True] * len(ids))
+
+    def _note_overlong(self, overlong: Counter[str]) -> None:
+        if overlong:
+            note(
+                f"Sequences hold {self.context:,} tokens, so {overlong['cut']:,} records lose their end, and "
+                f"{overlong['left out']:,} whose prompts fill them are left out."
+            )
+
+    def _check_ids(self, record: Record, ids: list[int]) -> None:
+        if (highest := max(ids, default=0)) >= self.vocabulary:
+            raise InputError(
+                f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
+                "remove it from the text, or restore the model's own tokenizer."
+            )
+
+
+def _row_of(record: Record, ids: Sequence[int], scored: Sequence[bool]) -> Row:
+    return Row(tuple(ids), tuple(scored), record.domain, record.key, record.group or record.key)
+
+
+def _cost(row: Row, shared: int, taken: int, scored_only: bool) -> int:
+    """Return what a row takes of a budget. Among scored tokens, a long prompt is not free, so that time is bounded."""
+    own = len(row.ids) - shared
+    return max(sum(row.scored[taken:]), own // MOST_TOKENS_PER_SCORED) if scored_only else own
 
 
 @contextmanager
@@ -131,6 +206,12 @@ def windows(ids: Sequence[int], scored: list[bool], length: int) -> Iterator[tup
 
 
 def count_tokens(rows: Iterable[Row]) -> int:
+    """Return the rows' tokens, with a shared prefix counted once."""
+    prefixes = Prefixes()
+    return sum(len(row.ids) - prefixes.add(row.ids) for row in rows)
+
+
+def total_length(rows: Iterable[Row]) -> int:
     return sum(len(row.ids) for row in rows)
 
 
@@ -141,7 +222,13 @@ def digest(rows: Iterable[Row]) -> str:
     return hashed.hexdigest()
 
 
-def first_rows(rows: Sequence[Row], tokens: int, *, scored_only: bool = False) -> list[Row]:
+def first_rows(rows: Iterable[Row], tokens: int, *, scored_only: bool = False) -> list[Row]:
     """Return the fewest leading rows that hold `tokens` tokens, or all of them."""
-    before = accumulate((row.size(scored_only) for row in rows), initial=0)
-    return [row for row, count in zip(rows, before, strict=False) if count < tokens]
+    prefixes = Prefixes()
+    taken = []
+    for row in rows:
+        if tokens <= 0:
+            break
+        tokens -= _cost(row, prefixes.add(row.ids), 0, scored_only)
+        taken.append(row)
+    return taken

@@ -3,7 +3,8 @@
 A group's split follows from its hash, so it is the same whatever the order, and whatever other records are added.
 """
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from trimtab.data.files import Dataset
@@ -42,11 +43,13 @@ def is_drawn(group: str, purpose: str, share: float) -> bool:
     return _lot(group, purpose) < share
 
 
-def draw(groups: Collection[str], purpose: str, share: float, fewest: int = 1) -> set[str]:
-    """Return the groups that are drawn, but at least `fewest`, and no more than two in three."""
-    ranked = sorted(groups, key=lambda group: _lot(group, purpose))
-    count = sum(is_drawn(group, purpose, share) for group in groups)
-    return set(ranked[: min(max(count, fewest), 2 * len(groups) // 3)])
+def draw(records: Sequence[Record], purpose: str, share: float, fewest: int = 1) -> set[str]:
+    """Return the groups that are drawn: at least `fewest`, at most two in three, and none that is most of the data."""
+    sizes = Counter(record.group for record in records)
+    drawable = [group for group, size in sizes.items() if 2 * size <= len(records)]
+    ranked = sorted(drawable, key=lambda group: _lot(group, purpose))
+    count = sum(is_drawn(group, purpose, share) for group in ranked)
+    return set(ranked[: min(max(count, fewest), 2 * len(sizes) // 3)])
 
 
 def _lot(group: str, purpose: str) -> float:
@@ -69,7 +72,7 @@ def split_records(data: Sequence[Dataset], holdout: Sequence[Dataset] = ()) -> S
         rest, test = _hold_out_of_named(rest)
     validation_groups = groups_of(record for record in rest if named_split(record) == "validation")
     if not validation_groups:
-        validation_groups = draw(groups_of(rest), "validation", VALIDATION_SHARE)
+        validation_groups = draw(rest, "validation", VALIDATION_SHARE)
     train = [record for record in rest if record.group not in validation_groups]
     validation = [record for record in rest if record.group in validation_groups]
     return Splits(train, validation, test)
@@ -85,7 +88,8 @@ def hold_out(
     named = [record for record in records if names[record.key]]
     tested = groups_of(record for record in named if names[record.key] == "test")
     fitted = groups_of(record for record in named if names[record.key] != "test")
-    drawn = set() if holdout else _draw_test(groups_of(records) - tested - fitted, purpose, share)
+    unnamed = [record for record in records if record.group not in tested and record.group not in fitted]
+    drawn = set() if holdout else _draw_test(unnamed, purpose, share)
 
     rest = []
     test = []
@@ -100,14 +104,14 @@ def hold_out(
     return rest, test
 
 
-def _draw_test(groups: Collection[str], purpose: str, share: float) -> set[str]:
+def _draw_test(records: Sequence[Record], purpose: str, share: float) -> set[str]:
     """Draw the held-out groups. Of few, up to a third are held out, so that a verdict has enough to rest on."""
-    return draw(groups, purpose, share, fewest=max(2, min(FEWEST_GATE_GROUPS, len(groups) // 3)))
+    return draw(records, purpose, share, fewest=max(2, min(FEWEST_GATE_GROUPS, len(groups_of(records)) // 3)))
 
 
 def _hold_out_of_named(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
     """Hold some out of records that all name a split for training, as a data set's train part does."""
-    drawn = _draw_test(groups_of(records), "test", TEST_SHARE)
+    drawn = _draw_test(records, "test", TEST_SHARE)
     if drawn:
         note("No record that the gate can use names the split test, so some of the others are held out for it.")
     test = [record for record in records if record.group in drawn]
@@ -128,7 +132,7 @@ def for_gate(datasets: Sequence[Dataset]) -> list[Record]:
 
 def set_aside(splits: Splits) -> tuple[Splits, list[Record]]:
     """Return splits that do without the validation records, and those records, on which whole files can be judged."""
-    drawn = draw(groups_of(splits.train), "second validation", VALIDATION_SHARE)
+    drawn = draw(splits.train, "second validation", VALIDATION_SHARE)
     train = [record for record in splits.train if record.group not in drawn]
     validation = [record for record in splits.train if record.group in drawn]
     return Splits(train, validation, splits.test), splits.validation

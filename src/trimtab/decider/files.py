@@ -38,8 +38,9 @@ def state_key(request: Request) -> str:
 def set_aside(requests: Sequence[Request], share: float, purpose: str) -> tuple[list[Request], list[Request]]:
     """Return the requests that stay, and about that share of them, held out. Those with like states stay together."""
     states = [Record(as_text(request.state), "", "") for request in requests]
-    group_of = {record.key: record.group for record in grouped(states)}
-    drawn = draw(set(group_of.values()), purpose, share)
+    records = grouped(states)
+    group_of = {record.key: record.group for record in records}
+    drawn = draw(records, purpose, share)
     if not drawn:
         raise InputError("Too few requests: some must be held out; add requests with other states to --data.")
     pairs = [(request, group_of[state.key] in drawn) for request, state in zip(requests, states, strict=True)]

@@ -13,7 +13,7 @@ import numpy as np
 from trimtab.data.rows import Row, RowMaker
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.kv_cache import sequence_bytes
+from trimtab.engine.kv_cache import UNDOABLE, sequence_bytes
 from trimtab.engine.model import Engine, Floats, check_memory
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
@@ -28,6 +28,7 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens
 KV_SHARE = 0.5  # of the free memory
 TIMED_TOKENS = 64
+SORTED_ROWS = 128  # are scored in the order of their tokens, so that each finds its prefix in the cache
 
 
 def prediction_of(logits: Floats, states: Floats) -> Prediction:
@@ -41,6 +42,20 @@ def completion_of(sequence: Generated) -> tuple[list[int], bool]:
     """Return an answer's ids less any end token, and whether it had one."""
     ids, stopped = sequence.output.token_ids, sequence.output.ending == "end"
     return ids[:-1] if stopped else ids, stopped
+
+
+def _scored_states(engine: Engine, row: Row) -> Floats:
+    """Return the states whose predictions are scored. What the cache holds of the prompt is not run again."""
+    predicting = np.array(row.predicting)
+    cache = engine.cache
+    prompt = row.ids[: predicting.argmax() + 1]
+    shared = cache.shared(prompt)
+    cache.rewind_for(prompt)
+    if len(cache) < shared:  # a recurrent state can come back only to where it was saved
+        engine.feed(prompt[len(cache) : shared], undoable=UNDOABLE)
+        cache.checkpoint()
+    start = len(cache)
+    return engine.feed(row.ids[start:])[predicting[start:]]
 
 
 class EngineGenerator:
@@ -126,9 +141,15 @@ class GgufPredictor:
         engine = Engine(self.model, self._threads, max(len(row.ids) for row in rows))
 
         def scored_states() -> Iterator[Floats]:
-            for row in progress(rows, f"Scoring {label}"):
-                engine.cache.rewind(0)
-                yield from engine.feed(row.ids)[np.array(row.predicting)]
+            steps = progress(rows, f"Scoring {label}")
+            for first in range(0, len(rows), SORTED_ROWS):
+                some = rows[first : first + SORTED_ROWS]
+                found = {}
+                for row, _ in zip(sorted(some, key=lambda row: row.ids), steps, strict=False):
+                    found[row] = _scored_states(engine, row)
+                for row in some:
+                    yield from found[row]
+            list(steps)  # which closes the bar
 
         remaining = scored_states() if states is None else iter(states)
         while len(block := np.array(list(itertools.islice(remaining, BLOCK)))):

@@ -68,6 +68,7 @@ class TaskResult(BaseModel):
     precision: str
     keys: dict[str, PartAccuracy]  # for the json task
     tools: dict[str, PartAccuracy]  # for the tool task
+    calling: "TaskResult | None" = None  # its figures on the turns that should call, where some should not
 
     def set_limit(self, max_drop: float | None) -> None:
         self.max_drop = max_drop
@@ -139,6 +140,14 @@ def problems_needed(lost: int, gained: int, problems: int, limit: float) -> int 
 
 
 def score(task: Task, attempts: Sequence[Attempt], is_agreement: bool, precisions: tuple[str, str]) -> TaskResult:
+    result = _score(task, attempts, is_agreement, precisions)
+    calling = [attempt for attempt in attempts if task.should_call(attempt.reference)]
+    if 0 < len(calling) < len(attempts):
+        result.calling = _score(task, calling, is_agreement, precisions)
+    return result
+
+
+def _score(task: Task, attempts: Sequence[Attempt], is_agreement: bool, precisions: tuple[str, str]) -> TaskResult:
     marked = [attempt for attempt in attempts if attempt.is_marked]
     solved = sum(bool(attempt.was_right) for attempt in marked)
     right = sum(bool(attempt.is_right) for attempt in marked)

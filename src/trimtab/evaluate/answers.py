@@ -85,10 +85,18 @@ def answer_of(prompt: Prompt, ids: list[int], stopped: bool, tokenizer: BaseToke
 
 
 def answering_maker(
-    model: Predictor, max_tokens: int | None = None, effort: Effort | None = None, why: str = UNANSWERED
+    model: Predictor,
+    longest: int | None,
+    max_tokens: int | None = None,
+    effort: Effort | None = None,
+    why: str = UNANSWERED,
 ) -> RowMaker:
-    """Return the model's row maker, for which the model answers the chats that have no answer."""
-    maker, say_once = model.row_maker, cache(note)
+    """Return the model's row maker, for which the model answers the chats that have no answer.
+
+    `longest` lowers its context.
+    """
+    maker = model.row_maker.within(longest)
+    say_once = cache(note)
     maker = replace(maker, tokenizer=maker.tokenizer.at_effort(effort))
 
     def own_answers(records: list[Record]) -> dict[str, str]:
@@ -114,7 +122,7 @@ def answering_maker(
             texts = own_answers(asked) if asked else {}
             for one in wave:
                 if one.prompt and not one.has_answers and one.key not in texts:
-                    note(f"{one.origin} is left out, because its prompt fills the model's context.")
+                    note(f"{one.origin} is left out, because its prompt fills a whole sequence.")
                 else:
                     yield replace(one, own_answer=texts.get(one.key))
 

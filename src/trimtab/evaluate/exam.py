@@ -8,6 +8,7 @@ from trimtab.evaluate.cache import cached_answers
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.problems import Problem
 from trimtab.evaluate.tasks import Submission, Task, last_question
+from trimtab.evaluate.verdict import Evidence
 from trimtab.terminal import note
 
 
@@ -39,8 +40,11 @@ class Exam:
         return self._marks.count(True)
 
     @property
-    def unmarked(self) -> int:
-        return self._marks.count(None)
+    def evidence(self) -> Evidence:
+        pairs = zip(self.problems, self._marks, strict=True)
+        calling = [mark for problem, mark in pairs if self.task.should_call(problem.reference)]
+        marks = calling or self._marks
+        return Evidence(marks.count(True), len(marks), marks.count(None), is_of_calls=bool(calling))
 
     def attempts(self, answers: Sequence[Answer]) -> list[Attempt]:
         """Mark another model's answers to `problems`."""

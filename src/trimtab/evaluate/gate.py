@@ -46,6 +46,7 @@ class Criteria:
     task: Task | None = None
     problems: int | None = None
     generate: int = 0
+    sequence_length: int | None = None
     max_tokens: int | None = None
     reasoning_effort: Effort | None = None
 
@@ -79,8 +80,8 @@ class Gate:
             )
 
         models = [original, *others]
-        maker = answering_maker(original, criteria.max_tokens, criteria.reasoning_effort)
-        maker = replace(maker, context=min(model.context for model in models))
+        longest = min(criteria.sequence_length or original.context, *(model.context for model in models))
+        maker = answering_maker(original, longest, criteria.max_tokens, criteria.reasoning_effort)
         self.tokenizer = maker.tokenizer
         self.problems = self._choose_problems(unseen, maker, models)
         self.samples = self._choose_samples(unseen, maker, models)
@@ -121,7 +122,7 @@ class Gate:
             if not exam.is_agreement:
                 note(f"The original gets {exam.solved:,} of {len(exam.problems):,} problems right.")
             if limits.max_drop or not task.is_chosen:
-                doubts.append(task_doubt(limits, exam.solved, len(exam.problems), exam.unmarked))
+                doubts.append(task_doubt(limits, exam.evidence))
         return [doubt for doubt in doubts if doubt]
 
     def measure(
@@ -166,10 +167,10 @@ class Gate:
         limits = self.criteria.limits
         result.max_kl = limits.max_kl
         findings = [Finding("failed", fault) for fault in measured.faults]
+        findings += judge_kl(limits, result.kl, result.groups)
         if result.task:
             result.task.set_limit(limits.drop_share(result.task.problems))
             findings += judge_task(limits, result.task)
-        findings += judge_kl(limits, result.kl, result.groups)
         result.decide(findings)
 
     def _score(self, model: Predictor, label: str, work: Path) -> Measured:

@@ -67,6 +67,9 @@ class Judge:
         self._url = url.rstrip("/").removesuffix("/chat/completions")
         if not httpx2.URL(self._url).path.strip("/"):
             self._url += "/v1"
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} holds a character that no key has; set it again.")
         self._model = model or self._only_model()
         self.identity = _hash(f"{self._url} {self._model}")
 
@@ -121,8 +124,7 @@ class Judge:
 
     def _send(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
         """Send to the URL itself, and never to a proxy or where it redirects, since the request holds users' text."""
-        key = os.environ.get(KEY_VARIABLE)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             with httpx2.Client(transport=httpx2.HTTPTransport(), timeout=TIMEOUT_SECONDS) as client:
                 return client.request("POST" if body else "GET", f"{self._url}/{path}", json=body, headers=headers)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from trimtab.data.chats import parse_call
 from trimtab.data.near_duplicates import UNSPACED
 from trimtab.errors import InputError
 from trimtab.evaluate.choices import chosen_letters
@@ -103,10 +104,13 @@ def mark(task: str, answer: str | Calls, reference: str | Calls) -> bool:
     """
     if task not in RULES:
         raise InputError(f"{task!r} is not a task that marks by a rule; use {', '.join(RULES)}.")
-    given, wanted = (
-        without_reasoning(text) if isinstance(text, str) else json.dumps(text) for text in (answer, reference)
-    )
-    return is_right(task, given, wanted)
+    return is_right(task, _as_text(task, answer), _as_text(task, reference))
+
+
+def _as_text(task: str, answer: str | Calls) -> str:
+    if isinstance(answer, str):
+        return without_reasoning(answer)
+    return json.dumps([parse_call(call) for call in answer] if task == "tool" else answer)
 
 
 def is_right(task: str, answer: str, reference: str) -> bool:

@@ -11,9 +11,17 @@ from typing import NamedTuple
 
 FORMULA_SECONDS = 5
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as powers of ten
+SUFFIXES = {"k": 3, "K": 3, "M": 6, "B": 9, "bn": 9}
+MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
+CLOCK = r"(?: \d+(?::\d+)+ (?:[ ]?(?i:[ap]\.?m)\b)? | \d{1,2} [ ]?(?i:[ap]\.?m)\b )"
+MOMENT = rf"""(?:
+    \d{{4}}-\d\d-\d\d (?:[T ]{CLOCK})? | \d{{1,4}}/\d{{1,2}}/\d{{1,4}} | \d{{1,2}}[.-]\d{{1,2}}[.-]\d{{4}} | {CLOCK}
+  | (?: {MONTH}[ ]\d{{1,2}}(?:st|nd|rd|th)?,? | (?:\d{{1,2}}(?:st|nd|rd|th)?[ ])?{MONTH} ) [ ]\d{{4}}
+)"""
 
 DIGITS = r"""(?:
-    \d{1,3} (?:,\d{2,3}){0,9} ,\d{3} (?!\d) (?:\.\d{1,99})?  # 1,234.5, and India's 1,23,456
+    0,\d{1,99}
+  | \d{1,3} (?:,\d{2,3}){0,9} ,\d{3} (?!\d) (?:\.\d{1,99})?  # 1,234.5, and India's 1,23,456
   | \d{1,3} (?:[ '’]\d{3}){1,9} (?!\d) (?:[.,]\d{1,99})?  # 1 234,5
   | \d{1,3} (?: (?:\.\d{3}){1,9} ,\d{1,99} | (?:\.\d{3}){2,9} (?!\d) )  # 1.234,5 and 1.234.567
   | (?<!\d,) \d{1,99} ,\d{1,2} (?!\d|,\d)  # 3,5, unless it is a part of a list
@@ -22,15 +30,15 @@ DIGITS = r"""(?:
 )"""  # noqa: RUF001 (Swiss numbers have that apostrophe)
 QUANTITY = re.compile(
     rf"""(?<![A-Za-z\d^]) (?<!\^-) (?:  # a digit in a unit or a name, as in cm2, is no number
-        (?P<moment> \d{{4}}-\d\d-\d\d | \d{{1,4}}/\d{{1,2}}/\d{{1,4}} | \d{{1,2}}\.\d{{1,2}}\.\d{{4}} | \d+(?::\d+)+ )
-      | (?P<sign> (?<![\w)]) - [$€£]? )?  # after a word or a number it is a hyphen
+        (?P<moment> {MOMENT} )
+      | (?P<sign> (?<![A-Za-z\d)]) - [$€£]? )?  # after a word or a number it is a hyphen
         (?: (?P<whole> \d{{1,99}}) [ ] (?= \d{{1,2}}/\d ) )?
         (?P<digits> {DIGITS} )
         (?: [ ]?/[ ]? (?P<divisor> \d{{1,99}} (?:\.\d{{1,99}})? )
           | (?: [eE] | [ ]?[x*\N{{MULTIPLICATION SIGN}}][ ]?10\^ ) (?P<exponent> [-+]?\d{{1,3}} )
-          | \^ (?P<power> -?\d{{1,2}} )
+          | \^ (?P<power> -?\d{{1,3}} )
         )?
-        (?: [ ] (?P<scale> (?i:{"|".join(SCALES)}) ) \b )?
+        (?: [ ] (?P<scale> (?i:{"|".join(SCALES)}) ) \b | (?P<suffix> {"|".join(SUFFIXES)} ) \b )?
     )""",
     re.VERBOSE,
 )
@@ -51,6 +59,7 @@ PLAINER = (
     (r"[^\S\n]+", " "),
 )
 SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{FRACTION SLASH}": "/"})
+UNIT = re.compile(r"[%°]?(?: [A-Za-z /.]*(?:\^-?\d)?)? *")
 PROSE_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}")
 
 
@@ -105,10 +114,10 @@ def last_boxed(text: str) -> str | None:
 
 
 def _formula_or_number(latex: str) -> Number | None:
-    plain = _plain(latex)
-    found = list(QUANTITY.finditer(plain))
-    if len(found) == 1 and not re.search(r"\\|\d[a-z]\b|[-+*] ?[a-z]\b|\b[a-z] ?[-+*^]", plain):
-        return _value(found[0])
+    plain = re.sub(r"^ *\w+ *=", "", _plain(latex))
+    found = QUANTITY.search(plain)
+    if found and re.fullmatch(r"[ $€£]*", plain[: found.start()]) and UNIT.fullmatch(plain[found.end() :]):
+        return _value(found)
     return Formula(latex.strip()) if latex.strip() else None
 
 
@@ -123,7 +132,7 @@ def _plain(text: str) -> str:
 
 def _value(found: re.Match[str]) -> Number:
     if found["moment"]:
-        return re.sub(r"\b0+(?=\d)", "", found["moment"])
+        return re.sub(r"\b0+(?=\d)| (?=[ap]\.?m$)|\.(?=m$)", "", found["moment"].lower())
     value = _decimal(found["digits"])
     try:
         value = value / Fraction(found["divisor"] or 1)
@@ -131,13 +140,14 @@ def _value(found: re.Match[str]) -> Number:
     except ZeroDivisionError:
         return found[0]
     value += int(found["whole"] or 0)
-    value *= Fraction(10) ** (int(found["exponent"] or 0) + SCALES.get((found["scale"] or "").lower(), 0))
+    scale = SCALES[found["scale"].lower()] if found["scale"] else SUFFIXES.get(found["suffix"], 0)
+    value *= Fraction(10) ** (int(found["exponent"] or 0) + scale)
     return -value if found["sign"] else value
 
 
 def _decimal(digits: str) -> Fraction:
     """Read digits whose groups and decimals are marked in any of the ways that `DIGITS` takes."""
-    is_english = re.fullmatch(r"\d+(,\d+)*,\d{3}(\.\d+)?", digits)
+    is_english = re.fullmatch(r"[1-9]\d*(,\d+)*,\d{3}(\.\d+)?", digits)
     if is_english:
         digits = digits.replace(",", "")
     elif "," in digits or digits.count(".") > 1:

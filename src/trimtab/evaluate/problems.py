@@ -1,12 +1,14 @@
-"""Chooses the held-out prompts that both models answer, and refuses those that cannot be marked or do not fit."""
+"""Chooses the held-out prompts that both models answer, less those that cannot be marked or do not fit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker
+from trimtab.data.splits import is_drawn
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import ANSWER_TOKENS, Answer, answer_of, prompt_of
 from trimtab.evaluate.marking import RULES
@@ -17,6 +19,7 @@ from trimtab.terminal import note
 from trimtab.text.chat import BaseTokenizer
 
 DEFAULT_PROBLEMS = 200
+CALLING_SHARE = 3 / 4
 SAMPLE_TOKENS = 256  # of an answer under --generate
 TEXT_PROMPT_TOKENS = 48
 
@@ -56,11 +59,17 @@ def choose_records(records: Sequence[Record], task: Task, count: int | None) -> 
     if len(usable) < len(chats):
         note(f"--task leaves out {len(chats) - len(usable):,} held-out records that cannot be marked like the rest.")
     by_group: dict[str, Record] = {}
-    for record in sorted(usable, key=lambda record: record.key):
+    for record in sorted(usable, key=partial(_preference, task)):
         by_group.setdefault(record.group, record)
     if count and len(by_group) < count:
         note(f"--problems {count}: only {len(by_group):,} distinct held-out records are there to answer.")
     return [by_group[group] for group in sorted(by_group)[: count or DEFAULT_PROBLEMS]]
+
+
+def _preference(task: Task, record: Record) -> tuple[bool, str]:
+    """Order a group's records by hash. Under --task tool, most groups are asked for a call if they have one."""
+    is_passed_over = task.rule == "tool" and not (record.answer and record.answer.get("tool_calls"))
+    return is_passed_over and is_drawn(record.group, "call", CALLING_SHARE), record.key
 
 
 def _check_has_tools(chats: Sequence[Record]) -> None:
@@ -96,16 +105,17 @@ def problems_of(records: Sequence[Record], maker: RowMaker, task: Task, max_toke
     for record in records:
         prompt = prompt_of(record, maker, max_tokens or answer_tokens(record, maker))
         if prompt.max_tokens < 1:
-            raise InputError(
-                f"{record.origin}: the prompt has {len(prompt.ids):,} tokens, which leaves no room for an answer in "
-                f"the context of {maker.context:,}; shorten it, or remove the record."
-            )
+            continue
         reference = task.reference_of(record)
         calls = None
         if task.rule == "tool":
             calls = CallReader.of(record, prompt.ids, maker.tokenizer, known_functions)
             reference = calls.expected(record.answer) if record.answer else None
         problems.append(Problem(record, prompt, reference, maker.tokenizer, calls))
+    if not problems:
+        raise InputError(f"No prompt leaves room for an answer in a context of {maker.context:,} tokens; shorten them.")
+    if len(problems) < len(records):
+        note(f"--task leaves out {len(records) - len(problems):,} prompts that fill all of {maker.context:,} tokens.")
     return problems
 
 

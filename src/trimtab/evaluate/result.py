@@ -53,4 +53,4 @@ def as_rival(result: GateResult) -> Rival:
 def stored_figures(result: GateResult) -> dict[str, Any]:
     """Return what `trimtab.json` keeps of the gate, which is nothing that comes from the user's text or paths."""
     stored = set(GateResult.model_fields) - {"domains", "generation", "features", "name", "rivals", "report"}
-    return json.loads(result.model_dump_json(include=stored, exclude={"task": {"keys", "tools"}}))
+    return json.loads(result.model_dump_json(include=stored, exclude={"task": {"keys", "tools", "calling"}}))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trimtab.evaluate.figures import Figures
 from trimtab.evaluate.negative_control import NegativeControl
 from trimtab.evaluate.result import GateResult, Rival, as_rival
-from trimtab.evaluate.verdict import DEFAULT_MAX_KL, DEFAULT_MAX_LOSS, FEWEST_SOLVED
+from trimtab.evaluate.verdict import DEFAULT_MAX_KL, DEFAULT_MAX_LOSS
 
 NARROW = 1.5  # times the KL on the user's text, past which that on the general sample is called a loss
 # By the most KL that each is said of.
@@ -123,12 +123,7 @@ def _basis(result: GateResult) -> str:
     task = result.task
     if not task:
         return f"{basis}."
-    thin = (
-        f" The original solves under {FEWEST_SOLVED} of those, too few to pass on."
-        if task.solved < FEWEST_SOLVED
-        else ""
-    )
-    return f"{basis}, and on a problem from each of {task.problems + task.unmarked:,}.{thin}"
+    return f"{basis}, and on a problem from each of {task.problems + task.unmarked:,} groups."
 
 
 def kl_in_words(figures: Figures) -> str:

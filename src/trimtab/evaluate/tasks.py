@@ -50,6 +50,9 @@ class Task:
             return without_reasoning(text_or_calls(record.answer))
         return without_reasoning(record.answer["content"])
 
+    def should_call(self, reference: str | None) -> bool:
+        return self.rule == "tool" and reference != "[]"
+
     def can_mark(self, reference: str) -> bool:
         return not self.rule or RULES[self.rule].read(reference) is not None
 

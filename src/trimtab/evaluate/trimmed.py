@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from trimtab.data.rows import Row, RowMaker, count_tokens, windows
+from trimtab.data.rows import Row, RowMaker, total_length, windows
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Floats, Generator, Prediction, Predictor, Prompt
 from trimtab.text.pieces import SPACE
@@ -70,7 +70,7 @@ class Trimmed:
         return replace(row, ids=self.respell(row.ids), scored=scored)
 
     def trimming(self, rows: Sequence[Row], general: Sequence[Row]) -> Trimming:
-        ours, other = (sum(len(self.respell(row.ids)) for row in one) / count_tokens(one) for one in (rows, general))
+        ours, other = (sum(len(self.respell(row.ids)) for row in one) / total_length(one) for one in (rows, general))
         return Trimming(original=len(self.tokens), kept=len(self.ids), growth=ours - 1, general_growth=other - 1)
 
     def predict(

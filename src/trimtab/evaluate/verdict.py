@@ -15,12 +15,31 @@ Verdict = Literal["passed", "failed", "inconclusive"]
 DEFAULT_MAX_KL = 0.25
 DEFAULT_MAX_LOSS = 1 / 5  # of the problems that the original solves
 FEWEST_SOLVED = 30  # by the original. With fewer, a model that lost half of them would pass too often by chance
+FEWEST_TELLING_LOSSES = 3  # that hold a model back on a task that trimtab chose, where the original solves fewer
 MOST_UNMARKED = 0.1  # of the problems
 
 
 class Finding(NamedTuple):
     verdict: Verdict
     reason: str
+
+
+class Evidence(NamedTuple):
+    """What the original solves. Of tool calls only the calls count, since any nonsense rightly makes none."""
+
+    solved: int
+    problems: int
+    unmarked: int
+    is_of_calls: bool
+
+    @classmethod
+    def of(cls, task: TaskResult) -> "Evidence":
+        counted = task.calling or task
+        return cls(counted.solved, counted.problems + counted.unmarked, counted.unmarked, task.calling is not None)
+
+    def describe(self) -> str:
+        kind = "problems that need a call" if self.is_of_calls else "problems"
+        return f"the original solves {self.solved:,} of {self.problems:,} {kind}"
 
 
 class Judged(BaseModel):
@@ -94,8 +113,9 @@ def kl_doubt(limits: Limits, groups: int) -> str | None:
     )
 
 
-def task_doubt(limits: Limits, solved: int, problems: int, unmarked: int) -> str | None:
+def task_doubt(limits: Limits, evidence: Evidence) -> str | None:
     """Say why these problems could not pass a limit on the task, if so."""
+    solved, problems, unmarked, _ = evidence
     max_drop = limits.drop_share(problems)
     if max_drop is None and limits.max_loss is None:
         return None
@@ -103,7 +123,7 @@ def task_doubt(limits: Limits, solved: int, problems: int, unmarked: int) -> str
         return f"the judge's reply could not be read for {unmarked:,} of {problems:,} problems; use a better judge"
     if solved < FEWEST_SOLVED:
         cure = "check the task and the answers' field" if 10 * solved < problems else "give more distinct problems"
-        return f"the original solves {solved} of {problems:,} problems, and a verdict needs {FEWEST_SOLVED}; {cure}"
+        return f"{evidence.describe()}, and a verdict needs {FEWEST_SOLVED}; {cure}"
     if max_drop is not None and solved / problems <= max_drop:
         return f"losing all {solved:,} problems that the original solves would be within --max-drop; lower that"
     return None
@@ -121,15 +141,25 @@ def judge_kl(limits: Limits, kl: float, groups: int) -> list[Finding]:
 
 def judge_task(limits: Limits, task: TaskResult) -> list[Finding]:
     """Hold the net loss of problems to its limit. On too little evidence, only a clear loss decides anything."""
-    doubt = task_doubt(limits, task.solved, task.problems + task.unmarked, task.unmarked)
+    evidence = Evidence.of(task)
+    doubt = task_doubt(limits, evidence)
     if task.max_drop is not None:
         return [_judge_drop(task, task.max_drop, doubt)]
     if limits.max_loss is None:
         return []
-    finding = _judge_loss(task, limits.max_loss, doubt)
-    if doubt and task.is_chosen and finding.verdict == "inconclusive":  # a task that nobody asked for blocks nothing
-        return []
-    return [finding]
+    losses = [_judge_loss(task, limits.max_loss, "problems")]
+    if task.calling:
+        losses.append(_judge_loss(task.calling, limits.max_loss, "calls"))
+    if not doubt:
+        return losses
+    failures = [finding for finding in losses if finding.verdict == "failed"]
+    if not task.is_chosen:
+        return [*failures, Finding("inconclusive", doubt)]
+    # A task that nobody asked for holds a model back only where it shows a loss.
+    counted = task.calling or task
+    if max(task.lost - task.gained, counted.lost - counted.gained) >= FEWEST_TELLING_LOSSES:
+        failures += [finding for finding in losses if finding.verdict == "inconclusive"]
+    return [*failures, Finding("passed", f"the task is not judged, since {evidence.describe()}")]
 
 
 def _judge_drop(task: TaskResult, limit: float, doubt: str | None) -> Finding:
@@ -141,14 +171,12 @@ def _judge_drop(task: TaskResult, limit: float, doubt: str | None) -> Finding:
     return Finding("passed", f"{drop} is within the limit of {limit:.1%}")
 
 
-def _judge_loss(task: TaskResult, share: float, doubt: str | None) -> Finding:
+def _judge_loss(task: TaskResult, share: float, noun: str) -> Finding:
     allowed = share * task.solved
     net = task.lost - task.gained
-    loss = f"the net loss is {max(net, 0):,} of the {task.solved:,} problems that the original solves"
+    loss = f"the net loss is {max(net, 0):,} of the {task.solved:,} {noun} that the original gets right"
     if task.drop_low * task.problems > allowed:
         return Finding("failed", f"{loss}, clearly over the limit of {share:.0%}")
-    if doubt:
-        return Finding("inconclusive", doubt)
     if net > allowed:
         return Finding(
             "inconclusive", f"{loss}, over the limit of {share:.0%} but perhaps by chance; give more problems"

@@ -1,64 +1,101 @@
-"""Splits rows into chunks, and a chunk's rows into batches of similar length.
+"""Splits rows into chunks, and says how a layer runs a chunk.
 
-Between layers, a chunk's states are one [tokens, hidden] tensor with the rows end to end and no padding. A batch is
-padded on the right only while a layer runs, where causal attention keeps real tokens from seeing the padding.
+Between layers, a chunk's states are one [tokens, hidden] tensor with no padding, in which a prefix that its rows share
+stands once. Where tokens mix only by attention, a layer takes that tensor as one packed batch. Otherwise it takes
+batches of whole rows, padded on the right, which repeat the prefix.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
+from trimtab.data.prefixes import FEWEST_SHARED, Prefixes, lay_out
 from trimtab.data.rows import Row
+from trimtab.layerwise.packed_attention import Packing, pack
 
-CHUNK_TOKENS = 4096
+CHUNK_TOKENS = 4096  # besides a shared prefix
 BATCH_TOKENS = 2048
 MOST_PADDING = 0.1  # of a batch's longest row
+UNSHARED = 1 << 62  # a prefix so long that no rows share one
 
 
 @dataclass(frozen=True)
 class Batch:
     ids: torch.Tensor  # [rows, length]
-    real: torch.Tensor  # [rows, length], false at padding
-    tokens: torch.Tensor  # [real tokens], where each stands in the chunk
+    places: torch.Tensor  # [rows, length], where each position's token stands in the chunk. Padding names the first
+    own: torch.Tensor  # [rows, length], false at padding, and at a prefix that an earlier row has
+    tokens: torch.Tensor  # [own tokens], their places
+    packing: Packing | None = None
 
     def pad(self, values: torch.Tensor) -> torch.Tensor:
         """Gather the chunk's [tokens, ...] into the batch's [rows, length, ...]."""
-        padded = values.new_zeros(*self.real.shape, *values.shape[1:])
-        padded[self.real] = values[self.tokens]
-        return padded
+        return values[self.places]
 
     def unpad(self, values: torch.Tensor) -> torch.Tensor:
-        """Turn [rows, length, ...] or [rows x length, ...] into [real tokens, features]."""
-        return values.reshape(self.real.numel(), -1)[self.real.flatten()]
+        """Turn [rows, length, ...] or [rows x length, ...] into [own tokens, features]."""
+        return values.reshape(self.own.numel(), -1)[self.own.flatten()]
 
 
 class Chunk:
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
-        lengths = [len(row.ids) for row in rows]
-        ids = torch.tensor([token for row in rows for token in row.ids])
-        starts = torch.tensor(list(itertools.accumulate(lengths, initial=0)))
-        self.rows, self.size, self.batches = rows, len(ids), []
-        for members in similar_lengths(lengths):
-            positions = torch.arange(lengths[members[0]])
-            real = positions < torch.tensor([lengths[member] for member in members])[:, None]
-            places = (starts[members, None] + positions) * real
-            self.batches.append(Batch(ids[places].to(device), real.to(device), places[real].to(device)))
-        # Where the tokens stand whose predictions are scored.
-        self.predicting = torch.tensor([flag for row in rows for flag in row.predicting], device=device).nonzero()[:, 0]
+    def __init__(self, rows: Sequence[Row], device: torch.device, packs: bool, fewest_shared: int) -> None:
+        self.rows = rows
+        self.places = [torch.from_numpy(places) for places in lay_out((row.ids for row in rows), fewest_shared)]
+        every_place = torch.cat([torch.empty(0, dtype=torch.long), *self.places])
+        self.repeats = every_place.bincount().to(device)  # [tokens], how many rows have each
+        self.size = len(self.repeats)
+        ids = torch.zeros(self.size, dtype=torch.long)
+        ids[every_place] = torch.from_numpy(np.fromiter((token for row in rows for token in row.ids), np.int64))
+        self.ids = ids.to(device)
+        predicting = torch.tensor([flag for row in rows for flag in row.predicting], dtype=torch.bool)
+        self.predicting = every_place[predicting].to(device)  # row by row, the tokens whose predictions are scored
+
+        self.batches: list[Batch] = []
+        if packs and self.size:
+            tokens = torch.arange(self.size, device=device)
+            own = torch.ones(1, self.size, dtype=torch.bool, device=device)
+            self.batches.append(Batch(self.ids[None], tokens[None], own, tokens, pack(self.places, device)))
+        elif self.size:
+            self.batches += self._padded_batches(device)
+
+    def _padded_batches(self, device: torch.device) -> Iterator[Batch]:
+        rows = []  # the places of each row that has tokens of its own, and a mask of those
+        size = 0
+        for places in self.places:
+            if places[-1] >= size:
+                rows.append((places, places >= size))
+                size = int(places[-1]) + 1
+        for members in similar_lengths([len(places) for places, _ in rows]):
+            places = pad_sequence([rows[member][0] for member in members], batch_first=True).to(device)
+            own = pad_sequence([rows[member][1] for member in members], batch_first=True).to(device)
+            yield Batch(self.ids[places], places, own, places[own])
 
 
-def chunk_rows(rows: Sequence[Row], device: torch.device, tokens: int = 0) -> list[Chunk]:
-    """Group consecutive rows. There is always a chunk, if an empty one, so that every rank has a term for each sum."""
+def chunk_rows(
+    rows: Sequence[Row], device: torch.device, packs: bool, tokens: int = 0, shares_prefixes: bool = True
+) -> list[Chunk]:
+    """Group consecutive rows. There is always a chunk, if an empty one, so that every rank has a term for each sum.
+
+    Each chunk computes a shared prefix anew, so it takes at least as many other tokens as that has.
+    """
+    fewest_shared = FEWEST_SHARED if shares_prefixes else UNSHARED
     groups: list[list[Row]] = [[]]
+    prefixes = Prefixes(fewest=fewest_shared)
     size = 0
+    prefix = 0  # the longest that the group shares
     for row in rows:
-        if size and size + len(row.ids) > (tokens or CHUNK_TOKENS):
-            groups, size = [*groups, []], 0
+        shared = prefixes.add(row.ids)
+        prefix = max(prefix, shared)
+        size += len(row.ids) - shared
+        if groups[-1] and size - prefix > max(tokens or CHUNK_TOKENS, prefix):
+            groups.append([])
+            prefixes = Prefixes([row.ids], fewest_shared)
+            size = len(row.ids)
+            prefix = 0
         groups[-1].append(row)
-        size += len(row.ids)
-    return [Chunk(group, device) for group in groups]
+    return [Chunk(group, device, packs, fewest_shared) for group in groups]
 
 
 def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:

@@ -51,7 +51,8 @@ def head_gradient(
                 logits = head(block)
             p = logits.detach().softmax(-1)
             noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device)
-            gradient[tokens] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))[0]
+            [found] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))
+            gradient.index_add_(0, tokens, found)  # several rows may predict from one token of a prefix
             if tap:
                 tap(block.detach(), p)
         return gradient

@@ -17,6 +17,7 @@ from trimtab.checkpoint.mlp import Mlp
 from trimtab.checkpoint.skeleton import decoder_of
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import compute_buffers
+from trimtab.layerwise.packed_attention import with_packed_attention
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 Filling = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
@@ -120,12 +121,21 @@ class Running:
 
     @classmethod
     def load(
-        cls, index: int, layer: Layer, skeleton: nn.Module, model: Any, dtype: torch.dtype, device: torch.device
+        cls,
+        index: int,
+        layer: Layer,
+        skeleton: nn.Module,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        packs: bool,
     ) -> Self:
         """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
         family, hole = layer.family, Hole()
         site = skeleton.get_submodule(family.in_mlp("experts") if layer.experts else family.mlp)
         configs = {id(one.config): one.config for one in skeleton.modules() if hasattr(one, "config")}  # are not copied
+        if packs:
+            configs = {key: with_packed_attention(config) for key, config in configs.items()}
         module = copy.deepcopy(skeleton, memo=configs | ({id(site): hole} if layer.mlps else {}))
         if layer.experts and family.gates_inputs:
             module.set_submodule(family.mlp, InputGated(module.get_submodule(family.mlp)))

@@ -25,6 +25,7 @@ from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
 from trimtab.layerwise.outer import Entrance, Head, load_head
+from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.shared_kv import SharedKV
 
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
@@ -41,13 +42,14 @@ class LayerwiseModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.device = checkpoint, device
         self.dtype = compute_dtype(device, checkpoint.dtype)
+        self.packs = can_pack(checkpoint)
         key = checkpoint.family.residual_scale_key
         self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
         self.shared_kv = SharedKV(checkpoint.config) if getattr(checkpoint.config, "num_kv_shared_layers", 0) else None
 
     @cached_property
     def entrance(self) -> Entrance:
-        return Entrance(self.checkpoint, self.device, self.dtype)
+        return Entrance(self.checkpoint, self.device, self.dtype, self.packs)
 
     @cached_property
     def state_shape(self) -> tuple[int, ...]:
@@ -59,15 +61,15 @@ class LayerwiseModel:
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
         """Return a pass over the rows, in order. With `shared`, this rank takes only its part of them."""
         own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
-        train = chunk_rows(rows[own], self.device)
-        rest = [] if validation is None else chunk_rows(validation[own], self.device)
+        train = chunk_rows(rows[own], self.device, self.packs)
+        rest = [] if validation is None else chunk_rows(validation[own], self.device, self.packs)
         return Pass(self, train + rest, len(train), shared)
 
     def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> Running:
         """Load the checkpoint's layer, or one that was made from it."""
         checkpoint = self.checkpoint
         layer, skeleton = layer or checkpoint.layer(index), skeleton or checkpoint.layers[index]
-        return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device)
+        return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, self.packs)
 
     def load_head(self) -> Head:
         return load_head(self.checkpoint, self.device, self.state_shape)
@@ -91,7 +93,7 @@ class Pass:
 
     def embed(self) -> ChunkedTensor:
         def embedded(batch: Batch) -> torch.Tensor:
-            stream = self.layerwise.entrance.call(batch.ids, 0)[0][0]
+            stream = self.layerwise.entrance.call(batch.ids, 0, batch.packing)[0][0]
             return nn.functional.pad(stream, (0, self.layerwise.state_shape[-1] - stream.shape[-1]))
 
         return self._by_batch(embedded)
@@ -159,13 +161,20 @@ class Pass:
     ) -> ChunkedTensor:
         """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
 
-        def back(batch: Batch, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-            inputs = batch.pad(before).requires_grad_()
-            with torch.enable_grad():
-                outputs = self._call(layer, batch, inputs, filling or partial(mix_with_gradient, layer, None))
-            return torch.autograd.grad(outputs, inputs, batch.pad(after).view_as(outputs))[0]
+        filling = filling or partial(mix_with_gradient, layer, None)
 
-        return self._by_batch(back, states, gradient)
+        def back(chunk: Chunk, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+            total = torch.zeros_like(before)
+            for batch in chunk.batches:
+                inputs = batch.pad(before).requires_grad_()
+                with torch.enable_grad():
+                    outputs = self._call(layer, batch, inputs, partial(_at_own_tokens, filling, batch))
+                    outputs = batch.unpad(outputs)
+                [found] = torch.autograd.grad(outputs, inputs, after[batch.tokens])
+                total.index_add_(0, batch.places.flatten(), found.flatten(0, 1))  # a prefix's is summed over its rows
+            return total
+
+        return self.chunked(map(back, self.chunks, states, gradient))
 
     def _attend(self, layer: Running, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
         checkpoint = self.layerwise.checkpoint
@@ -183,7 +192,7 @@ class Pass:
         return [rest, *given]
 
     def _call(self, layer: Running, batch: Batch, states: torch.Tensor, filling: Filling) -> torch.Tensor:
-        (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index)
+        (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index, batch.packing)
         layer.hole.filling = filling
         states = states.view(*batch.ids.shape, *self.layerwise.state_shape)
         try:
@@ -205,6 +214,13 @@ class Pass:
             return result
 
         return self.chunked(map(whole, self.chunks, *operands))
+
+
+def _at_own_tokens(filling: Filling, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
+    """Run an MLP without the batch's padding and repeated prefixes, whose outputs are never used."""
+    outputs = torch.zeros_like(arguments[0])
+    outputs[batch.own.flatten()] = filling(*map(batch.unpad, arguments))
+    return outputs
 
 
 def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTensor:

@@ -17,6 +17,7 @@ from trimtab.checkpoint.skeleton import decoder_of, path_of
 from trimtab.checkpoint.spill import Spillable
 from trimtab.checkpoint.stored import Stored
 from trimtab.checkpoint.weight import Weight
+from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
 
@@ -24,16 +25,30 @@ Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's state
 class Entrance:
     """Works out what the stock model gives a layer, anew for each call, because masks grow with the tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self._model, self._stand_ins = _outer_model(checkpoint, device, dtype)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, packs: bool) -> None:
+        model, self._stand_ins = _outer_model(checkpoint, device, dtype)
+        self._decoder = decoder_of(model)
+        self._implementation = self._decoder.config._attn_implementation
+        if packs:
+            self._decoder.config = with_packed_attention(self._decoder.config)
 
-    def call(self, ids: torch.Tensor, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call(
+        self, ids: torch.Tensor, index: int, packing: Packing | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return layer `index`'s arguments for a batch of ids. The first is the input of the model's first layer."""
+
+        def completed(argument: Any) -> Any:
+            is_mask = isinstance(argument, PackedMask)
+            return PackedMask(argument.allows, packing, self._implementation) if is_mask else argument
+
+        # With a mask of ones, transformers does not look for packed rows of its own kind in the positions.
+        packed = {"position_ids": packing.positions[None], "attention_mask": torch.ones_like(ids)} if packing else {}
         self._stand_ins[index].stops = True
         try:
-            decoder_of(self._model)(input_ids=ids, use_cache=False)
+            self._decoder(input_ids=ids, use_cache=False, **packed)
         except _Reached as reached:
-            return reached.args[0], reached.args[1]
+            arguments, named = reached.args
+            return tuple(map(completed, arguments)), {name: completed(value) for name, value in named.items()}
         finally:
             self._stand_ins[index].stops = False
         raise RuntimeError(f"The model never called layer {index}")

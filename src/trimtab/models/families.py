@@ -42,6 +42,7 @@ class Family:
     softmax_gates: bool = False  # gate weights are an unscaled softmax, through which repair can refit the router
     gates_inputs: bool = False  # the gate scales an expert's input, and not its output
     router_reads_apart: bool = False  # the router and any shared expert do not read what the routed experts read
+    packs_rows: bool = True  # attention needs only a mask and positions, so that rows can be packed into one sequence
     # Where one `model_type` covers unlike models, the first whose test config.json passes stands in for this row.
     variants: tuple[tuple[Callable[[dict[str, Any]], object], "Family"], ...] = ()
 
@@ -95,6 +96,7 @@ GEMMA_4 = replace(GEMMA, gguf=architectures.GEMMA4, plain_residual=False)
 GEMMA_4_MOE = replace(GEMMA_4, mlp="", router="router.proj", width_key="moe_intermediate_size", router_reads_apart=True)
 LLAMA_4 = Family(
     architectures.LLAMA4,
+    packs_rows=False,  # it scales queries by their place in the batch
     mlp="feed_forward",
     activation="activation_fn",
     router="router",
@@ -107,7 +109,7 @@ LLAMA_4 = Family(
 FAMILIES = {
     "deepseek_v2": replace(DEEPSEEK, gguf=architectures.DEEPSEEK2, selection_bias=None),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), replace(DEEPSEEK, gguf=architectures.DEEPSEEK2)),
-    "deepseek_v4": replace(DEEPSEEK, plain_residual=False),
+    "deepseek_v4": replace(DEEPSEEK, plain_residual=False, packs_rows=False),
     # It has a bias, but adds it after a softmax over all experts, which one more expert would change.
     "ernie4_5_moe": QWEN_MOE,
     "gemma2": GEMMA,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trimtab.checkpoint.vocabulary import Vocabulary
 from trimtab.data.calibration import Calibration
+from trimtab.data.prefixes import Prefixes
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
@@ -51,7 +52,8 @@ def rank_tokens(
         return counts
 
     expected = ranks.broadcast(states.total(expected_counts).cpu().numpy()) / calibration.tokens
-    seen = [token for row in (*calibration.rows, *more) for token in row.ids]
+    prefixes = Prefixes()
+    seen = [token for row in (*calibration.rows, *more) for token in row.ids[prefixes.add(row.ids) :]]
     if vocabulary.tokenizer.chat_template:
         with suppress(InputError):
             seen += vocabulary.tokenizer.encode_chat(CHAT)[0]

@@ -62,9 +62,9 @@ def measure_sensitivity(
     loop = journal.loop("sensitivities", layers[::-1], "Measuring sensitivity, backward")
     gradient = loop.carried("gradient", gradient) or gradient
     for index in loop:
-        meter, after = _Meter(layerwise.load(index), export.converter), list(map(_energy, gradient))
+        meter, after = _Meter(layerwise.load(index), export.converter), _energies(forward, gradient)
         gradient = meter.backward(forward, states.entering(index), gradient)
-        loop.finish([meter.costs(calibration.tokens), list(map(_energy, gradient)), after], gradient=gradient)
+        loop.finish([meter.costs(calibration.tokens), _energies(forward, gradient), after], gradient=gradient)
 
     # An error in an embedding's row goes straight into the stream, so its Hessian is the stream's Fisher information.
     scale, embedded, hidden = embedding_scale(checkpoint), states.entering(0), checkpoint.config.hidden_size
@@ -73,7 +73,8 @@ def measure_sensitivity(
     hessians = {EMBEDDING: embedding.all_reduce().damped(), HEAD: head.all_reduce().damped()}
     if export.tied:
         hessians = {EMBEDDING: hessians[EMBEDDING] + hessians[HEAD]}
-    variance = embedded.total(lambda chunk: _energy(chunk).sum()) / (calibration.tokens * hidden * scale**2)
+    tokens = embedded.total(lambda chunk: torch.tensor(len(chunk), device=chunk.device))
+    variance = embedded.total(lambda chunk: _energy(chunk).sum()) / (tokens * hidden * scale**2)
     costs = {name: float(variance * _left_by_feedback(hessian)) for name, hessian in hessians.items()}
     for name, cost in (pair for index in layers for pair in loop.result(index)[0].items()):
         costs[name] = costs.get(name, 0) + cost
@@ -149,6 +150,11 @@ class _Meter:
             self._sums[name] += (gradient.flatten(0, -2)[:, rows].float().square() @ variances * energy).sum()
 
         outputs.register_hook(add)
+
+
+def _energies(forward: Pass, gradient: ChunkedTensor) -> list[torch.Tensor]:
+    """Return |g|^2 for each token, as one row has it. A shared prefix's gradient is a sum over its rows."""
+    return [_energy(values) / chunk.repeats[:, None] for chunk, values in zip(forward.chunks, gradient, strict=True)]
 
 
 def _energy(rows: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,11 +12,13 @@ from trimtab.data.records import Record, short_hash
 from trimtab.engine.confidence import Confidence, Rule
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor, completion_of
 from trimtab.evaluate.accuracy import Attempt
+from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.exam import Exam
 from trimtab.evaluate.predictor import Prompt
 from trimtab.evaluate.problems import answer_tokens, problems_of
 from trimtab.evaluate.tasks import Task
 from trimtab.outputs import publish_text
+from trimtab.routing.problems import check_enough
 from trimtab.terminal import note, progress
 from trimtab.text.reasoning import Effort
 
@@ -69,13 +70,12 @@ class Pair:
         records: Sequence[Record],
         max_tokens: int | None,
         effort: Effort | None,
+        longest: int | None,
     ) -> None:
         self._small = small
         self._large = large
         self._task = task
-        makers = [
-            replace(model.row_maker, tokenizer=model.row_maker.tokenizer.at_effort(effort)) for model in (small, large)
-        ]
+        makers = [answering_maker(model, longest, effort=effort) for model in (small, large)]
         # One limit for all, because a rule cannot know how long a new prompt's reference is.
         self.max_tokens = max_tokens or max(answer_tokens(record, maker) for record in records for maker in makers)
         self._small_problems, self._large_problems = (
@@ -84,7 +84,9 @@ class Pair:
         )
 
     def examine_large(self, records: Sequence[Record]) -> Exam:
-        problems = [self._large_problems[record.key] for record in records]
+        fitting = self._small_problems.keys() & self._large_problems.keys()
+        problems = [self._large_problems[record.key] for record in records if record.key in fitting]
+        check_enough(len(problems), len(problems))
         return Exam(self._task, problems, self._large, "the large model")
 
     def outcomes(self, exam: Exam) -> list[Outcome]:

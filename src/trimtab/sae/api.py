@@ -29,7 +29,7 @@ def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
 
     model = inputs.open_model_for(options.out, options.model, options.device)
     trainer = training.SaeTrainer(model, options.layers, options.width, options.top_k, options.epochs)
-    examples = inputs.open_examples(model, options.data, options.columns, options.topics, options.seed)
+    examples = inputs.open_examples(model, options, options.topics, options.seed)
     train, validation = training.sample_splits(examples, options.tokens, options.top_k)
     tokens = sum(len(example.ids) for example in train)
     job: list[object] = [options.model_dump(mode="json", exclude={"out", "state_memory", "revision"}), examples.digest]
@@ -47,13 +47,13 @@ def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
     from trimtab.sae import caching, finding, inputs
 
     model, selection = inputs.open_model_for(options.out, options.model, options.device), inputs.selection_of(options)
-    examples = inputs.open_examples(model, options.data, options.columns, options.topics, options.seed)
+    examples = inputs.open_examples(model, options, options.topics, options.seed)
     caching.check_train_split(examples)
     inputs.check_tokenizable(examples)
     saes = finding.find_saes(selection, model.checkpoint)
     encoder = caching.Encoder(model.layerwise, saes, options.top_k)
     origin = inputs.origin_of(encoder, selection)
-    job = [origin.model_dump(), examples.digest, examples.topics, options.seed, options.cap]
+    job = [origin.model_dump(), examples.digest, examples.topics, options.seed, options.cap, options.sequence_length]
     job += [model.device.type, str(model.layerwise.dtype), [file.spec.settings for file in saes]]
     budget = state_budget(options.state_memory, model.device)
     with workspace(options.out, model.checkpoint.source, job, budget, 0) as work:
@@ -96,7 +96,8 @@ def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
     model, encoder, _ = inputs.reopen(manifest.origin, options.model, options.sae, options.device)
     probe, columns = tagging.load_probe(options.probe, manifest, encoder)
     # Tags in --data are removed, as they were in training. --text is taken as it is.
-    examples = Examples(lambda: records, model.tokenizer, model.row_maker, manifest.topics if options.data else [])
+    maker = model.row_maker.within(options.sequence_length)
+    examples = Examples(lambda: records, model.tokenizer, maker, manifest.topics if options.data else [])
     inputs.check_tokenizable(examples)
     with scratch(state_budget(options.state_memory, model.device)):
         texts = tagging.tag(examples, encoder, probe, columns, manifest.topics)
@@ -116,7 +117,7 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
         check_free(options.out)
     original, candidate = (open_model(name, options.device) for name in (options.original, options.candidate))
     check_vocabulary(original, candidate)
-    examples = inputs.open_examples(original, options.data, options.columns, options.topics)
+    examples = inputs.open_examples(original, options, options.topics)
     rows, topics = audit.held_out_rows(examples, options.tokens, candidate.checkpoint.source)
     auditor = inputs.open_auditor(inputs.selection_of(options), original, candidate)
     with scratch(state_budget(options.state_memory, original.device)):

@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.checkpoint.reader import Checkpoint
-from trimtab.data.files import DataFormat, each_record
+from trimtab.data.files import each_record
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.models.provenance import RECORD, seen_records
+from trimtab.options import TextOptions
 from trimtab.outputs import check_free
 from trimtab.paths import expanded, file_sha256
 from trimtab.sae.audit import Auditor, matching_site
@@ -29,8 +30,9 @@ def open_model_for(out: Path, name: str, device: str) -> Model:
     return model
 
 
-def open_examples(model: Model, data: list[str], data_format: DataFormat, topics: list[str], seed: int = 0) -> Examples:
-    return survey(partial(each_record, data, data_format), model.tokenizer, model.row_maker, topics, seed)
+def open_examples(model: Model, options: TextOptions, topics: list[str], seed: int = 0) -> Examples:
+    records = partial(each_record, options.data, options.columns)
+    return survey(records, model.tokenizer, model.row_maker.within(options.sequence_length), topics, seed)
 
 
 def check_tokenizable(examples: Examples) -> None:

@@ -48,7 +48,8 @@ def activations(
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Yield each site's index and its [scored tokens, width], in order of layer. No later layer is run."""
     order = sorted(range(len(rows)), key=lambda row: len(rows[row].ids))  # so that batches are full
-    chunks = chunk_rows([rows[row] for row in order], layerwise.device, CHUNK_TOKENS[layerwise.device.type])
+    tokens = CHUNK_TOKENS[layerwise.device.type]
+    chunks = chunk_rows([rows[row] for row in order], layerwise.device, layerwise.packs, tokens, shares_prefixes=False)
     forward = Pass(layerwise, chunks, len(chunks), shared=False)
     states, scored = forward.embed(), _scored_places(rows, order).to(layerwise.device)
     for index in range(max((site.layer for site in sites), default=-1) + 1):

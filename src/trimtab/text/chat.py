@@ -24,12 +24,13 @@ from trimtab.text.forms import (
 )
 from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables
 from trimtab.text.spans import GUARD, Span, SpanFinder
-from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools
+from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools, is_learnt
 
 
 class BaseTokenizer(ABC):
     tokens: list[str]  # by id
     stop_ids: set[int]
+    opening: list[int]  # the BOS token, if llama.cpp starts every sequence with one: a text or a chat, and only once
     _plain = PLAIN  # stands in for a template
     _control: re.Pattern[str]  # matches any control token
 
@@ -90,6 +91,19 @@ class BaseTokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text, with control tokens spelled out."""
 
+    def has_control_tokens(self, text: str) -> bool:
+        return bool(self._control.search(text))
+
+    def encode_document(self, text: str, ends: bool = False) -> list[int]:
+        """Do as `encode`, with one BOS even if the text spells its own. A text that `ends` closes with an end token."""
+        ids = self.encode(text)
+        if self.opening and ids[:2] == 2 * self.opening:
+            ids = ids[1:]
+        has_ended = any(token in self.stop_ids for token in ids[1:][-2:])  # a line end may follow one
+        if ends and self.stop_ids and not has_ended:
+            ids.append(self.ids.get(self.named.get("eos_token", ""), min(self.stop_ids)))
+        return ids
+
     def echo(self, ids: Sequence[int]) -> str:
         """Return the text that `encode` gives these ids for, without the token or the space that it puts first."""
         opening = self.encode("")[:1]
@@ -118,7 +132,33 @@ class BaseTokenizer(ABC):
         if not tools and ignores_turns(self.template_for(tools)):
             raise self.template_for(tools).broken("it writes no turn")
         finder = SpanFinder(lambda some, as_prompt: self._render(some, tools, as_prompt), self._control)
-        return self._encode_rendered(text, finder.answers(turns, text))
+        answers = [turn for turn in turns if turn["role"] == "assistant"]
+        spans = zip(answers, finder.answers(turns, text), strict=True)
+        return self._encode_rendered(text, [span for turn, span in spans if is_learnt(turn)])
+
+    def encode_each_answer(
+        self, messages: Sequence[Message], tools: Tools | None = None
+    ) -> list[tuple[list[int], list[bool]]]:
+        """Do as `encode_chat`, in as many rows as it takes to show each answer as it is when it comes last.
+
+        Reasoning templates drop an answer's thought once another question follows it.
+        """
+        turns = list(messages)
+        rendered = {
+            place: self._render(*self._prepare(turns[: place + 1], tools)[:2]).rstrip()
+            for place, turn in enumerate(turns)
+            if is_learnt(turn) and (place or len(turns) == 1)
+        }
+        rows = []
+        while rendered:
+            last = max(rendered)
+            together = {place for place, text in rendered.items() if rendered[last].startswith(text)}
+            shown = [
+                turn if place in together else turn | {"weight": 0} for place, turn in enumerate(turns[: last + 1])
+            ]
+            rows.append(self.encode_chat(shown, tools))
+            rendered = {place: text for place, text in rendered.items() if place not in together}
+        return rows[::-1]
 
     def _source_for(self, tools: Tools | None) -> str | None:
         """Choose as transformers does: a template named `tool_use` takes the chats that offer tools."""

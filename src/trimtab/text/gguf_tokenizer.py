@@ -34,7 +34,7 @@ class GgufTokenizer(BaseTokenizer):
         named = {role: number for role, number in named.items() if 0 <= number < len(self.tokens)}
         texts = {f"{role}_token": self.tokens[number] for role, number in named.items()}
         super().__init__(str(file.path), conventions.templates, texts)
-        self._opening = [named["bos"]] if opens and "bos" in named else []
+        self.opening = [named["bos"]] if opens and "bos" in named else []
         closes = file.get(KEY + "add_eos_token", bool, False) and "eos" in named
         self._closing = [named["eos"]] if closes else []
 
@@ -81,7 +81,7 @@ class GgufTokenizer(BaseTokenizer):
             raise InputError(f"{self._file.path} has no chat template; continue text with `trimtab run --raw`.")
 
     def encode(self, text: str) -> list[int]:
-        return self._opening + self.encode_piece(text) + self._closing
+        return self.opening + self.encode_piece(text) + self._closing
 
     def encode_answer(self, text: str) -> list[int]:
         return self._pieces.encode(text.encode(errors="replace").decode(), opens=False)
@@ -106,7 +106,7 @@ class GgufTokenizer(BaseTokenizer):
         start, stop = answers[-1] if answers else (len(text), len(text))
         ids = self.encode_piece(text[:stop])
         first = common_prefix_length(self.encode_piece(text[:start]), ids) if answers else len(ids)
-        opening = [] if ids[:1] == self._opening else self._opening
+        opening = [] if ids[:1] == self.opening else self.opening
         return opening + ids, [False] * (len(opening) + first) + [True] * (len(ids) - first)
 
     def encode_piece(self, text: str) -> list[int]:

@@ -28,6 +28,12 @@ class Message(TypedDict):
     tools: NotRequired[str]  # as JSON, where Phi-4-mini's template looks for them
     reasoning_content: NotRequired[str]
     thinking: NotRequired[str]  # the same, as some templates name it
+    weight: NotRequired[int]  # 0 for an answer that is context only, as in OpenAI's files for fine-tuning
+
+
+def is_learnt(turn: Message) -> bool:
+    """Say whether a turn is one that is trained on and scored."""
+    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 class ChatTemplate:

@@ -63,10 +63,18 @@ class Tokenizer(BaseTokenizer):
         self._control = any_of(self.specials)
 
         super().__init__(source.name, _read_templates(source, settings), named)
-        self._plain = self.decode(self.encode("")[:1]) + PLAIN
+        self.opening = self._find_opening(source)
+        self._plain = self.decode(self.opening) + PLAIN
         self.template_for(None)  # a broken one is reported before any long work
         ends = [*_configured_ends(source), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
+
+    def _find_opening(self, source: Source) -> list[int]:
+        """Return the BOS that the tokenizer adds. llama.cpp gives Gemma 4 one even where only its template does."""
+        bos, eos = (self._backend.token_to_id(self.named.get(role, "")) for role in ("bos_token", "eos_token"))
+        if bos is not None and str(source.config.get("model_type")).startswith("gemma4"):
+            return [bos]
+        return [token for token in self._backend.encode("").ids[:1] if token != eos or token == bos]
 
     def _add_configured_tokens(self, settings: dict[str, Any]) -> None:
         """As transformers does, add the tokens that only the settings list, and make special those that they say."""
@@ -90,7 +98,8 @@ class Tokenizer(BaseTokenizer):
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text).ids
+        ids = self._backend.encode(text).ids
+        return ids if self._backend.encode("").ids[:1] == self.opening else self.opening + ids
 
     def encode_piece(self, text: str) -> list[int]:
         """Return the text's ids, with no token added around them."""
@@ -137,7 +146,8 @@ class Tokenizer(BaseTokenizer):
             start, stop = (place - bisect.bisect_left(guards, place) for place in answer)
             ends_in_answer[start + 1 : stop + 1] = b"\1" * (stop - start)
         ids, spans = self._encode_guarded(text)
-        return ids, [bool(ends_in_answer[end]) for _, end in spans]
+        opening = [] if ids[:1] == self.opening else self.opening
+        return opening + ids, [False] * len(opening) + [bool(ends_in_answer[end]) for _, end in spans]
 
     def _encode_guarded(self, text: str) -> tuple[list[int], list[Span]]:
         """Return the ids, and each one's span of the text without its guards."""

@@ -95,7 +95,18 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
                 "--data is missing; only a cut of named counts, with --observations and --no-repair, goes without."
             )
         if not (self.data or self.holdout):
-            unused = ("max_kl", "generate", "tokens", "effort", "encoding", "examples", "force", *FIELDS, *TASK_FLAGS)
+            unused = (
+                "max_kl",
+                "generate",
+                "tokens",
+                "effort",
+                "encoding",
+                "sequence_length",
+                "examples",
+                "force",
+                *FIELDS,
+                *TASK_FLAGS,
+            )
             self.reject_if_set(*unused, because="There is no text without --data or --holdout")
         if self.out is None and not self.dry_run:
             raise InputError("--out is missing; name the .gguf file or the folder to write.")

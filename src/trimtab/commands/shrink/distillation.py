@@ -8,10 +8,10 @@ from trimtab.commands.predictors import open_gguf_predictor
 from trimtab.commands.shrink.job import Job
 from trimtab.compress.distill import distill, fits_memory
 from trimtab.data.calibration import training_rows
-from trimtab.data.rows import Row, count_tokens
+from trimtab.data.rows import Row, RowMaker, total_length
 from trimtab.data.splits import Splits
 from trimtab.errors import InputError
-from trimtab.evaluate.answers import answering_maker
+from trimtab.evaluate.answers import UNANSWERED, answering_maker
 from trimtab.evaluate.training import Training
 from trimtab.quantize.export import Export
 from trimtab.terminal import note
@@ -24,8 +24,7 @@ class Distillation:
     def __init__(self, job: Job, splits: Splits, tokens: int) -> None:
         """Choose the records now, since the file's header lists them."""
         self._job, self._tokens = job, tokens
-        maker = replace(answering_maker(job.original, job.options.max_tokens), context=job.original.context)
-        self.rows = training_rows(splits, maker, int(tokens * (1 - OWN_ANSWERS)), job.seen)
+        self.rows = training_rows(splits, self._maker(UNANSWERED), int(tokens * (1 - OWN_ANSWERS)), job.seen)
         used = self.rows.records
         self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
 
@@ -39,13 +38,18 @@ class Distillation:
         vocabulary = student_vocabulary(self._job.original, run(file))
         return distill(model.layerwise, export, file, rows, vocabulary, self._tokens, run)
 
+    def _maker(self, why: str) -> RowMaker:
+        original = self._job.original
+        options = self._job.options
+        maker = answering_maker(original, options.sequence_length, options.max_tokens, why=why)
+        return replace(maker.within(original.context), for_training=True)
+
     def _own_answers(self) -> list[Row]:
         """Return rows in which the original answers the prompts that the data has answers to."""
-        job, prompts = self._job, [replace(one, content=one.prompt) for one in self._answered]
+        prompts = [replace(one, content=one.prompt) for one in self._answered]
         why = "The original answers some of the prompts too, as more text to distil on."
-        maker = replace(answering_maker(job.original, job.options.max_tokens, why=why), context=job.original.context)
         try:
-            return maker.take(prompts, self._tokens - count_tokens(self.rows.train))
+            return self._maker(why).take(prompts, self._tokens - total_length(self.rows.train))
         except InputError as error:
             note(f"The original's own answers are left out. {error}")
             return []

@@ -64,7 +64,9 @@ class Job:
         self.gate = Gate(self.original, splits.test, self.criteria) if self.data or self.holdout else None
         self.calibration = Calibration([], [])
         if self.data:
-            self.calibration = calibration_rows(splits, answering_maker(self.original, options.max_tokens), budget)
+            self.calibration = calibration_rows(
+                splits, answering_maker(self.original, options.sequence_length, options.max_tokens), budget
+            )
         if options.writes_gguf:
             self.calibration = with_fragments(self.calibration, self.model.row_maker)
         self._counted = self.model.row_maker.take(splits.train, COUNTED_TOKENS) if options.vocabulary else []

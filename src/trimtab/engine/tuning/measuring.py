@@ -23,7 +23,7 @@ from trimtab.evaluate.figures import Figures, summarize
 from trimtab.evaluate.predictor import Prediction
 from trimtab.terminal import counted, note
 
-LONGEST_ROW = 320  # so that a small budget still sees several records
+LONGEST_ROW = 320  # of a text or an answer, so that a small budget still sees several records
 PROMPT_TOKENS = 32  # of running text. A chat's prompt is what comes before its answer
 TURN = 4  # tokens that each side decodes before the other does, since a machine's speed drifts
 LOSS_TOKENS = 256  # on which skipping each layer is measured
@@ -38,8 +38,10 @@ class Sample(NamedTuple):
 
 
 def samples_of(records: Iterable[Record], maker: RowMaker, tokens: int) -> list[Sample]:
-    samples, maker = [], replace(maker, context=max(2, min(maker.context, LONGEST_ROW)))
-    for row in maker.take(records, tokens, scored_only=True):
+    samples = []
+    maker = replace(maker, context=max(2, maker.context), window=LONGEST_ROW)
+    for whole in maker.take(records, tokens, scored_only=True):
+        row = whole.head(whole.scored.index(True) + LONGEST_ROW)
         start = max(row.scored.index(True), min(PROMPT_TOKENS, len(row.ids) // 2) if row.scored[1] else 0)
         if generated := row.ids[start:-1]:
             scored = tuple(place > start for place in range(len(row.ids)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from trimtab.data.splits import Splits
@@ -27,14 +26,21 @@ LEAST_TIMED = 4 * measuring.TURN
 
 class Tuner:
     def __init__(
-        self, model: GgufModel, splits: Splits, flags: LossyFlags, tokens: int, threads: int | None, context: int | None
+        self,
+        model: GgufModel,
+        splits: Splits,
+        flags: LossyFlags,
+        tokens: int,
+        threads: int | None,
+        context: int | None,
+        longest: int | None,
     ) -> None:
         """Load and calibrate the model. Flags that turn a technique on name the only config that will be tried."""
         self._model, self._flags, self._tokens = model, flags, tokens
         given = flags.applied_to(LossyConfig(), model)
         self._given = None if given == LossyConfig() else given
         context = choose_context(model.hparams, context)
-        maker = replace(answering_maker(GgufPredictor(model)), context=context)
+        maker = answering_maker(GgufPredictor(model), longest).within(context)
         train, self._validation, self._test = (
             measuring.samples_of(records, maker, tokens)
             for records in (splits.train, splits.validation + splits.train, splits.test)
