@@ -2,9 +2,11 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import sys
 import tracemalloc
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -14,9 +16,11 @@ from hypothesis import strategies as st
 from tiny import chats, write_lines
 
 from trimtab import InputError
+from trimtab.data.columns import Columns
 from trimtab.data.files import DataFormat, each_record, read_data
 from trimtab.data.passages import PASSAGE_CHARACTERS, passages
-from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS, Columns, parse_record
+from trimtab.data.records import MOST_NESTING, MOST_RECORD_CHARACTERS
+from trimtab.data.shapes import parse_record
 from trimtab.data.tsv import TOP_LINES
 from trimtab.decider.files import read_requests
 from trimtab.options import TextOptions
@@ -48,6 +52,12 @@ def delimited(rows, delimiter=","):
     return text.getvalue()
 
 
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".xz": lzma.compress,
+    ".zst": partial(pyarrow.compress, codec="zstd", asbytes=True),
+}
 ROWS = [list(PAIRS[0]), *(list(pair.values()) for pair in PAIRS)]
 FILES = {
     "lines.jsonl": "".join(json.dumps(pair, ensure_ascii=False) + "\n\n" for pair in PAIRS),
@@ -66,7 +76,7 @@ FILES = {
     "shape",
     [
         {"messages": CHAT, "prompt": "a column that chat sets also have"},
-        {"Messages": [{"Role": "USER", "Content": [{"type": "text", "text": ASKED[:5]}, ASKED[5:]]}, CHAT[1]]},
+        {"Messages": [{"Role": "USER", "Content": [{"type": "text", "text": ASKED}, ""]}, CHAT[1]]},
         {"messages": json.dumps(CHAT)},
         {"conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": ANSWERED}]},
         {"instruction": ASKED, "input": "", "output": ANSWERED, "text": "the same, rendered"},
@@ -101,29 +111,31 @@ def test_domain_system_input_and_tool_calls_are_kept():
 @pytest.mark.parametrize(
     ("encoding", "newline", "packed"),
     [
-        *(("utf-8", "\n", False), ("utf-8-sig", "\r\n", True), ("utf-8", "\r", False), ("cp1252", "\r\n", False)),
-        *(("utf-16", "\r\n", False), ("utf-16-be", "\n", True), ("utf-32", "\n", False)),
+        *(("utf-8", "\n", ""), ("utf-8-sig", "\r\n", ".gz"), ("utf-8", "\r", ".zst"), ("cp1252", "\r\n", "")),
+        *(("utf-16", "\r\n", ".zst"), ("utf-16-be", "\n", ".xz"), ("utf-32", "\n", "")),
     ],
 )
 @pytest.mark.parametrize("name", [*FILES, "notes.md"])
 def test_every_way_of_saving_a_file_gives_the_same_records(tmp_path, name, encoding, newline, packed):
     raw = FILES.get(name, ANSWERED).replace("\n", newline).encode(encoding)
-    path = tmp_path / (name + ".gz" * packed)
-    path.write_bytes(gzip.compress(raw) if packed else raw)
-    assert contents(path) == ([parse_record(pair, "", "").content for pair in PAIRS] if name in FILES else [ANSWERED])
+    path = tmp_path / (name + packed)
+    path.write_bytes(PACKERS[packed](raw))
+    named = encoding if encoding in ("cp1252", "utf-16-be") else None
+    assert contents(path, encoding=named) == (
+        [parse_record(pair, "", "").content for pair in PAIRS] if name in FILES else [ANSWERED]
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("text", ["é", "€3", "\x1b[31mcafé\x1b[0m", "# coding: cp1252\né", '<meta charset="utf-16">é'])
 def test_a_short_or_misleading_text_is_not_misjudged(tmp_path, text, encoding):
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert contents(tmp_path / "a.txt") == [text]
+    assert contents(tmp_path / "a.txt", encoding="cp1252") == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_json_lines_are_read_in_flat_memory_though_the_first_accent_comes_last(tmp_path, encoding):
+def test_json_lines_are_read_in_flat_memory(tmp_path):
     path = tmp_path / "a.jsonl"
-    path.write_bytes((f'{{"text": "{"x" * 20_000}"}}\n' * 400 + '{"text": "café"}').encode(encoding))
+    path.write_bytes((f'{{"text": "{"x" * 20_000}"}}\n' * 400 + '{"text": "café"}').encode())
     assert contents(path)[-1] == "café"
     tracemalloc.start()
     count, peak = sum(1 for _ in each_record([str(path)])), tracemalloc.get_traced_memory()[1]
@@ -178,8 +190,8 @@ BROKEN_LINES = {
     b'{"body": "x"}': "has 'body'",
     b'{"text": ["x"]}': '"text" is missing or not a string',
     b'{"text": "\\ud800"}': "surrogate",
-    '{"text": "é'.encode() + b'\xe9"}': "mixes encodings",
-    '{"text": "привет мир"}'.encode("cp1251"): "an unknown one",
+    '{"text": "é'.encode() + b'\xe9"}': "not in UTF-8",
+    '{"text": "привет мир"}'.encode("cp1251"): "--encoding",
     b'{"prompt": "p", "response": "a", "completion": "b"}': "ambiguous",
     b'{"messages": [{"role": "system", "content": "x"}]}': 'no "assistant"',
     b'{"messages": [{"role": "narrator", "content": "x"}]}': "'narrator' is unknown",
@@ -203,7 +215,6 @@ BROKEN += [
     ("a.log", b'{"level": "info"}\n{"level": "debug"}\n', "line 1: .*'level'.*--field"),
     ("a.txt", b'{"text": "a"}\n{"text": "b"}\n{"te', "line 3: not valid JSON"),
     ("a.parquet", b"PAR1", "row 1: .*Parquet"),
-    ("a.txt.gz", gzip.compress(b"words\n" * 9)[:-9], "from line .*damaged"),
 ]
 
 
@@ -385,10 +396,18 @@ def test_the_named_encoding_reads_each_file_that_is_not_unicode_and_is_noted(tmp
     assert read_requests([str(tmp_path / "c.json")], encoding)[0].state == text
 
 
-def test_a_guessed_encoding_is_noted_and_a_wrong_one_refused(tmp_path, capsys):
+@pytest.mark.parametrize("packed", [".gz", ".zst", ".xz"])
+def test_a_packed_file_that_is_cut_short_is_refused(tmp_path, packed):
+    (tmp_path / f"a.txt{packed}").write_bytes(PACKERS[packed](b"words\n" * 9)[:-9])
+    with pytest.raises(InputError, match="compression is damaged"):
+        records(tmp_path)
+
+
+def test_no_encoding_is_guessed_and_a_wrong_one_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("one\nDağ", encoding="cp1254")
-    records(tmp_path / "a.txt")
-    assert "Windows-1252. If it is in another, give --encoding" in capsys.readouterr().err
+    for path in (tmp_path / "a.txt", tmp_path):
+        with pytest.raises(InputError, match=r"line 2: .*--encoding"):
+            records(path)
     with pytest.raises(InputError, match=r"line 2: .*--encoding"):
         records(tmp_path / "a.txt", encoding="utf-8")
     for name in ("klingon", "base64", ""):

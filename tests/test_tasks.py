@@ -17,8 +17,8 @@ from tiny import chats, load_stock, read_json, write_lines
 from transformers import AutoTokenizer
 
 import trimtab
+from trimtab.data.columns import Columns
 from trimtab.data.files import DataFormat, read_data
-from trimtab.data.records import Columns
 from trimtab.engine.model import Engine
 from trimtab.engine.predictor import EngineGenerator
 from trimtab.gguf.header import read_gguf

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from trimtab.data.calibration import FEWEST_TOKENS
+from trimtab.data.columns import Columns
 from trimtab.data.files import DataFormat
-from trimtab.data.records import Columns
 from trimtab.errors import InputError, reason
 from trimtab.models.hub import hub_name
 from trimtab.values import Device, Name, Names, Size
@@ -78,7 +78,7 @@ def _codec(name: str) -> str:
 
 class EncodingOptions(Options):
     encoding: Annotated[str, AfterValidator(_codec)] | None = Field(
-        default=None, description="Of the data files that are not Unicode, like cp1250. By default cp1252."
+        default=None, description="Of the data files that are not UTF-8 and have no byte-order mark, like cp1252."
     )
 
 

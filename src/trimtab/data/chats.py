@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from trimtab.errors import InputError
@@ -15,7 +16,7 @@ ROLES = {
 }
 MOST_NESTING = 32
 REASONING = ("reasoning_content", "reasoning", "thinking")
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 Fields = dict[str, Any]
 
@@ -65,7 +66,7 @@ def parse_turns(turns: Any, name: str) -> list[Message]:
     otherwise = f'"{name}" is not a list of turns; write each like {{"role": "user", "content": "..."}}.'
     if not isinstance(turns, list):
         raise InputError(otherwise)
-    return [_turn(fields_of(turn, otherwise)) for turn in turns]
+    return [_turn(fields_of(structured(turn), otherwise)) for turn in turns]
 
 
 def _turn(fields: Fields) -> Message:
@@ -77,29 +78,50 @@ def _turn(fields: Fields) -> Message:
     if speaker == "function_call" and isinstance(called := structured(content), dict | list):
         content, calls = "", called if isinstance(called, list) else [called]
     fields = fields | {"reasoning_content": next(filter(None, map(fields.get, REASONING)), None)}
-    message = Message(role=ROLES[speaker], content=_content(content))
+    message = Message(role=ROLES[speaker], content=text_of_parts(content, "content"))
     if not isinstance(calls := structured(calls), list):
         raise InputError('"tool_calls" is not a list; make it one.')
     if calls:
         message["tool_calls"] = list(map(parse_call, calls))
     for key in ("tool_call_id", "name", "reasoning_content"):
-        if fields.get(key):
-            message[key] = text_of(fields[key], key)
+        if fields.get(key) and (text := text_of_parts(fields[key], key)):
+            message[key] = text
     if fields.get("weight") in (0, "0") and message["role"] == "assistant":
         message["weight"] = 0
     return message
 
 
-def _content(content: Any) -> str:
+def text_of_parts(content: Any, name: str) -> str:
+    """Return a text, or its parts with a line end between them, as llama.cpp and vLLM join them."""
     if not isinstance(content, list):
-        return text_of(content, "content")
-    texts, otherwise = [], "a content part is not an object; make it one."
-    for part in content:
-        fields = {"text": part} if isinstance(part, str) else fields_of(part, otherwise)
-        if (kind := fields.get("type", "text")) not in TEXT_PARTS:
+        return text_of(content, name)
+    otherwise = "a content part is not an object; make it one."
+    parts = [{"text": part} if isinstance(part, str) else fields_of(part, otherwise) for part in content]
+    texts = []
+    for part in parts:
+        kind = part.get("type", "text")
+        if kind not in TEXT_PARTS:
             raise InputError(f"a content part is of type {str(kind)[:40]!r}, and only text is read; remove it.")
-        texts.append(text_of(fields.get("text", fields.get("refusal")), "text"))
-    return "".join(texts)
+        texts.append(text_of(part.get("text", part.get("refusal")), "text"))
+    is_cut_at_citations = any(part.get("citations") for part in parts)  # by Anthropic's API, in mid-sentence
+    return ("" if is_cut_at_citations else "\n").join(filter(None, texts))
+
+
+def run_together(turns: Any) -> Any:
+    """Return turns in which nothing parts a text's parts, as version 0.1 read them. Its receipts and keys need that."""
+
+    def joined(key: Any, value: Any) -> Any:
+        if not isinstance(value, list) or str(key).lower() not in ("content", "value", "reasoning_content"):
+            return value
+        with suppress(InputError):
+            return "".join(text_of_parts([part], key) for part in value)
+        return value
+
+    if not isinstance(turns, list):
+        return turns
+    return [
+        {key: joined(key, value) for key, value in turn.items()} if isinstance(turn, dict) else turn for turn in turns
+    ]
 
 
 def parse_call(call: Any) -> dict[str, Any]:

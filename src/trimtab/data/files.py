@@ -1,20 +1,25 @@
 """Reads what `--data` names, from start to end, into a sample of its records."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from trimtab.data.api_logs import NotInTheLog
+from trimtab.data.columns import ANY_COLUMNS, Columns
 from trimtab.data.folders import list_files
 from trimtab.data.json_files import Values, looks_like_json, read_json, read_json_lines
-from trimtab.data.lines import NotText, read_lines
+from trimtab.data.lines import PACKED, NotText, read_lines
 from trimtab.data.parquet import read_parquet
 from trimtab.data.passages import passages
-from trimtab.data.records import ANY_COLUMNS, Columns, NotData, Record, parse_record
+from trimtab.data.records import NotData, Record
 from trimtab.data.sample import python_sample
+from trimtab.data.shapes import parse_record
 from trimtab.data.tables import HEADER_LINES, looks_like_table, read_delimited, read_hub
+from trimtab.data.workbooks import read_workbook
 from trimtab.errors import InputError
 from trimtab.lfs import reject_lfs_pointer
 from trimtab.paths import expanded
@@ -30,6 +35,11 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(JSON_LINES, read_json_lines),
     **dict.fromkeys(TABLES, read_delimited),
     ".json": read_json,
+}
+BINARY_READERS: dict[str, Callable[[Path, Columns], Values]] = {
+    ".parquet": read_parquet,
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
 }
 
 
@@ -126,13 +136,13 @@ def _is_meant_as_data(suffix: str, error: InputError) -> bool:
     """Return whether a folder's file that went wrong before its first record stops the run."""
     if isinstance(error, NotText):
         return suffix in (*READERS, *PROSE)
-    return suffix in JSON_LINES or (suffix in (*TABLES, ".parquet") and not isinstance(error, NotData))
+    return suffix in JSON_LINES or (suffix in (*TABLES, *BINARY_READERS) and not isinstance(error, NotData))
 
 
 def _read_file(path: Path, domain: str, data_format: DataFormat) -> Iterator[Record]:
     columns = data_format.columns
-    if _reader_suffix(path) == ".parquet":
-        yield from _parse(read_parquet(path, columns), domain, columns)
+    if read_binary := BINARY_READERS.get(_reader_suffix(path)):
+        yield from _parse(read_binary(path, columns), domain, columns)
         return
     lines = read_lines(path, data_format.encoding)
     top = list(islice(lines, HEADER_LINES))
@@ -164,16 +174,33 @@ def _choose_reader(path: Path, top: list[str], columns: Columns) -> Reader | Non
 
 
 def _reader_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower())
+    return name.with_suffix("").suffix if name.suffix in PACKED else name.suffix
 
 
 def _parse(values: Values, domain: str, columns: Columns) -> Iterator[Record]:
-    empty, first_empty = 0, ""
+    """Yield the records, and then say what was not read."""
+    counts = Counter[str]()
+    firsts: dict[str, str] = {}
+
+    def tally(message: str, origin: str) -> None:
+        counts[message] += 1
+        firsts.setdefault(message, origin)
+
     for origin, value in values:
-        record = parse_record(value, domain, origin, columns)
+        try:
+            record = parse_record(value, domain, origin, columns)
+        except NotInTheLog:
+            tally("Left out {} call(s) that continue turns which only the provider has, the first at {}.", origin)
+            continue
         if isinstance(record.content, str) and not record.content.strip():
-            empty, first_empty = empty + 1, first_empty or origin
-        else:
-            yield record
-    if empty:
-        note(f"Left out {empty:,} record(s) with no text, the first at {first_empty}.")
+            tally("Left out {} record(s) with no text, the first at {}.", origin)
+            continue
+        for name in record.unread:
+            tally(
+                repr(name) + " is not read in {} record(s), the first at {}; put it in the prompt if it belongs.",
+                origin,
+            )
+        yield record
+    for message, count in counts.items():
+        note(message.format(f"{count:,}", firsts[message]))

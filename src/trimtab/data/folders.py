@@ -4,6 +4,8 @@ import os
 from collections import deque
 from pathlib import Path
 
+HIDDEN = (".", "~$")  # Excel keeps one of the second kind beside an open workbook
+
 
 def list_files(folder: Path) -> tuple[list[Path], list[str]]:
     """Return the files that are not hidden, relative to the folder, and a line for each entry that cannot be read.
@@ -20,7 +22,7 @@ def list_files(folder: Path) -> tuple[list[Path], list[str]]:
             problems.append(f"{current} links to a folder that holds {folder} itself.")
             continue
         try:
-            paths = sorted(path for path in current.iterdir() if not path.name.startswith("."))
+            paths = sorted(path for path in current.iterdir() if not path.name.startswith(HIDDEN))
         except OSError as error:
             problems.append(f"{current} cannot be listed ({error.strerror}).")
             continue

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trimtab.data.columns import Columns, known_names
 from trimtab.data.lines import read_lines, whole_lines
-from trimtab.data.records import Columns, known_names, too_deep
+from trimtab.data.records import too_deep
 from trimtab.errors import InputError
 from trimtab.lfs import reject_lfs_pointer
 

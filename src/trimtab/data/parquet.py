@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from trimtab.data.columns import Columns, known_names
 from trimtab.data.json_files import Values
-from trimtab.data.records import Columns, known_names
 from trimtab.errors import InputError, reason
 
 BATCH_ROWS = 256
@@ -23,10 +23,22 @@ def read_parquet(path: Path, columns: Columns) -> Values:
             used = list(filter(columns.uses, names)) if known_names(names, columns) else None
             for batch in file.iter_batches(BATCH_ROWS, columns=used, use_threads=False):
                 schema = pyarrow.schema(map(_with_times_as_text, batch.schema))
-                for row in batch.cast(schema).to_pylist():
-                    yield f"{path}, row {(number := number + 1)}", row
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+                for row in batch.cast(schema).to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    yield f"{path}, row {number}", without_filling(row)
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"{path}, row {number + 1}: not valid Parquet ({reason(error)}); save it again.") from None
+
+
+def without_filling(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row without the nulls inside its cells. Arrow gives each object every key that any other has."""
+
+    def cleared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleared(inner) for key, inner in value.items() if inner is not None}
+        return list(map(cleared, value)) if isinstance(value, list) else value
+
+    return {name: cleared(cell) for name, cell in row.items()}
 
 
 def _with_times_as_text(field: Any) -> Any:

@@ -54,6 +54,8 @@ class SentRequest(Protocol):
 
     def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
 
+    def with_parts_run_together(self) -> "SentRequest": ...
+
     @property
     def sets_thinking(self) -> bool: ...
 
@@ -105,8 +107,9 @@ class Verifier:
                 "chat_template_kwargs, reasoning_effort and reasoning_budget_tokens.",
             )
         elif sent:
-            read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
-            asked = read(number, vocabulary, receipt.day, receipt.sampler.seed)
+            asked = _asked(sent, number, receipt, vocabulary)
+            if asked.prompt_ids != receipt.prompt_ids:
+                asked = _asked(sent.with_parts_run_together(), number, receipt, vocabulary)
             judge_request(verdict, receipt, asked)
         judge_text(verdict, receipt, claim, vocabulary)
 
@@ -140,6 +143,11 @@ class Verifier:
             yield "A checkpoint has no file's hash to compare."
         for lossy in dict.fromkeys(filter(None, (receipt.engine.lossy for receipt in receipts))):
             yield f"A lossy setting was allowed: {lossy}."
+
+
+def _asked(sent: SentRequest, number: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
+    read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
+    return read(number, vocabulary, receipt.day, receipt.sampler.seed)
 
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:

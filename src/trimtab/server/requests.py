@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trimtab.data.chats import parse_turns, structured
+from trimtab.data.chats import parse_turns, run_together, structured
 from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, RepetitionPenalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
@@ -85,6 +85,10 @@ class Request(Body):
     def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         """Return what a server made of the body that wrote receipts before format 3."""
         return self.generation_request(index, vocabulary, day, seed)
+
+    def with_parts_run_together(self) -> Self:
+        """Return the body as a server of version 0.1 read it, which put nothing between a text's parts."""
+        return self
 
     @property
     def sets_thinking(self) -> bool:
@@ -191,6 +195,9 @@ class ChatRequest(OpenAiRequest):
 
     def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         return self._unformatted(index, vocabulary.with_variables({}, legacy_forms=True), day, seed)
+
+    def with_parts_run_together(self) -> Self:
+        return self.model_copy(update={"messages": run_together(self.messages)})
 
     def _unformatted(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         functions, schema = self._functions(), self.response_format.wanted()

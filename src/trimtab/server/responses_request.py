@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from trimtab.data.api_logs import turns_of_items
 from trimtab.errors import InputError
 from trimtab.server.requests import Body, ChatRequest
 
@@ -29,17 +30,20 @@ class _Message(Body):
 
 
 class _Reasoning(Body):
+    type: str
     content: Parts = Field(default=[])
     summary: Parts = Field(default=[])
 
 
 class _Call(Body):
+    type: str
     call_id: str
     name: str
     arguments: str
 
 
 class _Result(Body):
+    type: str
     call_id: str
     output: Parts
 
@@ -83,26 +87,8 @@ class _Fields(Body):
         }
 
     def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            if isinstance(item, _Result):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
-                continue
-            if isinstance(item, _Message) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _joined(item.content)})
-                continue
-            if not messages or messages[-1]["role"] != "assistant":  # one turn is several items
-                messages.append({"role": "assistant", "content": ""})
-            if isinstance(item, _Message):
-                messages[-1]["content"] += _joined(item.content)
-            elif isinstance(item, _Reasoning):
-                messages[-1]["reasoning_content"] = _joined(item.content or item.summary)
-            else:
-                function = {"name": item.name, "arguments": item.arguments}
-                messages[-1].setdefault("tool_calls", []).append(
-                    {"id": item.call_id, "type": "function", "function": function}
-                )
-        return messages
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return system + turns_of_items([item.model_dump() for item in self.input])
 
 
 class ResponsesRequest(ChatRequest):
@@ -122,7 +108,3 @@ class ResponsesRequest(ChatRequest):
 def _nested(flat: Json, key: str) -> Json:
     """Return a tool or a format as a chat has it, with all but its type under a key."""
     return {"type": flat.get("type"), key: {name: value for name, value in flat.items() if name != "type"}}
-
-
-def _joined(parts: list[_Text]) -> str:
-    return "".join(part.text for part in parts)
