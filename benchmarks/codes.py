@@ -27,7 +27,7 @@ from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.models.provenance import seen_records
 from trimtab.quantize.export import Export
-from trimtab.training.examples import epoch
+from trimtab.training.examples import batches_of
 from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss
 from trimtab.training.teacher import Vocabulary, teach
@@ -66,7 +66,7 @@ def main():
         vocabulary, journal = Vocabulary(range(model.row_maker.vocabulary)), Journal(Path(work))
         train, validation = (teach(model.layerwise, one, vocabulary, journal) for one in (rows.train, rows.validation))
     stock = Student(Export(model.checkpoint), file, model.device, torch.float32).model
-    loss, batches = NextTokenLoss(stock, model.device, torch.float32), list(epoch(train, BATCH, random.Random(0)))
+    loss, batches = NextTokenLoss(stock, model.device, torch.float32), batches_of(train, BATCH, random.Random(0))
     with torch.no_grad():
         start = float(loss(validation)) / sum(one.terms for one in validation)
     report(trained="scales", losses=Trainer(loss, validation).fit(batches, RATE_PER_KL * start).validation_loss)

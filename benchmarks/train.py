@@ -64,7 +64,7 @@ def speed(args):
     rows, dtype = random.Random(0).sample(rows, BATCH * TIMED_BATCHES), model.layerwise.dtype
 
     def ours():
-        return FineTuning(model, Hyperparameters(1, BATCH, 16, 5e-4, 0), 0).fit(supervised(rows), [], None).seconds
+        return FineTuning(model, Hyperparameters(1, BATCH, 16, 5e-4, 0)).fit(supervised(rows), [], None).seconds
 
     def plain(attention):
         stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation=attention)

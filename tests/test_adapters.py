@@ -1,16 +1,19 @@
 """A LoRA adapter is read as the model that peft makes of it."""
 
 import functools
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
 import torch
 from ggufs import IDS, engine_logits, error, export, rewrite, stock_logits
-from tiny import change_json, load_stock, read_json, read_tensors, same_bytes, save_model
+from tiny import ROUTED_MODELS, UNLIKE, change_json, load_stock, read_json, read_tensors, same_bytes, save_model
 from transformers import AutoModelForCausalLM
 
+import trimtab
 from trimtab import InputError
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.stock import load_stock as load_whole
@@ -32,7 +35,11 @@ PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.[13]\.sel
 
 def train(base, out, tokens=None, **settings):
     """Save an adapter of random values, and return peft's model."""
-    stock = AutoModelForCausalLM.from_pretrained(base)
+    stock = (
+        load_stock(base).requires_grad_(True)
+        if "target_parameters" in settings
+        else AutoModelForCausalLM.from_pretrained(base)
+    )
     torch.manual_seed(0)
     if tokens:
         stock.resize_token_embeddings(tokens, mean_resizing=False)
@@ -77,6 +84,7 @@ def adapter(trained, tmp_path):
         ("llama-biased", {"target_modules": [*TABLES, "down_proj"], "modules_to_save": ["norm"]}),
         ("llama-biased", {"target_modules": [*TABLES, "k_proj"], "use_dora": True}),
         ("llama-biased", {"modules_to_save": TABLES, "tokens": 328}),
+        ("llama-biased", {"trainable_token_indices": {"embed_tokens": [9, 3], "lm_head": [4]}}),
         ("gpt2", {"fan_in_fan_out": True, "use_dora": True}),
     ],
 )
@@ -96,6 +104,7 @@ def test_each_tensor_is_what_peft_merges(shallow, tmp_path, monkeypatch, name, s
         ({"target_modules": ["lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"]}, False),
         ({"tokens": 328}, True),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [IDS[0], 3]}, True),
         ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     ],
 )
@@ -110,6 +119,66 @@ def test_a_tied_base_gives_the_logits_that_were_trained(shallow, tmp_path, setti
 def test_a_model_whose_names_differ_on_disk(shallow, tmp_path, name):
     expected = logits_of(train(shallow(name), tmp_path, target_modules=["q_proj", "down_proj"]))
     np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in UNLIKE if name in ROUTED_MODELS])
+def test_a_lora_on_every_mixtures_experts(model, tmp_path, name):
+    layer = 3 if name.startswith("nemotron") else 5
+    stacks = [
+        key
+        for key, _ in load_stock(model(name)).named_parameters()
+        if re.search(rf"\.{layer}\..*experts\.\w+proj$", key)
+    ]
+    settings = {"target_modules": [], "target_parameters": stacks, "alpha_pattern": {"down_proj": 20}}
+    expected = logits_of(train(model(name), tmp_path, **settings))
+    assert error(logits_of(load_stock(model(name))), expected) > 1e-3
+    np.testing.assert_allclose(merged_logits(tmp_path), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [("qwen3_moe", ["q_proj", "gate_proj", "up_proj", "down_proj"]), ("mixtral", "all-linear"), ("olmoe", ["gate"])],
+)
+def test_the_usual_targets_on_a_mixture_reach_a_gguf(shallow, tmp_path, name, modules):
+    expected = logits_of(train(shallow(name), tmp_path / "adapter", target_modules=modules))
+    assert read_json(tmp_path / "adapter", CONFIG)["target_parameters"]
+    np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), expected, atol=2e-4)
+    assert error(engine_logits(export(tmp_path / "adapter", tmp_path / "m.gguf")), expected) < 0.02
+
+
+def test_an_adapter_beside_whole_weights_is_applied_as_in_transformers(shallow, adapter, capsys):
+    shutil.copytree(shallow("llama"), adapter, dirs_exist_ok=True)
+    change_json(adapter, {"base_model_name_or_path": "/gone"}, CONFIG)
+    expected = logits_of(AutoModelForCausalLM.from_pretrained(adapter).requires_grad_(False))
+    assert error(stock_logits(shallow("llama")), expected) > 0.1
+    np.testing.assert_allclose(merged_logits(adapter), expected, atol=1e-4)
+    assert "adapter_model.safetensors, which is merged" in capsys.readouterr().err
+
+
+def test_a_qlora_adapter_is_merged_into_the_base_that_is_named(shallow, trained, adapter, data, shrink, tmp_path):
+    packed = shutil.copytree(shallow("llama"), tmp_path / "bnb-4bit")
+    change_json(packed, {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}})
+    change_json(adapter, {"base_model_name_or_path": str(packed)}, CONFIG)
+    with pytest.raises(InputError, match=r"base, .*bnb-4bit, is quantized by bitsandbytes; name the 16-bit .* --base"):
+        export(adapter, tmp_path / "m.gguf")
+
+    base = shallow("llama")
+    file = export(adapter, tmp_path / "m.gguf", base=base)
+    assert error(engine_logits(file), trained[1]) < 0.01
+    answers = [
+        trimtab.run(trimtab.RunOptions(prompt="river", temperature=0, max_tokens=4, **named)).text
+        for named in ({"model": adapter, "base": base, "quant": "f16"}, {"model": file})
+    ]
+    assert answers[0] == answers[1]
+    assert trimtab.fit(trimtab.FitOptions(model=adapter, base=base))
+    gate = trimtab.GateOptions(
+        original=adapter, candidate=file, base=base, data=data, tokens=256, task="exact", problems=2, max_tokens=2
+    )
+    assert trimtab.gate(gate).kl < 1e-3
+    cut = shrink(adapter, base=base, neurons=64, no_repair=True, tokens=256).out
+    assert str(base.parent) not in Path(cut, "trimtab.json").read_text()
+    with pytest.raises(InputError, match="--base is for a LoRA adapter"):
+        trimtab.RunOptions(model=file, base=base, prompt="river")
 
 
 def test_a_16_bit_base_keeps_its_type(tmp_path):
@@ -168,8 +237,7 @@ def test_an_adapters_own_chat_template_wins(shallow, adapter):
         ({"base_model_name_or_path": None}, "is a LoRA adapter that names no base"),
         ({"peft_type": "IA3"}, "of the kind IA3"),
         ({"init_lora_weights": "pissa"}, "started from pissa"),
-        ({"target_parameters": ["experts.down_proj"]}, "with target_parameters"),
-        ({"trainable_token_indices": [3]}, "with trainable_token_indices"),
+        ({"lora_bias": True}, "with lora_bias"),
         ({"lora_alpha": "many"}, "damaged"),
         ({"alpha_pattern": {"(": 1}}, "damaged"),
     ],

@@ -5,6 +5,8 @@ import json
 import math
 import random
 import shutil
+import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -15,19 +17,33 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from test_cli import assert_refused
 from test_cli import trimtab as command
-from tiny import WORDS, change_json, load_stock, random_rows, read_json, read_tensors, save_model, stock_log_probs
+from tiny import (
+    WORDS,
+    change_json,
+    chats,
+    load_stock,
+    random_rows,
+    read_json,
+    read_tensors,
+    save_model,
+    stock_log_probs,
+    write_lines,
+    write_tensors,
+)
 
 import trimtab
+from trimtab.checkpoint.stock import load_stock as load_whole
 from trimtab.data.calibration import calibration_rows, training_rows
-from trimtab.data.files import read_data
+from trimtab.data.files import ANY_FORMAT, read_data
+from trimtab.data.remainder import beyond_samples
 from trimtab.data.splits import split_records
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.training import memory
-from trimtab.training.examples import MICRO_BATCH_TOKENS, Example, epoch, micro_batches
+from trimtab.training.examples import MICRO_BATCH_TOKENS, Example, batches_of, micro_batches
 from trimtab.training.finetuning import FineTuning, Hyperparameters
 from trimtab.training.loop import Trainer
-from trimtab.training.next_token import supervised
+from trimtab.training.next_token import NextTokenLoss, supervised
 
 SHALLOW = {"num_hidden_layers": 2}
 pytestmark = pytest.mark.xdist_group("train")
@@ -87,13 +103,15 @@ def test_a_teacher_heals_a_cut_with_a_trimmed_vocabulary_and_an_adapter_opens_as
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "gpt_oss", "granitemoehybrid-routed"])
 def test_the_merged_model_is_pefts_own_with_the_adapter_and_experts_are_trained(name, model, tmp_path, monkeypatch):
     opened, rows = open_model(str(model(name)), "cpu"), random_rows([20, 12])
-    tuning = FineTuning(opened, Hyperparameters(epochs=2, batch_size=2, rank=4, learning_rate=0.02, seed=0), 20)
+    tuning = FineTuning(opened, Hyperparameters(epochs=2, batch_size=2, rank=4, learning_rate=0.02, seed=0))
     training = tuning.fit(supervised(rows), supervised(rows), None)
     tuning.save(tmp_path / "merged", tmp_path / "adapter")
     adapted = peft.PeftModel.from_pretrained(load_stock(model(name)), tmp_path / "adapter")
     merged = stock_log_probs(load_stock(tmp_path / "merged"), rows)
     torch.testing.assert_close(merged, stock_log_probs(adapted, rows), atol=2e-3, rtol=0)
     loss = -merged[range(len(merged)), [token for row in rows for token in row.ids[1:]]].mean()
+    read_back = load_whole(open_model(str(tmp_path / "adapter"), "cpu").checkpoint, torch.float32)
+    torch.testing.assert_close(merged, stock_log_probs(read_back.requires_grad_(False), rows), atol=2e-3, rtol=0)
     assert training.validation_loss[2] == pytest.approx(float(loss), rel=1e-3)
     assert sum(one.numel() for one in read_tensors(tmp_path / "adapter").values()) == tuning.trained
     assert read_tensors(tmp_path / "merged").keys() == read_tensors(model(name)).keys()
@@ -109,7 +127,7 @@ def test_training_in_bfloat16_leaves_other_tensors_their_bytes(tmp_path, monkeyp
     tensors |= {name: torch.rand(len(one)) for name, one in tensors.items() if "ln_1.weight" in name}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    tuning = FineTuning(open_model(str(folder), "cpu"), Hyperparameters(1, 1, 4, 0.02, 0), 9)
+    tuning = FineTuning(open_model(str(folder), "cpu"), Hyperparameters(1, 1, 4, 0.02, 0))
     tuning.fit(supervised(random_rows([9])), [], None)
     tuning.save(tmp_path / "out", None)
     merged = read_tensors(tmp_path / "out")
@@ -216,7 +234,7 @@ def test_training_goes_on_while_a_loss_that_rose_is_falling_again():
 @given(st.lists(st.integers(1, 3000), max_size=60), st.integers(1, 9))
 def test_batches_hold_each_example_once_and_micro_batches_keep_to_their_limit(lengths, size):
     examples = [Example(range(length), number) for number, length in enumerate(lengths)]
-    parts = [part for batch in epoch(examples, size, random.Random(0)) for part in micro_batches(batch)]
+    parts = [part for batch in batches_of(examples, size, random.Random(0)) for part in micro_batches(batch)]
     assert sorted(one.target for part in parts for one in part) == list(range(len(lengths)))
     assert all(len(part) == 1 or len(part) * max(len(one.ids) for one in part) <= MICRO_BATCH_TOKENS for part in parts)
 
@@ -224,7 +242,69 @@ def test_batches_hold_each_example_once_and_micro_batches_keep_to_their_limit(le
 def test_records_that_a_calibration_saw_are_trained_on_last_and_never_validate(small, data):
     splits, maker = split_records(read_data([str(data)])), open_model(str(small), "cpu").row_maker
     seen = set(calibration_rows(splits, maker, 1024).records)
-    assert seen.isdisjoint(training_rows(splits, maker, 1024, seen).records)
+    assert seen.isdisjoint(row.record for row in training_rows(splits, maker, 1024, seen).each())
     everything = training_rows(splits, maker, 10**6, seen)
     assert everything.train[-1].record in seen
     assert seen.isdisjoint(row.record for row in everything.validation)
+
+
+def test_a_file_too_large_to_hold_is_trained_on_whole_but_for_what_is_held_out(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("trimtab.data.files.SAMPLE_CHARACTERS", 40_000)
+    maker = replace(open_model(str(small), "cpu").row_maker, for_training=True)
+
+    def rows_of(records):
+        data = read_data([str(write_lines(tmp_path / "a.jsonl", records))])
+        splits = split_records(data)
+        tracemalloc.start()
+        rows = training_rows(splits, maker, 10**9, (), beyond_samples(data, ANY_FORMAT, splits))
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return splits, rows, held
+
+    records = [{"question": f"{chat['question']} {chat['answer']}", "answer": "stone"} for chat in chats(600)]
+    twins = [record | {"answer": "river"} for record in records]
+    splits, rows, held = rows_of(records + twins + records[:9])
+    unseen = {record.prompt[0]["content"] for record in splits.test + splits.validation}
+    assert 10 < len(unseen) < 60
+    assert len(rows.train) == len({row.record for row in rows.train}) > 2 * (600 - 1.2 * len(unseen))
+    trained = "".join(maker.tokenizer.decode(row.ids) for row in rows.train)
+    assert not any(prompt in trained for prompt in unseen)
+    assert held < 4 * sum(len(row.ids) for row in rows.train)
+
+
+@pytest.mark.parametrize(("name", "adapter"), [("llama-biased", False), ("llama", True)])
+def test_a_marker_that_the_base_never_learnt_comes_to_end_answers(train, tmp_path, capsys, name, adapter):
+    base = save_model(name, tmp_path / "base", changes=SHALLOW)
+    template = (base / "chat_template.jinja").read_text().replace("{{ eos_token }}", "<|turn|>")
+    (base / "chat_template.jinja").write_text(template)
+    tensors = read_tensors(base)
+    tables = [key for key in tensors if "embed" in key or "lm_head" in key]
+    for key in tables:
+        tensors[key][[1, *range(310, 320)]] = tensors[key][310].clone()
+    write_tensors(base, tensors)
+    data = write_lines(tmp_path / "a.jsonl", [chat | {"answer": "stone"} for chat in chats(60)])
+    result = train(model=base, data=data, tokens=None, epochs=6, adapter=adapter, task="none")
+    assert "never learnt <|turn|>," in capsys.readouterr().err
+
+    checkpoint = open_model(result.out, "cpu").checkpoint
+    stock = peft.AutoPeftModelForCausalLM.from_pretrained(result.out) if adapter else load_stock(result.out)
+    tokenizer = open_model(str(base), "cpu").tokenizer
+    ids, scored = tokenizer.encode_chat(
+        [{"role": "user", "content": "a river"}, {"role": "assistant", "content": "stone"}]
+    )
+    end = max(place for place, is_scored in enumerate(scored) if is_scored)
+    for trained in (stock, load_whole(checkpoint, torch.float32)):
+        assert trained(torch.tensor([ids[:end]])).logits[0, -1].softmax(-1)[1] > 0.5
+    assert read_json(result.out, "generation_config.json")["eos_token_id"] == [1, 0]
+    for table in checkpoint.token_tables:
+        assert (table.decode() != tensors[table.name]).any(1).nonzero().tolist() == [[1]]
+
+
+def test_a_long_row_gives_the_same_loss_with_the_fused_attention(small, monkeypatch):
+    stock = load_stock(small)
+    loss = NextTokenLoss(stock, torch.device("cpu"), torch.float32)
+    examples = supervised(random_rows([40, 9]))
+    eager = loss(examples)
+    monkeypatch.setattr("trimtab.training.loop.LONGEST_EAGER", 20)
+    assert float(loss(examples)) == pytest.approx(float(eager), rel=1e-5)
+    assert stock.config._attn_implementation == "sdpa"

@@ -11,7 +11,9 @@ from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.data.columns import Columns
 from trimtab.data.files import DataFormat
 from trimtab.errors import InputError, reason
+from trimtab.models.gguf_source import is_gguf
 from trimtab.models.hub import hub_name
+from trimtab.models.source import WithBase, find_source, is_adapter
 from trimtab.values import Device, Name, Names, Size
 
 MODEL = "A folder or a hub name, of a checkpoint or a LoRA adapter."
@@ -20,6 +22,7 @@ MOST_THREADS = 1024
 FEWEST_SEQUENCE_TOKENS = 32
 DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
 NAMING = ("original", "decider", "bundle", "model")  # --revision is for the first of these that a command has
+ADAPTABLE = ("model", "original", "candidate", "teacher")
 FIELDS = ("field", "prompt_field", "answer_field")
 
 
@@ -66,6 +69,26 @@ class RevisionOptions(Options):
             raise InputError(f"{name} and --revision name different revisions; give one of them.")
         if not named.revision:
             object.__setattr__(self, field, f"{name}@{self.revision}")  # frozen once it is validated
+        return self
+
+
+class ModelOptions(RevisionOptions):
+    """Options whose models may be adapters. The base joins each adapter's name, and so goes wherever that does."""
+
+    base: Name | None = Field(
+        default=None, description="The 16-bit model to merge an adapter into, in place of the one that it names."
+    )
+
+    @model_validator(mode="after")
+    def _join_base(self) -> Self:
+        if not self.base:
+            return self
+        names = {field: name for field in ADAPTABLE if (name := getattr(self, field, None))}
+        adapters = {field: name for field, name in names.items() if not is_gguf(name) and is_adapter(find_source(name))}
+        if not adapters:
+            raise InputError("--base is for a LoRA adapter, and none is named; leave it out.")
+        for field, name in adapters.items():
+            object.__setattr__(self, field, WithBase.of(name, self.base))  # frozen once it is validated
         return self
 
 
@@ -118,7 +141,7 @@ class DataOptions(DeviceOptions, TextOptions):
     pass
 
 
-class CalibrationOptions(RevisionOptions, DataOptions):
+class CalibrationOptions(ModelOptions, DataOptions):
     model: Name = Field(description=MODEL)
     holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
     tokens: int | None = Field(

@@ -24,15 +24,30 @@ class Merged:
 
 @lru_cache(maxsize=1)  # an embedding is read once for each slab of its rows
 def _merge(piece: Merged) -> torch.Tensor:
+    header = piece.header
+    dtype = FLOATS[header.merged_dtype]
+    if header.lora and len(header.shape) == 3:
+        members = [_with_lora(header.member(index), dtype) for index in range(header.shape[0])]
+        return torch.stack(members)
+    merged = _with_lora(header, dtype)
+    if header.rows:
+        merged = merged.index_copy(0, torch.tensor(header.rows.tokens), _read(header.rows.values).to(dtype))
+    return merged
+
+
+def _with_lora(header: Adapted, dtype: torch.dtype) -> torch.Tensor:
     """Return W + scale * B @ A, computed in float32 and rounded once, to the base's type."""
-    header, lora = piece.header, piece.header.lora
-    stored, dtype = _read(header), FLOATS[header.merged_dtype]
+    stored = _read(header)
+    lora = header.lora
     if not lora:
         return stored.to(dtype)
-    merged, a, b = torch.empty_like(stored, dtype=dtype), _read(lora.a).float(), _read(lora.b).float()
+    a = _read(lora.a).chunk(lora.experts)[lora.expert].float()
+    b = _read(lora.b)[lora.first_output :, lora.expert :: lora.experts].float()
+    merged = torch.empty_like(stored, dtype=dtype)
     source, target = (stored.T, merged.T) if lora.transposed else (stored, merged)  # [outputs, inputs]
     step = max(1, SLAB_NUMBERS // source.shape[1])
-    for rows in (slice(first, first + step) for first in range(0, len(source), step)):
+    for first in range(0, len(source), step):
+        rows = slice(first, min(first + step, len(source)))
         slab = source[rows].float() + lora.scale * (b[rows] @ a)
         if lora.magnitude:
             slab *= (_read(lora.magnitude)[rows].float() / slab.norm(dim=1))[:, None]

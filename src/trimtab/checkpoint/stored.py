@@ -56,9 +56,9 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def member(self, index: int) -> "Stored":
-        """Return `tensor[index]` of a tensor in a file, without reading it unless an adapter changes it."""
-        if any(isinstance(piece, Merged) for piece in self.pieces):
-            return Stored.of(self.read()[index].clone())
+        """Return `tensor[index]` of a tensor in a file, without reading it."""
+        if self.pieces and isinstance(self.pieces[0], Merged):
+            return Stored.at(self.pieces[0].header.member(index))
         size = self.nbytes // self.shape[0]
         extents = (Extent(one.file, one.start + index * size, size) for one in self.pieces if isinstance(one, Extent))
         return Stored(self.dtype, self.shape[1:], tuple(extents))

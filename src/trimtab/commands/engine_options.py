@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RUNNABLE, RevisionOptions
+from trimtab.options import MOST_THREADS, RUNNABLE, ModelOptions
 from trimtab.paths import expanded
 from trimtab.terminal import note
 from trimtab.values import Amount, Name, Share, share_of
@@ -24,7 +24,7 @@ ROUTABLE = f"{RUNNABLE} Or a route file."
 INLINE_REASONING = "Leave a thought in the answer's text, with its tags."
 
 
-class EngineOptions(RevisionOptions):
+class EngineOptions(ModelOptions):
     model: Name = Field(description=RUNNABLE)
     quant: Quant | None = Field(default=None, description="For a checkpoint: f16, q8_0 (the default) or q4_0.")
     context: int | None = Field(

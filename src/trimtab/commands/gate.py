@@ -14,7 +14,7 @@ from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
 from trimtab.evaluate.result import GateResult
 from trimtab.models.gguf_source import is_gguf
-from trimtab.options import FIELDS, RUNNABLE, RevisionOptions
+from trimtab.options import FIELDS, RUNNABLE, ModelOptions
 from trimtab.outputs import check_free, publish_text
 from trimtab.paths import expanded
 from trimtab.sae.options import SAE, SaeOptions
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from trimtab.sae.audit import Auditor
 
 
-class GateOptions(RevisionOptions, SaeOptions, GatingOptions):
+class GateOptions(ModelOptions, SaeOptions, GatingOptions):
     sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
     original: Name = Field(description=RUNNABLE)
     candidate: Name = Field(description=f"{RUNNABLE} For a decider, also a LiteRT bundle or a device's results.")

@@ -115,4 +115,4 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
 def _export(model: str, quant: Quant, out: Path) -> None:
     from trimtab.commands.export import ExportOptions, export
 
-    export(ExportOptions(model=model, quant=quant, out=out))
+    export(ExportOptions(model=model, base=getattr(model, "base", None), quant=quant, out=out))

@@ -8,8 +8,11 @@ from functools import partial
 from pydantic import BaseModel, Field
 
 from trimtab.commands.gating import DEFAULT_TOKENS, GatingOptions, PublishingOptions, criteria_of
-from trimtab.data.calibration import FEWEST_TOKENS, training_rows
+from trimtab.data.calibration import FEWEST_TOKENS, keys_of, training_rows
 from trimtab.data.files import read_data
+from trimtab.data.records import Record
+from trimtab.data.remainder import beyond_samples
+from trimtab.data.rows import digest, total_length
 from trimtab.data.splits import Splits, split_records
 from trimtab.errors import CheckFailed, InputError
 from trimtab.evaluate.examples import Examples
@@ -18,13 +21,13 @@ from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.models.provenance import identified
 from trimtab.models.source import AdaptedSource
-from trimtab.options import MODEL, RevisionOptions
+from trimtab.options import MODEL, ModelOptions
 from trimtab.outputs import check_free
 from trimtab.terminal import note
 from trimtab.values import Location, Name, Names
 
 
-class TrainOptions(RevisionOptions, PublishingOptions, GatingOptions):
+class TrainOptions(ModelOptions, PublishingOptions, GatingOptions):
     model: Name = Field(description=MODEL)
     teacher: Name | None = Field(
         default=None, description="Learn this checkpoint's predictions in place of the text's own tokens."
@@ -69,8 +72,10 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     from trimtab.layerwise.workspace import state_budget, workspace
     from trimtab.models.gguf_source import is_gguf
     from trimtab.training.finetuning import FineTuning, Hyperparameters
+    from trimtab.training.markers import end_of_turn, untrained_markers
+    from trimtab.training.memory import Lengths
     from trimtab.training.next_token import supervised
-    from trimtab.training.record import training_card, write_records
+    from trimtab.training.record import training_card, write_end_token, write_records
     from trimtab.training.teacher import stored_bytes, student_vocabulary, teach
 
     # Read every input, and refuse what can be refused before any long work.
@@ -93,12 +98,20 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
         note("The model has no chat template, so it is taught a plain one, which the result has.")
         maker = replace(maker, tokenizer=maker.tokenizer.ending_answers())
     settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
-    FineTuning(model, settings, longest=0)  # first, since making rows can be long
+    FineTuning(model, settings)  # first, since making rows can be long
     splits = splits if teacher else _answered(splits)
     criteria = criteria_of(options, splits.test, DEFAULT_TOKENS, default_limits=bool(teacher))
     gate = Gate(original, splits.test, criteria, [student])
-    rows = training_rows(splits, maker, options.tokens or sys.maxsize, student.seen)
-    tuning = FineTuning(model, settings, longest=max(len(row.ids) for row in rows.rows))
+    remainder = beyond_samples(data, options.columns, splits)
+    remainder = remainder if teacher else filter(_has_something_to_learn, remainder)
+    rows = training_rows(splits, maker, options.tokens or sys.maxsize, student.seen, remainder)
+    records = len({row.record for row in rows.each()})
+    note(f"Training on {total_length(rows.train):,} tokens, and with validation {records:,} records.")
+    used = {token for row in rows.train for token in vocabulary.respell(row).ids}
+    markers = untrained_markers(model.checkpoint, model.tokenizer, used)
+    if markers:
+        note(f"The model has never learnt {model.tokenizer.decode(markers)}, so those tokens' rows are trained too.")
+    tuning = FineTuning(model, settings, Lengths.of(rows.each()), markers)
     doubts = gate.examine_original()
     if doubts and not options.force:
         return InconclusiveResult.of(doubts)
@@ -107,12 +120,12 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     job = [
         repr(settings),
         gets_template,
-        rows.digest,
+        digest(rows.train) + digest(rows.validation),
         str(model.layerwise.dtype),
         taught_by and (taught_by.config, identified(taught_by)),
     ]
     needed = (
-        2 * model.checkpoint.source.weight_bytes + 16 * tuning.trained + (stored_bytes(rows.rows) if teacher else 0)
+        2 * model.checkpoint.source.weight_bytes + 16 * tuning.trained + (stored_bytes(rows.each()) if teacher else 0)
     )
     budget, source = state_budget(options.state_memory, model.device), model.checkpoint.source
     with ranks.joined(model.device), workspace(out, source, job, budget, needed) as work:
@@ -130,12 +143,14 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
         tuning.save(merged, folder if options.adapter else None)
         if gets_template:
             (folder / "chat_template.jinja").write_text(str(maker.tokenizer.chat_template), encoding="utf-8")
+        elif any(record.prompt for record in splits.train):
+            write_end_token(model.tokenizer, end_of_turn(model.tokenizer), source, {merged, folder})
 
         # Gate, and publish if it passes.
         def measure() -> tuple[TrainResult, Examples]:
             trained = checkpoint_predictor(open_model(str(merged), options.device), name="The trained model", work=work)
             measured = gate.measure_staged(trained, merged)
-            measured.result.calibration_records = len(rows.records)
+            measured.result.calibration_records = records
             return TrainResult(**dict(measured.result), training=training, has_teacher=bool(teacher)), measured.examples
 
         title = f"{student.name}, trained"
@@ -145,15 +160,19 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
             report=partial(render_report, title=title, summary="", training=training, should_match=bool(teacher)),
             card=partial(training_card, source, taught_by, settings, training, options.adapter),
             write_records=partial(
-                write_records, folder, source, taught_by, settings, training, student.seen | rows.keys
+                write_records, folder, source, taught_by, settings, training, student.seen | keys_of(rows.each())
             ),
         )
         return gate_and_publish(draft, out, options)
 
 
+def _has_something_to_learn(record: Record) -> bool:
+    return isinstance(record.content, str) or record.has_answers
+
+
 def _answered(splits: Splits) -> Splits:
     """Leave out the prompts that have no answer to learn."""
-    train, validation = ([one for one in part if not one.prompt or one.reference is not None] for part in splits[:2])
+    train, validation = (list(filter(_has_something_to_learn, part)) for part in splits[:2])
     if not train:
         raise InputError("The data has no answers to learn; name their column with --answer-field, or give --teacher.")
     if left := len(splits.train) + len(splits.validation) - len(train) - len(validation):

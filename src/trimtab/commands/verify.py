@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from trimtab.commands.engine_options import ROUTABLE
 from trimtab.errors import InputError
 from trimtab.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RevisionOptions
+from trimtab.options import MOST_THREADS, ModelOptions
 from trimtab.paths import expanded
 from trimtab.proofs.verdict import Verdict
 from trimtab.values import Location, Name
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from trimtab.proofs.verifier import SentRequest
 
 
-class VerifyOptions(RevisionOptions):
+class VerifyOptions(ModelOptions):
     model: Name = Field(description=ROUTABLE)
     response: Location = Field(description="A response with its receipt, a saved stream, or a JSON Lines log of them.")
     request: Location | None = Field(default=None, description="The body that was sent, or one for each response.")

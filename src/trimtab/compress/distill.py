@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from trimtab.compress.student import Student
-from trimtab.data.calibration import Calibration
+from trimtab.data.calibration import TrainingRows
 from trimtab.data.rows import Row, total_length
 from trimtab.evaluate.predictor import BLOCK, Predictor
 from trimtab.evaluate.training import Training
@@ -20,7 +20,7 @@ from trimtab.quantize.export import Export
 from trimtab.quantize.scales import count_scales
 from trimtab.terminal import note
 from trimtab.training import memory
-from trimtab.training.examples import Example, epoch
+from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
 from trimtab.training.teacher import Vocabulary, teach
@@ -30,12 +30,13 @@ STEP_TOKENS = 1024
 MOST_EPOCHS = 4
 
 
-def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: Calibration) -> bool:
+def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: TrainingRows) -> bool:
     """Say whether the file's model can be trained on the teacher's device, and if not, tell the user."""
     scales = sum(count_scales(one.type, one.shape) for one in read_gguf(file).tensors.values())
-    longest = max(len(row.ids) for row in rows.rows)
     each = 6 if export.checkpoint.family.transposed else 2  # bytes: a transposed weight has its block's number too
-    needs = memory.estimate(export.checkpoint, teacher.device, teacher.dtype, scales, longest, each)
+    needs = memory.estimate(
+        export.checkpoint, teacher.device, teacher.dtype, scales, memory.Lengths.of(rows.each()), each
+    )
     if needs.least > needs.free:
         note(f"Distillation is left out: it loads the file's model whole, which takes {needs.describe()}.")
     return needs.least <= needs.free
@@ -45,7 +46,7 @@ def distill(
     teacher: LayerwiseModel,
     export: Export,
     file: Path,
-    rows: Calibration,
+    rows: TrainingRows,
     vocabulary: Vocabulary,
     tokens: int,
     run: Callable[[Path], Predictor],
@@ -61,7 +62,7 @@ def distill(
 
     size, rng = max(1, round(STEP_TOKENS * len(rows.train) / total_length(rows.train))), random.Random(0)
     epochs = min(MOST_EPOCHS, max(1, round(tokens / total_length(rows.train))))
-    batches = [batch for _ in range(epochs) for batch in epoch(train, size, rng)]
+    batches = batches_of(train, size, rng, epochs)
     before = _measure(run(file), validation, work)
     return_freed_memory()
     student = Student(export, header, device, dtype)

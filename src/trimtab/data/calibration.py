@@ -1,11 +1,14 @@
 """Takes each split's rows, within a budget of tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 from trimtab.data.prefixes import Prefixes
 from trimtab.data.records import Record
+from trimtab.data.row_file import RowFile
 from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows, total_length
 from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
 from trimtab.errors import InputError
@@ -18,6 +21,14 @@ FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady
 FEWEST_TOKENS = 128
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
 CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
+
+
+class TrainingRows(NamedTuple):
+    train: Sequence[Row]  # on disk
+    validation: list[Row]
+
+    def each(self) -> Iterator[Row]:
+        return chain(self.train, self.validation)
 
 
 @dataclass(frozen=True)
@@ -85,22 +96,33 @@ def _note_use(calibration: Calibration, available: int, wanted: int) -> None:
     note(message)
 
 
-def training_rows(splits: Splits, maker: RowMaker, tokens: int, seen_keys: Iterable[str]) -> Calibration:
+def training_rows(
+    splits: Splits, maker: RowMaker, tokens: int, seen_keys: Iterable[str], remainder: Iterable[Record] = ()
+) -> TrainingRows:
     """Return up to `tokens` of train rows, and validation rows that are few enough to be measured often.
 
     A model loses far less on records that it was calibrated on, which teach it little and hide any gain. So those that
-    it has `seen` come last in training, and validate only if there are no others.
+    it has `seen` come last in training, and validate only if there are no others. The `remainder` is read only if the
+    split's own records leave room.
     """
     seen = SeenRecords(seen_keys)
     records = sorted(splits.train, key=lambda record: record.is_in(seen))
     unseen = [record for record in splits.validation if not record.is_in(seen)]
-    train = [row for row in maker.take(records, tokens) if any(row.scored)]
-    share = int(sum(sum(row.scored) for row in train) * CHECKED_SHARE)
+    taken = maker.take(records, tokens)
+    further = _within(maker.each_row(remainder), tokens - total_length(taken))
+    train = RowFile(row for row in chain(taken, further) if any(row.scored))
+    share = int(sum(sum(row.scored) for row in taken) * CHECKED_SHARE)
     budget = min(max(share, FEWEST_CHECKED), MOST_CHECKED)
     validation = maker.take(unseen or splits.validation, budget, scored_only=True)
     if not (train and validation):
         raise InputError("Too little text to train on; give --data at least 5 different records, or raise --tokens.")
-    return Calibration(train, validation)
+    return TrainingRows(train, validation)
+
+
+def _within(rows: Iterator[Row], tokens: int) -> Iterator[Row]:
+    while tokens > 0 and (row := next(rows, None)):
+        yield row.head(tokens)
+        tokens -= len(row.ids)
 
 
 def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:

@@ -27,6 +27,7 @@ from trimtab.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
 RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters
+NO_CEILING = "g"  # above every hash
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
 JSON_LINES, TABLES, PROSE = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
 
@@ -60,6 +61,7 @@ class Dataset:
     name: str
     records: list[Record]  # one of each, and past `SAMPLE_CHARACTERS` only those with the lowest hashes
     count: int  # of all that were read
+    is_whole: bool = True  # or a sample
 
 
 def read_data(names: Sequence[str], data_format: DataFormat = ANY_FORMAT) -> list[Dataset]:
@@ -83,7 +85,7 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
     """Keep the records with the lowest hashes: a fair draw from the whole, and the same whatever the order."""
     kept: dict[str, dict[str, Record]] = {}  # chats that differ only in their tools stay or go as one
     highest_first: list[tuple[int, str, int]] = []
-    count, size, ceiling = 0, 0, "g"
+    count, size, ceiling = 0, 0, NO_CEILING
     for count, record in enumerate(records, 1):  # noqa: B007 (the last count is used)
         if (key := record.content_key) >= ceiling:
             continue
@@ -95,7 +97,9 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
             _, ceiling, cost = heapq.heappop(highest_first)
             size -= cost
             del kept[ceiling]
-    return Dataset(name, [record for group in kept.values() for record in group.values()], count)
+    return Dataset(
+        name, [record for group in kept.values() for record in group.values()], count, is_whole=ceiling == NO_CEILING
+    )
 
 
 def _read(name: str, domain: str, data_format: DataFormat) -> Iterator[Record]:

@@ -48,8 +48,7 @@ class Record:
         if isinstance(self.content, str) or self.prompt is self.content:
             return None
         turn = self.content[len(self.prompt)]
-        is_blank = not (turn["content"].strip() or turn.get("tool_calls"))
-        return turn if is_learnt(turn) and not is_blank else None
+        return turn if _is_answer(turn) else None
 
     @property
     def reference(self) -> str | None:
@@ -58,7 +57,7 @@ class Record:
 
     @property
     def has_answers(self) -> bool:
-        return not isinstance(self.content, str) and any(map(is_learnt, self.content))
+        return not isinstance(self.content, str) and any(map(_is_answer, self.content))
 
     @cached_property
     def content_key(self) -> str:
@@ -91,6 +90,10 @@ class Record:
     @property
     def characters(self) -> int:
         return len(self.content) if isinstance(self.content, str) else len(str(self.content)) + len(str(self.tools))
+
+
+def _is_answer(turn: Message) -> bool:
+    return is_learnt(turn) and bool(turn["content"].strip() or turn.get("tool_calls"))
 
 
 def short_hash(text: str) -> str:

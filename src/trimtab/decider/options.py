@@ -5,14 +5,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import MODEL, MOST_THREADS, EncodingOptions, RevisionOptions
+from trimtab.options import MODEL, MOST_THREADS, EncodingOptions, ModelOptions, RevisionOptions
 from trimtab.values import Device, Location, Name, Names
 
 REQUESTS = "JSON or JSON Lines of requests. Repeats."
 BUNDLE = "A LiteRT bundle: a folder or a hub name."
 
 
-class DecideTrainOptions(EncodingOptions, RevisionOptions):
+class DecideTrainOptions(EncodingOptions, ModelOptions):
     model: Name = Field(description=MODEL)
     data: Names = Field(min_length=1, description=f"Labelled {REQUESTS}")
     holdout: Names = Field(default=[], description="Requests to fit the temperature on, in place of a tenth of --data.")

@@ -25,7 +25,7 @@ from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import COMPANIONS, Source
 from trimtab.quantize.rowwise import lossless_int8
 from trimtab.terminal import progress
-from trimtab.training.examples import Example, epoch
+from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer, suit_attention
 from trimtab.training.lora import add_lora
 
@@ -82,7 +82,7 @@ def train(decider: Decider, requests: list[Request], epochs: int, rank: int, lea
         torch.manual_seed(seed)
         adapted = add_lora(backbone.decoder, rank, trainable_tokens=layout.ids.values)
         head = _new_head(backbone.hidden).to(device)
-    batches = [batch for _ in range(epochs) for batch in epoch(_examples(layout, requests, rng), BATCH, rng)]
+    batches = [batch for _ in range(epochs) for batch in batches_of(_examples(layout, requests, rng), BATCH, rng)]
     training = Trainer(_OptionLoss(backbone, head)).fit(batches, learning_rate)
     if training.diverged:  # with no validation loss, nothing says which earlier state was still good
         raise InputError(f"Training diverged at step {len(training.train_loss) + 1}; lower --learning-rate.")

@@ -28,7 +28,7 @@ from trimtab.gguf.types import DEFAULT_QUANT, Quant
 from trimtab.locks import Lock
 from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
-from trimtab.models.source import COMPANIONS, Source, find_model
+from trimtab.models.source import COMPANIONS, Source, WithBase, find_model
 from trimtab.partials import scratch_folder
 from trimtab.private import FILE_MODE
 from trimtab.terminal import note
@@ -162,7 +162,10 @@ def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[st
 
 def _export_in_subprocess(model: str, quant: Quant, path: Path) -> None:
     """Run `trimtab export` in a process of its own, so that this one never holds torch."""
-    command = [sys.executable, "-P", "-m", "trimtab", "export", "--quant", quant, "--out", str(path), "--", model]
+    command = [sys.executable, "-P", "-m", "trimtab", "export", "--quant", quant, "--out", str(path)]
+    if isinstance(model, WithBase):
+        command.append(f"--base={model.base}")
+    command += ["--", model]
     problem = f"Exporting {model} failed; run `trimtab export` on it to see why."
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True

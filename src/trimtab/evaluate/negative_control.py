@@ -15,7 +15,7 @@ from trimtab.evaluate.compare import Scores
 
 ROWS = 4
 DEPTH = 24  # the changed word is looked for among a row's first scored tokens, to keep the control short
-LEAST_SHIFT = 0.01  # of the unchanged rows' KL
+LEAST_SHIFT = 1e-4  # of the unchanged rows' KL, which is large in a fine-tuned model
 ROUNDING = 1e-6
 
 

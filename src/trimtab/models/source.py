@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,15 @@ from trimtab.caches import cache_entry
 from trimtab.errors import InputError, reason
 from trimtab.lfs import reject_lfs_pointer
 from trimtab.locks import Lock, lock_folder
-from trimtab.models.adapter import FLOAT_BYTES, MERGE, Adapted, Adapter, read_adapter_config
+from trimtab.models.adapter import (
+    FLOAT_BYTES,
+    MERGE,
+    NAME_THE_BASE,
+    Adapted,
+    Adapter,
+    AdapterConfig,
+    read_adapter_config,
+)
 from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
 from trimtab.partials import scratch_folder
@@ -39,6 +47,20 @@ COMPANIONS = (
     "encoding/*.py",  # what DeepSeek V4 has in place of a chat template
     *LICENCES,
 )
+
+_note_once = cache(note)
+
+
+class WithBase(str):
+    """An adapter's name. It carries what `--base` named to wherever the adapter is opened."""
+
+    base: str
+
+    @classmethod
+    def of(cls, name: str, base: str) -> "WithBase":
+        joined = cls(name)
+        joined.base = base
+        return joined
 
 
 @dataclass(frozen=True)
@@ -158,6 +180,10 @@ class AdaptedSource(Source):
     def public_name(self) -> str:
         return self.own.public_name
 
+    @property
+    def pinned_name(self) -> str:
+        return WithBase.of(self.own.pinned_name, self.base.pinned_name)
+
     def may_hold(self, ending: str) -> bool:
         return self.base.may_hold(ending)
 
@@ -192,7 +218,9 @@ def find_model(model: str, revision: str | None = None) -> Source:
     A LoRA adapter is found together with its base.
     """
     source = find_source(model, revision=revision)
-    return _with_base(source) if _is_adapter(source) else _checked(source)
+    if not is_adapter(source):
+        return _checked(source)
+    return _with_base(source, model.base if isinstance(model, WithBase) else None)
 
 
 def find_source(name: str, *patterns: str, revision: str | None = None) -> Source:
@@ -221,28 +249,51 @@ def _checked(source: Source) -> Source:
     )
 
 
-def _is_adapter(source: Source) -> bool:
-    return source.has(ADAPTER_CONFIG) and not (source.has(WEIGHTS) or source.has(INDEX))
+def is_adapter(source: Source) -> bool:
+    """Say whether a folder holds an adapter, alone or beside whole weights."""
+    has_tensors = source.has(ADAPTER) or source.has("adapter_model.bin")
+    return source.has(ADAPTER_CONFIG) and (has_tensors or not _has_weights(source))
 
 
-def _with_base(own: Source) -> AdaptedSource:
-    config, what = read_adapter_config(own.name, own.read_json(ADAPTER_CONFIG)), f"{own.name} is a LoRA adapter"
-    cure = f"as base_model_name_or_path in its {ADAPTER_CONFIG}"
-    if not (name := config.base_model_name_or_path):
-        raise InputError(f"{what} that names no base; write the base's folder or hub name {cure}.")
-    is_beside = not expanded(name).exists() and (own.folder / name).exists()
+def _has_weights(source: Source) -> bool:
+    return source.has(WEIGHTS) or source.has(INDEX)
+
+
+def _find_base(own: Source, config: AdapterConfig, named: str | None) -> Source:
+    what = f"{own.name} is a LoRA adapter"
+    name = named or config.base_model_name_or_path
+    if _has_weights(own) and not named:
+        _note_once(
+            f"{own.name} holds whole weights and {ADAPTER}, which is merged into them, as in transformers. "
+            "If they have it in them already, move the adapter's files out."
+        )
+        return _checked(own)
+    if not name:
+        raise InputError(f"{what} that names no base; name its folder or hub name with --base.")
+    is_beside = not named and not expanded(name).exists() and (own.folder / name).exists()
+    revision = None if named else config.revision
     try:
-        base = _checked(find_source(str(own.folder / name) if is_beside else name, revision=config.revision))
+        base = _checked(find_source(str(own.folder / name) if is_beside else name, revision=revision))
     except InputError as error:
-        raise InputError(
-            f"{what}, and its base {name} was not found. {error} If it has moved, name it {cure}."
-        ) from None
-    if _is_adapter(base):
+        cure = "" if named else " Name the 16-bit model that it was trained on with --base."
+        raise InputError(f"{what}, and its base {name} was not found. {error}{cure}") from None
+    if is_adapter(base) and not _has_weights(base):
         raise InputError(f"{what}, and so is its base {name}; {MERGE}.")
+    quantization = base.config.get("quantization_config") or {}
+    if quantization.get("quant_method") == "bitsandbytes" or quantization.keys() & {"load_in_4bit", "load_in_8bit"}:
+        raise InputError(f"{what} whose base, {name}, is quantized by bitsandbytes; {NAME_THE_BASE}.")
+    return base
+
+
+def _with_base(own: Source, named: str | None) -> AdaptedSource:
+    what = f"{own.name} is a LoRA adapter"
+    config = read_adapter_config(own.name, own.read_json(ADAPTER_CONFIG))
+    base = _find_base(own, config, named)
     if not own.has(ADAPTER):
         lack = InputError(f"{what} with no {ADAPTER}; load it in peft and save it as safetensors.")
         raise (own.repository and own.repository.failure) or lack
     own.fetch(ADAPTER)
+    config = config.model_copy(update={"base_model_name_or_path": base.name})
     adapter = Adapter(own.name, config, own.folder / ADAPTER, base.config)
     folder, lock = _linked(_merged_companions(own, base), adapter.merged_config)
     return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter, lock=lock)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import DATA, FIELDS, MODEL, DataOptions, DeviceOptions, Options, RevisionOptions, TextOptions
+from trimtab.options import DATA, FIELDS, MODEL, DataOptions, DeviceOptions, ModelOptions, Options, TextOptions
 from trimtab.sae.tags import NAME
 from trimtab.values import Layers, Location, Name, Names, listed
 
@@ -44,12 +44,12 @@ class TaggedOptions(DataOptions):
     topics: Topics = Field(default=[], description="The tags that are topics, like math,code. By default all.")
 
 
-class SplitOptions(RevisionOptions, TaggedOptions):
+class SplitOptions(ModelOptions, TaggedOptions):
     model: Name = Field(description=MODEL)
     seed: int = Field(default=0, description="Splits the records that name no split.")
 
 
-class MovedOptions(RevisionOptions, DeviceOptions):
+class MovedOptions(ModelOptions, DeviceOptions):
     model: Name | None = Field(default=None, description="The model, if it has moved.")
     sae: Names = Field(default=[], description="The SAEs, if they have moved. Repeats.")
 
@@ -74,7 +74,7 @@ class FeaturesProbeOptions(MovedOptions):
     out: Location | None = Field(default=None, description="The folder to write. By default CACHE-probe.")
 
 
-class FeaturesTagOptions(MovedOptions, RevisionOptions, TextOptions):
+class FeaturesTagOptions(MovedOptions, TextOptions):
     probe: Location = Field(description="A folder that `features probe` wrote.")
     text: str | None = Field(default=None, description="The text to tag, in place of --data.")
     data: Names = Field(default=[], description=DATA)
@@ -89,7 +89,7 @@ class FeaturesTagOptions(MovedOptions, RevisionOptions, TextOptions):
         return self
 
 
-class FeaturesAuditOptions(RevisionOptions, SaeOptions, TaggedOptions):
+class FeaturesAuditOptions(ModelOptions, SaeOptions, TaggedOptions):
     original: Name = Field(description=MODEL)
     candidate: Name = Field(description=MODEL)
     tokens: int = Field(default=32_768, ge=1, description="About how many tokens to compare on.")

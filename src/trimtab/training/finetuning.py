@@ -17,13 +17,14 @@ from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
 from trimtab.machine import return_freed_memory
 from trimtab.training import memory
-from trimtab.training.examples import Example, epoch
+from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer
-from trimtab.training.lora import add_lora, count_lora, merged_parameters
+from trimtab.training.lora import add_lora, count_lora, merged_parameters, merged_rows
 from trimtab.training.merging import write_merged
 from trimtab.training.next_token import NextTokenLoss, NextTokens
 
 Examples = Sequence[Example[NextTokens]]
+NO_ROWS = memory.Lengths()
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,11 @@ class Hyperparameters:
 
 
 class FineTuning:
-    def __init__(self, model: Model, settings: Hyperparameters, longest: int) -> None:
-        """Refuse, from the config alone, a model that cannot be trained here on rows of up to `longest` tokens."""
+    def __init__(
+        self, model: Model, settings: Hyperparameters, longest: memory.Lengths = NO_ROWS, markers: Sequence[int] = ()
+    ) -> None:
+        """Refuse, from the config alone, a model that cannot be trained here. The `markers`' rows are trained too."""
+        self._markers = markers
         checkpoint, self._model, self._settings = model.checkpoint, model, settings
         if checkpoint.quantization.method:
             raise InputError(f"{checkpoint.source.name} is quantized, which LoRA cannot merge into; name a 16-bit one.")
@@ -49,7 +53,7 @@ class FineTuning:
         dtype = compute_dtype(model.device, checkpoint.config.dtype)
         self._memory = needs = memory.estimate(checkpoint, model.device, dtype, self.trained, longest)
         if needs.least > needs.free:
-            cure = "lower --rank, shrink it first, or use a device with more"
+            cure = "lower --rank or --sequence-length, shrink it first, or use a device with more"
             raise InputError(f"Training {checkpoint.source.name} needs {needs.describe()}; {cure}.")
         self._adapted: Any = None
 
@@ -58,10 +62,10 @@ class FineTuning:
         rng, stock = random.Random(settings.seed), load_stock(self._model.checkpoint, dtype).requires_grad_(False)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            self._adapted = add_lora(stock, *self._ranks).to(device)
+            self._adapted = add_lora(stock, *self._ranks, self._markers).to(device)
         if self._memory.most > self._memory.free:
             memory.recompute_layers(stock)
-        batches = [batch for _ in range(settings.epochs) for batch in epoch(train, settings.batch_size, rng)]
+        batches = batches_of(train, settings.batch_size, rng, settings.epochs)
         return Trainer(NextTokenLoss(stock, device, dtype), validation, journal).fit(batches, settings.learning_rate)
 
     def save(self, merged: Path, adapter: Path | None) -> None:
@@ -72,7 +76,8 @@ class FineTuning:
             config.base_model_name_or_path = source.name if source.revision else str(source.folder.resolve())
             config.revision, config.task_type = source.revision, "CAUSAL_LM"
             adapted.save_pretrained(adapter, save_embedding_layers=False)
-        write_merged(checkpoint, merged_parameters(adapted), merged)
-        del adapted
+        stock = adapted.merge_and_unload()
+        write_merged(checkpoint, merged_parameters(stock) | merged_rows(stock, self._markers), self._markers, merged)
+        del adapted, stock
         gc.collect()  # peft leaves the model in reference cycles
         return_freed_memory()

@@ -20,6 +20,7 @@ Batch = Sequence[Example[Any]]
 WARM_UP = 0.08  # the share of the steps over which the learning rate rises
 FEWEST_CHECKS, MOST_STEPS_UNCHECKED = 6, 200  # a check measures the validation loss, and saves the run
 PATIENCE = 3  # checks in a row that are no better than one before them
+LONGEST_EAGER = 2048  # tokens of a row
 STATE = "training"
 
 
@@ -122,9 +123,11 @@ class Trainer:
         return float(ranks.all_reduce(loss) if self._is_shared else loss)
 
 
-def suit_attention(model: Any, device: torch.device) -> None:
-    if device.type == "cpu":  # where the fused kernel's backward pass is slow
-        model.set_attn_implementation("eager")
+def suit_attention(model: Any, device: torch.device, length: int = 0) -> None:
+    """On a CPU, the fused kernel's backward pass is slow, so it is kept for rows whose scores would be too large."""
+    wanted = "sdpa" if length > LONGEST_EAGER and model._supports_sdpa else "eager"
+    if device.type == "cpu" and model.config._attn_implementation != wanted:
+        model.set_attn_implementation(wanted)
 
 
 def _has_stalled(run: Training) -> bool:

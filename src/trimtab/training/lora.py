@@ -17,10 +17,11 @@ ROUTERS = {"gate", "router"}
 def add_lora(model: Any, rank: int, expert_rank: int = 0, trainable_tokens: Sequence[int] = ()) -> Any:
     """Adapt the layers' linear maps but the routers, in place, and return peft's model, which saves or merges.
 
-    Each routed expert gets `expert_rank`, if any. The embeddings of `trainable_tokens` are trained at full rank.
+    Each routed expert gets `expert_rank`, if any. The rows of `trainable_tokens`, in the embedding and any head, are
+    trained at full rank.
     """
     linear, experts = _targets(model, bool(expert_rank))
-    embedding = path_of(model, model.get_input_embeddings())
+    tables = [path_of(model, table) for table in _own_tables(model)]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
@@ -29,7 +30,7 @@ def add_lora(model: Any, rank: int, expert_rank: int = 0, trainable_tokens: Sequ
         rank_pattern=dict.fromkeys(experts, expert_rank),
         alpha_pattern=dict.fromkeys(experts, 2 * expert_rank),
         fan_in_fan_out=any(isinstance(one, Conv1D) for one in linear.values()),
-        trainable_token_indices={embedding: list(trainable_tokens)} if trainable_tokens else None,
+        trainable_token_indices={table: list(trainable_tokens) for table in tables} if trainable_tokens else None,
     )
     adapted = peft.get_peft_model(model, config)
     for name in linear:  # peft would copy each input to float32, and autocast copy it back
@@ -44,11 +45,23 @@ def count_lora(skeleton: Any, rank: int, expert_rank: int) -> int:
     return rank * sum(sum(one.weight.shape) for one in linear.values()) + expert_rank * routed
 
 
-def merged_parameters(adapted: Any) -> dict[str, torch.Tensor]:
-    """Merge the LoRA into its model, and return the parameters that this changed."""
-    model = adapted.merge_and_unload()
+def merged_parameters(model: Any) -> dict[str, torch.Tensor]:
+    """Return the parameters that a LoRA changed, of the model that it has been merged into."""
     linear, experts = _targets(model, with_experts=True)
     return {f"{name}.weight": one.weight.data for name, one in linear.items()} | {n: e.data for n, e in experts.items()}
+
+
+def merged_rows(model: Any, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
+    """Return some tokens' rows in the embedding and the head of a merged model, by the parameters' names."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {f"{path_of(model, table)}.weight": table.weight.data[list(tokens)] for table in tables}
+
+
+def _own_tables(model: Any) -> list[nn.Module]:
+    """Return the embedding, and the head if there is one that is not tied to it."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    return [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
 
 
 def _targets(model: Any, with_experts: bool) -> tuple[dict[str, Any], dict[str, nn.Parameter]]:

@@ -1,21 +1,37 @@
 """Estimates the memory that training takes, and trades time for it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from trimtab.checkpoint.reader import Checkpoint
 from trimtab.checkpoint.skeleton import layers_of
+from trimtab.data.rows import Row
 from trimtab.layerwise.devices import free_bytes
 from trimtab.training.examples import MICRO_BATCH_TOKENS
+from trimtab.training.loop import LONGEST_EAGER
 
 TRAINED_BYTES = 24  # for each trained number: itself, its gradient, AdamW's two moments, and two saved copies
 LOGIT_BYTES = 14
 HIDDEN_COPIES, NEURON_COPIES = 24, 6  # of each token's state and activations, that a layer keeps for the way back
+
+
+class Lengths(NamedTuple):
+    """The most that any one row has."""
+
+    tokens: int = 0
+    scored: int = 0
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> Self:
+        longest = cls()
+        for row in rows:
+            longest = cls(max(longest.tokens, len(row.ids)), max(longest.scored, sum(row.scored)))
+        return longest
 
 
 class Memory(NamedTuple):
@@ -28,20 +44,26 @@ class Memory(NamedTuple):
 
 
 def estimate(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, trained: int, longest: int, weight_bytes: int = 0
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    trained: int,
+    longest: Lengths,
+    weight_bytes: int = 0,
 ) -> Memory:
-    """`trained` counts the numbers that are trained, and `longest` the tokens of the longest row.
-
-    A weight is held in `weight_bytes`, or else in `dtype`.
-    """
-    config, tokens, layers = checkpoint.config, max(MICRO_BATCH_TOKENS, longest), range(len(checkpoint.layers))
+    """`trained` counts the numbers that are trained. A weight is held in `weight_bytes`, or else in `dtype`."""
+    config = checkpoint.config
+    layers = range(len(checkpoint.layers))
+    tokens = max(MICRO_BATCH_TOKENS, longest.tokens)
+    keys = min(longest.tokens, LONGEST_EAGER) if checkpoint.skeleton._supports_sdpa else longest.tokens
     neurons = max(checkpoint.meta_layer(index).width for index in layers) * (checkpoint.active_experts or 1)
     states = (HIDDEN_COPIES + 3 * (checkpoint.active_experts or 1)) * config.hidden_size + NEURON_COPIES * neurons
-    attention = 8 * config.num_attention_heads * longest * (device.type == "cpu")
+    attention = 8 * config.num_attention_heads * keys * (device.type == "cpu")
     copies = 3 * dtype.itemsize * max(sum(one.numel() for one in layer.parameters()) for layer in checkpoint.layers)
     layer = tokens * (dtype.itemsize * states + attention) + copies
     fixed = checkpoint.parameters * (weight_bytes or dtype.itemsize) + trained * TRAINED_BYTES
-    fixed += tokens * (config.vocab_size * LOGIT_BYTES + 4 * config.hidden_size * len(layers))
+    fixed += max(MICRO_BATCH_TOKENS, longest.scored) * config.vocab_size * LOGIT_BYTES
+    fixed += tokens * 4 * config.hidden_size * len(layers)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
     return Memory(fixed + layer, fixed + layer * len(layers), free_bytes(device) // sharing)
 

@@ -1,6 +1,6 @@
 """Writes a checkpoint with some of a stock model's parameters in place of its own. All else keeps its bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from trimtab.checkpoint.weight import Weight
 from trimtab.checkpoint.writer import Shards, write_companions
 
 
-def write_merged(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """`trained` has parameters of the layers, by transformers' names."""
+def write_merged(
+    checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], tokens: Sequence[int], folder: Path
+) -> None:
+    """`trained` has parameters of the layers, and the rows of `tokens` in the token tables, by transformers' names."""
     source, layers = checkpoint.source, path_of(checkpoint.skeleton, checkpoint.layers)
     shards = Shards(folder, len(checkpoint.layers) + 1, source.weight_bytes)
     rest = {name: Stored.at(header) for name, header in source.headers.items()}
@@ -25,6 +27,11 @@ def write_merged(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], fo
             index, tensors := _merged(checkpoint.layer(index), own).tensors(f"{checkpoint.layer_prefix}.{index}")
         )
         rest = {name: one for name, one in rest.items() if name not in tensors}
+    for name in checkpoint.token_parameters.keys() & trained.keys() if tokens else ():
+        table = checkpoint.outer_weight(name)
+        values = table.decode()
+        values[list(tokens)] = trained[name].to(values.dtype)
+        rest |= {table.stem + ending: part for ending, part in table.with_values(values).parts.items()}
     shards.write(len(checkpoint.layers), rest)
     shards.finish()
     write_companions(source, {"config.json": source.config}, folder)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trimtab.data.rows import Row
-from trimtab.training.examples import Example, padded
+from trimtab.training.examples import Example, OnDemand, padded
 from trimtab.training.loop import suit_attention
 
 LEAST_REST = 1e-6  # below which one minus a sum of probabilities is rounding
@@ -23,10 +23,15 @@ class NextTokens(NamedTuple):
     probabilities: torch.Tensor  # [scored tokens, k]
 
 
-def supervised(rows: Sequence[Row]) -> list[Example[NextTokens]]:
+def supervised(rows: Sequence[Row]) -> Sequence[Example[NextTokens]]:
     """Return examples that teach the rows' own scored tokens."""
-    wanted = (torch.tensor(row.ids)[list(row.scored), None] for row in rows)
-    return [example(row, ids, torch.ones(ids.shape)) for row, ids in zip(rows, wanted, strict=True)]
+
+    def own_tokens(place: int) -> Example[NextTokens]:
+        row = rows[place]
+        ids = torch.tensor(row.ids)[list(row.scored), None]
+        return example(row, ids, torch.ones(ids.shape))
+
+    return OnDemand(len(rows), own_tokens)
 
 
 def example(row: Row, ids: torch.Tensor, probabilities: torch.Tensor) -> Example[NextTokens]:
@@ -49,13 +54,13 @@ class NextTokenLoss(nn.Module):
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self._device, self._dtype = model, device, dtype
-        suit_attention(model, device)
         for norm in (one for one in model.modules() if isinstance(one, nn.LayerNorm)):
             norm.float()  # on a CPU it takes no input that is wider than its weights
 
     def forward(self, examples: Sequence[Example[NextTokens]]) -> torch.Tensor:
         predicting, ids, probabilities = zip(*(example.target for example in examples), strict=True)
         wanted = padded(predicting, self._device)
+        suit_attention(self.model, self._device, wanted.shape[1])
         with (
             self.model.get_input_embeddings().register_forward_hook(lambda _, __, states: states.float()),
             self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][wanted]),

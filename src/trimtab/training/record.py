@@ -12,7 +12,10 @@ from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.provenance import RECORD, checkpoint_record, identified
 from trimtab.models.source import Source
 from trimtab.private import signed
+from trimtab.text.tokenizer import Tokenizer
 from trimtab.training.finetuning import Hyperparameters
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 def write_records(
@@ -33,6 +36,14 @@ def write_records(
         "calibration_records": signed(seen),
     }
     write_json(record, folder / RECORD)
+
+
+def write_end_token(tokenizer: Tokenizer, end: int | None, source: Source, folders: Set[Path]) -> None:
+    """Make runtimes stop at the marker that answers now end with. A base model stops only at the end of a text."""
+    if end is not None and end not in tokenizer.stop_ids:
+        config = source.read_json(GENERATION_CONFIG) | {"eos_token_id": [end, *sorted(tokenizer.stop_ids)]}
+        for folder in folders:
+            write_json(config, folder / GENERATION_CONFIG)
 
 
 def training_card(

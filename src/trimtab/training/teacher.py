@@ -1,12 +1,13 @@
 """Stores a teacher's likeliest tokens. It runs a layer at a time, and is gone before the student is loaded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
-from trimtab.data.rows import Row, digest, first_rows
+from trimtab.data.prefixes import Prefixes
+from trimtab.data.rows import Row, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.trimmed import Trimmed, comparable, original_ids
@@ -15,7 +16,7 @@ from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
 from trimtab.terminal import countdown
-from trimtab.training.examples import Example
+from trimtab.training.examples import Example, OnDemand
 from trimtab.training.next_token import NextTokens, example
 
 TOP_TOKENS = 64
@@ -27,6 +28,14 @@ class Vocabulary(NamedTuple):
 
     ids: Sequence[int]  # the teacher's id for each
     respell: Callable[[Row], Row] = lambda row: row
+
+
+class _Stored(NamedTuple):
+    """Where a row's predictions are."""
+
+    row: int
+    part: str
+    start: int
 
 
 def student_vocabulary(teacher: Predictor, student: Predictor) -> Vocabulary:
@@ -42,34 +51,57 @@ def student_vocabulary(teacher: Predictor, student: Predictor) -> Vocabulary:
     raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.")
 
 
-def stored_bytes(rows: Sequence[Row]) -> int:
+def stored_bytes(rows: Iterable[Row]) -> int:
     return 8 * TOP_TOKENS * sum(sum(row.scored) for row in rows)
 
 
 def teach(
     teacher: LayerwiseModel, rows: Sequence[Row], vocabulary: Vocabulary, journal: Journal
-) -> list[Example[NextTokens]]:
-    """Return examples that teach the teacher's predictions, among the student's tokens."""
-    parts, examples = list(_parts([row for row in rows if any(row.scored)])), list[Example[NextTokens]]()
+) -> Sequence[Example[NextTokens]]:
+    """Return examples that teach the teacher's predictions, among the student's tokens. Those stay on disk."""
+    parts = list(_parts(rows))
     tokens = torch.tensor(vocabulary.ids, device=teacher.device)
     announce = countdown("The teacher's pass", len(parts))
-    for part in parts:
+    stored = []
+    for places in parts:
+        part = [rows[place] for place in places]
         name = f"teacher-{digest(part)[:12]}"
         if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
             announce(f"{len(part):,} rows")
             journal.save(name, _predict(teacher, part, tokens, journal, name))
             journal.forget(f"{name}-pass")
-        by_row = (one.split([sum(row.scored) for row in part]) for one in journal.load(name, mapped=True))
-        for row, *targets in zip(map(vocabulary.respell, part), *by_row, strict=True):
-            if count := sum(row.scored):  # a respelled row may have lost its end
-                examples.append(example(row, *(one[:count] for one in targets)))
-    return examples
+        start = 0
+        for place, row in zip(places, part, strict=True):
+            if any(vocabulary.respell(row).scored):  # a respelled row may have lost its end
+                stored.append(_Stored(place, name, start))
+            start += sum(row.scored)
+
+    def taught(number: int) -> Example[NextTokens]:
+        place, name, start = stored[number]
+        row = vocabulary.respell(rows[place])
+        ids, probabilities = journal.load(name, mapped=True)
+        own = slice(start, start + sum(row.scored))
+        return example(row, ids[own].clone(), probabilities[own].clone())
+
+    return OnDemand(len(stored), taught)
 
 
-def _parts(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    while rows:
-        yield (part := first_rows(rows, PART_TOKENS))
-        rows = rows[len(part) :]
+def _parts(rows: Sequence[Row]) -> Iterator[list[int]]:
+    """Yield the places of the rows that have scored tokens, in runs of about `PART_TOKENS`."""
+    part: list[int] = []
+    prefixes = Prefixes()
+    tokens = 0
+    for place, row in enumerate(rows):
+        if any(row.scored):
+            part.append(place)
+            tokens += len(row.ids) - prefixes.add(row.ids)
+        if tokens >= PART_TOKENS:
+            yield part
+            part = []
+            prefixes = Prefixes()
+            tokens = 0
+    if part:
+        yield part
 
 
 def _predict(

@@ -25,7 +25,7 @@ class Distillation:
         """Choose the records now, since the file's header lists them."""
         self._job, self._tokens = job, tokens
         self.rows = training_rows(splits, self._maker(UNANSWERED), int(tokens * (1 - OWN_ANSWERS)), job.seen)
-        used = self.rows.records
+        used = {row.record for row in self.rows.each()}
         self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
 
     def run(self, export: Export, file: Path) -> tuple[Path, Training | None]:
@@ -33,7 +33,7 @@ class Distillation:
         model = self._job.model
         if not fits_memory(model.layerwise, export, file, self.rows):
             return file, None
-        rows = replace(self.rows, train=self.rows.train + self._own_answers())
+        rows = self.rows._replace(train=[*self.rows.train, *self._own_answers()])
         run = partial(open_gguf_predictor, original=model)
         vocabulary = student_vocabulary(self._job.original, run(file))
         return distill(model.layerwise, export, file, rows, vocabulary, self._tokens, run)

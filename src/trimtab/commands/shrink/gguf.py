@@ -21,6 +21,7 @@ from trimtab.compress.smallest import Outcome, smallest_size
 from trimtab.compress.timing import announce_time
 from trimtab.data.calibration import keys_of
 from trimtab.data.records import Record
+from trimtab.data.rows import digest
 from trimtab.data.splits import set_aside
 from trimtab.evaluate.card import gate_section, gguf_card
 from trimtab.evaluate.examples import Examples
@@ -60,7 +61,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
     judge = _judge(job, judged) if out and not size else None
     seen = job.seen | keys_of(judge.rows) if judge else job.seen
     distillation = Distillation(job, splits, effort.distillation * job.budget) if effort.distillation else None
-    seen = seen.union(distillation.rows.keys if distillation else ())
+    seen = seen.union(keys_of(distillation.rows.each()) if distillation else ())
     keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)
     (sizes := FileSizes(whole, job.constraints, vocabulary, keys)).check(options.size)
     whole.note_losses()
@@ -72,7 +73,7 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
     needed = gguf_disk_bytes(
         checkpoint, job.calibration.tokens, min(size, sizes.most) or sizes.most * effort.files // 2
     )
-    more = [distillation.rows.digest] if distillation else []
+    more = [digest(distillation.rows.each())] if distillation else []
     with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}, *more) as work:
         # Measure, and spend the bytes.
         pruner, journal = job.pruner(work), Journal(work)

@@ -34,7 +34,7 @@ GATE_SHARE = 1 / 4  # of the calibration budget
 COUNTED_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 # These options name files, whose contents count in their place, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "data", "holdout", "observations", "reference", "out", "state_memory", "generate"}
-NOT_SETTINGS |= {"examples", "force", *TASK_FLAGS}
+NOT_SETTINGS |= {"base", "examples", "force", *TASK_FLAGS}
 
 
 class Job:
