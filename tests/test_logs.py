@@ -169,6 +169,7 @@ def test_the_options_are_in_the_prompt(tmp_path, capsys, fields):
 def test_options_are_not_doubled_and_an_answers_number_is_not_guessed():
     asked = "2 + 2?\n(A) 3\n(B) 4"
     assert turns({"question": asked, "choices": ["3", "4"], "answer": "B"}) == [asked, "B"]
+    assert turns({"question": "", "a": "x", "b": "y", "answer": "B"}) == ["", "B"]
     assert turns({"question": "q", "option1": "x", "option2": "y", "answer": 2}) == ["q\n\n1. x\n2. y", "2"]
     assert turns({"question": "q", "choices": ["1", "0"], "answer": "0"})[1] == "0"
     assert turns({"question": "q", "choices": "['x' 'y']", "answer": "y"})[0] == "q\n\n['x' 'y']"

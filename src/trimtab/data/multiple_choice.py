@@ -18,7 +18,9 @@ def is_option_name(name: str) -> bool:
 
 
 def options_text(fields: Fields, question: str) -> str:
-    """Return the options a line each, or nothing if the record has none, or its question lists them."""
+    """Return the options a line each, or nothing if the record has none, or its question is blank or lists them."""
+    if not question.strip():
+        return ""
     options = _options(fields)
     if not options:  # a cell may hold them in any form, as pandas' ['a' 'b'] does
         return next((fields[name] for name in LISTS if isinstance(fields.get(name), str)), "")
