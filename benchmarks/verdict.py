@@ -8,6 +8,7 @@ none of trimtab's parsing or marking.
 
 import argparse
 import json
+import os
 import socket
 import subprocess
 import time
@@ -32,6 +33,7 @@ def llama_server(folder, file):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [folder / "bin/llama-server", "--model", file, "--jinja", "--ctx-size", "2048", "--parallel", "1"]
+    command += ["--threads", os.environ.get("OMP_NUM_THREADS", "-1")]
     server = subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     try:

@@ -104,6 +104,7 @@ def test_each_tensor_is_what_peft_merges(shallow, tmp_path, monkeypatch, name, s
         ({"target_modules": ["lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"]}, False),
         ({"tokens": 328}, True),
+        ({"target_modules": ["lm_head"], "trainable_token_indices": [IDS[0], 3]}, False),
         ({"target_modules": ["q_proj"], "trainable_token_indices": [IDS[0], 3]}, True),
         ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     ],

@@ -127,8 +127,10 @@ def test_a_log_in_a_table_is_the_same(tmp_path):
 
 def test_calls_with_no_whole_answer_or_prompt(tmp_path, capsys):
     request = {"messages": CHAT[:2]}
-    for failed in (None, {"error": {"message": "busy"}}, '{"error": "busy"}'):
+    filtered = {"choices": [{"message": {"role": "assistant", "content": None}, "finish_reason": "content_filter"}]}
+    for failed in (None, {"error": {"message": "busy"}}, '{"error": "busy"}', '{"id": "cut', filtered):
         assert parse_record({"request": request, "response": failed}, "", "").answer is None
+    assert parse_record({"request": request, "response": "Server Error", "status_code": 500}, "", "").answer is None
     assert turns(request | {"response": "Snow."})[-1] == "Snow."
     assert turns({"request": {"prompt": "1 + 1 ="}, "response": {"choices": [{"text": " 2"}]}}) == ["1 + 1 =", " 2"]
     for stream in ([{"choices": [{"delta": {"content": "S"}}]}], 'data: {"choices": []}'):
@@ -154,6 +156,8 @@ def test_text_parts_are_parted_unless_citations_cut_them():
         {"choices": ["3", "4", "5"], "answer": 1},
         {"choices": '["3", "4", "5"]', "answer": "1"},
         {"options": ["(A) 3", "(B) 4", "(C) 5"], "answer": "B"},
+        {"choices": "['3' '4'\n '5']", "answer": "1.0"},
+        {"options": [{"key": key, "value": value} for key, value in zip("ABC", "345", strict=True)], "answer": "B"},
         {"options": {"A": "3", "B": "4", "C": "5"}, "answer": "B"},
         {"choices": {"text": ["3", "4", "5"], "label": ["A", "B", "C"]}, "answerKey": "B"},
     ],
@@ -172,10 +176,57 @@ def test_options_are_not_doubled_and_an_answers_number_is_not_guessed():
     assert turns({"question": "", "a": "x", "b": "y", "answer": "B"}) == ["", "B"]
     assert turns({"question": "q", "option1": "x", "option2": "y", "answer": 2}) == ["q\n\n1. x\n2. y", "2"]
     assert turns({"question": "q", "choices": ["1", "0"], "answer": "0"})[1] == "0"
-    assert turns({"question": "q", "choices": "['x' 'y']", "answer": "y"})[0] == "q\n\n['x' 'y']"
-    for fields in ({"choices": ["x", "y"], "answer": 2}, {"a": "1", "b": "0", "answer": "0"}):
+    assert turns({"question": "q", "choice0": "x", "choice1": "y", "answer": 0}) == ["q\n\n0. x\n1. y", "0"]
+    assert turns({"question": "q", "a": "x", "b": "y", "c": "z", "answer": 1})[1] == "1"
+    assert turns({"question": "q\n1. x\n2. y", "choices": ["x", "y"], "answer": "1"}) == ["q\n1. x\n2. y", "1"]
+    assert turns({"question": "1 + 1?", "options": ["2", "3", "4"], "answer": 2})[1] == "2"
+    assert turns({"question": "1 + 1?", "choices": ["4", "3", "2"], "answer": 2})[1] == "C"
+    for fields in ({"choices": ["x", "y"], "answer": 2}, {"choices": '["1", "0"]', "answer": "0"}):
         with pytest.raises(InputError, match="ambiguous which option"):
             turns({"question": "q", **fields})
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"a": 7, "b": 6, "x": 1},
+        {"answer1": "one", "answer2": "1.0", "answerKey": "A"},
+        {"options": {"temperature": 0.2, "stop": ["x"]}},
+        {"request": {"messages": CHAT[1:2]}, "model": "m"},
+    ],
+)
+def test_other_columns_are_taken_for_neither_options_nor_a_call(others):
+    record = parse_record({"question": "7 - 6?", "answer": 1, **others}, "", "")
+    assert [turn["content"] for turn in record.content] == ["7 - 6?", "1"]
+    assert not record.unread
+
+
+ASKED = [{"role": "user", "content": "hi?"}]
+SAID = {"role": "assistant", "content": "yo"}
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        {"model": "m", "input": "hi?", "output": "yo"},
+        {"input": ASKED, "output": SAID},
+        {"model": "m", "input": {"messages": ASKED}, "output": "yo"},
+        {"messages": ASKED, "response": {"message": SAID, "done": True}},
+        {"messages": [*ASKED, SAID], "response": ["yo", "no"]},
+        {"messages": [*ASKED, SAID], "response": {"choices": [{"message": SAID}]}},
+        {
+            "messages": [*ASKED, SAID | {"content": "y"}],
+            "response": SAID | {"content": [{"type": "text", "text": "o"}]},
+        },
+        {"input": ASKED, "output": [{"type": "text", "text": "yo"}]},
+        {"messages": [*ASKED, SAID], "choices": [{"text": "no"}], "functions": "some"},
+        {"prompt": "hi?", "response": {"choices": [{"text": "yo"}]}},
+        {"prompt": "hi?", "choices": [{"text": "yo", "finish_reason": "stop"}]},
+        {"model": "m", "input": "hi?", "text": {"format": {}}, "output": [SAID | {"type": "message"}]},
+    ],
+)
+def test_loggers_other_shapes(log):
+    assert parse_record(log, "", "").content == [*ASKED, SAID]
 
 
 def test_a_field_of_the_prompt_is_read_or_named(tmp_path, capsys):

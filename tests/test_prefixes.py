@@ -127,6 +127,23 @@ def test_the_budget_buys_distinct_text_and_every_row_has_its_whole_prompt(tokeni
     assert with_fragments(calibration, maker).tokens == pytest.approx(calibration.tokens, rel=0.02)
 
 
+def test_each_of_a_few_system_prompts_leaves_the_budget_to_the_records(tokenizer, tmp_path):
+    rng = random.Random(0)
+    systems = [sentence(rng, 2500) for _ in range(3)]
+    path = write_lines(tmp_path / "a.jsonl", [chat | {"system": rng.choice(systems)} for chat in chats(300)])
+    calibration = calibration_rows(split_records(read_data([str(path)])), RowMaker(tokenizer, 8192, 320), 4096)
+    assert len(calibration.records) > 30
+
+
+def test_a_text_that_may_hold_a_question_stays_whole(tokenizer, capsys):
+    text = sentence(random.Random(0), 900)
+    [row] = RowMaker(tokenizer, 8192, 320, for_training=True).each_row([Record(text, "", "")])
+    assert tokenizer.decode(row.ids) == f"{text}<|end|>"
+    [row] = RowMaker(tokenizer, 64, 320).each_row([Record(f"<|turn|>user\n{text}", "", "")])
+    assert len(row.ids) == 64
+    assert "1 records lose their end" in capsys.readouterr().err
+
+
 def test_too_few_records_get_a_warning(tokenizer, tmp_path, capsys):
     calibration_rows(prompted(tmp_path, 5), RowMaker(tokenizer, 8192, 320), 256)
     assert "may not stand for the rest" in capsys.readouterr().err

@@ -32,7 +32,7 @@ def test_real_model_loses_far_less_than_with_shortgpt(tmp_path, monkeypatch):
     monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.float32)
     data, holdout = write_lines(tmp_path / "data.jsonl", sums(40, 0)), write_lines(tmp_path / "test.jsonl", sums(3, 1))
     # Repair starts at the first layer that goes, so protecting more layers halves its cost.
-    target = {"tokens": 512, "layers": 26, "protect": 12, "score": "block-influence"}
+    target = {"tokens": 512, "layers": 26, "protect": 12, "score": "block-influence", "task": "none", "force": True}
     ours = trimtab.shrink(
         trimtab.ShrinkOptions(model=MODEL, data=data, holdout=holdout, out=tmp_path / "ours", **target)
     )

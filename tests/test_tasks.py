@@ -266,13 +266,13 @@ def test_an_original_gguf_gives_the_checkpoints_figures_without_torch(model, fil
 @pytest.mark.usefixtures("no_model_runs")
 def test_what_cannot_be_gated_is_refused_before_any_model_runs(model, files, data, prompts, tmp_path):
     (text := tmp_path / "a.txt").write_text("\n\n".join(chat["answer"] * 20 for chat in chats(20)))
-    long = write_lines(tmp_path / "long.jsonl", [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "a river " * 200}])
+    long = write_lines(tmp_path / "long.jsonl", [{"prompt": "a river " * 200}, {"prompt": "a stone " * 200}])
     tokens = read_gguf(files[1]).metadata["tokenizer.ggml.tokens"]
     other = rewrite(files[1], tmp_path / "other.gguf", {"tokenizer.ggml.tokens": [*tokens[:9], "odd", *tokens[10:]]})
     for flags, message in [
         (("--data", text, "--task", "exact"), "plain text with no references"),
         (("--data", data, "--task", "number"), "needs a number in each reference"),
-        (("--data", long, "--task", "exact"), "long.jsonl, line 3: the prompt has"),
+        (("--data", long, "--task", "exact"), "No prompt leaves room"),
         (("--data", prompts, "--against", other), "other.gguf and "),
         (("--data", prompts, "--against", tmp_path / "none.gguf"), "is not a file"),
         (("--data", prompts, "--against", model("llama")), "is not a GGUF"),

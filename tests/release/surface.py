@@ -105,9 +105,12 @@ def _options(name, cls):
                     yield f"{name}.{key}", f"takes {value!r}" + ("" if taken == value else f" as {taken!r}")
 
 
-def _fields(path, schema, definitions):
+def _fields(path, schema, definitions, within=()):
     """Yield the type of each field in a JSON schema, by its path. The names of nested classes are left out."""
+    if schema.get("$ref") in within:  # a class that holds one of itself
+        return
     if "$ref" in schema:
+        within = (*within, schema["$ref"])
         schema = definitions[schema["$ref"].rpartition("/")[2]]
     if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
         yield from (f"{path} may be {choice!r}" for choice in choices)
@@ -119,7 +122,7 @@ def _fields(path, schema, definitions):
     inner += [(f"{path}[]", schema.get(key)) for key in ("items", "additionalProperties")]
     for inner_path, one in inner:
         if isinstance(one, dict):
-            yield from _fields(inner_path, one, definitions)
+            yield from _fields(inner_path, one, definitions, within)
 
 
 def _command(name, command):

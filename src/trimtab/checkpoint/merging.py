@@ -29,15 +29,14 @@ def _merge(piece: Merged) -> torch.Tensor:
     if header.lora and len(header.shape) == 3:
         members = [_with_lora(header.member(index), dtype) for index in range(header.shape[0])]
         return torch.stack(members)
-    merged = _with_lora(header, dtype)
-    if header.rows:
-        merged = merged.index_copy(0, torch.tensor(header.rows.tokens), _read(header.rows.values).to(dtype))
-    return merged
+    return _with_lora(header, dtype)
 
 
 def _with_lora(header: Adapted, dtype: torch.dtype) -> torch.Tensor:
     """Return W + scale * B @ A, computed in float32 and rounded once, to the base's type."""
     stored = _read(header)
+    if header.rows:
+        stored = stored.index_copy(0, torch.tensor(header.rows.tokens), _read(header.rows.values).to(stored.dtype))
     lora = header.lora
     if not lora:
         return stored.to(dtype)

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from trimtab.data.prefixes import Prefixes
+from trimtab.data.prefixes import FEWEST_SHARED, Prefixes
 from trimtab.data.records import Record
 from trimtab.data.row_file import RowFile
 from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows, total_length
@@ -14,12 +14,15 @@ from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
 from trimtab.errors import InputError
 from trimtab.private import SeenRecords
 from trimtab.terminal import note
+from trimtab.text.spans import common_prefix_length
 
 FRAGMENT_SHARE = 1 / 8
 FRAGMENT_TOKENS = 17
 FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
 FEWEST_TOKENS = 128
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
+PREFIX_SAMPLE = 64  # records
+COMMON_SHARE = 1 / 8  # of them, that have a prefix which is common
 CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
 
 
@@ -64,13 +67,13 @@ def keys_of(rows: Iterable[Row]) -> set[str]:
 
 def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibration:
     """Return the train and validation rows, which share the budget of `tokens` and pay for a common prefix once."""
-    first = maker.take(splits.train, 1, scored_only=True)
-    first_validation = maker.take(splits.validation, 1, scored_only=True)
-    prefix = total_length(first + first_validation) - count_tokens(first + first_validation)
-    budget = max(tokens, prefix + tokens // 2)  # however long the prefix, half of the tokens are others
-    validation = maker.take(splits.validation, int((budget - prefix) * VALIDATION_SHARE), after=first)
-    validation = _with_an_answer(validation, first_validation)
-    train = _with_an_answer(maker.take(splits.train, budget - count_tokens(validation), after=validation), first)
+    common = _common_prefixes(splits.train, maker)
+    prefix = count_tokens(common)
+    budget = max(tokens, prefix + tokens // 2)  # however long the prefixes, half of the tokens are others
+    validation = maker.take(splits.validation, int((budget - prefix) * VALIDATION_SHARE), after=common)
+    validation = _with_an_answer(validation, splits.validation, maker)
+    train = maker.take(splits.train, budget - count_tokens(common + validation), after=common + validation)
+    train = _with_an_answer(train, splits.train, maker)
     calibration = Calibration(train, validation)
     if not validation or not train or calibration.tokens < FEWEST_TOKENS:
         raise InputError(
@@ -81,9 +84,18 @@ def calibration_rows(splits: Splits, maker: RowMaker, tokens: int) -> Calibratio
     return calibration
 
 
-def _with_an_answer(rows: list[Row], first: list[Row]) -> list[Row]:
+def _common_prefixes(records: Sequence[Record], maker: RowMaker) -> list[Row]:
+    """Return the prefixes that a good share of the records have, such as each of a few system prompts."""
+    openings = sorted(map(maker.opening_ids, records[:PREFIX_SAMPLE]))
+    sharers = max(2, int(len(openings) * COMMON_SHARE))
+    pairs = zip(openings, openings[sharers - 1 :], strict=False)
+    prefixes = {ids[: common_prefix_length(ids, other)] for ids, other in pairs}
+    return [Row(ids, (False,) * len(ids)) for ids in sorted(prefixes) if len(ids) >= FEWEST_SHARED]
+
+
+def _with_an_answer(rows: list[Row], records: Sequence[Record], maker: RowMaker) -> list[Row]:
     """Return the rows, or if their budget ended inside the first prompt, the whole first row."""
-    return rows if any(any(row.scored) for row in rows) else first
+    return rows if any(any(row.scored) for row in rows) else maker.take(records, 1, scored_only=True, quietly=True)
 
 
 def _note_use(calibration: Calibration, available: int, wanted: int) -> None:
@@ -152,11 +164,11 @@ def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list
         if len(used) >= FEWEST_GATE_GROUPS:
             break
         if record.group not in used:
-            rows += maker.take([record], 1, scored_only=True)
+            rows += maker.take([record], 1, scored_only=True, quietly=True)
             used = {row.group for row in rows}
     if len({row.record for row in rows}) < 2:
         raise InputError(
             "Too little text: the gate needs 2 records that fit a sequence and that calibration never saw; "
-            "add records or text to the data."
+            "add records or text to the data, or raise any --sequence-length."
         )
     return rows

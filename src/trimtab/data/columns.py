@@ -29,7 +29,9 @@ PROMPT_LIKE = (
     *("input", "instructions", "contexts", "document", "documents", "article", "background", "examples"),
     *("choices", "options", "hint", "image", "images"),
 )
-EXTRAS = (*PROMPT_LIKE, *RESPONSES, "tools", "functions", "history", "domain", "split")  # what is read beside a shape
+# What is read beside a shape.
+EXTRAS: tuple[str, ...] = (*PROMPT_LIKE, *RESPONSES, "tools", "functions", "history", "domain", "split")
+EXTRAS += ("model", "status", "status_code", "model_parameters", "optional_params", "body")
 LONE_PROMPT = 0.5  # what a prompt with no answer counts for among known names, so that any whole shape comes first
 
 

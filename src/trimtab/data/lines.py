@@ -22,6 +22,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that does not decode
+RESTORE = "save it as UTF-8, .xlsx or Parquet, or if it is UTF-16, give --encoding utf-16-le."
 RESAVE = "name its encoding with --encoding, such as cp1252 for a CSV from Excel, or save it as UTF-8."
 
 
@@ -58,9 +59,7 @@ def _decoded(path: Path, named: str | None) -> Iterator[str]:
                 note(f"{path} is read as {named.upper()}.")
                 encoding = named
             if b"\0" in head and not encoding:
-                raise NotText(
-                    f"{path} is not text, or is damaged by NUL bytes. If it is UTF-16, give --encoding utf-16-le."
-                )
+                raise NotText(f"{path} is not text, or is damaged by NUL bytes; {RESTORE}")
             with io.TextIOWrapper(unpacked, encoding or "utf-8", "surrogateescape") as file:
                 yield from iter(partial(file.readline, MOST_RECORD_CHARACTERS + 1), "")
     except NotText:

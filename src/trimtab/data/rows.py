@@ -18,6 +18,7 @@ from trimtab.text.template import Message
 LONGEST_WINDOW = 2048  # of plain text
 TURN_TOKENS = 2048  # past its first prompt, that a record gets before every other has had its turn
 MOST_TOKENS_PER_SCORED = 16
+LONGEST_EXAMPLE = 8192  # tokens of a text record that is trained on whole. A longer one is taken for a document
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,13 @@ class RowMaker:
         return replace(self, context=min(self.context, length or self.context))
 
     def take(
-        self, records: Iterable[Record], budget: int, *, scored_only: bool = False, after: Sequence[Row] = ()
+        self,
+        records: Iterable[Record],
+        budget: int,
+        *,
+        scored_only: bool = False,
+        after: Sequence[Row] = (),
+        quietly: bool = False,
     ) -> list[Row]:
         """Return rows of at most `budget` tokens in all, shared evenly among domains while each lasts.
 
@@ -87,7 +94,8 @@ class RowMaker:
             else:
                 latest[row.record] = len(rows)
                 rows.append(row)
-        self._note_overlong(overlong)
+        if not quietly:
+            self._note_overlong(overlong)
         return rows
 
     def each_row(self, records: Iterable[Record]) -> Iterator[Row]:
@@ -108,6 +116,13 @@ class RowMaker:
             ids = BaseTokenizer.encode_prompt(self.tokenizer, turns, record.tools)
         self._check_ids(record, ids)
         return tuple(ids)
+
+    def opening_ids(self, record: Record) -> tuple[int, ...]:
+        """Return the ids that may be the same in many records: a chat's prompt, or a chat that the user rendered."""
+        if not isinstance(record.content, str):
+            return self.prompt_ids(record, record.prompt)[: self.context] if record.prompt else ()
+        is_chat = self.tokenizer.has_control_tokens(record.content)
+        return tuple(self.tokenizer.encode_document(record.content)[: self.context]) if is_chat else ()
 
     def _turns(self, records: Iterable[Record], overlong: Counter[str]) -> Iterator[Turn]:
         """Yield from each record in turn, so that one long record cannot take the whole budget."""
@@ -131,7 +146,7 @@ class RowMaker:
 
     def _rows(self, record: Record, overlong: Counter[str]) -> Iterator[Row]:
         if isinstance(record.content, str):
-            yield from self._text_rows(record, record.content)
+            yield from self._text_rows(record, record.content, overlong)
             return
         turns = record.content
         if record.own_answer is not None:
@@ -152,15 +167,22 @@ class RowMaker:
             overlong["cut" if rows else "left out"] += 1
         yield from rows
 
-    def _text_rows(self, record: Record, text: str) -> Iterator[Row]:
-        """Yield a text's passages. A chat that the user rendered is no running text, and is read whole."""
-        is_chat = self.tokenizer.has_control_tokens(text)
-        parts = [text] if is_chat else list(passages(text))
-        maker = replace(self, window=self.context) if is_chat else self
+    def _text_rows(self, record: Record, text: str, overlong: Counter[str]) -> Iterator[Row]:
+        """Yield a text's passages. A rendered chat, or an example to train on, may hold a question, and stays whole."""
+        is_chat = record.passage is None and self.tokenizer.has_control_tokens(text)
+        ends = self.for_training and record.passage is None
+        if is_chat or ends:
+            ids = self.tokenizer.encode_document(text, ends)
+            if is_chat or len(ids) <= min(self.context, LONGEST_EXAMPLE):
+                self._check_ids(record, ids)
+                overlong.update(["cut"] if len(ids) > self.context else [])
+                if len(ids) > 1:
+                    yield _row_of(record, ids, [False] + [True] * (len(ids) - 1)).head(self.context)
+                return
+        parts = list(passages(text))
         for number, part in enumerate(parts, 1):
-            ends = self.for_training and record.passage is None and number == len(parts)
-            ids = self.tokenizer.encode_document(part, ends)
-            yield from maker.windows(record, ids, [True] * len(ids))
+            ids = self.tokenizer.encode_document(part, ends and number == len(parts))
+            yield from self.windows(record, ids, [True] * len(ids))
 
     def _note_overlong(self, overlong: Counter[str]) -> None:
         if overlong:

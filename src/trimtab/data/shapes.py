@@ -68,6 +68,8 @@ def _fields(value: Any, columns: Columns) -> Fields:
     if "record" in fields and known_names(fields.keys() - {"record"}, columns) < 1 and "record" not in columns:
         inner = structured(fields.pop("record"))
         fields |= fields_of(inner, '"record" is not an object; make it one.')
+    if "answer" in fields and columns == ANY_COLUMNS:
+        fields.pop("answerkey", None)
     for name in set(map(plain, map(str, value))).intersection(chain(*columns.answers)):
         fields.setdefault(name, "")  # a null answer is a blank one
     return fields
@@ -121,7 +123,11 @@ def _named_pair(fields: Fields, asked: str, *answered: str) -> Content:
     if answered:
         answer = {name: fields[name] for name in answered} if len(answered) > 1 else fields[answered[0]]
         is_blank = all(fields[name] == "" for name in answered)
-        text = "" if is_blank else _answer_text(labelled_answer(others, answer), answered[0])
+        text = (
+            ""
+            if is_blank
+            else _answer_text(labelled_answer(others, turns[-1]["content"] if turns else "", answer), answered[0])
+        )
         turns.append(Message(role="assistant", content=text))
     return _chat(fields, turns) if any(turn["content"].strip() for turn in turns) else ""
 
@@ -149,7 +155,7 @@ def _pair(fields: Fields, asked: str, answered: str | None = None) -> list[Messa
     if answered and isinstance(fields[answered], list):
         turns += parse_turns(fields[answered], answered)
     elif answered:
-        answer = labelled_answer(fields, fields[answered])
+        answer = labelled_answer(fields, turns[-1]["content"] if turns else "", fields[answered])
         turns.append(Message(role="assistant", content=_answer_text(answer, answered)))
     return turns
 
@@ -172,7 +178,8 @@ def _paragraphs(*texts: str) -> str:
 def _chat(fields: Fields, turns: list[Message]) -> list[Message]:
     if not (turns and turns[-1]["role"] == "user") and not any(turn["role"] == "assistant" for turn in turns):
         raise InputError('the chat has no "assistant" turn, and does not end on a "user" turn to answer; add one.')
-    system = next((text_of_parts(fields[name], name) for name in SYSTEMS if fields.get(name)), "")
+    named = [name for name in SYSTEMS if fields.get(name) and not isinstance(fields[name], bool)]
+    system = text_of_parts(fields[named[0]], named[0]) if named else ""
     return [Message(role="system", content=system), *turns] if system and turns[0]["role"] != "system" else turns
 
 
@@ -182,7 +189,9 @@ def _unread(fields: Fields, content: Content) -> tuple[str, ...]:
     said = "\n".join(_strings(content)) if names else ""
     unread = []
     for name in names:
-        text = options_text(fields, said) if is_option_name(name) else structured(fields[name])
+        text = structured(fields[name])
+        if is_option_name(name) and (isinstance(text, dict) or options_text(fields, "?")):
+            text = options_text(fields, said)
         longest = max(_strings(text), key=len, default="")
         if longest.strip() not in said and str(fields[name]) not in said:
             unread.append(name)

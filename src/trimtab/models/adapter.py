@@ -246,7 +246,8 @@ class Adapter:
     def _is_tied(self) -> bool:
         """Say whether peft took the base's head for its embedding. Those that are not tied say so in their configs."""
         config = {**self._base_config, **(self._base_config.get("text_config") or {})}
-        return HEAD not in self._rows and config.get("tie_word_embeddings") is not False
+        has_own = HEAD in self._rows or "lm_head" in (self._config.modules_to_save or ())
+        return not has_own and config.get("tie_word_embeddings") is not False
 
     @property
     def _unties(self) -> bool:
