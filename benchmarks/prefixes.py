@@ -19,6 +19,7 @@ from runs import peak_bytes, report
 from tool_chats import tool_chats
 
 LONG_TOKENS = 32_768
+SHALLOW_LAYERS = 2
 
 
 def trimtab(*arguments, peer=None):
@@ -66,17 +67,30 @@ def heldout_kl(args, data):
 
 
 def long_prompt_memory(args, data):
-    """Observe chats that share a system prompt of random digits, each of which is a token."""
+    """Prune and repair on chats that share a system prompt of random digits, each of which is a token.
+
+    One layer runs at a time, so a copy with only the first few needs as much memory, and far less time.
+    """
+    shallow = args.work / "shallow"
+    if not shallow.exists():
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+        config = AutoConfig.from_pretrained(args.model)
+        config.num_hidden_layers = SHALLOW_LAYERS
+        config.layer_types = config.layer_types[:SHALLOW_LAYERS]
+        AutoModelForCausalLM.from_pretrained(args.model, config=config).save_pretrained(shallow)
+        AutoTokenizer.from_pretrained(args.model).save_pretrained(shallow)
     rng = random.Random(0)
     for tokens in (LONG_TOKENS // 16, LONG_TOKENS):
-        system = "".join(rng.choice("0123456789") + "," for _ in range((tokens - 700) // 2))
+        system = "".join(rng.choice("0123456789") + "," for _ in range((tokens - 800) // 2))
         chats = tool_chats(40)
         for chat in chats:
             chat["messages"][0] = {"role": "system", "content": system}
         long = write_chats(args.work / "long.jsonl", chats)
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
-            observe = ["observe", args.model, "--data", long, "--tokens", 512, "--out", Path(folder, "seen"), "--json"]
-            report(prompt_tokens=tokens, peak_bytes=peak_bytes("-m", "trimtab", *observe))
+            shrink = ["shrink", shallow, "--neurons", "75%", "--data", long, "--tokens", 1024, "--task", "none"]
+            shrink += ["--force", "--out", Path(folder, "small"), "--json"]
+            report(prompt_tokens=tokens, peak_bytes=peak_bytes("-m", "trimtab", *shrink))
 
 
 def main():

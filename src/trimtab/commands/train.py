@@ -106,7 +106,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     remainder = remainder if teacher else filter(_has_something_to_learn, remainder)
     rows = training_rows(splits, maker, options.tokens or sys.maxsize, student.seen, remainder)
     records = len({row.record for row in rows.each()})
-    note(f"Training on {total_length(rows.train):,} tokens, and with validation {records:,} records.")
+    note(f"Training on {total_length(rows.train):,} tokens. With validation, {records:,} records are used.")
     used = {token for row in rows.train for token in vocabulary.respell(row).ids}
     markers = untrained_markers(model.checkpoint, model.tokenizer, used)
     if markers:

@@ -15,15 +15,8 @@ from trimtab.caches import cache_entry
 from trimtab.errors import InputError, reason
 from trimtab.lfs import reject_lfs_pointer
 from trimtab.locks import Lock, lock_folder
-from trimtab.models.adapter import (
-    FLOAT_BYTES,
-    MERGE,
-    NAME_THE_BASE,
-    Adapted,
-    Adapter,
-    AdapterConfig,
-    read_adapter_config,
-)
+from trimtab.models.adapter import FLOAT_BYTES, NAME_THE_BASE, Adapted, Adapter
+from trimtab.models.adapter_config import MERGE, AdapterConfig, read_adapter_config
 from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
 from trimtab.partials import scratch_folder
@@ -282,6 +275,8 @@ def _find_base(own: Source, config: AdapterConfig, named: str | None) -> Source:
     quantization = base.config.get("quantization_config") or {}
     if quantization.get("quant_method") == "bitsandbytes" or quantization.keys() & {"load_in_4bit", "load_in_8bit"}:
         raise InputError(f"{what} whose base, {name}, is quantized by bitsandbytes; {NAME_THE_BASE}.")
+    if named:
+        _note_once(f"{own.name} is merged into {base.name}, which --base names.")
     return base
 
 
