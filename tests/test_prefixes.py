@@ -1,8 +1,10 @@
 """A shared prefix is computed once and charged once, a prompt is read whole, and BOS follows one rule."""
 
+import copy
 import random
 import shutil
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from trimtab.data.files import read_data
 from trimtab.data.prefixes import FEWEST_SHARED, lay_out
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker, count_tokens, total_length
+from trimtab.data.shapes import parse_record
 from trimtab.data.splits import split_records
 from trimtab.engine.model import Engine
 from trimtab.layerwise.batches import chunk_rows
@@ -203,3 +206,36 @@ def test_every_sequence_opens_with_one_bos_as_it_does_when_it_is_run(model, tmp_
         assert [(row.ids[0], row.ids.count(1)) for row in rows] == [(1, 1)] * 3
         assert rows[1].ids == rows[2].ids
         assert rows[0].scored.index(True) == len(maker.prompt_ids(chat, chat.prompt)) == ran
+
+
+# As Qwen3's does, it shows a thought only in the last turn.
+FORGETFUL = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+)
+
+
+def learnt_texts(tokenizer, turns, for_training=True):
+    rows = RowMaker(tokenizer, 512, 320, for_training=for_training).each_row([parse_record(turns, "", "")])
+    return [tokenizer.decode(list(compress(row.ids, row.scored))) for row in rows]
+
+
+def exchanges(**first):
+    return [
+        {"role": "user", "content": "one?"},
+        {"role": "assistant", "content": "river", "reasoning_content": "a", **first},
+        {"role": "user", "content": "two?"},
+        {"role": "assistant", "content": "stone", "reasoning_content": "b"},
+    ]
+
+
+def test_each_answer_is_learnt_once_as_the_template_shows_it_when_it_is_last(tokenizer):
+    assert learnt_texts(tokenizer, exchanges()) == ["a\nriver<|end|>b\nstone<|end|>"]
+    forgetful = copy.copy(tokenizer)
+    forgetful.chat_template = FORGETFUL
+    assert learnt_texts(forgetful, exchanges()) == ["<think>a</think>river<|end|>", "<think>b</think>stone<|end|>"]
+
+
+@pytest.mark.parametrize("for_training", [True, False])
+def test_an_answer_of_weight_0_is_context_only(tokenizer, for_training):
+    assert learnt_texts(tokenizer, exchanges(weight=0), for_training) == ["b\nstone<|end|>"]

@@ -355,3 +355,15 @@ def test_the_command_exits_0_1_or_2(honest, file, tmp_path):
     (tmp_path / "q.json").write_text(json.dumps(ASK | {"n": 2}))
     assert_refused(check(honest, "--request", tmp_path / "q.json"), "do not line up")
     assert_refused(check(honest, "--request", tmp_path), "not a file")
+
+
+def test_text_parts_are_parted_and_a_receipt_that_ran_them_together_still_verifies(server, verify):
+    def asking(content):
+        return ASK | {"messages": [{"role": "user", "content": content}], "max_tokens": 3}
+
+    in_parts = asking([{"type": "text", "text": "a"}, {"type": "text", "text": "river"}])
+    answer = server.json(CHAT, in_parts)
+    assert answer["receipt"]["prompt_ids"] == server.json(CHAT, asking("a\nriver"))["receipt"]["prompt_ids"]
+    assert verify(answer, in_parts).passed
+    assert verify(server.json(CHAT, asking("ariver")), in_parts).passed
+    assert found(verify(server.json(CHAT, asking("a river")), in_parts)) == ("request", 0)
