@@ -40,7 +40,7 @@ def write_chats(path, chats):
 def gate_time(args, data):
     file = args.work / "q8_0.gguf"
     if not file.exists():
-        trimtab("export", args.model, "--quant", "q8_0", "--out", file)
+        trimtab("export", args.model, "--quant", "q8_0", "--out", file, peer=args.peer)
     gate = ["gate", args.model, file, "--data", data, "--tokens", 2000]
     theirs, their_seconds = trimtab(*gate, peer=args.peer)
     ours, our_seconds = trimtab(*gate, "--task", "none")
