@@ -20,7 +20,11 @@ PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
     """Return the text before the calls, and the calls. What is not a whole call of a known function stays text."""
+    run_end = 0
     for opening in OPENING.finditer(text) if functions else ():
+        if opening.start() < run_end:  # every marker of a run leads to the same place, which held no call
+            continue
+        run_end = BETWEEN.match(text, opening.start()).end()  # type: ignore[union-attr]
         try:
             if calls := list(_calls(text, opening.start(), functions)):
                 return text[: opening.start()].rstrip(), calls
