@@ -21,14 +21,15 @@ from shapes import SHAPES, VOCABULARY, write
 
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 
 WORK = {"decode": ("-n", 16), "prefill": ("-p", 128)}  # llama-bench's flag, and the tokens
 REPEATS = 3  # within a round. The fastest counts on both sides, since other programs only ever slow one down
 
 
 def ours(engine: Engine, work: str, cpu_time: bool) -> float:
-    ids, seconds = np.random.default_rng(0).integers(VOCABULARY, size=WORK[work][1]).tolist(), []
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=WORK[work][1]).tolist()
+    seconds = []
     clock = time.process_time if cpu_time else time.perf_counter
     for _ in range(REPEATS):
         engine.cache.rewind(0)

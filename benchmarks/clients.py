@@ -9,10 +9,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-CHAT, TOKENS = "/v1/chat/completions", 128
+CHAT = "/v1/chat/completions"
+TOKENS = 128
 SAMPLERS = (
     {"temperature": 0},
     {"temperature": 0.7, "min_p": 0.05},

@@ -16,21 +16,21 @@ import torch
 from runs import report
 from torch.nn.utils import parametrize
 
-from trimtab.checkpoint.skeleton import layers_of
 from trimtab.compress.distill import RATE_PER_KL
-from trimtab.compress.student import Student
 from trimtab.data.calibration import training_rows
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.safetensors.skeleton import layers_of
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.models.provenance import seen_records
-from trimtab.quantize.export import Export
 from trimtab.training.examples import batches_of
 from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss
-from trimtab.training.teacher import Vocabulary, teach
+from trimtab.training.student import Student
+from trimtab.training.teacher import StudentVocabulary, teach
 
 BATCH = 5
 
@@ -38,7 +38,8 @@ BATCH = 5
 class Codes(torch.nn.Module):
     def __init__(self, module, file):
         super().__init__()
-        gains, weight = module.parametrizations.weight[0], module.parametrizations.weight.original
+        gains = module.parametrizations.weight[0]
+        weight = module.parametrizations.weight.original
         tensors = [file.tensors[name] for name in gains.spans]
         scales = np.concatenate([np.fromfile(one.path, np.float16, one.size // 2, offset=one.start) for one in tensors])
         self.step = torch.from_numpy(scales[::9].astype(np.float32))[gains.blocks.long()]  # a block has 9 such words
@@ -60,13 +61,16 @@ def main():
     parser.add_argument("--blocks", type=int, default=1)
     parser.add_argument("--rates", type=float, nargs="+", default=[0.05, 0.1], help="in steps of the grid")
     args = parser.parse_args()
-    model, file = open_model(args.model, "cpu"), read_gguf(args.gguf)
+    model = open_model(args.model, "cpu")
+    file = read_gguf(args.gguf)
     rows = training_rows(split_records(read_data([args.data]), []), model.row_maker, args.tokens, seen_records(file))
     with tempfile.TemporaryDirectory() as work:
-        vocabulary, journal = Vocabulary(range(model.row_maker.vocabulary)), Journal(Path(work))
+        vocabulary = StudentVocabulary(range(model.row_maker.vocabulary))
+        journal = Journal(Path(work))
         train, validation = (teach(model.layerwise, one, vocabulary, journal) for one in (rows.train, rows.validation))
-    stock = Student(Export(model.checkpoint), file, model.device, torch.float32).model
-    loss, batches = NextTokenLoss(stock, model.device, torch.float32), batches_of(train, BATCH, random.Random(0))
+    stock = Student(Conversion(model.checkpoint), file, model.device, torch.float32).model
+    loss = NextTokenLoss(stock, model.device, torch.float32)
+    batches = batches_of(train, BATCH, random.Random(0))
     with torch.no_grad():
         start = float(loss(validation)) / sum(one.terms for one in validation)
     report(trained="scales", losses=Trainer(loss, validation).fit(batches, RATE_PER_KL * start).validation_loss)

@@ -24,7 +24,10 @@ from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.speculative import Drafter
 
-THREADS, DECODED, TURN, ROUNDS = 2, 128, 16, 3
+THREADS = 2
+DECODED = 128
+TURN = 16
+ROUNDS = 3
 SAMPLING = SamplingParams(temperature=0.7, min_p=0.05)  # `run`'s defaults
 PROSE = topics["objects"]  # of Python's manual
 FREE_WRITING = (
@@ -58,7 +61,10 @@ def race(work: str, other: Decoder, tokenizer, prompts, plain: Decoder | None = 
 
     By default both run on the same weights, since two copies in a virtual machine can differ in speed by a seventh.
     """
-    ratios, copied, drafted, accepted = [], [], 0, 0
+    ratios = []
+    copied = []
+    drafted = 0
+    accepted = 0
     for seed, prompt in itertools.product(range(ROUNDS), prompts):
         ids = tokenizer.encode_prompt([{"role": "user", "content": prompt}], None, date.today())
         request = GenerationRequest(prompt_ids=ids, sampler=replace(SAMPLING, seed=seed), max_tokens=1 + DECODED)
@@ -66,7 +72,8 @@ def race(work: str, other: Decoder, tokenizer, prompts, plain: Decoder | None = 
         theirs, ours = in_turns(schedulers, request)
         speeds = [(len(one.output.token_ids) - 1) / one.decode_seconds for one in (theirs, ours)]
         ratios.append(speeds[1] / speeds[0])
-        drafted, accepted = drafted + ours.drafted_tokens, accepted + ours.accepted_tokens
+        drafted = drafted + ours.drafted_tokens
+        accepted = accepted + ours.accepted_tokens
         known = set(four_grams(ids))
         copied += [gram in known for gram in four_grams(ours.output.token_ids[1:])]
     by_prompt = [round(statistics.median(ratios[number :: len(prompts)]), 2) for number in range(len(prompts))]

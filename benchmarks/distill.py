@@ -31,11 +31,14 @@ def main():
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     data, heldout = (args.data / f"gsm8k-{name}.jsonl" for name in ("calibration", "heldout"))
-    normal, distilled, run = args.work / "normal.gguf", args.work / "distilled.gguf", Distillation.run
+    normal = args.work / "normal.gguf"
+    distilled = args.work / "distilled.gguf"
+    run = Distillation.run
 
     def watched(self, export, file):
         shutil.copyfile(file, normal)
-        started, result = time.monotonic(), run(self, export, file)
+        started = time.monotonic()
+        result = run(self, export, file)
         report(work="distil", seconds=time.monotonic() - started)
         return result
 

@@ -21,10 +21,11 @@ from runs import peak_bytes, python, report
 from trimtab.engine.costs import bytes_per_token
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.speeds import measure_bandwidth
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-CONTEXT, PREFILL = 2304, 512
+CONTEXT = 2304
+PREFILL = 512
 
 
 class Work(NamedTuple):
@@ -67,7 +68,8 @@ def tokens_per_second(engine: Ours | Peer, texts: np.ndarray, work: Work) -> flo
 
 def speed(file: Path, ids: list[int], work: Work, rounds: int) -> dict:
     length = work.depth + work.steps * work.tokens
-    texts, shared = np.reshape(ids[: work.sequences * length], (-1, length)), (file, length, work.sequences)
+    texts = np.reshape(ids[: work.sequences * length], (-1, length))
+    shared = (file, length, work.sequences)
     engines = [Ours(*shared), Peer(*shared), Peer(*shared, flash_attention=False)]
     for engine in engines if work.depth else ():
         engine.feed(texts[:, : work.depth].tolist())

@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 
 THREADS = 2
 
@@ -20,7 +20,8 @@ class Ours:
 
     def feed(self, runs: list[list[int]], every: bool = False) -> np.ndarray:
         """Append a run of tokens to each sequence. Return the logits of each run's last token, or of every one."""
-        states, length = self.engine.feed_each(dict(zip(self.caches, runs, strict=True))), len(runs[0])
+        states = self.engine.feed_each(dict(zip(self.caches, runs, strict=True)))
+        length = len(runs[0])
         return self.engine.logits(states if every else states[length - 1 :: length])
 
     def rewind(self, length: int) -> None:
@@ -32,11 +33,13 @@ class Peer:
     """Calls llama.cpp's C interface, so that the Python wrapper's own work is not counted against it."""
 
     def __init__(self, file: Path, context: int, sequences: int = 1, flash_attention: bool = True) -> None:
-        self.model, self.length = llama_cpp.Llama(str(file), n_ctx=32, verbose=False), 0
+        self.model = llama_cpp.Llama(str(file), n_ctx=32, verbose=False)
+        self.length = 0
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = context * sequences
         params.n_threads = params.n_threads_batch = THREADS
-        params.n_seq_max, params.flash_attn_type = sequences, flash_attention
+        params.n_seq_max = sequences
+        params.flash_attn_type = flash_attention
         self.context = llama_cpp.llama_init_from_model(self.model.model, params)
         self.batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
 
@@ -44,12 +47,17 @@ class Peer:
         llama_cpp.llama_free(self.context)
 
     def feed(self, runs: list[list[int]], every: bool = False) -> np.ndarray:
-        batch, length = self.batch, len(runs[0])
+        batch = self.batch
+        length = len(runs[0])
         for place, token in enumerate(itertools.chain(*runs)):
             sequence, within = divmod(place, length)
-            batch.token[place], batch.pos[place], batch.n_seq_id[place] = token, self.length + within, 1
-            batch.seq_id[place][0], batch.logits[place] = sequence, every or within == length - 1
-        batch.n_tokens, self.length = len(runs) * length, self.length + length
+            batch.token[place] = token
+            batch.pos[place] = self.length + within
+            batch.n_seq_id[place] = 1
+            batch.seq_id[place][0] = sequence
+            batch.logits[place] = every or within == length - 1
+        batch.n_tokens = len(runs) * length
+        self.length = self.length + length
         if llama_cpp.llama_decode(self.context, batch):
             raise SystemExit("llama.cpp could not decode")
         shape = batch.n_tokens if every else len(runs), self.model.n_vocab()

@@ -14,12 +14,16 @@ from transformers import AutoModel
 import trimtab
 from trimtab.layerwise.loading import open_model
 
-LAYERS, WIDTH, L0, TOP_K = range(16, 26), 16_384, 32, 150
+LAYERS = range(16, 26)
+WIDTH = 16_384
+L0 = 32
+TOP_K = 150
 
 
 def write_saes(model: str, kind: str, folder: Path) -> None:
     """Write random SAEs. JumpReLU's thresholds are set for about the same L0 as TopK's."""
-    stock, generator = AutoModel.from_pretrained(model, dtype=torch.float32), torch.Generator().manual_seed(0)
+    stock = AutoModel.from_pretrained(model, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
     ids = open_model(model, "cpu").tokenizer.encode(json.__doc__)[:512]
     states = stock(torch.tensor([ids]), output_hidden_states=True).hidden_states
     for layer in LAYERS:
@@ -27,7 +31,8 @@ def write_saes(model: str, kind: str, folder: Path) -> None:
         weight = torch.randn(x.shape[1], WIDTH, generator=generator) / x.shape[1] ** 0.5
         threshold = ((x - x.mean(0)) @ weight).topk(L0).values[:, -1].mean().repeat(WIDTH)
         tensors = {"W_enc": weight, "W_dec": weight.T.contiguous(), "b_enc": torch.zeros(WIDTH), "b_dec": x.mean(0)}
-        (inner := folder / str(layer)).mkdir(parents=True)
+        inner = folder / str(layer)
+        inner.mkdir(parents=True)
         save_file(tensors | ({"threshold": threshold} if kind == "jumprelu" else {}), inner / "sae_weights.safetensors")
         config = {"architecture": kind, "k": L0, "hook_name": f"blocks.{layer}.hook_resid_post"}
         (inner / "cfg.json").write_text(json.dumps(config))
@@ -35,7 +40,8 @@ def write_saes(model: str, kind: str, folder: Path) -> None:
 
 def plain_loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
     """Encode given token ids in our precision. The loop runs no LM head, and neither measures nor stores anything."""
-    stock, kept = AutoModel.from_pretrained(model, dtype=open_model(model, "cpu").layerwise.dtype), []
+    stock = AutoModel.from_pretrained(model, dtype=open_model(model, "cpu").layerwise.dtype)
+    kept = []
     weights = {layer: load_file(saes / f"{layer}/sae_weights.safetensors") for layer in LAYERS}
     for ids in records:
         states = stock(ids[None].long(), output_hidden_states=True, use_cache=False).hidden_states
@@ -46,14 +52,17 @@ def plain_loop(model: str, saes: Path, records: list[torch.Tensor]) -> list:
 
 
 def first_records(args, count: int, work: Path) -> Path:
-    (path := work / f"{count}.jsonl").write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
+    path = work / f"{count}.jsonl"
+    path.write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
     return path
 
 
 def speed(args, work: Path) -> None:
     for kind in ("jumprelu", "topk"):
-        write_saes(args.model, kind, saes := work / kind)
-        started, data = time.perf_counter(), first_records(args, args.records, work)
+        saes = work / kind
+        write_saes(args.model, kind, saes)
+        started = time.perf_counter()
+        data = first_records(args, args.records, work)
         options = trimtab.FeaturesCacheOptions(model=args.model, sae=saes, data=data, out=work / f"{kind}-cache")
         cache = trimtab.FeatureCache.open(trimtab.features_cache(options).out)
         ours = time.perf_counter() - started
@@ -63,7 +72,8 @@ def speed(args, work: Path) -> None:
 
 
 def memory(args, work: Path) -> None:
-    write_saes(args.model, "topk", saes := work / "saes")
+    saes = work / "saes"
+    write_saes(args.model, "topk", saes)
     for count in (args.records // 4, args.records // 4 * 10):
         flags = "--sae", saes, "--data", first_records(args, count, work), "--out", work / str(count), "--json"
         peak = peak_bytes("-m", "trimtab", "features", "cache", args.model, *flags)

@@ -29,14 +29,18 @@ def score(args, file, solve):
             [line] = python("-m", "trimtab", "gate", args.model, file, "--data", args.heldout[0], *task, "--json").lines
             line["solved"] = line["task"] and round(line["task"]["candidate"] * line["task"]["problems"])
         kept.write_text(json.dumps({key: line.get(key) for key in ("bytes", "kl", "solved")}))
-    report(file=file.name, **(figures := json.loads(kept.read_text())))
+    figures = json.loads(kept.read_text())
+    report(file=file.name, **figures)
     return figures
 
 
 def chart(series):
     """Return an SVG of KL against size, with the problems solved beside each file that answered them."""
     sizes, kls = ([point[key] for points in series for point in points] for key in ("bytes", "kl"))
-    left, right, low, high = 0.9 * min(sizes), 1.05 * max(sizes), min(kls) / 1.5, 1.5 * max(kls)
+    left = 0.9 * min(sizes)
+    right = 1.05 * max(sizes)
+    low = min(kls) / 1.5
+    high = 1.5 * max(kls)
 
     def place(size, kl):
         return round(60 + 520 * (size - left) / (right - left)), round(290 - 240 * math.log(kl / low, high / low))

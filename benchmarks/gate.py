@@ -19,7 +19,7 @@ from runs import report
 from transformers import AutoTokenizer
 
 import trimtab
-from trimtab.machine import cores
+from trimtab.system.machine import cores
 
 
 def main():
@@ -31,13 +31,13 @@ def main():
     parser.add_argument("--problems", type=int, default=200)
     args = parser.parse_args()
     sys.path.append(str(args.referee.parent))
-    referee, tokenizer = runpy.run_path(args.referee), AutoTokenizer.from_pretrained(args.original)
+    referee = runpy.run_path(args.referee)
+    tokenizer = AutoTokenizer.from_pretrained(args.original)
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRIMTAB_CACHE"] = folder
-        (data := Path(folder, "problems.jsonl")).write_text(
-            "\n".join(args.data.read_text().splitlines()[-args.problems :])
-        )
+        data = Path(folder, "problems.jsonl")
+        data.write_text("\n".join(args.data.read_text().splitlines()[-args.problems :]))
         options = {"data": data, "task": "number", "problems": args.problems, "max_tokens": 384, "tokens": 1}
         started = time.perf_counter()
         task = trimtab.gate(trimtab.GateOptions(original=args.gguf, candidate=args.gguf, **options)).task

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-VOCABULARY, HEAD, TILE = 8192, 128, 128
+VOCABULARY = 8192
+HEAD = 128
+TILE = 128
 
 
 def matrix(name: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
@@ -43,7 +45,8 @@ def layer(prefix: str, hidden: int, experts: int, width: int) -> dict[str, torch
 
 def generate(folder: Path, layers: int, hidden: int, experts: int, width: int) -> None:
     torch.manual_seed(0)
-    model, files = folder / "model", {}
+    model = folder / "model"
+    files = {}
     model.mkdir(parents=True)
     for index in range(layers + 1):
         if index < layers:

@@ -49,9 +49,11 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--problems", type=int, default=20)
-    args, ours = parser.parse_args(), {}
+    args = parser.parse_args()
+    ours = {}
     with tempfile.TemporaryDirectory() as folder:
-        write_problems(args.data, args.problems, problems := Path(folder, "problems.jsonl"))
+        problems = Path(folder, "problems.jsonl")
+        write_problems(args.data, args.problems, problems)
 
         def ask(url: str) -> None:
             ours.update(samples(problems, "local-completions", base_url=f"{url}/v1/completions", model="any"))

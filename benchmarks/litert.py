@@ -29,7 +29,8 @@ def gate(args, name: str, candidate: Path, data: Path) -> None:
 
 
 def head(args, count: int) -> Path:
-    (path := args.work / f"{count}.jsonl").write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
+    path = args.work / f"{count}.jsonl"
+    path.write_bytes(b"\n".join(args.data.read_bytes().splitlines()[:count]))
     return path
 
 
@@ -52,10 +53,12 @@ def stock_int4(args) -> None:
 def gpu(args) -> None:
     with mock.patch.object(ops, "l2_norm", lambda x, eps: x * ((x * x).reduce("SUM") + eps).apply("RSQRT")):
         unprotected = bundle(args, "unprotected")
-    ours, rows = bundle(args, "ours"), args.work / "rows"
+    ours = bundle(args, "ours")
+    rows = args.work / "rows"
     trimtab.device_rows(trimtab.DeviceRowsOptions(bundle=ours, data=head(args, args.gpu_requests), out=rows))
     for folder, precision in ((unprotected, "fp16"), (ours, "fp16"), (ours, "fp32")):
-        out, name = args.work / f"{folder.name}-{precision}.json", f"{folder.name}, {precision}"
+        out = args.work / f"{folder.name}-{precision}.json"
+        name = f"{folder.name}, {precision}"
         flags = {"data": rows / "rows_L128.json", "accelerator": "gpu", "precision": precision, "out": out}
         trimtab.device_run(trimtab.DeviceRunOptions(bundle=folder, **flags))
         outcomes = json.loads(out.read_text())["runs"][0]["rows"]
@@ -72,7 +75,8 @@ def main() -> None:
     parser.add_argument("--gpu-requests", type=int, default=2, help="few, as a software GPU is slow")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        names, args.work = args.work, Path(work)
+        names = args.work
+        args.work = Path(work)
         for name in names:
             parts[name](args)
 

@@ -6,7 +6,7 @@ from runs import report
 
 from trimtab.engine.model import kernel_sets
 from trimtab.engine.speeds import measure_bandwidth, measure_types
-from trimtab.gguf.types import NATIVE
+from trimtab.formats.gguf.types import NATIVE
 
 
 def main():

@@ -14,7 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.speculative import STRONGEST, Drafter
 
-ROWS, PROMPT, GENERATED, KEPT_FOR = 2, 128, 128, 16
+ROWS = 2
+PROMPT = 128
+GENERATED = 128
+KEPT_FOR = 16
 
 
 def neuron_masks(model_name: str, text: str) -> None:
@@ -25,7 +28,8 @@ def neuron_masks(model_name: str, text: str) -> None:
 
     def mask(module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         [values] = inputs
-        fired, kept = (values.abs() > values.abs().quantile(0.75, -1, keepdim=True)).float(), torch.ones_like(values)
+        fired = (values.abs() > values.abs().quantile(0.75, -1, keepdim=True)).float()
+        kept = torch.ones_like(values)
         for start in range(PROMPT, PROMPT + GENERATED, KEPT_FOR):
             rank = fired[:, start - PROMPT : start].sum(1, keepdim=True).argsort().argsort()
             kept[:, start : start + KEPT_FOR] = rank >= share * values.shape[-1]
@@ -48,7 +52,9 @@ class SkippedLayers:
     is_free = False
 
     def __init__(self, skipping) -> None:
-        self.engine, self.lossy, self.cache = skipping.engine, skipping.lossy, None
+        self.engine = skipping.engine
+        self.lossy = skipping.lossy
+        self.cache = None
 
     def propose(self, tokens, sampler):
         return STRONGEST, self.guesses(tokens[-1], sampler)
@@ -58,7 +64,8 @@ class SkippedLayers:
         try:
             while True:
                 [logits] = self.engine.logits(self.engine.feed_each({self.cache: [token]}, self.lossy))
-                yield (token := sampler.sample(logits, len(self.cache)))
+                token = sampler.sample(logits, len(self.cache))
+                yield token
         finally:  # when the drafter lets go of it
             self.cache.rewind(start)
 

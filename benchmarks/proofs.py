@@ -20,7 +20,7 @@ from runs import report
 import trimtab
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 from trimtab.proofs import replay
 from trimtab.proofs.receipt import chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
@@ -52,7 +52,9 @@ def with_system(args, requests) -> list[dict]:
 
 
 def edited(args, requests) -> list[dict]:
-    tokenizer, responses, draw = GgufTokenizer(read_gguf(args.model)), logged(args, "honest"), random.Random(0)
+    tokenizer = GgufTokenizer(read_gguf(args.model))
+    responses = logged(args, "honest")
+    draw = random.Random(0)
     for response in responses:
         ids = response["receipt"]["output_ids"]
         place = draw.randrange(len(ids))
@@ -62,7 +64,8 @@ def edited(args, requests) -> list[dict]:
 
 
 def proved_afresh(args, requests) -> list[dict]:
-    responses, engine = answers(args.other, requests, 8), Engine(GgufModel(read_gguf(args.model)))
+    responses = answers(args.other, requests, 8)
+    engine = Engine(GgufModel(read_gguf(args.model)))
     for receipt in (response["receipt"] for response in responses):
         engine.cache.rewind(0)
         bits = to_bits(engine.feed(receipt["prompt_ids"] + receipt["output_ids"][:-1]))
@@ -87,7 +90,8 @@ CASES = {
 
 
 def logged(args, case: str) -> list[dict]:
-    if not (log := args.logs / f"{case}.json").exists():
+    log = args.logs / f"{case}.json"
+    if not log.exists():
         responses = CASES[case](args, args.requests)
         for response, model in zip(responses, logged(args, "honest") if case != "honest" else (), strict=False):
             response["receipt"] |= {key: model["receipt"][key] for key in ("model_sha256", "engine", "prompt_ids")}
@@ -137,7 +141,9 @@ def cases(args) -> None:
 
 def cost(args) -> None:
     """Time all of `verify` against loading the model and computing the same logits. The two take turns by response."""
-    replay_on, peer_seconds, started = replay.replay_on, [], time.perf_counter()
+    replay_on = replay.replay_on
+    peer_seconds = []
+    started = time.perf_counter()
     model = GgufModel(read_gguf(args.model))
     GgufTokenizer(model.file), Engine(model)
     loading = time.perf_counter() - started
@@ -153,7 +159,8 @@ def cost(args) -> None:
     with mock.patch.object(replay, "replay_on", after_peer):
         started = time.perf_counter()
         figures = verify(args, "honest")
-        ours, peer = time.perf_counter() - started - sum(peer_seconds), loading + sum(peer_seconds)
+        ours = time.perf_counter() - started - sum(peer_seconds)
+        peer = loading + sum(peer_seconds)
     report(work="cost", ratio=ours / peer, seconds=ours, peer_seconds=peer, rejected=figures["rejected"])
 
 

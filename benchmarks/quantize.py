@@ -18,8 +18,8 @@ from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
 from trimtab.data.splits import split_records
-from trimtab.machine import cores
 from trimtab.models.source import find_model
+from trimtab.system.machine import cores
 from trimtab.text.tokenizer import Tokenizer
 
 
@@ -61,14 +61,17 @@ def path_for(args, ending):
 
 def rival(args, preset):
     """Return llama-quantize's file, with an importance matrix from the tokens that trimtab calibrates on."""
-    exact, imatrix = args.work / f"{Path(args.model).name}-f16.gguf", path_for(args, "imatrix")
+    exact = args.work / f"{Path(args.model).name}-f16.gguf"
+    imatrix = path_for(args, "imatrix")
     if not exact.exists():
         python("-m", "trimtab", "export", args.model, "--json", "--quant", "f16", "--out", exact)
     if not imatrix.exists():
-        (text := imatrix.with_suffix(".txt")).write_text(calibration_text(args))
+        text = imatrix.with_suffix(".txt")
+        text.write_text(calibration_text(args))
         flags = ("--process-output", "--parse-special", "--no-ppl", "-t", cores())
         report(imatrix_seconds=llama_cpp(args, "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, *flags))
-    if not (theirs := path_for(args, f"{preset}-theirs")).exists():
+    theirs = path_for(args, f"{preset}-theirs")
+    if not theirs.exists():
         seconds = llama_cpp(args, "llama-quantize", "--imatrix", imatrix, exact, theirs, preset, cores())
         report(preset=preset, bytes=theirs.stat().st_size, llama_quantize_seconds=seconds)
     return theirs
@@ -76,7 +79,8 @@ def rival(args, preset):
 
 def make(args, name, command, *flags):
     """Return the file that a command of trimtab's makes from the calibration."""
-    if not (out := path_for(args, f"{name}-ours")).exists():
+    out = path_for(args, f"{name}-ours")
+    if not out.exists():
         data = ("--data", args.calibration, "--tokens", args.tokens, "--task", "none", "--force")
         run = python("-m", "trimtab", command, args.model, *flags, *data, "--json", "--out", out)
         figures = {key: run.lines[0].get(key) for key in ("bytes", "estimated_kl", "kl", "plan")}

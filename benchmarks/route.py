@@ -27,7 +27,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "fit.jsonl")).write_bytes(b"\n".join(args.data.read_bytes().splitlines()[-args.fit :]))
+        data = Path(folder, "fit.jsonl")
+        data.write_bytes(b"\n".join(args.data.read_bytes().splitlines()[-args.fit :]))
         given = {name: getattr(args, name) for name in ("small", "large", "holdout", "max_drop", "threads")}
         problems = max(args.fit, len(args.holdout.read_bytes().splitlines()))
         fixed = {"task": "number", "max_tokens": 384, "force": True, "out": Path(folder, "route.json")}

@@ -17,14 +17,17 @@ from pathlib import Path
 from runs import Run, peak_bytes, python, report
 
 # Layers, hidden size, experts and their width.
-SMALL, DEEP, LARGE = (2, 256, 16, 256), (20, 256, 16, 256), (6, 2048, 320, 1024)
+SMALL = (2, 256, 16, 256)
+DEEP = (20, 256, 16, 256)
+LARGE = (6, 2048, 320, 1024)
 COPY_ROUNDS = 3
 PARQUET_ROWS = 50_000  # of 2,000 characters, so that even the smaller file fills the sample of records
 READ_DATA = "import sys; from trimtab.data.files import read_data; read_data(sys.argv[1:])"
 
 
 def generated(work: Path, sizes: tuple[int, ...]) -> Path:
-    if not (folder := work / "x".join(map(str, sizes))).exists():
+    folder = work / "x".join(map(str, sizes))
+    if not folder.exists():
         python(Path(__file__).with_name("generate.py"), folder, *sizes)
     return folder
 
@@ -62,13 +65,15 @@ def large(work: Path) -> None:
 
 def copy(work: Path) -> None:
     """Time the whole command, imports included, against `cp`. Both read what the page cache holds."""
-    folder, ratios = generated(work, LARGE), []
+    folder = generated(work, LARGE)
+    ratios = []
     for _ in range(COPY_ROUNDS):
         run = halve(folder, "--observations", folder / "observations.pt", "--score", "reap", "--no-repair")
         os.sync()
         started = time.monotonic()
         subprocess.run(["cp", "-r", folder / "out", folder / "copy"], check=True)
-        ratios.append(run.seconds / (seconds := time.monotonic() - started))
+        seconds = time.monotonic() - started
+        ratios.append(run.seconds / seconds)
         report(
             work="copy",
             gigabytes=gigabytes(folder / "out"),
@@ -85,7 +90,8 @@ def parquet(work: Path) -> None:
     import pyarrow
     from pyarrow.parquet import write_table
 
-    rng, path = random.Random(0), work / "texts.parquet"
+    rng = random.Random(0)
+    path = work / "texts.parquet"
     for group_rows in (1000, 10 * PARQUET_ROWS):
         peaks = []
         for rows in (PARQUET_ROWS, 10 * PARQUET_ROWS):

@@ -15,7 +15,7 @@ from runs import report
 
 import trimtab
 from trimtab.commands.engine_options import load
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.header import read_gguf
 from trimtab.proofs.receipt import EngineRecord, Prover
 from trimtab.proofs.toploc import TOPK
 from trimtab.server.replies import ChatReply
@@ -23,13 +23,17 @@ from trimtab.server.requests import ChatRequest
 from trimtab.server.service import ServedModel, Service
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-ROUNDS, PAIRS = 4, 24
-CLIENTS, PROMPT = 8, 32
+ROUNDS = 4
+PAIRS = 24
+CLIENTS = 8
+PROMPT = 32
 
 
 def batching(file: Path, data: Path) -> None:
     """Time whole requests, prompts included. No prompt comes twice, so only the template's opening is ever cached."""
-    requests, ratios, alone = iter(questions(data, file, 8 * ROUNDS)), [], []
+    requests = iter(questions(data, file, 8 * ROUNDS))
+    ratios = []
+    alone = []
     with serving(file) as server:
         for _ in range(ROUNDS):
             seconds = []
@@ -50,7 +54,8 @@ def peer(file: Path, data: Path) -> None:
 
     tokenizer = GgufTokenizer(read_gguf(file))
     encoded = (tokenizer.encode(json.loads(line)["question"]) for line in data.read_bytes().splitlines())
-    unused, prompts = (ids[:PROMPT] for ids in encoded if len(ids) >= PROMPT), []
+    unused = (ids[:PROMPT] for ids in encoded if len(ids) >= PROMPT)
+    prompts = []
 
     def ask(prompt: list[int]) -> int:
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -65,7 +70,8 @@ def peer(file: Path, data: Path) -> None:
 
     def theirs(engine: Peer) -> float:
         engine.rewind(0)
-        started, runs = time.perf_counter(), prompts
+        started = time.perf_counter()
+        runs = prompts
         for _ in range(TOKENS):
             runs = engine.feed(runs).argmax(-1, keepdims=True).tolist()
         return CLIENTS * TOKENS / (time.perf_counter() - started)
@@ -78,7 +84,9 @@ def peer(file: Path, data: Path) -> None:
 def proving(file: Path, data: Path) -> None:
     """Time two services that take turns on one copy of the weights, and also the prover by itself."""
     decoder, tokenizer = load(trimtab.ServeOptions(model=file, draft="off"))
-    prover, inside, evidence = Prover("", EngineRecord(name="", context=1), TOPK), [], Prover.evidence
+    prover = Prover("", EngineRecord(name="", context=1), TOPK)
+    inside = []
+    evidence = Prover.evidence
 
     def timed(*arguments):
         started = time.perf_counter()

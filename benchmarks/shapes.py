@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-VOCABULARY, SPREAD = 8192, 0.02
+VOCABULARY = 8192
+SPREAD = 0.02
 POOL = 4099  # blocks of Gaussian weights, which every matrix repeats. A prime, so that its rows differ
 # Of the tensors in floats, by the first of these that is in a name. Gemma 4's scores have no other scale than Q's norm.
 CENTRES = {"q_norm": 0.1, "ssm_a": -1, "norm": 1, "scale": 1, "rope": 1, "conv1d": 0.3, "conv.conv": 0.3}
@@ -90,7 +91,8 @@ def lfm2(name: str, kv_heads: list[int], mlps: list[Shapes], width: int, keys: d
 
 
 def qwen35(name: str, hidden: int, heads: int, value_heads: int, depth: int, mlps: Shapes, keys: dict) -> Shape:
-    values, channels = 128 * value_heads, 128 * (32 + value_heads)
+    values = 128 * value_heads
+    channels = 128 * (32 + value_heads)
     delta = {"attn_qkv.weight": (channels, hidden), "attn_gate.weight": (values, hidden)}
     delta |= {f"ssm_{part}.weight": (value_heads, hidden) for part in ("alpha", "beta")}
     delta |= {"ssm_conv1d.weight": (channels, 4), "ssm_a": (value_heads,), "ssm_dt.bias": (value_heads,)}
@@ -166,7 +168,8 @@ SHAPES = {
 
 def write(shape: Shape, path: Path) -> Path:
     """Write Q4_0 matrices, with routers, convolutions and vectors in floats."""
-    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, shape.architecture)
+    rng = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, shape.architecture)
     keys = {"block_count": len(shape.layers), "embedding_length": shape.hidden, "context_length": 32768}
     keys |= {"attention.layer_norm_rms_epsilon": 1e-6, "vocab_size": VOCABULARY} | shape.keys
     for key, value in keys.items():

@@ -14,9 +14,11 @@ import psutil
 from clients import Server, questions, serving
 from runs import report
 
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
-CLIENTS, KINDS, PERIODS = 32, 60, 10
+CLIENTS = 32
+KINDS = 60
+PERIODS = 10
 WAYS = {"whole": 45, "streamed": 45, "leaves": 5, "bad": 5}
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
 TOOL = {"type": "function", "function": {"name": "record", "parameters": SCHEMA}}
@@ -40,7 +42,9 @@ def bad_bodies() -> list[dict | bytes]:
 
 def soak(server: Server, bodies: list[dict], seconds: float) -> None:
     note("Asking each question alone")
-    alone, bad, is_over = [said(server.post(body)[1]) for body in bodies], bad_bodies(), threading.Event()
+    alone = [said(server.post(body)[1]) for body in bodies]
+    bad = bad_bodies()
+    is_over = threading.Event()
 
     def visit(way: str, draw: random.Random) -> str:
         which = draw.randrange(len(bodies))
@@ -55,13 +59,15 @@ def soak(server: Server, bodies: list[dict], seconds: float) -> None:
         return "same" if status == 200 and said(text) == alone[which] else f"DIFFERENT ({status})"
 
     def client(seed: int) -> Counter:
-        draw, outcomes = random.Random(seed), Counter()
+        draw = random.Random(seed)
+        outcomes = Counter()
         while not is_over.is_set():
             [way] = draw.choices(list(WAYS), list(WAYS.values()))
             outcomes[f"{way}: {visit(way, draw)}"] += 1
         return outcomes
 
-    process, peaks = psutil.Process(server.pid), []
+    process = psutil.Process(server.pid)
+    peaks = []
     with ThreadPoolExecutor(CLIENTS) as pool:
         outcomes = pool.map(client, range(CLIENTS))
         try:
@@ -76,7 +82,8 @@ def soak(server: Server, bodies: list[dict], seconds: float) -> None:
 
 def usage(process: psutil.Process) -> dict[str, int]:
     """Return the server's resident megabytes, those that its grammars' processes have besides, and its open files."""
-    children, private = process.children(recursive=True), 0
+    children = process.children(recursive=True)
+    private = 0
     for child in children:
         with suppress(psutil.Error):
             private += child.memory_full_info().uss
@@ -86,7 +93,8 @@ def usage(process: psutil.Process) -> dict[str, int]:
 
 def watch(process: psutil.Process, seconds: float) -> dict[str, int]:
     """Return the peaks of `usage`, which is read each second."""
-    peaks, deadline = Counter(), time.monotonic() + seconds
+    peaks = Counter()
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         peaks |= Counter(usage(process))
         time.sleep(1)
@@ -98,7 +106,8 @@ def said(text: str) -> list:
     answers = {}
     for piece in (json.loads(line.removeprefix("data: ")) for line in text.splitlines() if line.endswith("}")):
         for choice in piece["choices"]:
-            message, parts = choice.get("message") or choice["delta"], answers.setdefault(choice["index"], ["", [], []])
+            message = choice.get("message") or choice["delta"]
+            parts = answers.setdefault(choice["index"], ["", [], []])
             parts[0] += message["content"] or ""
             parts[1] += [call["function"] for call in message.get("tool_calls", [])]
             parts[2] += (choice["logprobs"] or {"content": []})["content"]
@@ -112,7 +121,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="JSON Lines with a `question`")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--threads", type=int, default=2)
-    args, draw = parser.parse_args(), random.Random(0)
+    args = parser.parse_args()
+    draw = random.Random(0)
     extras = (
         {},
         {"logprobs": True, "top_logprobs": 3},

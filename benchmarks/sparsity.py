@@ -15,11 +15,17 @@ from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
 from trimtab.engine.model import Engine
-from trimtab.engine.tuning.measuring import TURN, Sample, tally_of
-from trimtab.gguf.header import read_gguf
+from trimtab.engine.tuning.measuring import TURN, TuningSample, tally_of
+from trimtab.formats.gguf.header import read_gguf
 
-THREADS, TOKENS = 2, 96
-LAYERS, HIDDEN, NEURONS, HEADS, KV_HEADS, VOCABULARY = 4, 4096, 14336, 32, 8, 256
+THREADS = 2
+TOKENS = 96
+LAYERS = 4
+HIDDEN = 4096
+NEURONS = 14336
+HEADS = 32
+KV_HEADS = 8
+VOCABULARY = 256
 KEYS = HIDDEN // HEADS * KV_HEADS
 MATRICES = {"attn_q": (HIDDEN, HIDDEN), "attn_k": (KEYS, HIDDEN), "attn_v": (KEYS, HIDDEN)}
 MATRICES |= {"attn_output": (HIDDEN, HIDDEN), "ffn_down": (HIDDEN, NEURONS)}
@@ -27,7 +33,8 @@ MATRICES |= dict.fromkeys(("ffn_gate", "ffn_up"), (NEURONS, HIDDEN))
 
 
 def generate(path: Path) -> None:
-    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "llama")
+    random = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
 
     def matrix(name: str, rows: int, inputs: int) -> None:
         blocks = random.integers(0, 256, (rows, inputs // 32, 18), np.uint8)
@@ -54,7 +61,7 @@ def generate(path: Path) -> None:
     writer.close()
 
 
-def speedup(dense: Engine, sparse: Engine, sample: Sample, lossy: LossyThresholds) -> float:
+def speedup(dense: Engine, sparse: Engine, sample: TuningSample, lossy: LossyThresholds) -> float:
     """Return the median ratio of times. The two take turns, each with its weights laid out as `run` has them."""
     ratios = []
     for engine in dense, sparse:
@@ -75,10 +82,11 @@ def main() -> None:
     parser.add_argument("--percents", nargs="+", type=int, default=[25, 40, 50, 65, 80])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        generate(file := Path(folder) / "layers.gguf")
+        file = Path(folder) / "layers.gguf"
+        generate(file)
         dense, engine = (Engine(GgufModel(read_gguf(file)), THREADS, sparse=sparse) for sparse in (False, True))
     first, second = (
-        [Sample(Row((), ()), ids[:16], ids[16:])]
+        [TuningSample(Row((), ()), ids[:16], ids[16:])]
         for ids in np.random.default_rng(1).integers(VOCABULARY, size=(2, 16 + TOKENS)).tolist()
     )
     calibration = tally_of(engine, first).calibration()

@@ -9,10 +9,10 @@ import torch
 
 from trimtab.engine.costs import requantized
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.gguf.header import read_gguf
-from trimtab.gguf.types import NATIVE
-from trimtab.quantize.blocks import encode
-from trimtab.quantize.writer import GgufWriter
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.gguf.types import NATIVE
+from trimtab.formats.gguf.write.encoding import encode
+from trimtab.formats.gguf.write.writer import GgufWriter
 
 POOL = 16, 2048  # Gaussian weights, whose blocks are drawn from
 SPREAD = 0.02

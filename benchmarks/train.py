@@ -16,7 +16,9 @@ from pathlib import Path
 from runs import python, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, TIMED_BATCHES, ROUNDS = 8, 8, 2
+BATCH = 8
+TIMED_BATCHES = 8
+ROUNDS = 2
 
 
 def trimtab(*arguments):
@@ -41,7 +43,8 @@ def topics(args):
     model = MODEL
     for seed in range(2):  # a second epoch goes on from the first one's result
         out = args.work / f"topics-{seed}"
-        result, model = trimtab("train", model, "--data", train, *gate, "--seed", seed, "--out", out), out
+        result = trimtab("train", model, "--data", train, *gate, "--seed", seed, "--out", out)
+        model = out
         figures = {key: result["training"][key] for key in ("tokens", "seconds", "validation_loss")}
         report(work="topics", task=result["task"], training=figures, seconds=result["seconds"])
 
@@ -61,7 +64,8 @@ def speed(args):
 
     model = open_model(MODEL, "cpu")
     rows = model.row_maker.take(distinct(read_data([str(passages(args)[0])])), 100_000)
-    rows, dtype = random.Random(0).sample(rows, BATCH * TIMED_BATCHES), model.layerwise.dtype
+    rows = random.Random(0).sample(rows, BATCH * TIMED_BATCHES)
+    dtype = model.layerwise.dtype
 
     def ours():
         return FineTuning(model, Hyperparameters(1, BATCH, 16, 5e-4, 0)).fit(supervised(rows), [], None).seconds
@@ -83,14 +87,16 @@ def speed(args):
 
     tokens = sum(len(row.ids) for row in rows)
     for _ in range(ROUNDS):
-        own, peers = ours(), {attention: plain(attention) for attention in ("sdpa", "eager")}
+        own = ours()
+        peers = {attention: plain(attention) for attention in ("sdpa", "eager")}
         report(work="speed", tokens_per_second=tokens / own, over={name: one / own for name, one in peers.items()})
 
 
 def heal(args):
     calibration, heldout = (args.data / f"gsm8k-{name}.jsonl" for name in ("calibration", "heldout"))
     data = ("--data", calibration, "--holdout", heldout, "--task", "none", "--force")
-    cut, healed = args.work / "cut", args.work / "healed"
+    cut = args.work / "cut"
+    healed = args.work / "healed"
     if not cut.exists():
         report(work="shrink", seconds=trimtab("shrink", MODEL, *data, "--keep", "70%", "--out", cut)["seconds"])
     if not healed.exists():

@@ -29,7 +29,8 @@ def commands(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def table_row(option: Any) -> str:
-    usage, meaning = option.opts[0], option.help
+    usage = option.opts[0]
+    meaning = option.help
     if not option.is_flag:
         usage += f" {option.metavar}"
         if option.required:
@@ -42,7 +43,8 @@ def table_row(option: Any) -> str:
 def section(name: str, command: Any, described_under: dict[str, str]) -> Iterator[str]:
     """Yield a command's paragraphs. A flag that an earlier command has, word for word, becomes a link to that one."""
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
-    rows, links = [], []
+    rows = []
+    links = []
     for option in command.params:
         if option in arguments or option.name == "json":
             continue

@@ -37,10 +37,13 @@ ENDINGS = {
 }
 OPENINGS = ["Hello, this is about order {}.", "Order {}:", "Good morning. My order number is {}.", "Re {}."]
 
-rng, writer = random.Random(0), csv.writer(sys.stdout)
+rng = random.Random(0)
+writer = csv.writer(sys.stdout)
 writer.writerow(["ticket", "order", "team", "priority"])
 for _ in range(400):
-    order, team, priority = rng.randrange(1000, 10000), rng.choice(list(PROBLEMS)), rng.choice(list(ENDINGS))
+    order = rng.randrange(1000, 10000)
+    team = rng.choice(list(PROBLEMS))
+    priority = rng.choice(list(ENDINGS))
     problem = rng.choice(PROBLEMS[team]).format(rng.choice(THINGS))
     writer.writerow(
         [f"{rng.choice(OPENINGS).format(order)} {problem} {rng.choice(ENDINGS[priority])}", order, team, priority]

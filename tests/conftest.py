@@ -6,14 +6,14 @@ import tempfile
 
 import pytest
 import torch
-from deciders import requests, with_head
-from ggufs import export, rewrite
-from hubs import serve_hub
 from hypothesis import settings
-from oracles import LlamaCpp
-from tiny import chats, save_model, write_lines
 
 import trimtab
+from tests.support.deciders import requests, with_head
+from tests.support.ggufs import export, rewrite
+from tests.support.hubs import serve_hub
+from tests.support.oracles import LlamaCpp
+from tests.support.tiny import chats, save_model, write_lines
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

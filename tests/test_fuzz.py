@@ -22,19 +22,19 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from mutations import FLOATS, INTEGERS, TEXTS, changed, damaged, parts_of, spliced
-from servers import AS_WEATHER, HELLO, TOOLS, serving
-from test_calls import ANY_FORMAT, FUNCTIONS, LAMP, ON
-from test_reap import observations as reaps
 
 import trimtab
-from trimtab.checkpoint.reader import Checkpoint
+from tests.support.calls import ANY_FORMAT, FUNCTIONS, LAMP, ON
+from tests.support.mutations import FLOATS, INTEGERS, TEXTS, changed, damaged, parts_of, spliced
+from tests.support.reap import observations as reaps
+from tests.support.servers import AS_WEATHER, HELLO, TOOLS, serving
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.engine.tuned import read_tuning
-from trimtab.gguf.digest import check_digest
-from trimtab.gguf.header import ALIGNMENT, ARRAY, MAGIC, STRING, read_gguf
-from trimtab.gguf.types import block_of
+from trimtab.formats.gguf.digest import check_digest
+from trimtab.formats.gguf.header import ALIGNMENT, ARRAY, MAGIC, STRING, read_gguf
+from trimtab.formats.gguf.types import block_of
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.gguf_source import find_gguf
 from trimtab.models.provenance import seen_records
 from trimtab.models.source import find_model
@@ -46,8 +46,11 @@ from trimtab.text.legacy_calls import split_calls
 from trimtab.text.reasoning import THOUGHT_FORMATS
 from trimtab.text.schemas import parameter_types
 
-SECONDS, SEED = float(os.environ.get("FUZZ_SECONDS", 0)), int(os.environ.get("FUZZ_SEED", 0))
-MOST_SECONDS, MOST_BYTES = 5, 2 << 30  # of CPU time for one input, and of memory besides what the process has
+SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
+SEED = int(os.environ.get("FUZZ_SEED", 0))
+# Limits for one input: CPU time, and memory besides what the process has.
+MOST_SECONDS = 5
+MOST_BYTES = 2 << 30
 
 
 class Hang(BaseException):
@@ -62,12 +65,16 @@ def fuzz(tmp_path):
         raise Hang
 
     def run(make, read, count):
-        path, started, outcomes, findings = tmp_path / "input", time.monotonic(), collections.Counter(), {}
+        path = tmp_path / "input"
+        started = time.monotonic()
+        outcomes = collections.Counter()
+        findings = {}
         for seed in itertools.count(SEED):
             if time.monotonic() - started > SECONDS if SECONDS else outcomes.total() == count:
                 break
             path.unlink(missing_ok=True)  # it may be still mapped
-            path.write_bytes(make(rng := random.Random(seed)))
+            rng = random.Random(seed)
+            path.write_bytes(make(rng))
             signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
             try:
                 read(path, rng)
@@ -78,7 +85,8 @@ def fuzz(tmp_path):
                 outcomes["failed"] += 1
                 ours = [one for one in traceback.extract_tb(error.__traceback__) if "/src/trimtab/" in one.filename]
                 place = " < ".join(f"{Path(one.filename).name}:{one.lineno}" for one in ours[:-3:-1])
-                if (kind := (type(error), place)) not in findings:
+                kind = (type(error), place)
+                if kind not in findings:
                     findings[kind] = f"{path.rename(tmp_path / f'seed-{seed}')}: {place}: {error!r:.200}"
             finally:
                 signal.setitimer(signal.ITIMER_PROF, 0)
@@ -86,7 +94,8 @@ def fuzz(tmp_path):
         assert not findings, "\n".join(findings.values())
         assert outcomes["read"]
 
-    limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGPROF, hang)
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    handler = signal.signal(signal.SIGPROF, hang)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MOST_BYTES, limits[1]))
     yield run
     resource.setrlimit(resource.RLIMIT_AS, limits)
@@ -118,7 +127,8 @@ def gguf_header(keys, tensors):
     for name, (shape, type, start) in tensors.items():
         numbers = (len(shape), *(side % 2**64 for side in shape[::-1]), type, start)
         parts += [gguf_value(name)[1], struct.pack(f"<I{len(shape)}QIQ", *numbers)]
-    return (header := b"".join(parts)) + bytes(-len(header) % ALIGNMENT)
+    header = b"".join(parts)
+    return header + bytes(-len(header) % ALIGNMENT)
 
 
 def test_gguf_headers(fuzz, exported):
@@ -133,12 +143,14 @@ def test_gguf_headers(fuzz, exported):
 
     def make(rng):
         file = rng.choice(files)
-        keys, first = dict(file.metadata) | rng.choice(tokenizers), min(one.start for one in file.tensors.values())
+        keys = dict(file.metadata) | rng.choice(tokenizers)
+        first = min(one.start for one in file.tensors.values())
         tensors = {
             name: (one.shape, block_of(one.type).number, one.start - first) for name, one in file.tensors.items()
         }
         for _ in range(rng.randint(1, 3)):
-            if (draw := rng.random()) < 0.5:
+            draw = rng.random()
+            if draw < 0.5:
                 key = rng.choice(list(keys))
                 keys[key] = changed(rng, keys[key], words)
             elif draw < 0.55:
@@ -149,7 +161,8 @@ def test_gguf_headers(fuzz, exported):
                 value = rng.choice(rng.choice([INTEGERS, FLOATS, words, [True, False]]))
                 keys[key] = rng.choice([value, value, value, [value] * rng.choice([0, 1, 6, 320])])
             else:
-                shape, type, start = tensors.pop(name := rng.choice(list(tensors)))
+                name = rng.choice(list(tensors))
+                shape, type, start = tensors.pop(name)
                 shapes = [shape, shape[::-1], (1, *shape), shape[1:], (0, *shape), (rng.choice(INTEGERS), *shape[1:])]
                 name = rng.choice([name, name, spliced(rng, name, TEXTS)])
                 tensors[name] = rng.choice(shapes), rng.choice([type, rng.randrange(42)]), start
@@ -256,7 +269,8 @@ def other_tensor(rng, tensor):
 
 @pytest.fixture
 def read_observations(model, tmp_path):
-    checkpoint = Checkpoint(find_model(str(folder := model("granitemoe"))))
+    folder = model("granitemoe")
+    checkpoint = Checkpoint(find_model(str(folder)))
 
     def read(path, rng):
         saved = open_observations(path, checkpoint)
@@ -272,10 +286,12 @@ def read_observations(model, tmp_path):
 def test_our_observations(fuzz, read_observations, model, data, tmp_path):
     trimtab.observe(trimtab.ObserveOptions(model=model("granitemoe"), data=data, tokens=256, out=tmp_path / "seen"))
     with safetensors.safe_open(tmp_path / "seen", "pt") as file:
-        seen, origin = safetensors.torch.load_file(tmp_path / "seen"), json.loads(file.metadata()[HEADER_KEY])
+        seen = safetensors.torch.load_file(tmp_path / "seen")
+        origin = json.loads(file.metadata()[HEADER_KEY])
 
     def make(rng):
-        tensors, header = dict(seen), changed(rng, origin) if rng.random() < 0.3 else origin
+        tensors = dict(seen)
+        header = changed(rng, origin) if rng.random() < 0.3 else origin
         for name in rng.sample(sorted(seen), rng.choice([0, 1, 1, 9])):
             tensor = tensors.pop(name)
             tensors |= rng.choice([{}, {spliced(rng, name, "0.-a"): tensor}, *[{name: other_tensor(rng, tensor)}] * 3])

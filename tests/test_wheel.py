@@ -1,11 +1,12 @@
 import shutil
 import sys
 
-from oracles import ROOT, call
+from tests.support.oracles import ROOT, call
 
 
 def test_a_wheel_built_from_the_source_package_runs_outside_the_checkout(exported, tmp_path, monkeypatch):
-    project, site = tmp_path / "project", tmp_path / "site"
+    project = tmp_path / "project"
+    site = tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
     for name in "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE":
         shutil.copy(ROOT / name, project)
@@ -13,7 +14,8 @@ def test_a_wheel_built_from_the_source_package_runs_outside_the_checkout(exporte
     call(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('..')")
     monkeypatch.chdir(tmp_path)
     # Optimizing the core would take most of the time. The last flag wins, and the build's own come after CFLAGS.
-    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O1 -fno-inline\n')
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\nexec cc "$@" -O1 -fno-inline\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
     [package] = tmp_path.glob("*.tar.gz")

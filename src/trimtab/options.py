@@ -61,9 +61,11 @@ class RevisionOptions(Options):
         if not self.revision:
             return self
         field = next(field for field in NAMING if field in type(self).model_fields)
-        if not (name := getattr(self, field)):
+        name = getattr(self, field)
+        if not name:
             raise InputError(f"--revision needs a hub name; give --{field} too.")
-        if not (named := hub_name(name)):
+        named = hub_name(name)
+        if not named:
             raise InputError(f"--revision is for a hub name, and {name} is a path; leave it out.")
         if named.revision not in (None, self.revision):
             raise InputError(f"{name} and --revision name different revisions; give one of them.")

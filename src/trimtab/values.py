@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from trimtab.paths import expanded
+from trimtab.system.paths import expanded
 
 NUMBER = r"\d+(?:\.\d+)?"
 UNITS = {"B": 1} | {
@@ -50,7 +50,8 @@ def _amount_or_auto(value: Any) -> str:
 
 
 def _share(value: Any) -> str:
-    if not re.fullmatch(rf"{NUMBER}%", text := str(value).strip()):
+    text = str(value).strip()
+    if not re.fullmatch(rf"{NUMBER}%", text):
         raise ValueError(f"{text!r} is not a share; write one like 40%, or 0% for none")
     return _amount(text)
 

@@ -23,7 +23,8 @@ from unittest.mock import patch
 
 import trimtab
 
-HERE, RELEASE = Path(__file__).resolve().parent, Path(trimtab.__file__).parents[2]
+HERE = Path(__file__).resolve().parent
+RELEASE = Path(trimtab.__file__).parents[2]
 sys.path.insert(0, str(RELEASE / "tests"))  # its makers of tiny models, which import its own modules
 
 import cases  # noqa: E402
@@ -185,7 +186,8 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         os.environ["TRIMTAB_CACHE"] = f"{work}/trimtab-cache"
         if not cases.ARCHIVE.exists():
-            (made := Path(work, "made")).mkdir()
+            made = Path(work, "made")
+            made.mkdir()
             with chdir(made):
                 for make in (make_data, make_models, make_ggufs, make_receipts, make_features, make_deciders):
                     make()

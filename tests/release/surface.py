@@ -79,7 +79,8 @@ def _class(name, cls):
     inherited = {*dir(BaseModel), *dir(Exception)}
     for member in (one for one in dir(cls) if not one.startswith("_") and one not in inherited):
         yield name, f"has {member}"
-        if inspect.isroutine(method := getattr(cls, member)):
+        method = getattr(cls, member)
+        if inspect.isroutine(method):
             yield from _function(f"{name}.{member}", method)
     if dataclasses.is_dataclass(cls):
         yield from ((name, f"has {field.name}") for field in dataclasses.fields(cls))
@@ -112,7 +113,8 @@ def _fields(path, schema, definitions, within=()):
     if "$ref" in schema:
         within = (*within, schema["$ref"])
         schema = definitions[schema["$ref"].rpartition("/")[2]]
-    if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
+    choices = schema.get("enum", [schema["const"]] if "const" in schema else [])
+    if choices:
         yield from (f"{path} may be {choice!r}" for choice in choices)
     elif "type" in schema:
         yield f"{path or '.'}: {schema['type']}"

@@ -15,9 +15,10 @@ import trimtab
 from trimtab.cli.dialogue import Dialogue
 from trimtab.errors import CheckFailed, InputError
 from trimtab.options import FIELDS, Options
-from trimtab.terminal import is_first_rank, note
+from trimtab.system.terminal import is_first_rank, note
 
-FAILED, BAD_INPUT = 1, 2
+FAILED = 1
+BAD_INPUT = 2
 ARGUMENTS = ("model", "original", "candidate", "response", "cache", "probe", "decider", "bundle", "small", "large")
 # A flag's metavar follows from its type, or for text from its name.
 METAVARS: dict[str, list[object]] = {

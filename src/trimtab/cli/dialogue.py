@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
-from trimtab.terminal import note, printable
+from trimtab.system.terminal import note, printable
 
 
 class Dialogue:
     def __init__(self, silent: bool) -> None:
-        self._silent, self._line_is_open, self._thought_is_open = silent, False, False
+        self._silent = silent
+        self._line_is_open = False
+        self._thought_is_open = False
 
     def __enter__(self) -> Self:
         return self
@@ -38,13 +40,15 @@ class Dialogue:
             return
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="replace")
-        if prompt := "> " * (sys.stdin.isatty() and not self._silent):
+        prompt = "> " * (sys.stdin.isatty() and not self._silent)
+        if prompt:
             with suppress(ImportError):
                 import readline  # noqa: F401 (it gives `input` editing and history)
         while True:
             try:
                 self._close_line()
-                if (line := input(prompt)).strip():
+                line = input(prompt)
+                if line.strip():
                     yield line
             except KeyboardInterrupt:
                 note("\nCtrl-D leaves.")

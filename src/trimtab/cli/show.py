@@ -18,12 +18,12 @@ from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
-from trimtab.gguf.presets import types_by_layer
+from trimtab.formats.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.routing.result import RouteResult
 from trimtab.sae.show import feature_lines
-from trimtab.tables import Line, new_table
-from trimtab.terminal import note, printable
+from trimtab.system.tables import Line, new_table
+from trimtab.system.terminal import note, printable
 
 
 def show(result: BaseModel, details: bool = False) -> None:
@@ -115,10 +115,8 @@ def _work(result: BenchResult | TuneResult) -> Table:
 
 
 def _fit(result: FitResult) -> list[Line]:
-    machine, table = (
-        result.machine,
-        new_table("", "File", "Memory", "Fits", "Tokens/s at first", "With the context full"),
-    )
+    machine = result.machine
+    table = new_table("", "File", "Memory", "Fits", "Tokens/s at first", "With the context full")
     for quant, one in result.quants.items():
         speeds = (f"{speed:.1f}" for speed in (one.decode_tokens_per_second, one.full_context_tokens_per_second))
         table.add_row(

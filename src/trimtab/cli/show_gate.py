@@ -9,8 +9,8 @@ from trimtab.evaluate.figures import Figures
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.summary import comparison, kl_in_words, negative_control_line, plain_findings
 from trimtab.sae.show import audit_lines
-from trimtab.tables import Line, new_table
-from trimtab.terminal import printable
+from trimtab.system.tables import Line, new_table
+from trimtab.system.terminal import printable
 
 
 def gate_lines(result: GateResult, details: bool, should_match: bool) -> list[Line]:

@@ -4,7 +4,7 @@ from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import DecodingOptions, load
 from trimtab.engine.lossy_config import LayerWork, LossyConfig
-from trimtab.machine import cores
+from trimtab.system.machine import cores
 from trimtab.values import Name
 
 
@@ -40,7 +40,8 @@ def bench(options: BenchOptions) -> BenchResult:
     from trimtab.engine.model import choose_context, kernel_sets
     from trimtab.engine.speeds import measure_bandwidth
 
-    model, threads = open_gguf(options.model, options.quant), options.threads or cores()
+    model = open_gguf(options.model, options.quant)
+    threads = options.threads or cores()
     context = choose_context(model.hparams, options.context)
     read, decoded = choose_lengths(context, options.prompt_tokens, options.max_tokens)
     figures = time_decoder(*load(options, model), read, decoded, options.repeats)

@@ -8,22 +8,22 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from trimtab.caches import EXPORT_NAME, KINDS, cache_entries, cache_folders
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError
-from trimtab.gguf.header import read_part
+from trimtab.formats.gguf.header import read_part
 from trimtab.models.provenance import GGUF_PREFIX
 from trimtab.options import Options
-from trimtab.partials import remove_scratch, remove_unless_locked, scratch_folders
-from trimtab.paths import cache_folder
-from trimtab.tables import Line, new_table
+from trimtab.system.caches import EXPORT_NAME, KINDS, cache_entries, cache_folders
+from trimtab.system.partials import remove_scratch, remove_unless_locked, scratch_folders
+from trimtab.system.paths import cache_folder
+from trimtab.system.tables import Line, new_table
 
 
 class CacheOptions(Options):
     clear: bool = Field(default=False, description="Remove all that trimtab cached, but for what a run is using.")
 
 
-class Usage(BaseModel):
+class CacheUsage(BaseModel):
     entries: int
     bytes: int
 
@@ -31,7 +31,7 @@ class Usage(BaseModel):
 class CacheResult(BaseModel):
     folder: str
     bytes: int  # after any clearing, as are the kinds
-    kinds: dict[str, Usage]
+    kinds: dict[str, CacheUsage]
     freed_bytes: int | None  # None without `clear`
     in_use: list[str]  # the entries that clearing left
 
@@ -46,7 +46,8 @@ class CacheResult(BaseModel):
 
 def cache(options: CacheOptions) -> CacheResult:
     """Measure the cache, or clear it. Files that trimtab did not put there are neither counted nor touched."""
-    if (folder := cache_folder()).exists() and not folder.is_dir():
+    folder = cache_folder()
+    if folder.exists() and not folder.is_dir():
         raise InputError(f"The cache {folder} is not a folder; set TRIMTAB_CACHE to one.")
     entries = {
         "exports": [path for path in folder.glob("*.gguf") if _is_cached_export(path)],
@@ -59,7 +60,9 @@ def cache(options: CacheOptions) -> CacheResult:
         for kind, paths in entries.items():
             remove = remove_scratch if kind == "scratch" else remove_unless_locked
             entries[kind] = [path for path in paths if _stays(path, remove)]
-    kinds = {kind: Usage(entries=len(own), bytes=sum(sizes[path] for path in own)) for kind, own in entries.items()}
+    kinds = {
+        kind: CacheUsage(entries=len(own), bytes=sum(sizes[path] for path in own)) for kind, own in entries.items()
+    }
     held = sum(usage.bytes for usage in kinds.values())
     return CacheResult(
         folder=str(folder),

@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
-from trimtab.gguf.types import Quant
+from trimtab.formats.gguf.types import Quant
 from trimtab.options import MOST_THREADS, RUNNABLE, ModelOptions
-from trimtab.paths import expanded
-from trimtab.terminal import note
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import note
 from trimtab.values import Amount, Name, Share, share_of
 
 if TYPE_CHECKING:
@@ -74,7 +74,8 @@ def lossy_flags(options: LossyOptions) -> "LossyFlags":
 
 def model_name(model: str) -> str:
     """Return what replies call a model: its file's or folder's name, or its name on the hub."""
-    return path.absolute().name if (path := expanded(model)).exists() else model
+    path = expanded(model)
+    return path.absolute().name if path.exists() else model
 
 
 def open_stages(options: DecodingOptions) -> list["Stage"]:
@@ -92,7 +93,8 @@ def open_stages(options: DecodingOptions) -> list["Stage"]:
         raise InputError("A route has two models, and a draft model serves one; give --draft lookup or off.")
     stages = open_route(expanded(options.model))
     choose_context(stages[-1].model.hparams, options.context)
-    if (effort := stages[0].reasoning_effort) and effort != getattr(options, "reasoning_effort", None):
+    effort = stages[0].reasoning_effort
+    if effort and effort != getattr(options, "reasoning_effort", None):
         note(f"The route was fitted at a reasoning effort of {effort}; ask for the same, or its figures do not hold.")
     return stages
 
@@ -111,7 +113,8 @@ def load(options: DecodingOptions, model: "GgufModel | None" = None) -> tuple["D
     """Load the model that the options name, or one whose header has been read already."""
     from trimtab.engine.loading import load_decoder, open_gguf
 
-    model, flags = model or open_gguf(options.model, options.quant), lossy_flags(options)
+    model = model or open_gguf(options.model, options.quant)
+    flags = lossy_flags(options)
     return load_decoder(
         model, options.threads, options.context, flags, options.exact, options.draft, options.quant, options.kv_cache
     )

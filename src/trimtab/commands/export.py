@@ -20,12 +20,12 @@ from trimtab.evaluate.card import gate_section, gguf_card
 from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.verdict import InconclusiveResult, Published
-from trimtab.gguf.digest import seal
-from trimtab.gguf.header import Gguf, read_gguf
-from trimtab.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.header import Gguf, read_gguf
+from trimtab.formats.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.options import DATA, FIELDS, CalibrationOptions
-from trimtab.outputs import beside, check_free, publish, publish_text
-from trimtab.terminal import note
+from trimtab.system.outputs import beside, check_free, publish, publish_text
+from trimtab.system.terminal import note
 from trimtab.values import Location, Names, Size
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ FOR_TEXT = (*FIELDS, *TASK_FLAGS, "max_kl", "generate", "examples", "force", "se
 def _parse_lengths(value: Any) -> list[int]:
     values = value if isinstance(value, list | tuple) else [value]
     parts = [part.strip() for one in values for part in str(one).split(",")]
-    if bad := [part for part in parts if not re.fullmatch(r"[1-9]\d{0,6}", part) or int(part) % LENGTH_STEP]:
+    bad = [part for part in parts if not re.fullmatch(r"[1-9]\d{0,6}", part) or int(part) % LENGTH_STEP]
+    if bad:
         raise ValueError(f"{bad[0]!r} is not a multiple of {LENGTH_STEP}; write lengths like 128,512")
     return sorted(set(map(int, parts)))
 
@@ -153,27 +154,29 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
     """
     if options.to == "litert":
         return _export_bundle(options)
-    from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
     from trimtab.compress.compressor import Compressor
     from trimtab.decider.head import HEAD, Head
+    from trimtab.formats.gguf.convert.conversion import Conversion, check_is_checkpoint
+    from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+    from trimtab.formats.gguf.write.writer import GgufWriter, file_bytes
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
     from trimtab.models.card import gguf_origin
     from trimtab.models.provenance import gguf_record, seen_records
-    from trimtab.quantize.export import Export, check_is_checkpoint
     from trimtab.quantize.planning import Target
     from trimtab.quantize.sensitivity import measure_sensitivity
-    from trimtab.quantize.writer import GgufWriter, file_bytes
 
     # Read every input, and refuse what can be refused before any long work.
     check_is_checkpoint(options.model)
     model = open_model(options.model, options.device)
-    source, exporter = model.checkpoint.source, Export(model.checkpoint)
+    source = model.checkpoint.source
+    exporter = Conversion(model.checkpoint)
     head = Head.read(source.folder / HEAD) if (source.folder / HEAD).exists() else None
     keys = vocabulary_keys(source, model.checkpoint.config.vocab_size) | (head.metadata if head else {})
     target = Target(exporter, cast("Preset | None", options.quant), options.size, options.bits)
-    check_free(out := options.out or Path(f"{Path(source.public_name).name}-{target.name}.gguf"), source.folder)
+    out = options.out or Path(f"{Path(source.public_name).name}-{target.name}.gguf")
+    check_free(out, source.folder)
     target.check(keys)
     calibration, gate = (
         _decider_rows(options, model, head)
@@ -197,7 +200,8 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
     together = ranks.joined(model.device) if calibration.rows else nullcontext()
     with together, _workspace(options, model, calibration, out, needed, bool(gate)) as work:
         # Measure, and allocate the bytes.
-        journal, sensitivity = Journal(work), None
+        journal = Journal(work)
+        sensitivity = None
         if calibration.rows and not (options.dry_run and target.preset):
             sensitivity = measure_sensitivity(model.layerwise, calibration, exporter, journal)
         header, estimate = target.plan(keys, sensitivity)
@@ -214,7 +218,8 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
 
         # Round and write, a layer at a time.
         is_first = not calibration.rows or ranks.rank() == 0
-        writer = GgufWriter(file := work / "unfinished", header, discards=not is_first)
+        file = work / "unfinished"
+        writer = GgufWriter(file, header, discards=not is_first)
         if sensitivity:
             Compressor(model.layerwise, calibration, sensitivity, journal).write(exporter, writer, "rounding")
         else:
@@ -234,7 +239,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
 
 def _can_gate(header: Gguf, size: int | None, options: ExportOptions) -> bool:
     """Refuse a file that cannot be gated here, such as one for a machine with more memory, unless it is forced."""
-    from trimtab.commands.predictors import check_gateable
+    from trimtab.pipeline.predictors import check_gateable
 
     try:
         check_gateable(header, size)
@@ -268,13 +273,14 @@ def _workspace(
 
 
 def _text_rows(options: ExportOptions, model: "Model", bits_per_weight: float, context: int) -> _Rows:
-    from trimtab.commands.predictors import checkpoint_predictor, quant_beside
     from trimtab.evaluate.answers import answering_maker
     from trimtab.evaluate.gate import Gate
+    from trimtab.pipeline.predictors import checkpoint_predictor, quant_beside
     from trimtab.prune.budget import token_budget
 
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
-    original, gate = checkpoint_predictor(model, quant_beside(bits_per_weight)), None
+    original = checkpoint_predictor(model, quant_beside(bits_per_weight))
+    gate = None
     original.context = context  # so that the gate's rows fit the file
     if not options.dry_run and (options.data or options.holdout):
         gate = Gate(original, splits.test, criteria_of(options, splits.test, DEFAULT_TOKENS, default_limits=True))
@@ -305,9 +311,9 @@ def _decider_rows(options: ExportOptions, model: "Model", head: "Head") -> _Rows
 def _gate_and_publish(
     gate: "Gate", model: "Model", file: Path, out: Path, plan: ExportPlan, records: int, options: ExportOptions
 ) -> GatedExportResult:
-    from trimtab.commands.predictors import open_gguf_predictor
     from trimtab.commands.publishing import Draft, gate_and_publish
     from trimtab.evaluate.report import render_report
+    from trimtab.pipeline.predictors import open_gguf_predictor
 
     def measure() -> tuple[GatedExportResult, Examples]:
         measured = gate.measure_staged(open_gguf_predictor(file, out.name, model), file)
@@ -336,7 +342,8 @@ def _export_bundle(options: ExportOptions) -> BundleResult:
     from trimtab.decider.loading import find_checkpoint
     from trimtab.layerwise.workspace import scratch_beside
 
-    source, quant = find_checkpoint(options.model), options.quant or "f16"
+    source = find_checkpoint(options.model)
+    quant = options.quant or "f16"
     out = options.out or Path(f"{Path(source.public_name).name}-litert")
     check_free(out, source.folder)
     requests, holdout = (read_requests(names, options.encoding) for names in (options.data, options.holdout))
@@ -345,7 +352,8 @@ def _export_bundle(options: ExportOptions) -> BundleResult:
     search = PrecisionSearch(bundle.decider, requests, holdout, longest, options.tokens) if requests else None
 
     with scratch_beside(out, 0, bundle.half_bytes) as work:
-        gate = bundle.write_graphs(folder := work / "unfinished", search or LITERT_TYPES[quant])
+        folder = work / "unfinished"
+        gate = bundle.write_graphs(folder, search or LITERT_TYPES[quant])
         result = BundleResult(
             out="",
             quant="mixed" if search else quant,

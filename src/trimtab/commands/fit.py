@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import KV_CACHE, EngineOptions
 from trimtab.engine.lossy_config import KVType
-from trimtab.gguf.presets import Preset, PresetName
-from trimtab.gguf.types import DEFAULT_QUANT
-from trimtab.machine import cores, free_memory
+from trimtab.formats.gguf.presets import Preset, PresetName
+from trimtab.formats.gguf.types import DEFAULT_QUANT
+from trimtab.system.machine import cores, free_memory
 from trimtab.values import Size, bytes_of
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Machine(BaseModel):
     bandwidth_bytes_per_second: float
 
 
-class Estimate(BaseModel):
+class FitEstimate(BaseModel):
     file_bytes: int = 0  # of the tensors. The tokenizer adds a few MB
     bytes_needed: int  # with the context full
     fits: bool
@@ -41,13 +41,13 @@ class Estimate(BaseModel):
     full_context_tokens_per_second: float
 
 
-class FitResult(Estimate):
+class FitResult(FitEstimate):
     """The estimate for `quant`, which is "stored" for a GGUF as it is."""
 
     quant: str
     context: int
     machine: Machine
-    quants: dict[str, Estimate]
+    quants: dict[str, FitEstimate]
     advice: list[str]
 
 
@@ -59,16 +59,18 @@ def fit(options: FitOptions) -> FitResult:
 
     models = _headers(options.model)
     asked = options.quant or (STORED if STORED in models else DEFAULT_QUANT)
-    context, threads = choose_context(models[asked].hparams, options.context), options.threads or cores()
+    context = choose_context(models[asked].hparams, options.context)
+    threads = options.threads or cores()
     memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
-    shortlists, kv_cache = STORED in models and costs.has_shortlist(models[STORED]), options.kv_cache
+    shortlists = STORED in models and costs.has_shortlist(models[STORED])
+    kv_cache = options.kv_cache
     needed = {
         name: costs.memory_needed(one, context, shortlists and name == STORED, kv_cache) for name, one in models.items()
     }
     bandwidth = measure_bandwidth(threads)
     speeds = measure_types({type for model in models.values() for type in model.types}, threads)
     estimates = {
-        name: Estimate(
+        name: FitEstimate(
             file_bytes=sum(tensor.size for tensor in model.file.tensors.values()),
             bytes_needed=needed[name],
             fits=needed[name] <= memory,
@@ -94,10 +96,10 @@ def _headers(name: str) -> dict[str, "GgufModel"]:
     if is_gguf(name):
         stored = GgufModel(peek_gguf(name))
         return {STORED: stored} | {quant: requantized(stored, quant) for quant in get_args(Preset)}
-    from trimtab.checkpoint.reader import Checkpoint
+    from trimtab.formats.gguf.convert.conversion import Conversion
+    from trimtab.formats.safetensors.reader import Checkpoint
     from trimtab.models.source import find_model
-    from trimtab.quantize.export import Export
 
-    export = Export(Checkpoint(find_model(name)))
+    export = Conversion(Checkpoint(find_model(name)))
     blanks = {"tokenizer.ggml.tokens": [""] * export.checkpoint.config.vocab_size}  # only their count matters
     return {quant: GgufModel(export.preset_header(quant, blanks)) for quant in get_args(Preset)}

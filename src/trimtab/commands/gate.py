@@ -15,10 +15,10 @@ from trimtab.errors import InputError
 from trimtab.evaluate.result import GateResult
 from trimtab.models.gguf_source import is_gguf
 from trimtab.options import FIELDS, RUNNABLE, ModelOptions
-from trimtab.outputs import check_free, publish_text
-from trimtab.paths import expanded
 from trimtab.sae.options import SAE, SaeOptions
-from trimtab.terminal import note
+from trimtab.system.outputs import check_free, publish_text
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import note
 from trimtab.values import Location, Name, Names
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
 
     Deciders are compared by their answers to requests, and give a `DecisionGateResult`.
     """
-    from trimtab.commands.predictors import open_predictors
     from trimtab.decider.gate import applies, gate_decider
     from trimtab.evaluate.gate import Gate
     from trimtab.evaluate.report import render_report
+    from trimtab.pipeline.predictors import open_predictors
 
     if applies(options.original, options.candidate):
         because = "A decider is judged by fixed limits on its requests"
@@ -66,7 +66,8 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
         )
 
     names = [options.original, options.candidate, *options.against]
-    if other := next((name for name in options.against if not is_gguf(name)), None):
+    other = next((name for name in options.against if not is_gguf(name)), None)
+    if other:
         raise InputError(f"--against {other} is not a GGUF; export it first, or gate it as the candidate.")
     if options.out:
         check_free(options.out, *filter(Path.is_dir, map(expanded, names)))

@@ -6,7 +6,7 @@ from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records
 from trimtab.options import CalibrationOptions
-from trimtab.outputs import check_free, publish
+from trimtab.system.outputs import check_free, publish
 from trimtab.values import Location
 
 
@@ -21,16 +21,17 @@ class ObserveResult(BaseModel):
 
 def observe(options: ObserveOptions) -> ObserveResult:
     """Record what a model's experts, neurons and layers do on the data, for `shrink` to reuse."""
-    from trimtab.commands.predictors import checkpoint_predictor
     from trimtab.evaluate.answers import answering_maker
     from trimtab.layerwise import ranks
     from trimtab.layerwise.journal import Journal
     from trimtab.layerwise.loading import open_model
     from trimtab.layerwise.workspace import state_budget, workspace
+    from trimtab.pipeline.predictors import checkpoint_predictor
     from trimtab.prune.budget import token_budget, working_bytes
     from trimtab.prune.observations import observe_layers
 
-    check_free(out := options.out)
+    out = options.out
+    check_free(out)
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
     model = open_model(options.model, options.device)
     check_free(out, model.checkpoint.source.folder)

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 from trimtab.commands.gating import PublishingOptions
 from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.verdict import Published
-from trimtab.outputs import beside, publish, publish_text
-from trimtab.partials import keep_work
+from trimtab.system.outputs import beside, publish, publish_text
+from trimtab.system.partials import keep_work
 
 REPORT = "report.html"
 CARD = "README.md"

@@ -21,8 +21,11 @@ class LayerwiseReplayer(Replayer):
         if threads:
             torch.set_num_threads(threads)
         self._model = open_model(name, "cpu")
-        config, self.vocabulary, self.sha256 = self._model.checkpoint.config, self._model.tokenizer, None
-        self.size, self.context = config.vocab_size, config.max_position_embeddings
+        config = self._model.checkpoint.config
+        self.vocabulary = self._model.tokenizer
+        self.sha256 = None
+        self.size = config.vocab_size
+        self.context = config.max_position_embeddings
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         layerwise = self._model.layerwise

@@ -10,7 +10,7 @@ from trimtab.commands.engine_options import model_name
 from trimtab.commands.gating import NO_PLAIN_TASK, PublishingOptions
 from trimtab.commands.publishing import Draft, gate_and_publish
 from trimtab.data.files import read_data
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.loading import open_gguf
 from trimtab.engine.model import check_memory, weight_bytes
 from trimtab.engine.predictor import GgufPredictor
@@ -22,19 +22,19 @@ from trimtab.evaluate.problems import choose_records
 from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.evaluate.tasks import open_task
 from trimtab.evaluate.verdict import InconclusiveResult, Limits, judge_task, task_doubt
-from trimtab.machine import cores, free_memory
 from trimtab.options import MOST_THREADS, RUNNABLE, TextOptions
-from trimtab.outputs import check_free
-from trimtab.partials import scratch_folder
-from trimtab.paths import expanded
-from trimtab.private import SeenRecords
 from trimtab.routing.file import Member, Route
 from trimtab.routing.fitting import against_random, curve, fit_rule
-from trimtab.routing.outcomes import Outcome, Pair
+from trimtab.routing.outcomes import AnswerOutcome, Pair
 from trimtab.routing.problems import FEWEST_PROBLEMS, check_enough, split_unseen
 from trimtab.routing.result import Fit, RouteResult, render_route
 from trimtab.routing.timing import time_route
-from trimtab.terminal import note
+from trimtab.system.machine import cores, free_memory
+from trimtab.system.outputs import check_free
+from trimtab.system.partials import scratch_folder
+from trimtab.system.paths import expanded
+from trimtab.system.private import SeenRecords
+from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
 from trimtab.values import Amount, Location, Name, Names
 
@@ -114,7 +114,9 @@ def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:
     )
     check_memory(small.model)
     check_memory(large.model)
-    if (needed := weight_bytes(small.model) + weight_bytes(large.model)) > (free := free_memory()):
+    needed = weight_bytes(small.model) + weight_bytes(large.model)
+    free = free_memory()
+    if needed > free:
         raise InputError(
             f"A route holds both models, which need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
             "free some, or name smaller ones."
@@ -127,9 +129,9 @@ def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:
 def _measure(
     small: GgufPredictor,
     large: GgufPredictor,
-    rule: Rule,
-    fitting: Sequence[Outcome],
-    outcomes: Sequence[Outcome],
+    rule: ConfidenceRule,
+    fitting: Sequence[AnswerOutcome],
+    outcomes: Sequence[AnswerOutcome],
     exam: Exam,
     limits: Limits,
     threads: int,

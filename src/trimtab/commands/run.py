@@ -17,7 +17,7 @@ from trimtab.commands.engine_options import (
 )
 from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
 from trimtab.text.template import Message
 from trimtab.values import Name, OneOrMore
@@ -117,7 +117,8 @@ def run(
         _, scheduler, tokenizer = _load(options, stage)
         with sending_on_if_too_long(stage.rule):
             sequence = scheduler.new_sequence(_run_request(options, tokenizer), rule=stage.rule)
-            _stream(attempt := _Attempt(stage.name, scheduler, sequence), options, on_text, on_reasoning)
+            attempt = _Attempt(stage.name, scheduler, sequence)
+            _stream(attempt, options, on_text, on_reasoning)
             if sequence.is_kept:
                 break
     return _result(attempt)
@@ -133,7 +134,9 @@ def chat(
     loaded = [_load(options, stage) for stage in _open_stages(options)]
     for one in loaded:
         one.tokenizer.require_template()
-    messages, seed, answers = _system(options), options.seed, []
+    messages = _system(options)
+    seed = options.seed
+    answers = []
     for turn in turns:
         try:
             kept, attempts = _chat_attempts(options, loaded, [*messages, Message(role="user", content=turn)], seed)
@@ -148,13 +151,16 @@ def chat(
             if attempt.sequence.is_kept is not False:
                 break
         if attempt.sequence.is_kept:  # or else it was interrupted before any of it could be shown
-            answers.append(answer := _result(attempt))
-            messages, seed = [*kept, _as_turn(attempt.sequence)], answer.seed
+            answer = _result(attempt)
+            answers.append(answer)
+            messages = [*kept, _as_turn(attempt.sequence)]
+            seed = answer.seed
     return ChatResult(answers=answers)
 
 
 def _open_stages(options: SamplingOptions) -> list["Stage"]:
-    if len(stages := open_stages(options)) > 1 and options.temperature:
+    stages = open_stages(options)
+    if len(stages) > 1 and options.temperature:
         note("The route was measured on greedy answers, so its figures hold at --temperature 0.")
     return stages
 
@@ -221,7 +227,8 @@ def _stream(attempt: _Attempt, options: SamplingOptions, on_text: Listener, on_r
     from trimtab.engine.request import finish_of, settled_of
 
     model, scheduler, sequence = attempt
-    sent, is_named = {"reasoning": 0, "text": 0}, model == model_name(options.model)
+    sent = {"reasoning": 0, "text": 0}
+    is_named = model == model_name(options.model)
 
     def send(reasoning: str, text: str) -> None:
         nonlocal is_named
@@ -231,7 +238,8 @@ def _stream(attempt: _Attempt, options: SamplingOptions, on_text: Listener, on_r
             is_named = True
             note(f"{model} answers:")
         for name, so_far, listener in (("reasoning", reasoning, on_reasoning), ("text", text, on_text)):
-            if more := so_far[sent[name] :]:
+            more = so_far[sent[name] :]
+            if more:
                 sent[name] = len(so_far)
                 listener(more)
 
@@ -254,8 +262,10 @@ def _result(attempt: _Attempt) -> RunResult:
 
     model, scheduler, sequence = attempt
     finish = finish_of(sequence.request, sequence.output)
-    output, prompt_tokens = sequence.output, len(sequence.request.prompt_ids)
-    read, decoded = prompt_tokens - sequence.cached_tokens, len(output.token_ids) - 1
+    output = sequence.output
+    prompt_tokens = len(sequence.request.prompt_ids)
+    read = prompt_tokens - sequence.cached_tokens
+    decoded = len(output.token_ids) - 1
     return RunResult(
         text=finish.text,
         reasoning=finish.reasoning,

@@ -17,7 +17,7 @@ from trimtab.commands.engine_options import (
     open_stages,
 )
 from trimtab.errors import InputError, needs_extra
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.values import Name, OneOrMore, Size, bytes_of
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 def _origin(text: str) -> str:
     """Return an origin as browsers send it."""
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@,\s]+", origin := text.lower().removesuffix("/")):
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@,\s]+", origin):
         raise ValueError(f"{text!r} is not an origin; write one with no path, like http://localhost:3000")
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 

@@ -22,8 +22,8 @@ from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.models.provenance import identified
 from trimtab.models.source import AdaptedSource
 from trimtab.options import MODEL, ModelOptions
-from trimtab.outputs import check_free
-from trimtab.terminal import note
+from trimtab.system.outputs import check_free
+from trimtab.system.terminal import note
 from trimtab.values import Location, Name, Names
 
 
@@ -61,7 +61,6 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     Every rank of a `torchrun` but the first returns a `TrainingResult`. Data on which no model could pass gives an
     `InconclusiveResult`, before training.
     """
-    from trimtab.commands.predictors import checkpoint_predictor
     from trimtab.commands.publishing import Draft, gate_and_publish
     from trimtab.evaluate.answers import answering_maker
     from trimtab.evaluate.gate import Gate
@@ -71,6 +70,7 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     from trimtab.layerwise.loading import open_model
     from trimtab.layerwise.workspace import state_budget, workspace
     from trimtab.models.gguf_source import is_gguf
+    from trimtab.pipeline.predictors import checkpoint_predictor
     from trimtab.training.finetuning import FineTuning, Hyperparameters
     from trimtab.training.markers import end_of_turn, untrained_markers
     from trimtab.training.memory import Lengths
@@ -79,22 +79,27 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     from trimtab.training.teacher import stored_bytes, student_vocabulary, teach
 
     # Read every input, and refuse what can be refused before any long work.
-    check_free(out := options.out)
+    out = options.out
+    check_free(out)
     for name in filter(is_gguf, filter(None, (options.model, options.teacher))):
         raise InputError(f"{name} is a GGUF, and training takes checkpoints; name the one that it came from.")
-    data, holdout = read_data(options.data, options.columns), read_data(options.holdout, options.columns)
-    splits, model = split_records(data, holdout), open_model(options.model, options.device)
+    data = read_data(options.data, options.columns)
+    holdout = read_data(options.holdout, options.columns)
+    splits = split_records(data, holdout)
+    model = open_model(options.model, options.device)
     teacher = open_model(options.teacher, options.device) if options.teacher else None
     check_free(out, *(one.checkpoint.source.folder for one in (model, teacher) if one))
     if options.adapter and isinstance(model.checkpoint.source, AdaptedSource):
         raise InputError(f"{options.model} is an adapter itself, and cannot be another's base; leave --adapter out.")
-    student, original = checkpoint_predictor(model), checkpoint_predictor(teacher or model)
+    student = checkpoint_predictor(model)
+    original = checkpoint_predictor(teacher or model)
     vocabulary = student_vocabulary(original, student)
     maker = answering_maker(original, options.sequence_length, options.max_tokens).within(student.context)
     maker = replace(maker, for_training=True)
     if maker.tokenizer.chat_template != model.row_maker.tokenizer.chat_template:
         raise InputError(f"{options.teacher} has another chat template than {options.model}; give both the same.")
-    if gets_template := not (teacher or maker.tokenizer.chat_template) and any(one.prompt for one in splits.train):
+    gets_template = not (teacher or maker.tokenizer.chat_template) and any(one.prompt for one in splits.train)
+    if gets_template:
         note("The model has no chat template, so it is taught a plain one, which the result has.")
         maker = replace(maker, tokenizer=maker.tokenizer.ending_answers())
     settings = Hyperparameters(*(getattr(options, field.name) for field in fields(Hyperparameters)))
@@ -127,17 +132,20 @@ def train(options: TrainOptions) -> TrainResult | TrainingResult | InconclusiveR
     needed = (
         2 * model.checkpoint.source.weight_bytes + 16 * tuning.trained + (stored_bytes(rows.each()) if teacher else 0)
     )
-    budget, source = state_budget(options.state_memory, model.device), model.checkpoint.source
+    budget = state_budget(options.state_memory, model.device)
+    source = model.checkpoint.source
     with ranks.joined(model.device), workspace(out, source, job, budget, needed) as work:
         # Train.
-        journal, parts = Journal(work), (rows.train, rows.validation)
+        journal = Journal(work)
+        parts = (rows.train, rows.validation)
         sets = [teach(teacher.layerwise, one, vocabulary, journal) if teacher else supervised(one) for one in parts]
         training = tuning.fit(sets[0], sets[1], journal)
         if not training.kept_step:
             raise CheckFailed(f"{training.describe()} Lower --learning-rate, or give more data.")
         if ranks.rank():
             return TrainingResult(training=training)
-        merged, folder = work / "merged", work / ("adapter" if options.adapter else "merged")
+        merged = work / "merged"
+        folder = work / ("adapter" if options.adapter else "merged")
         for left in (merged, folder):
             shutil.rmtree(left, ignore_errors=True)
         tuning.save(merged, folder if options.adapter else None)
@@ -175,6 +183,7 @@ def _answered(splits: Splits) -> Splits:
     train, validation = (list(filter(_has_something_to_learn, part)) for part in splits[:2])
     if not train:
         raise InputError("The data has no answers to learn; name their column with --answer-field, or give --teacher.")
-    if left := len(splits.train) + len(splits.validation) - len(train) - len(validation):
+    left = len(splits.train) + len(splits.validation) - len(train) - len(validation)
+    if left:
         note(f"Leaving out {left:,} prompts that have no answer.")
     return splits._replace(train=train, validation=validation)

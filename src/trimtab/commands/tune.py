@@ -8,9 +8,9 @@ from trimtab.commands.engine_options import LossyOptions, lossy_flags
 from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records
-from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
+from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
 from trimtab.options import TextOptions
-from trimtab.paths import expanded
+from trimtab.system.paths import expanded
 from trimtab.values import Location, Names
 
 
@@ -34,7 +34,7 @@ class TuneResult(BaseModel):
     top1: float = 1
     tokens: int = 0
     layers: list[LayerWork] = []
-    trials: list[Trial]
+    trials: list[TuningTrial]
 
     def describe(self) -> str:
         if not self.tokens:
@@ -52,7 +52,7 @@ def tune(options: TuneOptions) -> TuneResult:
     from trimtab.engine.loading import open_gguf
     from trimtab.engine.tuning.report import render_tuning
     from trimtab.engine.tuning.tuner import Tuner
-    from trimtab.outputs import check_free, check_room, publish_text
+    from trimtab.system.outputs import check_free, check_room, publish_text
 
     check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
     splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
@@ -65,11 +65,16 @@ def tune(options: TuneOptions) -> TuneResult:
     chosen = tuner.find_fastest(options.max_kl)
     result = TuneResult(max_kl=options.max_kl, trials=tuner.trials)
     if chosen and (figures := tuner.test_figures):
-        result.setting, result.speedup, result.layers = chosen.setting, chosen.speedup, tuner.work(chosen.setting)
-        result.kl, result.kl_interval = figures.kl, figures.kl_interval
-        result.top1, result.tokens = figures.top1, figures.tokens
+        result.setting = chosen.setting
+        result.speedup = chosen.speedup
+        result.layers = tuner.work(chosen.setting)
+        result.kl = figures.kl
+        result.kl_interval = figures.kl_interval
+        result.top1 = figures.top1
+        result.tokens = figures.tokens
 
     out = tuner.save(result.setting, options.max_kl, result.kl, result.speedup, options.out)
     page = render_tuning(model.file.path.name, result.describe(), options.max_kl, result.trials, chosen, result.layers)
-    result.out, result.report = str(out), str(publish_text(page, out.with_name(f"{out.stem}-report.html")))
+    result.out = str(out)
+    result.report = str(publish_text(page, out.with_name(f"{out.stem}-report.html")))
     return result

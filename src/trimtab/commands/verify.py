@@ -8,14 +8,14 @@ from pydantic import BaseModel, Field, model_validator
 
 from trimtab.commands.engine_options import ROUTABLE
 from trimtab.errors import InputError
-from trimtab.gguf.types import Quant
+from trimtab.formats.gguf.types import Quant
 from trimtab.options import MOST_THREADS, ModelOptions
-from trimtab.paths import expanded
 from trimtab.proofs.verdict import Verdict
+from trimtab.system.paths import expanded
 from trimtab.values import Location, Name
 
 if TYPE_CHECKING:
-    from trimtab.proofs.claims import Response
+    from trimtab.proofs.claims import SavedResponse
     from trimtab.proofs.verifier import SentRequest
 
 
@@ -67,7 +67,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
 
 
 def _verify_route(
-    options: VerifyOptions, responses: list["Response"], requests: Sequence["SentRequest"]
+    options: VerifyOptions, responses: list["SavedResponse"], requests: Sequence["SentRequest"]
 ) -> VerifyResult:
     """Judge each response by the model that its receipt names. One that names neither fails against the large one."""
     from trimtab.proofs.replay import EngineReplayer
@@ -75,19 +75,22 @@ def _verify_route(
     from trimtab.routing.file import read_route
 
     options.reject_if_set("quant", "allow_lossy", because="A route's models run exactly, as they were fitted")
-    route = read_route(path := expanded(options.model))
+    path = expanded(options.model)
+    route = read_route(path)
     models = {member: member.open(path) for member in (route.small, route.large)}
 
-    def is_small(response: "Response") -> bool:
+    def is_small(response: "SavedResponse") -> bool:
         receipt = next(iter(response.claims.values())).receipt
         return isinstance(receipt, dict) and receipt.get("model_sha256") == route.small.sha256
 
     writers = [route.small if is_small(one) else route.large for one in responses]
-    judged, unchecked = {}, ["Which of the route's models should have answered was taken on trust."]
+    judged = {}
+    unchecked = ["Which of the route's models should have answered was taken on trust."]
     for member in dict.fromkeys(writers):
         verifier = Verifier(EngineReplayer(models[member], options.threads), options.tolerant, False, is_gguf=True)
         own = [writer == member for writer in writers]
         found, trusted = verifier.judge(list(compress(responses, own)), list(compress(requests, own)))
-        judged[member], unchecked = iter(found), unchecked + [line for line in trusted if line not in unchecked]
+        judged[member] = iter(found)
+        unchecked = unchecked + [line for line in trusted if line not in unchecked]
     verdicts = [next(judged[writer]) for one, writer in zip(responses, writers, strict=True) for _ in one.claims]
     return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)

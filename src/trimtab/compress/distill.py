@@ -7,30 +7,31 @@ from pathlib import Path
 
 import torch
 
-from trimtab.compress.student import Student
 from trimtab.data.calibration import TrainingRows
 from trimtab.data.rows import Row, total_length
 from trimtab.evaluate.predictor import BLOCK, Predictor
 from trimtab.evaluate.training import Training
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.gguf.write.rescaling import count_scales
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.machine import return_freed_memory
-from trimtab.quantize.export import Export
-from trimtab.quantize.scales import count_scales
-from trimtab.terminal import note
+from trimtab.system.machine import return_freed_memory
+from trimtab.system.terminal import note
 from trimtab.training import memory
 from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, NextTokens, top_kl
-from trimtab.training.teacher import Vocabulary, teach
+from trimtab.training.student import Student
+from trimtab.training.teacher import StudentVocabulary, teach
 
-RATE_PER_KL, HIGHEST_RATE = 0.01, 2e-3  # the learning rate follows how much the file has lost
+RATE_PER_KL = 0.01
+HIGHEST_RATE = 2e-3  # the learning rate follows how much the file has lost
 STEP_TOKENS = 1024
 MOST_EPOCHS = 4
 
 
-def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: TrainingRows) -> bool:
+def fits_memory(teacher: LayerwiseModel, export: Conversion, file: Path, rows: TrainingRows) -> bool:
     """Say whether the file's model can be trained on the teacher's device, and if not, tell the user."""
     scales = sum(count_scales(one.type, one.shape) for one in read_gguf(file).tensors.values())
     each = 6 if export.checkpoint.family.transposed else 2  # bytes: a transposed weight has its block's number too
@@ -44,10 +45,10 @@ def fits_memory(teacher: LayerwiseModel, export: Export, file: Path, rows: Train
 
 def distill(
     teacher: LayerwiseModel,
-    export: Export,
+    export: Conversion,
     file: Path,
     rows: TrainingRows,
-    vocabulary: Vocabulary,
+    vocabulary: StudentVocabulary,
     tokens: int,
     run: Callable[[Path], Predictor],
 ) -> tuple[Path, Training | None]:
@@ -55,12 +56,16 @@ def distill(
 
     That is measured on the files themselves, as `run` opens them. The work is done beside `file`, on this rank alone.
     """
-    header, device, dtype = read_gguf(file), teacher.device, teacher.dtype
-    (work := file.with_suffix("")).mkdir(exist_ok=True)
+    header = read_gguf(file)
+    device = teacher.device
+    dtype = teacher.dtype
+    work = file.with_suffix("")
+    work.mkdir(exist_ok=True)
     journal = Journal(work, together=False)
     train, validation = (teach(teacher, part, vocabulary, journal) for part in (rows.train, rows.validation))
 
-    size, rng = max(1, round(STEP_TOKENS * len(rows.train) / total_length(rows.train))), random.Random(0)
+    size = max(1, round(STEP_TOKENS * len(rows.train) / total_length(rows.train)))
+    rng = random.Random(0)
     epochs = min(MOST_EPOCHS, max(1, round(tokens / total_length(rows.train))))
     batches = batches_of(train, size, rng, epochs)
     before = _measure(run(file), validation, work)
@@ -71,7 +76,8 @@ def distill(
     training = trainer.fit(batches, min(RATE_PER_KL * max(before, 0), HIGHEST_RATE), "Distilling")
     if not training.kept_step:
         return file, training
-    student.write(distilled := shutil.copyfile(file, work / file.name))
+    distilled = shutil.copyfile(file, work / file.name)
+    student.write(distilled)
     del student, trainer
     return_freed_memory()
     after = _measure(run(distilled), validation, work)

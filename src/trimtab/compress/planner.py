@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.compress.sizes import FileSizes
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf
-from trimtab.gguf.types import EMBEDDING
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+from trimtab.formats.gguf.header import Gguf
+from trimtab.formats.gguf.types import EMBEDDING
+from trimtab.formats.gguf.write.writer import file_bytes, header_bytes
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.prune.assembly import changed_files
 from trimtab.prune.plan import FrontierPoint, Plan, Shape
 from trimtab.prune.pruner import Pruner
@@ -32,10 +34,8 @@ from trimtab.quantize.allocation import (
     padded_bytes,
     smallest_bytes,
 )
-from trimtab.quantize.export import Export
 from trimtab.quantize.planning import Keys
 from trimtab.quantize.sensitivity import Sensitivity
-from trimtab.quantize.writer import file_bytes, header_bytes
 
 CUT_MARGIN = 0.9  # of the KL with no cut, that a cut must get under. Estimates err, and a whole model is more general
 FRONTIER_SIZES = (0.7, 0.8, 0.9, 1.1, 1.25, 1.5, 1.8)  # times the file's
@@ -52,7 +52,7 @@ class Recipe:
     """Holds all that decides a file."""
 
     plan: Plan
-    export: Export
+    export: Conversion
     header: Gguf
     point: FrontierPoint  # its size, and its estimated KL
 
@@ -66,7 +66,10 @@ class Recipe:
 
 class Planner:
     def __init__(self, pruner: Pruner, sizes: FileSizes, sensitivity: Sensitivity, keys: Keys) -> None:
-        self._pruner, self._sizes, self._costs, self._keys = pruner, sizes, sensitivity.by_name, keys
+        self._pruner = pruner
+        self._sizes = sizes
+        self._costs = sensitivity.by_name
+        self._keys = keys
         self._curve, self._tables = cache(self._body_curve), self._table_options()
 
     def recipe(self, size: int, is_ceiling: bool = False) -> Recipe:
@@ -74,15 +77,15 @@ class Planner:
         free = [axis for axis, counts in self._sizes.choices.items() if len(counts) > 1]
         self._pruner.losses.settle(lambda: self._best(size).shape, free)
         choice = self._best(size)
-        plan, original = self._pruner.plan_for(choice.shape, choice.tokens), self._pruner.checkpoint
+        plan = self._pruner.plan_for(choice.shape, choice.tokens)
+        original = self._pruner.checkpoint
         source = replace(original.source, changed=changed_files(self._pruner, plan, []))
-        export = Export(Checkpoint(source), original, self._pruner.kept_tokens(plan))
+        export = Conversion(Checkpoint(source), original, self._pruner.kept_tokens(plan))
         keys = {**vocabulary_keys(source, export.shapes[EMBEDDING][0]), **self._keys}
         keys["general.description"] = f"Fitted to one kind of work with trimtab. {plan.describe()}"
         budget = size - header_bytes(export.preset_header("f16", keys))
-        if (
-            lacking := smallest_bytes(export.shapes, export.mxfp4) - budget
-        ) > 0:  # the kept tokens are longer than was estimated
+        lacking = smallest_bytes(export.shapes, export.mxfp4) - budget
+        if (lacking) > 0:  # the kept tokens are longer than was estimated
             if size - lacking >= self._sizes.least:
                 return self.recipe(size - lacking, is_ceiling)
             if is_ceiling:
@@ -91,7 +94,8 @@ class Planner:
                 )
             budget += lacking
         costs = {name: self._costs.get(_original_name(name, plan), 0) for name in export.shapes}
-        header = export.header(types := allocate(export.shapes, costs, budget, export.weights_read, export.mxfp4), keys)
+        types = allocate(export.shapes, costs, budget, export.weights_read, export.mxfp4)
+        header = export.header(types, keys)
         kl = estimated_kl(types, costs) + self._pruner.losses(choice.shape) + self._dropping(choice.tokens)
         return Recipe(plan, export, header, self._point(file_bytes(header), choice._replace(kl=kl)))
 
@@ -117,7 +121,8 @@ class Planner:
         return best if best.kl - named < CUT_MARGIN * (whole.kl - named) else whole
 
     def _choice(self, shape: Shape, size: int) -> Choice:
-        (tokens, sizes, losses), (body_sizes, body_losses) = self._tables, self._curve(shape)
+        tokens, sizes, losses = self._tables
+        body_sizes, body_losses = self._curve(shape)
         totals = losses + np.interp(size - sizes, body_sizes, body_losses, left=np.inf)
         return Choice(float(totals.min()) + self._pruner.losses(shape), shape, int(tokens[totals.argmin()]))
 
@@ -130,7 +135,8 @@ class Planner:
         """Return [3, options]: each count of tokens with each type of their tables, its bytes and its loss."""
         options = []
         for tokens in reversed(self._pruner.constraints.token_counts):
-            tables, overhead = self._sizes.tables(tokens), self._sizes.overhead(tokens)
+            tables = self._sizes.tables(tokens)
+            overhead = self._sizes.overhead(tokens)
             for types in itertools.product(*itertools.starmap(choices_for, tables.items())):
                 size = sum(map(padded_bytes, types, tables.values()))
                 loss = sum(self._costs[name] * ERRORS[type] for name, type in zip(tables, types, strict=True))

@@ -4,18 +4,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from trimtab.checkpoint.gguf_limits import misread
 from trimtab.errors import InputError
-from trimtab.gguf.names import TABLES, split_name
-from trimtab.gguf.presets import Shapes
-from trimtab.gguf.types import EMBEDDING
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.limits import misread
+from trimtab.formats.gguf.names import TABLES, split_name
+from trimtab.formats.gguf.presets import Shapes
+from trimtab.formats.gguf.types import EMBEDDING
+from trimtab.formats.gguf.write.writer import file_bytes, header_bytes
 from trimtab.prune.constraints import Constraints
 from trimtab.prune.plan import Shape
 from trimtab.prune.search import ROUND_WIDTH, Choices, smallest
 from trimtab.quantize.allocation import smallest_bytes
-from trimtab.quantize.export import Export
 from trimtab.quantize.planning import RECORD_BYTES, Keys
-from trimtab.quantize.writer import file_bytes, header_bytes
 from trimtab.values import bytes_of
 
 MOST_CHOICES = {"layers": 6, "experts": 25, "neurons": 8}  # and as many widths again that are multiples of 256
@@ -23,13 +23,13 @@ DESCRIPTION_BYTES = 400
 
 
 class FileSizes:
-    def __init__(self, export: Export, constraints: Constraints, vocabulary: Keys, keys: Keys) -> None:
+    def __init__(self, export: Conversion, constraints: Constraints, vocabulary: Keys, keys: Keys) -> None:
         """`vocabulary` has the tokenizer's keys, and `keys` the others that the file has besides the model's own."""
-        self._shapes, self._constraints, self.full = export.shapes, constraints, constraints.space.full
-        self.mxfp4, self._narrows_shared = (
-            export.mxfp4,
-            bool(export.checkpoint.meta_layer(constraints.space.narrowable[0]).shared),
-        )
+        self._shapes = export.shapes
+        self._constraints = constraints
+        self.full = constraints.space.full
+        self.mxfp4 = export.mxfp4
+        self._narrows_shared = bool(export.checkpoint.meta_layer(constraints.space.narrowable[0]).shared)
         allowed = _expressible(export, constraints)
         self.choices: Choices = {axis: _thinned(one, MOST_CHOICES[axis]) for axis, one in allowed.items()}
         blocks = [width for width in allowed["neurons"] if not width % ROUND_WIDTH]
@@ -43,7 +43,8 @@ class FileSizes:
 
     @property
     def least(self) -> int:
-        shape, tokens = smallest(self.choices), self._constraints.token_counts[0]
+        shape = smallest(self.choices)
+        tokens = self._constraints.token_counts[0]
         return self.overhead(tokens) + smallest_bytes({**self.body(shape), **self.tables(tokens)}, self.mxfp4)
 
     def check(self, size: str | None) -> None:
@@ -66,12 +67,14 @@ class FileSizes:
 
     def body(self, shape: Shape) -> Shapes:
         """Return the shapes of all other tensors, under the original's names. Middle layers stand for those that go."""
-        space, shapes = self._constraints.space, {}
+        space = self._constraints.space
+        shapes = {}
         removed = space.removal(shape.layers, {index: abs(index - self.full.layers / 2) for index in space.removable})
         endings = ("_exps", "_shexp")[: 1 + self._narrows_shared] if space.has_experts else ("",)
         narrowed = {part + ending: part for part in ("ffn_gate", "ffn_up", "ffn_down") for ending in endings}
         for name, whole in self._shapes.items():
-            (layer, role, kind), sides = split_name(name), list(whole)
+            layer, role, kind = split_name(name)
+            sides = list(whole)
             if role.endswith("_exps") or role == "exp_probs_b" or (role == "ffn_gate_inp" and kind != "scale"):
                 sides[0] = shape.experts
             if role in narrowed and (kind == "weight" or narrowed[role] != "ffn_down"):
@@ -82,16 +85,19 @@ class FileSizes:
         return shapes
 
 
-def _expressible(export: Export, constraints: Constraints) -> Choices:
+def _expressible(export: Conversion, constraints: Constraints) -> Choices:
     """Return the choices less those after which llama.cpp would run the file as another model."""
-    space, choices = constraints.space, dict(constraints.choices)
-    full, checkpoint = space.full, export.checkpoint
+    space = constraints.space
+    choices = dict(constraints.choices)
+    full = space.full
+    checkpoint = export.checkpoint
     possible = {
         "layers": [count for count in space.depths if not misread(checkpoint, count, full.experts)],
         "experts": [count for count in range(1, full.experts + 1) if not misread(checkpoint, full.layers, count)],
     }
     for axis, counts in possible.items():
-        if not (allowed := [count for count in choices[axis] if count in counts]):
+        allowed = [count for count in choices[axis] if count in counts]
+        if not allowed:
             nearest = min(counts, key=lambda count: abs(count - choices[axis][0]))
             why = f"llama.cpp goes by the count and the order of this model's {axis}, and would misread that cut"
             raise InputError(f"--{axis} {choices[axis][0]}: {why}; keep {nearest}.")

@@ -24,10 +24,13 @@ def smallest_size(size_for: Callable[[float], int], judge: Callable[[int], Outco
     goes on only while none is within the limit.
     """
     tried: dict[int, bool] = {}
-    safe, unsafe = 0.0, math.inf  # the nearest aims on each side of the limit
+    safe = 0.0
+    unsafe = math.inf  # the nearest aims on each side of the limit
     while len(tried) < files or not any(tried.values()):
-        size = size_for(aim := max(aim, LEAST_AIM))
-        if not (same := [within for other, within in tried.items() if other / CLOSE <= size <= other * CLOSE]):
+        aim = max(aim, LEAST_AIM)
+        size = size_for(aim)
+        same = [within for other, within in tried.items() if other / CLOSE <= size <= other * CLOSE]
+        if not same:
             outcome = judge(size)
             tried[size] = outcome.within
         elif len(set(tried.values())) > 1 or size == size_for(math.inf if same[0] else LEAST_AIM):

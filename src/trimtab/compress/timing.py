@@ -11,13 +11,19 @@ from trimtab.data.rows import count_tokens, first_rows
 from trimtab.layerwise import ranks
 from trimtab.prune.plan import EFFORTS
 from trimtab.prune.pruner import PROXY_TRAIN_TOKENS, Pruner
-from trimtab.quantize.formats import FORMATS
+from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.gptq import quantize
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
-SAMPLE_TOKENS, SAMPLE_ROWS = 2048, 8192
+SAMPLE_TOKENS = 2048
+SAMPLE_ROWS = 8192
 # Each step's time, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
-OBSERVING, REPAIRING, SENSITIVITY, MENDING, RANKING, DISTILLING = 1.3, 6, 3.5, 5, 1.5, 6
+OBSERVING = 1.3
+REPAIRING = 6
+SENSITIVITY = 3.5
+MENDING = 5
+RANKING = 1.5
+DISTILLING = 6
 
 
 def announce_time(pruner: Pruner, work: Path, files: int) -> None:
@@ -28,8 +34,11 @@ def announce_time(pruner: Pruner, work: Path, files: int) -> None:
 
 def describe_time(pruner: Pruner, files: int) -> str:
     """Say how long the work will take up to the gate. `files` is the most GGUFs that it makes."""
-    target, tokens, effort = pruner.target, pruner.calibration.tokens / ranks.count(), EFFORTS[pruner.target.effort]
-    forward, repairing = _seconds_per_token(pruner), REPAIRING if pruner.repair else 1
+    target = pruner.target
+    tokens = pruner.calibration.tokens / ranks.count()
+    effort = EFFORTS[pruner.target.effort]
+    forward = _seconds_per_token(pruner)
+    repairing = REPAIRING if pruner.repair else 1
     cutting = forward * tokens * (OBSERVING + repairing)
     trials = forward * min(tokens, PROXY_TRAIN_TOKENS) * (repairing + 3) * effort.trials * target.searches
     least = forward * tokens * RANKING * bool(target.vocabulary)
@@ -47,17 +56,20 @@ def describe_time(pruner: Pruner, files: int) -> str:
 
 
 def _seconds_per_token(pruner: Pruner) -> float:
-    rows, layerwise = first_rows(pruner.calibration.train, SAMPLE_TOKENS), pruner.layerwise
-    forward, layer = layerwise.over(rows), layerwise.load(pruner.space.narrowable[0])
+    rows = first_rows(pruner.calibration.train, SAMPLE_TOKENS)
+    layerwise = pruner.layerwise
+    forward = layerwise.over(rows)
+    layer = layerwise.load(pruner.space.narrowable[0])
     states = forward.embed()
     return _timed(lambda: forward.run(layer, states).chunks[-1].get()) * pruner.space.full.layers / count_tokens(rows)
 
 
 def _seconds_per_weight(pruner: Pruner, scales: int) -> float:
-    full, device = pruner.space.full, pruner.layerwise.device
+    full = pruner.space.full
+    device = pruner.layerwise.device
     weights = torch.randn(1, min(full.experts * full.neurons, SAMPLE_ROWS), 256, generator=torch.Generator()).to(device)
     hessian = torch.eye(256, device=device)[None]
-    return _timed(lambda: quantize(weights, FORMATS["IQ3_XXS"], hessian, scales).d) / weights.numel()
+    return _timed(lambda: quantize(weights, BLOCK_TYPES["IQ3_XXS"], hessian, scales).d) / weights.numel()
 
 
 def _timed(work: Callable[[], torch.Tensor]) -> float:

@@ -12,8 +12,8 @@ from trimtab.data.row_file import RowFile
 from trimtab.data.rows import Row, RowMaker, count_tokens, digest, first_rows, total_length
 from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
 from trimtab.errors import InputError
-from trimtab.private import SeenRecords
-from trimtab.terminal import note
+from trimtab.system.private import SeenRecords
+from trimtab.system.terminal import note
 from trimtab.text.spans import common_prefix_length
 
 FRAGMENT_SHARE = 1 / 8
@@ -23,7 +23,10 @@ FEWEST_TOKENS = 128
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
 PREFIX_SAMPLE = 64  # records
 COMMON_SHARE = 1 / 8  # of them, that have a prefix which is common
-CHECKED_SHARE, FEWEST_CHECKED, MOST_CHECKED = 1 / 32, 1024, 16_384  # the scored tokens that validate a run of training
+# The scored tokens that validate a run of training.
+CHECKED_SHARE = 1 / 32
+FEWEST_CHECKED = 1024
+MOST_CHECKED = 16_384
 
 
 class TrainingRows(NamedTuple):

@@ -29,7 +29,8 @@ def fields_of(value: Any, otherwise: str) -> Fields:
     for name, inner in value.items():
         if inner is None or (isinstance(inner, float) and math.isnan(inner)):
             continue
-        if (key := str(name).strip().lower()) in fields and fields[key] != inner:
+        key = str(name).strip().lower()
+        if key in fields and fields[key] != inner:
             raise InputError(f'"{key}" is there twice, in different letter case; remove one.')
         fields[key] = inner
     return fields
@@ -39,7 +40,8 @@ def structured(value: Any) -> Any:
     """Parse a string that holds a JSON list or object, as in tables and OpenAI's tool calls. Leave all else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return value if _depth(parsed := json.loads(value)) > MOST_NESTING else parsed
+            parsed = json.loads(value)
+            return value if _depth(parsed) > MOST_NESTING else parsed
         except (ValueError, RecursionError):
             return value
     return value
@@ -76,10 +78,12 @@ def _turn(fields: Fields) -> Message:
     calls = fields.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else [])
     content = fields.get("content", fields.get("value", fields.get("refusal", "" if calls else None)))
     if speaker == "function_call" and isinstance(called := structured(content), dict | list):
-        content, calls = "", called if isinstance(called, list) else [called]
+        content = ""
+        calls = called if isinstance(called, list) else [called]
     fields = fields | {"reasoning_content": next(filter(None, map(fields.get, REASONING)), None)}
     message = Message(role=ROLES[speaker], content=text_of_parts(content, "content"))
-    if not isinstance(calls := structured(calls), list):
+    calls = structured(calls)
+    if not isinstance(calls, list):
         raise InputError('"tool_calls" is not a list; make it one.')
     if calls:
         message["tool_calls"] = list(map(parse_call, calls))

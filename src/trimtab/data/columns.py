@@ -69,7 +69,8 @@ class Columns(NamedTuple):
             prompt, answer = map(str.strip, self.text.split(",", 1))
             return f"--field takes one name; for two, give --prompt-field {prompt} --answer-field {answer}."
         flags = zip(("--field", "--prompt-field", "--answer-field"), self, strict=True)
-        if named := " and ".join(f"{flag} {name!r}" for flag, name in flags if name):
+        named = " and ".join(f"{flag} {name!r}" for flag, name in flags if name)
+        if named:
             return f"with {named}, name only what is there."
         return (
             "name the columns with --prompt-field and --answer-field, or one of text with --field; "

@@ -21,15 +21,17 @@ from trimtab.data.shapes import parse_record
 from trimtab.data.tables import HEADER_LINES, looks_like_table, read_delimited, read_hub
 from trimtab.data.workbooks import read_workbook
 from trimtab.errors import InputError
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.paths import expanded
-from trimtab.terminal import counted, note
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import counted, note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
 RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters
 NO_CEILING = "g"  # above every hash
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
-JSON_LINES, TABLES, PROSE = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
+JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv")
+PROSE = (".txt", ".md")
 
 Reader = Callable[[Path, Iterator[str], Columns], Values]
 READERS: dict[str, Reader] = {
@@ -85,12 +87,16 @@ def sample(name: str, records: Iterable[Record]) -> Dataset:
     """Keep the records with the lowest hashes: a fair draw from the whole, and the same whatever the order."""
     kept: dict[str, dict[str, Record]] = {}  # chats that differ only in their tools stay or go as one
     highest_first: list[tuple[int, str, int]] = []
-    count, size, ceiling = 0, 0, NO_CEILING
+    count = 0
+    size = 0
+    ceiling = NO_CEILING
     for count, record in enumerate(records, 1):  # noqa: B007 (the last count is used)
-        if (key := record.content_key) >= ceiling:
+        key = record.content_key
+        if key >= ceiling:
             continue
         if key not in kept:
-            size += (cost := record.characters + RECORD_OVERHEAD)
+            cost = record.characters + RECORD_OVERHEAD
+            size += cost
             heapq.heappush(highest_first, (-int(key, 16), key, cost))
         kept.setdefault(key, {}).setdefault(record.key, record)
         while size > SAMPLE_CHARACTERS:
@@ -121,7 +127,8 @@ def _read(name: str, domain: str, data_format: DataFormat) -> Iterator[Record]:
 def _read_folder(folder: Path, domain: str, data_format: DataFormat) -> Iterator[Record]:
     files, skipped = list_files(folder)
     for file in files:
-        reject_lfs_pointer(path := folder / file)
+        path = folder / file
+        reject_lfs_pointer(path)
         records = _read_file(path, f"{domain}/{file}" if len(files) <= MOST_FILE_DOMAINS else domain, data_format)
         try:
             first = next(records, None)
@@ -145,13 +152,15 @@ def _is_meant_as_data(suffix: str, error: InputError) -> bool:
 
 def _read_file(path: Path, domain: str, data_format: DataFormat) -> Iterator[Record]:
     columns = data_format.columns
-    if read_binary := BINARY_READERS.get(_reader_suffix(path)):
+    read_binary = BINARY_READERS.get(_reader_suffix(path))
+    if read_binary:
         yield from _parse(read_binary(path, columns), domain, columns)
         return
     lines = read_lines(path, data_format.encoding)
     top = list(islice(lines, HEADER_LINES))
     lines = chain(top, lines)
-    if reader := _choose_reader(path, list(filter(str.strip, top)), columns):
+    reader = _choose_reader(path, list(filter(str.strip, top)), columns)
+    if reader:
         yield from _parse(reader(path, lines, columns), domain, columns)
     else:
         yield from _read_document(lines, domain, str(path))
@@ -164,7 +173,8 @@ def _read_document(text: str | Iterable[str], domain: str, origin: str) -> Itera
 
 def _choose_reader(path: Path, top: list[str], columns: Columns) -> Reader | None:
     """Choose by the suffix, or else by the first lines, as for chats.txt, a pipe or Excel's text. Prose has none."""
-    if (suffix := _reader_suffix(path)) in JSON_LINES and top and top[0].strip() in ("[", "{"):  # indented JSON
+    suffix = _reader_suffix(path)
+    if suffix in JSON_LINES and top and top[0].strip() in ("[", "{"):  # indented JSON
         return read_json
     if suffix in READERS:
         return READERS[suffix]

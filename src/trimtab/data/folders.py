@@ -12,10 +12,14 @@ def list_files(folder: Path) -> tuple[list[Path], list[str]]:
 
     Links to folders are followed last, so a folder that can be reached in two ways is read once, under its own name.
     """
-    files, problems = list[Path](), list[str]()
-    waiting, seen = deque([folder]), set[Path]()
+    files = list[Path]()
+    problems = list[str]()
+    waiting = deque([folder])
+    seen = set[Path]()
     while waiting:
-        if (real := (current := waiting.popleft()).resolve()) in seen:
+        current = waiting.popleft()
+        real = current.resolve()
+        if real in seen:
             continue
         seen.add(real)
         if current != folder and folder.resolve().is_relative_to(real):

@@ -10,7 +10,7 @@ from trimtab.data.columns import Columns, known_names
 from trimtab.data.lines import read_lines, whole_lines
 from trimtab.data.records import too_deep
 from trimtab.errors import InputError
-from trimtab.lfs import reject_lfs_pointer
+from trimtab.system.lfs import reject_lfs_pointer
 
 MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
 NOT_SPACE = re.compile(r"\S")
@@ -59,9 +59,11 @@ def read_values(path: Path, encoding: str | None = None) -> Values:
 
 
 def _joined(path: Path, lines: Iterator[str], cure: str) -> str:
-    kept, size = [], 0
+    kept = []
+    size = 0
     for line in lines:
-        if (size := size + len(line)) > MOST_JSON_CHARACTERS:
+        size = size + len(line)
+        if size > MOST_JSON_CHARACTERS:
             raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; {cure}.")
         kept.append(line)
     return "".join(kept).rstrip()
@@ -97,15 +99,20 @@ class _Document(json.JSONDecoder):
 
     def __init__(self, path: Path, text: str) -> None:
         super().__init__(object_pairs_hook=_without_repeats)
-        self._path, self._text, self._line, self._place = path, text, 1, 0
-        self._scan_element, self.parse_array = self.scan_once, self._parse_list  # type: ignore[has-type]
+        self._path = path
+        self._text = text
+        self._line = 1
+        self._place = 0
+        self._scan_element = self.scan_once
+        self.parse_array = self._parse_list  # type: ignore[has-type]
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]  # C's ignores `parse_array`
 
     def values(self) -> Values:
         """Yield the top-level values, and in place of a list its elements."""
         end = 0
         while found := NOT_SPACE.search(self._text, end):
-            origin, self._located = self._move_to(found.start()), list[tuple[str, Any]]()
+            origin = self._move_to(found.start())
+            self._located = list[tuple[str, Any]]()
             try:
                 value, end = self.raw_decode(self._text, found.start())
             except (ValueError, RecursionError) as error:
@@ -116,7 +123,8 @@ class _Document(json.JSONDecoder):
 
     def _parse_list(self, start: tuple[str, int], _: object) -> tuple[_List, int]:
         def scan(text: str, place: int) -> Any:
-            origin, (value, end) = self._move_to(place), self._scan_element(text, place)
+            origin = self._move_to(place)
+            value, end = self._scan_element(text, place)
             self._located.append((origin, value))
             return value, end
 
@@ -127,5 +135,6 @@ class _Document(json.JSONDecoder):
         return elements, end
 
     def _move_to(self, place: int) -> str:
-        self._line, self._place = self._line + self._text.count("\n", self._place, place), place
+        self._line = self._line + self._text.count("\n", self._place, place)
+        self._place = place
         return f"{self._path}, line {self._line}"

@@ -11,7 +11,7 @@ from xopen import xopen
 
 from trimtab.data.records import MOST_RECORD_CHARACTERS, NotData, too_large
 from trimtab.errors import reason
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 PACKED = (".gz", ".zst", ".bz2", ".xz")
 BYTE_ORDER_MARKS = {

@@ -64,7 +64,8 @@ def _listed_options(fields: Fields) -> dict[str, str]:
 def _column_options(fields: Fields) -> dict[str, str]:
     by_stem: dict[str, dict[str, Any]] = defaultdict(dict)
     for name in sorted(fields, key=lambda name: (len(name), name)):
-        if found := COLUMN.fullmatch(name):
+        found = COLUMN.fullmatch(name)
+        if found:
             by_stem[found["stem"]][found["label"].upper()] = fields[name]
     for stem, cells in by_stem.items():
         if not stem:  # columns such as x and y are not options, and a and b alone may be a sum's terms

@@ -12,7 +12,8 @@ def passages(text: str | Iterable[str]) -> Iterator[str]:
     """
     rest = ""
     for part in [text] if isinstance(text, str) else text:
-        rest, start = rest + part, 0
+        rest = rest + part
+        start = 0
         while (end := start + PASSAGE_CHARACTERS) < len(rest):
             near = start + PASSAGE_CHARACTERS // 2
             end = rest.rfind("\n", near, end) + 1 or max(rest.rfind(" ", near, end), 0) or end

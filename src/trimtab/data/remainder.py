@@ -8,8 +8,8 @@ from trimtab.data.groups import grouped
 from trimtab.data.records import Record
 from trimtab.data.splits import Splits, groups_of, named_split
 from trimtab.errors import InputError
-from trimtab.paths import expanded
-from trimtab.terminal import counted, note
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import counted, note
 
 PART_SHARE = 1 / 2  # of a sample's size, that is compared with the held-out records at a time
 

@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trimtab.caches import swept_cache
 from trimtab.data.rows import Row
+from trimtab.system.caches import swept_cache
 
 
 class RowFile(Sequence[Row]):

@@ -11,7 +11,7 @@ from trimtab.data.passages import passages
 from trimtab.data.prefixes import Prefixes
 from trimtab.data.records import Record
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.template import Message
 
@@ -130,7 +130,8 @@ class RowMaker:
         while waiting:
             unfinished = []
             for turns in waiting:
-                if (turn := next(turns, None)) is not None:
+                turn = next(turns, None)
+                if turn is not None:
                     unfinished.append(turns)
                     yield turn
             waiting = unfinished
@@ -192,7 +193,8 @@ class RowMaker:
             )
 
     def _check_ids(self, record: Record, ids: list[int]) -> None:
-        if (highest := max(ids, default=0)) >= self.vocabulary:
+        highest = max(ids, default=0)
+        if highest >= self.vocabulary:
             raise InputError(
                 f"{record.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}; "
                 "remove it from the text, or restore the model's own tokenizer."

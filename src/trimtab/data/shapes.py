@@ -101,7 +101,8 @@ def _content(fields: Fields, columns: Columns) -> Content:
         return _chat(fields, chats[0])
     if "text" in fields:
         return text_of(fields["text"], "text")
-    if asked := next(filter(given, PROMPTS), None):
+    asked = next(filter(given, PROMPTS), None)
+    if asked:
         return _chat(fields, _pair(fields, asked))
     if known_names(fields.keys() - set(REQUESTS), columns):
         return ""

@@ -11,7 +11,7 @@ from trimtab.data.files import Dataset
 from trimtab.data.groups import grouped
 from trimtab.data.records import Record, short_hash
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 TEST_SHARE = 1 / 5
 VALIDATION_SHARE = 1 / 8  # of what is not held out
@@ -99,7 +99,8 @@ def hold_out(
             test.append(record)
         elif name != "test" and (name or record.group not in tested):
             rest.append(record)
-    if left_out := len(records) - len(rest) - len(test):
+    left_out = len(records) - len(rest) - len(test)
+    if left_out:
         note(f"Leaving out {left_out:,} records that repeat or continue one on the other side of the split.")
     return rest, test
 

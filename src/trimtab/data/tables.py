@@ -16,7 +16,7 @@ from trimtab.data.parquet import without_filling
 from trimtab.data.records import MOST_RECORD_CHARACTERS, NotData, too_large
 from trimtab.data.tsv import quoted_rows, tsv_rows
 from trimtab.errors import InputError, needs_extra, reason
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"
@@ -31,7 +31,8 @@ def looks_like_table(top: list[str], columns: Columns) -> bool:
     """Return whether a file's first lines have a header with a record's names, and prose could not pass for it."""
 
     def has_names(place: int, delimiter: str) -> bool:
-        names, row = _cells(top[place], delimiter), _cells(top[place + 1], delimiter)
+        names = _cells(top[place], delimiter)
+        row = _cells(top[place + 1], delimiter)
         known = known_names(names, columns) if min(len(names), len(row)) > 1 else 0
         return known > 0 if delimiter == "\t" else not place and (known > 1 or (known > 0 and columns != ANY_COLUMNS))
 
@@ -44,7 +45,8 @@ def read_delimited(path: Path, lines: Iterator[str], columns: Columns) -> Values
     if not "".join(top).strip():
         return
     place, delimiter = _find_header(top, path, columns)
-    if above := [line for line in top[:place] if line.strip(DELIMITERS + '" \n')]:
+    above = [line for line in top[:place] if line.strip(DELIMITERS + '" \n')]
+    if above:
         note(f"{path}: the header is on line {place + 1}, so {len(above)} line(s) above it are taken for a title.")
     yield from under_header(_rows(itertools.chain(top[place:], lines), delimiter, path, place), delimiter)
 
@@ -53,7 +55,8 @@ def under_header(rows: Rows, delimiter: str | None = None) -> Values:
     """Yield each row's cells by the names in the first. Where a delimiter parted them, their number must be right."""
     origin, header = next(rows)
     names = list(map(plain, header))
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
+    twice = next((name for name in names if name and names.count(name) > 1), None)
+    if twice:
         raise InputError(f"{origin}: the column {twice!r} is there twice; rename one.")
     for origin, cells in rows:
         if list(map(plain, cells)) == names:
@@ -76,7 +79,8 @@ def is_header(cells: list[str], above: list[list[str]], columns: Columns) -> boo
 
 def read_hub(name: str) -> Values:
     """Stream the rows of the hub dataset `hf:OWNER/NAME[:CONFIG][@SPLIT]`."""
-    if not (parts := HUB_NAME.fullmatch(name)):
+    parts = HUB_NAME.fullmatch(name)
+    if not parts:
         raise InputError(f"{name} is not a dataset's name; write it like hf:openai/gsm8k:main@train.")
     with needs_extra("datasets"):
         import datasets

@@ -7,7 +7,7 @@ from itertools import chain, islice, tee
 from pathlib import Path
 
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 TOP_LINES = 1000  # how far down a sign of no quoting is looked for
 # Rows as RFC 4180 quotes them. The last may be cut short inside its quotes.
@@ -47,7 +47,8 @@ def _has_no_quoting(top: list[str]) -> bool:
 def _checked_rows(lines: Iterator[str], delimiter: str, number: int, path: Path, header: str) -> Rows:
     """Refuse quotes that join lines which are each a whole row, unless the file is named as a CSV. Note the others."""
     lines, unparsed = tee(lines)
-    has_noted, is_csv = False, ".csv" in map(str.lower, path.suffixes)
+    has_noted = False
+    is_csv = ".csv" in map(str.lower, path.suffixes)
     for last, cells in quoted_rows(lines, delimiter, number):
         own = list(islice(unparsed, last + 1 - number))
         if '"' in own[0] and _are_rows(own, header):

@@ -12,7 +12,7 @@ from trimtab.data.json_files import Values
 from trimtab.data.records import NotData
 from trimtab.data.tables import HEADER_LINES, Rows, is_header, under_header
 from trimtab.errors import InputError, reason
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 
 def read_workbook(path: Path, columns: Columns) -> Values:

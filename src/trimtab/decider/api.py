@@ -25,11 +25,11 @@ from trimtab.decider.results import (
     DeviceRowsResult,
     DeviceRunResult,
 )
-from trimtab.decider.schema import Request, labels_of
-from trimtab.manifests import read_manifest
-from trimtab.outputs import check_free, publish, publish_file, publish_text
-from trimtab.paths import expanded
-from trimtab.terminal import counted
+from trimtab.decider.schema import DecisionRequest, labels_of
+from trimtab.system.manifests import read_manifest
+from trimtab.system.outputs import check_free, publish, publish_file, publish_text
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import counted
 
 
 def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
@@ -48,7 +48,8 @@ def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
         decider = training.untrained_decider(model)
         train_rows, validation_rows = (decider.checked(decider.layout.all_rows(one)) for one in (train, validation))
         head = training.train(decider, train, options.epochs, options.rank, options.learning_rate, options.seed)
-        training.save_backbone(decider, checkpoint.dtype, folder := work / "unfinished")
+        folder = work / "unfinished"
+        training.save_backbone(decider, checkpoint.dtype, folder)
         del decider  # to make room for the saved model
         temperature, figures = training.calibrate(folder, model.device, head, validation_rows, labels_of(validation))
         result = DecideTrainResult(
@@ -78,7 +79,8 @@ def decide_eval(options: DecideEvalOptions) -> DecideEvalResult:
     requests, decider = _open_for_requests(options, labelled=True)
     rows = decider.layout.all_rows(requests)
     questions = [question for request in requests for question in request.questions.values()]
-    answers, labels = decider.probabilities(rows, "Answering"), labels_of(requests)
+    answers = decider.probabilities(rows, "Answering")
+    labels = labels_of(requests)
     lines = (
         {"key": row.key, "label": question.label, "probabilities": dict(zip(question.keys, answer, strict=True))}
         for row, question, answer in zip(rows, questions, answers, strict=True)
@@ -94,7 +96,8 @@ def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
     from trimtab.decider.files import read_requests
 
     check_free(options.out)
-    requests, bundle = read_requests(options.data, options.encoding), loading.open_bundle(options.bundle)
+    requests = read_requests(options.data, options.encoding)
+    bundle = loading.open_bundle(options.bundle)
     results = read_manifest(options.results, Results, "trimtab device run") if options.results else None
     bundle.check(strictly=False)
     source = loading.find_checkpoint(options.model) if options.model else loading.find_exported(bundle)
@@ -146,7 +149,9 @@ def open_decider(options: DeciderOptions) -> Callable[[Mapping[str, Any]], dict[
     return open_decider(options.decider, options.device, options.threads).answer
 
 
-def _open_for_requests(options: DecideAskOptions | DecideEvalOptions, labelled: bool) -> tuple[list[Request], Decider]:
+def _open_for_requests(
+    options: DecideAskOptions | DecideEvalOptions, labelled: bool
+) -> tuple[list[DecisionRequest], Decider]:
     """Read the requests and load the decider. A request that is too long is refused before any is answered."""
     from trimtab.decider.files import read_requests
     from trimtab.decider.loading import open_decider

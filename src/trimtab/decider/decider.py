@@ -9,13 +9,14 @@ import numpy as np
 from pydantic import ValidationError
 
 from trimtab.decider.head import Head, States
-from trimtab.decider.layout import Layout, Row
-from trimtab.decider.parity import Outcome
-from trimtab.decider.schema import Probabilities, Request, Response, Usage, as_text
+from trimtab.decider.layout import DecisionRow, Layout
+from trimtab.decider.parity import RowOutcome
+from trimtab.decider.schema import DecisionRequest, DecisionResponse, Probabilities, Usage, as_text
 from trimtab.errors import InputError, TooLong, reason
-from trimtab.terminal import progress
+from trimtab.system.terminal import progress
 
-MOST_STATE_TOKENS, MOST_TOKENS = 65_536, 2**24
+MOST_STATE_TOKENS = 65_536
+MOST_TOKENS = 2**24
 
 
 class Backbone(Protocol):
@@ -29,7 +30,9 @@ class Backbone(Protocol):
 
 class Decider:
     def __init__(self, name: str, backbone: Backbone, head: Head, encode: Callable[[str], list[int]]) -> None:
-        settings, self.backbone, self.head = head.settings, backbone, head
+        settings = head.settings
+        self.backbone = backbone
+        self.head = head
         self.layout = Layout(encode, settings.delimiter_token_ids, settings.delimiter_tokens)
         ids = self.layout.ids.values
         if head.hidden != backbone.hidden or len({one for one in ids if 0 <= one < backbone.vocabulary}) < len(ids):
@@ -40,12 +43,13 @@ class Decider:
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Return the response to a request, both as JSON in Kev's schema."""
         try:
-            return self.respond(Request.model_validate(request)).model_dump()
+            return self.respond(DecisionRequest.model_validate(request)).model_dump()
         except ValidationError as error:
             raise InputError(f"The request is not valid ({reason(error)}); mend it.") from None
 
-    def respond(self, request: Request) -> Response:
-        started, answers = time.perf_counter(), {}
+    def respond(self, request: DecisionRequest) -> DecisionResponse:
+        started = time.perf_counter()
+        answers = {}
         rows = self.rows(request)
         shared = self.layout.state_length(rows[0])
         states = self.backbone.states([row.ids for row in rows], shared)
@@ -54,16 +58,16 @@ class Decider:
         read = shared + sum(len(row.ids) - shared for row in rows)
         usage = Usage(input_tokens=read, output_tokens=len(self.layout.encode(json.dumps(answers))))
         latency = round(1000 * (time.perf_counter() - started), 1)
-        return Response(model=request.model, answers=answers, usage=usage, latency_ms=latency)
+        return DecisionResponse(model=request.model, answers=answers, usage=usage, latency_ms=latency)
 
-    def outcomes(self, rows: Sequence[Row], label: str) -> list[Outcome]:
+    def outcomes(self, rows: Sequence[DecisionRow], label: str) -> list[RowOutcome]:
         states = self.backbone.states([row.ids for row in self.checked(rows)])
         return [self.head.outcome(row, own) for row, own in zip(progress(rows, label), states, strict=True)]
 
-    def probabilities(self, rows: Sequence[Row], label: str) -> list[Probabilities]:
+    def probabilities(self, rows: Sequence[DecisionRow], label: str) -> list[Probabilities]:
         return list(map(self._sound, self.outcomes(rows, label)))
 
-    def rows(self, request: Request) -> Sequence[Row]:
+    def rows(self, request: DecisionRequest) -> Sequence[DecisionRow]:
         """Return a request's rows, or refuse it. The state is measured first, as each row holds a copy of it."""
         state = 1 + len(self.layout.text(as_text(request.state)))
         name = "The state" if request.id is None else f"The state of request {str(request.id)[:80]}"
@@ -71,7 +75,7 @@ class Decider:
         self._check_length(f"{name}, once for each question,", state * len(request.questions), MOST_TOKENS)
         return self.checked(self.layout.rows(request))
 
-    def checked(self, rows: Sequence[Row]) -> Sequence[Row]:
+    def checked(self, rows: Sequence[DecisionRow]) -> Sequence[DecisionRow]:
         for row in rows:
             name = f"The question {row.key.removeprefix('None/')[:80]!r}"
             self._check_length(f"{name}, with its state,", len(row.ids), self.backbone.context)
@@ -85,7 +89,7 @@ class Decider:
             raise TooLong(f"{what} has {tokens:,} tokens, and this decider takes {most:,}; shorten it.")
 
     @staticmethod
-    def _sound(outcome: Outcome) -> Probabilities:
+    def _sound(outcome: RowOutcome) -> Probabilities:
         if outcome.is_broken:
             raise InputError("The model gives non-finite or all-zero states; check it with `trimtab gate`.")
         return np.array(outcome.probabilities)

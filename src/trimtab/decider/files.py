@@ -8,17 +8,19 @@ from trimtab.data.groups import grouped
 from trimtab.data.json_files import read_values
 from trimtab.data.records import Record, short_hash
 from trimtab.data.splits import draw
-from trimtab.decider.schema import Request, as_text
+from trimtab.decider.schema import DecisionRequest, as_text
 from trimtab.errors import InputError, reason
-from trimtab.paths import expanded
+from trimtab.system.paths import expanded
 
 
-def read_requests(names: Sequence[str], encoding: str | None = None, *, labelled: bool = False) -> list[Request]:
+def read_requests(
+    names: Sequence[str], encoding: str | None = None, *, labelled: bool = False
+) -> list[DecisionRequest]:
     """Return the files' requests. One without an id gets its number, counted from 1 through all the files."""
-    requests: dict[str, Request] = {}
+    requests: dict[str, DecisionRequest] = {}
     for origin, value in (found for name in names for found in read_values(expanded(name), encoding)):
         try:
-            request = Request.model_validate(value)
+            request = DecisionRequest.model_validate(value)
         except ValidationError as error:
             raise InputError(f"{origin}: not a request with state and questions ({reason(error)}); mend it.") from None
         request.id = str(len(requests) + 1 if request.id is None else request.id)
@@ -31,11 +33,13 @@ def read_requests(names: Sequence[str], encoding: str | None = None, *, labelled
     return list(requests.values())
 
 
-def state_key(request: Request) -> str:
+def state_key(request: DecisionRequest) -> str:
     return short_hash(as_text(request.state))
 
 
-def set_aside(requests: Sequence[Request], share: float, purpose: str) -> tuple[list[Request], list[Request]]:
+def set_aside(
+    requests: Sequence[DecisionRequest], share: float, purpose: str
+) -> tuple[list[DecisionRequest], list[DecisionRequest]]:
     """Return the requests that stay, and about that share of them, held out. Those with like states stay together."""
     states = [Record(as_text(request.state), "", "") for request in requests]
     records = grouped(states)

@@ -13,9 +13,9 @@ from trimtab.decider.files import read_requests
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
 from trimtab.evaluate.report import render_page
-from trimtab.manifests import read_manifest
-from trimtab.outputs import check_free, publish_text
-from trimtab.paths import expanded
+from trimtab.system.manifests import read_manifest
+from trimtab.system.outputs import check_free, publish_text
+from trimtab.system.paths import expanded
 
 
 def applies(original: str, candidate: str) -> bool:
@@ -34,7 +34,8 @@ def gate_decider(
     encoding: str | None,
 ) -> DecisionGateResult:
     """Judge a checkpoint, a GGUF, a bundle or a device's results against the original in float32."""
-    source, folder = loading.find_checkpoint(original), _folder_of_rows(data)
+    source = loading.find_checkpoint(original)
+    folder = _folder_of_rows(data)
     if out:
         check_free(out, source.folder)
     if tokens and (folder or _is_results(candidate)):
@@ -48,7 +49,8 @@ def gate_decider(
             if isinstance(judged, Decider):
                 judged.layout.check(stored.sample)
             return stored
-        requests, reference = read_requests(data, encoding), loading.open_checkpoint(source, device)
+        requests = read_requests(data, encoding)
+        reference = loading.open_checkpoint(source, device)
         if isinstance(judged, Decider):
             judged.layout.check(reference.layout.sample(requests))
         else:

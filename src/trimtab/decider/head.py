@@ -13,18 +13,20 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Delimiters, Row
-from trimtab.decider.parity import Outcome
+from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, DecisionRow, Delimiters
+from trimtab.decider.parity import RowOutcome
 from trimtab.decider.schema import Probabilities
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.manifests import parse_manifest, read_manifest
 from trimtab.models.shards import read_headers
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.manifests import parse_manifest, read_manifest
 from trimtab.text.tokenizer import Tokenizer
 
 HEAD = "head.safetensors"  # and its settings beside it, with the suffix .json
 NAMES = ("q.weight", "q.bias", "k.weight", "k.bias")
-SETTINGS_KEY, TENSORS_KEY = "trimtab.head.settings", "trimtab.head.tensors"  # in a GGUF
+# The head's keys in a GGUF.
+SETTINGS_KEY = "trimtab.head.settings"
+TENSORS_KEY = "trimtab.head.tensors"
 MAKER = "trimtab decide train"
 States = NDArray[np.float32]
 
@@ -82,7 +84,7 @@ class Head:
         (folder / HEAD).write_bytes(save(dict(self.tensors)))
         (folder / HEAD).with_suffix(".json").write_text(self.settings.model_dump_json(indent=2, ensure_ascii=True))
 
-    def logits(self, row: Row, states: States) -> Probabilities:
+    def logits(self, row: DecisionRow, states: States) -> Probabilities:
         """Return [options], before the temperature. `states` ends with the row's last token, and may lack its first."""
         read = states[np.array([row.decide, *row.opts]) - len(row.ids)].astype(float)
         query, keys = (
@@ -91,10 +93,10 @@ class Head:
         )
         return keys @ query / math.sqrt(len(query))
 
-    def outcome(self, row: Row, states: States) -> Outcome:
+    def outcome(self, row: DecisionRow, states: States) -> RowOutcome:
         with np.errstate(all="ignore"):  # what is not finite is the caller's to report
             probabilities = softmax(self.logits(row, states) / self.settings.temperature)
-        return Outcome(
+        return RowOutcome(
             key=row.key,
             probabilities=[one if np.isfinite(one) else None for one in probabilities.tolist()],
             non_finite=int((~np.isfinite(states).all(1)).sum()),
@@ -107,7 +109,8 @@ def choose_delimiters(tokenizer: Tokenizer, size: int) -> HeadSettings:
     vocabulary = {text: number for text, number in tokenizer.vocabulary.items() if number < size}
     tokens = KEV_TOKENS.values
     if not vocabulary.keys() >= set(tokens):
-        busy, template = set(tokenizer.named.values()), tokenizer.chat_template or ""
+        busy = set(tokenizer.named.values())
+        template = tokenizer.chat_template or ""
         spare = [text for text in vocabulary if text not in busy and text not in template]
         spare.sort(key=lambda text: (text not in tokenizer.specials, -vocabulary[text]))
         tokens = [text for text in spare if vocabulary[text] not in tokenizer.stop_ids][: len(tokens)]

@@ -6,21 +6,22 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import decoder_of
 from trimtab.decider.head import Head, choose_delimiters
 from trimtab.decider.layout import KEV_TOKENS
 from trimtab.decider.stock import load_whole
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import decoder_of
 from trimtab.models.shards import read_headers
 from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_model
+from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.text.tokenizer import Tokenizer
 
 
 def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tuple[Any, Head]:
     """Return the model in float32 with the LoRA merged in, and the head. A full fine-tune has no LoRA."""
-    saved = _read(path := source.folder / KEV_HEAD)
+    path = source.folder / KEV_HEAD
+    saved = _read(path)
     if saved.get("option_isolation"):
         raise InputError(f"{source.name} isolates its options, which plain rows cannot do; use another release.")
     reject_lfs_pointer(source.folder / KEV_ADAPTER)
@@ -35,7 +36,8 @@ def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tupl
         settings = settings.model_validate(dict(settings, temperature=saved.get("temperature") or 1))
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not Kev's head ({reason(error)}); restore it.") from None
-    head, model = Head.of(path, tensors, settings), load_whole(checkpoint, device)
+    head = Head.of(path, tensors, settings)
+    model = load_whole(checkpoint, device)
     if has_adapter:
         _merge(model, source.folder)
     return model, head
@@ -58,7 +60,8 @@ def _merge(model: Any, folder: Path) -> None:
         config.base_model_name_or_path = None  # peft would warn that the base is in another folder
         adapted = peft.get_peft_model(decoder_of(model), config)
         loaded = adapted.load_adapter(str(folder), "default")
-        if unmatched := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn
+        unmatched = [*loaded.missing_keys, *loaded.unexpected_keys]
+        if unmatched:  # peft would only warn
             raise ValueError(f"{unmatched[0]} has no match")
     except Exception as error:  # peft refuses an adapter in many ways
         raise InputError(f"The adapter in {folder} does not fit its base ({reason(error)}); restore it.") from None

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel, NonNegativeInt
 
-from trimtab.decider.schema import Request, as_text
+from trimtab.decider.schema import DecisionRequest, as_text
 from trimtab.errors import InputError
 
 T = TypeVar("T")
@@ -38,21 +38,21 @@ KEV_TOKENS = Delimiters[str](
 )
 
 
-class Row(BaseModel):
+class DecisionRow(BaseModel):
     key: str  # "<request id>/<question id>"
     ids: list[NonNegativeInt]
     decide: NonNegativeInt  # the places that the head reads
     opts: list[NonNegativeInt]
 
 
-class Sample(BaseModel):
+class LayoutSample(BaseModel):
     """How a decider reads some requests. A gate gives its candidate token ids, and would not see another tokenizer."""
 
     delimiters: Delimiters[int]
     texts: dict[str, list[int]]
 
 
-def within(rows: Sequence[Row], tokens: int) -> list[Row]:
+def within(rows: Sequence[DecisionRow], tokens: int) -> list[DecisionRow]:
     """Return the first rows that have at most `tokens` tokens in all, and at least one row."""
     return list(rows[: max(1, sum(total <= tokens for total in accumulate(len(row.ids) for row in rows)))])
 
@@ -63,35 +63,39 @@ class Layout:
     ids: Delimiters[int]
     spellings: Delimiters[str]
 
-    def rows(self, request: Request) -> list[Row]:
-        state, rows = [self.ids.state, *self.text(as_text(request.state))], []
+    def rows(self, request: DecisionRequest) -> list[DecisionRow]:
+        state = [self.ids.state, *self.text(as_text(request.state))]
+        rows = []
         for name, question in request.questions.items():
-            ids, opts = [*state, self.ids.question, *self.text(as_text(question.instructions))], []
+            ids = [*state, self.ids.question, *self.text(as_text(question.instructions))]
+            opts = []
             for option in question.options:
                 ids += [self.ids.option_start, *self.text(option), self.ids.option_end]
                 opts.append(len(ids) - 1)
-            rows.append(Row(key=f"{request.id}/{name}", ids=[*ids, self.ids.decide], decide=len(ids), opts=opts))
+            rows.append(
+                DecisionRow(key=f"{request.id}/{name}", ids=[*ids, self.ids.decide], decide=len(ids), opts=opts)
+            )
         return rows
 
-    def all_rows(self, requests: Iterable[Request]) -> list[Row]:
+    def all_rows(self, requests: Iterable[DecisionRequest]) -> list[DecisionRow]:
         return [row for request in requests for row in self.rows(request)]
 
-    def sample(self, requests: Iterable[Request]) -> Sample:
+    def sample(self, requests: Iterable[DecisionRequest]) -> LayoutSample:
         texts = set[str]()
         for request in requests:
             texts.add(as_text(request.state))
             for question in request.questions.values():
                 texts.update([as_text(question.instructions), *question.options])
-        return Sample(delimiters=self.ids, texts={text: self.text(text) for text in sorted(texts)})
+        return LayoutSample(delimiters=self.ids, texts={text: self.text(text) for text in sorted(texts)})
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sample: LayoutSample) -> None:
         if sample.delimiters != self.ids or any(self.text(text) != ids for text, ids in sample.texts.items()):
             raise InputError(
                 "The two deciders turn these requests into different tokens; "
                 "name one that was made from the other, with its tokenizer and its head."
             )
 
-    def state_length(self, row: Row) -> int:
+    def state_length(self, row: DecisionRow) -> int:
         return row.ids.index(self.ids.question)
 
     def text(self, text: str) -> list[int]:

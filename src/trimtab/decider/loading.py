@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal
 from trimtab.decider.decider import Decider
 from trimtab.decider.head import HEAD, SETTINGS_KEY, Head, States
 from trimtab.errors import InputError, needs_extra
-from trimtab.gguf.header import Gguf
-from trimtab.machine import cores
+from trimtab.formats.gguf.header import Gguf
 from trimtab.models.gguf_source import find_gguf, is_gguf, peek_gguf
 from trimtab.models.source import KEV_ADAPTER, KEV_HEAD, Source, find_source
-from trimtab.paths import expanded, file_sha256
+from trimtab.system.machine import cores
+from trimtab.system.paths import expanded, file_sha256
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.tokenizer import Tokenizer
 
@@ -27,8 +27,10 @@ HUB_FILES = ("*.tflite", "*head*", "tokenizer/*", "manifest.json", "adapter_conf
 
 class EngineBackbone:
     def __init__(self, engine: "Engine") -> None:
-        self.engine, self.context = engine, engine.context
-        self.hidden, self.vocabulary = engine.hparams.hidden, engine.hparams.vocabulary
+        self.engine = engine
+        self.context = engine.context
+        self.hidden = engine.hparams.hidden
+        self.vocabulary = engine.hparams.vocabulary
 
     def states(self, rows: Sequence[Sequence[int]], shared: int = 0) -> Iterator[States]:
         cache = self.engine.cache
@@ -85,7 +87,8 @@ def find_checkpoint(name: str) -> Source:
 
 def find_exported(bundle: "Bundle") -> Source:
     """Return the checkpoint that a bundle was made from, if it is unchanged and where the manifest says."""
-    if manifest := bundle.manifest:
+    manifest = bundle.manifest
+    if manifest:
         beside = bundle.source.folder.resolve() / manifest.source
         with suppress(InputError):
             source = find_checkpoint(str(beside) if manifest.source.startswith(".") else manifest.source)
@@ -98,16 +101,18 @@ def open_checkpoint(source: Source, device: str, threads: int | None = None) -> 
     """Load a decider in stock transformers, in float32."""
     import torch
 
-    from trimtab.checkpoint.reader import Checkpoint
     from trimtab.decider.kev import load_kev
     from trimtab.decider.stock import StockBackbone, load_whole
+    from trimtab.formats.safetensors.reader import Checkpoint
     from trimtab.layerwise.devices import find_device
 
     if threads:
         torch.set_num_threads(threads)
-    tokenizer, place = Tokenizer(source), find_device(device)
+    tokenizer = Tokenizer(source)
+    place = find_device(device)
     if (source.folder / HEAD).exists():
-        head, model = Head.read(source.folder / HEAD), load_whole(Checkpoint(source), place)
+        head = Head.read(source.folder / HEAD)
+        model = load_whole(Checkpoint(source), place)
     else:
         model, head = load_kev(source, tokenizer, place)
     return Decider(source.name, StockBackbone(model), head, tokenizer.encode_piece)
@@ -128,6 +133,7 @@ def _open_gguf(file: Gguf, threads: int | None, context: int | None) -> Decider:
     from trimtab.engine.gguf_model import GgufModel
     from trimtab.engine.model import Engine
 
-    head, tokenizer = Head.from_metadata(file.path, file.metadata), GgufTokenizer(file)
+    head = Head.from_metadata(file.path, file.metadata)
+    tokenizer = GgufTokenizer(file)
     backbone = EngineBackbone(Engine(GgufModel(file), threads, context))
     return Decider(str(file.path), backbone, head, tokenizer.encode_piece)

@@ -9,11 +9,12 @@ from pydantic import BaseModel, NonNegativeInt, computed_field
 
 from trimtab.evaluate.compare import NEAR_TIE
 
-MOST_ERROR, MOST_MEAN_ERROR = 0.02, 0.002
+MOST_ERROR = 0.02
+MOST_MEAN_ERROR = 0.002
 SHOWN = 3
 
 
-class Outcome(BaseModel):
+class RowOutcome(BaseModel):
     """What one row gave."""
 
     key: str
@@ -36,7 +37,7 @@ class Outcome(BaseModel):
         return not self.probabilities or np.array(self.probabilities, float).argmax() != np.argmax(expected)
 
 
-class NegativeControl(BaseModel):
+class DecisionControl(BaseModel):
     """An edited row, whose answer must be far from the oracle's answer to the unedited one."""
 
     key: str
@@ -64,7 +65,7 @@ class DecisionGateResult(BaseModel):
     near_tie_flips: int
     broken: list[str]  # the keys of the rows that are non-finite, all zero, flipped or over the limit
     missing: list[str]
-    red_arm: NegativeControl  # the key's name is fixed
+    red_arm: DecisionControl  # the key's name is fixed
     left_out: int = 0  # rows of the data that fit no graph, or are in no file that was run
     report: str | None = None
 
@@ -99,9 +100,9 @@ def is_near_tie(expected: Sequence[float]) -> bool:
 
 def judge(
     oracle: Mapping[str, Sequence[float]],
-    runs: Mapping[str, Sequence[Outcome]],
+    runs: Mapping[str, Sequence[RowOutcome]],
     missing: Collection[str],
-    control: NegativeControl,
+    control: DecisionControl,
     tokens: int,
 ) -> DecisionGateResult:
     """Judge the runs against the oracle. Each has its own mean error, so that a good run hides no bad one."""
@@ -131,7 +132,8 @@ def judge(
     ]
     if not pairs:
         failures.append("no row was compared")
-    if moves := [float(one.errors(oracle[control.edit_of]).max()) for one in outcomes if one.key == control.key]:
+    moves = [float(one.errors(oracle[control.edit_of]).max()) for one in outcomes if one.key == control.key]
+    if moves:
         control = control.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
         if not control.caught:
             failures.append("the negative control was missed, so the comparison does not see the text")

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from trimtab.decider.calibration import Quality
-from trimtab.decider.device.files import Timing
-from trimtab.decider.parity import NegativeControl
-from trimtab.decider.schema import Response
+from trimtab.decider.device.files import DeviceTiming
+from trimtab.decider.parity import DecisionControl
+from trimtab.decider.schema import DecisionResponse
 
 
 class DecideTrainResult(Quality):
@@ -26,7 +26,7 @@ class DecideTrainResult(Quality):
 
 
 class DecideAskResult(BaseModel):
-    responses: list[Response]
+    responses: list[DecisionResponse]
     answers: dict[str, dict[str, Any]] | None  # the response's, if there is only one
     out: str | None
 
@@ -41,11 +41,11 @@ class DeviceRowsResult(BaseModel):
     files: dict[str, int]  # the rows in each
     fit_no_graph: list[str]
     near_ties: int
-    red_arm: NegativeControl
+    red_arm: DecisionControl
 
 
 class DeviceRunResult(BaseModel):
     out: str
     rows: int
     broken: int  # of those, the non-finite or all-zero ones
-    timings: list[Timing]
+    timings: list[DeviceTiming]

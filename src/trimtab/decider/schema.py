@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from trimtab.server.fail_fast import FailsFast
 
-MOST_OPTIONS, MOST_NESTING = 255, 32
+MOST_OPTIONS = 255
+MOST_NESTING = 32
 Probabilities = NDArray[np.float64]
 
 
@@ -89,7 +90,7 @@ class Noul(_Question):
         return {"type": self.type, "noul": round(float(probabilities[1]), 4)}
 
 
-class Choice(_Question):
+class ChoiceQuestion(_Question):
     type: Literal["choice"]
     criteria: dict[Name, Content] = Field(min_length=1, max_length=MOST_OPTIONS)
 
@@ -108,7 +109,7 @@ class Choice(_Question):
         return {"type": self.type, "choice": choice, **self._distribution(probabilities, confidence)}
 
 
-class Score(_Question):
+class ScoreQuestion(_Question):
     type: Literal["score"]
     criteria: list[Content] = Field(min_length=1, max_length=MOST_OPTIONS)
 
@@ -122,7 +123,8 @@ class Score(_Question):
 
     def answer(self, probabilities: Probabilities) -> dict[str, Any]:
         levels = np.arange(len(probabilities))
-        from_mode, if_uniform = probabilities @ abs(levels - probabilities.argmax()), abs(levels - levels.mean()).mean()
+        from_mode = probabilities @ abs(levels - probabilities.argmax())
+        if_uniform = abs(levels - levels.mean()).mean()
         return {
             "type": self.type,
             "score": round(float(probabilities @ levels), 4),
@@ -131,17 +133,17 @@ class Score(_Question):
         }
 
 
-Question = Noul | Choice | Score
+Question = Noul | ChoiceQuestion | ScoreQuestion
 
 
-class Request(FailsFast, BaseModel):
+class DecisionRequest(FailsFast, BaseModel):
     id: Name | int | None = None  # it names the request's rows in a device's files
     state: Content
     model: Name = "kev-latest"
     questions: dict[Name, Annotated[Question, Field(discriminator="type")]] = Field(min_length=1)
 
 
-def labels_of(requests: Iterable[Request]) -> list[int]:
+def labels_of(requests: Iterable[DecisionRequest]) -> list[int]:
     """Return the index of each question's labelled option, in the order of their rows."""
     return [question.label_index or 0 for request in requests for question in request.questions.values()]
 
@@ -151,7 +153,7 @@ class Usage(BaseModel):
     output_tokens: int  # of the answers' JSON
 
 
-class Response(BaseModel):
+class DecisionResponse(BaseModel):
     model: str
     answers: dict[str, dict[str, Any]]
     usage: Usage

@@ -19,7 +19,8 @@ UNPROCESSABLE = 422
 
 
 def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, most_bytes: int) -> FastAPI:
-    routes, turn = APIRouter(), anyio.Lock()
+    routes = APIRouter()
+    turn = anyio.Lock()
 
     def load() -> tuple[int, int]:
         return int(turn.locked()), turn.statistics().tasks_waiting
@@ -29,7 +30,7 @@ def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, m
             raise Busy
         try:
             async with turn:
-                request = await anyio.to_thread.run_sync(schema.Request.model_validate_json, body)
+                request = await anyio.to_thread.run_sync(schema.DecisionRequest.model_validate_json, body)
                 return as_json((await anyio.to_thread.run_sync(decider.respond, request)).model_dump())
         except (ValidationError, InputError) as error:
             return as_json(explain(error)[1], UNPROCESSABLE)

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from trimtab.decider import results
 from trimtab.decider.parity import SHOWN, DecisionGateResult
-from trimtab.tables import Line, new_table
-from trimtab.terminal import printable
+from trimtab.system.tables import Line, new_table
+from trimtab.system.terminal import printable
 
 
 def decision_lines(result: BaseModel) -> list[Line]:
@@ -36,7 +36,8 @@ def _quality(result: results.DecideEvalResult) -> list[Line]:
 
 
 def _rows(result: results.DeviceRowsResult) -> list[Line]:
-    table, unfit = new_table("File", "Rows"), result.fit_no_graph
+    table = new_table("File", "Rows")
+    unfit = result.fit_no_graph
     for name, count in result.files.items():
         table.add_row(name, f"{count:,}")
     lines: list[Line] = [table]

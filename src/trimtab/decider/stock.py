@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import auto_class, decoder_of
-from trimtab.checkpoint.stock import load_stock
 from trimtab.decider.head import States
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import auto_class, decoder_of
+from trimtab.formats.safetensors.stock import load_stock
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import free_bytes, linear
 from trimtab.training.examples import padded
@@ -23,10 +23,12 @@ SORTED_ROWS = 128  # taken at a time, and batched by length
 
 
 def check_loadable(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-    name, needed = checkpoint.source.name, checkpoint.parameters * dtype.itemsize
+    name = checkpoint.source.name
+    needed = checkpoint.parameters * dtype.itemsize
     if checkpoint.quantization.method:
         raise InputError(f"{name} is quantized, and a decider is loaded whole; name an unquantized release.")
-    if needed > (free := free_bytes(device)):
+    free = free_bytes(device)
+    if needed > free:
         raise InputError(
             f"{name} needs {needed / 1e9:.1f} GB when loaded whole, and {free / 1e9:.1f} GB is free; "
             "shrink it first, or use a device with more."
@@ -52,7 +54,9 @@ class _QuickProducts(TorchFunctionMode):
 
 class StockBackbone:
     def __init__(self, model: Any) -> None:
-        self.model, self.decoder, config = model, decoder_of(model), model.config.get_text_config()
+        self.model = model
+        self.decoder = decoder_of(model)
+        config = model.config.get_text_config()
         self.context: int = config.max_position_embeddings
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
@@ -70,7 +74,8 @@ class StockBackbone:
                 yield output.last_hidden_state[0].float().cpu().numpy()
             return
         for first in range(0, len(rows), SORTED_ROWS):
-            some, found = rows[first : first + SORTED_ROWS], dict[int, States]()
+            some = rows[first : first + SORTED_ROWS]
+            found = dict[int, States]()
             for members in similar_lengths(list(map(len, some))):
                 with _QuickProducts():
                     states = self.forward([some[member] for member in members]).float().cpu().numpy()

@@ -16,15 +16,15 @@ from trimtab.decider.calibration import Quality, best_temperature, quality
 from trimtab.decider.decider import Decider
 from trimtab.decider.files import read_requests, set_aside, state_key
 from trimtab.decider.head import HEAD, Head, HeadSettings, choose_delimiters, softmax
-from trimtab.decider.layout import KEV_TOKENS, Layout, Row
-from trimtab.decider.schema import Choice, Request, labels_of
+from trimtab.decider.layout import KEV_TOKENS, DecisionRow, Layout
+from trimtab.decider.litert.gptq import lossless_int8
+from trimtab.decider.schema import ChoiceQuestion, DecisionRequest, labels_of
 from trimtab.decider.stock import StockBackbone, check_loadable, load_unchecked, load_whole
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import COMPANIONS, Source
-from trimtab.quantize.rowwise import lossless_int8
-from trimtab.terminal import progress
+from trimtab.system.terminal import progress
 from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer, suit_attention
 from trimtab.training.lora import add_lora
@@ -37,13 +37,14 @@ INITIAL_TOKENS = "#?():"  # for each delimiter, the token that a spare one's emb
 
 def read_splits(
     data: Sequence[str], holdout: Sequence[str], encoding: str | None
-) -> tuple[list[Request], list[Request]]:
+) -> tuple[list[DecisionRequest], list[DecisionRequest]]:
     """Return the train and validation requests, which share no state. Without `holdout`, a tenth are set aside."""
     requests, validation = (read_requests(names, encoding, labelled=True) for names in (data, holdout))
     if not validation:
         return set_aside(requests, VALIDATION_SHARE, "validation")
     states = set(map(state_key, validation))
-    if not (requests := [one for one in requests if state_key(one) not in states]):
+    requests = [one for one in requests if state_key(one) not in states]
+    if not requests:
         raise InputError("Every state in --data is also in --holdout; give the two different requests.")
     return requests, validation
 
@@ -61,9 +62,11 @@ class _OptionLoss(nn.Module):
 
     def __init__(self, backbone: StockBackbone, head: nn.ModuleDict) -> None:
         super().__init__()
-        self._backbone, self.decoder, self.head = backbone, backbone.decoder, head
+        self._backbone = backbone
+        self.decoder = backbone.decoder
+        self.head = head
 
-    def forward(self, examples: Sequence[Example[tuple[Row, int]]]) -> torch.Tensor:
+    def forward(self, examples: Sequence[Example[tuple[DecisionRow, int]]]) -> torch.Tensor:
         with torch.autocast(self.decoder.device.type, torch.bfloat16, self.decoder.dtype == torch.bfloat16):
             states = self._backbone.forward([example.ids for example in examples])
         pairs = zip((example.target for example in examples), states, strict=True)
@@ -71,10 +74,15 @@ class _OptionLoss(nn.Module):
         return -torch.stack(log_probs).sum()
 
 
-def train(decider: Decider, requests: list[Request], epochs: int, rank: int, learning_rate: float, seed: int) -> Head:
+def train(
+    decider: Decider, requests: list[DecisionRequest], epochs: int, rank: int, learning_rate: float, seed: int
+) -> Head:
     """Return a new head, and leave the decider's model with the LoRA merged in."""
-    backbone, layout, rng = cast(StockBackbone, decider.backbone), decider.layout, random.Random(seed)
-    device, embedding = backbone.model.device, backbone.decoder.get_input_embeddings()
+    backbone = cast(StockBackbone, decider.backbone)
+    layout = decider.layout
+    rng = random.Random(seed)
+    device = backbone.model.device
+    embedding = backbone.decoder.get_input_embeddings()
     if layout.spellings != KEV_TOKENS:  # spare tokens were seldom or never trained, and can be all alike
         embedding.weight[layout.ids.values] = embedding.weight[[layout.text(one)[-1] for one in INITIAL_TOKENS]]
     suit_attention(backbone.decoder, device)
@@ -99,7 +107,7 @@ def save_backbone(decider: Decider, dtype: torch.dtype, folder: Path) -> None:
 
 
 def calibrate(
-    folder: Path, device: torch.device, head: Head, rows: Sequence[Row], labels: Sequence[int]
+    folder: Path, device: torch.device, head: Head, rows: Sequence[DecisionRow], labels: Sequence[int]
 ) -> tuple[float, Quality]:
     """Fit the temperature to the weights saved in `folder`, run as `decide ask` runs them, and write the head there."""
     gc.collect()  # peft leaves the trained model in reference cycles
@@ -113,7 +121,8 @@ def calibrate(
 def write_companions(source: Source, folder: Path, figures: str) -> None:
     """Copy the tokenizer and the licence, and write the model card."""
     for path in (path for pattern in COMPANIONS for path in source.folder.glob(pattern) if path.is_file()):
-        (copy := folder / path.relative_to(source.folder)).parent.mkdir(exist_ok=True)
+        copy = folder / path.relative_to(source.folder)
+        copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
     card = f"""{card_metadata(source, "transformers", "text-classification", "decider")}
 
@@ -136,18 +145,20 @@ def _as_head(head: nn.ModuleDict, settings: HeadSettings) -> Head:
     return Head.of("The new head", {name: one.cpu().numpy() for name, one in head.state_dict().items()}, settings)
 
 
-def _option_logits(head: nn.ModuleDict, row: Row, states: torch.Tensor) -> torch.Tensor:
+def _option_logits(head: nn.ModuleDict, row: DecisionRow, states: torch.Tensor) -> torch.Tensor:
     query = head["q"](states[row.decide].float())
     return head["k"](states[row.opts].float()) @ query / math.sqrt(len(query))
 
 
-def _examples(layout: Layout, requests: Sequence[Request], rng: random.Random) -> list[Example[tuple[Row, int]]]:
+def _examples(
+    layout: Layout, requests: Sequence[DecisionRequest], rng: random.Random
+) -> list[Example[tuple[DecisionRow, int]]]:
     """Return one epoch's examples. A choice's options are shuffled, so their places teach nothing."""
-    labelled = list[tuple[Row, int]]()
+    labelled = list[tuple[DecisionRow, int]]()
     for request in requests:
         request = request.model_copy(deep=True)
         for question in request.questions.values():
-            if isinstance(question, Choice):
+            if isinstance(question, ChoiceQuestion):
                 question.criteria = dict(rng.sample(list(question.criteria.items()), len(question.criteria)))
         labelled += zip(layout.rows(request), labels_of([request]), strict=True)
     return [Example(row.ids, (row, label)) for row, label in labelled]

@@ -11,11 +11,12 @@ from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
-from trimtab.machine import peak_memory
-from trimtab.terminal import progress
+from trimtab.system.machine import peak_memory
+from trimtab.system.terminal import progress
 from trimtab.text.chat import BaseTokenizer
 
-PROMPT_TOKENS, DECODED_TOKENS = 512, 128
+PROMPT_TOKENS = 512
+DECODED_TOKENS = 128
 
 
 def choose_lengths(context: int, prompt_tokens: int | None, max_tokens: int | None) -> tuple[int, int]:
@@ -34,14 +35,18 @@ def time_decoder(decoder: Decoder, tokenizer: BaseTokenizer, read: int, decoded:
     ids = itertools.chain.from_iterable(tokenizer.encode(text[: 8 * read]) for _, text in python_sample())
     prompt = list(itertools.islice(itertools.cycle(ids), read))  # real text routes as real work does
     request = GenerationRequest(prompt_ids=prompt, max_tokens=1 + decoded, ignore_eos=True)  # prefill gives one
-    engine, scheduler, runs = decoder.engine, Scheduler(decoder, tokenizer), list[Sequence]()
+    engine = decoder.engine
+    scheduler = Scheduler(decoder, tokenizer)
+    runs = list[Sequence]()
     for _ in progress(range(1 + repeats), "Timing"):
         scheduler.reset_prefix_cache()
         runs += scheduler.generate([request])
-    peak, layers = peak_memory(), []
+    peak = peak_memory()
+    layers = []
     if decoder.lossy:  # counting takes time, so it has a pass of its own
         engine.feed(engine.cache.rewind_for(prompt))
-        engine.feed(runs[-1].output.token_ids[:-1], decoder.lossy, tally := Tally(engine.hparams.depth))
+        tally = Tally(engine.hparams.depth)
+        engine.feed(runs[-1].output.token_ids[:-1], decoder.lossy, tally)
         layers = tally.work()
     return {
         "prefill_tokens_per_second": statistics.median(read / run.prefill_seconds for run in runs[1:]),

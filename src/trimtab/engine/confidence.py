@@ -43,12 +43,13 @@ def confidence_of(logits: Floats, token: int) -> Confidence:
     shifted = logits - logits.max()
     odds = np.exp(shifted)
     total = float(odds.sum())
-    entropy, own = math.log(total) - float((odds * shifted).sum()) / total, float(odds[token])
+    entropy = math.log(total) - float((odds * shifted).sum()) / total
+    own = float(odds[token])
     odds[token] = 0
     return Confidence(float(shifted[token]) - math.log(total), entropy, (own - float(odds.max())) / total)
 
 
-class Rule(Data):
+class ConfidenceRule(Data):
     """Keeps an answer unless its score is under the threshold. At -inf it keeps all, and at +inf none."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")

@@ -13,8 +13,8 @@ from trimtab.engine.packing import packed_bytes
 from trimtab.engine.structs import CoreModel
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
-from trimtab.gguf.presets import Preset, preset_types
-from trimtab.terminal import note
+from trimtab.formats.gguf.presets import Preset, preset_types
+from trimtab.system.terminal import note
 
 # These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 PYTHON_BYTES = 55_000_000
@@ -53,7 +53,8 @@ def expected_speed(
 
 def _cache_read(model: GgufModel, position: int, kv_cache: KVType) -> int:
     """Return the bytes of keys and values that a token reads, and of recurrent states that it reads and writes."""
-    sizes, moved = CoreModel(model, kv_cache), 0
+    sizes = CoreModel(model, kv_cache)
+    moved = 0
     for layer in sizes.struct.layers[0 : model.hparams.depth]:
         seen = min(position, layer.attention.window or position)
         moved += seen * lib.position_bytes(sizes.struct, ffi.addressof(layer))
@@ -84,7 +85,8 @@ def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], me
     files = {name: sum(tensor.size for tensor in one.file.tensors.values()) for name, one in models.items()}
     rest = needed[SMALLEST] - weight_bytes(models[SMALLEST])
     packing = max(weight_bytes(models[preset]) / files[preset] for preset in (*ADVISED[1:], SMALLEST))
-    if (size := (memory - rest) / packing / MARGIN) < LEAST_KEPT * files[SMALLEST]:
+    size = (memory - rest) / packing / MARGIN
+    if size < LEAST_KEPT * files[SMALLEST]:
         return [
             f"No cut would make it fit. {rest / 1e9:.2f} GB is not weights; lower --context, or use a smaller model."
         ]
@@ -93,6 +95,7 @@ def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], me
         "Shrink it to this machine, on your own text:",
         f"  trimtab shrink {source} --data YOUR_TEXT --size {megabytes}MB --out small.gguf",
     ]
-    if quant := next((quant for quant in ADVISED if needed[quant] <= memory), None):
+    quant = next((quant for quant in ADVISED if needed[quant] <= memory), None)
+    if quant:
         advice += ["Or, with no text and more loss:", f"  trimtab export {source} --to gguf --quant {quant}"]
     return advice

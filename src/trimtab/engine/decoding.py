@@ -29,7 +29,8 @@ class Decoder:
         A later prompt is likely to leave this one where this left another, or just before its end, since a template
         may drop how it opened the answer. So a recurrent state gets a checkpoint at both.
         """
-        started, prompt = time.perf_counter(), sequence.request.prompt_ids
+        started = time.perf_counter()
+        prompt = sequence.request.prompt_ids
         if len(cache) == cache.branch > 0:
             cache.checkpoint()
         stop = min(len(cache) + chunk, cache.branch if len(cache) < cache.branch else len(prompt))
@@ -52,15 +53,19 @@ class Decoder:
 
     def decode_speculatively(self, sequence: Sequence, cache: KVCache, drafter: Drafter) -> None:
         """Add the model's own tokens, up to the first that differs from a draft, or one past the draft's end."""
-        started, engine, ids = time.perf_counter(), self.engine, sequence.output.token_ids
-        before, length = len(ids), len(cache)
+        started = time.perf_counter()
+        engine = self.engine
+        ids = sequence.output.token_ids
+        before = len(ids)
+        length = len(cache)
         draft = drafter.draft([*cache.tokens, ids[-1]], sequence.request.sampler, engine.context - length - 1)
         states = engine.feed_each({cache: [ids[-1], *draft]}, self.lossy, undoable=len(draft))
         for logits in engine.logits(states, self.lossy):
             sequence.sample(logits)
             if sequence.has_ended or ids[before:] != draft[: len(ids) - before]:
                 break
-        sampled, seconds = ids[before:], time.perf_counter() - started
+        sampled = ids[before:]
+        seconds = time.perf_counter() - started
         cache.rewind(length + max(len(sampled), 1))  # a failure samples nothing
         drafter.learn(sampled, seconds)
         sequence.drafted_tokens += len(draft)

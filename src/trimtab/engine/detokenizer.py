@@ -17,9 +17,13 @@ class Detokenizer:
         room: int,
     ) -> None:
         """Follow an answer for which the context has `room` tokens. `spell` gives a token's bytes."""
-        self._spell, self._end_ids, self._stops = spell, end_ids, stops
-        self._max_tokens, self._room = max_tokens, room
-        self._utf8, self._pending = codecs.getincrementaldecoder("utf-8")(errors="replace"), ""
+        self._spell = spell
+        self._end_ids = end_ids
+        self._stops = stops
+        self._max_tokens = max_tokens
+        self._room = room
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._pending = ""
         self.token_ids: list[int] = []  # with an end token, and those of a stop string
         self.text = ""
         self.stopped_at: str | None = None
@@ -35,12 +39,15 @@ class Detokenizer:
             self._pending += self._utf8.decode(self._spell(token))
             self.ending = "max_tokens" if count == self._max_tokens else "context" if count >= self._room else None
         pending = self._pending
-        if found := [(at, stop) for stop in self._stops if (at := pending.find(stop)) >= 0]:
-            self.ending, (safe, self.stopped_at) = "stop", min(found)
+        found = [(at, stop) for stop in self._stops if (at := pending.find(stop)) >= 0]
+        if found:
+            self.ending = "stop"
+            safe, self.stopped_at = min(found)
         elif self.ending:
             pending += self._utf8.decode(b"", final=True)
             safe = len(pending)
         else:
             doubtful = (at for at in range(len(pending)) if any(stop.startswith(pending[at:]) for stop in self._stops))
             safe = next(doubtful, len(pending))
-        self.text, self._pending = self.text + pending[:safe], pending[safe:]
+        self.text = self.text + pending[:safe]
+        self._pending = pending[safe:]

@@ -12,17 +12,17 @@ from trimtab.engine.parts import (
     Attention,
     Expert,
     Fused,
-    Layer,
+    LayerTensors,
     Linear,
-    Mlp,
+    MlpTensors,
     PerLayerEmbedding,
     PerLayerInput,
     Recurrence,
 )
 from trimtab.engine.rope import FACTORS, LONG_FACTORS, SHORT_FACTORS
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf, Tensor
-from trimtab.gguf.types import EMBEDDING, HEAD, NATIVE, block_of
+from trimtab.formats.gguf.header import Gguf, Tensor
+from trimtab.formats.gguf.types import EMBEDDING, HEAD, NATIVE, block_of
 from trimtab.models import architectures as names
 
 WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
@@ -31,10 +31,14 @@ WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
 class GgufModel:
     def __init__(self, file: Gguf, native: Collection[str] = NATIVE) -> None:
         """Matrices of the `native` types run from their own bits, and the others are widened."""
-        self._native, self._prefix = native, ""
-        self.file, self.hparams, self._left = file, Hparams(file), dict(file.tensors)
+        self._native = native
+        self._prefix = ""
+        self.file = file
+        self.hparams = Hparams(file)
+        self._left = dict(file.tensors)
         hparams = self.hparams
-        table, pairs = (hparams.vocabulary, hparams.hidden), len(hparams.ropes[0].frequencies)
+        table = (hparams.vocabulary, hparams.hidden)
+        pairs = len(hparams.ropes[0].frequencies)
         self.embedding: Fused = (self._matrix(self._take(EMBEDDING, *table)),)
         self.head: Fused = (self._matrix(self._take(HEAD, *table)),) if self._has(HEAD) else self.embedding
         self.final_norm = self._norm(hparams.traits.final_norm)
@@ -68,7 +72,8 @@ class GgufModel:
         return self._factors[FACTORS] or self._factors[LONG_FACTORS if is_long else SHORT_FACTORS]
 
     def _per_layer_embedding(self) -> PerLayerEmbedding:
-        hparams, size = self.hparams, self.hparams.per_layer_size
+        hparams = self.hparams
+        size = self.hparams.per_layer_size
         return PerLayerEmbedding(
             size,
             table=(self._matrix(self._take("per_layer_token_embd.weight", hparams.vocabulary, hparams.depth * size)),),
@@ -76,22 +81,28 @@ class GgufModel:
             norm=self._norm("per_layer_proj_norm", size),
         )
 
-    def _layer(self, index: int) -> Layer:
+    def _layer(self, index: int) -> LayerTensors:
         self._prefix = f"blk.{index}."
-        hidden, sizes, per_layer = self.hparams.hidden, self.hparams.mixers[index], self.hparams.per_layer_size
+        hidden = self.hparams.hidden
+        sizes = self.hparams.mixers[index]
+        per_layer = self.hparams.per_layer_size
         attention = recurrence = layer_input = None
         if isinstance(sizes, Attention):
-            mixer, (attention, qkv, out) = lib.ATTENTION, self._attention(sizes, shares=sizes.source != index)
+            mixer = lib.ATTENTION
+            attention, qkv, out = self._attention(sizes, shares=sizes.source != index)
         elif sizes.heads:
-            mixer, (recurrence, qkv, out) = lib.DELTA_NET, self._delta_net(sizes)
+            mixer = lib.DELTA_NET
+            recurrence, qkv, out = self._delta_net(sizes)
         else:
-            mixer, (recurrence, qkv, out) = lib.SHORT_CONV, self._short_conv(sizes)
+            mixer = lib.SHORT_CONV
+            recurrence, qkv, out = self._short_conv(sizes)
         mlp, shared = self._mlps(self.hparams.neurons[index])
         if per_layer:
-            gate, back = self._linear("inp_gate", per_layer), self._linear("proj", hidden, per_layer)
+            gate = self._linear("inp_gate", per_layer)
+            back = self._linear("proj", hidden, per_layer)
             layer_input = PerLayerInput((gate,), (back,), self._norm("post_norm"))
         after_attention, after_mlp = (self._particular(name, hidden) for name in names.POST_NORMS)
-        return Layer(
+        return LayerTensors(
             mixer,
             qkv,
             (out,),
@@ -107,12 +118,14 @@ class GgufModel:
         )
 
     def _attention(self, sizes: Attention, shares: bool) -> tuple[Attention, Fused, Linear]:
-        queries, keys = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+        queries = sizes.heads * sizes.head_size
+        keys = sizes.kv_heads * sizes.head_size
         parts = {"attn_q": queries * (1 + sizes.gated), "attn_k": keys, "attn_v": keys}
         if not self._has("attn_qkv.weight"):  # a layer that shares keys and values may still store its own
             spare = ("attn_k", "attn_v") if shares else ("attn_v",) if sizes.norms_values else ()
             parts = {stem: size for stem, size in parts.items() if stem not in spare or self._has(f"{stem}.weight")}
-        qkv, (q_norm, k_norm) = self._merged("attn_qkv", parts), names.QK_NORMS
+        qkv = self._merged("attn_qkv", parts)
+        q_norm, k_norm = names.QK_NORMS
         normed = (sizes.head_size,) * 2 if self.hparams.norms_heads_apart else (queries, keys)
         attention = sizes._replace(
             keys_are_values=len(qkv) == 2,
@@ -140,9 +153,10 @@ class GgufModel:
         )
         return recurrence, (qkv, *by_head, gate), self._linear("ssm_out", self.hparams.hidden, values)
 
-    def _mlps(self, neurons: int) -> tuple[Mlp, Mlp | None]:
+    def _mlps(self, neurons: int) -> tuple[MlpTensors, MlpTensors | None]:
         """Return the layer's experts or dense MLP, and any MLP that every token takes besides."""
-        hparams, norm = self.hparams, self._norm(self.hparams.traits.mlp_norm)
+        hparams = self.hparams
+        norm = self._norm(self.hparams.traits.mlp_norm)
         if not (hparams.experts and self._has("ffn_gate_inp.weight")):
             return self._dense(neurons, norm), None
         routed = self._routed(norm)
@@ -159,17 +173,20 @@ class GgufModel:
         shared = self._dense(self._width(names.SHARED_EXPERT), norm, "_shexp")
         return routed, shared._replace(gate=self._particular(names.SHARED_GATE, hparams.hidden))
 
-    def _dense(self, neurons: int, norm: Tensor, suffix: str = "") -> Mlp:
+    def _dense(self, neurons: int, norm: Tensor, suffix: str = "") -> MlpTensors:
         if not neurons:
             raise self.file.damaged(f"{self._prefix}ffn_gate_inp.weight is missing, and no dense MLP has a width")
         if self._has(f"ffn_gate{suffix}.weight") or not self._has(f"ffn_up{suffix}.weight"):
             gate_up = tuple(self._linear(f"ffn_{name}{suffix}", neurons) for name in ("gate", "up"))
         else:
             gate_up = _split(self._linear(f"ffn_up{suffix}", 2 * neurons), [neurons] * 2)
-        return Mlp([Expert(gate_up, (self._linear(f"ffn_down{suffix}", self.hparams.hidden, neurons),))], neurons, norm)
+        return MlpTensors(
+            [Expert(gate_up, (self._linear(f"ffn_down{suffix}", self.hparams.hidden, neurons),))], neurons, norm
+        )
 
-    def _routed(self, norm: Tensor) -> Mlp:
-        hparams, neurons = self.hparams, self._width("ffn_down_exps.weight")
+    def _routed(self, norm: Tensor) -> MlpTensors:
+        hparams = self.hparams
+        neurons = self._width("ffn_down_exps.weight")
         if self._has("ffn_gate_up_exps.weight"):
             pairs = [_split(both, [neurons] * 2) for both in self._stacked("ffn_gate_up_exps", 2 * neurons)]
         else:
@@ -177,7 +194,7 @@ class GgufModel:
                 zip(self._stacked("ffn_gate_exps", neurons), self._stacked("ffn_up_exps", neurons), strict=True)
             )
         downs = self._stacked("ffn_down_exps", hparams.hidden, neurons)
-        return Mlp(
+        return MlpTensors(
             [Expert(gate_up, (down,)) for gate_up, down in zip(pairs, downs, strict=True)],
             neurons,
             norm,
@@ -217,7 +234,8 @@ class GgufModel:
         return Linear(weight, NATIVE[weight.type] if weight.type in self._native else WIDENED, bias)
 
     def _bias(self, stem: str, *shape: int) -> Tensor | None:
-        if not (bias := self._optional(f"{stem}.bias", *shape)):
+        bias = self._optional(f"{stem}.bias", *shape)
+        if not bias:
             return None
         if block_of(bias.type).weights > 1:
             raise self.file.damaged(f"{bias.name} is in {bias.type} blocks, and a bias must be floats")

@@ -28,7 +28,8 @@ MOST_FORCED = 20_000  # characters. They are tokenized between two steps, while 
 
 def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None = None, several: bool = False) -> str:
     """Return the Lark for a value of the schema, a call of one of the functions, or with `several` a list of calls."""
-    rules, starts = [], []
+    rules = []
+    starts = []
     if schema is not None:
         rules.append(f"value: %json {json.dumps(schema | ONE_LINE)}")
         starts.append("value")
@@ -46,9 +47,11 @@ def json_grammar(schema: Schema | None, functions: Mapping[str, Schema] | None =
 class Grammars:
     def __init__(self, vocabulary: BaseTokenizer, size: int) -> None:
         """Compile grammars for a model with `size` logits, which may be more than the vocabulary has tokens."""
-        self.vocabulary, self.size = vocabulary, size
+        self.vocabulary = vocabulary
+        self.size = size
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock, self._compiling = threading.Lock(), threading.Semaphore(MOST_COMPILING)
+        self._lock = threading.Lock()
+        self._compiling = threading.Semaphore(MOST_COMPILING)
 
     def compile(self, grammar: str) -> "Constraint":
         with needs_extra("serve"):
@@ -83,12 +86,15 @@ class Grammars:
 class Constraint:
     def __init__(self, ask: Callable[[object], bytes], grammar: str, size: int) -> None:
         """Follow one answer. Its process in `matcher.py` lasts as long as this does."""
-        self._ask, self._size, self._unsent = ask, size, list[int]()
+        self._ask = ask
+        self._size = size
+        self._unsent = list[int]()
         self._mask = ask(grammar)
 
     def allowed(self) -> NDArray[np.bool_]:
         if self._unsent:
-            self._mask, self._unsent = self._ask(self._unsent), []
+            self._mask = self._ask(self._unsent)
+            self._unsent = []
         return np.unpackbits(np.frombuffer(self._mask, np.uint8), count=self._size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
@@ -104,7 +110,8 @@ def _ask(connection: Connection, vocabulary: BaseTokenizer, question: object) ->
             connection.send(vocabulary.encode_answer(value))
             kind, value = connection.recv()
     except (EOFError, OSError):
-        kind, value = "error", "it nests too deeply, or takes too much time or memory"
+        kind = "error"
+        value = "it nests too deeply, or takes too much time or memory"
     if kind == "done":
         return value
     connection.close()

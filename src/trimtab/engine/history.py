@@ -3,7 +3,7 @@
 from datetime import date
 
 from trimtab.engine.model import Engine
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.template import Message
 
@@ -16,13 +16,15 @@ def trim(
 ) -> tuple[list[Message], list[int]]:
     """Return the messages to keep, and their ids. Exchanges go whole; a system message and the last message stay."""
     room = engine.context - min(max_tokens or engine.context, int(engine.context * ANSWER_SHARE))
-    kept, first = list(messages), int(messages[0]["role"] == "system")
+    kept = list(messages)
+    first = int(messages[0]["role"] == "system")
     ids = tokenizer.encode_prompt(kept, None, day)
     limit = room if len(ids) <= room else room * REFILL_SHARE
     while len(ids) > limit and len(kept) > first + 1:
         del kept[first : first + 2]
         ids = tokenizer.encode_prompt(kept, None, day)
     engine.check_room(len(ids))
-    if dropped := (len(messages) - len(kept)) // 2:
+    dropped = (len(messages) - len(kept)) // 2
+    if dropped:
         note(f"The context is full, so the {dropped} oldest of this chat's exchanges are forgotten.")
     return kept, ids

@@ -5,11 +5,14 @@ from trimtab.engine.keys import MOST_OF_ANY, Keys
 from trimtab.engine.parts import Attention, Recurrence
 from trimtab.engine.rope import DEFAULT_BASE, LONG_FACTORS, Rope, original_context, plain_rope, scaled_rope
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf
+from trimtab.formats.gguf.header import Gguf
 from trimtab.models.families import ARCHITECTURES
 
-SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func` numbers them
-KV_HEADS, PATTERN = "attention.head_count_kv", "attention.sliding_window_pattern"
+# The values of `expert_gating_func`.
+SOFTMAX = 1
+SIGMOID = 2
+KV_HEADS = "attention.head_count_kv"
+PATTERN = "attention.sliding_window_pattern"
 
 
 class Hparams:
@@ -18,7 +21,8 @@ class Hparams:
     def __init__(self, file: Gguf) -> None:
         keys = Keys(file)
         self.traits = traits = keys.traits
-        self.rotates_halves, self.norms_heads_apart = ARCHITECTURES[keys.name].rotates_halves, traits.norms_heads_apart
+        self.rotates_halves = ARCHITECTURES[keys.name].rotates_halves
+        self.norms_heads_apart = traits.norms_heads_apart
         if traits.gemma and (
             keys.raw("rope.global.freq_base") or any(n.startswith(("v.", "mm.")) for n in file.tensors)
         ):
@@ -26,7 +30,8 @@ class Hparams:
         keys.refuse_if("attention.causal", not keys.flag("attention.causal", True))
 
         self.draft_layers = keys.count("nextn_predict_layers", 0, least=0)  # they follow the others, and are not run
-        self.depth, self.hidden = keys.count("block_count") - self.draft_layers, keys.count("embedding_length")
+        self.depth = keys.count("block_count") - self.draft_layers
+        self.hidden = keys.count("embedding_length")
         keys.refuse_if("nextn_predict_layers", self.depth < 1)
         self.per_layer_size = keys.count("embedding_length_per_layer_input", 0, least=0)
         self.vocabulary = len(file.array("tokenizer.ggml.tokens", str))
@@ -42,7 +47,8 @@ class Hparams:
         self.epsilon = keys.scale("attention.layer_norm_rms_epsilon")
         self.embedding_scale = self.hidden**0.5 if traits.gemma else keys.scale("embedding_scale", 1.0)
         self.residual_scale = keys.scale("residual_scale", 1.0)
-        self.logit_scale, self.logit_cap = keys.scale("logit_scale", 1.0), keys.scale("final_logit_softcapping", 0.0)
+        self.logit_scale = keys.scale("logit_scale", 1.0)
+        self.logit_cap = keys.scale("final_logit_softcapping", 0.0)
         self._read_mlps(keys)
         self._read_mixers(keys)
 
@@ -61,11 +67,13 @@ class Hparams:
 
     def _read_mixers(self, keys: Keys) -> None:
         """Read how each layer mixes tokens, and the rotations: of the global layers, and of any local ones."""
-        traits, heads = self.traits, keys.counts("attention.head_count", self.depth)
+        traits = self.traits
+        heads = keys.counts("attention.head_count", self.depth)
         kv_heads = keys.counts(KV_HEADS, self.depth, heads[0], least=0 if traits.recurrence == "SHORT_CONV" else 1)
         size = keys.count("attention.key_length", self.hidden // heads[0])
         sizes = size, keys.count("attention.key_length_swa", size)
-        windows, rotated = _windows(keys, self.depth), keys.count("rope.dimension_count", size)
+        windows = _windows(keys, self.depth)
+        rotated = keys.count("rope.dimension_count", size)
         self.ropes = _ropes(keys, sizes, rotated)[: 1 + any(windows)]
         recurrence, recurs = _recurrence(keys, self.hidden, kv_heads)
         first_sharing = self.depth - keys.count("attention.shared_kv_layers", 0, least=0)
@@ -105,7 +113,8 @@ def _windows(keys: Keys, depth: int) -> list[int]:
     """Return the positions that each layer sees, or 0 for all."""
     if keys.traits.window_period is None:
         return [0] * depth
-    if (local := keys.flags(PATTERN, depth)) is None:
+    local = keys.flags(PATTERN, depth)
+    if local is None:
         period = keys.count(PATTERN, keys.traits.window_period, least=0)
         local = [period == 0 or index % period < period - 1 for index in range(depth)]
     return [keys.count("attention.sliding_window", 0, least=0) * flag for flag in local]
@@ -114,7 +123,8 @@ def _windows(keys: Keys, depth: int) -> list[int]:
 def _ropes(keys: Keys, sizes: tuple[int, int], rotated: int) -> list[Rope]:
     """Return the rotations of global and of local layers, whose heads have these sizes."""
     for suffix, size in zip(("", "_swa"), sizes, strict=True):
-        length, count = f"attention.value_length{suffix}", f"rope.dimension_count{suffix}"
+        length = f"attention.value_length{suffix}"
+        count = f"rope.dimension_count{suffix}"
         keys.refuse_if(length, keys.count(length, size) != size)
         keys.refuse_if(count, keys.count(count, rotated) % 2 or keys.count(count, rotated) > size)
     base = keys.scale("rope.freq_base", DEFAULT_BASE)
@@ -136,7 +146,8 @@ def _recurrence(keys: Keys, hidden: int, kv_heads: list[int]) -> tuple[Recurrenc
     heads, key_heads, size = (keys.count(f"ssm.{name}") for name in ("time_step_rank", "group_count", "state_size"))
     keys.refuse_if("ssm.inner_size", keys.count("ssm.inner_size") != heads * size)
     keys.refuse_if("ssm.group_count", heads % key_heads)
-    if (recurs := keys.flags("attention.recurrent_layers", len(kv_heads))) is None:
+    recurs = keys.flags("attention.recurrent_layers", len(kv_heads))
+    if recurs is None:
         period = keys.count("full_attention_interval", 4)
         recurs = [(index + 1) % period != 0 for index in range(len(kv_heads))]
     return Recurrence((2 * key_heads + heads) * size, keys.count("ssm.conv_kernel"), heads, key_heads, size), recurs

@@ -4,7 +4,7 @@ from typing import Any
 
 from trimtab.engine.core import lib
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf
+from trimtab.formats.gguf.header import Gguf
 from trimtab.models.families import ARCHITECTURES
 
 # The most of each count. They keep the core's sizes inside an int, and a head inside its buffers.
@@ -21,11 +21,13 @@ PARTICULAR_KEYS = {key for one in ARCHITECTURES.values() for key in one.traits.k
 
 class Keys:
     def __init__(self, file: Gguf) -> None:
-        self.file, self.name = file, file.get("general.architecture", str)
+        self.file = file
+        self.name = file.get("general.architecture", str)
         if self.name in ARCHITECTURES and (missing := ARCHITECTURES[self.name].engine_lacks):
             raise InputError(f"{file.path} is {self.name}, for which the engine lacks {missing}; llama.cpp runs it.")
         if self.name not in ARCHITECTURES:
-            name, known = self.name[:40], ", ".join(name for name, one in ARCHITECTURES.items() if not one.engine_lacks)
+            known = ", ".join(name for name, one in ARCHITECTURES.items() if not one.engine_lacks)
+            name = self.name[:40]
             raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
         self.traits = ARCHITECTURES[self.name].traits
 
@@ -51,7 +53,8 @@ class Keys:
         return list(map(bool, self._listed(key, depth))) if isinstance(self.raw(key), list) else None
 
     def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self.raw(key, default), bool):
+        value = self.raw(key, default)
+        if not isinstance(value, bool):
             raise self.invalid(key)
         return value
 

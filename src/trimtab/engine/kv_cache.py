@@ -19,7 +19,7 @@ CHECKPOINTS = 2  # the latest are kept: where a prompt left the others, and its 
 LEAST_BRANCH = 2 * UNDOABLE  # tokens. A shorter shared prefix is not worth a checkpoint
 
 
-class Checkpoint(NamedTuple):
+class RecurrentSnapshot(NamedTuple):
     """A recurrent state, from which a sequence can go on at any length from `settled` to `length`."""
 
     settled: int
@@ -34,14 +34,17 @@ def sequence_bytes(model: CoreModel, context: int) -> int:
 
 class KVCache:
     def __init__(self, model: CoreModel, room: int, keeps_states: bool) -> None:
-        self._model, self._room, sizes = model, room, model.struct
-        self._kv, self._recurrent = _lazy(lib.kv_bytes(sizes, room)), _lazy(lib.recurrent_bytes(sizes))
+        self._model = model
+        self._room = room
+        sizes = model.struct
+        self._kv = _lazy(lib.kv_bytes(sizes, room))
+        self._recurrent = _lazy(lib.recurrent_bytes(sizes))
         pointers = ffi.from_buffer("uint8_t[]", self._kv), ffi.from_buffer("float[]", self._recurrent)
         self.core = ffi.new("Cache *", pointers)
         self.tokens: list[int] = []
         self.branch = 0  # where the latest prompt left another sequence's tokens, if that deserves a checkpoint
         self._exact = 0  # the first tokens, which no lossy technique changed
-        self._checkpoints: list[Checkpoint] = []
+        self._checkpoints: list[RecurrentSnapshot] = []
         self._states = _lazy(4 * room * sizes.hidden * keeps_states).view(np.float32).reshape(-1, sizes.hidden)
 
     def __len__(self) -> int:
@@ -75,7 +78,8 @@ class KVCache:
 
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens, which must be a length that the recurrent state can go back to."""
-        self._restore(self, length := min(length, len(self)))
+        length = min(length, len(self))
+        self._restore(self, length)
         del self.tokens[length:]
         self._exact = min(self._exact, length)
         kept = (one for one in self._checkpoints if length and one.settled <= length)
@@ -94,7 +98,8 @@ class KVCache:
     def rewind_for(self, tokens: Sequence[int], *others: "KVCache") -> Sequence[int]:
         """Keep what is reusable for these tokens, here or in other caches of the same engine. Return the rest."""
         source = max((self, *others), key=lambda cache: cache.reusable(tokens))
-        length, branch = source.reusable(tokens), max(cache.shared(tokens) for cache in (self, *others))
+        length = source.reusable(tokens)
+        branch = max(cache.shared(tokens) for cache in (self, *others))
         if source is self:
             self.rewind(length)
         else:
@@ -105,10 +110,10 @@ class KVCache:
         self.branch = branch if len(self._recurrent) and LEAST_BRANCH <= branch < len(tokens) - UNDOABLE else 0
         return tokens[length:]
 
-    def _live(self) -> Checkpoint:
-        return Checkpoint(self.core.settled if len(self._recurrent) else 0, len(self), self._recurrent)
+    def _live(self) -> RecurrentSnapshot:
+        return RecurrentSnapshot(self.core.settled if len(self._recurrent) else 0, len(self), self._recurrent)
 
-    def _resumable(self) -> list[Checkpoint]:
+    def _resumable(self) -> list[RecurrentSnapshot]:
         return [self._live(), *self._checkpoints]
 
     def _restore(self, source: "KVCache", length: int) -> None:
@@ -118,7 +123,8 @@ class KVCache:
         elif not found:
             raise ValueError(f"The recurrent state cannot go back to {length} tokens")
         elif found.memory is not self._recurrent:
-            self._recurrent[:], self.core.settled = found.memory, found.settled
+            self._recurrent[:] = found.memory
+            self.core.settled = found.settled
 
 
 def _lazy(size: int) -> NDArray[np.uint8]:

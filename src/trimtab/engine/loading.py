@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from trimtab.caches import swept_cache
 from trimtab.data.files import read_data
 from trimtab.data.rows import RowMaker
 from trimtab.engine.codebooks import INTERLEAVED
@@ -23,15 +22,16 @@ from trimtab.engine.speculative import Drafter, DraftModel, PromptLookup
 from trimtab.engine.tuned import Tuning, read_tuning
 from trimtab.engine.tuning.measuring import calibrate, samples_of
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf, read_gguf
-from trimtab.gguf.types import DEFAULT_QUANT, Quant
-from trimtab.locks import Lock
+from trimtab.formats.gguf.header import Gguf, read_gguf
+from trimtab.formats.gguf.types import DEFAULT_QUANT, Quant
 from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.models.source import COMPANIONS, Source, WithBase, find_model
-from trimtab.partials import scratch_folder
-from trimtab.private import FILE_MODE
-from trimtab.terminal import note
+from trimtab.system.caches import swept_cache
+from trimtab.system.locks import Lock
+from trimtab.system.partials import scratch_folder
+from trimtab.system.private import FILE_MODE
+from trimtab.system.terminal import note
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 SAMPLE_TOKENS = 512
@@ -59,7 +59,8 @@ def load_decoder(
     kv_cache: KVType = "f16",
 ) -> tuple[Decoder, GgufTokenizer]:
     """Load the weights. Unless `exact`, the file's tuning applies. `draft` is lookup, off or a smaller model."""
-    tokenizer, tuning = GgufTokenizer(model.file), None if exact else read_tuning(model)
+    tokenizer = GgufTokenizer(model.file)
+    tuning = None if exact else read_tuning(model)
     stored = tuning.setting if tuning else LossyConfig()
     config = flags.applied_to(stored, model)
     if flags.max_skip_rate and not (flags.skip_layers or stored.skip_layers):
@@ -107,7 +108,8 @@ def calibrated(
     maker = RowMaker(tokenizer, context, len(tokenizer.tokens))
     [dataset] = read_data(["sample:python"])
     records = sorted(dataset.records, key=lambda record: (record.domain, record.key))  # receipts rely on this order
-    if not (samples := samples_of(records, maker, SAMPLE_TOKENS)):
+    samples = samples_of(records, maker, SAMPLE_TOKENS)
+    if not samples:
         raise InputError(f"A context of {context} leaves nothing to calibrate on; raise --context.")
     calibration = calibrate(engine, samples, config.needs_losses)
     engine.cache.rewind(0)
@@ -121,7 +123,8 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
     Clearing the cache spares the file for as long as the returned header lives.
     """
     source = find_model(model)
-    if (architecture := family_of(source).gguf) and architecture.engine_lacks:
+    architecture = family_of(source).gguf
+    if architecture and architecture.engine_lacks:
         cure = "`trimtab export` it, and run that in llama.cpp"
         raise InputError(
             f"{model} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
@@ -149,11 +152,13 @@ def _lock_export(path: Path) -> Lock | None:
 def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[str, Quant, Path], object]) -> Lock:
     """Export into scratch, where an exporter that outlives a killed run can put nothing in the next run's way."""
     with Lock(path.with_name(".lock"), create=True, on_wait=partial(note, "Waiting for another run's export")):
-        if lock := _lock_export(path):  # another run made it meanwhile
+        lock = _lock_export(path)
+        if lock:  # another run made it meanwhile
             return lock
         note(f"Exporting {source.public_name} once, to {path}")
         with scratch_folder(path) as work:
-            export(source.pinned_name, quant, staged := work / path.name)
+            staged = work / path.name
+            export(source.pinned_name, quant, staged)
             lock = Lock(staged, shared=True)
             staged.chmod(FILE_MODE)
             staged.replace(path)

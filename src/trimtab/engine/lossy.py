@@ -61,9 +61,11 @@ class LossyFlags(NamedTuple):
     def applied_to(self, config: LossyConfig, model: GgufModel) -> LossyConfig:
         """Return the config with each flag in place of its own technique's fields."""
         changes: dict[str, Any] = {}
-        depth, strategy = model.hparams.depth, self.skip_layers or config.skip_layers or "off"
+        depth = model.hparams.depth
+        strategy = self.skip_layers or config.skip_layers or "off"
         if self.sparsity:
-            if (share := share_of(self.sparsity)) > LEVELS[-1]:
+            share = share_of(self.sparsity)
+            if share > LEVELS[-1]:
                 raise InputError(f"--sparsity {self.sparsity} leaves nothing to compute with; give at most 95%.")
             changes |= {f"{name}_sparsity": share for name in PROJECTIONS}
         if self.skip_layers or self.max_skip_rate:
@@ -86,7 +88,8 @@ class LossyThresholds:
     """A config, resolved against a calibration into the thresholds that the core compares with."""
 
     def __init__(self, depth: int, config: LossyConfig, calibration: Sequence[LayerCalibration] = ()) -> None:
-        self.config, self.layers = config, ffi.new("LayerThresholds[]", depth)
+        self.config = config
+        self.layers = ffi.new("LayerThresholds[]", depth)
         for layer, found in zip(self.layers, calibration, strict=False):
             layer.thresholds = [
                 float(np.interp(share, [0, *LEVELS], [0, *thresholds]))

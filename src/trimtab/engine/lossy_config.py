@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 PROJECTIONS = ("qkv", "out", "gate_up", "down")  # in the core's order
 LEVELS = [step / 20 for step in range(1, 20)]  # of sparsity, at which thresholds are kept
-SHORTLIST, HEAD_SPARSITY = 1024, 0.6  # the usual ones
+# The usual settings of the head.
+SHORTLIST = 1024
+HEAD_SPARSITY = 0.6
 
 KVType = Literal["f16", "int8"]
 Strategy = Literal["static", "calibrated", "adaptive"]
@@ -83,7 +85,7 @@ class LayerWork(BaseModel):
     experts: float  # the mean, over the tokens that ran it
 
 
-class Trial(BaseModel):
+class TuningTrial(BaseModel):
     """A config, measured against the exact model."""
 
     technique: str  # or "mix", or "held out"

@@ -17,7 +17,9 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-COMPILE_SECONDS, TOKEN_SECONDS = 5, 0.5  # of CPU time, which a busy machine does not use up
+# Limits on CPU time, which a busy machine does not use up.
+COMPILE_SECONDS = 5
+TOKEN_SECONDS = 0.5
 MOST_BYTES = 1 << 30
 
 # The widest bounds that llguidance takes. The first is the last float64 inside int64.
@@ -30,7 +32,8 @@ class Table:
     """A vocabulary, as llguidance takes one. Text is tokenized at the other end of the connection."""
 
     def __init__(self, connection: Connection) -> None:
-        self.connection, self.bos_token_id = connection, None
+        self.connection = connection
+        self.bos_token_id = None
         self.tokens, self.end_ids = connection.recv()
         self.eos_token_id = self.end_ids[0]
 
@@ -42,7 +45,8 @@ class Table:
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child is left a zombie
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    table = Table(control := Connection(0))
+    control = Connection(0)
+    table = Table(control)
     tokenizer = LLTokenizer(TokenizerWrapper(table), eos_token=table.end_ids)
     control.send(("done", None))
     while True:
@@ -60,7 +64,8 @@ def follow(tokenizer: LLTokenizer, connection: Connection) -> None:
     with suppress(ValueError):  # the system has a lower limit, or takes none
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)  # its signal ends the process
-    matcher = LLMatcher(tokenizer, grammar := connection.recv(), log_level=0)
+    grammar = connection.recv()
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if matcher.is_error():  # Only then, since the receipts of other grammars depend on their exact masks.
         with suppress(json.JSONDecodeError):
             narrow = SCHEMA.sub(lambda found: json.dumps(narrowed(json.loads(found[0]))), grammar)

@@ -18,8 +18,8 @@ from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, packed_bytes, padded
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
-from trimtab.machine import cores, free_memory
-from trimtab.terminal import counted
+from trimtab.system.machine import cores, free_memory
+from trimtab.system.terminal import counted
 
 Floats = NDArray[np.float32]
 
@@ -47,7 +47,9 @@ def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
 
 
 def check_memory(model: GgufModel, shortlists: bool = False) -> None:
-    if (needed := weight_bytes(model, shortlists) + sequence_bytes(CoreModel(model), 0)) > (free := free_memory()):
+    needed = weight_bytes(model, shortlists) + sequence_bytes(CoreModel(model), 0)
+    free = free_memory()
+    if needed > free:
         raise InputError(
             f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
             "`trimtab fit` says what would fit."
@@ -55,7 +57,8 @@ def check_memory(model: GgufModel, shortlists: bool = False) -> None:
 
 
 def start_core(model: Any, kernels: str, threads: int, context: int) -> Any:
-    if not (core := lib.engine_new(model, lib.find_kernels(kernels.encode()), threads, padded(context))):
+    core = lib.engine_new(model, lib.find_kernels(kernels.encode()), threads, padded(context))
+    if not core:
         raise InputError(f"{threads} threads and their memory cannot be had; lower --threads or --context.")
     return ffi.gc(core, lib.engine_free)
 
@@ -75,14 +78,17 @@ class Engine:
 
         A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less.
         """
-        self.hparams, self.context = model.hparams, choose_context(model.hparams, context)
-        self.threads, self.kernels = threads or cores(), kernels or kernel_sets()[0]
+        self.hparams = model.hparams
+        self.context = choose_context(model.hparams, context)
+        self.threads = threads or cores()
+        self.kernels = kernels or kernel_sets()[0]
         if self.kernels not in kernel_sets():
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
         check_memory(model, shortlists)
-        self.kv_cache, self._model = kv_cache, CoreModel(model, kv_cache)
+        self.kv_cache = kv_cache
+        self._model = CoreModel(model, kv_cache)
         self._struct = self._model.struct
         self.cache = self.new_cache()  # for those who have only one sequence
         tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
@@ -114,11 +120,13 @@ class Engine:
 
         A recurrent model can then be rewound over each cache's last `undoable` tokens, as far as it could be before.
         """
-        lossy, tallies = lossy or self._exact, tally.core if tally else ffi.NULL
+        lossy = lossy or self._exact
+        tallies = tally.core if tally else ffi.NULL
         if len(lossy.layers) != self.hparams.depth or (tally and len(tallies) != self.hparams.depth):
             raise ValueError("The thresholds or the tally are another model's")
         with self._lock:
-            placed, size = [], self.hparams.vocabulary
+            placed = []
+            size = self.hparams.vocabulary
             for cache, tokens in runs.items():
                 if not all(0 <= token < size for token in tokens):
                     raise InputError(f"A token id is outside the model's {size:,}; use its own tokenizer.")
@@ -141,18 +149,21 @@ class Engine:
         if states.shape[1:] != (self.hparams.hidden,):
             raise ValueError(f"States of shape {states.shape} do not fit the model")
         logits = np.empty((len(states), self._struct.head.outputs), np.float32)
-        config, thresholds = (lossy or self._exact).config, np.zeros(len(states), np.float32)
+        config = (lossy or self._exact).config
+        thresholds = np.zeros(len(states), np.float32)
         shortlist = config.shortlist if self._head_skips else 0
         if shortlist:
             place = int(config.head_sparsity * self.hparams.hidden)
             thresholds[:] = np.partition(np.abs(states), place)[:, place]
         with self._lock:
             for first in range(0, len(states), BATCH):
-                batch, out = states[first : first + BATCH], _pointer(logits[first:])
+                batch = states[first : first + BATCH]
+                out = _pointer(logits[first:])
                 lib.project(self._core, _pointer(batch), _pointer(thresholds[first:]), len(batch), out)
             for state, scores in zip(states, logits, strict=True) if shortlist else ():
                 self._rescore(state, scores[: self.hparams.vocabulary], shortlist)
-        logits, cap = logits[:, : self.hparams.vocabulary], self.hparams.logit_cap
+        logits = logits[:, : self.hparams.vocabulary]
+        cap = self.hparams.logit_cap
         return np.tanh(logits / cap, dtype=np.float32) * np.float32(cap) if cap else logits
 
     def check_room(self, tokens: int) -> None:

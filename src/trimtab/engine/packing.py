@@ -16,14 +16,14 @@ from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.parts import Fused, Linear
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf, Tensor
-from trimtab.gguf.types import Block
-from trimtab.terminal import counted
+from trimtab.formats.gguf.header import Gguf, Tensor
+from trimtab.formats.gguf.types import BlockSize
+from trimtab.system.terminal import counted
 
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
 
-Piece = tuple[Any, int, Tensor, Block]  # a panel, one of its outputs, the rows that go there, and its type
+Piece = tuple[Any, int, Tensor, BlockSize]  # a panel, one of its outputs, the rows that go there, and its type
 
 # How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
 DENSE_LAYOUT = 2, 2560  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
@@ -64,9 +64,11 @@ class Packer:
     """Builds the core's structures, and owns the memory that they point to. Panels are empty until `fill`."""
 
     def __init__(self, file: Gguf, size: int, widest: int) -> None:
-        self._file, self._widest = file, widest
+        self._file = file
+        self._widest = widest
         self._readers = {path: path.open("rb") for path in {tensor.path for tensor in file.tensors.values()}}
-        self._memory, self._used = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True)), 0
+        self._memory = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True))
+        self._used = 0
         self._pieces: list[Piece] = []
         self._kept: list[Any] = []
 
@@ -93,7 +95,8 @@ class Packer:
             panel.data = self._memory + self._used
             self._used += lib.panel_bytes(ffi.addressof(panel))
             for start, (weight, block, _) in placed:
-                first, stop = max(start, panel.first), min(start + weight.shape[0], panel.first + panel.width)
+                first = max(start, panel.first)
+                stop = min(start + weight.shape[0], panel.first + panel.width)
                 for at in range(first, stop, READ_ROWS):
                     rows = weight.rows(at - start, min(READ_ROWS, stop - at))
                     self._pieces.append((ffi.addressof(panel), at - panel.first, rows, block))
@@ -107,7 +110,8 @@ class Packer:
     def unpacked(self, matrix: Linear) -> Any:
         """Return a matrix's rows as GGUF stores them, in the type that its panels have."""
         weight, block, _ = matrix
-        count, row = weight.shape[0], self._native(weight.rows(0, 1), block).size
+        count = weight.shape[0]
+        row = self._native(weight.rows(0, 1), block).size
         stored = np.empty((count, row), np.uint8)
         for first in range(0, count, READ_ROWS):
             rows = weight.rows(first, min(READ_ROWS, count - first))
@@ -127,7 +131,7 @@ class Packer:
         for panel, first, rows, block in pieces:
             lib.pack(panel, first, ffi.from_buffer("uint8_t[]", self._native(rows, block)), rows.shape[0])
 
-    def _native(self, rows: Tensor, block: Block) -> NDArray[np.uint8]:
+    def _native(self, rows: Tensor, block: BlockSize) -> NDArray[np.uint8]:
         stored = self._read(rows)
         if rows.type == block.type:
             return stored
@@ -165,7 +169,8 @@ def _divide(placed: list[tuple[int, Linear]], tasks: int, widest: int) -> Iterat
 
 
 def _panel(part: Linear, first: int, width: int) -> dict[str, int]:
-    block, inputs = part.block, part.weight.shape[1]
+    block = part.block
+    inputs = part.weight.shape[1]
     if inputs % block.weights:
         raise _unreadable(part.weight)
     return {"type": block.number, "inputs": inputs, "first": first, "width": width}

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from trimtab.gguf.header import Tensor
-from trimtab.gguf.types import Block
+from trimtab.formats.gguf.header import Tensor
+from trimtab.formats.gguf.types import BlockSize
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
-    block: Block  # the type that it runs in
+    block: BlockSize  # the type that it runs in
     bias: Tensor | None = None
 
 
@@ -48,7 +48,7 @@ class Expert(NamedTuple):
     down: Fused
 
 
-class Mlp(NamedTuple):
+class MlpTensors(NamedTuple):
     experts: list[Expert]
     neurons: int
     norm: Tensor
@@ -78,14 +78,14 @@ class PerLayerInput(NamedTuple):
     norm: Tensor
 
 
-class Layer(NamedTuple):
+class LayerTensors(NamedTuple):
     mixer: int
     qkv: Fused
     out: Fused
     attention: Attention | None
     recurrence: Recurrence | None
-    mlp: Mlp
-    shared: Mlp | None
+    mlp: MlpTensors
+    shared: MlpTensors | None
     input: PerLayerInput | None
     attention_norm: Tensor
     post_attention_norm: Tensor | None

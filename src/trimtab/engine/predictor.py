@@ -20,9 +20,9 @@ from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence as Generated
 from trimtab.engine.structs import CoreModel
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
-from trimtab.machine import free_memory
 from trimtab.models.provenance import seen_records
-from trimtab.terminal import progress
+from trimtab.system.machine import free_memory
+from trimtab.system.terminal import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens
@@ -40,7 +40,8 @@ def prediction_of(logits: Floats, states: Floats) -> Prediction:
 
 def completion_of(sequence: Generated) -> tuple[list[int], bool]:
     """Return an answer's ids less any end token, and whether it had one."""
-    ids, stopped = sequence.output.token_ids, sequence.output.ending == "end"
+    ids = sequence.output.token_ids
+    stopped = sequence.output.ending == "end"
     return ids[:-1] if stopped else ids, stopped
 
 
@@ -63,8 +64,11 @@ class EngineGenerator:
         self, header: GgufModel, open_model: Callable[[], GgufModel], precision: str, threads: int | None = None
     ) -> None:
         """`open_model` is called when the file is first needed, because it may have to be exported."""
-        self._header, self._open_model, self._threads = header, open_model, threads
-        self.precision, self.context = precision, header.hparams.trained_context
+        self._header = header
+        self._open_model = open_model
+        self._threads = threads
+        self.precision = precision
+        self.context = header.hparams.trained_context
 
     @cached_property
     def _model(self) -> GgufModel:
@@ -117,8 +121,12 @@ class EngineGenerator:
 
 class GgufPredictor:
     def __init__(self, model: GgufModel, name: str = "", threads: int | None = None) -> None:
-        self.model, self._threads, file = model, threads, model.file
-        self.name, self.context, self.seen = name or file.path.name, model.hparams.trained_context, seen_records(file)
+        self.model = model
+        self._threads = threads
+        file = model.file
+        self.name = name or file.path.name
+        self.context = model.hparams.trained_context
+        self.seen = seen_records(file)
         self.bytes = file.size
         self.parameters = sum(math.prod(tensor.shape) for tensor in file.tensors.values())
         self.generator = EngineGenerator(model, lambda: model, "as stored", threads)

@@ -68,8 +68,10 @@ class Finish(NamedTuple):
 
 
 def finish_of(request: GenerationRequest, output: Detokenizer) -> Finish:
-    has_ended, reasoning = output.ending in ("end", "stop"), ""
-    if format := request.chat_format:
+    has_ended = output.ending in ("end", "stop")
+    reasoning = ""
+    format = request.chat_format
+    if format:
         reasoning, text, calls = format.parse(output.text, request.functions, "ended" if has_ended else "cut")
     else:
         text, calls = split_calls(output.text, request.functions if has_ended else {})
@@ -89,8 +91,10 @@ class LogitsProcessor:
     def __init__(self, request: GenerationRequest, grammars: Grammars) -> None:
         if max([*request.prompt_ids, *request.logit_bias]) >= grammars.size:
             raise InputError(f"A token id is outside the model's {grammars.size:,}; use its own tokenizer.")
-        self._request, self._seen = request, set[int]()
-        grammar, format = grammars.compile(request.grammar) if request.grammar else None, request.chat_format
+        self._request = request
+        self._seen = set[int]()
+        grammar = grammars.compile(request.grammar) if request.grammar else None
+        format = request.chat_format
         self._constraint: Constraint | ThinkingConstraint | None = grammar
         if format and (format.reasoning_budget is not None or (grammar and format.thoughts)):
             self._constraint = ThinkingConstraint(format, grammar, grammars.vocabulary, grammars.size)
@@ -121,7 +125,8 @@ class _Repetition:
     """The penalty of CTRL (Keskar et al., 2019), as in transformers: it counts the prompt, and follows the bias."""
 
     def __init__(self, request: GenerationRequest, size: int) -> None:
-        self._penalty, self._bias = np.float32(request.repetition_penalty), _dense(request.logit_bias, size)
+        self._penalty = np.float32(request.repetition_penalty)
+        self._bias = _dense(request.logit_bias, size)
         self.seen = np.zeros(size, np.bool_)
         self.seen[request.prompt_ids] = True
 

@@ -10,7 +10,9 @@ from trimtab.engine.keys import Keys
 
 DEFAULT_BASE = 10_000.0
 FACTORS = "rope_freqs.weight"
-SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"  # LongRoPE's (Ding et al., 2024)
+# LongRoPE's tensors (Ding et al., 2024).
+SHORT_FACTORS = "rope_factors_short.weight"
+LONG_FACTORS = "rope_factors_long.weight"
 YARN_TURNS = {"fast": 32.0, "slow": 1.0}  # over the original context. Faster pairs are left alone, and slower stretched
 
 
@@ -30,7 +32,8 @@ def plain_rope(rotated: int, base: float) -> Rope:
 def scaled_rope(keys: Keys, rotated: int, base: float) -> Rope:
     """Return RoPE as the file stretches it: evenly, or by YaRN (Peng et al., 2023)."""
     frequencies = plain_rope(rotated, base).frequencies
-    kind, gain = keys.raw("rope.scaling.type", "linear"), keys.scale("rope.scaling.attn_factor", 1.0)
+    kind = keys.raw("rope.scaling.type", "linear")
+    gain = keys.scale("rope.scaling.attn_factor", 1.0)
     factor = keys.scale("rope.scaling.factor", keys.scale("rope.scale_linear", 1.0))
     if keys.raw("rope.scaling.finetuned") is False:  # Granite's switch for any rotation
         return Rope(0 * frequencies, gain)
@@ -39,9 +42,11 @@ def scaled_rope(keys: Keys, rotated: int, base: float) -> Rope:
     if kind == "yarn" and base > 1:
         turns = (keys.scale(f"rope.scaling.yarn_beta_{name}", default) for name, default in YARN_TURNS.items())
         fast, slow = (rotated * math.log(original_context(keys) / (2 * math.pi * each), base) / 2 for each in turns)
-        first, last = max(0, math.floor(fast)), min(rotated - 1, math.ceil(slow))
+        first = max(0, math.floor(fast))
+        last = min(rotated - 1, math.ceil(slow))
         stretched = np.clip((np.arange(rotated // 2) - first) / max(0.001, last - first), 0, 1)
-        growth, cancelled = 0.1 * math.log(max(factor, 1)), keys.scale("rope.scaling.yarn_log_multiplier", 0.0)
+        growth = 0.1 * math.log(max(factor, 1))
+        cancelled = keys.scale("rope.scaling.yarn_log_multiplier", 0.0)
         gain *= (1 + growth) / (1 + cancelled * growth)
         return Rope(frequencies * (1 - stretched + stretched / factor), gain)
     keys.refuse_if("rope.scaling.type", kind != "none")

@@ -48,7 +48,8 @@ class SamplingParams:
 
     def could_sample(self, logits: NDArray[np.float32], position: int, token: int, slack: float) -> bool:
         """Return whether the token is sampled once it gains `slack`, and each that still beats it loses as much."""
-        nudged, lowered = logits.copy(), set()
+        nudged = logits.copy()
+        lowered = set()
         nudged[token] += slack
         while (rival := self.sample(nudged, position)) != token:
             if rival in lowered:
@@ -59,7 +60,8 @@ class SamplingParams:
 
     def candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
         """Return the ids that top-k, top-p and min-p leave."""
-        best, least = float(logits.max()), -math.inf
+        best = float(logits.max())
+        least = -math.inf
         if 0 < self.top_k < len(logits):
             least = float(np.partition(logits, -self.top_k)[-self.top_k])
         if self.top_p < 1:
@@ -74,7 +76,8 @@ class SamplingParams:
         total = odds.sum(dtype=float)
         # All the tokens under this bound together hold less than top-p leaves out, so they need no sorting.
         likely = odds >= min(1, (1 - self.top_p) * total / len(odds))
-        ranked, mass = np.sort(logits[likely])[::-1], np.sort(odds[likely])[::-1].cumsum(dtype=float)
+        ranked = np.sort(logits[likely])[::-1]
+        mass = np.sort(odds[likely])[::-1].cumsum(dtype=float)
         return float(ranked[mass[:-1].searchsorted(self.top_p * total)])
 
     def _gumbel_max(self, logits: NDArray[np.float32], words: NDArray[np.uint32]) -> int:

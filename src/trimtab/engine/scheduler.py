@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import filterfalse
 
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.grammar import Grammars
 from trimtab.engine.kv_cache import KVCache
@@ -28,15 +28,18 @@ class Scheduler:
         keeps_states: bool = False,
     ) -> None:
         """Run up to `slots` sequences at once. A step prefills `prefill_chunk` tokens, or by default a whole prompt."""
-        self.decoder, self.engine, self.vocabulary = decoder, decoder.engine, vocabulary
+        self.decoder = decoder
+        self.engine = decoder.engine
+        self.vocabulary = vocabulary
         self.waiting: list[Sequence] = []
         self.running: dict[Sequence, KVCache] = {}
-        self._prefill_chunk, self._steps = prefill_chunk or self.engine.context, 0
+        self._prefill_chunk = prefill_chunk or self.engine.context
+        self._steps = 0
         self._last_used = {self.engine.new_cache(keeps_states): 0 for _ in range(slots)}  # each slot's latest step
         self._grammars = Grammars(vocabulary, self.engine.hparams.vocabulary)
 
     def new_sequence(
-        self, request: GenerationRequest, top_logprobs: int | None = None, rule: Rule | None = None
+        self, request: GenerationRequest, top_logprobs: int | None = None, rule: ConfidenceRule | None = None
     ) -> Sequence:
         """Return a sequence that can join `waiting`, or raise if the request cannot be run. Any thread may call it."""
         self.engine.check_room(len(request.prompt_ids))
@@ -91,7 +94,8 @@ class Scheduler:
         while not sequence.is_finished:
             sent = len(sequence.output.text)
             self.step()
-            if text := sequence.output.text[sent:]:
+            text = sequence.output.text[sent:]
+            if text:
                 on_text(text)
         if sequence.error:
             raise sequence.error
@@ -102,7 +106,8 @@ class Scheduler:
         if has_room and (sequence := next(filterfalse(self._gains_by_waiting, self.waiting), None)):
             self.waiting.remove(sequence)
             self._admit(sequence)
-        if prefilling := list(filter(self._is_prefilling, self.running)):
+        prefilling = list(filter(self._is_prefilling, self.running))
+        if prefilling:
             sequence = min(prefilling, key=lambda one: self._last_used[self.running[one]])
             self._last_used[self.running[sequence]] = self._steps
             self.decoder.prefill(sequence, self.running[sequence], self._prefill_chunk)
@@ -129,7 +134,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         # A cache holds no logits, so a prompt that is to be scored reuses nothing.
-        prompt, free = sequence.request.prompt_ids[: 1 if sequence.scores_prompt else None], self._free_slots()
+        prompt = sequence.request.prompt_ids[: 1 if sequence.scores_prompt else None]
+        free = self._free_slots()
         caches = [*free, *self.running.values()]
         source = max(caches, key=lambda cache: cache.reusable(prompt))
         # A cache that mostly holds something else may be another conversation's, which is worth keeping.
@@ -141,7 +147,8 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         if sequence in self.running:
             cache = self.running.pop(sequence)
-            sequence.states, self._last_used[cache] = cache.states.copy(), self._steps
+            sequence.states = cache.states.copy()
+            self._last_used[cache] = self._steps
         else:
             self.waiting.remove(sequence)
         sequence.is_finished = True

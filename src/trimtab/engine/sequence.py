@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.engine.confidence import Confidence, Rule, confidence_of
+from trimtab.engine.confidence import Confidence, ConfidenceRule, confidence_of
 from trimtab.engine.detokenizer import Detokenizer
 from trimtab.engine.model import Floats
 from trimtab.engine.request import GenerationRequest, LogitsProcessor
@@ -26,7 +26,7 @@ class Sequence:
     processor: LogitsProcessor
     output: Detokenizer
     top_logprobs: int | None  # None keeps no `logprobs`
-    rule: Rule | None = None  # a route's, which may give the answer up
+    rule: ConfidenceRule | None = None  # a route's, which may give the answer up
     logprobs: list[Logprob] = field(default_factory=list)
     confidences: list[Confidence] = field(default_factory=list)  # until the rule has decided
     is_kept: bool | None = True  # None until the rule has decided. Only a kept answer may be shown

@@ -17,7 +17,9 @@ from trimtab.engine.sampling import SamplingParams
 LONGEST_DRAFT = UNDOABLE - 1
 STRONGEST = 12  # evidence, past which more is not told apart
 PRIOR_COST = 0.25  # in plain steps, until it is measured
-FIRST_WEIGHT, MEMORY = 4, 48  # in guesses: what an unmeasured rate counts for, and how far back a rate looks
+# In guesses: what an unmeasured rate counts for, and how far back a rate looks.
+FIRST_WEIGHT = 4
+MEMORY = 48
 PLAIN_EVERY = 32  # steps, so that costs are compared with a recent one
 FIRST_PATIENCE = 16  # steps with no draft, after which it returns to its priors. It doubles each time
 
@@ -40,9 +42,11 @@ class PromptLookup:
 
     def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         known = len(self._tokens) if tokens[: len(self._tokens)] == self._tokens else 0
-        self._tokens, self._text = list(tokens), self._text[:known] + "".join(map(chr, tokens[known:]))
+        self._tokens = list(tokens)
+        self._text = self._text[:known] + "".join(map(chr, tokens[known:]))
         lengths = range(1, len(tokens))
-        if not (length := bisect.bisect(lengths, False, key=lambda length: self._find(length) < 0)):
+        length = bisect.bisect(lengths, False, key=lambda length: self._find(length) < 0)
+        if not length:
             return 0, iter(())
         return length, itertools.cycle(tokens[self._find(length) + length :][: LONGEST_DRAFT + 1])
 
@@ -56,7 +60,8 @@ class DraftModel:
     is_free = False
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
-        self._engine, self._vocabulary = engine, vocabulary
+        self._engine = engine
+        self._vocabulary = vocabulary
 
     def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         return STRONGEST, self._guesses(tokens, sampler)
@@ -69,7 +74,8 @@ def continuation(engine: Engine, unread: Sequence[int], sampler: SamplingParams,
     """Yield ids under `vocabulary` that follow the engine's own KV cache and `unread`, until the context is full."""
     known = len(engine.cache) + len(unread)
     while len(engine.cache) + len(unread) <= engine.context and max(unread) < engine.hparams.vocabulary:
-        is_prompt, guessed = len(unread) > UNDOABLE, len(engine.cache) + len(unread) - known
+        is_prompt = len(unread) > UNDOABLE
+        guessed = len(engine.cache) + len(unread) - known
         [logits] = engine.logits(engine.feed(unread, undoable=UNDOABLE if is_prompt else min(guessed, UNDOABLE))[-1:])
         if is_prompt:
             engine.cache.checkpoint()
@@ -86,10 +92,16 @@ class Drafter:
     def __init__(self, proposer: Proposer) -> None:
         self._proposer = proposer
         # By evidence: how often a guess is right, given that those before it were.
-        self._rates, self._weights = list(map(_prior_rate, range(STRONGEST + 1))), [FIRST_WEIGHT] * (STRONGEST + 1)
-        self._plain_seconds, self._costs = deque[float](maxlen=3), deque([PRIOR_COST], maxlen=9)
-        self._since_plain, self._since_draft, self._patience = PLAIN_EVERY, 0, FIRST_PATIENCE
-        self._evidence, self._guesses, self._length = 0, list[int](), 0
+        self._rates = list(map(_prior_rate, range(STRONGEST + 1)))
+        self._weights = [FIRST_WEIGHT] * (STRONGEST + 1)
+        self._plain_seconds = deque[float](maxlen=3)
+        self._costs = deque([PRIOR_COST], maxlen=9)
+        self._since_plain = PLAIN_EVERY
+        self._since_draft = 0
+        self._patience = FIRST_PATIENCE
+        self._evidence = 0
+        self._guesses = list[int]()
+        self._length = 0
 
     def draft(self, tokens: Sequence[int], sampler: SamplingParams, room: int) -> list[int]:
         self._evidence, guesses = self._proposer.propose(tokens, sampler)
@@ -106,20 +118,26 @@ class Drafter:
             self._rates[kind] += ((guess == token) - self._rates[kind]) / self._weights[kind]
         if self._length:
             self._costs.append(max(0, seconds / statistics.median(self._plain_seconds) - 1) / (self._length + 1))
-            self._since_plain, self._since_draft = self._since_plain + 1, 0
+            self._since_plain = self._since_plain + 1
+            self._since_draft = 0
             return
         self._plain_seconds.append(seconds)
-        self._since_plain, self._since_draft = 0, self._since_draft + 1
+        self._since_draft = self._since_draft + 1
+        self._since_plain = 0
         if self._since_draft == self._patience:  # or one bad spell would end drafting for good
             self._patience *= 2
             self._costs = deque([PRIOR_COST], self._costs.maxlen)
-            self._rates[STRONGEST], self._weights[STRONGEST] = _prior_rate(STRONGEST), FIRST_WEIGHT
+            self._rates[STRONGEST] = _prior_rate(STRONGEST)
+            self._weights[STRONGEST] = FIRST_WEIGHT
 
     def _kind(self, place: int) -> int:
         return min(self._evidence + place, STRONGEST)
 
     def _best_length(self) -> int:
-        cost, reached, expected, speeds = statistics.median_low(self._costs), 1.0, 1.0, [1.0]
+        cost = statistics.median_low(self._costs)
+        reached = 1.0
+        expected = 1.0
+        speeds = [1.0]
         for place in range(LONGEST_DRAFT):
             reached *= self._rates[self._kind(place)]
             expected += reached

@@ -12,18 +12,22 @@ from trimtab.engine.codebooks import codebook
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.model import kernel_sets, start_core
 from trimtab.engine.packing import zeroed
-from trimtab.gguf.types import NATIVE
-from trimtab.machine import free_memory
+from trimtab.formats.gguf.types import NATIVE
+from trimtab.system.machine import free_memory
 
 PROBE_BYTES = 768_000_000  # more than any cache holds
 PROBES = 7
 FILLER = 0x3C  # as any type's weights or scales, it gives ordinary numbers
-INPUTS, WIDTH, PANELS = 2048, 1024, 16  # of the matrix that stands for all
+# The shape of the matrix that is timed.
+INPUTS = 2048
+WIDTH = 1024
+PANELS = 16
 
 
 def measure_bandwidth(threads: int) -> float:
     """Return the memory's bytes per second, in the best of several plain reads."""
-    memory, kernels = _probe_memory(), lib.find_kernels(kernel_sets()[0].encode())
+    memory = _probe_memory()
+    kernels = lib.find_kernels(kernel_sets()[0].encode())
     shares = [ffi.from_buffer("uint64_t[]", share) for share in np.array_split(memory.view(np.uint64), threads)]
     with ThreadPoolExecutor(threads) as pool:
         seconds = _best(lambda: list(pool.map(lambda share: lib.read_memory(kernels, share, len(share)), shares)))
@@ -32,17 +36,21 @@ def measure_bandwidth(threads: int) -> float:
 
 def measure_types(types: Iterable[str], threads: int, rows: int = 1, kernels: str | None = None) -> dict[str, float]:
     """Return the weights per second at which each type's kernel multiplies rows with a matrix that no cache holds."""
-    memory, outputs, used = ffi.from_buffer("uint8_t[]", _probe_memory()), WIDTH * PANELS, 0
+    memory = ffi.from_buffer("uint8_t[]", _probe_memory())
+    outputs = WIDTH * PANELS
+    used = 0
     panels = ffi.new("Panel[]", [{"inputs": INPUTS, "first": at, "width": WIDTH} for at in range(0, outputs, WIDTH)])
     head = {"panels": panels, "count": PANELS, "outputs": outputs}
     model = ffi.new("Model *", {"hidden": INPUTS, "logit_scale": 1, "head": head})
     core = start_core(model, kernels or kernel_sets()[0], threads, context=0)
-    states, logits = ffi.new("float[]", [1.0] * rows * INPUTS), ffi.new("float[]", rows * outputs)
+    states = ffi.new("float[]", [1.0] * rows * INPUTS)
+    logits = ffi.new("float[]", rows * outputs)
 
     def multiply(type: str) -> None:
         nonlocal used
         for panel in panels:
-            panel.type, panel.codebook = NATIVE[type].number, codebook(type)
+            panel.type = NATIVE[type].number
+            panel.codebook = codebook(type)
             size = lib.panel_bytes(ffi.addressof(panel))
             used = used + size if used + size <= len(memory) else size
             panel.data = memory + used - size

@@ -9,15 +9,16 @@ from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import KVType
 from trimtab.engine.packing import Packer, padded
-from trimtab.engine.parts import Linear, Mlp
-from trimtab.gguf.header import Tensor
+from trimtab.engine.parts import Linear, MlpTensors
+from trimtab.formats.gguf.header import Tensor
 
 
 class CoreModel:
     """Owns the core's `Model`, which is `struct`. Until it is loaded that has only sizes, for counting bytes."""
 
     def __init__(self, model: GgufModel, kv_cache: KVType = "f16") -> None:
-        self._model, hparams = model, model.hparams
+        self._model = model
+        hparams = model.hparams
         self._packer: Packer | None = None
         numbers = [name for name, field in ffi.typeof("Model").fields if field.type.kind == "primitive"]
         self.struct = ffi.new("Model *", {name: getattr(hparams, name) for name in numbers})
@@ -28,9 +29,12 @@ class CoreModel:
 
     def load(self, packer: Packer, context: int, tasks: int) -> None:
         """Place the weights in the packer, with each matrix in a multiple of `tasks` panels."""
-        self._packer, model, struct = packer, self._model, self.struct
+        struct = self.struct
+        model = self._model
+        self._packer = packer
         frequencies = [rope.frequencies for rope in model.hparams.ropes]
-        if divisors := model.rope_divisors(context):
+        divisors = model.rope_divisors(context)
+        if divisors:
             with np.errstate(all="ignore"):
                 frequencies[0] = frequencies[0] / packer.floats(divisors)
         for rope, values in zip(struct.ropes, frequencies, strict=False):
@@ -53,7 +57,7 @@ class CoreModel:
         match part:
             case Tensor():  # a convolution is stored by channel, and is run by tap
                 return packer.array("float", packer.floats(part).reshape(part.shape).T.ravel()) if packer else ffi.NULL
-            case Mlp(experts=experts):
+            case MlpTensors(experts=experts):
                 each = tasks // math.gcd(tasks, part.active)
                 listed = packer.array("Expert", [self._convert(one, each) for one in experts]) if packer else ffi.NULL
                 return self._fields(part._replace(experts=[]), tasks) | {"experts": listed, "count": len(experts)}

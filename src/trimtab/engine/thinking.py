@@ -13,10 +13,16 @@ from trimtab.text.chat_format import ChatFormat
 class ThinkingConstraint:
     def __init__(self, format: ChatFormat, grammar: Constraint | None, vocabulary: BaseTokenizer, size: int) -> None:
         """Follow one answer of a model with `size` logits. The grammar is for what comes after the thought."""
-        self._markers, self._grammar, self._vocabulary, self._size = format.thought_format, grammar, vocabulary, size
-        self._place, self._budget = format.prompt_ends, format.reasoning_budget
-        self._spell, self._tail = format.speller(vocabulary), ""  # the latest text, in which a marker may be forming
-        self._opening, self._forced = self._encode(self._markers.opening), deque[int]()
+        self._markers = format.thought_format
+        self._grammar = grammar
+        self._vocabulary = vocabulary
+        self._size = size
+        self._place = format.prompt_ends
+        self._budget = format.reasoning_budget
+        self._spell = format.speller(vocabulary)
+        self._tail = ""  # the latest text, in which a marker may be forming
+        self._opening = self._encode(self._markers.opening)
+        self._forced = deque[int]()
         if grammar and not format.thoughts:
             self._place = "after"
         self._close_if_spent()
@@ -41,7 +47,8 @@ class ThinkingConstraint:
         elif not self._grammar:
             self._watch_for_opening(token)
         elif self._place == "before" and token == self._opening[0] and not self._grammar.allowed()[token]:
-            self._place, self._forced = "inside", deque(self._opening[1:])
+            self._forced = deque(self._opening[1:])
+            self._place = "inside"
         else:
             self._place = "after"
             self._grammar.advance(token)
@@ -56,7 +63,8 @@ class ThinkingConstraint:
                 self._place = "after"
 
     def _think(self, token: int) -> None:
-        closing, then = self._markers.closing, self._markers.then
+        closing = self._markers.closing
+        then = self._markers.then
         self._tail = self._tail[-len(closing) :] + self._spell(token).decode(errors="replace")
         self._budget = self._budget and self._budget - 1
         if closing in self._tail:
@@ -74,7 +82,8 @@ class ThinkingConstraint:
 
     def _encode(self, text: str) -> list[int]:
         """Return the ids of markers, which are single tokens where the vocabulary has them."""
-        ids, encode = self._vocabulary.ids, self._vocabulary.encode_answer
+        ids = self._vocabulary.ids
+        encode = self._vocabulary.encode_answer
         whole = [token for token in self._markers.tokens if token in ids]
         pieces = filter(None, any_of(whole).split(text))
         return [token for piece in pieces for token in ([ids[piece]] if piece in whole else encode(piece))]

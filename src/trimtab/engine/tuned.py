@@ -6,9 +6,9 @@ import json
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import Data, LayerCalibration, LossyConfig
 from trimtab.errors import InputError, reason
-from trimtab.gguf.header import Gguf
-from trimtab.manifests import check_version
-from trimtab.terminal import note
+from trimtab.formats.gguf.header import Gguf
+from trimtab.system.manifests import check_version
+from trimtab.system.terminal import note
 
 KEY = "trimtab.tuning"
 FORMAT_VERSION = 1

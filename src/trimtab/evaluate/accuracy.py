@@ -121,7 +121,8 @@ def drop_interval(lost: float, gained: float, problems: float) -> tuple[float, f
     It is Wald's interval with one lost and one gained problem added, which keeps its coverage when counts are small.
     """
     count = problems + 2
-    p_lost, p_gained = (lost + 1) / count, (gained + 1) / count
+    p_lost = (lost + 1) / count
+    p_gained = (gained + 1) / count
     centre = p_lost - p_gained
     radius = Z * math.sqrt((p_lost + p_gained - centre**2) / count)
     return max(centre - radius, -1), min(centre + radius, 1)

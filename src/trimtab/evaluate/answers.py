@@ -12,7 +12,7 @@ from trimtab.data.rows import RowMaker
 from trimtab.errors import InputError
 from trimtab.evaluate.cache import cached_answers
 from trimtab.evaluate.predictor import Predictor, Prompt
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.reasoning import Effort, without_reasoning
 
@@ -20,7 +20,9 @@ ANSWER_TOKENS = 384
 UNANSWERED = "Some records have no answer, so the original answers them; --answer-field names one of theirs."
 LOOP_REPEATS = 3
 LOOP_TOKENS = 24
-FIRST_WAVE, LARGEST_WAVE = 16, 64  # records that are answered together, when it is not known how many are needed
+# How many records are answered together, when it is not known how many are needed.
+FIRST_WAVE = 16
+LARGEST_WAVE = 64
 
 
 class Answer(BaseModel):
@@ -115,7 +117,8 @@ def answering_maker(
         return {key: one.text for key, one in zip(prompts, found, strict=True)}
 
     def complete(records: Iterable[Record]) -> Iterator[Record]:
-        remaining, size = iter(records), FIRST_WAVE
+        remaining = iter(records)
+        size = FIRST_WAVE
         while wave := list(islice(remaining, size)):
             size = min(2 * size, LARGEST_WAVE)
             asked = [one for one in wave if one.prompt and one.reference is None]

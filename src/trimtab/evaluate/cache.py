@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from trimtab.caches import cache_entry, locked_entry
 from trimtab.data.rows import Row, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Prediction, Predictor, Prompt
-from trimtab.partials import scratch_folder
-from trimtab.terminal import note, progress
+from trimtab.system.caches import cache_entry, locked_entry
+from trimtab.system.partials import scratch_folder
+from trimtab.system.terminal import note, progress
 
 FORMAT_VERSION = 1
 MOST_CACHED_TOKENS = 65_536  # their states are held in memory together
@@ -55,11 +55,13 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
             with suppress(ValidationError):
                 remember(Completion.model_validate_json(line))
         missing = [prompt for prompt in dict.fromkeys(prompts) if not lookup(prompt)]
-        if reused := len(set(prompts)) - len(missing):
+        reused = len(set(prompts)) - len(missing)
+        if reused:
             note(f"Reusing {reused:,} cached answers of {label}")
         finishing = progress(generator.generate(missing), f"Answering with {label}", len(missing)) if missing else ()
         for prompt, ids, stopped in finishing:
-            remember(new := Completion(prompt=_hash(prompt.ids), ids=ids, stopped=stopped))
+            new = Completion(prompt=_hash(prompt.ids), ids=ids, stopped=stopped)
+            remember(new)
             file.write(b"\n" + new.model_dump_json().encode())  # a line that a kill tore off stays on its own
             file.flush()
         return list(filter(None, map(lookup, prompts)))
@@ -72,7 +74,8 @@ def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: 
     except InputError:  # the gate needs no cache
         yield from model.predict(rows, label, work)
         return
-    tokens, states = sum(sum(row.scored) for row in rows), None
+    tokens = sum(sum(row.scored) for row in rows)
+    states = None
     with suppress(OSError, SafetensorError, KeyError):
         states = load_file(path)["states"]
     if states is not None or tokens > MOST_CACHED_TOKENS:
@@ -82,7 +85,8 @@ def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: 
     for prediction in model.predict(rows, label, work):
         blocks.append(prediction.states)
         yield prediction
-    tensors, metadata = {"states": np.concatenate(blocks)}, {"format_version": str(FORMAT_VERSION)}
+    tensors = {"states": np.concatenate(blocks)}
+    metadata = {"format_version": str(FORMAT_VERSION)}
     with suppress(OSError, SafetensorError), scratch_folder(path) as folder:
         save_file(tensors, folder / path.name, metadata)
         (folder / path.name).replace(path)

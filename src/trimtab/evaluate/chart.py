@@ -13,7 +13,7 @@ class Series(NamedTuple):
     style: Literal["solid", "dashed", "marks"] = "solid"
 
 
-class Axis(NamedTuple):
+class ChartAxis(NamedTuple):
     label: str
     ticks: list[float]
     format: str  # of a tick, for `str.format`
@@ -21,10 +21,12 @@ class Axis(NamedTuple):
     @classmethod
     def over(cls, values: Sequence[float], label: str, format: str) -> Self:
         """Return an axis that holds the values, in steps of 1, 2 or 5 times a power of ten."""
-        low, high = min(values, default=0), max(values, default=0)
+        low = min(values, default=0)
+        high = max(values, default=0)
         least = (high - low or abs(high) or 1) / TICKS
         step = next(one for digit in (1, 2, 5, 10) if (one := digit * 10 ** math.floor(math.log10(least))) >= least)
-        first, last = math.floor(round(low / step, 6)), math.ceil(round(high / step, 6))
+        first = math.floor(round(low / step, 6))
+        last = math.ceil(round(high / step, 6))
         return cls(label, [step * number for number in range(first, max(last, first + 1) + 1)], format)
 
     def share(self, value: float) -> float:
@@ -33,8 +35,8 @@ class Axis(NamedTuple):
 
 class LineChart(NamedTuple):
     series: list[Series]
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
 
 
 def line_chart(
@@ -44,6 +46,6 @@ def line_chart(
     points = [point for one in drawn for point in one.points]
     return LineChart(
         [one for one in drawn if one.points],
-        Axis.over([x for x, _ in points], x_label, x_format),
-        Axis.over([y for _, y in points], y_label, y_format),
+        ChartAxis.over([x for x, _ in points], x_label, x_format),
+        ChartAxis.over([y for _, y in points], y_label, y_format),
     )

@@ -42,13 +42,17 @@ def compare(original: Iterable[Prediction], candidate: Iterable[Prediction], row
 def _score(expected: Prediction, actual: Prediction, targets: NDArray[np.int_], into: Scores) -> None:
     width = max(expected.log_probs.shape[1], actual.log_probs.shape[1])
     log_p, log_q = (_widened(one.log_probs, width) for one in (expected, actual))
-    p, tokens = np.exp(log_p), np.arange(len(targets))
-    top_p, top_q = log_p.argmax(-1), log_q.argmax(-1)
+    p = np.exp(log_p)
+    tokens = np.arange(len(targets))
+    top_p = log_p.argmax(-1)
+    top_q = log_q.argmax(-1)
     into["kl"] = np.maximum((p * (log_p - log_q)).sum(-1, dtype=float), 0)
     into["agrees"] = top_p == top_q
     into["near_tie"] = (top_p != top_q) & (p[tokens, top_p] - p[tokens, top_q] <= NEAR_TIE)
-    into["nll_original"], into["nll"] = -log_p[tokens, targets], -log_q[tokens, targets]
-    into["sound_original"], into["sound"] = _sound(expected), _sound(actual)
+    into["nll_original"] = -log_p[tokens, targets]
+    into["nll"] = -log_q[tokens, targets]
+    into["sound_original"] = _sound(expected)
+    into["sound"] = _sound(actual)
 
 
 def _widened(log_probs: Floats, width: int) -> Floats:
@@ -58,6 +62,7 @@ def _widened(log_probs: Floats, width: int) -> Floats:
 
 def _sound(prediction: Prediction) -> NDArray[np.bool_]:
     """Say for each token whether its state and logits are finite, and neither is all zero (a flat softmax)."""
-    states, log_probs = prediction.states, prediction.log_probs
+    states = prediction.states
+    log_probs = prediction.log_probs
     spread = np.ptp(log_probs, axis=-1)
     return np.isfinite(states).all(-1) & states.any(-1) & np.isfinite(spread) & (spread > 0)

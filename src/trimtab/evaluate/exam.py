@@ -9,7 +9,7 @@ from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.problems import Problem
 from trimtab.evaluate.tasks import Submission, Task, last_question
 from trimtab.evaluate.verdict import Evidence
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 
 def answer_problems(model: Predictor, problems: Sequence[Problem], label: str) -> list[Answer]:

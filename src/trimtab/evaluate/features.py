@@ -56,7 +56,8 @@ class FeatureAudit(BaseModel):
     lost: list[LostFeature]  # those that lost the most value first
 
     def describe(self) -> str:
-        judged, vanished = sum(one.judged for one in self.layers), sum(one.vanished for one in self.lost)
+        judged = sum(one.judged for one in self.layers)
+        vanished = sum(one.vanished for one in self.lost)
         return (
             f"Of {judged:,} features that fired often enough on {self.tokens:,} tokens, "
             f"{len(self.lost) - vanished:,} faded and {vanished:,} vanished."

@@ -30,8 +30,8 @@ from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.evaluate.tasks import Task
 from trimtab.evaluate.trimmed import Trimmed, comparable
 from trimtab.evaluate.verdict import Finding, Limits, judge_kl, judge_task, kl_doubt, task_doubt
-from trimtab.private import SeenRecords
-from trimtab.terminal import note
+from trimtab.system.private import SeenRecords
+from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
 
 GENERAL_TOKENS = 1024

@@ -16,9 +16,9 @@ from typing import Any, Literal
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from trimtab.caches import locked_entry
 from trimtab.errors import InputError, reason
-from trimtab.terminal import progress
+from trimtab.system.caches import locked_entry
+from trimtab.system.terminal import progress
 from trimtab.text.reasoning import without_reasoning
 
 KEY_VARIABLE = "TRIMTAB_JUDGE_KEY"
@@ -56,7 +56,8 @@ def read_mark(reply: str) -> bool | None:
     lines = without_reasoning(reply).splitlines() or [""]
     marks = set()
     for line in lines[0], lines[-1]:
-        if found := re.fullmatch(r"\W*(?:(?:mark|verdict)\W+)?(correct|incorrect)[\s.!*`'\"]*", line, re.IGNORECASE):
+        found = re.fullmatch(r"\W*(?:(?:mark|verdict)\W+)?(correct|incorrect)[\s.!*`'\"]*", line, re.IGNORECASE)
+        if found:
             marks.add(found[1].lower() == "correct")
     return marks.pop() if len(marks) == 1 else None
 

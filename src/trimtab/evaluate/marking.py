@@ -81,19 +81,19 @@ def same_calls(given: Calls, wanted: Calls) -> bool:
     return not unmatched
 
 
-class Rule(NamedTuple):
+class MarkingRule(NamedTuple):
     read: Callable[[str], Any]  # gives the part of a text that counts, or None if it has none
     matches: Callable[[Any, Any], bool]  # takes the answer's part and the reference's
     needs: str  # what `read` looks for, for messages
 
 
 RULES = {
-    "exact": Rule(folded, operator.eq, "text"),
-    "contains": Rule(folded, contains_words, "text"),
-    "number": Rule(last_number, same_number, "a number"),
-    "choice": Rule(chosen_letters, operator.eq, "a lettered option"),
-    "json": Rule(parsed_json, same_value, "valid JSON"),
-    "tool": Rule(read_calls, same_calls, "tool calls"),
+    "exact": MarkingRule(folded, operator.eq, "text"),
+    "contains": MarkingRule(folded, contains_words, "text"),
+    "number": MarkingRule(last_number, same_number, "a number"),
+    "choice": MarkingRule(chosen_letters, operator.eq, "a lettered option"),
+    "json": MarkingRule(parsed_json, same_value, "valid JSON"),
+    "tool": MarkingRule(read_calls, same_calls, "tool calls"),
 }
 
 

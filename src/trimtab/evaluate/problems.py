@@ -15,7 +15,7 @@ from trimtab.evaluate.marking import RULES
 from trimtab.evaluate.predictor import Prompt
 from trimtab.evaluate.tasks import Task
 from trimtab.evaluate.tool_calls import CallReader, called_names, text_or_calls
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
 
 DEFAULT_PROBLEMS = 200

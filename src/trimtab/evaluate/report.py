@@ -13,8 +13,8 @@ from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.result import GateResult, as_rival
 from trimtab.evaluate.summary import comparison, kl_in_words, negative_control_line, plain_findings
 from trimtab.evaluate.training import Training
-from trimtab.gguf.header import Gguf
-from trimtab.gguf.presets import types_by_layer
+from trimtab.formats.gguf.header import Gguf
+from trimtab.formats.gguf.presets import types_by_layer
 
 FEWEST_KEY_PROBLEMS = 5  # a rarer JSON key may be a record's own text
 DARKEST_KL = 4.0
@@ -96,7 +96,8 @@ def _task_parts(result: GateResult, is_private: bool) -> dict[str, PartAccuracy]
 
 def _curves(training: Training) -> LineChart:
     """Return the loss curves. The train loss is a mean over each run of steps, since one batch's is noisy."""
-    losses, span = training.train_loss, math.ceil(training.planned_steps / CURVE_POINTS)
+    losses = training.train_loss
+    span = math.ceil(training.planned_steps / CURVE_POINTS)
     runs = ((first, losses[first : first + span]) for first in range(0, len(losses), span))
     series = [
         Series("Train", [(first + len(run), sum(run) / len(run)) for first, run in runs]),

@@ -9,7 +9,7 @@ from trimtab.evaluate.choices import is_plainly_choice
 from trimtab.evaluate.marking import RULES, is_right, parsed_json
 from trimtab.evaluate.numbers import is_plainly_number
 from trimtab.evaluate.tool_calls import called_names, text_or_calls
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.reasoning import without_reasoning
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ class Training(BaseModel):
     seconds: float = 0  # that the steps took
 
     def describe(self) -> str:
-        taken, (start, kept) = len(self.train_loss), (self.validation_loss[step] for step in (0, self.kept_step))
+        taken = len(self.train_loss)
+        start, kept = (self.validation_loss[step] for step in (0, self.kept_step))
         why = "the loss was no longer finite" if self.diverged else "the validation loss had stopped falling"
         ending = f", and stopped short of {self.planned_steps:,} because {why}" if taken < self.planned_steps else ""
         outcome = (

@@ -43,10 +43,16 @@ class Trimmed:
     """Reads a dropped token as the model's own tokenizer spells it, and predicts it with almost no probability."""
 
     def __init__(self, model: Predictor, original: Predictor, ids: list[int]) -> None:
-        self._model, self._original, self.ids = model, original, ids
-        self.name, self.context, self.seen = model.name, model.context, model.seen
-        self.bytes, self.parameters = model.bytes, model.parameters
-        self.tokens, self.identity = original.tokens, repr((model.identity, ids))
+        self._model = model
+        self._original = original
+        self.ids = ids
+        self.name = model.name
+        self.context = model.context
+        self.seen = model.seen
+        self.bytes = model.bytes
+        self.parameters = model.parameters
+        self.tokens = original.tokens
+        self.identity = repr((model.identity, ids))
         self._own = {old: new for new, old in enumerate(ids)}
         self._tokenizers = original.row_maker.tokenizer, model.row_maker.tokenizer
         self._width = max(len(self.tokens), original.row_maker.vocabulary)
@@ -101,8 +107,11 @@ class Trimmed:
 
 class _Respelling:
     def __init__(self, generator: Generator, model: Trimmed) -> None:
-        self._generator, self._model = generator, model
-        self.precision, self.context, self.check = generator.precision, generator.context, generator.check
+        self._generator = generator
+        self._model = model
+        self.precision = generator.precision
+        self.context = generator.context
+        self.check = generator.check
         self.decode_speed = generator.decode_speed
 
     @property
@@ -112,7 +121,9 @@ class _Respelling:
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         asked = dict[Prompt, list[Prompt]]()
         for prompt in prompts:
-            if (room := self.context - len(ids := self._model.respell(prompt.ids))) > 0:
+            ids = self._model.respell(prompt.ids)
+            room = self.context - len(ids)
+            if room > 0:
                 asked.setdefault(Prompt(ids, min(prompt.max_tokens, room)), []).append(prompt)
             else:
                 yield prompt, [], True
@@ -127,7 +138,8 @@ def comparable(original: Predictor, other: Predictor) -> Predictor:
     pairs = [pair for pair in zip(ours, theirs, strict=False) if all(pair)]
     if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(one == two for one, two in pairs):
         return other
-    if ids := original_ids(original, other):
+    ids = original_ids(original, other)
+    if ids:
         return Trimmed(other, original, ids)
     raise InputError(
         f"{other.name} and {original.name} have different vocabularies, so their predictions cannot be compared; "

@@ -134,7 +134,8 @@ def judge_kl(limits: Limits, kl: float, groups: int) -> list[Finding]:
         return []
     if not kl <= limits.max_kl:
         return [Finding("failed", f"KL {kl:.4g} is over the limit of {limits.max_kl:g}")]
-    if doubt := kl_doubt(limits, groups):
+    doubt = kl_doubt(limits, groups)
+    if doubt:
         return [Finding("inconclusive", doubt)]
     return [Finding("passed", f"KL {kl:.4g} is within the limit of {limits.max_kl:g}")]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.spill import Spillable
+from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise import ranks
 
 Function = Callable[..., torch.Tensor]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from trimtab.errors import InputError
-from trimtab.machine import free_memory
+from trimtab.system.machine import free_memory
 
 
 def find_device(name: str) -> torch.device:

@@ -19,7 +19,8 @@ class ForwardStates:
     """Runs the rows through every layer. The states that enter each wait on disk for the way back."""
 
     def __init__(self, forward: Pass, journal: Journal, name: str) -> None:
-        layerwise, states = forward.layerwise, forward.embed()
+        layerwise = forward.layerwise
+        states = forward.embed()
         self._loop = loop = journal.loop(
             name, range(len(layerwise.checkpoint.layers)), "Measuring sensitivity, forward"
         )
@@ -41,7 +42,8 @@ def head_gradient(
 
     `tap` is shown each block of scored states, [tokens, hidden], and their probabilities, [tokens, vocabulary].
     """
-    head, generator = forward.layerwise.load_head(), torch.Generator().manual_seed(0)
+    head = forward.layerwise.load_head()
+    generator = torch.Generator().manual_seed(0)
 
     def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
         gradient = torch.zeros_like(states)

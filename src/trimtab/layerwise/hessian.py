@@ -13,14 +13,15 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.devices import linear
 
-LEAST_DAMPING, DAMPING_PER_DIMENSION = 0.01, 0.3
+LEAST_DAMPING = 0.01
+DAMPING_PER_DIMENSION = 0.3
 ISOTROPIC = 0.2  # of the median input's energy
 RIDGE = 3  # times the damping. Less mends no more after a cut, and harms text that is unlike the calibration
 PADDING = 128  # tokens
 
 
 @dataclass(frozen=True)
-class Hessian:
+class HessianFactor:
     """A Hessian, damped and factorized as GPTQ uses it."""
 
     importance: torch.Tensor  # [in], the cost of a squared error in each column once it has been compensated
@@ -28,10 +29,11 @@ class Hessian:
     cholesky: torch.Tensor  # [in, in] in that order, the upper factor of H's inverse with its diagonal scaled to 1
 
     @classmethod
-    def of(cls, gram: torch.Tensor, tokens: float) -> "Hessian":
+    def of(cls, gram: torch.Tensor, tokens: float) -> "HessianFactor":
         """Factorize X^T X. Correlations from few tokens are mostly noise, so damping grows with `in / tokens`."""
         energy = gram.diagonal() + 1e-4 * gram.diagonal().mean() + 1e-30
-        perm, size = energy.argsort(descending=True, stable=True), energy.sqrt()
+        perm = energy.argsort(descending=True, stable=True)
+        size = energy.sqrt()
         correlation = (gram / size / size[:, None])[perm.flip(0)][:, perm.flip(0)]
         damping = LEAST_DAMPING + DAMPING_PER_DIMENSION * len(gram) / max(tokens, 1e-3)
         # The inverse of the reversed matrix's factor, reversed, is the inverse's upper factor.
@@ -41,10 +43,10 @@ class Hessian:
         importance = torch.empty_like(energy).index_put_((perm,), upper.diagonal() ** -2)
         return cls(importance / importance.mean(), perm, upper / upper.diagonal()[:, None])
 
-    def scaled(self, factors: torch.Tensor) -> "Hessian":
+    def scaled(self, factors: torch.Tensor) -> "HessianFactor":
         """Return the Hessian of the same inputs multiplied by `factors`, [in]."""
         ordered = factors[self.perm]
-        return Hessian(self.importance * factors**2, self.perm, self.cholesky * ordered[:, None] / ordered)
+        return HessianFactor(self.importance * factors**2, self.perm, self.cholesky * ordered[:, None] / ordered)
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def collect_grams(modules: Mapping[str, nn.Module], masks: Sequence[torch.Tensor
 
     def add(name: str, remaining: Iterator[torch.Tensor], _: nn.Module, arguments: tuple[torch.Tensor]) -> None:
         rows = arguments[0][next(remaining)]
-        moments = Moments(rows.shape[1], rows.device)
+        moments = Hessian(rows.shape[1], rows.device)
         moments.add(rows, torch.ones(len(rows), 1, device=rows.device))
         grams[name] = moments.gram.add_(grams.get(name, 0))
 
@@ -67,16 +69,18 @@ def collect_grams(modules: Mapping[str, nn.Module], masks: Sequence[torch.Tensor
         yield grams
 
 
-class Moments:
+class Hessian:
     """Sums over weighted tokens a matrix's Hessian X^T X, [in, in], and R^T X, [out, in], for residuals R to fit."""
 
     def __init__(self, inputs: int, device: torch.device, outputs: int = 0) -> None:
-        self.gram, self.cross = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
+        self.gram = torch.zeros(inputs, inputs, device=device)
+        self.cross = torch.zeros(outputs, inputs, device=device)
         self._powers = torch.zeros(2, dtype=torch.float64, device=device)  # sums of the weights and of their squares
 
     def add(self, inputs: torch.Tensor, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
         """Add inputs, [tokens, in], with their weights, [tokens, 1], and residuals, [tokens, out]."""
-        columns = _columns(inputs, roots := weights.sqrt())
+        roots = weights.sqrt()
+        columns = _columns(inputs, roots)
         self.gram += linear(columns, columns)
         if residuals is not None:
             self.cross += linear(_columns(residuals, roots), columns)
@@ -92,7 +96,7 @@ class Moments:
         """Return how many tokens of equal weight would be as informative (Kish's effective sample size)."""
         return (self._powers[0] ** 2 / self._powers[1]).nan_to_num(0).float()
 
-    def with_prior(self, prior: "Moments", tokens: int) -> Self:
+    def with_prior(self, prior: "Hessian", tokens: int) -> Self:
         """Mix in another Hessian as so many more tokens, which stands in where an expert has few of its own."""
         own = self.effective_tokens
         self.gram = self.gram * (own / self._powers[0]).nan_to_num(0) + prior.gram * (tokens / prior._powers[0])
@@ -105,7 +109,8 @@ class Moments:
         Correlations from few tokens are mostly noise, so they shrink with `in / tokens`. And an input that is quiet on
         this text may be loud on another, so each also gets a share of the typical input's energy.
         """
-        energy, count = self.gram.diagonal(), tokens or self.effective_tokens.clamp(min=1)
+        energy = self.gram.diagonal()
+        count = tokens or self.effective_tokens.clamp(min=1)
         damping = (LEAST_DAMPING + DAMPING_PER_DIMENSION * len(energy) / count) * energy + ISOTROPIC * energy.median()
         return self.gram + (strength * damping + 1e-5 * energy.mean() + 1e-30).diag()
 

@@ -12,7 +12,7 @@ import torch
 from trimtab.errors import InputError
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.terminal import note, progress
+from trimtab.system.terminal import note, progress
 
 T = TypeVar("T")
 
@@ -27,13 +27,15 @@ class Journal:
 
     def save(self, name: str, result: Any) -> None:
         """Store tensors and plain data, in place of any under that name."""
-        (folder := self.folder / name).mkdir(exist_ok=True)
+        folder = self.folder / name
+        folder.mkdir(exist_ok=True)
         _save(result, folder / "staged")
         (folder / "staged").replace(folder / "0.result")
 
     def load(self, name: str, *, mapped: bool = False) -> Any:
         """Return what was saved under the name, or None. `mapped` tensors stay on disk until they are used."""
-        return _load(path, mapped) if (path := self.folder / name / "0.result").exists() else None
+        path = self.folder / name / "0.result"
+        return _load(path, mapped) if path.exists() else None
 
     def all_gather(self, value: T) -> list[T]:
         """Return the value of each rank that runs these loops."""
@@ -47,7 +49,10 @@ class LayerLoop:
     """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each."""
 
     def __init__(self, folder: Path, steps: Sequence[int], label: str, all_gather: Callable[[Any], list[Any]]) -> None:
-        self._folder, self._steps, self._label, self._all_gather = folder, steps, label, all_gather
+        self._folder = folder
+        self._steps = steps
+        self._label = label
+        self._all_gather = all_gather
         folder.mkdir(exist_ok=True)
         finished = [number for number in range(len(steps)) if self._result_file(number).exists()]
         self._done = min(self._all_gather(len(finished)))

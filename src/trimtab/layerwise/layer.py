@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.mlp import Mlp
-from trimtab.checkpoint.skeleton import decoder_of
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.mlp import Mlp
+from trimtab.formats.safetensors.skeleton import decoder_of
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import compute_buffers
 from trimtab.layerwise.packed_attention import with_packed_attention
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
-Filling = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
+MlpFunction = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
 
 
-class Visit(NamedTuple):
+class ExpertTokens(NamedTuple):
     """The tokens of one chunk that go to one expert."""
 
     chunk: int
@@ -44,14 +44,14 @@ class Routing:
         gates = inputs.like(torch.ones(one.shape[0], 1, device=one.device) for one in inputs.chunks)
         return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
 
-    def visits(self, expert: int) -> Iterator[Visit]:
+    def visits(self, expert: int) -> Iterator[ExpertTokens]:
         for chunk, (experts, gates) in enumerate(zip(self.experts, self.gates, strict=True)):
             tokens, slots = torch.where(experts == expert)
-            yield Visit(chunk, tokens.contiguous(), slots, gates[tokens, slots, None])
+            yield ExpertTokens(chunk, tokens.contiguous(), slots, gates[tokens, slots, None])
 
 
 @dataclass
-class Decoded:
+class DecodedMlp:
     """One MLP, each of whose matrices is decoded when it is first used."""
 
     mlp: Mlp
@@ -86,8 +86,8 @@ class Decoded:
         return self.write(self.values(inputs))
 
 
-class Hole(nn.Module):
-    filling: Filling
+class MlpStub(nn.Module):
+    filling: MlpFunction
 
     def forward(self, inputs: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
         tokens = inputs.flatten(0, -2)
@@ -101,20 +101,23 @@ class InputGated(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.router, self.experts, self.shared_expert = block.router, block.experts, block.shared_expert
+        self.router = block.router
+        self.experts = block.experts
+        self.shared_expert = block.shared_expert
 
     def forward(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scores, logits = self.router(tokens := states.flatten(0, -2))
+        tokens = states.flatten(0, -2)
+        scores, logits = self.router(tokens)
         gates, experts = scores.max(1, keepdim=True)
         return self.shared_expert(tokens) + self.experts(tokens * gates, experts, torch.ones_like(gates)), logits
 
 
 @dataclass(frozen=True)
-class Running:
+class LoadedLayer:
     index: int  # the original's layer in whose place it stands
     layer: Layer
     module: nn.Module
-    hole: Hole
+    hole: MlpStub
     activate: Activation
     dtype: torch.dtype
     device: torch.device
@@ -131,7 +134,8 @@ class Running:
         packs: bool,
     ) -> Self:
         """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
-        family, hole = layer.family, Hole()
+        family = layer.family
+        hole = MlpStub()
         site = skeleton.get_submodule(family.in_mlp("experts") if layer.experts else family.mlp)
         configs = {id(one.config): one.config for one in skeleton.modules() if hasattr(one, "config")}  # are not copied
         if packs:
@@ -150,8 +154,8 @@ class Running:
         module.load_state_dict(state, assign=True)
         return cls(index, layer, module.requires_grad_(False), hole, _activation(site, layer), dtype, device)
 
-    def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> Decoded:
-        return Decoded(mlp, self.activate, dtype or self.dtype, self.device)
+    def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> DecodedMlp:
+        return DecodedMlp(mlp, self.activate, dtype or self.dtype, self.device)
 
     def with_mlps(self, mlps: list[Mlp]) -> Self:
         return replace(self, layer=self.layer.with_mlps(mlps))
@@ -160,7 +164,8 @@ class Running:
         """Return where the stock block sends the MLP's inputs. It is not for a router that reads anything else."""
         if not self.layer.experts:
             return Routing.dense(inputs)
-        block, found = self.module.get_submodule(self.layer.family.mlp), []
+        block = self.module.get_submodule(self.layer.family.mlp)
+        found = []
 
         def record(tokens: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
             found.append((experts, gates))

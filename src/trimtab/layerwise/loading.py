@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.rows import RowMaker
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.devices import find_device
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.models.source import find_model

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.weight import Weight
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import linear
-from trimtab.layerwise.hessian import Moments
-from trimtab.layerwise.model import Halfway, Pass, mix
+from trimtab.layerwise.hessian import Hessian
+from trimtab.layerwise.model import AttentionOutput, Pass, mix
 
 
-class Goal(NamedTuple):
+class TeacherStates(NamedTuple):
     """Holds what the original read and gave where a kept layer stands, each [tokens, hidden]."""
 
     before: ChunkedTensor
@@ -30,7 +30,7 @@ class Goal(NamedTuple):
     after: ChunkedTensor  # and after the removed layers that follow
 
 
-def advance(forward: Pass, states: ChunkedTensor, index: int, stands_for: range) -> Goal:
+def advance(forward: Pass, states: ChunkedTensor, index: int, stands_for: range) -> TeacherStates:
     """Take the original's stream past the layers that the kept layer `index` stands for."""
     for number in stands_for:
         layer = forward.layerwise.load(number)
@@ -40,11 +40,11 @@ def advance(forward: Pass, states: ChunkedTensor, index: int, stands_for: range)
             own = states, halfway.rest, halfway.inputs, outputs
         states = forward.join(layer, states, halfway.rest, outputs)
         del layer, halfway, outputs
-    return Goal(*own, states)
+    return TeacherStates(*own, states)
 
 
 @dataclass
-class Mender:
+class LayerCorrector:
     """Changes one layer's matrices, in the order in which they run. Token weights that end early leave out the rest."""
 
     forward: Pass
@@ -57,20 +57,25 @@ class Mender:
         self.use(self.layer)
 
     def use(self, layer: Layer) -> None:
-        self.layer, self.running = layer, self.forward.layerwise.load(self.index, layer, self.skeleton)
+        self.running = self.forward.layerwise.load(self.index, layer, self.skeleton)
+        self.layer = layer
 
-    def undo_attention_drift(self, true: ChunkedTensor, drifted: ChunkedTensor, weights: ChunkedTensor) -> Moments:
+    def undo_attention_drift(self, true: ChunkedTensor, drifted: ChunkedTensor, weights: ChunkedTensor) -> Hessian:
         """Correct what reads the `drifted` states that enter the layer, and return the moments of its inputs."""
-        layer, norm = self.layer, self.running.module.get_submodule(self.layer.family.attention_norm)
+        layer = self.layer
+        norm = self.running.module.get_submodule(self.layer.family.attention_norm)
         hidden = self.forward.layerwise.checkpoint.config.hidden_size  # shared keys and values follow the stream
         moments = self._moments((norm(x[:, :hidden]) for x in true), (norm(z[:, :hidden]) for z in drifted), weights)
         drift = moments.regression()
         self.use(layer.with_weights(*(_corrected(layer.weights[f"{path}.weight"], drift) for path in layer.readers)))
         return moments
 
-    def undo_mlp_drift(self, true: ChunkedTensor, halfway: Halfway, weights: ChunkedTensor) -> tuple[Halfway, Moments]:
+    def undo_mlp_drift(
+        self, true: ChunkedTensor, halfway: AttentionOutput, weights: ChunkedTensor
+    ) -> tuple[AttentionOutput, Hessian]:
         """Correct gate, up and the router. Return the tokens as they are then routed, and the moments of the inputs."""
-        layer, moments = self.layer, self._moments(true, halfway.inputs, weights)
+        layer = self.layer
+        moments = self._moments(true, halfway.inputs, weights)
         drift = moments.regression()
         if self.changes_mlps:
             mlps = [replace(mlp, ups=tuple(_corrected(up, drift) for up in mlp.ups)) for mlp in layer.mlps]
@@ -85,7 +90,7 @@ class Mender:
         """Return what attention or the MLP would have to add to its outputs for `states` to become `goal`."""
         return (goal.float() - states).div_(self.forward.layerwise.residual_scale)
 
-    def mlp_target(self, goal: Goal, halfway: Halfway) -> ChunkedTensor:
+    def mlp_target(self, goal: TeacherStates, halfway: AttentionOutput) -> ChunkedTensor:
         """Return what the MLP is to give. Behind a norm of its own it cannot close the gap, and copies the original."""
         if self.layer.family.adds_mlp:
             return goal.after.map(self.gap, halfway.rest)
@@ -93,10 +98,10 @@ class Mender:
 
     def _moments(
         self, true: Iterable[torch.Tensor], drifted: Iterable[torch.Tensor], weights: ChunkedTensor
-    ) -> Moments:
+    ) -> Hessian:
         """Return the moments of drifted inputs, whose regression gives their distance to the true ones."""
         hidden = self.forward.layerwise.checkpoint.config.hidden_size
-        moments = Moments(hidden, self.running.device, hidden)
+        moments = Hessian(hidden, self.running.device, hidden)
         for weight, x, z in zip(weights, true, drifted, strict=False):
             moments.add(z, weight, x.float() - z)
         return moments.all_reduce()

@@ -14,25 +14,25 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.spill import Spillable
 from trimtab.data.rows import Row
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise import ranks
 from trimtab.layerwise.batches import Batch, Chunk, chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import Decoded, Filling, Routing, Running, Visit
+from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, MlpFunction, Routing
 from trimtab.layerwise.outer import Entrance, Head, load_head
 from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.shared_kv import SharedKV
 
 # It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
-Tap = Callable[[int, Visit, Decoded, torch.Tensor, torch.Tensor, torch.Tensor], None]
+Tap = Callable[[int, ExpertTokens, DecodedMlp, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
-class Halfway(NamedTuple):
+class AttentionOutput(NamedTuple):
     rest: ChunkedTensor  # the states after the layer, had its MLP or routed experts given nothing
     inputs: ChunkedTensor
     routing: Routing
@@ -40,7 +40,8 @@ class Halfway(NamedTuple):
 
 class LayerwiseModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint, self.device = checkpoint, device
+        self.checkpoint = checkpoint
+        self.device = device
         self.dtype = compute_dtype(device, checkpoint.dtype)
         self.packs = can_pack(checkpoint)
         key = checkpoint.family.residual_scale_key
@@ -65,11 +66,12 @@ class LayerwiseModel:
         rest = [] if validation is None else chunk_rows(validation[own], self.device, self.packs)
         return Pass(self, train + rest, len(train), shared)
 
-    def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> Running:
+    def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> LoadedLayer:
         """Load the checkpoint's layer, or one that was made from it."""
         checkpoint = self.checkpoint
-        layer, skeleton = layer or checkpoint.layer(index), skeleton or checkpoint.layers[index]
-        return Running.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, self.packs)
+        layer = layer or checkpoint.layer(index)
+        skeleton = skeleton or checkpoint.layers[index]
+        return LoadedLayer.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, self.packs)
 
     def load_head(self) -> Head:
         return load_head(self.checkpoint, self.device, self.state_shape)
@@ -99,37 +101,40 @@ class Pass:
         return self._by_batch(embedded)
 
     def final_states(self, journal: Journal, name: str, label: str) -> ChunkedTensor:
-        loop, states = journal.loop(name, range(len(self.layerwise.checkpoint.layers)), label), self.embed()
+        loop = journal.loop(name, range(len(self.layerwise.checkpoint.layers)), label)
+        states = self.embed()
         states = loop.carried("states", states) or states
         for index in loop:
             states = self.run(self.layerwise.load(index), states)
             loop.finish(states=states)
         return states
 
-    def run(self, layer: Running, states: ChunkedTensor, tap: Tap | None = None) -> ChunkedTensor:
+    def run(self, layer: LoadedLayer, states: ChunkedTensor, tap: Tap | None = None) -> ChunkedTensor:
         halfway = self.attend(layer, states)
         return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
 
-    def run_each(self, layer: Running, variants: Sequence[ChunkedTensor]) -> list[ChunkedTensor]:
+    def run_each(self, layer: LoadedLayer, variants: Sequence[ChunkedTensor]) -> list[ChunkedTensor]:
         """Run the layer on several states of these rows, with each expert decoded once for all of them."""
         if not variants:
             return []
-        count, repeated = len(self.chunks), replace(self, chunks=self.chunks * len(variants))
+        count = len(self.chunks)
+        repeated = replace(self, chunks=self.chunks * len(variants))
         stacked = replace(variants[0], chunks=[chunk for variant in variants for chunk in variant.chunks])
         after = repeated.run(layer, stacked)
         return [replace(after, chunks=after.chunks[at : at + count]) for at in range(0, len(after.chunks), count)]
 
-    def attend(self, layer: Running, states: ChunkedTensor) -> Halfway:
+    def attend(self, layer: LoadedLayer, states: ChunkedTensor) -> AttentionOutput:
         """Run the layer's first half, with its MLP silent. What it returns has no padding."""
         by_chunk = [list(map(Spillable, self._attend(layer, *pair))) for pair in zip(self.chunks, states, strict=True)]
         rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*by_chunk, strict=True))
-        return Halfway(rest, inputs, Routing(experts, gates))
+        return AttentionOutput(rest, inputs, Routing(experts, gates))
 
     def attend_watching(
-        self, layer: Running, states: ChunkedTensor, paths: Sequence[str]
+        self, layer: LoadedLayer, states: ChunkedTensor, paths: Sequence[str]
     ) -> tuple[ChunkedTensor, list[ChunkedTensor]]:
         """Return `attend`'s `rest`, and the inputs that the layer's modules at `paths` were given on the way."""
-        rest, inputs = [], {path: list[Spillable]() for path in paths}
+        rest = []
+        inputs = {path: list[Spillable]() for path in paths}
         for chunk, entering in zip(self.chunks, states, strict=True):
             seen = {path: list[torch.Tensor]() for path in paths}
             with ExitStack() as hooks:
@@ -144,7 +149,9 @@ class Pass:
                 inputs[path].append(Spillable(whole))
         return replace(states, chunks=rest), [replace(states, chunks=chunks) for chunks in inputs.values()]
 
-    def join(self, layer: Running, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor) -> ChunkedTensor:
+    def join(
+        self, layer: LoadedLayer, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor
+    ) -> ChunkedTensor:
         """Return the states after the layer, given those before it and its MLP's outputs."""
         family = layer.layer.family
         if not family.plain_residual:  # only the layer knows how the outputs enter its state, so it runs again
@@ -157,7 +164,7 @@ class Pass:
         return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.layerwise.residual_scale), outputs)
 
     def backward(
-        self, layer: Running, states: ChunkedTensor, gradient: ChunkedTensor, filling: Filling | None = None
+        self, layer: LoadedLayer, states: ChunkedTensor, gradient: ChunkedTensor, filling: MlpFunction | None = None
     ) -> ChunkedTensor:
         """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
 
@@ -176,10 +183,11 @@ class Pass:
 
         return self.chunked(map(back, self.chunks, states, gradient))
 
-    def _attend(self, layer: Running, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
+    def _attend(self, layer: LoadedLayer, chunk: Chunk, states: torch.Tensor) -> list[torch.Tensor]:
         checkpoint = self.layerwise.checkpoint
         routed = (chunk.size, checkpoint.active_experts if layer.layer.experts else 1)
-        rest, inputs = torch.empty_like(states), states.new_zeros(chunk.size, checkpoint.config.hidden_size)
+        rest = torch.empty_like(states)
+        inputs = states.new_zeros(chunk.size, checkpoint.config.hidden_size)
         given = inputs, states.new_zeros(routed, dtype=torch.long), states.new_zeros(routed, dtype=torch.float32)
 
         def record(batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
@@ -191,12 +199,13 @@ class Pass:
             rest[batch.tokens] = batch.unpad(self._call(layer, batch, batch.pad(states), partial(record, batch)))
         return [rest, *given]
 
-    def _call(self, layer: Running, batch: Batch, states: torch.Tensor, filling: Filling) -> torch.Tensor:
+    def _call(self, layer: LoadedLayer, batch: Batch, states: torch.Tensor, filling: MlpFunction) -> torch.Tensor:
         (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index, batch.packing)
         layer.hole.filling = filling
         states = states.view(*batch.ids.shape, *self.layerwise.state_shape)
         try:
-            if carrier := self.layerwise.shared_kv:
+            carrier = self.layerwise.shared_kv
+            if carrier:
                 shared = kwargs["shared_kv_states"]
                 return carrier.pack(layer.module(carrier.unpack(states, shared), *args, **kwargs), shared)
             return layer.module(states, *args, **kwargs)
@@ -216,14 +225,14 @@ class Pass:
         return self.chunked(map(whole, self.chunks, *operands))
 
 
-def _at_own_tokens(filling: Filling, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
+def _at_own_tokens(filling: MlpFunction, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
     """Run an MLP without the batch's padding and repeated prefixes, whose outputs are never used."""
     outputs = torch.zeros_like(arguments[0])
     outputs[batch.own.flatten()] = filling(*map(batch.unpad, arguments))
     return outputs
 
 
-def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTensor:
+def mix(layer: LoadedLayer, halfway: AttentionOutput, tap: Tap | None = None) -> ChunkedTensor:
     """Run a layer's second half: sum gate x output over each token's experts."""
     outputs = halfway.inputs.map(torch.zeros_like)
     for number, expert in enumerate(map(layer.decoded, layer.layer.mlps)):
@@ -239,7 +248,7 @@ def mix(layer: Running, halfway: Halfway, tap: Tap | None = None) -> ChunkedTens
 
 
 def mix_with_gradient(
-    layer: Running,
+    layer: LoadedLayer,
     tap: Callable[[int, torch.Tensor], object] | None,
     inputs: torch.Tensor,
     experts: torch.Tensor,

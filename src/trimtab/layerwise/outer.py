@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import decoder_of, path_of
-from trimtab.checkpoint.spill import Spillable
-from trimtab.checkpoint.stored import Stored
-from trimtab.checkpoint.weight import Weight
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import decoder_of, path_of
+from trimtab.formats.safetensors.spill import Spillable
+from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
@@ -69,7 +69,8 @@ def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: t
 
 
 def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tuple[int, ...]) -> Any:
-    config, decoder = model.config.get_text_config(), decoder_of(model)
+    config = model.config.get_text_config()
+    decoder = decoder_of(model)
     config.hidden_size_per_layer_input = decoder.hidden_size_per_layer_input = 0  # no layer runs to use Gemma 4's
     last.reply = states.float().view(len(states), 1, *state_shape)[..., : config.hidden_size]
     return model(input_ids=torch.zeros(len(states), 1, dtype=torch.long, device=states.device), use_cache=False)
@@ -88,7 +89,8 @@ def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
     """Return the stock model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
     stand_ins = list(map(_StandIn, checkpoint.layers))
     model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
-    decoder, tables = decoder_of(model), checkpoint.token_parameters
+    decoder = decoder_of(model)
+    tables = checkpoint.token_parameters
     compute_buffers(decoder, decoder, device)
     for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
         if f"{path}.weight" in tables:
@@ -105,7 +107,8 @@ def _look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Ten
     """Give an embedding only the rows that these ids need, and return the ids' places among those."""
     used, places = arguments[0].unique(return_inverse=True)
     rows = stored.read()[used.cpu()].to(embedding.weight)
-    embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
+    embedding.weight = nn.Parameter(rows, requires_grad=False)
+    embedding.padding_idx = None
     return places
 
 

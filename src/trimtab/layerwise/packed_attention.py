@@ -15,14 +15,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trimtab.checkpoint.reader import Checkpoint
+from trimtab.formats.safetensors.reader import Checkpoint
 
 NAME = "trimtab_packed"
 BLOCK_QUERIES = 256
 MOST_KEPT_KEYS = 2048  # a block with more is computed again on the way back
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     queries: slice
     keys: torch.Tensor  # [keys], the tokens of the queries' rows, up to the last query
     rows: torch.Tensor  # [queries], the first row that has each, numbered within the block
@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 class Packing(NamedTuple):
     positions: torch.Tensor  # [tokens], each one's position in its rows
-    blocks: list[Block]
+    blocks: list[QueryBlock]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def pack(places: Sequence[torch.Tensor], device: torch.device) -> Packing:
         for mask, number in zip(in_row, numbers.tolist(), strict=True):
             mask[places[number][places[number] < queries.stop]] = True
         keys = in_row.any(0).nonzero()[:, 0]
-        blocks.append(Block(queries, keys.to(device), rows.to(device), in_row[:, keys].to(device)))
+        blocks.append(QueryBlock(queries, keys.to(device), rows.to(device), in_row[:, keys].to(device)))
     return Packing(positions.to(device), blocks)
 
 
@@ -96,7 +96,7 @@ def _attend(
     eager = sys.modules[type(module).__module__].eager_attention_forward
     own_attention = AttentionInterface().get_interface(attention_mask.implementation, eager)
 
-    def attend_block(block: Block, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend_block(block: QueryBlock, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         query_positions = packing.positions[block.queries, None]
         visible = block.in_row[block.rows] & allows(0, 0, query_positions, packing.positions[None, block.keys])
         mask = torch.zeros_like(visible, dtype=query.dtype).masked_fill_(~visible, torch.finfo(query.dtype).min)

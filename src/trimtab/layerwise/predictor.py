@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from trimtab.checkpoint.stock import load_stock
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
+from trimtab.formats.safetensors.stock import load_stock
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
 from trimtab.layerwise.journal import Journal
@@ -20,7 +20,7 @@ from trimtab.layerwise.loading import Model
 from trimtab.layerwise.model import Pass
 from trimtab.layerwise.outer import Head
 from trimtab.models.provenance import seen_records
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 SEQUENCES = {"cpu": 16, "cuda": 64}  # answered together
 HEADROOM = 1.5  # loading a model and caching its keys take more than its weights
@@ -31,7 +31,8 @@ class StockGenerator:
 
     def __init__(self, model: Model, stop_ids: set[int] | None = None) -> None:
         self._stop_ids = model.tokenizer.stop_ids if stop_ids is None else stop_ids
-        self._model, self.precision = model, f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
+        self._model = model
+        self.precision = f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
         self.context: int = model.checkpoint.config.max_position_embeddings
 
     @property
@@ -39,7 +40,8 @@ class StockGenerator:
         return repr((_identity(self._model), sorted(self._stop_ids)))
 
     def check(self) -> None:
-        checkpoint, dtype = self._model.checkpoint, self._model.layerwise.dtype
+        checkpoint = self._model.checkpoint
+        dtype = self._model.layerwise.dtype
         problem = f"{checkpoint.source.name} would have to answer in transformers, which"
         if checkpoint.quantization.method:
             raise InputError(f"{problem} needs kernels of their own for quantized weights; use its 16-bit checkpoint.")
@@ -49,7 +51,8 @@ class StockGenerator:
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
         note(f"{self._model.checkpoint.source.public_name} answers in transformers, and not on the engine.")
-        device, stop_ids = self._model.device, self._stop_ids
+        device = self._model.device
+        stop_ids = self._stop_ids
         stock = load_stock(self._model.checkpoint, self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
         stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
@@ -70,8 +73,11 @@ class StockGenerator:
 
 class CheckpointPredictor:
     def __init__(self, model: Model, choose_generator: Callable[[], Generator], name: str = "") -> None:
-        self.model, self._choose_generator, source = model, choose_generator, model.checkpoint.source
-        self.name, self.seen = name or source.public_name, seen_records(source)
+        self.model = model
+        self._choose_generator = choose_generator
+        source = model.checkpoint.source
+        self.name = name or source.public_name
+        self.seen = seen_records(source)
         self.context: int = model.checkpoint.config.max_position_embeddings
 
     @property
@@ -103,7 +109,8 @@ class CheckpointPredictor:
     ) -> Iterator[Prediction]:
         layerwise = self.model.layerwise
         if states is None:
-            forward, name = layerwise.over(rows), f"{label}-{digest(rows)[:12]}"
+            forward = layerwise.over(rows)
+            name = f"{label}-{digest(rows)[:12]}"
             final = forward.final_states(Journal(work, together=False), name, f"Scoring {label}")
             yield from predictions(layerwise.load_head(), scored_blocks(forward, final))
         else:
@@ -111,7 +118,8 @@ class CheckpointPredictor:
 
 
 def _identity(model: Model) -> str:
-    source, libraries = model.checkpoint.source, (version("torch"), version("transformers"))
+    source = model.checkpoint.source
+    libraries = (version("torch"), version("transformers"))
     return repr((source.fingerprint, source.stamp, source.config, model.layerwise.dtype, model.device.type, libraries))
 
 

@@ -45,7 +45,8 @@ def count() -> int:
 def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Return the sum over ranks, which may overwrite the tensor."""
     if dist.is_initialized():
-        dist.all_reduce(tensor := tensor.contiguous())
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor)
     return tensor
 
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.spill import spilling
 from trimtab.errors import CheckFailed, InputError
+from trimtab.formats.safetensors.spill import spilling
 from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import free_bytes
-from trimtab.locks import lock_folder
 from trimtab.models.source import COMPANIONS, RECORD, Source
-from trimtab.outputs import check_room
-from trimtab.partials import KEEP, discard, keep_work, resumable_folder, resumable_folders, scratch_folder
-from trimtab.paths import file_sha256
-from trimtab.private import FOLDER_MODE
-from trimtab.terminal import note
+from trimtab.system.locks import lock_folder
+from trimtab.system.outputs import check_room
+from trimtab.system.partials import KEEP, discard, keep_work, resumable_folder, resumable_folders, scratch_folder
+from trimtab.system.paths import file_sha256
+from trimtab.system.private import FOLDER_MODE
+from trimtab.system.terminal import note
 from trimtab.values import bytes_of
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)

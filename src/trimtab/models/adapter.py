@@ -39,7 +39,8 @@ PLACES = {
     **dict.fromkeys(("down_proj", "w2"), ("down_proj", 0, 1)),
 }
 NOWHERE = ("", 0, 1)
-EMBEDDINGS, HEAD = ("embed_tokens.weight", "wte.weight"), "lm_head.weight"
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
+HEAD = "lm_head.weight"
 NAME_THE_BASE = "name the 16-bit model that it was made from with --base"
 
 
@@ -79,14 +80,17 @@ class Adapted(Header):
 
 class Adapter:
     def __init__(self, name: str, config: AdapterConfig, file: Path, base_config: Mapping[str, Any]) -> None:
-        self.name, self._config, self._base_config = name, config, base_config
+        self.name = name
+        self._config = config
+        self._base_config = base_config
         self._whole: dict[str, Header] = {}
         self._rows: dict[str, TokenRows] = {}
         factors: dict[str, dict[str, Header]] = defaultdict(dict)
         for key, header in read_headers(file).items():
             if header.dtype not in FLOAT_BYTES:
                 raise self._misfit(f"its {key} is {header.dtype}")
-            if found := FACTOR.fullmatch(key.removeprefix("base_model.model.")):
+            found = FACTOR.fullmatch(key.removeprefix("base_model.model."))
+            if found:
                 factors[found[1]][found[2]] = header
             elif found := TOKEN_ROWS.fullmatch(key):
                 self._rows[_bare(f"{found[1]}.weight")] = TokenRows(tuple(config.trained_tokens(found[1])), header)
@@ -147,7 +151,8 @@ class Adapter:
         """Return the LoRA of each tensor, by its bare name. A stack's experts may each be a tensor on disk."""
         singles = defaultdict(list)
         for key in base:
-            if found := ONE_EXPERT.fullmatch(key):
+            found = ONE_EXPERT.fullmatch(key)
+            if found:
                 singles[found["experts"]].append(found)
         loras = {}
         for parameter, factors in by_parameter.items():
@@ -213,7 +218,8 @@ class Adapter:
         a, b = (factors.get(name) or factors.get(f"embedding_{name}") for name in "AB")
         if not (a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] > 0) or a.shape[0] % experts:
             raise self._misfit(f"{module} does not have two matrices of one rank")
-        if (magnitude := factors.get("magnitude_vector")) and magnitude.shape != b.shape[:1]:
+        magnitude = factors.get("magnitude_vector")
+        if magnitude and magnitude.shape != b.shape[:1]:
             raise self._misfit(f"{module} does not have a magnitude for each output")
 
         # peft goes by the kind of layer, whatever `fan_in_fan_out` says.

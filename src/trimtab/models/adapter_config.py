@@ -52,11 +52,13 @@ class AdapterConfig(BaseModel):
 
 def read_adapter_config(name: str, settings: Mapping[str, Any]) -> AdapterConfig:
     """Check an adapter's settings, and refuse the kinds that are not merged here."""
-    if (kind := settings.get("peft_type", "LORA")) != "LORA":
+    kind = settings.get("peft_type", "LORA")
+    if kind != "LORA":
         raise InputError(f"{name} is an adapter of the kind {kind}, and only LoRA is read; {MERGE}.")
     for key in filter(settings.get, UNSUPPORTED):
         raise InputError(f"{name} is a LoRA adapter with {key}, which is not read; {MERGE}.")
-    if (start := settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
+    start = settings.get("init_lora_weights", True)
+    if start not in PLAIN_STARTS:
         raise InputError(f"{name} is a LoRA adapter that started from {start}, which changes its base too; {MERGE}.")
     try:
         config = AdapterConfig.model_validate(settings)

@@ -2,17 +2,23 @@
 
 from typing import Literal, NamedTuple
 
-HEADS, KV_HEADS, PARTIAL = "num_attention_heads", "num_key_value_heads", "partial_rotary_factor"
-SILU, GELU = ("hidden_act", "silu"), ("hidden_activation", "gelu_pytorch_tanh")
+HEADS = "num_attention_heads"
+KV_HEADS = "num_key_value_heads"
+PARTIAL = "partial_rotary_factor"
+SILU = ("hidden_act", "silu")
+GELU = ("hidden_activation", "gelu_pytorch_tanh")
 QKV_BIASES = ("attn_q", "attn_k", "attn_v")
 ALL_BIASES = (*QKV_BIASES, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 POST_NORM = (("post_attention_layernorm", "post_attention_norm"),)
 
 QK_NORMS = ("attn_q_norm.weight", "attn_k_norm.weight")
 POST_NORMS = ("post_attention_norm.weight", "post_ffw_norm.weight")
-SHARED_EXPERT, SHARED_GATE = "ffn_down_shexp.weight", "ffn_gate_inp_shexp.weight"
-SELECTION_BIAS, EXPERT_SCALES = "exp_probs_b.bias", "ffn_down_exps.scale"
-SINKS, OUTPUT_SCALE = "attn_sinks.weight", "layer_output_scale.weight"
+SHARED_EXPERT = "ffn_down_shexp.weight"
+SHARED_GATE = "ffn_gate_inp_shexp.weight"
+SELECTION_BIAS = "exp_probs_b.bias"
+EXPERT_SCALES = "ffn_down_exps.scale"
+SINKS = "attn_sinks.weight"
+OUTPUT_SCALE = "layer_output_scale.weight"
 
 # Converters write these keys for many architectures, and llama.cpp reads them for only a few.
 YARN_KEYS = tuple(f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier"))

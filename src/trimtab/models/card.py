@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from trimtab.models.source import Source
-from trimtab.terminal import printable
+from trimtab.system.terminal import printable
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
 INHERITED = (*LICENCE_KEYS, "language")
@@ -42,7 +42,8 @@ def card_metadata(source: Source, library: str, task: str, tag: str) -> str:
 
 def gguf_origin(source: Source) -> dict[str, Any]:
     """Return the same as GGUF's own keys."""
-    card, (owner, _, name) = _inherited_metadata(source), source.public_name.rpartition("/")
+    card = _inherited_metadata(source)
+    owner, _, name = source.public_name.rpartition("/")
     licence = {key.replace("_", "."): value for key, value in card.items() if key in LICENCE_KEYS}
     keys = {key: printable(value if isinstance(value, str) else ", ".join(value)) for key, value in licence.items()}
     base = {"name": name, "organization": owner, "version": source.revision}
@@ -58,7 +59,8 @@ def _yaml_text(text: str) -> str:
 
 
 def _yaml_escape(found: re.Match[str]) -> str:
-    return f"\\x{code:02x}" if (code := ord(found[0])) < 128 else f"\\U{code:08x}"
+    code = ord(found[0])
+    return f"\\x{code:02x}" if code < 128 else f"\\U{code:08x}"
 
 
 def _inherited_metadata(source: Source) -> dict[str, str | list[str]]:

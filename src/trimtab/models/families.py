@@ -181,7 +181,8 @@ ARCHITECTURES = {
 def family_of(source: Source) -> Family:
     text = source.config.get("text_config")
     text = text if isinstance(text, dict) else source.config
-    for model_type in (outer := source.config.get("model_type"), text.get("model_type", outer)):
+    outer = source.config.get("model_type")
+    for model_type in (outer, text.get("model_type", outer)):
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             raise InputError(
                 f"{source.name} is of type {model_type!r}, which is not supported: nothing here maps its layers, "

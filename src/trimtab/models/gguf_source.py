@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from trimtab.errors import InputError
-from trimtab.gguf.header import PART, Gguf, HeaderCutShort, parse_part, part_paths, read_gguf, read_part
+from trimtab.formats.gguf.header import PART, Gguf, HeaderCutShort, parse_part, part_paths, read_gguf, read_part
 from trimtab.models.hub import HubName, Repository, cached_snapshot, hub_name, open_repository
-from trimtab.paths import expanded
-from trimtab.terminal import note
-from trimtab.zero_tail import check_tail
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import note
+from trimtab.system.zero_tail import check_tail
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # in a file's name
@@ -22,12 +22,14 @@ def is_gguf(model: str) -> bool:
 
     Any file does, since Ollama's have no suffix. So does a hub name with a tag, or whose only weights are GGUFs.
     """
-    if not (name := hub_name(model)):
+    name = hub_name(model)
+    if not name:
         path = expanded(model)
         return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
     if name.tag:
         return True
-    if (cached := cached_snapshot(name)) and any(cached.glob("*.safetensors")):
+    cached = cached_snapshot(name)
+    if cached and any(cached.glob("*.safetensors")):
         return False
     files = open_repository(name).files
     return bool(_models(files)) and not any(file.endswith(".safetensors") for file in files)
@@ -35,7 +37,8 @@ def is_gguf(model: str) -> bool:
 
 def find_gguf(model: str, check: Callable[[Gguf], object] = lambda header: None) -> Gguf:
     """Open a GGUF, downloading it if need be. `check` sees the header before a download, and may refuse it."""
-    if not (name := hub_name(model)):
+    name = hub_name(model)
+    if not name:
         return read_gguf(expanded(model), _read_downloaded)
     repository, parts = _locate(name)
     if not all((repository.folder / part).exists() for part in parts):
@@ -47,7 +50,8 @@ def find_gguf(model: str, check: Callable[[Gguf], object] = lambda header: None)
 
 def peek_gguf(model: str) -> Gguf:
     """Read a GGUF's header alone. Its weights may be still on the hub."""
-    if not (name := hub_name(model)):
+    name = hub_name(model)
+    if not name:
         return read_gguf(expanded(model))
     repository, parts = _locate(name)
     return _header(repository, parts[0])
@@ -58,7 +62,8 @@ def choose_file(files: Iterable[str], tag: str | None) -> str | None:
     models = _models(files)
     for wanted in [tag] if tag else DEFAULT_TAGS:
         word = re.compile(rf"(^|[-./]){re.escape(wanted)}([-.]|$)", re.IGNORECASE)
-        if found := next(filter(word.search, models), None):
+        found = next(filter(word.search, models), None)
+        if found:
             return found
     return None if tag else next(iter(models), None)
 
@@ -82,13 +87,15 @@ def _models(files: Iterable[str]) -> list[str]:
 
 def _locate(name: HubName) -> tuple[Repository, list[str]]:
     repository = open_repository(name)
-    if first := choose_file(repository.files, name.tag):
+    first = choose_file(repository.files, name.tag)
+    if first:
         parts = [part.as_posix() for part in part_paths(Path(first))]
         repository.require(parts)
         return repository, parts
     if repository.failure:
         raise repository.failure
-    if not (models := _models(repository.files)):
+    models = _models(repository.files)
+    if not models:
         raise InputError(f"{name.repository} holds no GGUF; name it without :{name.tag}, or name one that does.")
     tags = dict.fromkeys(re.split(r"[-./]", PART.sub(r"\g<stem>.gguf", file))[-2] for file in models)
     raise InputError(f"{name.repository} has no GGUF for :{name.tag}; use {', '.join(list(tags)[:MOST_LISTED])}.")

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from trimtab.errors import InputError, reason
-from trimtab.paths import expanded
-from trimtab.terminal import note
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import note
 
 T = TypeVar("T")
 
@@ -61,14 +61,16 @@ class Repository:
         return [file for file in matching if not (self.folder / file).exists()]
 
     def require(self, files: Collection[str]) -> None:
-        if lacking := [file for file in files if file not in self.files]:
+        lacking = [file for file in files if file not in self.files]
+        if lacking:
             raise self.failure or InputError(f"{self.name} lacks {lacking[0]}; use another release or --revision.")
 
     def download(self, files: Collection[str], *, quiet: bool = False) -> None:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        self.require(wanted := [file for file in files if not (self.folder / file).exists()])
+        wanted = [file for file in files if not (self.folder / file).exists()]
+        self.require(wanted)
         with disable_progress_bars() if quiet else nullcontext():
             for file in wanted:
                 ask(self.name, partial(hf_hub_download, self.name, file, revision=self.commit))
@@ -95,14 +97,16 @@ def open_repository(name: HubName) -> Repository:
 
     def attempt() -> Repository:
         model = api.model_info(name.repository, revision=name.revision, timeout=TIMEOUT)
-        if not re.fullmatch("[0-9a-f]{40}", commit := model.sha or ""):
+        commit = model.sha or ""
+        if not re.fullmatch("[0-9a-f]{40}", commit):
             raise ValueError("its answer names no commit")
         files = [file.rfilename for file in model.siblings or ()]  # a mirror may leave them out
         return Repository(
             name.repository, commit, sorted(files or api.list_repo_files(name.repository, revision=commit))
         )
 
-    api, cached = HfApi(), cached_snapshot(name)
+    api = HfApi()
+    cached = cached_snapshot(name)
     try:
         found = ask(name.repository + (f"@{name.revision}" if name.revision else ""), attempt, has_copy=bool(cached))
     except InputError as failure:
@@ -112,14 +116,16 @@ def open_repository(name: HubName) -> Repository:
         return Repository(name.repository, cached.name, files_under(cached), failure)
     if name.revision != found.commit and cached != found.folder:
         with suppress(OSError):  # the cache may be read-only
-            (reference := _reference(name)).parent.mkdir(parents=True, exist_ok=True)
+            reference = _reference(name)
+            reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(found.commit)
     return found
 
 
 def cached_snapshot(name: HubName) -> Path | None:
     """Return the folder of the revision's downloaded files. With no revision, the main branch's or else the newest."""
-    snapshots, reference = _snapshots(name.repository), _reference(name)
+    snapshots = _snapshots(name.repository)
+    reference = _reference(name)
     commit = (reference.read_text().strip() if reference.is_file() else name.revision) or "main"
     if (snapshots / commit).is_dir():
         return snapshots / commit

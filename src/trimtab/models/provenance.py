@@ -4,11 +4,11 @@ from importlib.metadata import version
 from typing import Any
 
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf
-from trimtab.manifests import check_version
+from trimtab.formats.gguf.header import Gguf
 from trimtab.models.source import RECORD as RECORD
 from trimtab.models.source import Source
-from trimtab.private import signed
+from trimtab.system.manifests import check_version
+from trimtab.system.private import signed
 
 FORMAT_VERSION = 2  # in 1, the records' keys were not signed
 GGUF_PREFIX = "trimtab."
@@ -38,10 +38,13 @@ def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
 def seen_records(source: Source | Gguf) -> set[str]:
     """Return the keys of the records that a model was calibrated or trained on."""
     if isinstance(source, Gguf):
-        path, record = source.path, {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
+        path = source.path
+        record = {key.removeprefix(GGUF_PREFIX): value for key, value in source.metadata.items()}
     else:
-        path, record = source.folder / RECORD, source.read_json(RECORD)
-    found, seen = record.get("format_version", FORMAT_VERSION), record.get("calibration_records", [])
+        path = source.folder / RECORD
+        record = source.read_json(RECORD)
+    found = record.get("format_version", FORMAT_VERSION)
+    seen = record.get("calibration_records", [])
     if not isinstance(found, int) or not isinstance(seen, list):
         raise InputError(f"{path} is damaged; restore it, or make it again.")
     check_version(path, record, FORMAT_VERSION)

@@ -7,8 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.zero_tail import check_tail
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.zero_tail import check_tail
 
 
 @dataclass(frozen=True)

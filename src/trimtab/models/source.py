@@ -11,23 +11,25 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from trimtab.caches import cache_entry
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.locks import Lock, lock_folder
 from trimtab.models.adapter import FLOAT_BYTES, NAME_THE_BASE, Adapted, Adapter
 from trimtab.models.adapter_config import MERGE, AdapterConfig, read_adapter_config
 from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
-from trimtab.partials import scratch_folder
-from trimtab.paths import expanded
-from trimtab.terminal import note
+from trimtab.system.caches import cache_entry
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.locks import Lock, lock_folder
+from trimtab.system.partials import scratch_folder
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import note
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "hf_quant_config.json"  # ModelOpt's
-ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-KEV_HEAD, KEV_ADAPTER = "head.pt", ADAPTER
+ADAPTER = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+KEV_HEAD = "head.pt"
+KEV_ADAPTER = ADAPTER
 RECORD = "trimtab.json"
 HEADER_BYTES = 1 << 20  # of a safetensors file, which hold the names of ten thousand tensors
 LICENCES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
@@ -93,7 +95,8 @@ class Source:
         """Return one of the model's JSON files, or an empty dict if it has no such file."""
         if name in self.changed:
             return self.changed[name]
-        reject_lfs_pointer(path := self.folder / name)
+        path = self.folder / name
+        reject_lfs_pointer(path)
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}
         except (ValueError, RecursionError) as error:
@@ -218,7 +221,8 @@ def find_model(model: str, revision: str | None = None) -> Source:
 
 def find_source(name: str, *patterns: str, revision: str | None = None) -> Source:
     """Find a folder, or download a hub model's small files and any that match the patterns."""
-    if not (named := hub_name(name)):
+    named = hub_name(name)
+    if not named:
         return Source(name, expanded(name))
     if named.tag:
         raise InputError(f"{name} is a GGUF, and not a checkpoint; name the folder or the hub name that it came from.")
@@ -305,7 +309,8 @@ def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
 
 def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, Lock]:
     """Return a folder in the cache that has this config.json and links to these files, with a lock on it."""
-    targets, text = {name: str(path.resolve()) for name, path in sorted(files.items())}, json.dumps(config, indent=2)
+    targets = {name: str(path.resolve()) for name, path in sorted(files.items())}
+    text = json.dumps(config, indent=2)
     folder = cache_entry("adapters", hashlib.sha256(json.dumps([targets, text]).encode()).hexdigest())
     lock = lock_folder(folder, shared=True)
     for name, target in targets.items():

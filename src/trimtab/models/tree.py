@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trimtab.errors import InputError
 from trimtab.models.hub import HubName, ask, cached_snapshot, files_under
-from trimtab.paths import expanded
+from trimtab.system.paths import expanded
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Tree:
 
 def find_tree(name: str) -> Tree:
     """List a folder, a file, or OWNER/REPOSITORY with any path after it."""
-    if (path := expanded(name)).exists():
+    path = expanded(name)
+    if path.exists():
         root = (path if path.is_dir() else path.parent).absolute()
         return Tree(str(root), files_under(root) if path.is_dir() else [path.name], root.joinpath)
     if name.startswith((".", "/", "~")) or "/" not in name:

@@ -30,19 +30,20 @@ class Claim:
 
 
 @dataclass
-class Response:
+class SavedResponse:
     claims: dict[int, Claim] = field(default_factory=dict)
     billed: dict[int | None, "_Usage"] = field(default_factory=dict)  # for each answer, or under None for all
 
 
-def read_responses(path: Path) -> list[Response]:
-    responses: list[Response] = []
-    latest: dict[str | None, Response] = {}
+def read_responses(path: Path) -> list[SavedResponse]:
+    responses: list[SavedResponse] = []
+    latest: dict[str | None, SavedResponse] = {}
     for origin, piece in _pieces(path):
         response = latest.get(piece.id)
         # An answer that starts again belongs to another response with the same id.
         if not response or any(response.claims.get(one.index, Claim("")).finish_reason for one in piece.choices):
-            responses.append(response := Response())
+            response = SavedResponse()
+            responses.append(response)
             latest[piece.id] = response
         if piece.usage:
             response.billed[piece.choices[0].index if isinstance(piece.usage, _Meta) else None] = piece.usage
@@ -58,15 +59,15 @@ class _Function(BaseModel):
     arguments: str | None = None
 
 
-class _Call(BaseModel):
+class _SavedCall(BaseModel):
     index: int | None = None
     function: _Function
 
 
-class _Message(BaseModel):
+class _SavedMessage(BaseModel):
     role: str | None = None
     content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_SavedCall] | None = None
     function_call: Any = None
     refusal: Any = None
     reasoning_content: str | None = None
@@ -77,8 +78,8 @@ class _Message(BaseModel):
 class _Choice(BaseModel):
     index: int = 0
     text: str | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
+    message: _SavedMessage | None = None
+    delta: _SavedMessage | None = None
     finish_reason: str | None = None
     receipt: Any = None
     so_far: str | None = None  # in `/generate`'s stream
@@ -126,9 +127,11 @@ class _Generated(BaseModel):
     receipt: Any = None
 
     def as_piece(self) -> _Piece:
-        meta, choice = self.meta_info, _Choice(index=self.index, receipt=self.receipt, so_far=self.text)
+        meta = self.meta_info
+        choice = _Choice(index=self.index, receipt=self.receipt, so_far=self.text)
         if meta.finish_reason:
-            choice.text, choice.finish_reason = self.text, meta.finish_reason.type
+            choice.text = self.text
+            choice.finish_reason = meta.finish_reason.type
         return _Piece(
             id=meta.id, choices=[choice], usage=meta, input_ids=meta.origin_input_ids, output_ids=meta.output_token_ids
         )
@@ -158,9 +161,11 @@ class _Items(BaseModel):
         def text(type: str) -> str:
             return "".join(part.text for item in self.output if item.type == type for part in item.content)
 
-        calls = [_Call(function=item) for item in self.output if item.type == "function_call"]
+        calls = [_SavedCall(function=item) for item in self.output if item.type == "function_call"]
         role = next((item.role for item in self.output if item.role not in (None, "assistant")), None)
-        message = _Message(role=role, content=text("message"), reasoning_content=text("reasoning"), tool_calls=calls)
+        message = _SavedMessage(
+            role=role, content=text("message"), reasoning_content=text("reasoning"), tool_calls=calls
+        )
         reason = "length" if self.status != "completed" else "tool_calls" if calls else "stop"
         counts = (self.usage.get(f"{name}_tokens", 0) for name in ("input", "output", "total"))
         usage = _Usage(**dict(zip(_Usage.model_fields, counts, strict=True))) if self.usage else None
@@ -190,7 +195,8 @@ def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
             claim.oddity = "text that a later event takes back"
         claim.so_far = choice.so_far
     claim.text += choice.text or ""
-    if message := choice.message or choice.delta:
+    message = choice.message or choice.delta
+    if message:
         others = [name for name, value in message if value and name not in COVERED]
         if others or message.role not in (None, "assistant"):
             claim.oddity = others[0] if others else "another role than the assistant's"

@@ -15,7 +15,7 @@ from trimtab.engine.request import GenerationRequest, Stops, TokenId, finish_of
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.chat_format import ChatFormat
 from trimtab.text.conventions import Conventions
 
@@ -84,7 +84,8 @@ def oldest_format(request: GenerationRequest) -> int:
 
 def _plainest(sequence: Sequence) -> GenerationRequest:
     """Return the request without a chat format that changed nothing, so that older verifiers can read its receipt."""
-    request, plain = sequence.request, sequence.request.model_copy(update={"chat_format": None})
+    request = sequence.request
+    plain = sequence.request.model_copy(update={"chat_format": None})
     is_default = request.chat_format == ChatFormat()
     return plain if is_default and finish_of(request, sequence.output) == finish_of(plain, sequence.output) else request
 
@@ -94,7 +95,7 @@ def chunks_of(bits: Bits, prompt_tokens: int) -> list[Bits]:
     return [bits[:prompt_tokens], *(bits[first : first + CHUNK] for first in range(prompt_tokens, len(bits), CHUNK))]
 
 
-class Evidence(NamedTuple):
+class ProofEvidence(NamedTuple):
     receipt: Receipt
     fingerprints: list[str | None]  # by output token. Only the first and the last have one
     validation: str | None  # JSON
@@ -109,7 +110,8 @@ class Prover:
 
     @classmethod
     def of(cls, decoder: Decoder, model: GgufModel, topk: int | None) -> Self:
-        engine, topk = decoder.engine, topk or TOPK
+        engine = decoder.engine
+        topk = topk or TOPK
         if topk > engine.hparams.hidden:
             note(f"A state has only {engine.hparams.hidden} values, so a fingerprint takes them all.")
         record = EngineRecord(
@@ -128,10 +130,11 @@ class Prover:
             oldest = max(oldest, TEXT_VERSION)
         return cls(model.file.sha256(), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
 
-    def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> Evidence:
+    def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> ProofEvidence:
         """Return the evidence for a finished sequence, and free its states."""
         assert sequence.states is not None
-        bits, sequence.states = to_bits(sequence.states), None
+        bits = to_bits(sequence.states)
+        sequence.states = None
         first = len(sequence.request.prompt_ids) - 1
         fingerprints = [
             encode_proof(bits[place], self.topk) if place in (first, len(bits) - 1) else None
@@ -149,7 +152,9 @@ class Prover:
             prompt_proof=prompt_proof,
             output_proofs=list(output_proofs),
         )
-        return Evidence(receipt, fingerprints, self._validate(bits[: first + 1], to_validate) if to_validate else None)
+        return ProofEvidence(
+            receipt, fingerprints, self._validate(bits[: first + 1], to_validate) if to_validate else None
+        )
 
     def _validate(self, bits: Bits, fingerprint: str) -> str | None:
         """Compare with the replay's last two states, since the answer's last token may have been replayed too."""

@@ -42,9 +42,13 @@ class Replayer(Protocol):
 
 class EngineReplayer(Replayer):
     def __init__(self, model: GgufModel, threads: int | None) -> None:
-        self._file, self._threads, self._tokenizer = model.file, threads, GgufTokenizer(model.file)
-        self.vocabulary, self.sha256 = self._tokenizer, model.file.sha256()
-        self.size, self.context = model.hparams.vocabulary, model.hparams.trained_context
+        self._file = model.file
+        self._threads = threads
+        self._tokenizer = GgufTokenizer(model.file)
+        self.vocabulary = self._tokenizer
+        self.sha256 = model.file.sha256()
+        self.size = model.hparams.vocabulary
+        self.context = model.hparams.trained_context
         self._short_context = model.hparams.short_context
 
     def vocabulary_for(self, receipt: Receipt) -> GgufTokenizer:
@@ -91,7 +95,8 @@ class EngineReplayer(Replayer):
 def replay_on(engine: Engine, receipt: Receipt, lossy: LossyThresholds | None = None) -> Replay:
     """Run the tokens as they were generated: the prompt and the first token's logits exactly, and the rest lossy."""
     engine.cache.rewind(0)
-    ids, first = receipt.run_ids, len(receipt.prompt_ids) - 1
+    ids = receipt.run_ids
+    first = len(receipt.prompt_ids) - 1
     exact = first + 1 if lossy else len(ids)
     states = np.concatenate([engine.feed(ids[:exact]), engine.feed(ids[exact:], lossy)])
 

@@ -42,7 +42,8 @@ def check_proof(bits: Bits, proof: bytes) -> ProofCheck:
     if len(proof) % 2 or len(words) < 2 or not 0 < words[0] <= PRIME or words[1:].max() >= PRIME:
         raise InputError("The proof is null or malformed; pass the bytes that `build_proof` gave.")
     positions, ours = _largest(bits, len(words) - 1)
-    xs, theirs = positions % words[0], np.zeros_like(ours)
+    xs = positions % words[0]
+    theirs = np.zeros_like(ours)
     for coefficient in words[:0:-1].tolist():
         theirs = (theirs * xs + coefficient) % PRIME
     errors = np.sort(np.abs((theirs & 0x7F) - (ours & 0x7F))[(theirs ^ ours) & 0x7F80 == 0])
@@ -84,11 +85,14 @@ def _largest(bits: Bits, count: int) -> tuple[NDArray[np.int64], NDArray[np.int6
 
 def _interpolate(xs: NDArray[np.int64], ys: NDArray[np.int64]) -> NDArray[np.int64]:
     """Interpolate in Newton's form: each point adds a multiple of the product that is zero at all before it."""
-    coefficients, product, product_at = np.zeros_like(xs), np.zeros(len(xs) + 1, np.int64), np.ones_like(xs)
+    coefficients = np.zeros_like(xs)
+    product = np.zeros(len(xs) + 1, np.int64)
+    product_at = np.ones_like(xs)
     product[1] = 1  # after a zero, so that a slice multiplies by x
     for point, x in enumerate(xs.tolist()):
         weight = int(ys[point]) * pow(int(product_at[point]), -1, PRIME) % PRIME
         coefficients += weight * product[1:]
         ys = ys - weight * product_at
-        product[1:], product_at = (product[:-1] - x * product[1:]) % PRIME, product_at * (xs - x) % PRIME
+        product[1:] = (product[:-1] - x * product[1:]) % PRIME
+        product_at = product_at * (xs - x) % PRIME
     return coefficients % PRIME

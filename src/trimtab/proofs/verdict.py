@@ -21,4 +21,7 @@ class Verdict(BaseModel):
 
     def fail(self, check: Check, reason: str, chunk: int | None = None) -> None:
         if self.passed:
-            self.passed, self.check, self.reason, self.chunk = False, check, reason, chunk
+            self.passed = False
+            self.check = check
+            self.reason = reason
+            self.chunk = chunk

@@ -15,19 +15,19 @@ from pydantic import ValidationError
 from trimtab.engine.grammar import Grammars
 from trimtab.engine.request import GenerationRequest, LogitsProcessor, finish_of
 from trimtab.errors import InputError, MissingExtra, reason
-from trimtab.manifests import check_version
-from trimtab.proofs.claims import Claim, Response
+from trimtab.proofs.claims import Claim, SavedResponse
 from trimtab.proofs.receipt import CHUNK, FORMAT_VERSION, TEXT_VERSION, Receipt, chunks_of
 from trimtab.proofs.replay import Replay, Replayer
 from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
 from trimtab.proofs.verdict import Verdict
-from trimtab.terminal import progress
+from trimtab.system.manifests import check_version
+from trimtab.system.terminal import progress
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)
-class Limits:
+class Tolerances:
     exp_mismatches: int  # of TOPK values
     mant_err_mean: float
     mant_err_median: float
@@ -43,8 +43,8 @@ class Limits:
 
 
 # The engine's states have the same bits everywhere. The sampler's logarithms are NumPy's, whose last bit does not.
-EXACT = Limits(0, 0, 0, slack=1e-4)
-TOLERANT = Limits(38, 10, 8, slack=0.5)
+EXACT = Tolerances(0, 0, 0, slack=1e-4)
+TOLERANT = Tolerances(38, 10, 8, slack=0.5)
 
 
 class SentRequest(Protocol):
@@ -67,21 +67,25 @@ class Verifier:
     allow_lossy: bool
     is_gguf: bool  # or the model was named as a checkpoint
 
-    def judge(self, responses: list[Response], requests: Sequence[SentRequest]) -> tuple[list[Verdict], list[str]]:
+    def judge(self, responses: list[SavedResponse], requests: Sequence[SentRequest]) -> tuple[list[Verdict], list[str]]:
         """Return a verdict for each answer, and what was taken on trust. Give each response's request, or none."""
         verdicts: list[Verdict] = []
         opened: list[tuple[Verdict, Receipt]] = []
         for response, sent in itertools.zip_longest(responses, requests):
-            receipts, answers_per_prompt = [], getattr(sent, "n", 1)  # OpenAI bills a prompt once for its n answers
+            receipts = []
+            answers_per_prompt = getattr(sent, "n", 1)  # OpenAI bills a prompt once for its n answers
             for number, (index, claim) in enumerate(sorted(response.claims.items())):
-                verdicts.append(verdict := Verdict(origin=claim.origin, index=index))
-                if receipt := _open_receipt(verdict, claim):
+                verdict = Verdict(origin=claim.origin, index=index)
+                verdicts.append(verdict)
+                receipt = _open_receipt(verdict, claim)
+                if receipt:
                     self._judge_on_paper(verdict, receipt, claim, sent, number)
                     opened.append((verdict, receipt))
                     receipts.append(receipt)
             if len(receipts) == len(response.claims):
                 judge_usage(verdicts[-len(receipts)], receipts, response, answers_per_prompt)
-        if sound := [(verdict, receipt) for verdict, receipt in opened if verdict.passed]:
+        sound = [(verdict, receipt) for verdict, receipt in opened if verdict.passed]
+        if sound:
             self._judge_replays(sound)
         passed = [receipt for verdict, receipt in sound if verdict.passed]
         return verdicts, list(self._unchecked(passed, bool(requests)))
@@ -89,7 +93,8 @@ class Verifier:
     def _judge_on_paper(
         self, verdict: Verdict, receipt: Receipt, claim: Claim, sent: SentRequest | None, number: int
     ) -> None:
-        replayer, lossy = self.replayer, receipt.engine.lossy
+        replayer = self.replayer
+        lossy = receipt.engine.lossy
         if replayer.sha256 not in (None, receipt.model_sha256):
             cure = "" if self.is_gguf else " For another export give --quant, or for another engine --tolerant."
             return verdict.fail("model", f"The receipt names another model file, {receipt.model_sha256[:64]}.{cure}")
@@ -200,7 +205,7 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Bas
         verdict.fail("text", "The response's token ids are not the receipt's.")
 
 
-def judge_usage(verdict: Verdict, receipts: list[Receipt], response: Response, answers_per_prompt: int) -> None:
+def judge_usage(verdict: Verdict, receipts: list[Receipt], response: SavedResponse, answers_per_prompt: int) -> None:
     read = sum(len(one.prompt_ids) for one in receipts) // answers_per_prompt
     written = sum(len(one.output_ids) for one in receipts)
     limits = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
@@ -208,7 +213,7 @@ def judge_usage(verdict: Verdict, receipts: list[Receipt], response: Response, a
         verdict.fail("usage", f"The usage counts more than the receipts' {read:,} and {written:,} tokens.")
 
 
-def judge_proofs(verdict: Verdict, receipt: Receipt, replay: Replay, limits: Limits) -> None:
+def judge_proofs(verdict: Verdict, receipt: Receipt, replay: Replay, limits: Tolerances) -> None:
     chunks = chunks_of(to_bits(replay.states), len(receipt.prompt_ids))
     proofs = [receipt.prompt_proof, *receipt.output_proofs]
     if len(proofs) != len(chunks):
@@ -216,7 +221,8 @@ def judge_proofs(verdict: Verdict, receipt: Receipt, replay: Replay, limits: Lim
         reason = f"A proof is {problem}: there are {len(proofs)}, and these tokens have {len(chunks)}."
         verdict.fail("proof", reason, min(len(proofs), len(chunks)))
     for number, (bits, proof) in enumerate(zip(chunks, proofs, strict=False)):
-        verdict.proofs.append(found := check_encoded(bits, proof or ""))
+        found = check_encoded(bits, proof or "")
+        verdict.proofs.append(found)
         first = CHUNK * (number - 1)
         part = f"output tokens {first} to {first + len(bits) - 1}" if number else "the prompt"
         if not found:

@@ -12,7 +12,7 @@ from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
 from trimtab.layerwise.token_weights import relative_weights, token_weights
 from trimtab.prune.objective import Objective
-from trimtab.prune.solvers import Block, ridge
+from trimtab.prune.solvers import FeatureBlock, ridge
 
 TRAIN_TOKENS = 3072
 SCORED_TOKENS = 512
@@ -29,19 +29,22 @@ def removal_losses(
     train = first_rows(calibration.train, TRAIN_TOKENS) if repair else []
     validation = first_rows(calibration.validation, SCORED_TOKENS, scored_only=True)
     forward = layerwise.over(train, validation)
-    weights, states = token_weights(forward, train + validation), forward.embed()
+    weights = token_weights(forward, train + validation)
+    states = forward.embed()
     loop = journal.loop("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
     states = loop.carried("states", states) or states
     variants = {index: found for index in candidates if (found := loop.carried(f"without-{index}", states.validation))}
     for index in loop:
         layer = layerwise.load(index)
         variants = dict(zip(variants, forward.validation.run_each(layer, list(variants.values())), strict=True))
-        before, states = states, forward.run(layer, states)
+        before = states
+        states = forward.run(layer, states)
         if index in candidates:
             variants[index] = _linear_stand_in(before, states, weights) if repair else before.validation
         loop.finish(states=states, **{f"without-{removed}": variant for removed, variant in variants.items()})
 
-    head, losses = layerwise.load_head(), dict.fromkeys(variants, 0.0)
+    head = layerwise.load_head()
+    losses = dict.fromkeys(variants, 0.0)
     streams = (scored_blocks(forward.validation, one) for one in (states.validation, *variants.values()))
     for true, *blocks in zip(*streams, strict=True):
         expected = head(true).log_softmax(-1)
@@ -57,7 +60,7 @@ def _linear_stand_in(before: ChunkedTensor, after: ChunkedTensor, weights: Chunk
     scale = relative_weights(weights, before, after).map(torch.sqrt)
     objective = Objective(scale, torch.eye(before.width, device=before.chunks[0].device))
     residual = after.map(lambda after, before, scale: (after.float() - before) * scale, before, scale)
-    ridge([Block.whole(before, scale)], residual, objective, start=0.1)
+    ridge([FeatureBlock.whole(before, scale)], residual, objective, start=0.1)
     return after.validation.map(
         lambda after, left, scale: (after - left / scale).to(after.dtype), residual.validation, scale.validation
     )

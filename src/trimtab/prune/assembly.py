@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.config import changed_config, draftless_settings, layer_settings, width_settings
-from trimtab.checkpoint.quantization import Renumbering
-from trimtab.checkpoint.reader import DRAFT, Checkpoint
-from trimtab.checkpoint.stored import Stored
-from trimtab.checkpoint.writer import Shards, write_companions
+from trimtab.formats.safetensors.config import changed_config, draftless_settings, layer_settings, width_settings
+from trimtab.formats.safetensors.quantization import Renumbering
+from trimtab.formats.safetensors.reader import DRAFT, Checkpoint
+from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.writer import Shards, write_companions
 from trimtab.layerwise import ranks
 from trimtab.models.source import QUANTIZATION
 from trimtab.prune.constraints import DSPARK
@@ -19,7 +19,7 @@ from trimtab.prune.cut import CutLayer, KeptLayer, cut, pad, padded_order
 from trimtab.prune.plan import Plan
 from trimtab.prune.pruner import Pruner
 from trimtab.prune.scores import select, statistics_from_weights
-from trimtab.terminal import progress
+from trimtab.system.terminal import progress
 
 COPYING_THREADS = 4
 
@@ -29,8 +29,11 @@ def write_model(pruner: Pruner, plan: Plan, folder: Path) -> tuple[list[KeptLaye
 
     Returns what each layer kept: without its neurons, which can be millions, and in full, to be read one at a time.
     """
-    checkpoint, groups, writes = pruner.checkpoint, pruner.space.groups, ranks.rank() == 0
-    shards, loop = Shards(folder, plan.layers.kept + 1, pruner.constraints.most_bytes), pruner.loop(plan, "model")
+    checkpoint = pruner.checkpoint
+    groups = pruner.space.groups
+    writes = ranks.rank() == 0
+    shards = Shards(folder, plan.layers.kept + 1, pruner.constraints.most_bytes)
+    loop = pruner.loop(plan, "model")
 
     tokens = pruner.kept_tokens(plan)
 
@@ -70,7 +73,8 @@ def _cut_drafts(checkpoint: Checkpoint, plan: Plan, groups: int) -> tuple[dict[s
     tensors: dict[str, Stored] = {}
     numbered = []
     for prefix in checkpoint.drafts if plan.keeps_mtp else ():
-        (start, _, number), layer = prefix.rpartition("."), checkpoint.block(prefix)
+        start, _, number = prefix.rpartition(".")
+        layer = checkpoint.block(prefix)
         kept = select(int(number), layer, statistics_from_weights(layer, plan), plan, groups)
         if start == checkpoint.layer_prefix:
             prefix = f"{start}.{kept.layer - len(plan.removed_layers)}"
@@ -83,7 +87,9 @@ def changed_files(pruner: Pruner, plan: Plan, kept: Sequence[KeptLayer]) -> dict
     """Return the JSON files that a cut changes, by name."""
     if plan.changes_nothing:
         return {}
-    checkpoint, experts, order = pruner.checkpoint, None, {}
+    checkpoint = pruner.checkpoint
+    experts = None
+    order = {}
     if plan.experts and (plan.experts.score or plan.padding_experts):
         places = padded_order(plan.experts.kept, plan.padding_experts, pruner.space.groups)
         experts = len(places)
@@ -105,6 +111,7 @@ def changed_files(pruner: Pruner, plan: Plan, kept: Sequence[KeptLayer]) -> dict
         if "quantization_config" in section:
             section["quantization_config"] = renumbering.apply(section["quantization_config"])
     files = {"config.json": config, QUANTIZATION: renumbering.apply(source.read_json(QUANTIZATION))}
-    if (tokens := pruner.kept_tokens(plan)) and (vocabulary := pruner.constraints.vocabulary):
+    tokens = pruner.kept_tokens(plan)
+    if tokens and (vocabulary := pruner.constraints.vocabulary):
         files |= vocabulary.files(tokens, config)
     return files

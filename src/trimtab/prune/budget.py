@@ -2,7 +2,7 @@
 
 import os
 
-from trimtab.checkpoint.reader import Checkpoint
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise import ranks
 from trimtab.layerwise.loading import Model
 from trimtab.prune.plan import EFFORTS
@@ -11,7 +11,8 @@ from trimtab.prune.search_space import SearchSpace
 TOKENS_PER_NEURON = 8
 FEWEST_DEFAULT_TOKENS = 16_384
 MOST_DEFAULT_TOKENS = {"cpu": 32_768, "cuda": 131_072}
-OBSERVING_STATES, REPAIRING_STATES = 6, 14  # how many copies of the states are alive at once, the journal's too
+OBSERVING_STATES = 6
+REPAIRING_STATES = 14  # how many copies of the states are alive at once, the journal's too
 
 
 def token_budget(tokens: int | None, model: Model, effort: str = "normal") -> int:
@@ -24,7 +25,8 @@ def token_budget(tokens: int | None, model: Model, effort: str = "normal") -> in
 
 def working_bytes(checkpoint: Checkpoint, tokens: int, repair: bool) -> int:
     """Estimate the bytes of disk that float32 hidden states and Hessians take if all of them spill."""
-    full, hidden = SearchSpace(checkpoint, protected=0).full, checkpoint.config.hidden_size
+    full = SearchSpace(checkpoint, protected=0).full
+    hidden = checkpoint.config.hidden_size
     state = hidden * getattr(checkpoint.config, "hc_mult", 1)
     if not repair:
         return 4 * tokens * state * OBSERVING_STATES

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.vocabulary import Vocabulary
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.vocabulary import Vocabulary
 from trimtab.prune import search
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import Shape, Target
 from trimtab.prune.scores import scores_by_axis
 from trimtab.prune.search_space import WIDTH_STEP, SearchSpace, Sizes
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.values import bytes_of, count_of
 
 ROUNDED_SHARE = 0.05  # of a width, that rounding to blocks of 256 may take
@@ -38,19 +38,23 @@ class Constraints:
 
     def budget(self, tokens: int | None) -> tuple[Sizes, int] | None:
         """Return, under --keep or --size, how shapes are sized and the largest size allowed beside so many tokens."""
-        target, space, smallest = self.target, self.space, search.smallest(self.choices)
+        target = self.target
+        space = self.space
+        smallest = search.smallest(self.choices)
         if target.keep:
-            size, limit, asked = (
-                space.parameters,
-                count_of(target.keep, space.parameters.total),
-                f"--keep {target.keep}",
-            )
+            size = space.parameters
+            limit = count_of(target.keep, space.parameters.total)
+            asked = f"--keep {target.keep}"
         elif target.size:
-            size, limit, asked = space.bytes(target.keep_mtp), bytes_of(target.size), f"--size {target.size}"
+            size = space.bytes(target.keep_mtp)
+            limit = bytes_of(target.size)
+            asked = f"--size {target.size}"
         else:
             return None
-        saved = (dropped := self.dropped_rows(tokens)) * size.token
-        if (least := size(smallest) - saved) > limit:
+        dropped = self.dropped_rows(tokens)
+        saved = dropped * size.token
+        least = size(smallest) - saved
+        if least > limit:
             kept = space.parameters(smallest) - dropped * space.parameters.token
             share = f"{least / size.total:.1%}" if target.keep else f"{least / 1e6:,.1f} MB"
             raise InputError(
@@ -61,7 +65,8 @@ class Constraints:
     @cached_property
     def most_bytes(self) -> int:
         """Return the most bytes that the weights will take; under `--keep`, an estimate."""
-        size, budget = self.space.bytes(self.target.keep_mtp), self.budget(self.token_counts[0])
+        size = self.space.bytes(self.target.keep_mtp)
+        budget = self.budget(self.token_counts[0])
         shapes = search.frontier(self.choices, *budget) if budget else [search.largest(self.choices)]
         return max(size(shape._replace(experts=self.target.pad_to or shape.experts)) for shape in shapes)
 
@@ -94,7 +99,8 @@ def resolve_target(target: Target, checkpoint: Checkpoint, saved: Observations |
     counts = _token_counts(target.vocabulary or "", vocabulary) if vocabulary else [checkpoint.config.vocab_size]
     constraints = Constraints(target, space, choices, scores, vocabulary, counts)
     constraints.budget(counts[0])
-    if (width := named.get("neurons", 0)) % WIDTH_STEP and width < space.full.neurons:
+    width = named.get("neurons", 0)
+    if width % WIDTH_STEP and width < space.full.neurons:
         note(
             f"A width of {width:,} is no multiple of {WIDTH_STEP}, so a GGUF would store every down projection in F16."
         )
@@ -105,7 +111,8 @@ def _counts(target: Target, space: SearchSpace, imported: bool) -> dict[str, int
     """Return the count of each named axis. A share rounds down to a possible count, unless REAP's rule decides."""
     counts = {}
     for axis, full in space.full._asdict().items():
-        if amount := getattr(target, axis):
+        amount = getattr(target, axis)
+        if amount:
             counts[axis] = count_of(amount, full)
             if axis == "experts" and amount.endswith("%") and (imported or "reap" in target.score):
                 counts[axis] = full - int(full * float(1 - Fraction(amount[:-1]) / 100))
@@ -124,10 +131,12 @@ def _block_for(width: int, space: SearchSpace) -> int:
 
 
 def _token_counts(amount: str, vocabulary: Vocabulary) -> list[int]:
-    fewest, most = vocabulary.fewest, vocabulary.most
+    fewest = vocabulary.fewest
+    most = vocabulary.most
     if amount == "auto":
         return sorted({fewest, *(max(fewest, round(most * 0.9**step)) for step in range(TOKEN_STEPS))})
-    if (count := count_of(amount, most)) > most:
+    count = count_of(amount, most)
+    if count > most:
         raise InputError(f"--vocabulary {amount}: the model has only {most:,} tokens; keep that many or fewer.")
     if count < fewest:
         raise InputError(f"--vocabulary {amount}: bytes and control tokens alone are {fewest:,}; keep at least those.")

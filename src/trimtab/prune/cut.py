@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from pydantic import BaseModel
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.weight import Weight
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.weight import Weight
 
 TABLE_ROWS = 8192  # of a hash table, remapped at a time
 

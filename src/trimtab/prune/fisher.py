@@ -10,7 +10,7 @@ from trimtab.data.rows import Row, first_rows
 from trimtab.layerwise import ranks
 from trimtab.layerwise.gradients import ForwardStates, head_gradient
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import Running
+from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import LayerwiseModel, mix_with_gradient
 from trimtab.layerwise.token_weights import token_weights
 from trimtab.prune.search import Priors
@@ -22,20 +22,26 @@ FLOOR = 0.05  # of the mean eigenvalue: a direction that these few rows did not 
 
 class Fisher:
     def __init__(self, layerwise: LayerwiseModel, rows: Sequence[Row], journal: Journal) -> None:
-        rows, layers = first_rows(rows, SCORED_TOKENS, scored_only=True), range(len(layerwise.checkpoint.layers))
-        forward, self._device = layerwise.over(rows), layerwise.device
-        self._scored, passed = sum(sum(row.scored) for row in rows), ForwardStates(forward, journal, "few-states")
+        rows = first_rows(rows, SCORED_TOKENS, scored_only=True)
+        layers = range(len(layerwise.checkpoint.layers))
+        forward = layerwise.over(rows)
+        self._device = layerwise.device
+        self._scored = sum(sum(row.scored) for row in rows)
+        passed = ForwardStates(forward, journal, "few-states")
         after = passed.final
         self._up = up = journal.loop("metrics", layers[::-1], "Measuring sensitivity, backward")
         gradient = up.carried("gradient", after) or head_gradient(forward, after)
         after = up.carried("states", after) or after
         weights = token_weights(forward, rows)
         for index in up:
-            layer, before = layerwise.load(index), passed.entering(index)
-            meter, found = _RemovalMeter(layer), {"layers": gradient.total(_removal_cost, before, after).cpu()}
+            layer = layerwise.load(index)
+            before = passed.entering(index)
+            meter = _RemovalMeter(layer)
+            found = {"layers": gradient.total(_removal_cost, before, after).cpu()}
             if layer.layer.family.adds_mlp:
                 found["metric"] = _square_root(torch.cat(list(map(_relative, gradient, after, weights)))).contiguous()
-            gradient, after = forward.backward(layer, before, gradient, meter.mix), before
+            gradient = forward.backward(layer, before, gradient, meter.mix)
+            after = before
             up.finish(found | meter.costs(), gradient=gradient, states=after)
 
     def metric(self, index: int) -> torch.Tensor:
@@ -45,7 +51,8 @@ class Fisher:
     def priors(self, space: SearchSpace) -> Priors:
         """Return, for each axis and each count that it may keep, the second-order KL of removing the cheapest rest."""
         # An MLP that is twice as wide loses two neurons for each of the others'.
-        by_layer, counts = list(map(self._up.result, space.narrowable)), space.full._asdict()
+        by_layer = list(map(self._up.result, space.narrowable))
+        counts = space.full._asdict()
         costs = {
             axis: sum(one[axis].view(counts[axis], -1).sum(1) for one in by_layer) for axis in ("experts", "neurons")
         }
@@ -62,7 +69,7 @@ class Fisher:
 class _RemovalMeter:
     """Sums (gradient x activation)^2 over tokens, for each of a layer's experts and neurons."""
 
-    def __init__(self, layer: Running) -> None:
+    def __init__(self, layer: LoadedLayer) -> None:
         self._experts = torch.zeros(len(layer.layer.mlps), device=layer.device)
         self._neurons = torch.zeros(len(layer.layer.mlps), layer.layer.width, device=layer.device)
         self.mix = partial(mix_with_gradient, layer, self._watch)

@@ -10,19 +10,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError, reason
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
-from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
+from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
+from trimtab.layerwise.model import AttentionOutput, LayerwiseModel, Pass, mix
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
-from trimtab.manifests import check_version
 from trimtab.models.shards import read_headers
-from trimtab.private import signed
+from trimtab.system.manifests import check_version
+from trimtab.system.private import signed
 
 FORMAT_VERSION = 2  # in 1, the records' keys were not signed
 HEADER_KEY = "trimtab.observations"
@@ -68,12 +68,15 @@ def load_observations(path: Path, checkpoint: Checkpoint) -> Observations:
     if origin.fingerprint != source.fingerprint:
         raise InputError(f"{path} was observed on {origin.model}, whose weights differ; observe {source.name} itself.")
     read_headers(path)  # which refuses a tail of zeros
-    if origin.layers != (depth := len(checkpoint.layers)):
+    depth = len(checkpoint.layers)
+    if origin.layers != depth:
         raise InputError(f"{path} does not cover the {depth} layers of {source.name}; {AGAIN}")
-    names, layers = {key.partition(".")[2] for key in tensors}, [Statistics() for _ in range(depth)]
+    names = {key.partition(".")[2] for key in tensors}
+    layers = [Statistics() for _ in range(depth)]
     for index, statistics in enumerate(layers):
         for name, shape in _shapes(checkpoint.meta_layer(index), names).items():
-            values = tensors.pop(key := f"{index}.{name}", None)
+            key = f"{index}.{name}"
+            values = tensors.pop(key, None)
             if values is None or values.shape != shape:
                 raise InputError(f"{path} is damaged: it has no {key} of {list(shape)}; {AGAIN}")
             statistics[name] = rankable(values, f"{path}: {key}")
@@ -105,9 +108,11 @@ def _shapes(layer: Layer, names: set[str]) -> dict[str, tuple[int, ...]]:
 
 
 def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal: Journal) -> Observations:
-    checkpoint, (forward, weights) = layerwise.checkpoint, calibration_pass(layerwise, calibration)
+    checkpoint = layerwise.checkpoint
+    forward, weights = calibration_pass(layerwise, calibration)
     layers = range(len(checkpoint.layers))
-    loop, states = journal.loop("observe", layers, "Observing"), forward.embed()
+    loop = journal.loop("observe", layers, "Observing")
+    states = forward.embed()
     states = loop.carried("states", states) or states
     for index in loop:
         states, statistics = _observe_layer(forward, layerwise.load(index), states, weights)
@@ -125,7 +130,7 @@ def observe_layers(layerwise: LayerwiseModel, calibration: Calibration, journal:
 
 
 def _observe_layer(
-    forward: Pass, layer: Running, before: ChunkedTensor, weights: ChunkedTensor
+    forward: Pass, layer: LoadedLayer, before: ChunkedTensor, weights: ChunkedTensor
 ) -> tuple[ChunkedTensor, Statistics]:
     """Return the states after the layer, and its statistics."""
     halfway = forward.attend(layer, before)
@@ -137,9 +142,10 @@ def _observe_layer(
     if layer.layer.experts:
         statistics |= observer.expert_statistics(relative_weights(weights, before, after))
     if layer.layer.shared:
-        alone, routing = layer.with_mlps(list(layer.layer.shared)), Routing.dense(halfway.inputs)
+        alone = layer.with_mlps(list(layer.layer.shared))
+        routing = Routing.dense(halfway.inputs)
         observer = _Observer(alone, routing)
-        mix(alone, Halfway(halfway.rest, halfway.inputs, routing), observer.add)
+        mix(alone, AttentionOutput(halfway.rest, halfway.inputs, routing), observer.add)
         statistics |= {f"shared_{name}": value for name, value in observer.neuron_statistics().items()}
     return after, statistics
 
@@ -147,16 +153,18 @@ def _observe_layer(
 class _Observer:
     """An observer accumulates what each expert does with the tokens that the real router sends it."""
 
-    def __init__(self, layer: Running, routing: Routing) -> None:
-        count, width = max(1, len(layer.layer.mlps)), layer.layer.width
-        self.routing, self.norms = routing, routing.gates.map(torch.zeros_like)
+    def __init__(self, layer: LoadedLayer, routing: Routing) -> None:
+        count = max(1, len(layer.layer.mlps))
+        width = layer.layer.width
+        self.routing = routing
+        self.norms = routing.gates.map(torch.zeros_like)
         self.energy, self.active = torch.zeros(2, count, width, dtype=torch.float64, device=layer.device)
         self.largest = torch.zeros(count, dtype=torch.float64, device=layer.device)
         self.counts = self._by_expert(routing.gates.map(torch.ones_like))
         self._column_energy: dict[int, Tensor] = {}
 
     def add(
-        self, number: int, visit: Visit, expert: Decoded, projected: Tensor, values: Tensor, outputs: Tensor
+        self, number: int, visit: ExpertTokens, expert: DecodedMlp, projected: Tensor, values: Tensor, outputs: Tensor
     ) -> None:
         if number not in self._column_energy:
             self._column_energy = {number: expert.down.float().square().sum(0)}
@@ -174,8 +182,10 @@ class _Observer:
         }
 
     def expert_statistics(self, weights: ChunkedTensor) -> Statistics:
-        saliency, counts = self.norms.map(torch.mul, self.routing.gates), self.counts.clamp(min=1)
-        saliency_sum, norm_sum = self._by_expert(saliency), self._by_expert(self.norms)
+        saliency = self.norms.map(torch.mul, self.routing.gates)
+        counts = self.counts.clamp(min=1)
+        saliency_sum = self._by_expert(saliency)
+        norm_sum = self._by_expert(self.norms)
         return {
             "expert_frequency": self.counts.long(),
             "expert_saliency": saliency_sum / counts,

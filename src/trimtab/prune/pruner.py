@@ -6,13 +6,13 @@ from functools import cached_property
 
 from torch import nn
 
-from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period, changed_config, width_settings
-from trimtab.checkpoint.reader import DRAFT, Checkpoint
-from trimtab.checkpoint.skeleton import build_skeleton, layers_of
 from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row, count_tokens, first_rows
 from trimtab.evaluate.compare import compare
 from trimtab.evaluate.figures import Figures, summarize
+from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period, changed_config, width_settings
+from trimtab.formats.safetensors.reader import DRAFT, Checkpoint
+from trimtab.formats.safetensors.skeleton import build_skeleton, layers_of
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import Journal, LayerLoop
@@ -29,7 +29,7 @@ from trimtab.prune.reap import check_reference
 from trimtab.prune.repair import Repairer
 from trimtab.prune.scores import REFIT, SCORES, check_balance, select
 from trimtab.prune.vocabulary import TokenRanking, rank_tokens
-from trimtab.terminal import countdown, note
+from trimtab.system.terminal import countdown, note
 
 PROXY_TRAIN_TOKENS = 2560
 TOKEN_POWER = 0.15  # a repaired cut's KL falls about as this power of the tokens
@@ -48,14 +48,16 @@ class Pruner:
     def __post_init__(self) -> None:
         self.checkpoint = self.layerwise.checkpoint
         self.target, self.space = self.constraints.target, self.constraints.space
-        self.repair, self.trials = not self.target.no_repair, list[Trial]()
+        self.repair = not self.target.no_repair
+        self.trials = list[Trial]()
         most = EFFORTS[self.target.effort].trials
         self.losses = search.CutLosses(self.space.full, lambda: self._fisher.priors(self.space), self._proxy_loss, most)
         self._announce = countdown("Trial", most)
 
     @cached_property
     def token_ranking(self) -> TokenRanking | None:
-        if not (vocabulary := self.constraints.vocabulary):
+        vocabulary = self.constraints.vocabulary
+        if not vocabulary:
             return None
         return rank_tokens(vocabulary, self.layerwise, self.calibration, self.more_rows, self.journal)
 
@@ -68,7 +70,9 @@ class Pruner:
 
     def plan(self, reference: Checkpoint | None) -> Plan:
         """Choose the shape and the layers to remove. A `reference` that REAP pruned must keep the same experts."""
-        checkpoint, target, tokens = self.checkpoint, self.target, self.constraints.token_counts[0]
+        checkpoint = self.checkpoint
+        target = self.target
+        tokens = self.constraints.token_counts[0]
         if target.vocabulary == "auto" and self.token_ranking:
             tokens = self.token_ranking.auto
         shape = self._choose_shape(tokens)
@@ -101,7 +105,8 @@ class Pruner:
         self, plan: Plan, loop: LayerLoop, calibration: Calibration
     ) -> Iterator[tuple[CutLayer, dict[str, ChunkedTensor]]]:
         """Yield the loop's remaining layers, each cut and repaired on demand, with the states that a resume needs."""
-        kept, repairer = plan.kept_layers, self._repairer(plan, loop, calibration)
+        kept = plan.kept_layers
+        repairer = self._repairer(plan, loop, calibration)
         skeletons = self.skeletons(plan) if repairer else nn.ModuleList()
         for index in loop:
             layer = cut(self.checkpoint.layer(index), self.select(plan, index))
@@ -115,8 +120,10 @@ class Pruner:
         return None if set(plan.cuts) <= {"experts"} or not self.checkpoint.family.adds_mlp else self._fisher
 
     def _choose_shape(self, tokens: int) -> Shape:
-        choices, limit = self.constraints.choices, self.target.max_kl
-        if budget := self.constraints.budget(tokens):
+        choices = self.constraints.choices
+        limit = self.target.max_kl
+        budget = self.constraints.budget(tokens)
+        if budget:
             return search.best_mix(choices, *budget, self.losses)
         if not self.target.searches or limit is None:
             return search.largest(choices)
@@ -133,13 +140,16 @@ class Pruner:
         return shape
 
     def plan_for(self, shape: Shape, tokens: int | None = None, padding: int = 0) -> Plan:
-        full, scores, dropped = self.space.full, self.constraints.scores, self.constraints.dropped_rows(tokens)
+        full = self.space.full
+        scores = self.constraints.scores
+        dropped = self.constraints.dropped_rows(tokens)
         removed = self.space.removal(shape.layers, self._removal_losses) if shape.layers < full.layers else []
         axes = {
             name: Axis(original=original, kept=kept, score=scores[name] if kept < original else None)
             for name, original, kept in zip(Shape._fields, full, shape, strict=True)
         }
-        rows, parameters = self.checkpoint.config.vocab_size, self.space.parameters
+        rows = self.checkpoint.config.vocab_size
+        parameters = self.space.parameters
         return Plan(
             layers=axes["layers"],
             experts=axes["experts"] if self.space.has_experts else None,
@@ -167,7 +177,8 @@ class Pruner:
     @cached_property
     def _removal_losses(self) -> dict[int, float]:
         removable = self.space.removable
-        if statistic := SCORES["layers"][self.constraints.scores["layers"]]:
+        statistic = SCORES["layers"][self.constraints.scores["layers"]]
+        if statistic:
             losses = {index: float(self.observations.layers[index][statistic]) for index in removable}
         else:
             losses = removal_losses(self.layerwise, self.calibration, removable, self.repair, self.journal)
@@ -193,8 +204,12 @@ class Pruner:
 
     def _try(self, shape: Shape, calibration: Calibration) -> Figures:
         """Cut to the shape without writing a model, and score the result on all the validation rows."""
-        plan, rows, layerwise = self.plan_for(shape), self.calibration.validation, self.layerwise
-        expected, skeletons, forward = self._expected_states, self.skeletons(plan), layerwise.over(rows)
+        plan = self.plan_for(shape)
+        rows = self.calibration.validation
+        layerwise = self.layerwise
+        expected = self._expected_states
+        skeletons = self.skeletons(plan)
+        forward = layerwise.over(rows)
         self._announce(plan.describe())
         loop = self.loop(plan, "-".join(map(str, ("trial", *shape, calibration.tokens))))
         states = loop.carried("scored", expected) or forward.embed()

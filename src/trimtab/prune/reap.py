@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import CheckFailed, InputError, reason
-from trimtab.lfs import reject_lfs_pointer
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import MOST_TOKENS, Observations, Origin, Statistics, load_observations, rankable
+from trimtab.system.lfs import reject_lfs_pointer
 
 ZIP = b"PK\x03\x04"  # how what torch.save writes begins
 # REAP's keys, to our statistics.
@@ -71,11 +71,14 @@ def check_reference(original: Checkpoint, reference: Checkpoint, selection: Sequ
     if reference.family != original.family or len(reference.layers) != len(original.layers):
         raise InputError(f"--reference {name} is of another type or depth; name a pruning of {original.source.name}.")
     for kept in (kept for kept in selection if kept.experts):
-        if not (layer := reference.layer(kept.layer)).experts:
+        layer = reference.layer(kept.layer)
+        if not layer.experts:
             raise InputError(f"--reference {name} has no experts in layer {kept.layer}; name a pruning of this model.")
-        rows, theirs = original.layer(kept.layer).router.decode(), layer.router.decode()
+        rows = original.layer(kept.layer).router.decode()
+        theirs = layer.router.decode()
         coarser = min(rows.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
-        rows, theirs = rows.to(coarser), theirs.to(coarser)
+        rows = rows.to(coarser)
+        theirs = theirs.to(coarser)
         if not torch.equal(rows[kept.experts], theirs):
             raise CheckFailed(
                 f"Layer {kept.layer} is the first that differs from {name}: {_difference(rows, theirs, kept)}; "
@@ -98,7 +101,8 @@ def _difference(rows: torch.Tensor, theirs: torch.Tensor, kept: KeptLayer) -> st
 def _statistics(saved: dict[Any, Any], count: int, origin: str) -> Statistics:
     statistics = {}
     for key in KEYS.keys() & saved.keys():
-        if not isinstance(values := saved[key], torch.Tensor):
+        values = saved[key]
+        if not isinstance(values, torch.Tensor):
             raise InputError(f"{origin}: {key} is not a tensor; use REAP's final observations file.")
         values = rankable(values, f"{origin}: {key}")
         values = values.norm(dim=-1) if key == "routed_characteristic_activation" else values

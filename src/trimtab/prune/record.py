@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trimtab.checkpoint.config import BROKEN_PERIOD, breaks_period
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import Dataset
 from trimtab.evaluate.card import gate_section
 from trimtab.evaluate.report import LayerView
 from trimtab.evaluate.result import GateResult, stored_figures
+from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.provenance import RECORD, checkpoint_record
-from trimtab.paths import file_sha256
-from trimtab.private import signed
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import UNMEASURED, Plan
 from trimtab.prune.scores import REAP_SPELLINGS
+from trimtab.system.paths import file_sha256
+from trimtab.system.private import signed
 
 SELECTION = "reap_selection.json"
 SELECTION_VERSION = 1
@@ -62,7 +62,8 @@ def write_records(
     _write_by_key(record, folder / RECORD)
 
     # This file is for tools that work with REAP's prunings. Layers and experts have the original's numbers.
-    if (experts := plan.experts) and (experts.score or plan.padding_experts):
+    experts = plan.experts
+    if experts and (experts.score or plan.padding_experts):
         routed = [one for one in kept if checkpoint.has_experts(one.layer)]
         as_spelled = (score for score in inputs.settings["score"] if REAP_SPELLINGS.get(score) == experts.score)
         selection = {
@@ -80,7 +81,8 @@ def write_records(
 
 def layer_views(observations: Observations, kept: Sequence[KeptLayer]) -> list[LayerView]:
     """Return what the HTML report draws of each of the original's layers."""
-    by_index, views = {layer.layer: layer for layer in kept}, []
+    by_index = {layer.layer: layer for layer in kept}
+    views = []
     for index, statistics in enumerate(observations.layers):
         layer = by_index.get(index, KeptLayer(layer=index, experts=[]))
         influence = float(statistics["influence"]) if "influence" in statistics else None

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.mlp import Mlp
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.layer import Decoded, Routing, Running, Visit
+from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.prune.objective import Objective
-from trimtab.prune.solvers import Block, Jacobian, gauss_newton, obs_select, ridge, train_mean
+from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge, train_mean
 
 GAIN_RIDGE = 1e-3
-ROUTER_STEPS, UP_STEPS = 10, 3  # of conjugate gradients, at most
+ROUTER_STEPS = 10
+UP_STEPS = 3  # of conjugate gradients, at most
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Refit:
 
     layerwise: LayerwiseModel
     skeleton: nn.Module
-    running: Running
+    running: LoadedLayer
     inputs: ChunkedTensor
     routing: Routing
     target: ChunkedTensor  # times the objective's scale
@@ -42,7 +43,8 @@ class Refit:
         A token that lost an expert hands its gate weight to the others, which then contribute too much. These few
         parameters mend much of that, and generalise.
         """
-        layer, objective = self.running.layer, self.objective
+        layer = self.running.layer
+        objective = self.objective
         parts = _sketch_parts(self.running, self.blocks, self.routing, objective)
         target = self.target.map(lambda chunk: chunk @ objective.sketch)
         self.gains = _fit_gains(parts, self.routing, target, len(self.mlps))
@@ -64,13 +66,15 @@ class Refit:
         for number, mlp in enumerate(self.mlps):
             down = self.objective.metric.T @ self._decoded(mlp).down
             kept.append(ranks.broadcast(obs_select(self.blocks[number].hessian(), down, count).tolist()))
-            self.mlps[number], block = mlp.with_neurons(kept[-1]), self.blocks[number]
+            block = self.blocks[number]
+            self.mlps[number] = mlp.with_neurons(kept[-1])
             self.blocks[number] = replace(block, features=block.features.map(lambda features: features[:, kept[-1]]))
         return kept
 
     def refit_up(self) -> None:
         """Fit a dense MLP's gate and up projections against what a refit of its down projection would leave."""
-        mlp, residual = self._decoded(self.mlps[0]), self._residual()
+        mlp = self._decoded(self.mlps[0])
+        residual = self._residual()
         [change] = ridge(self.blocks, residual, self.objective, start=0.1)
         self.blocks = []
         self.mlps = [_step_up(mlp, mlp.down + change.get(), self.inputs, residual, self.objective)]
@@ -78,19 +82,22 @@ class Refit:
 
     def finish(self) -> tuple[Layer, ChunkedTensor]:
         """Return the layer with its down projections refitted, and the scaled error before they are rounded."""
-        layer, residual, count = self.running.layer, self._residual(), len(self.mlps)
+        layer = self.running.layer
+        residual = self._residual()
+        count = len(self.mlps)
         # A shared expert's present output is not in the target, but a change to it can give some of that.
         refitted = () if layer.family.router_reads_apart else layer.shared
         shared = self._activations(refitted, Routing.dense(self.inputs))
         changes = ridge(self.blocks + shared, residual, self.objective, start=0.1 if count == 1 else 1.0)
-        self.blocks, gains = [], [*self.gains.tolist(), 1.0]
+        gains = [*self.gains.tolist(), 1.0]
+        self.blocks = []
         mlps = [
             _with_down(self._decoded(mlp), gains[number], changes.pop(0).get())
             for number, mlp in enumerate([*self.mlps, *refitted])
         ]
         return layer.with_mlps(mlps[:count]).with_weights(*(mlp.down for mlp in mlps[count:])), residual
 
-    def _activations(self, mlps: Sequence[Mlp], routing: Routing) -> list[Block]:
+    def _activations(self, mlps: Sequence[Mlp], routing: Routing) -> list[FeatureBlock]:
         return [
             _activations_of(self._decoded(mlp), self.inputs, list(routing.visits(number)), self.objective)
             for number, mlp in enumerate(mlps)
@@ -102,11 +109,11 @@ class Refit:
             block.subtract_from(residual, gain * mlp.down, None if mlp.down_bias is None else gain * mlp.down_bias)
         return residual
 
-    def _decoded(self, mlp: Mlp) -> Decoded:
+    def _decoded(self, mlp: Mlp) -> DecodedMlp:
         return self.running.decoded(mlp, torch.float32)
 
 
-def _with_down(decoded: Decoded, gain: float, change: torch.Tensor) -> Mlp:
+def _with_down(decoded: DecodedMlp, gain: float, change: torch.Tensor) -> Mlp:
     mlp = replace(decoded.mlp, down=decoded.mlp.down.with_values(change.add(decoded.down, alpha=gain), alone=True))
     if mlp.down_bias is None or decoded.down_bias is None:
         return mlp
@@ -114,15 +121,19 @@ def _with_down(decoded: Decoded, gain: float, change: torch.Tensor) -> Mlp:
 
 
 def _activations_of(
-    mlp: Decoded, inputs: ChunkedTensor, visits: Sequence[Visit], objective: Objective, known: Block | None = None
-) -> Block:
+    mlp: DecodedMlp,
+    inputs: ChunkedTensor,
+    visits: Sequence[ExpertTokens],
+    objective: Objective,
+    known: FeatureBlock | None = None,
+) -> FeatureBlock:
     """Return one MLP's activations on its own tokens, [tokens, width], times its gate and the token's scale.
 
     After a change of router most tokens keep most of their experts, so what is `known` is only rescaled.
     """
     weights = inputs.like(visit.gates * objective.scale.rows(visit.chunk, visit.tokens) for visit in visits)
 
-    def values(visit: Visit) -> torch.Tensor:
+    def values(visit: ExpertTokens) -> torch.Tensor:
         if known is None or not known.tokens.chunks[visit.chunk].shape[0]:
             return mlp.values(inputs.rows(visit.chunk, visit.tokens))
         old_tokens = known.tokens.chunks[visit.chunk].get()
@@ -134,11 +145,11 @@ def _activations_of(
         return result
 
     features = weights.map(lambda factors, visit: values(visit).mul_(factors), visits)
-    return Block(inputs.like(visit.tokens for visit in visits), weights, features)
+    return FeatureBlock(inputs.like(visit.tokens for visit in visits), weights, features)
 
 
 def _step_up(
-    mlp: Decoded, down: torch.Tensor, inputs: ChunkedTensor, residual: ChunkedTensor, objective: Objective
+    mlp: DecodedMlp, down: torch.Tensor, inputs: ChunkedTensor, residual: ChunkedTensor, objective: Objective
 ) -> Mlp:
     """Return the dense MLP after one Gauss-Newton step of its gate and up projections against the scaled residual."""
 
@@ -149,7 +160,8 @@ def _step_up(
             [slopes] = torch.autograd.grad(mlp.activate(projected).sum(), projected)
         return slopes.mul_(scale).unflatten(1, (-1, down.shape[1]))
 
-    slopes, weighted = inputs.map(slopes_of, objective.scale), objective.metric.T @ down
+    slopes = inputs.map(slopes_of, objective.scale)
+    weighted = objective.metric.T @ down
     jacobian = Jacobian(
         jvp=lambda units, slopes: units.view_as(slopes).mul_(slopes).sum(1) @ weighted.T,
         vjp=lambda errors, slopes: (slopes * (errors @ weighted)[:, None]).flatten(1),
@@ -160,15 +172,18 @@ def _step_up(
     return mlp.mlp.with_up(mlp.up + change)
 
 
-def _sketch_parts(layer: Running, blocks: Sequence[Block], routing: Routing, objective: Objective) -> ChunkedTensor:
+def _sketch_parts(
+    layer: LoadedLayer, blocks: Sequence[FeatureBlock], routing: Routing, objective: Objective
+) -> ChunkedTensor:
     """Return what each of a token's k experts adds, in the sketch's directions: [tokens, k, sketch]."""
-    sketch, k = objective.sketch, routing.gates.width
+    sketch = objective.sketch
+    k = routing.gates.width
     flat = routing.gates.map(lambda gates: gates.new_zeros(gates.numel(), sketch.shape[1]))
     for number, (mlp, block) in enumerate(zip(layer.layer.mlps, blocks, strict=True)):
         expert = layer.decoded(mlp, torch.float32)
         places = flat.like(visit.tokens * k + visit.slots for visit in routing.visits(number))
         bias = None if expert.down_bias is None else -expert.down_bias @ sketch
-        Block(places, block.weights, block.features).subtract_from(flat, -sketch.T @ expert.down, bias)
+        FeatureBlock(places, block.weights, block.features).subtract_from(flat, -sketch.T @ expert.down, bias)
     return flat.map(lambda parts: parts.unflatten(0, (-1, k)))
 
 

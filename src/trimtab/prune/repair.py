@@ -13,9 +13,9 @@ from trimtab.data.calibration import Calibration
 from trimtab.layerwise.cholesky import repairing
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.journal import LayerLoop
-from trimtab.layerwise.layer import Running
-from trimtab.layerwise.mending import Goal, Mender, advance
-from trimtab.layerwise.model import Halfway, LayerwiseModel
+from trimtab.layerwise.layer import LoadedLayer
+from trimtab.layerwise.mending import LayerCorrector, TeacherStates, advance
+from trimtab.layerwise.model import AttentionOutput, LayerwiseModel
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.prune.cut import CutLayer, KeptLayer, cut
 from trimtab.prune.fisher import Fisher
@@ -34,8 +34,11 @@ class Repairer:
         picks_neurons: bool,
         loop: LayerLoop,
     ) -> None:
-        self.layerwise, self.fisher, self.picks_neurons = layerwise, fisher, picks_neurons
-        self.family, self.quantized = layerwise.checkpoint.family, bool(layerwise.checkpoint.quantization.method)
+        self.layerwise = layerwise
+        self.fisher = fisher
+        self.picks_neurons = picks_neurons
+        self.family = layerwise.checkpoint.family
+        self.quantized = bool(layerwise.checkpoint.quantization.method)
         # Undoing drift changes every matrix a little, which is less than encoding them all again would cost.
         self.undoes_drift = bool(fisher) and not self.quantized
         self.forward, self.weights = calibration_pass(layerwise, calibration)
@@ -69,20 +72,23 @@ class Repairer:
         del goal
         # The verdict is on the layer holding its weights as they will be stored.
         states = predicted.with_validation(run(best, validation=True)) if predicted else run(best)
-        before, after = self._error(run(plain, validation=True)), self._error(states.validation)
+        before = self._error(run(plain, validation=True))
+        after = self._error(states.validation)
         if not (after < before and states.total(lambda chunk: chunk.float().sum()).isfinite()):
-            best, states, after = plain, run(plain), before
+            best = plain
+            states = run(plain)
+            after = before
         self.shrunk = states
         return replace(best, kept=best.kept.model_copy(update={"error_before": before, "error_after": after}))
 
     def _refit(
-        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, goal: Goal
+        self, plain: CutLayer, skeleton: nn.Module, objective: Objective, goal: TeacherStates
     ) -> tuple[CutLayer, ChunkedTensor | None]:
         """Return the refitted layer, and the states that it gives where those follow from the fit."""
         layer = plain.layer
         if self.picks_neurons:
             layer = cut(self.layerwise.checkpoint.layer(plain.kept.layer), plain.kept.with_all_neurons()).layer
-        mender = Mender(self.forward, plain.kept.layer, layer, skeleton)
+        mender = LayerCorrector(self.forward, plain.kept.layer, layer, skeleton)
         if self.undoes_drift:
             mender.undo_attention_drift(goal.before, self.shrunk, self.weights.train)
         halfway = self.forward.attend(mender.running, self.shrunk)
@@ -111,14 +117,22 @@ class Repairer:
 
 
 def refit_mlp(
-    mender: Mender, kept: KeptLayer, goal: Goal, halfway: Halfway, objective: Objective, picks_neurons: bool
+    mender: LayerCorrector,
+    kept: KeptLayer,
+    goal: TeacherStates,
+    halfway: AttentionOutput,
+    objective: Objective,
+    picks_neurons: bool,
 ) -> tuple[KeptLayer, ChunkedTensor]:
     """Refit the mender's router and MLPs. Return what they keep, and the scaled error that is left."""
-    layerwise, running, target = mender.forward.layerwise, mender.running, mender.mlp_target(goal, halfway)
+    layerwise = mender.forward.layerwise
+    running = mender.running
+    target = mender.mlp_target(goal, halfway)
     if running.layer.shared and not running.layer.family.adds_mlp:  # the routed experts make up for what it lost
         target = _add_shared(target, layerwise.load(kept.layer), goal.mlp_inputs, 1)
         target = _add_shared(target, running, halfway.inputs, -1)
-    inputs, target = halfway.inputs.map(torch.Tensor.float), target.map(torch.mul, objective.scale)
+    inputs = halfway.inputs.map(torch.Tensor.float)
+    target = target.map(torch.mul, objective.scale)
     refit = Refit(layerwise, mender.skeleton, running, inputs, halfway.routing, target, objective)
     del inputs, running, target
 
@@ -133,7 +147,7 @@ def refit_mlp(
     return kept, residual
 
 
-def _add_shared(outputs: ChunkedTensor, layer: Running, inputs: ChunkedTensor, sign: int) -> ChunkedTensor:
+def _add_shared(outputs: ChunkedTensor, layer: LoadedLayer, inputs: ChunkedTensor, sign: int) -> ChunkedTensor:
     """Return the outputs plus or minus the shared expert's."""
     shared = layer.decoded(layer.layer.shared[0])
     return outputs.map(lambda given, read: given + sign * shared(read), inputs)

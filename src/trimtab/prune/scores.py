@@ -7,9 +7,9 @@ from collections.abc import Sequence, Set
 
 import torch
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.mlp import Mlp
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Statistics
 from trimtab.prune.plan import Plan
@@ -60,13 +60,15 @@ def scores_by_axis(
     chosen: dict[str, str] = {}
     for spelling in named:
         score = REAP_SPELLINGS.get(spelling, spelling)
-        if (axis := AXIS_OF.get(score)) is None:
+        axis = AXIS_OF.get(score)
+        if axis is None:
             raise InputError(f"--score {spelling} is unknown; use one of {', '.join(AXIS_OF)}.")
         if axis not in axes:
             raise InputError(f"--score {spelling} ranks {axis}, and this run cuts none; leave it out, or cut {axis}.")
         if chosen.setdefault(axis, score) != score:
             raise InputError(f"--score {chosen[axis]} and --score {spelling} both rank {axis}; give one of them.")
-        if why := obstacle(score):
+        why = obstacle(score)
+        if why:
             raise InputError(f"--score {spelling} {why}; use {', '.join(usable[axis]) or 'other observations'}.")
     for axis in axes:
         if not usable[axis]:
@@ -83,10 +85,12 @@ def select(index: int, layer: Layer, statistics: Statistics, plan: Plan, groups:
         return kept
     if plan.experts and plan.experts.score:
         scores = statistics[str(SCORES["experts"][plan.experts.score])].view(groups, -1)
-        each, size = plan.experts.kept // groups, scores.shape[1]
+        each = plan.experts.kept // groups
+        size = scores.shape[1]
         kept.experts = [group * size + place for group, row in enumerate(scores) for place in _highest(row, each)]
     if plan.neurons.score:
-        name, count = str(SCORES["neurons"][plan.neurons.score]), plan.neurons.kept
+        name = str(SCORES["neurons"][plan.neurons.score])
+        count = plan.neurons.kept
         numbers = kept.experts or range(len(layer.mlps))
         own = count * layer.mlps[0].width // plan.neurons.original  # some of Gemma 4's are twice as wide
         kept.neurons = [_neurons(statistics[name][number], own, layer.mlps[number].step) for number in numbers]

@@ -31,7 +31,10 @@ class CutLosses:
     """Estimates a shape's KL as a sum over its axes. Each axis's prior is scaled to pass through that axis's trials."""
 
     def __init__(self, full: Shape, find_priors: Callable[[], Priors], measure: Loss, trials: int) -> None:
-        self._full, self._find_priors, self._measure, self._trials_left = full, find_priors, measure, trials
+        self._full = full
+        self._find_priors = find_priors
+        self._measure = measure
+        self._trials_left = trials
         self._log_ratios: dict[str, dict[int, float]] = {axis: {} for axis in Shape._fields}
         self._hope = 1.0
 
@@ -67,12 +70,15 @@ class CutLosses:
     def _along(self, axis: str, count: int) -> float:
         if count == getattr(self._full, axis):
             return 0
-        if tried := sorted(ratios := self._log_ratios[axis]):
+        ratios = self._log_ratios[axis]
+        tried = sorted(ratios)
+        if tried:
             return self._priors[axis][count] * math.exp(np.interp(count, tried, [ratios[one] for one in tried]))
         return self._priors[axis][count] * HOPED[axis] * (self._hope if self._trials_left else FEARED)
 
     def _is_guess(self, axis: str, count: int) -> bool:
-        prior, tried = self._priors[axis][count], (self._priors[axis][one] for one in self._log_ratios[axis])
+        prior = self._priors[axis][count]
+        tried = (self._priors[axis][one] for one in self._log_ratios[axis])
         return prior > 0 and not any(prior / NEAR <= other <= prior * NEAR for other in tried)
 
 
@@ -86,9 +92,11 @@ def smallest(choices: Choices) -> Shape:
 
 def frontier(choices: Choices, count: Count, budget: int) -> list[Shape]:
     """Return the shapes within the budget that cannot grow to the next choice on any axis."""
-    (layers, experts, widths), widest = (choices[axis] for axis in Shape._fields), {}
+    layers, experts, widths = (choices[axis] for axis in Shape._fields)
+    widest = {}
     for i, j in itertools.product(range(len(layers)), range(len(experts))):
-        if fitting := bisect.bisect_right([Shape(layers[i], experts[j], width) for width in widths], budget, key=count):
+        fitting = bisect.bisect_right([Shape(layers[i], experts[j], width) for width in widths], budget, key=count)
+        if fitting:
             widest[i, j] = widths[fitting - 1]
     return [
         Shape(layers[i], experts[j], width)
@@ -111,7 +119,8 @@ def best_mix(choices: Choices, count: Count, budget: int, loss: CutLosses) -> Sh
 
 def smallest_within(choices: Choices, count: Count, loss: CutLosses, within: Callable[[Shape], bool]) -> Shape:
     """Return the smallest shape that is `within` the limit, on a path through the best mix for a mild cut."""
-    top, bottom = largest(choices), smallest(choices)
+    top = largest(choices)
+    bottom = smallest(choices)
     probe = best_mix(choices, count, round(count(top) - PROBE_SHARE * (count(top) - count(bottom))), loss)
     path = [
         _between(start, end, (step / PATH_STEPS) ** 1.5, choices)

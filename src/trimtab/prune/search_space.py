@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from trimtab.checkpoint.config import fixed_depth, layer_kinds
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.weight import Weight
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.config import fixed_depth, layer_kinds
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.weight import Weight
 from trimtab.prune.plan import Shape
 
 WIDTH_STEP = 32  # the block size of the common quantized formats
@@ -66,7 +66,9 @@ class SearchSpace:
     """A model's full shape and its limits follow from its config alone, unless it is quantized."""
 
     def __init__(self, checkpoint: Checkpoint, protected: int) -> None:
-        self._checkpoint, config, depth = checkpoint, checkpoint.config, len(checkpoint.layers)
+        self._checkpoint = checkpoint
+        config = checkpoint.config
+        depth = len(checkpoint.layers)
         routed = [index for index in range(depth) if checkpoint.has_experts(index)]
         self.has_experts = bool(routed)
         # Dense layers among routed ones have a width key of their own, and keep that width.
@@ -78,9 +80,11 @@ class SearchSpace:
         mlps = checkpoint.meta_layer(self.narrowable[0]).mlps
         self.full = Shape(depth, len(mlps), mlps[0].width)
 
-        self.groups, fewest = 1, 1
+        self.groups = 1
+        fewest = 1
         if routed:
-            family, fewest = checkpoint.family, checkpoint.active_experts
+            family = checkpoint.family
+            fewest = checkpoint.active_experts
             router = checkpoint.layers[routed[0]].get_submodule(family.in_mlp(family.router))
             if getattr(router, "num_group", None) and getattr(router, "topk_method", None) != "greedy":
                 # It first picks `topk_group` groups. With a selection bias, it ranks each by its best two experts.
@@ -100,7 +104,8 @@ class SearchSpace:
 
     @cached_property
     def width_step(self) -> int:
-        checkpoint, step = self._checkpoint, EXPERT_WIDTH_STEP if self.has_experts else 1
+        checkpoint = self._checkpoint
+        step = EXPERT_WIDTH_STEP if self.has_experts else 1
         layers = map(checkpoint.layer, self.narrowable if checkpoint.quantization.method else ())
         return math.lcm(step, *(mlp.step for layer in layers for mlp in (layer.mlps[0], *layer.shared)))
 
@@ -155,7 +160,8 @@ class SearchSpace:
         return Sizes(total, layers, self.full, self.removable, tables // self._checkpoint.config.vocab_size)
 
     def _check(self, axis: str, value: int) -> None:
-        least, full = getattr(self.least, axis), getattr(self.full, axis)
+        least = getattr(self.least, axis)
+        full = getattr(self.full, axis)
         if axis == "experts" and not self.has_experts:
             raise InputError("--experts: this model is dense and has no experts; use --neurons, --layers or --keep.")
         if value > full:

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from trimtab.checkpoint.spill import Spillable
+from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.prune.objective import Objective
@@ -21,7 +21,7 @@ OBS_ROUND_SHARE = 1 / 6  # of the neurons still to go, how many go before the co
 
 
 @dataclass(frozen=True)
-class Block:
+class FeatureBlock:
     """A block's features exist for some tokens only, such as one expert's activations."""
 
     tokens: ChunkedTensor  # [n], each one's place in its chunk, ascending
@@ -29,7 +29,7 @@ class Block:
     features: ChunkedTensor  # [n, width]
 
     @classmethod
-    def whole(cls, features: ChunkedTensor, weights: ChunkedTensor) -> "Block":
+    def whole(cls, features: ChunkedTensor, weights: ChunkedTensor) -> "FeatureBlock":
         tokens = weights.map(lambda chunk: torch.arange(len(chunk), device=chunk.device))
         return cls(tokens, weights, features.map(torch.mul, weights))
 
@@ -44,7 +44,9 @@ class Block:
             residual.add_rows(chunk, tokens, given if bias is None else given.addcmul_(weights, bias), alpha=-1)
 
 
-def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective, start: float) -> list[Spillable]:
+def ridge(
+    blocks: Sequence[FeatureBlock], residual: ChunkedTensor, objective: Objective, start: float
+) -> list[Spillable]:
     """Return a matrix C, [outputs, width], for each block, so that the sum of `features @ C.T` explains the residual.
 
     What is explained is taken off `residual` in place. Each feature's penalty is its energy, plus a floor, times
@@ -71,7 +73,8 @@ def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective
                 step = torch.cholesky_solve(target.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
                 block.subtract_from(remaining, step)
                 changes[n] = Spillable(step.add_(so_far))
-            before, loss = loss, float(remaining.validation.total(_energy))
+            before = loss
+            loss = float(remaining.validation.total(_energy))
             if sweep and not loss < (1 - LEAST_GAIN) * before:
                 break
         return list(changes.values())
@@ -80,7 +83,8 @@ def ridge(blocks: Sequence[Block], residual: ChunkedTensor, objective: Objective
 
     @cache
     def loss(place: int) -> float:
-        solve(remaining := sketched.map(torch.clone), STRENGTHS[place])
+        remaining = sketched.map(torch.clone)
+        solve(remaining, STRENGTHS[place])
         return float(remaining.validation.total(_energy).nan_to_num(torch.inf))
 
     place = STRENGTHS.index(start)
@@ -114,19 +118,22 @@ def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, jacobian: Jacob
         return jacobian.jvp(x @ direction.T, *context)
 
     change = hessian.new_zeros(len(curvature), len(hessian))
-    direction, last_size = torch.zeros_like(change), 1.0
+    direction = torch.zeros_like(change)
+    last_size = 1.0
     for _ in range(steps):
         gradient = inputs.train.total(lambda x, *rest: jacobian.vjp(*rest).T @ x, residual, *jacobian.context)
         gradient -= penalty * change
         preconditioned = gradient @ whiten / curvature
         size = float((gradient * preconditioned).sum())
-        direction, last_size = preconditioned + size / last_size * direction, size
+        direction = preconditioned + size / last_size * direction
+        last_size = size
         effect = inputs.map(partial(jvp, direction), *jacobian.context)
         length = float(size / (effect.train.total(_energy) + penalty * _energy(direction)))
         remaining = residual.map(partial(torch.sub, alpha=length), effect)
         if not remaining.validation.total(_energy) < residual.validation.total(_energy):
             break
-        change, residual = change + length * direction, remaining
+        change = change + length * direction
+        residual = remaining
     return change
 
 
@@ -144,7 +151,8 @@ def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.T
     while (excess := len(kept) - count) > 0:
         order = (down.square().sum(0) / inverse.diagonal()).argsort(stable=True)
         going = min(excess, max(int(excess * OBS_ROUND_SHARE), len(hessian) // 64, 1))
-        gone, rest = order[:going], order[going:].sort().values
+        gone = order[:going]
+        rest = order[going:].sort().values
         shared = inverse[gone].index_select(1, rest)
         transfer = torch.linalg.solve(inverse[gone[:, None], gone], shared)
         down = down.index_select(1, rest).addmm_(down[:, gone], transfer, alpha=-1)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trimtab.checkpoint.vocabulary import Vocabulary
 from trimtab.data.calibration import Calibration
 from trimtab.data.prefixes import Prefixes
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.evaluate.trimmed import DROPPED
+from trimtab.formats.safetensors.vocabulary import Vocabulary
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
@@ -43,7 +43,8 @@ def rank_tokens(
 ) -> TokenRanking:
     """Rank by the mean prediction, in prompts too, since answers quote them. A token in `more` counts as it occurs."""
     forward = calibration_pass(layerwise, calibration)[0]
-    states, head = forward.final_states(journal, "vocabulary", "Ranking the tokens"), layerwise.load_head()
+    states = forward.final_states(journal, "vocabulary", "Ranking the tokens")
+    head = layerwise.load_head()
 
     def expected_counts(chunk: torch.Tensor) -> torch.Tensor:
         counts = torch.zeros(vocabulary.rows, dtype=torch.float64, device=chunk.device)

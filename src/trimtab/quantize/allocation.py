@@ -13,13 +13,13 @@ from itertools import starmap
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.gguf.header import ALIGNMENT
-from trimtab.gguf.names import float_type, is_matrix, is_routed
-from trimtab.gguf.presets import Shapes, fits
-from trimtab.gguf.types import stored_bytes
-from trimtab.quantize.formats import FORMATS
+from trimtab.formats.gguf.header import ALIGNMENT
+from trimtab.formats.gguf.names import float_type, is_matrix, is_routed
+from trimtab.formats.gguf.presets import Shapes, fits
+from trimtab.formats.gguf.types import stored_bytes
+from trimtab.quantize.block_types import BLOCK_TYPES
 
-ERRORS = {type: format.error for type, format in FORMATS.items()}
+ERRORS = {type: format.error for type, format in BLOCK_TYPES.items()}
 ERRORS |= dict.fromkeys(("BF16", "F16", "F32", "MXFP4"), 0.0)  # MXFP4 is only for weights that come in it
 # Billions of weights that one thread decodes in a second, by `benchmarks/matmul.py` on a Zen 3. They are constants, so
 # that a file is the same wherever it is made.
@@ -43,7 +43,7 @@ def choices_for(name: str, shape: tuple[int, ...], mxfp4: bool = False) -> list[
     """
     if not is_matrix(name, shape):
         return [float_type(name)]
-    usable = [type for type in (*FORMATS, "MXFP4" if mxfp4 and is_routed(name) else "F16") if fits(type, shape)]
+    usable = [type for type in (*BLOCK_TYPES, "MXFP4" if mxfp4 and is_routed(name) else "F16") if fits(type, shape)]
     kept: list[str] = []
     for type in sorted(usable, key=lambda type: (padded_bytes(type, shape), ERRORS[type])):
         if all(ERRORS[type] < ERRORS[other] or SPEEDS[type] > SPEEDS[other] for other in kept):
@@ -79,7 +79,8 @@ def _ladder(name: str, shape: tuple[int, ...], mxfp4: bool) -> NDArray[np.float6
     points = np.array([(padded_bytes(type, shape), ERRORS[type]) for type in choices_for(name, shape, mxfp4)])
     ladder = [points[0]]
     while len(steps := points[1:] - points[0]):
-        ladder.append(steps[best := (steps[:, 1] / steps[:, 0].clip(min=1)).argmin()])
+        best = (steps[:, 1] / steps[:, 0].clip(min=1)).argmin()
+        ladder.append(steps[best])
         points = points[best + 1 :]
     return np.array(ladder)
 
@@ -112,16 +113,20 @@ def _knapsack(shapes: Shapes, cost: Callable[[str, str], float], budget: int, mx
     spare = budget - smallest_bytes(shapes, mxfp4)
     step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
     least = np.zeros(spare // step + 1)  # the least cost of the tensors so far, by the steps that they may take
-    picks, extras = {}, {}
+    picks = {}
+    extras = {}
     for name, types in choices.items():
         sizes = [padded_bytes(type, shapes[name]) for type in types]
         extras[name] = [math.ceil((size - sizes[0]) / step) for size in sizes]
         totals = np.full((len(types), len(least)), np.inf)
         for total, type, extra in zip(totals, types, extras[name], strict=True):
             total[extra:] = least[: max(0, len(least) - extra)] + cost(name, type)
-        picks[name], least = totals.argmin(0).astype(np.uint8), totals.min(0)
-    chosen, left = {}, len(least) - 1
+        picks[name] = totals.argmin(0).astype(np.uint8)
+        least = totals.min(0)
+    chosen = {}
+    left = len(least) - 1
     for name in reversed(choices):
-        chosen[name] = choices[name][pick := picks[name][left]]
+        pick = picks[name][left]
+        chosen[name] = choices[name][pick]
         left -= extras[name][pick]
     return {name: chosen[name] for name in shapes}

@@ -13,33 +13,40 @@ of all matrices in a batch share every step. Inside, weights are [matrices, inpu
 import torch
 
 from trimtab.layerwise.cholesky import cholesky
-from trimtab.quantize.formats import LARGEST_HALF, Format, Quantized, spread
+from trimtab.quantize.block_types import LARGEST_HALF, BlockType, QuantizedBlocks, spread
 from trimtab.quantize.grids import Lattice, safe_inverse
 
 HEADROOM = 1.08  # of a block's `d`, because error feedback makes the later weights a little larger
 FLOAT_LEVEL = 0.02  # what counts as a level, where the scale is a float
 
 
-def quantize(weights: torch.Tensor, format: Format, hessian: torch.Tensor | None = None, reach: int = 1) -> Quantized:
+def quantize(
+    weights: torch.Tensor, format: BlockType, hessian: torch.Tensor | None = None, reach: int = 1
+) -> QuantizedBlocks:
     """Round `weights`, [matrices, rows, inputs], for their damped `hessian`, [matrices, inputs, inputs], if any.
 
     Each sub-block tries the stored scales up to `reach` levels from its fitted one.
     """
-    w, size = weights.mT.contiguous(), format.sub_block
+    w = weights.mT.contiguous()
+    size = format.sub_block
     if hessian is None:
         return _quantize_apart(w, format, reach)
     hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
     order = _input_order(hessian.diagonal(dim1=1, dim2=2), format)
-    sub_blocks, restored = order[:, ::size] // size, order.argsort(1)
+    sub_blocks = order[:, ::size] // size
+    restored = order.argsort(1)
     factor = upper_factor(_take(_take(hessian, order).mT, order))
     importance = _take(factor.diagonal(dim1=1, dim2=2).square()[..., None], restored)
     d, m = _block_scales(w, importance, format)
     own_d, own_m = (_take(one, sub_blocks // (format.block // size)) for one in (d, m))
 
     errors = _take(w, order)  # an input's weights, and once they are rounded their error
-    values, scales, offsets = torch.empty_like(errors), torch.empty_like(own_d), torch.empty_like(own_d)
+    values = torch.empty_like(errors)
+    scales = torch.empty_like(own_d)
+    offsets = torch.empty_like(own_d)
     for number in range(w.shape[1] // size):
-        span, at = slice(number * size, (number + 1) * size), slice(number, number + 1)
+        span = slice(number * size, (number + 1) * size)
+        at = slice(number, number + 1)
         own = factor[:, span, span]
         passed = factor[:, : span.start, span].mT @ errors[:, : span.start]
         target = errors[:, span] + _inverse(own).mT @ passed
@@ -56,9 +63,10 @@ def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
     return cholesky(hessian.flip(-2, -1)).flip(-2, -1)
 
 
-def _quantize_apart(w: torch.Tensor, format: Format, reach: int) -> Quantized:
+def _quantize_apart(w: torch.Tensor, format: BlockType, reach: int) -> QuantizedBlocks:
     """Round with no Hessian. Sub-blocks are then independent, so they are all rounded at once, as more rows."""
-    size, count = format.sub_block, w.shape[1] // format.sub_block
+    size = format.sub_block
+    count = w.shape[1] // format.sub_block
     d, m = _block_scales(w, torch.ones_like(w[..., :1]), format)
     own_d, own_m = (one.repeat_interleave(format.block // size, 1).flatten(1)[:, None] for one in (d, m))
     side_by_side = w.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
@@ -67,7 +75,7 @@ def _quantize_apart(w: torch.Tensor, format: Format, reach: int) -> Quantized:
     return _as_stored(values, scales.view(len(w), count, -1), offsets.view(len(w), count, -1), d, m, format)
 
 
-def _input_order(energy: torch.Tensor, format: Format) -> torch.Tensor:
+def _input_order(energy: torch.Tensor, format: BlockType) -> torch.Tensor:
     """Return [matrices, inputs]: sub-blocks by falling energy, and inside each its groups likewise."""
     groups = energy.unflatten(1, (-1, format.sub_block // format.grid.width, format.grid.width)).sum(3)
     outer = groups.sum(2).argsort(dim=1, descending=True, stable=True)
@@ -76,11 +84,13 @@ def _input_order(energy: torch.Tensor, format: Format) -> torch.Tensor:
     return (starts[..., None] + torch.arange(format.grid.width, device=energy.device)).flatten(1)
 
 
-def _block_scales(w: torch.Tensor, importance: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
+def _block_scales(w: torch.Tensor, importance: torch.Tensor, format: BlockType) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `d` and `m`, [matrices, blocks, rows], which let `s` and `t` reach past every sub-block's needs."""
     if not format.levels:
         return (w.new_ones(len(w), w.shape[1] // format.block, w.shape[2]),) * 2  # each is chosen in its turn
-    d, m, top = [], [], format.levels[-1] / HEADROOM
+    d = []
+    m = []
+    top = format.levels[-1] / HEADROOM
     for block, costs in zip(w.split(format.block, 1), importance.split(format.block, 1), strict=True):
         fitted = format.grid.fit(*(one.reshape(-1, format.sub_block, one.shape[2]) for one in (block, costs)))
         scales, offsets = (one.view(len(w), -1, w.shape[2]) for one in fitted)
@@ -90,17 +100,21 @@ def _block_scales(w: torch.Tensor, importance: torch.Tensor, format: Format) -> 
 
 
 def _round(
-    x: torch.Tensor, factor: torch.Tensor | None, d: torch.Tensor, m: torch.Tensor, format: Format, reach: int
+    x: torch.Tensor, factor: torch.Tensor | None, d: torch.Tensor, m: torch.Tensor, format: BlockType, reach: int
 ) -> tuple[torch.Tensor, ...]:
     """Round one sub-block for the least |(x - q)^T factor|^2. Return its values, and each row's scale and offset."""
-    grid, size = format.grid, x.shape[1]
-    importance, feedback = torch.ones_like(x[..., :1]), None
+    grid = format.grid
+    size = x.shape[1]
+    importance = torch.ones_like(x[..., :1])
+    feedback = None
     if factor is not None:
         groups = torch.arange(size, device=x.device) // grid.width
         within = factor * (groups[:, None] == groups)
-        importance, feedback = within.square().sum(2, keepdim=True), (factor @ _inverse(within)).mT
+        importance = within.square().sum(2, keepdim=True)
+        feedback = (factor @ _inverse(within)).mT
     scales, offsets = (torch.cat(one, 2) for one in _candidates(*grid.fit(x, importance), d, m, format, reach))
-    tries, inverses = scales.shape[2] // x.shape[2], safe_inverse(scales)
+    tries = scales.shape[2] // x.shape[2]
+    inverses = safe_inverse(scales)
     errors = x.repeat(1, 1, tries).sub_(offsets)
     values = torch.empty_like(errors)
     step = grid.width if feedback is not None or isinstance(grid, Lattice) else size
@@ -120,11 +134,12 @@ def _round(
 
 
 def _candidates(
-    scale: torch.Tensor, offset: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: Format, reach: int
+    scale: torch.Tensor, offset: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: BlockType, reach: int
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return scales and offsets near the fitted ones that the format can store."""
     nudges = sorted(range(reach, -reach - 1, -1), key=abs)
-    if not (levels := format.levels):
+    levels = format.levels
+    if not levels:
         factors = [1 + nudge * FLOAT_LEVEL for nudge in nudges]
         return [_half(scale * one) for one in factors], [_half(offset * one) for one in factors]
     s = ((scale * safe_inverse(d) - levels.start) / levels.step).round_().clamp_(reach, len(levels) - 1 - reach)
@@ -137,19 +152,25 @@ def _candidates(
 
 
 def _as_stored(
-    values: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: Format
-) -> Quantized:
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor,
+    d: torch.Tensor,
+    m: torch.Tensor,
+    format: BlockType,
+) -> QuantizedBlocks:
     if not format.levels:
-        return Quantized(values, d, m, scales, offsets)  # `d` and `m` were placeholders of 1, as `s` and `t` are
+        return QuantizedBlocks(values, d, m, scales, offsets)  # `d` and `m` were placeholders of 1, as `s` and `t` are
     s, t = (spread(safe_inverse(outer), inner).round_() for outer, inner in ((d, scales), (m, offsets)))
-    return Quantized(values, s.clamp_(min=format.levels.start), t, d, m)
+    return QuantizedBlocks(values, s.clamp_(min=format.levels.start), t, d, m)
 
 
-def _refit(rounded: Quantized, errors: torch.Tensor, hessian: torch.Tensor, format: Format) -> Quantized:
+def _refit(rounded: QuantizedBlocks, errors: torch.Tensor, hessian: torch.Tensor, format: BlockType) -> QuantizedBlocks:
     """Give each block in turn the `d` with the least loss, with all the integers as they are."""
     integers = spread(rounded.s, rounded.values)
     for block in range(rounded.d.shape[1]):
-        span, d = slice(block * format.block, (block + 1) * format.block), rounded.d[:, block : block + 1]
+        span = slice(block * format.block, (block + 1) * format.block)
+        d = rounded.d[:, block : block + 1]
         own = integers[:, span]
         slope = (own * (hessian[:, span] @ errors)).sum(1, keepdim=True)
         curvature = (own * (hessian[:, span, span] @ own)).sum(1, keepdim=True)

@@ -37,10 +37,14 @@ class Integers:
             self.highest,
             self.highest + self.step / 2,
         ]
-        low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
-        unit = x * safe_inverse(peak := torch.where(-low > high, low, high))
-        costs, weighted = importance.mT, unit * importance
-        scales, gains = [], []
+        low = x.amin(1, keepdim=True)
+        high = x.amax(1, keepdim=True)
+        peak = torch.where(-low > high, low, high)
+        unit = x * safe_inverse(peak)
+        costs = importance.mT
+        weighted = unit * importance
+        scales = []
+        gains = []
         for end in ends:
             values = self.nearest(unit * end, importance)
             overlap = (values * weighted).sum(1, keepdim=True)
@@ -52,12 +56,17 @@ class Integers:
     def _fit_affine(self, x: torch.Tensor, importance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         costs = importance.mT / importance.sum(1, keepdim=True)
         low = x.amin(1, keepdim=True).clamp_(max=0)
-        mean, span = costs @ x, x.amax(1, keepdim=True) - low
-        unit, weighted = (x - low) * safe_inverse(span), (x - mean) * costs.mT
-        scales, offsets, gains = [], [], []
+        mean = costs @ x
+        span = x.amax(1, keepdim=True) - low
+        unit = (x - low) * safe_inverse(span)
+        weighted = (x - mean) * costs.mT
+        scales = []
+        offsets = []
+        gains = []
         for below, above in OVERHANGS:
             values = self.nearest(unit * (self.highest + below + above) - below, importance)
-            covariance, centre = (values * weighted).sum(1, keepdim=True), costs @ values
+            covariance = (values * weighted).sum(1, keepdim=True)
+            centre = costs @ values
             scales.append(covariance / (costs @ values.square_() - centre.square()).clamp_(min=1e-4))
             offsets.append(mean - scales[-1] * centre)
             gains.append(scales[-1] * covariance)
@@ -132,7 +141,8 @@ def codebook(type: str, device: torch.device) -> torch.Tensor:
 
 @functools.cache
 def _nearest_by_half(device: torch.device) -> torch.Tensor:
-    values, middles = torch.tensor(gguf.quants.IQ4_NL.kvalues).float(), torch.arange(-256, 256) / 2 + 0.25
+    values = torch.tensor(gguf.quants.IQ4_NL.kvalues).float()
+    middles = torch.arange(-256, 256) / 2 + 0.25
     return values[(middles[:, None] - values).abs().argmin(1)].to(device)
 
 

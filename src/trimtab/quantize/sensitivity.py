@@ -11,22 +11,22 @@ from functools import partial
 import torch
 from torch import nn
 
-from trimtab.checkpoint.gguf_metadata import embedding_scale
-from trimtab.checkpoint.gguf_tensors import ALL, Converter, Index
 from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError
-from trimtab.gguf.names import PER_LAYER_EMBEDDING
-from trimtab.gguf.types import EMBEDDING, HEAD
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.metadata import embedding_scale
+from trimtab.formats.gguf.convert.tensors import ALL, Converter, Index
+from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING
+from trimtab.formats.gguf.types import EMBEDDING, HEAD
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.gradients import ForwardStates, head_gradient
-from trimtab.layerwise.hessian import Moments
+from trimtab.layerwise.hessian import Hessian
 from trimtab.layerwise.journal import Journal, LayerLoop
-from trimtab.layerwise.layer import Running
+from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import LayerwiseModel, Pass
 from trimtab.layerwise.outer import load_final_norm
 from trimtab.layerwise.token_weights import calibration_pass
-from trimtab.quantize.export import Export
 from trimtab.quantize.gptq import upper_factor
 
 SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
@@ -44,15 +44,17 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    layerwise: LayerwiseModel, calibration: Calibration, export: Export, journal: Journal
+    layerwise: LayerwiseModel, calibration: Calibration, export: Conversion, journal: Journal
 ) -> Sensitivity:
-    checkpoint, forward = layerwise.checkpoint, calibration_pass(layerwise, calibration)[0]
-    states, layers = ForwardStates(forward, journal, "states"), range(len(checkpoint.layers))
+    checkpoint = layerwise.checkpoint
+    forward = calibration_pass(layerwise, calibration)[0]
+    states = ForwardStates(forward, journal, "states")
+    layers = range(len(checkpoint.layers))
     if not states.final.total(lambda chunk: chunk.float().sum()).isfinite():
         raise InputError(f"{checkpoint.source.name} gives states that are not finite; restore it.")
 
     # The head's rows share one Hessian, in which a token counts by the variance of its prediction.
-    head, embedding = (Moments(checkpoint.config.hidden_size, layerwise.device) for _ in range(2))
+    head, embedding = (Hessian(checkpoint.config.hidden_size, layerwise.device) for _ in range(2))
     norm = load_final_norm(checkpoint, layerwise.device, layerwise.state_shape)
     logit_scale = getattr(checkpoint.config, "logits_scaling", 1)
     gradient = head_gradient(
@@ -62,12 +64,15 @@ def measure_sensitivity(
     loop = journal.loop("sensitivities", layers[::-1], "Measuring sensitivity, backward")
     gradient = loop.carried("gradient", gradient) or gradient
     for index in loop:
-        meter, after = _Meter(layerwise.load(index), export.converter), _energies(forward, gradient)
+        meter = _Meter(layerwise.load(index), export.converter)
+        after = _energies(forward, gradient)
         gradient = meter.backward(forward, states.entering(index), gradient)
         loop.finish([meter.costs(calibration.tokens), _energies(forward, gradient), after], gradient=gradient)
 
     # An error in an embedding's row goes straight into the stream, so its Hessian is the stream's Fisher information.
-    scale, embedded, hidden = embedding_scale(checkpoint), states.entering(0), checkpoint.config.hidden_size
+    scale = embedding_scale(checkpoint)
+    embedded = states.entering(0)
+    hidden = checkpoint.config.hidden_size
     for chunk in gradient:
         embedding.add(chunk[:, :hidden] * scale, torch.ones_like(_energy(chunk)))
     hessians = {EMBEDDING: embedding.all_reduce().damped(), HEAD: head.all_reduce().damped()}
@@ -85,8 +90,9 @@ def measure_sensitivity(
 class _Meter:
     """Sums, over one layer's backward pass, what noise in each of its matrices would cost."""
 
-    def __init__(self, layer: Running, converter: Converter) -> None:
-        self._layer, self._stock = layer, converter.stock_matrices(layer.index, layer.layer)
+    def __init__(self, layer: LoadedLayer, converter: Converter) -> None:
+        self._layer = layer
+        self._stock = converter.stock_matrices(layer.index, layer.layer)
         self._ups, self._down = converter.mlp_matrices(layer.index, layer.layer) if layer.layer.mlps else ({}, "")
         # Of the matrices that read the same inputs, the first keeps their moments for all.
         readers = [piece.name for path in layer.layer.readers for piece in self._stock.get(path, ())]
@@ -96,7 +102,7 @@ class _Meter:
             widths |= dict.fromkeys(self._ups, mlp.down.shape[0]) | {self._down: mlp.width}
         self._sums = {name: torch.zeros((), device=layer.device) for name in widths}
         firsts = (name for name in widths if self._reads_as.get(name, name) == name)
-        self._inputs = {name: Moments(widths[name], layer.device) for name in firsts}
+        self._inputs = {name: Hessian(widths[name], layer.device) for name in firsts}
         self._sampled = 0
 
     def backward(self, forward: Pass, states: ChunkedTensor, gradient: ChunkedTensor) -> ChunkedTensor:
@@ -129,9 +135,11 @@ class _Meter:
         outputs = torch.zeros_like(inputs)
         for number in experts.unique().tolist():
             tokens, slots = torch.where(experts == number)
-            expert, rows = self._layer.decoded(self._layer.layer.mlps[number]), inputs[tokens]
+            expert = self._layer.decoded(self._layer.layer.mlps[number])
+            rows = inputs[tokens]
             projected = expert.project(rows)
-            written = expert.write(values := expert.activate(projected))
+            values = expert.activate(projected)
+            written = expert.write(values)
             for name, own in self._ups.items():
                 self._watch(name, expert.up, rows, projected, own)
             self._watch(self._down, expert.down, values, written)
@@ -142,7 +150,8 @@ class _Meter:
         self, name: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: Index = ALL
     ) -> None:
         """Count some `rows` of a matrix that made `outputs` from `inputs`, [tokens, in], once their gradient comes."""
-        energy, variances = _energy(inputs.detach()), _energy(weight[rows]) / weight.shape[1]
+        energy = _energy(inputs.detach())
+        variances = _energy(weight[rows]) / weight.shape[1]
         if name in self._inputs and self._sampled < SAMPLE_TOKENS:
             self._inputs[name].add(inputs.detach(), 1 / (energy + 1e-20))
 

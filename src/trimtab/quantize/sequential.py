@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from trimtab.checkpoint.gguf_tensors import Converter, Piece
-from trimtab.checkpoint.layer import WRITER
+from trimtab.formats.gguf.convert.tensors import Converter, Piece
+from trimtab.formats.safetensors.layer import WRITER
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.hessian import ISOTROPIC, Moments
-from trimtab.layerwise.layer import Decoded, Routing
-from trimtab.layerwise.mending import Goal, Mender
-from trimtab.layerwise.model import Halfway
+from trimtab.layerwise.hessian import ISOTROPIC, Hessian
+from trimtab.layerwise.layer import DecodedMlp, Routing
+from trimtab.layerwise.mending import LayerCorrector, TeacherStates
+from trimtab.layerwise.model import AttentionOutput
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
@@ -48,19 +48,22 @@ class TokenWeights(NamedTuple):
 class LayerRounder:
     """Rounds and writes the mender's layer, as the file's layer `place`."""
 
-    def __init__(self, mender: Mender, converter: Converter, place: int, store: Store) -> None:
-        self._mender, self._store = mender, store
-        self._forward, self._device = mender.forward, mender.running.device
+    def __init__(self, mender: LayerCorrector, converter: Converter, place: int, store: Store) -> None:
+        self._mender = mender
+        self._store = store
+        self._forward = mender.forward
+        self._device = mender.running.device
         self._left = converter.stock_matrices(place, mender.layer)
         self._mlp_matrices = partial(converter.mlp_matrices, place)
 
-    def round_attention(self, goal: Goal, states: ChunkedTensor, weights: TokenWeights) -> Halfway:
+    def round_attention(self, goal: TeacherStates, states: ChunkedTensor, weights: TokenWeights) -> AttentionOutput:
         """Return the layer's first half, as the rounded matrices give it from the compressed model's `states`.
 
         A convolution or a recurrence in attention's place is rounded in the same way.
         """
         mender = self._mender
-        if not (readers := [path for path in mender.layer.readers if path in self._left]):
+        readers = [path for path in mender.layer.readers if path in self._left]
+        if not readers:
             return self._forward.attend(mender.running, states)
         hessian = mender.undo_attention_drift(goal.before, states, weights.reading).damped()
         for path in readers:
@@ -70,21 +73,25 @@ class LayerRounder:
         self._round_watched(inner, states, weights.reading)
 
         rest, [mixed] = self._forward.attend_watching(mender.running, states, [writer])
-        moments = Moments(mixed.width, self._device, goal.mlp_inputs.width)
+        moments = Hessian(mixed.width, self._device, goal.mlp_inputs.width)
         for x, weight, true, drifted in zip(mixed, weights.writing, goal.rest, rest, strict=True):
             moments.add(x, weight, mender.gap(true, drifted) if mender.layer.family.adds_mlp else None)
         del rest, mixed
         self._round(writer, moments.all_reduce().damped(), moments.regression())
         return self._forward.attend(mender.running, states)
 
-    def round_beside_mlp(self, halfway: Halfway, states: ChunkedTensor, weights: TokenWeights, is_cut: bool) -> Halfway:
+    def round_beside_mlp(
+        self, halfway: AttentionOutput, states: ChunkedTensor, weights: TokenWeights, is_cut: bool
+    ) -> AttentionOutput:
         """Round what else runs in the stock layer, such as a shared expert, and return the first half as it then is."""
         if self._left:
             self._round_watched(list(self._left), states, weights.writing)
             return self._forward.attend(self._mender.running, states)
         return halfway._replace(routing=self._mender.running.route(halfway.inputs)) if is_cut else halfway
 
-    def round_mlp(self, halfway: Halfway, gap: ChunkedTensor, weights: TokenWeights, pooled: Moments) -> ChunkedTensor:
+    def round_mlp(
+        self, halfway: AttentionOutput, gap: ChunkedTensor, weights: TokenWeights, pooled: Hessian
+    ) -> ChunkedTensor:
         """Return the rounded MLP's outputs, which are aimed at `gap`. `pooled` has the moments of all its inputs."""
         self._fold_scales(halfway.inputs, halfway.routing, weights.writing)
         neurons = self._round_ups(halfway.inputs, halfway.routing, weights.reading, pooled, gap)
@@ -95,16 +102,20 @@ class LayerRounder:
 
         They then round more finely. The neuron's row of up shrinks to match, which its own scales make free.
         """
-        mender, mlps = self._mender, []
+        mender = self._mender
+        mlps = []
         for number, mlp in enumerate(mender.layer.mlps):
             if mlp.up_biases or not (mlp.gated and mender.changes_mlps):
                 return
-            energy, expert = torch.zeros(mlp.width, device=self._device), mender.running.decoded(mlp)
+            energy = torch.zeros(mlp.width, device=self._device)
+            expert = mender.running.decoded(mlp)
             for chunk, tokens, _, gates in routing.visits(number):
-                tokens, gates = tokens[::FOLDING_STRIDE], gates[::FOLDING_STRIDE]
+                tokens = tokens[::FOLDING_STRIDE]
+                gates = gates[::FOLDING_STRIDE]
                 values = expert.values(inputs.rows(chunk, tokens)).float() * gates
                 energy += weights.rows(chunk, tokens)[:, 0] @ values.square_()
-            exact, energy = mender.running.decoded(mlp, torch.float32), ranks.all_reduce(energy)
+            exact = mender.running.decoded(mlp, torch.float32)
+            energy = ranks.all_reduce(energy)
             scales = (energy + ISOTROPIC * energy.median() + 1e-30) ** 0.1 / (exact.down.norm(dim=0) + 1e-30) ** 0.5
             scales = (scales / scales.median()).clamp_(1 / 4, 4)
             exact.up[-mlp.width :] /= scales[:, None]
@@ -112,26 +123,29 @@ class LayerRounder:
         mender.use(mender.layer.with_mlps(mlps))
 
     def _round_ups(
-        self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor, pooled: Moments, gap: ChunkedTensor
+        self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor, pooled: Hessian, gap: ChunkedTensor
     ) -> list[ChunkedTensor]:
         """Round gate and up, and return each expert's activations. What these give unrounded is taken off `gap`."""
 
         def hessian(number: int) -> torch.Tensor:
             if not self._mender.layer.experts:
                 return pooled.damped()
-            own = Moments(inputs.width, self._device)
+            own = Hessian(inputs.width, self._device)
             for chunk, tokens, _, gates in routing.visits(number):
                 own.add(inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2)
             return own.all_reduce().with_prior(pooled, PRIOR_TOKENS).damped()
 
-        neurons, parts = [], self._mlp_matrices(self._mender.layer)[0]
+        neurons = []
+        parts = self._mlp_matrices(self._mender.layer)[0]
         for experts in self._batches():
-            hessians, first = torch.stack(list(map(hessian, experts))), min(experts)
+            hessians = torch.stack(list(map(hessian, experts)))
+            first = min(experts)
             ups = torch.stack([replace(one, dtype=torch.float32).up for one in experts.values()])
             for name, rows in parts.items():
                 ups[:, rows] = self._store(name, ups[:, rows], hessians, first * len(ups[0, rows]))
             for (number, expert), rounded in zip(experts.items(), ups, strict=True):
-                expert.up, visits = rounded.to(self._mender.running.dtype), list(routing.visits(number))
+                expert.up = rounded.to(self._mender.running.dtype)
+                visits = list(routing.visits(number))
                 neurons.append(inputs.like(expert.values(inputs.rows(one.chunk, one.tokens)) for one in visits))
                 for (chunk, tokens, _, gates), values in zip(visits, neurons[-1], strict=True):
                     gap.add_rows(chunk, tokens, expert.write(values) * gates, alpha=-1)
@@ -146,9 +160,10 @@ class LayerRounder:
         outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=self._mender.running.dtype))
         name = self._mlp_matrices(self._mender.layer)[1]
         for experts in self._batches():
-            downs, hessians = [], []
+            downs = []
+            hessians = []
             for number, expert in experts.items():
-                own = Moments(expert.mlp.width, self._device, gap.width)
+                own = Hessian(expert.mlp.width, self._device, gap.width)
                 for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
                     own.add(values, weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates)
                 downs.append(expert.down + own.all_reduce().regression() * self._mender.changes_mlps)
@@ -161,7 +176,7 @@ class LayerRounder:
                     outputs.add_rows(chunk, tokens, expert.write(values) * gates)
         return outputs
 
-    def _batches(self) -> Iterator[dict[int, Decoded]]:
+    def _batches(self) -> Iterator[dict[int, DecodedMlp]]:
         """Yield the experts that are rounded together, by their numbers. A dense MLP is one expert."""
         mlps = self._mender.layer.mlps
         size = max(1, NUMBERS_AT_ONCE[self._device.type] // max(mlps[0].down.shape) ** 2)
@@ -175,7 +190,7 @@ class LayerRounder:
         """Round some stock modules' matrices, for the inputs that one pass shows each."""
         watched = self._forward.attend_watching(self._mender.running, states, paths)[1] if paths else []
         for path, inputs in zip(paths, watched, strict=True):
-            moments = Moments(inputs.width, self._device)
+            moments = Hessian(inputs.width, self._device)
             for x, weight in zip(inputs, weights, strict=True):
                 moments.add(x, weight)
             self._round(path, moments.all_reduce().damped())

@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field
 
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.loading import open_gguf
 from trimtab.engine.lossy_config import Data
 from trimtab.errors import InputError, TooLong
-from trimtab.manifests import read_manifest
 from trimtab.models.hub import hub_name
-from trimtab.paths import expanded
+from trimtab.system.manifests import read_manifest
+from trimtab.system.paths import expanded
 from trimtab.text.reasoning import Effort
 
 OPENING_BYTES = 4096  # in which a route file says what it is
@@ -40,7 +40,8 @@ class Member(Data):
         if self.path is not None:
             folder = route.resolve().parent
             places = [Path(os.path.normpath(folder / self.path)), folder / Path(self.path).name]
-            if not (found := next(filter(os.path.exists, map(str, places)), "")):
+            found = next(filter(os.path.exists, map(str, places)), "")
+            if not found:
                 raise InputError(f"{route} needs {places[0]}, which does not exist; move its models with it.")
         model = open_gguf(found)
         if model.file.sha256() != self.sha256:
@@ -53,7 +54,7 @@ class Stage(NamedTuple):
 
     name: str
     model: GgufModel
-    rule: Rule | None = None
+    rule: ConfidenceRule | None = None
     reasoning_effort: Effort | None = None  # at which a route was fitted
 
 
@@ -62,13 +63,14 @@ class Route(Data):
     format_version: Literal[1] = 1
     small: Member
     large: Member
-    rule: Rule
+    rule: ConfidenceRule
     reasoning_effort: Effort | None = None
 
 
 def is_route(model: str) -> bool:
     """Say whether a MODEL argument means a route file, which may have any name."""
-    if not os.path.isfile(path := expanded(model)):  # noqa: PTH113 (`Path.is_file` raises for too long a name)
+    path = expanded(model)
+    if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for too long a name)
         return False
     with path.open("rb") as file:
         opening = file.read(OPENING_BYTES)
@@ -87,6 +89,6 @@ def open_route(path: Path) -> list[Stage]:
     return [large] if route.rule.threshold == math.inf else [small, large]
 
 
-def sending_on_if_too_long(rule: Rule | None) -> AbstractContextManager[None]:
+def sending_on_if_too_long(rule: ConfidenceRule | None) -> AbstractContextManager[None]:
     """Leave a block quietly if its prompt does not fit a model that has a rule, and so has another after it."""
     return suppress(TooLong) if rule else nullcontext()

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engine.confidence import SCORES, Rule
+from trimtab.engine.confidence import SCORES, ConfidenceRule
 from trimtab.evaluate.figures import RESAMPLES
-from trimtab.routing.outcomes import Outcome
+from trimtab.routing.outcomes import AnswerOutcome
 
 EARLY_TOKENS = 32
 # In standard errors of the fitted drop. The held-out drop has one too, and stays under this 9 times in 10.
@@ -24,7 +24,7 @@ class Point(NamedTuple):
     differing: int = 0  # problems that are kept, and that just one of the models gets right
 
 
-def curve(rule: Rule, outcomes: Sequence[Outcome]) -> list[Point]:
+def curve(rule: ConfidenceRule, outcomes: Sequence[AnswerOutcome]) -> list[Point]:
     """Return what each threshold on the rule's score gives, from sending every problem on to sending none."""
     points = [Point(math.inf, len(outcomes), sum(one.large_is_right for one in outcomes))]
     scored = sorted(((one.score(rule), one.small_is_right - one.large_is_right) for one in outcomes), reverse=True)
@@ -41,7 +41,7 @@ def curve(rule: Rule, outcomes: Sequence[Outcome]) -> list[Point]:
     return [*points[:-1], points[-1]._replace(threshold=-math.inf)]
 
 
-def fit_rule(outcomes: Sequence[Outcome], max_drop: float, max_tokens: int) -> Rule:
+def fit_rule(outcomes: Sequence[AnswerOutcome], max_drop: float, max_tokens: int) -> ConfidenceRule:
     """Return the rule that sends the fewest problems on, while its drop plus a margin for chance is within the limit.
 
     A few problems decide where a curve crosses the limit. So the score is chosen by the area under its whole curve,
@@ -49,7 +49,9 @@ def fit_rule(outcomes: Sequence[Outcome], max_drop: float, max_tokens: int) -> R
     Of equal scores, the one that decides sooner wins.
     """
     windows = (min(EARLY_TOKENS, max_tokens), False), (max_tokens, True)
-    rules = [Rule(score=name, tokens=tokens, must_end=must_end) for tokens, must_end in windows for name in SCORES]
+    rules = [
+        ConfidenceRule(score=name, tokens=tokens, must_end=must_end) for tokens, must_end in windows for name in SCORES
+    ]
     rule = max(rules, key=lambda one: _area(curve(one, outcomes)))
     points = curve(rule, outcomes)
 
@@ -71,7 +73,7 @@ class AgainstRandom(NamedTuple):
     interval: tuple[float, float]  # 95%, by resampling the problems
 
 
-def against_random(rule: Rule, outcomes: Sequence[Outcome]) -> AgainstRandom:
+def against_random(rule: ConfidenceRule, outcomes: Sequence[AnswerOutcome]) -> AgainstRandom:
     """Compare with random routing, whose accuracy rises in a line from the small model's to the large one's."""
     sent = np.array([one.is_sent_on(rule) for one in outcomes], float)
     gains = np.array([one.large_is_right - one.small_is_right for one in outcomes], float)
@@ -79,7 +81,8 @@ def against_random(rule: Rule, outcomes: Sequence[Outcome]) -> AgainstRandom:
 
     def shares(weights: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return random routing's share and the ratio, given how often each problem is drawn, [samples, problems]."""
-        won, gap = weights @ (sent * gains), weights @ gains
+        won = weights @ (sent * gains)
+        gap = weights @ gains
         with np.errstate(all="ignore"):
             random = np.where(won > 0, won / np.maximum(gap, won), 0)  # past the large model, it is held to be 1
             return random, np.where(won > 0, weights @ sent / count / random, math.inf)

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from trimtab.caches import cache_entry
 from trimtab.data.records import Record, short_hash
-from trimtab.engine.confidence import Confidence, Rule
+from trimtab.engine.confidence import Confidence, ConfidenceRule
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor, completion_of
 from trimtab.evaluate.accuracy import Attempt
 from trimtab.evaluate.answers import answering_maker
@@ -17,9 +16,10 @@ from trimtab.evaluate.exam import Exam
 from trimtab.evaluate.predictor import Prompt
 from trimtab.evaluate.problems import answer_tokens, problems_of
 from trimtab.evaluate.tasks import Task
-from trimtab.outputs import publish_text
 from trimtab.routing.problems import check_enough
-from trimtab.terminal import note, progress
+from trimtab.system.caches import cache_entry
+from trimtab.system.outputs import publish_text
+from trimtab.system.terminal import note, progress
 from trimtab.text.reasoning import Effort
 
 
@@ -32,7 +32,7 @@ class ScoredCompletion(BaseModel):
     confidences: list[Confidence]  # with the end token's
 
 
-class Outcome(NamedTuple):
+class AnswerOutcome(NamedTuple):
     small_prompt: Prompt
     large_prompt: Prompt
     attempt: Attempt  # the large model is its original, and the small one its candidate
@@ -46,13 +46,13 @@ class Outcome(NamedTuple):
     def large_is_right(self) -> bool:
         return bool(self.attempt.was_right)
 
-    def score(self, rule: Rule) -> float:
+    def score(self, rule: ConfidenceRule) -> float:
         return rule.score_of(self.confidences, self.attempt.candidate.never_stops)
 
-    def is_sent_on(self, rule: Rule) -> bool:
+    def is_sent_on(self, rule: ConfidenceRule) -> bool:
         return self.score(rule) < rule.threshold
 
-    def routed(self, rule: Rule) -> Attempt:
+    def routed(self, rule: ConfidenceRule) -> Attempt:
         """Return the attempt in which the route is the candidate."""
         if self.is_sent_on(rule):
             return self.attempt._replace(candidate=self.attempt.original, is_right=self.attempt.was_right)
@@ -89,14 +89,15 @@ class Pair:
         check_enough(len(problems), len(problems))
         return Exam(self._task, problems, self._large, "the large model")
 
-    def outcomes(self, exam: Exam) -> list[Outcome]:
+    def outcomes(self, exam: Exam) -> list[AnswerOutcome]:
         """Answer an exam's problems with the small model."""
         problems = [self._small_problems[problem.record.key] for problem in exam.problems]
         completions = cached_completions(self._small.generator, [problem.prompt for problem in problems])
         answers = [problem.read(done.ids, done.stopped) for problem, done in zip(problems, completions, strict=True)]
         answered = zip(problems, exam.problems, exam.attempts(answers), completions, strict=True)
         return [
-            Outcome(small.prompt, large.prompt, attempt, done.confidences) for small, large, attempt, done in answered
+            AnswerOutcome(small.prompt, large.prompt, attempt, done.confidences)
+            for small, large, attempt, done in answered
         ]
 
 
@@ -113,7 +114,8 @@ def cached_completions(generator: EngineGenerator, prompts: Sequence[Prompt]) ->
             known[prompt] = ScoredCompletion.model_validate_json(path_of(prompt).read_bytes())
     if known:
         note(f"Reusing {len(known):,} cached answers of the small model")
-    if missing := [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]:
+    missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]
+    if missing:
         finishing = generator.sequences(missing, keeps_confidences=True)
         for prompt, sequence in progress(finishing, "Answering with the small model", len(missing)):
             ids, stopped = completion_of(sequence)

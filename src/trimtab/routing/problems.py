@@ -6,7 +6,7 @@ from trimtab.data.files import Dataset
 from trimtab.data.records import Record
 from trimtab.data.splits import hold_out, without_seen
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 HELD_OUT_SHARE = 1 / 2
 FEWEST_PROBLEMS = 5  # in each part
@@ -18,7 +18,8 @@ def split_unseen(
     """Return the records to fit on, and the held-out ones."""
     parts = hold_out(data, holdout, HELD_OUT_SHARE, purpose="route")
     fitting, held_out = (without_seen(records, seen) for records in parts)
-    if left_out := sum(map(len, parts)) - len(fitting) - len(held_out):
+    left_out = sum(map(len, parts)) - len(fitting) - len(held_out)
+    if left_out:
         note(f"Leaving out {left_out:,} records that a model was calibrated on, or on their like.")
     check_enough(len(fitting), len(held_out))
     return fitting, held_out

@@ -4,13 +4,13 @@ import math
 
 from pydantic import BaseModel
 
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.evaluate.accuracy import TaskResult
 from trimtab.evaluate.chart import Series, line_chart
 from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.report import render_page
 from trimtab.evaluate.verdict import Published
-from trimtab.routing.timing import Timing
+from trimtab.routing.timing import RouteTiming
 
 
 class Fit(BaseModel):
@@ -27,7 +27,7 @@ class RouteResult(Published):
     pays: bool  # it sends fewer on than random routing, and takes less time than the large model alone
     small: str
     large: str
-    rule: Rule
+    rule: ConfidenceRule
     sent_to_large: float  # a share of the problems
     task: TaskResult  # the large model is the original, and the route the candidate
     small_accuracy: float
@@ -35,11 +35,12 @@ class RouteResult(Published):
     share_ratio: float  # sent_to_large / random_sent_to_large
     share_ratio_interval: tuple[float, float]  # 95%
     curve: list[tuple[float, float]]  # the share sent on and the accuracy, at each threshold on the rule's score
-    timing: Timing
+    timing: RouteTiming
     fit: Fit
 
     def headline(self) -> str:
-        timing, speed = self.timing, self.timing.seconds / self.timing.seconds_large
+        timing = self.timing
+        speed = self.timing.seconds / self.timing.seconds_large
         if self.pays:
             return f"Routing pays: {self.sent_to_large:.0%} are sent on, in {speed:.0%} of the large model's time."
         if not self.sent_to_large:
@@ -56,7 +57,9 @@ class RouteResult(Published):
         return f"Routing does not pay {', nor '.join(faults)}."
 
     def describe(self) -> list[str]:
-        task, timing, fit = self.task, self.timing, self.fit
+        task = self.task
+        timing = self.timing
+        fit = self.fit
         return [
             f"{self.rule.describe()} On the {fit.problems:,} problems that the rule was fitted on, it sends "
             f"{fit.sent_to_large:.1%} on, for a drop of {fit.drop:.1%}.",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
@@ -14,33 +14,35 @@ from trimtab.engine.request import GenerationRequest
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.speculative import Drafter, PromptLookup
 from trimtab.evaluate.predictor import Prompt
-from trimtab.routing.outcomes import Outcome
-from trimtab.terminal import progress
+from trimtab.routing.outcomes import AnswerOutcome
+from trimtab.system.terminal import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 TIMED_PROBLEMS = 6  # of those that are kept, and as many of those that are sent on
 
 
-class Timing(BaseModel):
+class RouteTiming(BaseModel):
     problems: int
     threads: int
     seconds: float  # for an answer through the route, with the small model's wasted tokens and without loading
     seconds_large: float  # for one of the large model alone
 
 
-def time_route(small: GgufModel, large: GgufModel, rule: Rule, outcomes: Sequence[Outcome], threads: int) -> Timing:
+def time_route(
+    small: GgufModel, large: GgufModel, rule: ConfidenceRule, outcomes: Sequence[AnswerOutcome], threads: int
+) -> RouteTiming:
     """Time a few problems that are kept and a few that are sent on, and weigh each kind by its share of all.
 
     The models take turns, so that a machine whose speed drifts treats both alike.
     """
-    weighted: list[tuple[Outcome, float]] = []
+    weighted: list[tuple[AnswerOutcome, float]] = []
     for is_sent_on in (False, True):
         alike = [one for one in outcomes if one.is_sent_on(rule) == is_sent_on]
         timed = alike[:TIMED_PROBLEMS]
         weighted += [(one, len(alike) / len(outcomes) / len(timed)) for one in timed]
     first = _scheduler(small, [one.small_prompt for one, _ in weighted], threads)
     second = _scheduler(large, [one.large_prompt for one, _ in weighted], threads)
-    timing = Timing(problems=len(weighted), threads=threads, seconds=0, seconds_large=0)
+    timing = RouteTiming(problems=len(weighted), threads=threads, seconds=0, seconds_large=0)
     for one, weight in progress(weighted, "Timing"):
         trying = 0 if rule.threshold == math.inf else _seconds(first, one.small_prompt, rule)
         alone = _seconds(second, one.large_prompt, None)
@@ -55,7 +57,8 @@ def _scheduler(model: GgufModel, prompts: Sequence[Prompt], threads: int) -> Sch
     return Scheduler(decoder, GgufTokenizer(model.file))
 
 
-def _seconds(scheduler: Scheduler, prompt: Prompt, rule: Rule | None) -> float:
-    started, request = time.perf_counter(), GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens)
+def _seconds(scheduler: Scheduler, prompt: Prompt, rule: ConfidenceRule | None) -> float:
+    started = time.perf_counter()
+    request = GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens)
     scheduler.stream(scheduler.new_sequence(request, rule=rule), lambda text: None)
     return time.perf_counter() - started

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-from trimtab.manifests import read_manifest
-from trimtab.outputs import check_free, publish, publish_text, unused
-from trimtab.private import make_private_folder
 from trimtab.sae.manifest import PROBE, ProbeManifest
 from trimtab.sae.options import (
     FeaturesAuditOptions,
@@ -20,6 +17,9 @@ from trimtab.sae.results import (
     FeaturesTagResult,
     FeaturesTrainResult,
 )
+from trimtab.system.manifests import read_manifest
+from trimtab.system.outputs import check_free, publish, publish_text, unused
+from trimtab.system.private import make_private_folder
 
 
 def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
@@ -46,7 +46,8 @@ def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
     from trimtab.layerwise.workspace import state_budget, workspace
     from trimtab.sae import caching, finding, inputs
 
-    model, selection = inputs.open_model_for(options.out, options.model, options.device), inputs.selection_of(options)
+    model = inputs.open_model_for(options.out, options.model, options.device)
+    selection = inputs.selection_of(options)
     examples = inputs.open_examples(model, options, options.topics, options.seed)
     caching.check_train_split(examples)
     inputs.check_tokenizable(examples)
@@ -58,7 +59,8 @@ def features_cache(options: FeaturesCacheOptions) -> FeaturesCacheResult:
     budget = state_budget(options.state_memory, model.device)
     with workspace(options.out, model.checkpoint.source, job, budget, 0) as work:
         shards = encoder.write_shards(examples, work)
-        summary = encoder.finish(shards, options.cap, examples.topics, folder := work / "unfinished")
+        folder = work / "unfinished"
+        summary = encoder.finish(shards, options.cap, examples.topics, folder)
         caching.write_manifest(folder, summary, origin, examples, options.data, options.cap, len(shards))
         make_private_folder(folder)  # its token ids spell the records
         return FeaturesCacheResult(**dict(summary), out=str(publish(folder, options.out)))
@@ -71,7 +73,8 @@ def features_probe(options: FeaturesProbeOptions) -> FeaturesProbeResult:
     from trimtab.sae.cache import FeatureCache
 
     cache = FeatureCache.open(options.cache)
-    check_free(out := options.out or unused(Path(f"{options.cache.resolve()}-probe")))
+    out = options.out or unused(Path(f"{options.cache.resolve()}-probe"))
+    check_free(out)
     probing.check_labels(cache, options.cache)
     model, encoder, origin = inputs.reopen(cache.manifest.origin, options.model, options.sae, options.device)
     baseline = probing.DenseBaseline(cache, model, [file.spec.site for file in encoder.saes])
@@ -87,7 +90,7 @@ def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
     """Find a probe's topics in new text."""
     from trimtab.layerwise.workspace import scratch, state_budget
     from trimtab.sae import inputs, tagging
-    from trimtab.sae.examples import Examples
+    from trimtab.sae.examples import LabelledTexts
 
     if options.out:
         check_free(options.out)
@@ -97,7 +100,7 @@ def features_tag(options: FeaturesTagOptions) -> FeaturesTagResult:
     probe, columns = tagging.load_probe(options.probe, manifest, encoder)
     # Tags in --data are removed, as they were in training. --text is taken as it is.
     maker = model.row_maker.within(options.sequence_length)
-    examples = Examples(lambda: records, model.tokenizer, maker, manifest.topics if options.data else [])
+    examples = LabelledTexts(lambda: records, model.tokenizer, maker, manifest.topics if options.data else [])
     inputs.check_tokenizable(examples)
     with scratch(state_budget(options.state_memory, model.device)):
         texts = tagging.tag(examples, encoder, probe, columns, manifest.topics)

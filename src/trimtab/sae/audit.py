@@ -19,16 +19,18 @@ from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.models.provenance import seen_records
 from trimtab.models.source import Source
-from trimtab.private import SeenRecords
-from trimtab.sae.examples import Examples, rows_of, users_tokens
+from trimtab.sae.examples import LabelledTexts, rows_of, users_tokens
 from trimtab.sae.excerpts import ExcerptFinder
 from trimtab.sae.formats import SaeFile
 from trimtab.sae.sae import Firings
 from trimtab.sae.sites import Site, activations
-from trimtab.terminal import note, progress
+from trimtab.system.private import SeenRecords
+from trimtab.system.terminal import note, progress
 
 FEWEST_FIRINGS = 20
-FADED, VANISHED = 0.5, 0.1  # a feature has kept less than this
+# A feature has faded, or vanished, when it has kept less than this.
+FADED = 0.5
+VANISHED = 0.1
 
 
 def matching_site(site: Site, kept: Sequence[int]) -> Site | None:
@@ -41,13 +43,14 @@ def matching_site(site: Site, kept: Sequence[int]) -> Site | None:
     return Site(place - 1) if place else Site(0, "input")
 
 
-def held_out_rows(examples: Examples, tokens: int, candidate: Source) -> tuple[list[Row], list[str | None]]:
+def held_out_rows(examples: LabelledTexts, tokens: int, candidate: Source) -> tuple[list[Row], list[str | None]]:
     """Return about `tokens` tokens that the candidate was not calibrated on, and each scored token's topic."""
     seen = SeenRecords(seen_records(candidate))
     if seen.has_unreadable:
         note(UNKNOWN_CALIBRATION)
     chosen = examples.sample(tokens, without=seen)
-    if not any(counted := users_tokens(chosen)):
+    counted = users_tokens(chosen)
+    if not any(counted):
         raise InputError("Too little text: the candidate was calibrated on all of it; add records to --data.")
     flags = iter(counted)
     rows = [replace(row, scored=tuple(own and next(flags) for own in row.scored)) for row in rows_of(chosen)]
@@ -72,18 +75,23 @@ class Auditor:
         layers, fired = zip(*self._originals(rows), strict=True)
         compared = [(number, site) for number, site in enumerate(self.matches) if site]
         states = activations(self.candidate, rows, [site for _, site in compared])
-        lost, judged = list[tuple[float, LostFeature]](), Counter[str | None]()
+        lost = list[tuple[float, LostFeature]]()
+        judged = Counter[str | None]()
         for place, inputs in progress(states, "Reading the candidate's features", len(compared)):
             number = compared[place][0]
-            layer, before = layers[number], fired[number]
+            layer = layers[number]
+            before = fired[number]
             after = Firings(*(part.cpu() for part in self.saes[number].load(inputs.device).encode(inputs)))
-            counts, shared = before.feature.bincount().tolist(), _shared(before, after, layer.features)
+            counts = before.feature.bincount().tolist()
+            shared = _shared(before, after, layer.features)
             for feature, own in enumerate(before.feature.argsort(stable=True).split(counts)):
                 if len(own) < FEWEST_FIRINGS:
                     continue
-                tokens, values = before.token[own], before.value[own]
+                tokens = before.token[own]
+                values = before.value[own]
                 [(topic, most)] = Counter(topics[token] for token in tokens.tolist()).most_common(1)
-                topic, kept = topic if most > len(own) / 2 else None, float(shared[own].sum() / values.sum())
+                topic = topic if most > len(own) / 2 else None
+                kept = float(shared[own].sum() / values.sum())
                 layer.judged += 1
                 judged[topic] += 1
                 if kept < FADED:
@@ -109,11 +117,14 @@ class Auditor:
         )
 
     def _originals(self, rows: Sequence[Row]) -> list[tuple[AuditedLayer, Firings]]:
-        found, states = [], activations(self.original, rows, [file.spec.site for file in self.saes])
+        found = []
+        states = activations(self.original, rows, [file.spec.site for file in self.saes])
         for number, inputs in progress(states, "Reading the original's features", len(self.saes)):
-            file, match = self.saes[number], self.matches[number]
+            file = self.saes[number]
+            match = self.matches[number]
             sae = file.load(inputs.device)
-            fired, counted = sae.encode(inputs), torch.ones(len(inputs), dtype=torch.bool, device=inputs.device)
+            fired = sae.encode(inputs)
+            counted = torch.ones(len(inputs), dtype=torch.bool, device=inputs.device)
             fit = file.judge(len(sae.b_enc), sae.sums(inputs, fired, counted))
             if fit.warning:
                 note(fit.warning)
@@ -124,7 +135,9 @@ class Auditor:
 
 def _without_repeats(rows: Sequence[Row], topics: Sequence[str | None]) -> tuple[list[Row], list[str | None]]:
     """Score a prefix that rows share, such as a system prompt, only once: it gives the same states in each."""
-    fresh, topic_at, remaining = [], dict[int, str | None](), iter(topics)
+    fresh = []
+    topic_at = dict[int, str | None]()
+    remaining = iter(topics)
     for row in rows:
         scored = []
         for prefix, flag in zip(accumulate(row.ids, lambda *pair: hash(pair)), row.scored, strict=True):

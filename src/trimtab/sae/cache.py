@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save
 from torch.nn.functional import pad
 
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.manifests import read_manifest
-from trimtab.paths import expanded
 from trimtab.sae.examples import ROLES, SPLITS
 from trimtab.sae.manifest import CACHE, CacheManifest
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.manifests import read_manifest
+from trimtab.system.paths import expanded
 
 COLUMNS = "columns.safetensors"
 ARRAYS = {"col": torch.int32, "val": torch.float16, "tok_ptr": torch.int64, "ids": torch.int32}
@@ -42,7 +42,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Batch(Records):
+class FeatureBatch(Records):
     tokens: torch.Tensor  # each token's place in the cache
 
 
@@ -75,7 +75,7 @@ class FeatureCache(Records):
         moved: dict[str, Any] = {name: getattr(self, name).to(device) for name in (*ARRAYS, "layer", "feature")}
         return replace(self, **moved)
 
-    def batches(self, split: str | None = None, records: int = 16, seed: int | None = None) -> Iterator[Batch]:
+    def batches(self, split: str | None = None, records: int = 16, seed: int | None = None) -> Iterator[FeatureBatch]:
         """Yield the records of a split, or all, shuffled if there is a seed. Only the first batch waits for a GPU."""
         if split not in (None, *SPLITS) or records < 1:
             raise InputError(f"A batch takes one record or more, of all or of {', '.join(SPLITS)}; ask for that.")
@@ -85,11 +85,13 @@ class FeatureCache(Records):
         bounds = pad(self.lengths.cumsum(0), (1, 0))
         sizes = torch.stack([bounds.diff(), self.tok_ptr[bounds].diff()], 1)[chosen].cpu()
         for first in range(0, len(chosen), records):
-            some, (count, entries) = chosen[first : first + records], sizes[first : first + records].sum(0).tolist()
+            some = chosen[first : first + records]
+            count, entries = sizes[first : first + records].sum(0).tolist()
             tokens = _ranges(bounds[some], bounds[some + 1], count)
-            starts, stops = self.tok_ptr[tokens], self.tok_ptr[tokens + 1]
+            starts = self.tok_ptr[tokens]
+            stops = self.tok_ptr[tokens + 1]
             places = _ranges(starts, stops, entries)
-            yield Batch(
+            yield FeatureBatch(
                 *(self.col[places], self.val[places], pad((stops - starts).cumsum(0), (1, 0))),
                 *(self.ids[tokens], self.labels[tokens], self.roles[tokens], self.lengths[some], self.splits[some]),
                 tokens=tokens,

@@ -18,13 +18,13 @@ from torch.nn.functional import pad
 from trimtab.errors import InputError
 from trimtab.evaluate.features import Reconstruction
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.machine import return_freed_memory
 from trimtab.sae.cache import ARRAYS, COLUMNS, read_tensors, shard_name, write_tensors
-from trimtab.sae.examples import SPLITS, Example, Examples, in_groups, rows_of, users_tokens
+from trimtab.sae.examples import SPLITS, LabelledText, LabelledTexts, in_groups, rows_of, users_tokens
 from trimtab.sae.formats import SaeFile, Tensors
-from trimtab.sae.manifest import CACHE, CachedLayer, CacheManifest, CacheSummary, Origin
+from trimtab.sae.manifest import CACHE, CachedLayer, CacheManifest, CacheSummary, FeatureOrigin
 from trimtab.sae.sites import activations
-from trimtab.terminal import note, progress
+from trimtab.system.machine import return_freed_memory
+from trimtab.system.terminal import note, progress
 
 SHARD_TOKENS = {"cpu": 8192, "cuda": 65_536}
 FLOAT16_MAX = torch.finfo(torch.float16).max
@@ -45,9 +45,12 @@ class Encoder:
         """Return where each SAE's features start among those of all the SAEs, and last their total."""
         return list(accumulate(self.widths, initial=0))
 
-    def shard(self, examples: Sequence[Example]) -> Tensors:
+    def shard(self, examples: Sequence[LabelledText]) -> Tensors:
         """Return the cache's arrays with every feature as a column, and each SAE's sums for the summary."""
-        device, counted, parts, sums = self.layerwise.device, torch.tensor(users_tokens(examples)), [], {}
+        device = self.layerwise.device
+        counted = torch.tensor(users_tokens(examples))
+        parts = []
+        sums = {}
         for number, inputs in activations(self.layerwise, rows_of(examples), [one.spec.site for one in self.saes]):
             sae = self.saes[number].load(device)
             fired = sae.encode(inputs)
@@ -67,15 +70,19 @@ class Encoder:
         }
         return _by_token(parts) | {name: torch.tensor(one, dtype=ARRAYS[name]) for name, one in lists.items()} | sums
 
-    def write_shards(self, examples: Examples, folder: Path) -> list[Path]:
+    def write_shards(self, examples: LabelledTexts, folder: Path) -> list[Path]:
         """Write the shards that a stopped run did not. An SAE that does not match is reported after the first."""
-        if finished := len(list(folder.glob("shard-*"))):
+        finished = len(list(folder.glob("shard-*")))
+        if finished:
             note(f"Resuming after {finished} shard(s).")
-        shards, tokens = list[Path](), SHARD_TOKENS[self.layerwise.device.type]
+        shards = list[Path]()
+        tokens = SHARD_TOKENS[self.layerwise.device.type]
         for group in in_groups(progress(examples, "Caching records", examples.count), tokens):
-            shards.append(path := folder / shard_name(len(shards)))
+            path = folder / shard_name(len(shards))
+            shards.append(path)
             if not path.exists():
-                write_tensors(shard := self.shard(group), path)
+                shard = self.shard(group)
+                write_tensors(shard, path)
                 for fit in self.fits(shard):
                     if fit.warning and len(shards) == 1:
                         note(fit.warning)
@@ -113,13 +120,19 @@ class Encoder:
         )
 
 
-def check_train_split(examples: Examples) -> None:
+def check_train_split(examples: LabelledTexts) -> None:
     if not any(examples.split_of(record) == "train" for record in examples.records()):
         raise InputError("No record is for training, and those choose the columns; add records, or mend their splits.")
 
 
 def write_manifest(
-    folder: Path, summary: CacheSummary, origin: Origin, examples: Examples, data: list[str], cap: int, shards: int
+    folder: Path,
+    summary: CacheSummary,
+    origin: FeatureOrigin,
+    examples: LabelledTexts,
+    data: list[str],
+    cap: int,
+    shards: int,
 ) -> None:
     settings = {"seed": examples.seed, "cap": cap, "shards": shards, "trimtab_version": version("trimtab")}
     sources = {"origin": origin, "data": [Path(name).name for name in data], "data_sha256": examples.digest}
@@ -146,7 +159,8 @@ def _by_token(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) 
     free = tok_ptr[:-1].clone()
     for counts, columns, values in parts:
         places = (free - counts.cumsum(0) + counts).repeat_interleave(counts) + torch.arange(len(columns))
-        col[places], val[places] = columns, values
+        col[places] = columns
+        val[places] = values
         free += counts
     return {"col": col, "val": val, "tok_ptr": tok_ptr}
 
@@ -154,7 +168,8 @@ def _by_token(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) 
 def _summed(shards: Iterable[Path], features: int) -> Tensors:
     sums: Tensors = {}
     for shard in map(read_tensors, shards):
-        col, trains = shard["col"], (shard["splits"] == SPLITS.index("train")).repeat_interleave(shard["lengths"])
+        col = shard["col"]
+        trains = (shard["splits"] == SPLITS.index("train")).repeat_interleave(shard["lengths"])
         terms = {name: one for name, one in shard.items() if name not in ARRAYS} | {
             "trained": col[trains.repeat_interleave(shard["tok_ptr"].diff())].bincount(minlength=features),
             "mass": torch.stack([col.bincount(minlength=features), col.bincount(shard["val"].double(), features)]),

@@ -14,7 +14,7 @@ from trimtab.data.rows import Row, RowMaker
 from trimtab.data.splits import Splits, is_drawn, named_split
 from trimtab.errors import InputError
 from trimtab.sae.tags import NO_TOPIC, closed_names, without_tags
-from trimtab.terminal import counted, note
+from trimtab.system.terminal import counted, note
 from trimtab.text.template import Message
 from trimtab.text.tokenizer import Tokenizer
 
@@ -25,24 +25,24 @@ TEST_SHARE = 1 / 10
 VALIDATION_SHARE = 1 / 9  # of the rest
 
 
-class Turn(NamedTuple):
+class LabelledTurn(NamedTuple):
     role: str
     text: str  # without its tags
     places: dict[int, range]  # for each of its tokens, the characters of that text
 
 
 @dataclass(frozen=True)
-class Example:
+class LabelledText:
     ids: list[int]
     roles: list[int]
     labels: list[int]
-    turns: list[Turn]
+    turns: list[LabelledTurn]
     rows: list[Row]  # their scored tokens are the record's, each once
     split: int
 
 
 @dataclass(frozen=True)
-class Examples:
+class LabelledTexts:
     records: Callable[[], Iterable[Record]]
     tokenizer: Tokenizer
     maker: RowMaker
@@ -53,7 +53,7 @@ class Examples:
     has_validation: bool = False
     groups: Mapping[str, str] = field(default_factory=dict)  # by key, for as many records as `sample` keeps
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[LabelledText]:
         return (example for example in map(self.example, self.records()) if example.ids)
 
     def split_of(self, record: Record) -> str:
@@ -72,14 +72,14 @@ class Examples:
     def group_of(self, record: Record) -> str:
         return self.groups.get(record.key, record.content_key)
 
-    def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[Example]:
+    def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[LabelledText]:
         """Return examples of about `tokens` tokens, drawn fairly: from the records with the lowest hashes."""
         records = (replace(record, group=self.group_of(record)) for record in self.records())
         wanted = (one for one in records if not one.is_in(without) and split in (None, self.split_of(one)))
         drawn = sorted(sample("", wanted).records, key=lambda record: record.content_key)
         return next(in_groups(map(self.example, drawn), tokens), [])
 
-    def example(self, record: Record) -> Example:
+    def example(self, record: Record) -> LabelledText:
         """Encode and label a record. A token has the topic of the last tagged character in it."""
         messages = _untagged(record, self.topics, record.origin)
         try:
@@ -91,24 +91,30 @@ class Examples:
         for number, ((message, _), stretch) in enumerate(zip(messages, stretches, strict=True)):
             for place, start, size in _places(message["content"], text, *stretch):
                 sources[place : place + size] = [(number, at) for at in range(start, start + size)]
-        turns = [Turn(message["role"], message["content"], {}) for message, _ in messages]
-        roles, labels = [0] * len(ids), [NO_TOPIC] * len(ids)
+        turns = [LabelledTurn(message["role"], message["content"], {}) for message, _ in messages]
+        roles = [0] * len(ids)
+        labels = [NO_TOPIC] * len(ids)
         for token, (start, end) in enumerate(spans):  # some tokenizers give a lone space an empty span, after it
-            if own := list(filter(None, sources[max(0, min(start, end - 1)) : end])):
+            own = list(filter(None, sources[max(0, min(start, end - 1)) : end]))
+            if own:
                 number, first = own[0]
-                turns[number].places[token] = range(first, last := first + sum(turn == number for turn, _ in own))
+                last = first + sum(turn == number for turn, _ in own)
+                turns[number].places[token] = range(first, last)
                 tagged = [label for label in messages[number][1][first:last] if label != NO_TOPIC]
-                roles[token], labels[token] = ROLES.index(turns[number].role), tagged[-1] if tagged else NO_TOPIC
+                roles[token] = ROLES.index(turns[number].role)
+                labels[token] = tagged[-1] if tagged else NO_TOPIC
         rows = whole_rows(self.maker, record, ids)
-        return Example(ids, roles, labels, turns, rows, SPLITS.index(self.split_of(record)))
+        return LabelledText(ids, roles, labels, turns, rows, SPLITS.index(self.split_of(record)))
 
 
 def survey(
     records: Callable[[], Iterable[Record]], tokenizer: Tokenizer, maker: RowMaker, topics: Sequence[str], seed: int = 0
-) -> Examples:
+) -> LabelledTexts:
     """Read all the data, so that a bad tag or split is refused before any long work. No topics means any."""
     topics = list(dict.fromkeys(topics)) or _discover(records(), tokenizer.chat_template or "")
-    digest, splits, count = hashlib.sha256(), set(), 0
+    digest = hashlib.sha256()
+    splits = set()
+    count = 0
     for count, record in enumerate(counted(records(), "Checking the records"), 1):
         _untagged(record, topics, f"{record.origin} (record {count})")
         splits.add(named_split(record))
@@ -116,17 +122,22 @@ def survey(
     if not count:
         raise InputError("The data holds no text; name a file or folder that does.")
     groups = {record.key: record.group for record in grouped(sample("", records()).records)}
-    return Examples(records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits, groups)
+    return LabelledTexts(
+        records, tokenizer, maker, topics, seed, count, digest.hexdigest(), "validation" in splits, groups
+    )
 
 
-def in_groups(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
+def in_groups(examples: Iterable[LabelledText], tokens: int) -> Iterator[list[LabelledText]]:
     """Yield consecutive examples, each group ending with the one that brings it to `tokens`."""
-    group, size = [], 0
+    group = []
+    size = 0
     for example in examples:
         group.append(example)
-        if (size := size + len(example.roles)) >= tokens:
+        size = size + len(example.roles)
+        if size >= tokens:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
@@ -137,12 +148,12 @@ def whole_rows(maker: RowMaker, record: Record, ids: list[int]) -> list[Row]:
     return [replace(first, scored=(True,) * len(first.ids)), *rest] if ids else []
 
 
-def users_tokens(examples: Iterable[Example]) -> list[bool]:
+def users_tokens(examples: Iterable[LabelledText]) -> list[bool]:
     """Return a mask that leaves out the template's tokens, and each record's first, whose states are outliers."""
     return [bool(role and place) for example in examples for place, role in enumerate(example.roles)]
 
 
-def rows_of(examples: Iterable[Example]) -> list[Row]:
+def rows_of(examples: Iterable[LabelledText]) -> list[Row]:
     return [row for example in examples for row in example.rows]
 
 
@@ -182,6 +193,7 @@ def _places(content: str, text: str, start: int, stop: int) -> Iterator[tuple[in
     """
     whole = text.find(content.strip(), start, stop) >= 0
     for part in re.finditer(r"\S(?:.*\S)?", content, re.DOTALL if whole else 0):
-        if (place := text.find(part[0], start, stop)) >= 0:
+        place = text.find(part[0], start, stop)
+        if place >= 0:
             yield place, part.start(), len(part[0])
             start = place + len(part[0])

@@ -8,7 +8,9 @@ import torch
 
 from trimtab.evaluate.features import Excerpt
 
-PASSAGES, BEFORE, AFTER = 3, 16, 6
+PASSAGES = 3
+BEFORE = 16
+AFTER = 6
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class ExcerptFinder:
 
     def strongest(self, tokens: torch.Tensor, values: torch.Tensor) -> list[Excerpt]:
         """Return the text around the firings with the largest values, at most one from each row."""
-        order, found = values.argsort(descending=True, stable=True), dict[int, Excerpt]()
+        order = values.argsort(descending=True, stable=True)
+        found = dict[int, Excerpt]()
         rows = torch.searchsorted(self.ends, tokens, right=True)
         for row, token, value in zip(*(part[order].tolist() for part in (rows, tokens, values)), strict=True):
             if row not in found:

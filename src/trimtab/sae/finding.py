@@ -7,13 +7,13 @@ from pathlib import PurePosixPath
 
 import torch
 
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.tree import Tree, find_tree
-from trimtab.paths import expanded
 from trimtab.sae.formats import FORMATS, SaeFile, SaeSpec, unusable
 from trimtab.sae.manifest import SaeSelection
 from trimtab.sae.sites import width_at
+from trimtab.system.paths import expanded
 
 SCOPE_2 = re.compile(r"(gemma-scope-2-\w+-(?:it|pt))-(res|mlp|att)(-all)?")
 SCOPE_2_FOLDERS = {"res": "resid_post", "mlp": "mlp_out", "att": "attn_out"}
@@ -37,7 +37,8 @@ def find_saes(selection: SaeSelection, checkpoint: Checkpoint) -> list[SaeFile]:
                     f"Layer {spec.site.layer} has two SAEs, {other.root}/{twin} and {tree.root}/{file}; "
                     "name the folder of one with --sae."
                 )
-    if (missing := [layer for layer in selection.layers if layer not in found]) or not found:
+    missing = [layer for layer in selection.layers if layer not in found]
+    if missing or not found:
         raise InputError(
             f"{', '.join(selection.sae)} has no such SAE{f' for layer {missing[0]}' if missing else ''}; "
             "check --layers, --width and --l0."
@@ -50,9 +51,11 @@ def _repository(name: str) -> str:
     """Translate SAELens's name for a release of Gemma Scope to its folder on the hub. Leave any other name."""
     if expanded(name).exists():
         return name
-    if found := SCOPE_2.fullmatch(name):
+    found = SCOPE_2.fullmatch(name)
+    if found:
         return f"google/{found[1]}/{SCOPE_2_FOLDERS[found[2]]}{'_all' if found[3] else ''}"
-    return f"google/{found[1]}" if (found := SCOPE_1.fullmatch(name)) else name
+    found = SCOPE_1.fullmatch(name)
+    return f"google/{found[1]}" if found else name
 
 
 def _narrowed(tree: Tree, name: str, selection: SaeSelection) -> list[str]:
@@ -84,7 +87,8 @@ def _l0(offered: Sequence[str], wanted: str) -> str:
 
 
 def _read_spec(tree: Tree, file: str) -> SaeSpec:
-    path, whole = PurePosixPath(file), f"{tree.root}/{file}"
+    path = PurePosixPath(file)
+    whole = f"{tree.root}/{file}"
     config_name, read = FORMATS[path.name]
     beside = str(path.with_name(config_name))
     try:
@@ -96,6 +100,7 @@ def _read_spec(tree: Tree, file: str) -> SaeSpec:
 
 def _fetched(tree: Tree, file: str, spec: SaeSpec, width: int) -> SaeFile:
     sae = SaeFile(f"{tree.root}/{file}", tree.fetch(file), spec)
-    if (inputs := len(sae.load(torch.device("cpu")).w_enc)) != width:
+    inputs = len(sae.load(torch.device("cpu")).w_enc)
+    if inputs != width:
         raise InputError(f"{sae.name} takes {inputs} inputs, and the model gives {width}; name an SAE of this model.")
     return sae

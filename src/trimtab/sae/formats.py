@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from trimtab.errors import InputError, reason
 from trimtab.evaluate.features import Reconstruction
-from trimtab.lfs import reject_lfs_pointer
 from trimtab.models.shards import read_headers
 from trimtab.sae.sae import Normalization, Sae
 from trimtab.sae.sites import Kind, Site
-from trimtab.terminal import note
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.terminal import note
 
 Tensors = dict[str, torch.Tensor]
 Config = dict[str, Any]
@@ -56,7 +56,8 @@ def saelens(path: str, stored: Config) -> SaeSpec:
         raise ValueError(f"its architecture is {kind!r}, and not standard, jumprelu, topk or gated")
     if config.get("activation_fn_str", "relu") not in ("relu", "topk") or "hook_head_index" in config:
         raise ValueError("it has an unusual activation, or reads a single head")
-    site, scaling = _site(config.get("hook_name") or config["hook_point"]), config.get("normalize_activations")
+    site = _site(config.get("hook_name") or config["hook_point"])
+    scaling = config.get("normalize_activations")
     if scaling in (True, "expected_average_only_in"):
         note(f"{path} expects its inputs scaled by a factor that its files lack; save it again from SAELens.")
     if scaling not in (*NO_STEP, *get_args(Normalization)):
@@ -66,7 +67,8 @@ def saelens(path: str, stored: Config) -> SaeSpec:
 
     def fold(tensors: Tensors) -> Tensors:
         if kind == "gated":  # the gate opens where the magnitude's own p passes a threshold
-            growth, bias = tensors["r_mag"].exp(), tensors["b_mag"]
+            growth = tensors["r_mag"].exp()
+            bias = tensors["b_mag"]
             threshold = bias - tensors["b_gate"] * growth
             tensors |= {"w_enc": tensors["w_enc"] * growth, "b_enc": bias, "threshold": threshold}
         if kind == "jumprelu" and "threshold" not in tensors:
@@ -90,7 +92,8 @@ def saelens(path: str, stored: Config) -> SaeSpec:
 
 def gemma_scope(path: str, config: Config) -> SaeSpec:
     """Read Gemma Scope's config (Lieberum et al., 2024). The first release has none, so its path gives the site."""
-    if hook := config.get("hf_hook_point_in"):
+    hook = config.get("hf_hook_point_in")
+    if hook:
         if config.get("hf_hook_point_out", hook) != hook:
             raise ValueError(TRANSCODER)
         site = _site(hook)
@@ -106,7 +109,8 @@ def gemma_scope(path: str, config: Config) -> SaeSpec:
 def sparsify(path: str, config: Config) -> SaeSpec:
     if config.get("transcode") or config.get("skip_connection"):
         raise ValueError(TRANSCODER)
-    if (activation := config.get("activation", "topk")) not in ("topk", "groupmax"):
+    activation = config.get("activation", "topk")
+    if activation not in ("topk", "groupmax"):
         raise ValueError(f"its activation {activation!r} is unknown")
     settings = {"k": int(config["k"]), "subtracts_b_dec": True, "by_slice": activation == "groupmax"}
     return SaeSpec(
@@ -138,7 +142,8 @@ class SaeFile:
             w_enc, b_enc, w_dec, b_dec = (tensors[name] for name in ("w_enc", "b_enc", "w_dec", "b_dec"))
             threshold = tensors.get("threshold", torch.zeros_like(b_enc)).clamp(min=0)
             sae = Sae(w_enc, b_enc, w_dec, b_dec, threshold, **self.spec.settings)
-            (inputs, features), slices = w_enc.shape, sae.k if sae.by_slice else 1
+            inputs, features = w_enc.shape
+            slices = sae.k if sae.by_slice else 1
             shapes = [one.shape for one in (b_enc, threshold, w_dec, b_dec)]
             if shapes != [(features,), (features,), (features, inputs), (inputs,)]:
                 raise ValueError("its tensors' shapes disagree")
@@ -152,8 +157,11 @@ class SaeFile:
 
     def judge(self, features: int, sums: torch.Tensor) -> Reconstruction:
         """Turn `Sae.sums` into explained variance and L0, with a warning if the SAE seems to be another model's."""
-        (tokens, firings, error, squares), stated, layer = sums[:4].tolist(), self.spec.l0, self.spec.site.layer
-        variance, l0 = squares - float(sums[4:].square().sum()) / max(tokens, 1), firings / max(tokens, 1)
+        tokens, firings, error, squares = sums[:4].tolist()
+        stated = self.spec.l0
+        layer = self.spec.site.layer
+        variance = squares - float(sums[4:].square().sum()) / max(tokens, 1)
+        l0 = firings / max(tokens, 1)
         explained = 1 - error / variance if tokens > 1 and variance > 0 else None
         least, most = (stated / L0_FACTOR, stated * L0_FACTOR) if stated else (1, max(features * MOST_ACTIVE, 100))
         fit = Reconstruction(

@@ -4,22 +4,22 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.files import each_record
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.models.provenance import RECORD, seen_records
 from trimtab.options import TextOptions
-from trimtab.outputs import check_free
-from trimtab.paths import expanded, file_sha256
 from trimtab.sae.audit import Auditor, matching_site
 from trimtab.sae.caching import Encoder
-from trimtab.sae.examples import Examples, survey
+from trimtab.sae.examples import LabelledTexts, survey
 from trimtab.sae.finding import find_saes
-from trimtab.sae.manifest import Origin, SaeSelection
+from trimtab.sae.manifest import FeatureOrigin, SaeSelection
 from trimtab.sae.options import SaeOptions
 from trimtab.sae.sites import width_at
-from trimtab.terminal import counted
+from trimtab.system.outputs import check_free
+from trimtab.system.paths import expanded, file_sha256
+from trimtab.system.terminal import counted
 
 
 def open_model_for(out: Path, name: str, device: str) -> Model:
@@ -30,12 +30,12 @@ def open_model_for(out: Path, name: str, device: str) -> Model:
     return model
 
 
-def open_examples(model: Model, options: TextOptions, topics: list[str], seed: int = 0) -> Examples:
+def open_examples(model: Model, options: TextOptions, topics: list[str], seed: int = 0) -> LabelledTexts:
     records = partial(each_record, options.data, options.columns)
     return survey(records, model.tokenizer, model.row_maker.within(options.sequence_length), topics, seed)
 
 
-def check_tokenizable(examples: Examples) -> None:
+def check_tokenizable(examples: LabelledTexts) -> None:
     """Tokenize every record once, so that one which the chat template refuses does not end a long run."""
     for _ in counted(examples, "Tokenizing the records"):
         pass
@@ -46,9 +46,9 @@ def selection_of(options: SaeOptions) -> SaeSelection:
     return SaeSelection(sae=names, layers=options.layers, width=options.width, l0=options.l0)
 
 
-def origin_of(encoder: Encoder, selection: SaeSelection) -> Origin:
+def origin_of(encoder: Encoder, selection: SaeSelection) -> FeatureOrigin:
     source = encoder.layerwise.checkpoint.source
-    return Origin(
+    return FeatureOrigin(
         model=_absolute(source.name),
         revision=source.revision,
         fingerprint=source.fingerprint,
@@ -58,7 +58,9 @@ def origin_of(encoder: Encoder, selection: SaeSelection) -> Origin:
     )
 
 
-def reopen(origin: Origin, model_name: str | None, saes: list[str], device: str) -> tuple[Model, Encoder, Origin]:
+def reopen(
+    origin: FeatureOrigin, model_name: str | None, saes: list[str], device: str
+) -> tuple[Model, Encoder, FeatureOrigin]:
     """Open the model and SAEs that `origin` names, or the same ones where they have moved to."""
     selection = origin.choice.model_copy(update={"sae": list(map(_absolute, saes)) or origin.choice.sae})
     try:
@@ -76,12 +78,14 @@ def reopen(origin: Origin, model_name: str | None, saes: list[str], device: str)
 
 
 def _absolute(name: str) -> str:
-    return str(path.absolute()) if (path := expanded(name)).exists() else name
+    path = expanded(name)
+    return str(path.absolute()) if path.exists() else name
 
 
 def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
     """Return, for each of the candidate's layers, the original's in whose place it stands."""
-    count, record = len(candidate.layers), candidate.source.read_json(RECORD)
+    count = len(candidate.layers)
+    record = candidate.source.read_json(RECORD)
     if count == len(original.layers):
         return list(range(count))
     seen_records(candidate.source)  # this checks the version

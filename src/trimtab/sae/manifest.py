@@ -6,7 +6,9 @@ from pydantic import BaseModel, Field
 
 from trimtab.evaluate.features import Reconstruction
 
-CACHE, PROBE, PROBE_WEIGHTS = "cache.json", "probe.json", "probe.safetensors"
+CACHE = "cache.json"
+PROBE = "probe.json"
+PROBE_WEIGHTS = "probe.safetensors"
 
 
 class SaeSelection(BaseModel):
@@ -18,7 +20,7 @@ class SaeSelection(BaseModel):
     l0: str | None = None
 
 
-class Origin(BaseModel):
+class FeatureOrigin(BaseModel):
     """Enough to compute the same features again, and to notice if that would give others."""
 
     model: str  # a hub name, or an absolute path
@@ -55,7 +57,7 @@ class CacheSummary(Losses):
 class CacheManifest(CacheSummary):
     format_version: Literal[1] = 1
     trimtab_version: str
-    origin: Origin
+    origin: FeatureOrigin
     data: list[str]
     data_sha256: str
     seed: int
@@ -66,6 +68,6 @@ class CacheManifest(CacheSummary):
 class ProbeManifest(BaseModel):
     format_version: Literal[1] = 1
     trimtab_version: str
-    origin: Origin
+    origin: FeatureOrigin
     topics: list[str] = Field(min_length=1)
     chats: bool  # whether it learnt from chats, so that new text should be a turn of one

@@ -13,10 +13,12 @@ from trimtab.values import Layers, Location, Name, Names, listed
 
 
 def _topics(value: Any) -> list[str]:
-    if not isinstance(value := listed(value), Iterable):
+    value = listed(value)
+    if not isinstance(value, Iterable):
         raise ValueError(f"{value!r} is not a list of tags' names; write them like math,code")
     names = [name.strip() for one in value for name in str(one).split(",")]
-    if bad := [name for name in names if not re.fullmatch(NAME, name)]:
+    bad = [name for name in names if not re.fullmatch(NAME, name)]
+    if bad:
         raise ValueError(f"{bad[0]!r} is not a tag's name; write them like math,code")
     return names
 

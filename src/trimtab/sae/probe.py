@@ -13,10 +13,11 @@ from typing import Self
 import torch
 from torch.nn.functional import cross_entropy, dropout, embedding_bag, pad
 
-from trimtab.sae.cache import Batch, FeatureCache, Records
-from trimtab.terminal import progress
+from trimtab.sae.cache import FeatureBatch, FeatureCache, Records
+from trimtab.system.terminal import progress
 
-EPOCHS, RECORDS = 20, 8
+EPOCHS = 20
+RECORDS = 8
 LEARNING_RATES = (0.003, 0.01, 0.03)  # for inputs of `INPUT_NORM`; validation chooses
 INPUT_NORM = 4.0
 DROPOUT = 0.5
@@ -24,7 +25,7 @@ GATES = 2
 GATE_BIAS = 2.0  # at the start
 
 # From a batch, a matrix and a share of inputs to drop, to [tokens, outputs].
-Product = Callable[[Batch, torch.Tensor, float], torch.Tensor]
+Product = Callable[[FeatureBatch, torch.Tensor, float], torch.Tensor]
 
 
 def sparse_product(rows: Records, weight: torch.Tensor, dropped: float = 0) -> torch.Tensor:
@@ -39,7 +40,8 @@ class Probe:
 
     def scores(self, projected: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """Return [tokens, classes], given the inputs times `weight`. The recurrence is a scan in log2(tokens) steps."""
-        scores, (here, before) = projected[:, :-GATES] + self.bias[:-1], projected[:, -GATES:].T
+        scores = projected[:, :-GATES] + self.bias[:-1]
+        here, before = projected[:, -GATES:].T
         gates = (here + before.roll(1) + self.bias[-1]).sigmoid().index_fill(0, lengths.cumsum(0) - lengths, 0)[:, None]
         for shift in (2**power for power in range((len(scores) - 1).bit_length())):
             scores = scores + gates * pad(scores[:-shift], (0, 0, shift, 0))
@@ -65,16 +67,19 @@ class ProbeTrainer:
     def dense(cls, cache: FeatureCache, values: torch.Tensor, layers: torch.Tensor) -> Self:
         """Train on `values`, [tokens, inputs], which may lie in a file. The train split standardizes them."""
 
-        def rows(batch: Batch) -> torch.Tensor:
+        def rows(batch: FeatureBatch) -> torch.Tensor:
             return values[batch.tokens.cpu()].to(batch.tokens.device).float()
 
         total, squares, count = *torch.zeros(2, len(layers), dtype=torch.float64, device=layers.device), 0
         for batch in cache.batches("train"):
             own = rows(batch)[_counted(batch)].double()
-            total, squares, count = total + own.sum(0), squares + own.square().sum(0), count + len(own)
-        mean, std = (total / count).float(), (squares / count - (total / count) ** 2).clamp(min=1e-12).sqrt().float()
+            total = total + own.sum(0)
+            squares = squares + own.square().sum(0)
+            count = count + len(own)
+        mean = (total / count).float()
+        std = (squares / count - (total / count) ** 2).clamp(min=1e-12).sqrt().float()
 
-        def product(batch: Batch, weight: torch.Tensor, dropped: float) -> torch.Tensor:
+        def product(batch: FeatureBatch, weight: torch.Tensor, dropped: float) -> torch.Tensor:
             return dropout(rows(batch).sub_(mean).div_(std), dropped) @ weight
 
         return cls(cache, product, _scales(cache, torch.full_like(mean, count), layers))
@@ -101,7 +106,8 @@ class ProbeTrainer:
     def _fit(self, rate: float, label: str) -> Probe:
         torch.manual_seed(0)
         classes = len(self.cache.topics) + 1
-        weight, bias = self.scales.new_zeros(len(self.scales), classes + GATES), self.scales.new_zeros(classes + 1)
+        weight = self.scales.new_zeros(len(self.scales), classes + GATES)
+        bias = self.scales.new_zeros(classes + 1)
         bias[-1] = GATE_BIAS
         optimizer = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], rate, fused=True)
         for epoch in progress(range(EPOCHS), label):
@@ -128,15 +134,17 @@ def contributions(cache: FeatureCache, probe: Probe) -> torch.Tensor:
     sums = probe.weight.new_zeros(len(cache.topics) + 1, len(cache.layer))
     counts = torch.zeros_like(sums[:, :1])
     for batch in cache.batches("train"):
-        classes, sizes = batch.labels.long() + 1, batch.tok_ptr.diff()
+        classes = batch.labels.long() + 1
+        sizes = batch.tok_ptr.diff()
         values = batch.val.float() * (batch.roles > 0).repeat_interleave(sizes)
         sums.index_put_((classes.repeat_interleave(sizes), batch.col.long()), values, accumulate=True)
         counts += classes[batch.roles > 0].bincount(minlength=len(sums))[:, None]
-    means, evidence = sums / counts.clamp(min=1), probe.weight[:, :-GATES].T
+    means = sums / counts.clamp(min=1)
+    evidence = probe.weight[:, :-GATES].T
     return ((means - sums.sum(0) / counts.sum()) * (evidence - evidence.mean(0)).clamp(min=0))[1:]
 
 
-def _counted(batch: Batch) -> torch.Tensor:
+def _counted(batch: FeatureBatch) -> torch.Tensor:
     """Mask out the template's tokens, and each record's first, whose norm is often far above any other's."""
     return (batch.roles > 0).index_fill(0, batch.lengths.cumsum(0) - batch.lengths, False)
 

@@ -12,11 +12,11 @@ from trimtab.sae.cache import FeatureCache, write_tensors
 from trimtab.sae.caching import SHARD_TOKENS
 from trimtab.sae.examples import ROLES, SPLITS, whole_rows
 from trimtab.sae.excerpts import ExcerptFinder
-from trimtab.sae.manifest import CACHE, PROBE, PROBE_WEIGHTS, Origin, ProbeManifest
+from trimtab.sae.manifest import CACHE, PROBE, PROBE_WEIGHTS, FeatureOrigin, ProbeManifest
 from trimtab.sae.probe import Probe, ProbeTrainer, contributions, macro_f1
 from trimtab.sae.results import FeaturesProbeResult, Topic, TopicFeature
 from trimtab.sae.sites import Site, activations, width_at
-from trimtab.terminal import progress
+from trimtab.system.terminal import progress
 from trimtab.text.tokenizer import Tokenizer
 
 REPORT = "report.html"
@@ -27,16 +27,22 @@ class DenseBaseline:
     """The activations that the SAEs were given, on which a second probe shows what the features cost."""
 
     def __init__(self, cache: FeatureCache, model: Model, sites: list[Site]) -> None:
-        self.cache, self.model, self.sites = cache, model, sites
+        self.cache = cache
+        self.model = model
+        self.sites = sites
         self.layers = torch.tensor([site.layer for site in sites for _ in range(width_at(model.checkpoint, site))])
         self.disk_bytes = len(cache.ids) * len(self.layers) * model.layerwise.dtype.itemsize
 
     def compute(self, file: Path) -> torch.Tensor:
         """Run the model on the cache's tokens again, and return [tokens, inputs], mapped from `file`."""
-        cache, model = self.cache, self.model
+        cache = self.cache
+        model = self.model
         values = torch.from_file(str(file), True, len(cache.ids) * len(self.layers), dtype=model.layerwise.dtype)
-        values, ends = values.view(len(cache.ids), -1), cache.lengths.cumsum(0)
-        records, start, record = cache.ids.split(cache.lengths.tolist()), 0, Record("", "", CACHE)
+        values = values.view(len(cache.ids), -1)
+        ends = cache.lengths.cumsum(0)
+        records = cache.ids.split(cache.lengths.tolist())
+        start = 0
+        record = Record("", "", CACHE)
         sizes = (ends // SHARD_TOKENS[model.device.type]).unique_consecutive(return_counts=True)[1]
         for group in progress(torch.arange(len(records)).split(sizes.tolist()), "Computing the dense activations"):
             rows = [row for n in group for row in whole_rows(model.row_maker, record, records[n].tolist())]
@@ -64,7 +70,8 @@ def train_and_compare(cache: FeatureCache, baseline: DenseBaseline, work: Path) 
     """Train a probe on the features and one on the baseline. Return the first, with both's F1 on the test split."""
     sparse = ProbeTrainer.sparse(cache)
     dense = ProbeTrainer.dense(cache, baseline.compute(work / "dense"), baseline.layers.to(cache.ids.device))
-    f1 = sparse.f1(probe := sparse.train("Training the probe"), "test")
+    probe = sparse.train("Training the probe")
+    f1 = sparse.f1(probe, "test")
     dense_f1 = dense.f1(dense.train("Training the dense baseline"), "test")
     features = _top_features(cache, probe, baseline.model.tokenizer)
     tokens = _topic_counts(cache, "test").tolist()
@@ -75,7 +82,7 @@ def train_and_compare(cache: FeatureCache, baseline: DenseBaseline, work: Path) 
     return probe, FeaturesProbeResult(macro_f1=macro_f1(f1), dense_macro_f1=macro_f1(dense_f1), topics=topics)
 
 
-def save_probe(probe: Probe, cache: FeatureCache, origin: Origin, report: str, folder: Path) -> None:
+def save_probe(probe: Probe, cache: FeatureCache, origin: FeatureOrigin, report: str, folder: Path) -> None:
     chats = 2 * int((cache.roles == ROLES.index("text")).sum()) < int((cache.roles > 0).sum())
     manifest = ProbeManifest(trimtab_version=version("trimtab"), origin=origin, topics=cache.topics, chats=chats)
     folder.mkdir()

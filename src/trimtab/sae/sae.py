@@ -53,7 +53,8 @@ class Sae:
     centres: bool = False  # it was trained on a model whose states were made zero-mean
 
     def encode(self, inputs: torch.Tensor) -> Firings:
-        product, blocks = packed_linear(self.w_enc.T, self.b_enc, min(len(inputs), BLOCK)), []
+        product = packed_linear(self.w_enc.T, self.b_enc, min(len(inputs), BLOCK))
+        blocks = []
         for number, block in enumerate(inputs.split(BLOCK)):
             token, feature, value = self._fired(product(self._prepared(block)[0] - self.b_dec * self.subtracts_b_dec))
             blocks.append((token + number * BLOCK, feature, value))

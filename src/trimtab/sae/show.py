@@ -8,11 +8,13 @@ from rich.text import Text
 
 from trimtab.evaluate.features import Excerpt, FeatureAudit, Reconstruction
 from trimtab.sae import results
-from trimtab.tables import Line, new_table
-from trimtab.terminal import printable
+from trimtab.system.tables import Line, new_table
+from trimtab.system.terminal import printable
 
 COLOURS = ("blue", "green", "magenta", "yellow", "cyan", "red")
-SHOWN_LOST, SHOWN_FEATURES, SHOWN_CHARACTERS = 10, 3, 40
+SHOWN_LOST = 10
+SHOWN_FEATURES = 3
+SHOWN_CHARACTERS = 40
 
 
 def feature_lines(result: BaseModel) -> list[Line]:

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from trimtab.checkpoint.reader import Checkpoint
 from trimtab.data.rows import Row
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.batches import chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.layer import Running
-from trimtab.layerwise.model import Halfway, LayerwiseModel, Pass, mix
+from trimtab.layerwise.layer import LoadedLayer
+from trimtab.layerwise.model import AttentionOutput, LayerwiseModel, Pass, mix
 
 # `mlp` and `attention` are those modules' outputs. `mlp_out` and `attn_out` come after the norm that Gemma has there.
 # `heads` is what attention's last matrix takes, and `middle` the residual stream before the MLP is added.
@@ -29,7 +29,8 @@ class Site(NamedTuple):
 
 def width_at(checkpoint: Checkpoint, site: Site) -> int:
     """Return the width of the activations at a site, and refuse a site that the model lacks."""
-    name, count = checkpoint.source.name, len(checkpoint.layers)
+    name = checkpoint.source.name
+    count = len(checkpoint.layers)
     if site.layer >= count:
         raise InputError(f"{name} has layers 0 to {count - 1}, and no layer {site.layer}; choose others with --layers.")
     if site.kind in ("input", "output"):
@@ -51,9 +52,11 @@ def activations(
     tokens = CHUNK_TOKENS[layerwise.device.type]
     chunks = chunk_rows([rows[row] for row in order], layerwise.device, layerwise.packs, tokens, shares_prefixes=False)
     forward = Pass(layerwise, chunks, len(chunks), shared=False)
-    states, scored = forward.embed(), _scored_places(rows, order).to(layerwise.device)
+    states = forward.embed()
+    scored = _scored_places(rows, order).to(layerwise.device)
     for index in range(max((site.layer for site in sites), default=-1) + 1):
-        layer, here = layerwise.load(index), {n: site.kind for n, site in enumerate(sites) if site.layer == index}
+        layer = layerwise.load(index)
+        here = {n: site.kind for n, site in enumerate(sites) if site.layer == index}
         halfway, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
         written = mix(layer, halfway)
         found |= {"input": states, "middle": halfway.rest, "mlp": written, "mlp_out": written}
@@ -86,8 +89,8 @@ def _inner(layer: nn.Module, kind: Kind) -> nn.Module | None:
 
 
 def _attend(
-    forward: Pass, layer: Running, states: ChunkedTensor, kinds: list[Kind]
-) -> tuple[Halfway, dict[Kind, ChunkedTensor]]:
+    forward: Pass, layer: LoadedLayer, states: ChunkedTensor, kinds: list[Kind]
+) -> tuple[AttentionOutput, dict[Kind, ChunkedTensor]]:
     caught: dict[Kind, list[torch.Tensor]] = {kind: [] for kind in kinds}
     for kind in caught:
         module = _inner(layer.module, kind)

@@ -13,11 +13,11 @@ from trimtab.data.records import Record
 from trimtab.errors import InputError
 from trimtab.sae.cache import Records, read_tensors
 from trimtab.sae.caching import SHARD_TOKENS, Encoder, with_columns
-from trimtab.sae.examples import Example, Examples, in_groups
+from trimtab.sae.examples import LabelledText, LabelledTexts, in_groups
 from trimtab.sae.manifest import PROBE_WEIGHTS, ProbeManifest
 from trimtab.sae.probe import GATES, Probe, sparse_product
 from trimtab.sae.results import Span, Tagged
-from trimtab.terminal import counted
+from trimtab.system.terminal import counted
 from trimtab.text.template import Message
 
 
@@ -29,9 +29,12 @@ def read_records(text: str | None, data: list[str], data_format: DataFormat, as_
     return [Record([Message(role="user", content=text)] if as_chat else text, "", "--text")]
 
 
-def tag(examples: Examples, encoder: Encoder, probe: Probe, columns: torch.Tensor, topics: list[str]) -> list[Tagged]:
+def tag(
+    examples: LabelledTexts, encoder: Encoder, probe: Probe, columns: torch.Tensor, topics: list[str]
+) -> list[Tagged]:
     """Return each text or turn with its spans. Records are numbered from 1."""
-    texts, numbers = list[Tagged](), count(1)
+    texts = list[Tagged]()
+    numbers = count(1)
     for group in in_groups(counted(examples, "Tagging records"), SHARD_TOKENS[encoder.layerwise.device.type]):
         rows = Records(**with_columns(encoder.shard(group), columns, encoder.offsets[-1]))
         probabilities = probe.scores(sparse_product(rows, probe.weight), rows.lengths).softmax(1)
@@ -42,7 +45,8 @@ def tag(examples: Examples, encoder: Encoder, probe: Probe, columns: torch.Tenso
 
 def load_probe(folder: Path, manifest: ProbeManifest, encoder: Encoder) -> tuple[Probe, torch.Tensor]:
     """Return the probe, and the places of its columns among all the SAEs' features."""
-    tensors, classes = read_tensors(folder / PROBE_WEIGHTS), len(manifest.topics) + 1
+    tensors = read_tensors(folder / PROBE_WEIGHTS)
+    classes = len(manifest.topics) + 1
     try:
         probe = Probe(tensors["weight"].float(), tensors["bias"].float())
         saes = torch.searchsorted(torch.tensor(manifest.origin.choice.layers), tensors["layer"])
@@ -54,15 +58,17 @@ def load_probe(folder: Path, manifest: ProbeManifest, encoder: Encoder) -> tuple
     raise InputError(f"{folder} is damaged: its arrays disagree; restore it, or make it again.")
 
 
-def _tagged(example: Example, probabilities: torch.Tensor, topics: list[str], record: int) -> Iterator[Tagged]:
+def _tagged(example: LabelledText, probabilities: torch.Tensor, topics: list[str], record: int) -> Iterator[Tagged]:
     confidences, classes = (part.tolist() for part in probabilities.max(1))
     for turn in example.turns:
-        spans, done = [], 0
+        spans = []
+        done = 0
         for label, members in groupby(turn.places, classes.__getitem__):
             tokens = list(members)
             start, end = _trimmed(turn.text, max(done, turn.places[tokens[0]].start), turn.places[tokens[-1]].stop)
             if label and start < end:
-                confidence, done = fmean(confidences[token] for token in tokens), end
+                confidence = fmean(confidences[token] for token in tokens)
+                done = end
                 spans.append(Span(start=start, end=end, topic=topics[label - 1], confidence=confidence))
         yield Tagged(record=record, role=turn.role, text=turn.text, spans=spans)
 

@@ -12,7 +12,8 @@ NO_TOPIC = -1
 
 def closed_names(text: str) -> set[str]:
     """Return the names that the text opens and later closes."""
-    opened, closed = set(), set()
+    opened = set()
+    closed = set()
     for slash, name in TAG.findall(text):
         if not slash:
             opened.add(name)
@@ -23,7 +24,10 @@ def closed_names(text: str) -> set[str]:
 
 def without_tags(text: str, topics: Sequence[str]) -> tuple[str, list[int]]:
     """Return the text without the topics' tags, and for each character the index of its innermost topic."""
-    pieces, labels, opened, done = list[str](), list[int](), list[re.Match[str]](), 0
+    pieces = list[str]()
+    labels = list[int]()
+    opened = list[re.Match[str]]()
+    done = 0
     for tag in TAG.finditer(text):
         if tag[2] not in topics:
             continue

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 from torch.nn.functional import embedding_bag, normalize
 
-from trimtab.checkpoint.skeleton import path_of
 from trimtab.errors import InputError
 from trimtab.evaluate.features import Reconstruction
+from trimtab.formats.safetensors.skeleton import path_of
 from trimtab.layerwise.devices import linear
 from trimtab.layerwise.loading import Model
 from trimtab.sae.cache import write_tensors
-from trimtab.sae.examples import Example, Examples, rows_of, users_tokens
+from trimtab.sae.examples import LabelledText, LabelledTexts, rows_of, users_tokens
 from trimtab.sae.formats import SaeFile, saelens
 from trimtab.sae.sae import Sae, topk_indices
 from trimtab.sae.sites import Site, activations, width_at
-from trimtab.terminal import note, progress
+from trimtab.system.terminal import note, progress
 
 EXPANSION_FACTOR = 8  # features for each input, by default
 BATCH = 512
@@ -27,7 +27,7 @@ OUTLIER = 5  # times the median length. Attention sinks are far longer, and woul
 SAELENS_VERSION = "6.0.0"  # from which its configs have `metadata`
 
 
-def sample_splits(examples: Examples, tokens: int, top_k: int) -> tuple[list[Example], list[Example]]:
+def sample_splits(examples: LabelledTexts, tokens: int, top_k: int) -> tuple[list[LabelledText], list[LabelledText]]:
     """Return about `tokens` tokens of the train split, and an eighth as many of the validation split."""
     train = examples.sample(tokens, "train")
     if sum(users_tokens(train)) < top_k:
@@ -38,7 +38,10 @@ def sample_splits(examples: Examples, tokens: int, top_k: int) -> tuple[list[Exa
 
 class SaeTrainer:
     def __init__(self, model: Model, layers: Sequence[int], width: int | None, top_k: int, epochs: int) -> None:
-        self.model, self.sites, self.top_k, self.epochs = model, [Site(layer) for layer in layers], top_k, epochs
+        self.model = model
+        self.sites = [Site(layer) for layer in layers]
+        self.top_k = top_k
+        self.epochs = epochs
         self.inputs = max(width_at(model.checkpoint, site) for site in self.sites)
         self.width = width or EXPANSION_FACTOR * self.inputs
         if top_k > self.width:
@@ -47,23 +50,28 @@ class SaeTrainer:
     def disk_bytes(self, tokens: int) -> int:
         return 8 * self.inputs * (self.width * len(self.sites) + 2 * tokens)
 
-    def run(self, train: list[Example], validation: list[Example], folder: Path) -> list[Reconstruction]:
+    def run(self, train: list[LabelledText], validation: list[LabelledText], folder: Path) -> list[Reconstruction]:
         """Train each SAE that `folder` lacks. Measure all on `validation`, or if it is empty, on `train`."""
-        checkpoint, device, fits = self.model.checkpoint, self.model.device, []
+        checkpoint = self.model.checkpoint
+        device = self.model.device
+        fits = []
         tokens = sum(len(example.ids) for example in train)
         counted = torch.tensor(users_tokens(validation or train), device=device)
         folder.mkdir(exist_ok=True)
         note(f"Running {tokens:,} training tokens through the model")
         for number, values in activations(self.model.layerwise, rows_of(train + validation), self.sites):
             layer = self.sites[number].layer
-            if not (saved := folder / f"layer_{layer}").exists():
+            saved = folder / f"layer_{layer}"
+            if not saved.exists():
                 sae = train_sae(values[:tokens], self.width, self.top_k, self.epochs, f"Training layer {layer}'s SAE")
                 module = path_of(checkpoint.skeleton, checkpoint.layers[layer])
-                save_sae(sae, staged := folder.with_name("next"), checkpoint.source.public_name, layer, module)
+                staged = folder.with_name("next")
+                save_sae(sae, staged, checkpoint.source.public_name, layer, module)
                 staged.rename(saved)
             spec = saelens(saved.name, json.loads((saved / "cfg.json").read_bytes()))
             file = SaeFile(saved.name, saved / "sae_weights.safetensors", spec)
-            sae, measured = file.load(device), values[tokens:] if validation else values
+            sae = file.load(device)
+            measured = values[tokens:] if validation else values
             fits.append(file.judge(self.width, sae.sums(measured, sae.encode(measured), counted)))
             if fits[-1].warning:
                 note(f"{fits[-1].warning} More text or more --epochs would help.")
@@ -75,14 +83,17 @@ def train_sae(inputs: torch.Tensor, features: int, k: int, epochs: int, label: s
 
     Each feature starts as one token's direction, which leaves few dead even on little text.
     """
-    generator, lengths = torch.Generator().manual_seed(0), inputs.norm(dim=1)
+    generator = torch.Generator().manual_seed(0)
+    lengths = inputs.norm(dim=1)
     inputs = inputs[lengths <= OUTLIER * lengths.median()]
     sample = inputs[torch.randint(len(inputs), (features,), generator=generator)].float()
     mean = sample.mean(0)
     scale = (sample - mean).square().mean().sqrt().clamp(min=1e-12)
     noise = torch.randn(sample.shape, generator=generator).to(inputs.device)
     w_dec = normalize((sample - mean) / scale + noise, dim=1)
-    w_enc, b_enc, b_dec = w_dec / math.sqrt(k), w_dec.new_zeros(features), torch.zeros_like(mean)
+    w_enc = w_dec / math.sqrt(k)
+    b_enc = w_dec.new_zeros(features)
+    b_dec = torch.zeros_like(mean)
     weights = [w_enc, b_enc, w_dec, b_dec]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs), generator=generator).split(BATCH)]

@@ -19,7 +19,7 @@ from trimtab.server.tokens import token_routes
 from trimtab.server.wire import WhileConnected, as_json, event, explain, read_body
 
 EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-ROUTES: dict[str, tuple[type[requests.Request], type[Reply]]] = {
+ROUTES: dict[str, tuple[type[requests.ApiRequest], type[Reply]]] = {
     "/v1/chat/completions": (requests.ChatRequest, ChatReply),
     "/v1/completions": (requests.CompletionRequest, CompletionReply),
     "/v1/responses": (ResponsesRequest, ResponsesReply),
@@ -46,7 +46,7 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
     return frame(routes, service.name, context, load, api_key, service.metrics.registry)
 
 
-async def _answer(service: Service, request: requests.Request, kind: type[Reply], send: Send) -> Response | None:
+async def _answer(service: Service, request: requests.ApiRequest, kind: type[Reply], send: Send) -> Response | None:
     async with service.answering(request) as job, aclosing(job.updates()) as updates:
         reply = kind(job.model, job.sequences, request)
         if request.stream:
@@ -61,7 +61,8 @@ async def _events(reply: Reply, updates: AsyncIterator[Update]) -> AsyncIterator
     try:
         yield event(*reply.opening())
         async for update in updates:
-            if pieces := reply.pieces(update):
+            pieces = reply.pieces(update)
+            if pieces:
                 yield event(*pieces)
         yield event(*reply.closing())
     except Exception as error:

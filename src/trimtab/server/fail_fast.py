@@ -11,7 +11,8 @@ class FailsFast:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
-        _fail_fast(schema := handler(source))
+        schema = handler(source)
+        _fail_fast(schema)
         return schema
 
 

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from trimtab.errors import InputError, reason
 from trimtab.server.shutdown import GracefulShutdown
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 GRACE_SECONDS = 5  # for answers under way, once the server is told to stop
 
@@ -38,7 +38,8 @@ def hosting(app: FastAPI, listener: socket.socket, origins: Sequence[str] = ()) 
     if origins:  # Outermost, so that a page can read every error, and its preflight needs no key.
         outer = CORSMiddleware(shutdown, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"])
     config = uvicorn.Config(outer, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=0)
-    server, (host, port, *_) = uvicorn.Server(config), listener.getsockname()
+    server = uvicorn.Server(config)
+    host, port, *_ = listener.getsockname()
     thread = threading.Thread(target=server.run, args=[[listener]], name="uvicorn", daemon=True)
     thread.start()
     try:

@@ -28,7 +28,8 @@ class BoundedTokenizer(GgufTokenizer):
 
     def __init__(self, tokenizer: GgufTokenizer, context: int) -> None:
         vars(self).update(vars(tokenizer))
-        self._unbounded, self._context = tokenizer, context
+        self._unbounded = tokenizer
+        self._context = context
 
     def encode_piece(self, text: str) -> list[int]:
         check_length(text, self._unbounded, self._context)

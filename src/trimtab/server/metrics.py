@@ -23,7 +23,8 @@ class Metrics:
 
     def follow(self, sequence: Sequence) -> Callable[[], None]:
         """Return a function to call whenever the sequence, which joins the queue now, has changed."""
-        queued, counted = time.monotonic(), 0
+        queued = time.monotonic()
+        counted = 0
 
         def count() -> None:
             nonlocal counted

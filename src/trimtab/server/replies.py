@@ -9,7 +9,7 @@ from typing import Any
 
 from trimtab.engine.request import Finish, finish_of, settled_of
 from trimtab.engine.sequence import Logprob, Sequence
-from trimtab.proofs.receipt import Evidence
+from trimtab.proofs.receipt import ProofEvidence
 from trimtab.server.requests import ChatRequest, OpenAiRequest, SglangRequest
 from trimtab.server.service import ServedModel, Update
 
@@ -20,10 +20,15 @@ class Reply(ABC):
     prefix = ""
 
     def __init__(self, model: ServedModel, sequences: list[Sequence], request: Any) -> None:
-        self.model, self.sequences, self.request = model, sequences, request
-        self.id, self.created = self.prefix + uuid.uuid4().hex, int(time.time())
+        self.model = model
+        self.sequences = sequences
+        self.request = request
+        self.id = self.prefix + uuid.uuid4().hex
+        self.created = int(time.time())
         # What each answer has been sent so far: characters, logprobs, and the characters of those logprobs' tokens.
-        self._characters, self._logprobs, self._offsets = Counter[int](), Counter[int](), Counter[int]()
+        self._characters = Counter[int]()
+        self._logprobs = Counter[int]()
+        self._offsets = Counter[int]()
         self._thought = Counter[int]()  # and the characters of its reasoning
 
     @abstractmethod
@@ -45,10 +50,12 @@ class Reply(ABC):
 
     def _delta(self, update: Update) -> tuple[str, list[Logprob], Finish | None]:
         """Return what the answer has gained since the last call."""
-        number, sequence = update.number, update.sequence
+        number = update.number
+        sequence = update.sequence
         finish = finish_of(sequence.request, sequence.output) if update.is_last else None
         text = finish.text if finish else settled_of(sequence.request, sequence.output)[1]
-        text, logprobs = text[self._characters[number] :], sequence.logprobs[self._logprobs[number] :]
+        text = text[self._characters[number] :]
+        logprobs = sequence.logprobs[self._logprobs[number] :]
         self._characters[number] += len(text)
         self._logprobs[number] += len(logprobs)
         return text, logprobs, finish
@@ -75,7 +82,8 @@ class OpenAiReply(Reply):
         return response
 
     def pieces(self, update: Update) -> list[Json]:
-        if not (any(delta := self._delta(update)) or self._new_reasoning(update, None)):
+        delta = self._delta(update)
+        if not (any(delta) or self._new_reasoning(update, None)):
             return []
         piece = self._heading | {"choices": [self._choice(update, *delta)]}
         return [piece | self._extras(update) | _receipt(update.evidence) if update.is_last else piece]
@@ -90,7 +98,7 @@ class OpenAiReply(Reply):
         return fields | self._content(text, finish, update.evidence)
 
     @abstractmethod
-    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json: ...
+    def _content(self, text: str, finish: Finish | None, evidence: ProofEvidence | None) -> Json: ...
 
     @abstractmethod
     def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json: ...
@@ -111,7 +119,8 @@ class OpenAiReply(Reply):
 
 
 class ChatReply(OpenAiReply):
-    prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    prefix = "chatcmpl-"
+    kinds = ("chat.completion", "chat.completion.chunk")
     request: ChatRequest
 
     def opening(self) -> list[Json]:
@@ -120,12 +129,13 @@ class ChatReply(OpenAiReply):
 
     def _choice(self, update: Update, text: str, logprobs: list[Logprob], finish: Finish | None) -> Json:
         choice = super()._choice(update, text, logprobs, finish)
-        if more := self._new_reasoning(update, finish):
+        more = self._new_reasoning(update, finish)
+        if more:
             choice["delta" if self.request.stream else "message"]["reasoning_content"] = more
             self._thought[update.number] += len(more)
         return choice
 
-    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+    def _content(self, text: str, finish: Finish | None, evidence: ProofEvidence | None) -> Json:
         message: Json = {"content": text}
         if finish and finish.calls:
             message["content"] = text or None
@@ -153,7 +163,8 @@ class ChatReply(OpenAiReply):
 
 
 class CompletionReply(OpenAiReply):
-    prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+    prefix = "cmpl-"
+    kinds = ("text_completion", "text_completion")
 
     def __init__(self, model: ServedModel, sequences: list[Sequence], request: Any) -> None:
         super().__init__(model, sequences, request)
@@ -164,18 +175,21 @@ class CompletionReply(OpenAiReply):
         if update.number not in self._to_echo:
             return super()._choice(update, *delta)
         self._to_echo.remove(update.number)
-        prompt, tokenizer = update.sequence.request.prompt_ids, self.model.tokenizer
-        echoed, first = tokenizer.echo(prompt), self._token(prompt[0])
+        prompt = update.sequence.request.prompt_ids
+        tokenizer = self.model.tokenizer
+        echoed = tokenizer.echo(prompt)
+        first = self._token(prompt[0])
         self._offsets[update.number] = len(tokenizer.echo(prompt[:1]))
         scored = self._logprobs_json(update.number, update.sequence.prompt_logprobs)
         self._offsets[update.number] = len(echoed)
         choice = super()._choice(update, *delta)
-        if listed := choice["logprobs"]:
+        listed = choice["logprobs"]
+        if listed:
             unscored = {"tokens": first, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
             choice["logprobs"] = {key: [unscored[key], *scored[key], *own] for key, own in listed.items()}
         return choice | {"text": echoed + choice["text"]}
 
-    def _content(self, text: str, finish: Finish | None, evidence: Evidence | None) -> Json:
+    def _content(self, text: str, finish: Finish | None, evidence: ProofEvidence | None) -> Json:
         return {"text": text}
 
     def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json:
@@ -199,7 +213,8 @@ class SglangReply(Reply):
         return [self._so_far(update)] if any(self._delta(update)) else []
 
     def _so_far(self, update: Update) -> Json:
-        sequence, output = update.sequence, update.sequence.output
+        sequence = update.sequence
+        output = update.sequence.output
         meta: Json = {
             "id": self.id,
             "model": self.model.name,
@@ -219,7 +234,7 @@ class SglangReply(Reply):
         return {"text": output.text, "index": update.number, "meta_info": meta} | _receipt(update.evidence)
 
 
-def _fork_fields(fingerprints: list[str | None], evidence: Evidence) -> Json:
+def _fork_fields(fingerprints: list[str | None], evidence: ProofEvidence) -> Json:
     """Return the fields that the TOPLOC fork of SGLang adds."""
     return {
         "toploc_verification_fingerprints": fingerprints,
@@ -227,5 +242,5 @@ def _fork_fields(fingerprints: list[str | None], evidence: Evidence) -> Json:
     }
 
 
-def _receipt(evidence: Evidence | None) -> Json:
+def _receipt(evidence: ProofEvidence | None) -> Json:
     return {"receipt": evidence.receipt.model_dump(mode="json")} if evidence else {}

@@ -70,7 +70,7 @@ class Sampling(Body):
         )
 
 
-class Request(Body):
+class ApiRequest(Body):
     stream: bool = False
 
     @property
@@ -133,7 +133,7 @@ class ResponseFormat(Body):
         return self.json_schema.body
 
 
-class OpenAiRequest(Request, Sampling):
+class OpenAiRequest(ApiRequest, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
@@ -182,10 +182,12 @@ class ChatRequest(OpenAiRequest):
         return bool(self.chat_template_kwargs or self.reasoning_effort or self.reasoning_budget_tokens >= 0)
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
-        if taken := sorted(SET_BY_SERVER & self.chat_template_kwargs.keys()):
+        taken = sorted(SET_BY_SERVER & self.chat_template_kwargs.keys())
+        if taken:
             raise InputError(f"chat_template_kwargs has {taken[0]}, which the server sets itself; leave it out.")
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
-        request = self._unformatted(index, vocabulary := vocabulary.with_variables(variables), day, seed)
+        vocabulary = vocabulary.with_variables(variables)
+        request = self._unformatted(index, vocabulary, day, seed)
         budget = None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens
         if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
             budget = 0
@@ -200,8 +202,10 @@ class ChatRequest(OpenAiRequest):
         return self.model_copy(update={"messages": run_together(self.messages)})
 
     def _unformatted(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
-        functions, schema = self._functions(), self.response_format.wanted()
-        forced, grammar = self.tool_choice not in ("auto", "none"), None
+        functions = self._functions()
+        schema = self.response_format.wanted()
+        forced = self.tool_choice not in ("auto", "none")
+        grammar = None
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
         if forced or schema is not None:
             grammar = json_grammar(None if forced else schema, {one.name: one.parameters for one in functions}, several)
@@ -215,13 +219,15 @@ class ChatRequest(OpenAiRequest):
         return self.toploc_verification_fingerprint_to_validate
 
     def _prompt(self, vocabulary: BaseTokenizer, day: date) -> list[int]:
-        turns, said = parse_turns(self.messages, "messages"), ""
+        turns = parse_turns(self.messages, "messages")
+        said = ""
         if self.fingerprint(0) is not None and len(turns) > 1 and turns[-1]["role"] == "assistant":
             said = turns.pop()["content"]  # it is replayed as it was generated, with no end of turn
         return vocabulary.encode_prompt(turns, self.tools or None, day) + vocabulary.encode_answer(said)
 
     def _functions(self) -> list[Function]:
-        choice, functions = self.tool_choice, [tool.function for tool in self.checked_tools]
+        choice = self.tool_choice
+        functions = [tool.function for tool in self.checked_tools]
         if isinstance(choice, Tool):
             functions = [function for function in functions if function.name == choice.function.name]
         if not functions and choice not in ("auto", "none"):
@@ -249,7 +255,8 @@ class CompletionRequest(OpenAiRequest):
         return self.echo and self.logprobs is not None
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
-        prompt, schema = _ids(_batch(self.prompt)[index // self.n], vocabulary), self.response_format.wanted()
+        prompt = _ids(_batch(self.prompt)[index // self.n], vocabulary)
+        schema = self.response_format.wanted()
         grammar = None if schema is None else json_grammar(schema)
         return self._for_prompt(prompt, index % self.n, seed, 16, grammar=grammar, echo=self.echo)
 
@@ -264,7 +271,7 @@ class SglangParams(Sampling):
     stop_token_ids: list[int] = Field(default=[], max_length=0)
 
 
-class SglangRequest(Request):
+class SglangRequest(ApiRequest):
     """The body of SGLang's `/generate`. A batch has a list of prompts, and a list or one value of each other field."""
 
     prompt: Prompt | list[Prompt] = Field(validation_alias=AliasChoices("text", "input_ids"))
@@ -278,7 +285,8 @@ class SglangRequest(Request):
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:
-        prompts, fingerprints = len(_batch(self.prompt)), self.toploc_verification_fingerprint_to_validate
+        prompts = len(_batch(self.prompt))
+        fingerprints = self.toploc_verification_fingerprint_to_validate
         if len(self.sampling_params) not in (1, prompts) or len({one.n for one in self.sampling_params}) > 1:
             raise InputError("sampling_params does not match the prompts; give one, or one for each with the same n.")
         if isinstance(fingerprints, list) and len(fingerprints) != prompts:

@@ -24,7 +24,8 @@ class ResponsesReply(Reply):
         super().__init__(model, sequences, request)
         self._chat = ChatReply(model, sequences, request.model_copy(update={"stream": True}))
         self._items: list[Json] = []
-        self._numbers, self._ending = itertools.count(), dict[str, object](status="in_progress")
+        self._numbers = itertools.count()
+        self._ending = dict[str, object](status="in_progress")
 
     def whole(self, updates: list[Update]) -> Json:
         self.pieces(updates[0])
@@ -46,7 +47,8 @@ class ResponsesReply(Reply):
     def _events(self, piece: Json) -> Iterator[Json]:
         [choice] = piece["choices"]
         for field, (item, part) in TEXTS.items():
-            if text := choice["delta"].get(field):
+            text = choice["delta"].get(field)
+            if text:
                 if not self._items or self._items[-1]["type"] != item["type"]:
                     yield from self._open(item | {"content": []})
                     yield self._part_event("content_part.added", part=part | {"text": ""})
@@ -54,14 +56,16 @@ class ResponsesReply(Reply):
                 self._items[-1]["content"][0]["text"] += text
                 yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
         for call in choice["delta"].get("tool_calls", ()):
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            name = call["function"]["name"]
+            arguments = call["function"]["arguments"]
             yield from self._open({"type": "function_call", "call_id": call["id"], "name": name, "arguments": ""})
             self._items[-1]["arguments"] = arguments
             yield self._item_event("function_call_arguments.delta", delta=arguments)
             yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
         if choice["finish_reason"]:
             is_cut = choice["finish_reason"] == "length"
-            yield from self._close(status := "incomplete" if is_cut else "completed")
+            status = "incomplete" if is_cut else "completed"
+            yield from self._close(status)
             self._ending = {"status": status, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None}
             self._ending |= {"usage": self._usage()} | ({"receipt": piece["receipt"]} if "receipt" in piece else {})
 
@@ -80,7 +84,8 @@ class ResponsesReply(Reply):
             yield self._item_event("output_item.done", item=item)
 
     def _response(self) -> Json:
-        request, choice = self.request, self.request.tool_choice
+        request = self.request
+        choice = self.request.tool_choice
         return {
             **{"id": self.id, "object": "response", "created_at": self.created, "model": self.model.name},
             **{"output": list(self._items), "error": None, "incomplete_details": None, "usage": None, "store": False},
@@ -94,7 +99,8 @@ class ResponsesReply(Reply):
 
     def _usage(self) -> Json:
         [sequence] = self.sequences
-        read, written = len(sequence.request.prompt_ids), len(sequence.output.token_ids)
+        read = len(sequence.request.prompt_ids)
+        written = len(sequence.output.token_ids)
         return {
             **{"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
             "input_tokens_details": {"cached_tokens": sequence.cached_tokens},

@@ -99,7 +99,8 @@ class ResponsesRequest(ChatRequest):
     def _as_chat(cls, fields: Any) -> Any:
         if type(fields) is not dict:
             return fields
-        if stateful := next(filter(fields.get, STATEFUL), None):
+        stateful = next(filter(fields.get, STATEFUL), None)
+        if stateful:
             raise InputError(f"This server stores nothing, so it has no {stateful}; send the whole chat as input.")
         chat = fields | _Fields.model_validate(fields).as_chat()
         return {key: value for key, value in chat.items() if value is not None}

@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
-from trimtab.server.requests import ChatRequest, CompletionRequest, Request, SglangRequest
+from trimtab.server.requests import ApiRequest, ChatRequest, CompletionRequest, SglangRequest
 from trimtab.server.responses_request import ResponsesRequest
 
 
-def read_requests(path: Path, given: list[int]) -> list[Request]:
+def read_requests(path: Path, given: list[int]) -> list[ApiRequest]:
     """Return the saved request of each response, given the number of answers in each. One may stand for all."""
     requests = []
     for origin, body in read_values(path):
@@ -21,7 +21,8 @@ def read_requests(path: Path, given: list[int]) -> list[Request]:
             raise InputError(f"{origin}: not a request ({reason(error)}); save the body that was sent.") from None
     if len(requests) == 1:
         requests *= len(given)
-    if (asked := [request.count for request in requests]) != given:
+    asked = [request.count for request in requests]
+    if asked != given:
         raise InputError(
             f"{path} asks for {sum(asked):,} answers in {len(asked):,} requests, which do not line up with the "
             f"{sum(given):,} in {len(given):,} responses; give one request, or one for each response in order."
@@ -29,7 +30,7 @@ def read_requests(path: Path, given: list[int]) -> list[Request]:
     return requests
 
 
-def _kind_of(body: Any) -> type[Request]:
+def _kind_of(body: Any) -> type[ApiRequest]:
     """Tell from a saved body's fields which route it was sent to."""
     fields = {key for key, value in body.items() if value is not None} if isinstance(body, dict) else set()
     if "input" in fields and "messages" not in fields:

@@ -10,18 +10,18 @@ from typing import NamedTuple, Self
 
 from starlette.concurrency import run_in_threadpool
 
-from trimtab.engine.confidence import Rule
+from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.sampling import new_seed
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
-from trimtab.proofs.receipt import Evidence, Prover
+from trimtab.proofs.receipt import ProofEvidence, Prover
 from trimtab.routing.file import sending_on_if_too_long
 from trimtab.server.length import BoundedTokenizer
 from trimtab.server.metrics import Metrics
-from trimtab.server.requests import Request
-from trimtab.terminal import printable
+from trimtab.server.requests import ApiRequest
+from trimtab.system.terminal import printable
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 PREFILL_CHUNK = 128  # tokens in one step, which is how long the other answers wait
@@ -37,7 +37,7 @@ class Update(NamedTuple):
     number: int  # among the request's answers
     sequence: Sequence
     is_last: bool
-    evidence: Evidence | None = None
+    evidence: ProofEvidence | None = None
 
 
 class ServedModel:
@@ -48,19 +48,25 @@ class ServedModel:
         tokenizer: GgufTokenizer,
         slots: int,
         prover: Prover | None,
-        rule: Rule | None = None,
+        rule: ConfidenceRule | None = None,
     ) -> None:
-        self.name, self.tokenizer, self.prover, self.rule = name, tokenizer, prover, rule
+        self.name = name
+        self.tokenizer = tokenizer
+        self.prover = prover
+        self.rule = rule
         self.scheduler = Scheduler(decoder, tokenizer, slots, PREFILL_CHUNK, keeps_states=bool(prover))
         self.bounded_tokenizer = BoundedTokenizer(tokenizer, decoder.engine.context)
 
 
-class Job:
+class Completion:
     """One model's answers to one request."""
 
-    def __init__(self, model: ServedModel, request: Request, day: date, inline_reasoning: bool) -> None:
+    def __init__(self, model: ServedModel, request: ApiRequest, day: date, inline_reasoning: bool) -> None:
         """Make a sequence for each answer. All that can be refused is refused here, before a stream has begun."""
-        self.model, self.request, self._day, self.changed = model, request, day, asyncio.Event()
+        self.model = model
+        self.request = request
+        self._day = day
+        self.changed = asyncio.Event()
         self.sequences: list[Sequence] = []
         for index in range(request.count):
             if request.fingerprint(index) is not None and not model.prover:
@@ -72,7 +78,8 @@ class Job:
     async def is_kept(self) -> bool:
         """Wait for the rule's verdicts. A reply names one model, so one answer that is sent on takes all with it."""
         while True:
-            if error := next((one.error for one in self.sequences if one.error), None):
+            error = next((one.error for one in self.sequences if one.error), None)
+            if error:
                 raise error
             verdicts = {one.is_kept for one in self.sequences}
             if False in verdicts or None not in verdicts:
@@ -93,8 +100,10 @@ class Job:
                 if sequence.error:
                     raise sequence.error
                 del unfinished[number]
-                evidence, fingerprint = None, self.request.fingerprint(number)
-                if prover := self.model.prover:
+                evidence = None
+                fingerprint = self.request.fingerprint(number)
+                prover = self.model.prover
+                if prover:
                     evidence = await asyncio.to_thread(prover.evidence, sequence, self._day, fingerprint)
                 yield Update(number, sequence, True, evidence)
 
@@ -102,8 +111,12 @@ class Job:
 class Service:
     def __init__(self, name: str, models: list[ServedModel], most_answers: int, inline_reasoning: bool = False) -> None:
         """Serve one model, or a route's in the order that they are tried. They take turns on the one thread."""
-        self.name, self.models, self.metrics, self._inline_reasoning = name, models, Metrics(), inline_reasoning
-        self.admitted, self._most = 0, most_answers  # running or waiting
+        self.name = name
+        self.models = models
+        self.metrics = Metrics()
+        self._inline_reasoning = inline_reasoning
+        self.admitted = 0  # running or waiting
+        self._most = most_answers
         self._has_one_vocabulary = all(model.tokenizer.tokens == models[0].tokenizer.tokens for model in models)
         self._arriving = queue.SimpleQueue[tuple[Scheduler, Sequence, Listener] | None]()
         self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
@@ -121,7 +134,7 @@ class Service:
             raise InputError("The route's models have different tokenizers, so token ids mean nothing; send text.")
 
     @asynccontextmanager
-    async def answering(self, request: Request) -> AsyncIterator[Job]:
+    async def answering(self, request: ApiRequest) -> AsyncIterator[Completion]:
         """Yield the job whose answers are kept, as soon as that is known. Leaving the block aborts what is left."""
         with self._room_for(request):
             for job in await run_in_threadpool(self._jobs, request):
@@ -132,7 +145,7 @@ class Service:
                         return
 
     @contextmanager
-    def _room_for(self, request: Request) -> Iterator[None]:
+    def _room_for(self, request: ApiRequest) -> Iterator[None]:
         if request.count > self._most:
             raise InputError(f"The request asks for more than {self._most} answers; split it, or raise --max-queue.")
         if self.admitted + request.count > self._most:
@@ -143,20 +156,22 @@ class Service:
         finally:
             self.admitted -= request.count
 
-    def _jobs(self, request: Request) -> list[Job]:
+    def _jobs(self, request: ApiRequest) -> list[Completion]:
         if request.names_token_ids:
             self.check_token_ids()
         if len(self.models) > 1 and request.replays_text:
             raise InputError("A prompt's logprobs and a fingerprint belong to one model; serve it without the route.")
-        jobs, day = [], date.today()
+        jobs = []
+        day = date.today()
         for model in self.models:
             with sending_on_if_too_long(model.rule):
-                jobs.append(Job(model, request, day, self._inline_reasoning))
+                jobs.append(Completion(model, request, day, self._inline_reasoning))
         return jobs
 
     @contextmanager
-    def _running(self, job: Job) -> Iterator[None]:
-        loop, counters = asyncio.get_running_loop(), {one: self.metrics.follow(one) for one in job.sequences}
+    def _running(self, job: Completion) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        counters = {one: self.metrics.follow(one) for one in job.sequences}
 
         def wake(sequence: Sequence) -> None:
             counters[sequence]()
@@ -176,7 +191,8 @@ class Service:
         listeners: dict[Sequence, Listener] = {}
         while True:
             while not (listeners and self._arriving.empty()):
-                if (arrival := self._arriving.get()) is None:
+                arrival = self._arriving.get()
+                if arrival is None:
                     return
                 scheduler, sequence, listener = arrival
                 listeners[sequence] = listener

@@ -13,11 +13,14 @@ STOPPING = HTTPException(503, "The server is shutting down; try again when it is
 
 class GracefulShutdown:
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._under_way, self._is_stopping = app, 0, False
+        self._app = app
+        self._under_way = 0
+        self._is_stopping = False
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests from now on, and wait up to `seconds` for the others. Call it off the event loop."""
-        self._is_stopping, deadline = True, time.monotonic() + seconds
+        self._is_stopping = True
+        deadline = time.monotonic() + seconds
         while self._under_way and time.monotonic() < deadline:
             time.sleep(0.01)
 

@@ -27,7 +27,8 @@ class Detokenize(Body):
 
 def token_routes(tokenizer: GgufTokenizer, context: int, most_bytes: int, check: Callable[[], None]) -> APIRouter:
     """Return a router with these routes. `check` runs before each of them, and may refuse it."""
-    routes, checked = APIRouter(), [Depends(check)]
+    routes = APIRouter()
+    checked = [Depends(check)]
 
     @routes.post("/tokenize", dependencies=checked)
     async def tokenize(request: Request) -> Response:

@@ -12,14 +12,15 @@ from starlette.types import Receive, Scope, Send
 
 from trimtab.errors import InputError, TooLong, reason
 from trimtab.server.service import Busy
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 async def read_body(request: Request, most: int) -> bytes:
-    body, stated = bytearray(), int(request.headers.get("content-length", 0))
+    body = bytearray()
+    stated = int(request.headers.get("content-length", 0))
     if stated <= most:
         async for part in request.stream():
             body += part
@@ -35,17 +36,22 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     error.__traceback__ = None  # its frames hold the whole request, in a cycle that is seldom collected
     param = None
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, Busy):
-        status, message = 429, "The queue is full; try again shortly."
+        status = 429
+        message = "The queue is full; try again shortly."
     elif isinstance(error, ValidationError):
-        status, message = 400, f"The request is not valid ({reason(error)}); mend it."
+        status = 400
+        message = f"The request is not valid ({reason(error)}); mend it."
         param = next(map(str, error.errors()[0]["loc"]), None)
     elif isinstance(error, InputError):
-        status, message = 400, str(error)
+        status = 400
+        message = str(error)
     else:
         note(f"A request failed: {type(error).__name__}: {reason(error)}")
-        status, message = 500, "The server failed to answer; its log says why."
+        status = 500
+        message = "The server failed to answer; its log says why."
     code = "context_length_exceeded" if isinstance(error, TooLong) else CODES.get(status)
     kind = TYPES.get(status, "invalid_request_error")
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

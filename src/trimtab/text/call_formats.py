@@ -17,7 +17,9 @@ CallFormatName = Literal[
 ]
 
 NAME = r"([^\s<>\[\](){},=]++)"
-NAME_KEYS, ARGUMENT_KEYS, OTHER_KEYS = {"name", "tool_name"}, {"arguments", "parameters", "args"}, {"id", "type"}
+NAME_KEYS = {"name", "tool_name"}
+ARGUMENT_KEYS = {"arguments", "parameters", "args"}
+OTHER_KEYS = {"id", "type"}
 
 
 class CallFormat(NamedTuple):
@@ -29,7 +31,8 @@ class CallFormat(NamedTuple):
 
 
 def _expect(pattern: str, text: str, at: int) -> re.Match[str]:
-    if found := re.compile(pattern, re.DOTALL).match(text, at):
+    found = re.compile(pattern, re.DOTALL).match(text, at)
+    if found:
         return found
     raise ValueError("not a call")
 
@@ -44,7 +47,8 @@ def _json_call(value: Any) -> tuple[Any, Any]:
     if isinstance(value, dict) and value.keys() - OTHER_KEYS == {"function"}:
         value = value["function"]
     keys = value.keys() - OTHER_KEYS - {"tool_call_id"} if isinstance(value, dict) else set()
-    names, arguments = keys & NAME_KEYS, keys - NAME_KEYS
+    names = keys & NAME_KEYS
+    arguments = keys - NAME_KEYS
     # Any other key may hold the arguments, or be one of them.
     if len(names) != 1 or len(arguments) > 1 or arguments - ARGUMENT_KEYS:
         raise ValueError("not a call")
@@ -65,7 +69,8 @@ def _tagged(key: str, closing: str, ending: str, text: str, at: int) -> tuple[di
     while found := argument.match(text, at):
         if found[1] in arguments or re.search(key, found[2]):  # a tag was left open, and took in the next argument
             raise ValueError("not a call")
-        arguments[found[1]], at = Unquoted(found[2]), found.end()
+        arguments[found[1]] = Unquoted(found[2])
+        at = found.end()
     return arguments, _expect(rf"\s*(?={ending})", text, at).end()
 
 
@@ -75,14 +80,16 @@ def _xml(padding: str, text: str, at: int) -> Found:
     if text.startswith("{", head.end()):
         arguments, at = json_at(text, head.end())
     else:
-        key, closing = f"<parameter=([^<>]+)>{padding}", f"{padding}</parameter>"
+        key = f"<parameter=([^<>]+)>{padding}"
+        closing = f"{padding}</parameter>"
         arguments, at = _tagged(key, closing, "</function>", text, head.end())
     return [(head[1], arguments)], _expect(r"\s*(?=</function>)", text, at).end()
 
 
 def _glm(text: str, at: int) -> Found:
     """Read `<tool_call>N<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>`."""
-    head, key = _expect(rf"<tool_call>\s*{NAME}", text, at), r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>"
+    head = _expect(rf"<tool_call>\s*{NAME}", text, at)
+    key = r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>"
     arguments, at = _tagged(key, "</arg_value>", "</tool_call>", text, head.end())
     return [(head[1], arguments)], at
 
@@ -95,10 +102,12 @@ def _gemma4(text: str, at: int) -> Found:
 
 def _python(raw: bool, text: str, at: int) -> Found:
     """Read `[N(K=V), N(K=V)]`. A `raw` string has no escapes, so it ends at a quote that the list can go on from."""
-    calls, at = [], _expect(r"\[", text, at).end()
+    calls = []
+    at = _expect(r"\[", text, at).end()
     goes_on = r"(?=, [\w.-]+=|\), [\w.-]+\((?:\)|[\w.-]+=)|\)\](?:<\|tool_call_end\|>|\s*\Z))"
     while not text.startswith("]", at):
-        head, arguments = _expect(rf"\s*{NAME}\(\s*", text, at), {}
+        head = _expect(rf"\s*{NAME}\(\s*", text, at)
+        arguments = {}
         at = head.end()
         while not text.startswith(")", at):
             key = _expect(rf"{NAME}\s*=\s*", text, at)
@@ -108,7 +117,8 @@ def _python(raw: bool, text: str, at: int) -> Found:
                 string = _expect(rf"(.)(.*?)\1{goes_on}", text, key.end())
                 if re.search(rf"{string[1]}\s*,\s*\w+\s*=", string[2]):  # spaced otherwise, it took in an argument
                     raise ValueError("not a call")
-                arguments[key[1]], at = string[2], string.end()
+                arguments[key[1]] = string[2]
+                at = string.end()
             else:
                 arguments[key[1]], at = python_at(text, key.end())
             at = _expect(r",?\s*", text, at).end()

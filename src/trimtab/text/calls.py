@@ -23,7 +23,8 @@ class Call(NamedTuple):
 class CallParser:
     def __init__(self, formats: Sequence[CallFormatName], functions: Mapping[str, Types]) -> None:
         """Read calls of these functions, in the first of the formats that fits."""
-        self._formats, self._functions = [CALL_FORMATS[name] for name in formats], functions
+        self._formats = [CALL_FORMATS[name] for name in formats]
+        self._functions = functions
         self._openings = {marker for one in self._formats for marker in (*one.wrappers, *one.heads)}
         self._opening = any_of(self._openings)
 
@@ -33,7 +34,8 @@ class CallParser:
             return found
         starts = [opening.start() for opening in self._opening.finditer(text)]
         for start, stop in zip(starts[:MOST_OPENINGS], [*starts[1:], len(text)], strict=False):
-            if found := self._split_at(text, start):
+            found = self._split_at(text, start)
+            if found:
                 return found
             # This was meant as a call. A later one may be a part of it, or make no sense without it.
             if any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text[start:stop]) for name in self._functions):

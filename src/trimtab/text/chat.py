@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any, Self
 
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 from trimtab.text.forms import (
     QUESTION,
     fit_to_template,
@@ -36,7 +36,9 @@ class BaseTokenizer(ABC):
 
     def __init__(self, model: str, chat_templates: Mapping[str, str], named: Mapping[str, str]) -> None:
         """Take a model's templates by name, and the tokens that they know by names such as `bos_token`."""
-        self.chat_templates, self.chat_template, self.named = chat_templates, chat_templates.get("default"), named
+        self.chat_templates = chat_templates
+        self.chat_template = chat_templates.get("default")
+        self.named = named
         # Each is compiled when it is first used, so that a broken one stops only the chats that need it.
         self._compile = functools.cache(lambda source, name: ChatTemplate(source, named, name, model))
         self._note_once = functools.cache(note)
@@ -51,12 +53,14 @@ class BaseTokenizer(ABC):
     def with_variables(self, variables: Mapping[str, Any], legacy_forms: bool = False) -> Self:
         """Return a view whose templates get these variables. `legacy_forms` is for receipts before format 3."""
         view = copy.copy(self)
-        view.variables, view._legacy_forms = dict(variables), legacy_forms
+        view.variables = dict(variables)
+        view._legacy_forms = legacy_forms
         return view
 
     def ending_answers(self) -> Self:
         """Return a view for a model with no template, with one in which each answer ends with the end token."""
-        view, content = copy.copy(self), "{{ message.content }}"
+        view = copy.copy(self)
+        content = "{{ message.content }}"
         view.chat_template = self._plain.replace(content, content + "{{ eos_token if message.role == 'assistant' }}")
         return view
 
@@ -70,7 +74,8 @@ class BaseTokenizer(ABC):
 
     def thought_format(self, tools: Tools | None = None) -> ThoughtFormatName | None:
         """Return the format whose markers the template writes, or else the vocabulary has."""
-        source, formats = self.template_for(tools).source, THOUGHT_FORMATS.items()
+        source = self.template_for(tools).source
+        formats = THOUGHT_FORMATS.items()
         written = [name for name, one in formats if one.opening in source or (one.closing in source and not one.then)]
         known = (name for name, one in formats if one.tokens and all(token in self.ids for token in one.tokens))
         return written[0] if written else next(known, None)
@@ -117,7 +122,8 @@ class BaseTokenizer(ABC):
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
         """Return the ids up to where the assistant's next answer starts. Without a `day`, the date is `FIXED_DAY`."""
         turns, tools, _ = self._prepare(chat, tools)
-        if not (text := self._render(turns, tools, True, day or FIXED_DAY)) and self._source_for(tools):
+        text = self._render(turns, tools, True, day or FIXED_DAY)
+        if not text and self._source_for(tools):
             raise self.template_for(tools).broken("it writes nothing")
         return self._encode_rendered(text)[0]
 
@@ -169,12 +175,14 @@ class BaseTokenizer(ABC):
         return self._compile(self._source_for(tools) or self._plain, name)
 
     def _prepare(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None, bool]:
-        template, name = self.template_for(tools), None if self._legacy_forms else self.thought_format(tools)
+        template = self.template_for(tools)
+        name = None if self._legacy_forms else self.thought_format(tools)
         tools = fit_tools(template, tools)
         if tools and ignores_tools(template) and not self._legacy_forms:
             messages = with_tools_in_a_turn(template, messages, tools)
         turns, is_plainer = fit_to_template(template, messages, tools, name)
-        turns, tools = _guarded(turns, self._control), _guarded(tools, self._control)
+        turns = _guarded(turns, self._control)
+        tools = _guarded(tools, self._control)
         return with_tagged_thoughts(turns, template, name), tools, is_plainer
 
     def _render(

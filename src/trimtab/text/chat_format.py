@@ -53,9 +53,12 @@ class ChatFormat(BaseModel):
         reasoning_budget: int | None = None,
     ) -> Self:
         """Return the format of a prompt's answer. `functions` has the schemas of those that it may call freely."""
-        template, fields = tokenizer.template_for(tools), dict[str, Any]()
-        if thoughts := tokenizer.thought_format(tools):
-            (opening, closing, _, then), tail = THOUGHT_FORMATS[thoughts], tokenizer.decode(prompt[-PROMPT_TAIL:])
+        template = tokenizer.template_for(tools)
+        fields = dict[str, Any]()
+        thoughts = tokenizer.thought_format(tools)
+        if thoughts:
+            opening, closing, _, then = THOUGHT_FORMATS[thoughts]
+            tail = tokenizer.decode(prompt[-PROMPT_TAIL:])
             ends = {"inside": opening, "after": then or closing}
             fields["prompt_ends"] = next((key for key, end in ends.items() if tail.rstrip().endswith(end)), "before")
         fields["moves_tools"] = bool(tools) and ignores_tools(template)
@@ -78,7 +81,8 @@ class ChatFormat(BaseModel):
 
     def parse(self, text: str, functions: Mapping[str, object], state: Literal["growing", "cut", "ended"]) -> Parsed:
         """Read an answer that may call the functions. Its parts grow with it, and it has no calls unless it ended."""
-        is_open, calls = self.prompt_ends == "inside", list[Call]()
+        is_open = self.prompt_ends == "inside"
+        calls = list[Call]()
         reasoning, content, written = split_thought(text, self.thoughts or "think", is_open, state != "growing")
         if functions and state != "cut":
             parser = CallParser(self.calls, {name: self.types.get(name, {}) for name in functions})
@@ -89,7 +93,8 @@ class ChatFormat(BaseModel):
 @functools.lru_cache(maxsize=16)
 def call_formats(template: ChatTemplate) -> list[CallFormatName]:
     """Render a known call, and return the formats that read it back. If the template shows none, any may come."""
-    if (rendered := _rendered_probe(template)) is None:
+    rendered = _rendered_probe(template)
+    if rendered is None:
         return list(CALL_FORMATS)
     own = [name for name in CALL_FORMATS if _reads_back(name, rendered)]
     return [*own, *(name for name in USUAL_FORMATS if name not in own)]

@@ -5,7 +5,7 @@ from collections.abc import Container
 from enum import IntEnum
 from typing import NamedTuple, Self
 
-from trimtab.gguf.header import Gguf
+from trimtab.formats.gguf.header import Gguf
 
 KEY = "tokenizer.ggml."
 END_IDS = KEY + "eos_token_ids"  # any number of end tokens. llama.cpp does not read it
@@ -19,7 +19,8 @@ LEGACY_ENDINGS = (
 )
 ENDINGS = (*LEGACY_ENDINGS, "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>")
 # Under such a name, llama.cpp drops the whitespace after every special token but these. It fails without them.
-PHI3_NAME, PHI3_UNSTRIPPED = re.compile("(phi)-?(3)", re.IGNORECASE), ("<unk>", "<s>", "<|endoftext|>")
+PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 MARKER = re.compile(r"<\|[^|\s]+\|>")
 
 
@@ -48,8 +49,10 @@ class Conventions(NamedTuple):
     @classmethod
     def of(cls, file: Gguf, legacy: bool = False) -> Self:
         """Read a file. A `legacy` reading is the one under which receipts before format 3 were written."""
-        listed, pre = file.array(KEY + "tokens", str), file.get(KEY + "pre", str, "")
-        tokens, default = set(listed), {"default": file.get(TEMPLATE, str, "")}
+        listed = file.array(KEY + "tokens", str)
+        pre = file.get(KEY + "pre", str, "")
+        tokens = set(listed)
+        default = {"default": file.get(TEMPLATE, str, "")}
         if legacy:
             return cls(pre or "default", tokens.intersection(LEGACY_ENDINGS), [], _present(default), set(), False)
         templates = _present(default | {"tool_use": file.get(f"{TEMPLATE}.tool_use", str, "")})

@@ -12,7 +12,8 @@ from trimtab.errors import InputError
 from trimtab.text.reasoning import THOUGHT_FORMATS, ThoughtFormatName
 from trimtab.text.template import ChatTemplate, Message, Tools
 
-MARK, ANY_MARK = "Zq{}qZ", re.compile(r"Zq\d+qZ")
+MARK = "Zq{}qZ"
+ANY_MARK = re.compile(r"Zq\d+qZ")
 QUESTION = [Message(role="user", content="?")]
 
 Form = Callable[[list[Message]], list[Message]]
@@ -133,7 +134,8 @@ def _key_for_thoughts(template: ChatTemplate, thoughts: ThoughtFormatName | None
 def _with_reasoning(turn: Message, template: ChatTemplate, thoughts: ThoughtFormatName | None) -> Message:
     if "reasoning_content" not in turn:
         return turn
-    key, reasoning = _key_for_thoughts(template, thoughts), turn["reasoning_content"]
+    key = _key_for_thoughts(template, thoughts)
+    reasoning = turn["reasoning_content"]
     if key == "thinking" and thoughts == "harmony" and "tool_calls" in turn:  # it takes only one text beside a call
         return turn | {"thinking": _joined(turn, reasoning, turn["content"])["content"], "content": ""}
     if key == "thinking":

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from datetime import date
 
 from trimtab.errors import InputError
-from trimtab.gguf.header import Gguf
-from trimtab.terminal import note
+from trimtab.formats.gguf.header import Gguf
+from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.conventions import KEY, PHI3_UNSTRIPPED, Conventions, Kind
 from trimtab.text.pieces import BytePairs, CharacterPairs, SentencePieces
@@ -24,7 +24,9 @@ class GgufTokenizer(BaseTokenizer):
     def __init__(self, file: Gguf, legacy: bool = False) -> None:
         """Read a file's tokenizer. For `legacy`, see `Conventions.of`."""
         conventions = Conventions.of(file, legacy)
-        self._file, self.tokens, self._strips = file, file.array(KEY + "tokens", str), conventions.strips
+        self._file = file
+        self.tokens = file.array(KEY + "tokens", str)
+        self._strips = conventions.strips
         self._kinds = self._by_token("token_type", int, Kind.NORMAL.value)
         ids = {token: number for number, token in enumerate(self.tokens)}
         self._pieces, opens = self._read_model(ids, conventions.pre)
@@ -51,9 +53,11 @@ class GgufTokenizer(BaseTokenizer):
 
     def _read_model(self, ids: dict[str, int], pre: str) -> tuple[BytePairs | CharacterPairs | SentencePieces, bool]:
         """Return what cuts plain text into tokens, and whether a text starts with the opening token."""
-        file, model = self._file, self._file.get(KEY + "model", str)
+        file = self._file
+        model = self._file.get(KEY + "model", str)
         if model == "llama":
-            scores, adds_space = self._by_token("scores", float, 0.0), file.get(KEY + "add_space_prefix", bool, True)
+            scores = self._by_token("scores", float, 0.0)
+            adds_space = file.get(KEY + "add_space_prefix", bool, True)
             return SentencePieces(ids, scores, adds_space), file.get(KEY + "add_bos_token", bool, True)
         if model == "gemma4":
             return CharacterPairs(ids, file.array(KEY + "merges", str)), True  # whatever the file says
@@ -96,7 +100,8 @@ class GgufTokenizer(BaseTokenizer):
         return b"".join(self.spell(number) or self.tokens[number].encode() for number in known).decode(errors="replace")
 
     def spell(self, number: int) -> bytes:
-        kind, token = self._kinds[number], self.tokens[number]
+        kind = self._kinds[number]
+        token = self.tokens[number]
         if kind in (Kind.NORMAL, Kind.BYTE):
             return self._pieces.spell(token)
         return token.encode() if kind == Kind.USER_DEFINED else b""
@@ -114,7 +119,8 @@ class GgufTokenizer(BaseTokenizer):
         text = text.encode(errors="replace").decode()  # bytes that a terminal could not decode arrive as surrogates
         parts: list[str | int] = [text]
         for number in self._special:
-            if (token := self.tokens[number]) in text:
+            token = self.tokens[number]
+            if token in text:
                 dropped = string.whitespace if self._strips and token not in PHI3_UNSTRIPPED else ""
                 parts = [piece for part in parts for piece in _split(part, token, number, dropped)]
         ids = []

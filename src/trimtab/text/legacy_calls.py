@@ -26,7 +26,8 @@ def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
             continue
         run_end = BETWEEN.match(text, opening.start()).end()  # type: ignore[union-attr]
         try:
-            if calls := list(_calls(text, opening.start(), functions)):
+            calls = list(_calls(text, opening.start(), functions))
+            if calls:
                 return text[: opening.start()].rstrip(), calls
         except (ValueError, RecursionError):
             continue
@@ -35,10 +36,13 @@ def split_calls(text: str, functions: Functions) -> tuple[str, list[Call]]:
 
 def _calls(text: str, at: int, functions: Functions) -> Iterator[Call]:
     while (at := BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        if found := FUNCTION.match(text, at):
-            strings, pairs = functions.get(found[1], []), PARAMETER.findall(found[2])
+        found = FUNCTION.match(text, at)
+        if found:
+            strings = functions.get(found[1], [])
+            pairs = PARAMETER.findall(found[2])
             arguments = {name: value if name in strings else _parsed_if_json(value) for name, value in pairs}
-            value, at = {"name": found[1], "arguments": arguments}, found.end()
+            value = {"name": found[1], "arguments": arguments}
+            at = found.end()
         else:
             value, at = json.JSONDecoder().raw_decode(text, at)
         yield from (_call(one, functions) for one in (value if isinstance(value, list) else [value]))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from trimtab.text.splitting import Rule
+from trimtab.text.splitting import SplitRule
 
 SPACE = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -16,7 +16,7 @@ _TO_BYTE = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 
 class BytePairs:
-    def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: Rule) -> None:
+    def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: SplitRule) -> None:
         self._backend = Tokenizer(models.BPE(ids, _usable(merges, ids), ignore_merges=rule.whole_words))
         splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.as_run or rule.patterns)
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -34,7 +34,8 @@ class CharacterPairs:
     """Gemma 4's BPE merges characters by rank within each line, and spells one that is no token in bytes."""
 
     def __init__(self, ids: dict[str, int], merges: Sequence[str]) -> None:
-        self._ids, self._backend = ids, models.BPE(ids, _usable(merges, ids), byte_fallback=True)
+        self._ids = ids
+        self._backend = models.BPE(ids, _usable(merges, ids), byte_fallback=True)
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
         found = []
@@ -52,7 +53,9 @@ class SentencePieces:
     """SentencePiece's BPE merges the neighbours that make the best-scored token, leftmost first, while any do."""
 
     def __init__(self, ids: Mapping[str, int], scores: Sequence[float], adds_space: bool) -> None:
-        self._ids, self._scores, self._prefix = ids, scores, " " if adds_space else ""
+        self._ids = ids
+        self._scores = scores
+        self._prefix = " " if adds_space else ""
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
         found = []
@@ -73,8 +76,10 @@ class SentencePieces:
 
         def offer(middle: int) -> None:
             if middle in starts and middle in ends:
-                start, end = starts[middle], ends[middle]
-                if (token := self._ids.get(text[start:end])) is not None:
+                start = starts[middle]
+                end = ends[middle]
+                token = self._ids.get(text[start:end])
+                if token is not None:
                     heapq.heappush(offers, (-self._scores[token], start, middle, end))
 
         for middle in range(len(text)):
@@ -83,7 +88,8 @@ class SentencePieces:
             _, start, middle, end = heapq.heappop(offers)
             if ends.get(start) == middle and ends.get(middle) == end:
                 del starts[middle], ends[middle]
-                ends[start], starts[end] = end, start
+                ends[start] = end
+                starts[end] = start
                 offer(start)
                 offer(end)
         return [text[start:end] for start, end in ends.items()]

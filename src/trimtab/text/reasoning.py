@@ -83,7 +83,9 @@ def _split_channels(text: str, is_whole: bool) -> Thought:
     headers = ("<|channel|>", "to=")
     if not text.lstrip().startswith(headers):
         return Thought("", "" if not is_whole and "to=".startswith(text.lstrip()) else text)
-    thoughts, answers, early = list[str](), list[str](), 0  # `early` thoughts come before any answer
+    thoughts = list[str]()
+    answers = list[str]()
+    early = 0  # `early` thoughts come before any answer
     for message in text.split("<|end|>"):
         message = re.sub(r"\A\s*(<\|start\|>\s*assistant)?\s*", "", message)
         header, has_body, body = message.partition("<|message|>")
@@ -100,7 +102,8 @@ def _split_channels(text: str, is_whole: bool) -> Thought:
 def without_reasoning(answer: str, prompt: str = "") -> str:
     """Return what follows all reasoning, which the rendered `prompt` may have opened, or "" if it never ends."""
     for opening, closing, _, then in THOUGHT_FORMATS.values():
-        if (closing := FINAL if then else closing) in answer:
+        closing = FINAL if then else closing
+        if closing in answer:
             answer = answer.rpartition(closing)[2]
         elif prompt.rstrip().endswith(opening):
             return ""

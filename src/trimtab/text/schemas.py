@@ -43,7 +43,8 @@ def cast(value: Any, types: Collection[str]) -> Any:
         return value
     if isinstance(value, str):
         with suppress(ValueError):
-            return read if _fits(read := python_value(value), types) else value
+            read = python_value(value)
+            return read if _fits(read, types) else value
     return json.dumps(value) if type(value) in (int, float) and "string" in types else value
 
 

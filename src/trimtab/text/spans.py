@@ -11,7 +11,9 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.text.template import Message
 
-GUARD, EDGE = "\ufdd0", "\ufdd1"  # Unicode noncharacters
+# Both are Unicode noncharacters.
+GUARD = "\ufdd0"
+EDGE = "\ufdd1"
 FEW_ANSWERS = 8  # are each found in the whole chat. That is quadratic, so more are found in excerpts
 
 Span = tuple[int, int]  # start and stop, in characters
@@ -32,7 +34,8 @@ class SpanFinder:
         if len(numbers) <= FEW_ANSWERS:
             return [self._span(turns, number, text) for number in numbers]
         questions = [number for number, turn in enumerate(turns) if turn["role"] == "user"] or [0]
-        spans, lead = [self._span(turns, numbers[0], text)], turns[: numbers[0]]
+        spans = [self._span(turns, numbers[0], text)]
+        lead = turns[: numbers[0]]
         for previous, number, following in zip(numbers, numbers[1:], [*numbers[2:], len(turns)], strict=False):
             # Templates render a turn by whether a question follows it, so the excerpt keeps the last one.
             needs_end = questions[-1] > following and turns[following - 1]["role"] != "user"
@@ -64,8 +67,10 @@ class SpanFinder:
             changed = [*some[:which], some[which] | {"content": content}, *some[which + 1 :]]
             return common_prefix_length(render(some, as_prompt), render(changed, as_prompt))
 
-        before, content = turns[:number], turns[number]["content"]
-        asked, answered = render(before, as_prompt=True), render(turns[: number + 1]).rstrip()
+        before = turns[:number]
+        content = turns[number]["content"]
+        asked = render(before, as_prompt=True)
+        answered = render(turns[: number + 1]).rstrip()
         if answered and text.startswith(answered) and (asked or not before):
             return common_prefix_length(asked, text), len(answered)
         # Reasoning templates render turns differently once others follow, so each end is found from a turn's text.
@@ -87,7 +92,8 @@ def marked_turns(turns: Sequence[Message], render: Callable[[list[Message]], str
     """Return the place in `text` of each turn's content that one rendering with marks around them all can show."""
 
     def marked(number: int, turn: Message) -> Message:
-        core, mark = turn["content"].strip(), f"{EDGE}{number}{EDGE}"
+        core = turn["content"].strip()
+        mark = f"{EDGE}{number}{EDGE}"
         return turn | {"content": turn["content"].replace(core, mark + core + mark, 1)} if core else turn
 
     pieces = re.split(rf"{EDGE}(\d+){EDGE}", render([marked(*one) for one in enumerate(turns)]).replace(GUARD, ""))

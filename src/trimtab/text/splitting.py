@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-DIGIT, NUMBER, THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
+DIGIT = r"\p{N}"
+NUMBER = r"\p{N}+"
+THREE_DIGITS = r"\p{N}{1,3}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"  # the one character that may come before a word's letters
@@ -28,21 +30,21 @@ _PUNCTUATION = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
 _CJK = "\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff"
 
 
-class Rule(NamedTuple):
+class SplitRule(NamedTuple):
     patterns: tuple[str, ...]  # applied in turn, and written as tokenizer.json has them
     whole_words: bool = False  # a word that is a token is taken as it is, which tokenizer.json calls `ignore_merges`
     opens: bool = False  # a text starts with the opening token, unless the file says otherwise
     as_run: tuple[str, ...] = ()  # what llama.cpp b9222 runs instead, where that splits some texts otherwise
 
 
-def _by_case(digits: str, suffix: str = "") -> Rule:
+def _by_case(digits: str, suffix: str = "") -> SplitRule:
     """Return a rule under which a capital starts a new word. llama.cpp knows only ASCII's cases, and no marks."""
 
     def pattern(upper: str, lower: str) -> tuple[str]:
         words = (_LEAD + cases + suffix for cases in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
         return ("|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE]),)
 
-    return Rule(
+    return SplitRule(
         pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
         as_run=pattern(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
     )
@@ -53,14 +55,14 @@ def _without_spaces(ranges: str) -> str:
     return rf"[{ranges}&&\S]"
 
 
-DEEPSEEK_LLM = Rule(
+DEEPSEEK_LLM = SplitRule(
     (r"[\r\n]", rf"\s?[{_CASED}]+", rf"\s?[{_PUNCTUATION}]+", r"\s+$", f"[{_CJK}]+", DIGIT),
     as_run=(
         *(r"[\r\n]", rf"\s?[{_CASED}]+", rf"\s?{_without_spaces(_PUNCTUATION)}+"),
         *(r"\s+$", f"{_without_spaces(_CJK)}+", NUMBER),
     ),
 )
-DEEPSEEK_CODER = Rule(
+DEEPSEEK_CODER = SplitRule(
     (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"[{_CJK}]+", DIGIT),
     as_run=(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", f"{_without_spaces(_CJK)}+", DIGIT),
 )
@@ -69,25 +71,25 @@ _DEEPSEEK_WORDS = (
     rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACE}"
 )
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
-DEEPSEEK_V3 = Rule(
+DEEPSEEK_V3 = SplitRule(
     (THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS),
     as_run=(THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS.replace(r"\p{S}", r"[\p{S}&&[^~]]")),
 )
 
 # An export takes the first name that fits.
 RULES = {
-    **dict.fromkeys(("gpt-2", "olmo", "mpt"), Rule((GPT2,))),
-    **dict.fromkeys(("smollm", "refact", "starcoder", "command-r"), Rule((DIGIT, GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), Rule((LLAMA3,), whole_words=True, opens=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Rule((LLAMA3,))),
-    "glm4": Rule((LLAMA3,), whole_words=True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Rule((QWEN2,))),
-    "qwen35": Rule((QWEN35,)),
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), SplitRule((GPT2,))),
+    **dict.fromkeys(("smollm", "refact", "starcoder", "command-r"), SplitRule((DIGIT, GPT2))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), SplitRule((LLAMA3,), whole_words=True, opens=True)),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), SplitRule((LLAMA3,))),
+    "glm4": SplitRule((LLAMA3,), whole_words=True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), SplitRule((QWEN2,))),
+    "qwen35": SplitRule((QWEN35,)),
     **dict.fromkeys(("tekken", "pixtral"), _by_case(DIGIT)._replace(whole_words=True, opens=True)),
     **dict.fromkeys(("gpt-4o", "llama4"), _by_case(THREE_DIGITS, _CONTRACTION + "?")),
     "deepseek-llm": DEEPSEEK_LLM,
     "deepseek-coder": DEEPSEEK_CODER,
     "deepseek-v3": DEEPSEEK_V3,
-    "falcon": Rule((r"[\p{P}\$\+<=>\^~\|`]+", GPT2.removesuffix(r"|\s+"), "[0-9][0-9][0-9]")),
-    "default": Rule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), NUMBER, "[0-9][0-9][0-9]")),
+    "falcon": SplitRule((r"[\p{P}\$\+<=>\^~\|`]+", GPT2.removesuffix(r"|\s+"), "[0-9][0-9][0-9]")),
+    "default": SplitRule((r"[\p{P}\$\+<=>\^~\|]+", GPT2.removesuffix(r"|\s+"), NUMBER, "[0-9][0-9][0-9]")),
 }

@@ -45,7 +45,8 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse)
-        self.source, self._title = template, f"The {name} chat template of {model}"
+        self.source = template
+        self._title = f"The {name} chat template of {model}"
         try:
             self._template = environment.from_string(template)
         except Exception as error:  # some text fails inside jinja2's parser, or in the Python that it compiles to

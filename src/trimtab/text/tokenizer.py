@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from trimtab.errors import InputError, reason
-from trimtab.lfs import reject_lfs_pointer
 from trimtab.models.source import VOCABULARIES, Source
+from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.spans import GUARD, Span, common_prefix_length, marked_turns
@@ -32,7 +32,8 @@ class Located(NamedTuple):
 
 class Tokenizer(BaseTokenizer):
     def __init__(self, source: Source) -> None:
-        changed, path = source.changed.get("tokenizer.json"), source.folder / "tokenizer.json"
+        changed = source.changed.get("tokenizer.json")
+        path = source.folder / "tokenizer.json"
         for file in [path] if path.exists() else source.files(VOCABULARIES).values():
             reject_lfs_pointer(file)
         try:
@@ -78,7 +79,8 @@ class Tokenizer(BaseTokenizer):
 
     def _add_configured_tokens(self, settings: dict[str, Any]) -> None:
         """As transformers does, add the tokens that only the settings list, and make special those that they say."""
-        by_id, special = settings.get("added_tokens_decoder") or {}, set(self.named.values())
+        by_id = settings.get("added_tokens_decoder") or {}
+        special = set(self.named.values())
         for token in (by_id[number] for number in sorted(by_id, key=int)):
             if self._backend.token_to_id(token["content"]) is None:
                 flags = {flag: token[flag] for flag in FLAGS if flag in token}
@@ -110,7 +112,8 @@ class Tokenizer(BaseTokenizer):
         return [self._backend.id_to_token(number) or "" for number in range(max(self.vocabulary.values()) + 1)]
 
     def spell(self, number: int) -> bytes:
-        if added := self.added.get(number):
+        added = self.added.get(number)
+        if added:
             return b"" if added.special else added.content.encode()
         return self._pieces.spell(self._backend.id_to_token(number) or "")
 
@@ -141,7 +144,8 @@ class Tokenizer(BaseTokenizer):
         return Located(text, *self._encode_guarded(whole), turns)
 
     def _encode_rendered(self, text: str, answers: Sequence[Span] = ()) -> tuple[list[int], list[bool]]:
-        guards, ends_in_answer = [found.start() for found in re.finditer(GUARD, text)], bytearray(len(text) + 1)
+        guards = [found.start() for found in re.finditer(GUARD, text)]
+        ends_in_answer = bytearray(len(text) + 1)
         for answer in answers:
             start, stop = (place - bisect.bisect_left(guards, place) for place in answer)
             ends_in_answer[start + 1 : stop + 1] = b"\1" * (stop - start)
@@ -151,7 +155,9 @@ class Tokenizer(BaseTokenizer):
 
     def _encode_guarded(self, text: str) -> tuple[list[int], list[Span]]:
         """Return the ids, and each one's span of the text without its guards."""
-        ids, spans, start = list[int](), list[Span](), 0
+        ids = list[int]()
+        spans = list[Span]()
+        start = 0
         for piece in self._control.split(text) if GUARD in text else [text]:
             self._backend.encode_special_tokens = GUARD in piece
             encoding = self._backend.encode(piece.replace(GUARD, ""), add_special_tokens=False)

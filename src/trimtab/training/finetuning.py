@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from trimtab.checkpoint.stock import load_stock
 from trimtab.errors import InputError
 from trimtab.evaluate.training import Training
+from trimtab.formats.safetensors.stock import load_stock
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
-from trimtab.machine import return_freed_memory
+from trimtab.system.machine import return_freed_memory
 from trimtab.training import memory
 from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer
@@ -44,7 +44,9 @@ class FineTuning:
     ) -> None:
         """Refuse, from the config alone, a model that cannot be trained here. The `markers`' rows are trained too."""
         self._markers = markers
-        checkpoint, self._model, self._settings = model.checkpoint, model, settings
+        checkpoint = model.checkpoint
+        self._model = model
+        self._settings = settings
         if checkpoint.quantization.method:
             raise InputError(f"{checkpoint.source.name} is quantized, which LoRA cannot merge into; name a 16-bit one.")
         # A token goes through several experts, which share the rank that a dense MLP would have.
@@ -58,8 +60,11 @@ class FineTuning:
         self._adapted: Any = None
 
     def fit(self, train: Examples, validation: Examples, journal: Journal | None) -> Training:
-        settings, device, dtype = self._settings, self._model.device, self._model.layerwise.dtype
-        rng, stock = random.Random(settings.seed), load_stock(self._model.checkpoint, dtype).requires_grad_(False)
+        settings = self._settings
+        device = self._model.device
+        dtype = self._model.layerwise.dtype
+        rng = random.Random(settings.seed)
+        stock = load_stock(self._model.checkpoint, dtype).requires_grad_(False)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
             self._adapted = add_lora(stock, *self._ranks, self._markers).to(device)
@@ -70,11 +75,15 @@ class FineTuning:
 
     def save(self, merged: Path, adapter: Path | None) -> None:
         """Write the merged checkpoint and any adapter, and free the model."""
-        checkpoint, adapted, self._adapted = self._model.checkpoint, self._adapted.cpu(), None
+        checkpoint = self._model.checkpoint
+        adapted = self._adapted.cpu()
+        self._adapted = None
         if adapter:
-            source, config = checkpoint.source, adapted.peft_config["default"]
+            source = checkpoint.source
+            config = adapted.peft_config["default"]
             config.base_model_name_or_path = source.name if source.revision else str(source.folder.resolve())
-            config.revision, config.task_type = source.revision, "CAUSAL_LM"
+            config.revision = source.revision
+            config.task_type = "CAUSAL_LM"
             adapted.save_pretrained(adapter, save_embedding_layers=False)
         stock = adapted.merge_and_unload()
         write_merged(checkpoint, merged_parameters(stock) | merged_rows(stock, self._markers), self._markers, merged)

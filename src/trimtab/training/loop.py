@@ -13,12 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from trimtab.evaluate.training import Training
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
-from trimtab.terminal import note, progress
+from trimtab.system.terminal import note, progress
 from trimtab.training.examples import Example, micro_batches
 
 Batch = Sequence[Example[Any]]
 WARM_UP = 0.08  # the share of the steps over which the learning rate rises
-FEWEST_CHECKS, MOST_STEPS_UNCHECKED = 6, 200  # a check measures the validation loss, and saves the run
+# A check measures the validation loss, and saves the run.
+FEWEST_CHECKS = 6
+MOST_STEPS_UNCHECKED = 200
 PATIENCE = 3  # checks in a row that are no better than one before them
 LONGEST_EAGER = 2048  # tokens of a row
 STATE = "training"
@@ -31,7 +33,9 @@ class Trainer:
     """
 
     def __init__(self, objective: nn.Module, validation: Batch = (), journal: Journal | None = None) -> None:
-        self._objective, self._validation, self._journal = objective, validation, journal
+        self._objective = objective
+        self._validation = validation
+        self._journal = journal
         self._parameters = [one for one in objective.parameters() if one.requires_grad]
         self._optimizer = torch.optim.AdamW(self._parameters, weight_decay=0, fused=True)
         self._best = list[torch.Tensor]()
@@ -52,7 +56,8 @@ class Trainer:
         for step in progress(range(len(run.train_loss) + 1, len(batches) + 1), label):
             if run.diverged or _has_stalled(run):
                 break
-            done, started = step / (len(batches) + 1), time.monotonic()
+            done = step / (len(batches) + 1)
+            started = time.monotonic()
             loss = self._step(batches[step - 1], learning_rate * min(done / WARM_UP, (1 - done) / (1 - WARM_UP)))
             run.diverged = not math.isfinite(loss)
             if not run.diverged:
@@ -66,7 +71,8 @@ class Trainer:
 
     def _step(self, batch: Batch, learning_rate: float) -> float:
         """Return the batch's mean loss. If that or its gradient is not finite, return NaN and take no step."""
-        parts, total = micro_batches(self._share(batch)), torch.zeros((), device=self._parameters[0].device)
+        parts = micro_batches(self._share(batch))
+        total = torch.zeros((), device=self._parameters[0].device)
         weight = bool(parts) / sum(example.terms for example in batch)
         parts = parts or [list(batch[:1])]  # a rank with no share still joins in the sum of the gradients
         for part in parts:
@@ -74,8 +80,10 @@ class Trainer:
                 loss = weight * (self._parallel or self._objective)(part)
                 (loss * ranks.count() if self._parallel else loss).backward()  # which takes the mean over ranks
             total += loss.detach()
-        loss, norm = self._sum(total), nn.utils.clip_grad_norm_(self._parameters, 1)
-        if is_finite := math.isfinite(loss + norm):
+        loss = self._sum(total)
+        norm = nn.utils.clip_grad_norm_(self._parameters, 1)
+        is_finite = math.isfinite(loss + norm)
+        if is_finite:
             self._optimizer.param_groups[0]["lr"] = learning_rate
             self._optimizer.step()
         self._optimizer.zero_grad()
@@ -102,7 +110,8 @@ class Trainer:
 
     def _resume(self) -> Training | None:
         saved = self._journal.load(STATE) if self._journal else None
-        if not (saved := ranks.broadcast(saved) if self._is_shared else saved):
+        saved = ranks.broadcast(saved) if self._is_shared else saved
+        if not saved:
             return None
         record, parameters, self._best, optimizer = saved
         self._set(parameters)

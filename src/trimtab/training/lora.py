@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from trimtab.checkpoint.layer import FUSED
-from trimtab.checkpoint.skeleton import layers_of, path_of
+from trimtab.formats.safetensors.layer import FUSED
+from trimtab.formats.safetensors.skeleton import layers_of, path_of
 
 ROUTERS = {"gate", "router"}
 
@@ -66,7 +66,8 @@ def _own_tables(model: Any) -> list[nn.Module]:
 
 def _targets(model: Any, with_experts: bool) -> tuple[dict[str, Any], dict[str, nn.Parameter]]:
     """Return the linear layers and the stacks of experts' matrices, by path."""
-    prefix = path_of(model, layers := layers_of(model))
+    layers = layers_of(model)
+    prefix = path_of(model, layers)
     linear = {
         name: one
         for name, one in layers.named_modules(prefix=prefix)

@@ -7,8 +7,8 @@ from collections.abc import Set
 
 import torch
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.weight import CPU, Weight
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.weight import CPU, Weight
 from trimtab.text.template import Message
 from trimtab.text.tokenizer import Tokenizer
 

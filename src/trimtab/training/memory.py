@@ -8,16 +8,18 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import layers_of
 from trimtab.data.rows import Row
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import layers_of
 from trimtab.layerwise.devices import free_bytes
 from trimtab.training.examples import MICRO_BATCH_TOKENS
 from trimtab.training.loop import LONGEST_EAGER
 
 TRAINED_BYTES = 24  # for each trained number: itself, its gradient, AdamW's two moments, and two saved copies
 LOGIT_BYTES = 14
-HIDDEN_COPIES, NEURON_COPIES = 24, 6  # of each token's state and activations, that a layer keeps for the way back
+# The copies of each token's state and activations that a layer keeps for the backward pass.
+HIDDEN_COPIES = 24
+NEURON_COPIES = 6
 
 
 class Lengths(NamedTuple):

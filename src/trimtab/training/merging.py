@@ -6,26 +6,26 @@ from pathlib import Path
 
 import torch
 
-from trimtab.checkpoint.layer import Layer
-from trimtab.checkpoint.reader import Checkpoint
-from trimtab.checkpoint.skeleton import path_of
-from trimtab.checkpoint.stored import Stored
-from trimtab.checkpoint.weight import Weight
-from trimtab.checkpoint.writer import Shards, write_companions
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import path_of
+from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.weight import Weight
+from trimtab.formats.safetensors.writer import Shards, write_companions
 
 
 def write_merged(
     checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], tokens: Sequence[int], folder: Path
 ) -> None:
     """`trained` has parameters of the layers, and the rows of `tokens` in the token tables, by transformers' names."""
-    source, layers = checkpoint.source, path_of(checkpoint.skeleton, checkpoint.layers)
+    source = checkpoint.source
+    layers = path_of(checkpoint.skeleton, checkpoint.layers)
     shards = Shards(folder, len(checkpoint.layers) + 1, source.weight_bytes)
     rest = {name: Stored.at(header) for name, header in source.headers.items()}
     for index in range(len(checkpoint.layers)):
         own = {name.removeprefix(f"{layers}.{index}."): values for name, values in trained.items()}
-        shards.write(
-            index, tensors := _merged(checkpoint.layer(index), own).tensors(f"{checkpoint.layer_prefix}.{index}")
-        )
+        tensors = _merged(checkpoint.layer(index), own).tensors(f"{checkpoint.layer_prefix}.{index}")
+        shards.write(index, tensors)
         rest = {name: one for name, one in rest.items() if name not in tensors}
     for name in checkpoint.token_parameters.keys() & trained.keys() if tokens else ():
         table = checkpoint.outer_weight(name)
@@ -44,11 +44,10 @@ def _merged(layer: Layer, trained: Mapping[str, torch.Tensor]) -> Layer:
     layer = layer.with_weights(*(filled(one, trained[name]) for name, one in layer.weights.items() if name in trained))
     if not layer.experts:
         return layer
-    path, experts = layer.family.in_mlp("experts"), []
-    ups, downs = (
-        trained[f"{path}.{'gate_up_proj' if layer.experts[0].gated else 'up_proj'}"],
-        trained[f"{path}.down_proj"],
-    )
+    path = layer.family.in_mlp("experts")
+    experts = []
+    ups = trained[f"{path}.{'gate_up_proj' if layer.experts[0].gated else 'up_proj'}"]
+    downs = trained[f"{path}.down_proj"]
     for expert, *matrices in zip(layer.experts, ups, downs, strict=True):
         up, down = (one.T if layer.family.transposed else one for one in matrices)
         parts = tuple(map(Weight.with_values, expert.ups, up.chunk(len(expert.ups))))

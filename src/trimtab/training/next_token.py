@@ -53,7 +53,9 @@ class NextTokenLoss(nn.Module):
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self._device, self._dtype = model, device, dtype
+        self.model = model
+        self._device = device
+        self._dtype = dtype
         for norm in (one for one in model.modules() if isinstance(one, nn.LayerNorm)):
             norm.float()  # on a CPU it takes no input that is wider than its weights
 

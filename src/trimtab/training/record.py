@@ -4,14 +4,14 @@ from collections.abc import Set
 from dataclasses import asdict
 from pathlib import Path
 
-from trimtab.checkpoint.writer import write_json
 from trimtab.evaluate.card import gate_section
 from trimtab.evaluate.result import GateResult, stored_figures
 from trimtab.evaluate.training import Training
+from trimtab.formats.safetensors.writer import write_json
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.provenance import RECORD, checkpoint_record, identified
 from trimtab.models.source import Source
-from trimtab.private import signed
+from trimtab.system.private import signed
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.training.finetuning import Hyperparameters
 

@@ -15,7 +15,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
-from trimtab.terminal import countdown
+from trimtab.system.terminal import countdown
 from trimtab.training.examples import Example, OnDemand
 from trimtab.training.next_token import NextTokens, example
 
@@ -23,7 +23,7 @@ TOP_TOKENS = 64
 PART_TOKENS = 65_536  # go through the teacher together, and are stored together
 
 
-class Vocabulary(NamedTuple):
+class StudentVocabulary(NamedTuple):
     """A student's tokens, which are the teacher's or some of them."""
 
     ids: Sequence[int]  # the teacher's id for each
@@ -38,15 +38,17 @@ class _Stored(NamedTuple):
     start: int
 
 
-def student_vocabulary(teacher: Predictor, student: Predictor) -> Vocabulary:
+def student_vocabulary(teacher: Predictor, student: Predictor) -> StudentVocabulary:
     """Refuse a teacher with another tokenizer."""
-    wide, own = teacher.row_maker.vocabulary, student.row_maker.vocabulary
+    wide = teacher.row_maker.vocabulary
+    own = student.row_maker.vocabulary
     with suppress(InputError):
         if comparable(teacher, student) is student and not any(teacher.tokens[own:wide]):
-            return Vocabulary(range(min(own, wide)))
-    if ids := original_ids(teacher, student):
+            return StudentVocabulary(range(min(own, wide)))
+    ids = original_ids(teacher, student)
+    if ids:
         trimmed = Trimmed(student, teacher, ids)
-        return Vocabulary(ids, lambda row: trimmed.respell_row(row).head(student.context))
+        return StudentVocabulary(ids, lambda row: trimmed.respell_row(row).head(student.context))
     cure = "name the model that it was made from, or one of the same family"
     raise InputError(f"The teacher {teacher.name} has another tokenizer than {student.name}; {cure}.")
 
@@ -56,7 +58,7 @@ def stored_bytes(rows: Iterable[Row]) -> int:
 
 
 def teach(
-    teacher: LayerwiseModel, rows: Sequence[Row], vocabulary: Vocabulary, journal: Journal
+    teacher: LayerwiseModel, rows: Sequence[Row], vocabulary: StudentVocabulary, journal: Journal
 ) -> Sequence[Example[NextTokens]]:
     """Return examples that teach the teacher's predictions, among the student's tokens. Those stay on disk."""
     parts = list(_parts(rows))
@@ -110,7 +112,9 @@ def _predict(
     """Return the ids and probabilities at each scored token. Each rank takes a run of the rows."""
     rank, count = (ranks.rank(), ranks.count()) if journal.together else (0, 1)
     forward = teacher.over(rows[len(rows) * rank // count : len(rows) * (rank + 1) // count])
-    states, head, found = forward.final_states(journal, f"{name}-pass", "Predicting"), teacher.load_head(), []
+    states = forward.final_states(journal, f"{name}-pass", "Predicting")
+    head = teacher.load_head()
+    found = []
     for block in scored_blocks(forward, states):
         top = head(block)[:, tokens].softmax(-1).topk(min(TOP_TOKENS, len(tokens)))
         found.append((top.indices.int().cpu(), top.values.cpu()))

@@ -4,7 +4,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from trimtab.commands.predictors import checkpoint_predictor
 from trimtab.commands.publishing import CARD, Draft, gate_and_publish
 from trimtab.commands.shrink import CutResult, PlanResult, ShrinkOptions, ShrinkResult
 from trimtab.commands.shrink.job import NOT_SETTINGS, Job
@@ -15,11 +14,12 @@ from trimtab.evaluate.report import render_report
 from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.layerwise import ranks
 from trimtab.layerwise.loading import open_model
-from trimtab.outputs import publish
+from trimtab.pipeline.predictors import checkpoint_predictor
 from trimtab.prune.assembly import write_model
 from trimtab.prune.budget import disk_bytes
 from trimtab.prune.record import Inputs, checkpoint_card, layer_views, write_records
-from trimtab.terminal import note
+from trimtab.system.outputs import publish
+from trimtab.system.terminal import note
 
 
 def shrink_to_checkpoint(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | InconclusiveResult:
@@ -28,9 +28,12 @@ def shrink_to_checkpoint(options: ShrinkOptions) -> ShrinkResult | CutResult | P
     reference = open_model(options.reference, "cpu").checkpoint if options.reference else None
     job.make_rows(job.splits)
     job.constraints.check_validation(job.calibration.validation)
-    if inconclusive := job.stop_early():
+    inconclusive = job.stop_early()
+    if inconclusive:
         return inconclusive
-    checkpoint, saved, out = job.checkpoint, job.saved, job.out
+    checkpoint = job.checkpoint
+    saved = job.saved
+    out = job.out
     needed = (
         disk_bytes(checkpoint, job.calibration.tokens, not options.no_repair, job.constraints.most_bytes) if out else 0
     )
@@ -48,7 +51,8 @@ def shrink_to_checkpoint(options: ShrinkOptions) -> ShrinkResult | CutResult | P
 
         # Cut, repair and write, a layer at a time.
         note(f"Plan: {plan.describe()}")
-        kept, kept_in_full = write_model(pruner, plan, folder := work / "unfinished")
+        folder = work / "unfinished"
+        kept, kept_in_full = write_model(pruner, plan, folder)
         views = layer_views(pruner.observations, kept) if plan.cuts else []
         if ranks.rank():
             return planned

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trimtab.commands.predictors import open_gguf_predictor
 from trimtab.commands.shrink.job import Job
 from trimtab.compress.distill import distill, fits_memory
 from trimtab.data.calibration import training_rows
@@ -13,8 +12,9 @@ from trimtab.data.splits import Splits
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import UNANSWERED, answering_maker
 from trimtab.evaluate.training import Training
-from trimtab.quantize.export import Export
-from trimtab.terminal import note
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.pipeline.predictors import open_gguf_predictor
+from trimtab.system.terminal import note
 from trimtab.training.teacher import student_vocabulary
 
 OWN_ANSWERS = 1 / 8  # of the tokens, at the least. They also fill what the data cannot
@@ -23,12 +23,13 @@ OWN_ANSWERS = 1 / 8  # of the tokens, at the least. They also fill what the data
 class Distillation:
     def __init__(self, job: Job, splits: Splits, tokens: int) -> None:
         """Choose the records now, since the file's header lists them."""
-        self._job, self._tokens = job, tokens
+        self._job = job
+        self._tokens = tokens
         self.rows = training_rows(splits, self._maker(UNANSWERED), int(tokens * (1 - OWN_ANSWERS)), job.seen)
         used = {row.record for row in self.rows.each()}
         self._answered = [one for one in splits.train if one.key in used and one.reference is not None]
 
-    def run(self, export: Export, file: Path) -> tuple[Path, Training | None]:
+    def run(self, export: Conversion, file: Path) -> tuple[Path, Training | None]:
         """Return the better of the file and its distilled copy."""
         model = self._job.model
         if not fits_memory(model.layerwise, export, file, self.rows):

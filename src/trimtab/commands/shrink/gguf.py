@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trimtab.checkpoint.gguf_vocabulary import vocabulary_keys
-from trimtab.commands.predictors import check_gateable, open_gguf_predictor, quant_beside
 from trimtab.commands.publishing import Draft, gate_and_publish
 from trimtab.commands.shrink import GgufPlanResult, GgufShrinkResult, ShrinkOptions
 from trimtab.commands.shrink.distillation import Distillation
@@ -29,20 +27,22 @@ from trimtab.evaluate.gate import Gate
 from trimtab.evaluate.report import render_report
 from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import InconclusiveResult
-from trimtab.gguf.digest import seal
-from trimtab.gguf.header import read_gguf
+from trimtab.formats.gguf.convert.conversion import Conversion, check_is_checkpoint
+from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
 from trimtab.models.card import gguf_origin
 from trimtab.models.provenance import gguf_record
+from trimtab.pipeline.predictors import check_gateable, open_gguf_predictor, quant_beside
 from trimtab.prune.budget import gguf_disk_bytes
 from trimtab.prune.plan import EFFORTS, FrontierPoint
 from trimtab.prune.record import layer_views
-from trimtab.quantize.export import Export, check_is_checkpoint
 from trimtab.quantize.sensitivity import measure_sensitivity
-from trimtab.quantize.writer import GgufWriter
-from trimtab.terminal import countdown, note
+from trimtab.system.terminal import countdown, note
 from trimtab.values import bytes_of
 
 FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
@@ -51,9 +51,13 @@ FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
 def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult | InconclusiveResult:
     # Read every input, and refuse what can be refused before any long work.
     check_is_checkpoint(options.model)
-    job, effort = Job(options), EFFORTS[options.effort]
-    checkpoint, source, out = job.checkpoint, job.checkpoint.source, job.out
-    whole, vocabulary = Export(checkpoint), vocabulary_keys(source, checkpoint.config.vocab_size)
+    job = Job(options)
+    effort = EFFORTS[options.effort]
+    checkpoint = job.checkpoint
+    source = job.checkpoint.source
+    out = job.out
+    whole = Conversion(checkpoint)
+    vocabulary = vocabulary_keys(source, checkpoint.config.vocab_size)
     FileSizes(whole, job.constraints, vocabulary, {}).check(options.size)  # first, since making rows can be long
     size = bytes_of(options.size) if options.size else 0
     splits, judged = (job.splits, []) if size else set_aside(job.splits)
@@ -63,11 +67,13 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
     distillation = Distillation(job, splits, effort.distillation * job.budget) if effort.distillation else None
     seen = seen.union(keys_of(distillation.rows.each()) if distillation else ())
     keys = gguf_origin(source) | gguf_record(source, job.calibration.tokens, seen)
-    (sizes := FileSizes(whole, job.constraints, vocabulary, keys)).check(options.size)
+    sizes = FileSizes(whole, job.constraints, vocabulary, keys)
+    sizes.check(options.size)
     whole.note_losses()
     if out:
         check_gateable(whole.preset_header("f16", vocabulary), min(size, sizes.most) or sizes.least)
-    if inconclusive := job.stop_early():
+    inconclusive = job.stop_early()
+    if inconclusive:
         return inconclusive
 
     needed = gguf_disk_bytes(
@@ -76,7 +82,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
     more = [digest(distillation.rows.each())] if distillation else []
     with ranks.joined(job.model.device), job.workspace(needed, {"size", "max_kl"}, *more) as work:
         # Measure, and spend the bytes.
-        pruner, journal = job.pruner(work), Journal(work)
+        pruner = job.pruner(work)
+        journal = Journal(work)
         announce_time(pruner, work, files=1 if size else effort.files)
         sensitivity = measure_sensitivity(job.model.layerwise, job.calibration, whole, journal)
         planner = Planner(pruner, sizes, sensitivity, keys)
@@ -86,7 +93,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
             """Cut, repair and round, a layer at a time. A file that is already there is not made again."""
             note(f"Plan: {recipe.describe()}")
             name = "file-" + hashlib.sha256(repr((recipe.plan.describe(), recipe.types)).encode()).hexdigest()[:12]
-            writer = GgufWriter(file := work / f"{name}.gguf", recipe.header, discards=ranks.rank() > 0)
+            file = work / f"{name}.gguf"
+            writer = GgufWriter(file, recipe.header, discards=ranks.rank() > 0)
             compressor.write(recipe.export, writer, name, Cut(pruner, recipe.plan) if recipe.plan.cuts else None)
             if not ranks.rank():
                 seal(file)
@@ -97,7 +105,8 @@ def shrink_to_gguf(options: ShrinkOptions) -> GgufShrinkResult | GgufPlanResult 
             _smallest(planner, write, partial(_measure, judge, job.model), aim, effort.files) if judge else (None, [])
         )
         recipe = recipe or planner.recipe(size or planner.size_for(aim), is_ceiling=bool(size))
-        plan, point = recipe.plan, recipe.point.model_copy(update={"chosen": True})
+        plan = recipe.plan
+        point = recipe.point.model_copy(update={"chosen": True})
         planned = GgufPlanResult(
             plan=plan,
             parameters_kept=plan.share_kept,
@@ -150,11 +159,13 @@ def _smallest(
     files: int,
 ) -> tuple[Recipe, list[FrontierPoint]]:
     """Return the smallest file that `measure` finds within the limits, and the others that were made."""
-    made, announce = dict[int, tuple[Recipe, float]](), countdown("File", files)
+    made = dict[int, tuple[Recipe, float]]()
+    announce = countdown("File", files)
 
     def attempt(size: int) -> Outcome:
         announce(f"{size / 1e6:,.1f} MB")
-        file = write(recipe := planner.recipe(size))
+        recipe = planner.recipe(size)
+        file = write(recipe)
         kl, outcome = ranks.broadcast((0.0, Outcome(False, None)) if ranks.rank() else measure(file))
         made[size] = recipe, kl
         return outcome

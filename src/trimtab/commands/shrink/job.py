@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from trimtab.commands.gating import TASK_FLAGS, criteria_of
-from trimtab.commands.predictors import checkpoint_predictor
 from trimtab.commands.shrink import ShrinkOptions
 from trimtab.data.calibration import Calibration, calibration_rows, with_fragments
 from trimtab.data.files import read_data
@@ -16,18 +15,19 @@ from trimtab.decider.head import HEAD
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
 from trimtab.evaluate.verdict import InconclusiveResult
-from trimtab.gguf.types import Quant
+from trimtab.formats.gguf.types import Quant
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.workspace import scratch, state_budget, workspace
-from trimtab.outputs import check_free
-from trimtab.paths import file_sha256
+from trimtab.pipeline.predictors import checkpoint_predictor
 from trimtab.prune.budget import token_budget
 from trimtab.prune.constraints import resolve_target
 from trimtab.prune.plan import Target
 from trimtab.prune.pruner import Pruner
 from trimtab.prune.reap import open_observations
-from trimtab.terminal import note
+from trimtab.system.outputs import check_free
+from trimtab.system.paths import file_sha256
+from trimtab.system.terminal import note
 
 FEWEST_GATE_TOKENS = 512
 GATE_SHARE = 1 / 4  # of the calibration budget
@@ -39,11 +39,15 @@ NOT_SETTINGS |= {"base", "examples", "force", *TASK_FLAGS}
 
 class Job:
     def __init__(self, options: ShrinkOptions) -> None:
-        self.options, self.started, self.out = options, time.monotonic(), None if options.dry_run else options.out
+        self.options = options
+        self.started = time.monotonic()
+        self.out = None if options.dry_run else options.out
         if options.out:
             check_free(options.out)
-        self.data, self.holdout = read_data(options.data, options.columns), read_data(options.holdout, options.columns)
-        self.splits, self.model = split_records(self.data, self.holdout), open_model(options.model, options.device)
+        self.data = read_data(options.data, options.columns)
+        self.holdout = read_data(options.holdout, options.columns)
+        self.splits = split_records(self.data, self.holdout)
+        self.model = open_model(options.model, options.device)
         self.checkpoint = checkpoint = self.model.checkpoint
         if self.out:
             check_free(self.out, checkpoint.source.folder)
@@ -55,7 +59,8 @@ class Job:
 
     def make_rows(self, splits: Splits, answers_at: Quant = "q8_0", context: int = 0) -> None:
         """Tokenize the splits. The gate gets no record that a calibration or the saved observations saw."""
-        options, self.original = self.options, checkpoint_predictor(self.model, answers_at)
+        options = self.options
+        self.original = checkpoint_predictor(self.model, answers_at)
         self.original.context = context or self.original.context  # so that the gate's rows fit a GGUF's
         self.original.seen.update(self.saved.origin.calibration_records if self.saved else [])
         self.budget = budget = token_budget(options.tokens, self.model, options.effort)
@@ -84,7 +89,8 @@ class Job:
 
         `more` is whatever else decides the output.
         """
-        options, budget = self.options, state_budget(self.options.state_memory, self.model.device)
+        options = self.options
+        budget = state_budget(self.options.state_memory, self.model.device)
         if self.out is None:
             return scratch(budget)
         settings = options.model_dump(mode="json", exclude=NOT_SETTINGS | free | {"device"})

@@ -9,10 +9,10 @@ from trimtab.decider.device.files import MANIFEST, BundleManifest, Hashed, hashe
 from trimtab.decider.device.host import Accelerator, Host
 from trimtab.decider.head import Head
 from trimtab.errors import InputError
-from trimtab.lfs import reject_lfs_pointer
-from trimtab.manifests import read_manifest
 from trimtab.models.source import Source
-from trimtab.terminal import note
+from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.manifests import read_manifest
+from trimtab.system.terminal import note
 from trimtab.text.tokenizer import Tokenizer
 
 
@@ -57,7 +57,8 @@ class Bundle:
 
     @property
     def _graph_files(self) -> list[Path]:
-        if not (files := sorted(self.source.folder.glob("*.tflite"))):
+        files = sorted(self.source.folder.glob("*.tflite"))
+        if not files:
             raise InputError(f"{self.source.name} has no .tflite file; name what `trimtab export --to litert` wrote.")
         for path in files:
             reject_lfs_pointer(path)

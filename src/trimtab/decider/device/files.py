@@ -7,13 +7,15 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from trimtab.decider.layout import Row, Sample
-from trimtab.decider.parity import NegativeControl, Outcome
+from trimtab.decider.layout import DecisionRow, LayoutSample
+from trimtab.decider.parity import DecisionControl, RowOutcome
 from trimtab.errors import InputError
-from trimtab.manifests import read_manifest
-from trimtab.paths import file_sha256
+from trimtab.system.manifests import read_manifest
+from trimtab.system.paths import file_sha256
 
-MANIFEST, ORACLE, TIMING = "manifest.json", "oracle.json", "timing.json"
+MANIFEST = "manifest.json"
+ORACLE = "oracle.json"
+TIMING = "timing.json"
 ROWS_FILE = re.compile(r"(rows|cpu|precision)_L([1-9]\d{0,8})\.json")
 LENGTH_STEP = 16  # a graph's length is a multiple of this
 
@@ -26,7 +28,7 @@ def kind_and_length(file: str) -> tuple[str, int]:
 class Rows(BaseModel):
     L: PositiveInt
     pad_id: NonNegativeInt
-    rows: list[Row]
+    rows: list[DecisionRow]
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
@@ -60,11 +62,11 @@ class Oracle(BaseModel):
 
     format_version: Literal[1] = 1
     fingerprint: str = ""
-    sample: Sample
+    sample: LayoutSample
     fit_no_graph: list[str]
-    rows: list[Row] = Field(min_length=2)
+    rows: list[DecisionRow] = Field(min_length=2)
     probabilities: dict[str, list[float]]
-    red_arm: NegativeControl  # the stored name
+    red_arm: DecisionControl  # the stored name
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -111,10 +113,10 @@ class BundleManifest(BaseModel):
 
 class Run(BaseModel):
     file: str = Field(pattern=f"^{ROWS_FILE.pattern}$")
-    rows: list[Outcome]
+    rows: list[RowOutcome]
 
 
-class Timing(BaseModel):
+class DeviceTiming(BaseModel):
     name: str
     L: int
     synthetic: bool
@@ -128,4 +130,4 @@ class Results(BaseModel):
     accelerator: str
     precision: str
     runs: list[Run]
-    timings: list[Timing] = []
+    timings: list[DeviceTiming] = []

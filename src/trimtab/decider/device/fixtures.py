@@ -23,30 +23,35 @@ from trimtab.decider.device.files import (
     hashes,
 )
 from trimtab.decider.device.negative_control import NO_CONTROL, control_prefix, find_negative_control
-from trimtab.decider.layout import Layout, Row, within
+from trimtab.decider.layout import DecisionRow, Layout, within
 from trimtab.decider.parity import is_near_tie
-from trimtab.decider.schema import Request
+from trimtab.decider.schema import DecisionRequest
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 if TYPE_CHECKING:
     from trimtab.decider.device.host import Host
 
 FIRST_ROWS = {"rows": None, "cpu": 120, "precision": 40}  # by the kind of file
-TIMED_QUESTIONS, TIMED_TOKENS = 5, (300, 1000)
+TIMED_QUESTIONS = 5
+TIMED_TOKENS = (300, 1000)
 NEAR = 0.9  # a real row stands for a timed length if it is this near
 
 
-def split_by_length(rows: Sequence[Row], longest: int) -> tuple[list[Row], list[str]]:
+def split_by_length(rows: Sequence[DecisionRow], longest: int) -> tuple[list[DecisionRow], list[str]]:
     """Return the rows of at most `longest` tokens, and the keys of the others."""
-    if twice := [key for key, count in Counter(row.key for row in rows).items() if count > 1]:
+    twice = [key for key, count in Counter(row.key for row in rows).items() if count > 1]
+    if twice:
         raise InputError(f"Two questions have the key {twice[0][:80]!r}; give their requests other ids.")
-    if not (fitting := [row for row in rows if len(row.ids) <= longest]):
+    fitting = [row for row in rows if len(row.ids) <= longest]
+    if not fitting:
         raise InputError(f"No row of --data fits in {longest:,} tokens; export longer --lengths, or shorten the text.")
     return fitting, [row.key for row in rows if len(row.ids) > longest]
 
 
-def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tokens: int | None = None) -> Oracle:
+def make_oracle(
+    decider: Decider, requests: Sequence[DecisionRequest], longest: int, tokens: int | None = None
+) -> Oracle:
     """Run the decider on the rows that fit, or on the first `tokens` of those, and add a negative control."""
     rows, too_long = split_by_length(decider.layout.all_rows(requests), min(longest, decider.backbone.context))
     rows = within(rows, tokens) if tokens else rows
@@ -64,14 +69,14 @@ def make_oracle(decider: Decider, requests: Sequence[Request], longest: int, tok
     )
 
 
-def possible_keys(layout: Layout, requests: Sequence[Request], longest: int) -> set[str]:
+def possible_keys(layout: Layout, requests: Sequence[DecisionRequest], longest: int) -> set[str]:
     """Return every key that the oracle of these requests could have, without running it."""
     keys = {row.key for row in split_by_length(layout.all_rows(requests), longest)[0]}
     prefix = control_prefix(keys)
     return keys | {prefix + key for key in keys}
 
 
-def rows_of(oracle: Oracle, kind: str, length: int, broken: Collection[str] = ()) -> list[Row]:
+def rows_of(oracle: Oracle, kind: str, length: int, broken: Collection[str] = ()) -> list[DecisionRow]:
     """Return the rows that the file `<kind>_L<length>.json` holds."""
 
     def is_added(key: str) -> bool:
@@ -106,10 +111,11 @@ def write_files(
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2, ensure_ascii=True))
 
 
-def timing_file(host: "Host", layout: Layout, requests: Sequence[Request]) -> TimingFile:
+def timing_file(host: "Host", layout: Layout, requests: Sequence[DecisionRequest]) -> TimingFile:
     sets = []
     for name, rows, synthetic in _timing_rows(layout, requests):
-        if (tokens := max(len(row.ids) for row in rows)) > host.context:
+        tokens = max(len(row.ids) for row in rows)
+        if tokens > host.context:
             note(f"The timing rows of {name} fit no graph, and are left out.")
         else:
             length = host.shortest(tokens).length
@@ -117,7 +123,7 @@ def timing_file(host: "Host", layout: Layout, requests: Sequence[Request]) -> Ti
     return TimingFile(sets=sets)
 
 
-def _timing_rows(layout: Layout, requests: Sequence[Request]) -> Iterator[tuple[str, list[Row], bool]]:
+def _timing_rows(layout: Layout, requests: Sequence[DecisionRequest]) -> Iterator[tuple[str, list[DecisionRow], bool]]:
     """Yield each set's name, its rows, and whether they are synthetic."""
     request = next((one for one in requests if len(one.questions) >= TIMED_QUESTIONS), requests[0])
     five = islice(cycle(layout.rows(request)), TIMED_QUESTIONS)
@@ -128,14 +134,16 @@ def _timing_rows(layout: Layout, requests: Sequence[Request]) -> Iterator[tuple[
         yield f"{tokens} tokens", _timed(real[0] if real else _stretched(layout, rows, tokens)), not real
 
 
-def _timed(*rows: Row) -> list[Row]:
+def _timed(*rows: DecisionRow) -> list[DecisionRow]:
     return [row.model_copy(update={"key": f"timing/{number}"}) for number, row in enumerate(rows, 1)]
 
 
-def _stretched(layout: Layout, rows: Sequence[Row], tokens: int) -> Row:
+def _stretched(layout: Layout, rows: Sequence[DecisionRow], tokens: int) -> DecisionRow:
     """Build a row of `tokens` tokens: the shortest question, after as much of the states as it takes."""
     row = min(rows, key=lambda row: len(row.ids) - layout.state_length(row))
     question = row.ids[layout.state_length(row) :]
     text = [token for one in rows[:tokens] for token in one.ids[1 : layout.state_length(one)]] or layout.text(".")
     ids = [row.ids[0], *islice(cycle(text), max(0, tokens - 1 - len(question))), *question]
-    return Row(key=row.key, ids=ids, decide=len(ids) - 1, opts=[place + len(ids) - len(row.ids) for place in row.opts])
+    return DecisionRow(
+        key=row.key, ids=ids, decide=len(ids) - 1, opts=[place + len(ids) - len(row.ids) for place in row.opts]
+    )

@@ -31,7 +31,7 @@ class Accelerator(NamedTuple):
 
 
 @dataclass
-class File:
+class CompiledFile:
     """A .tflite file, all of whose graphs the runtime compiles together."""
 
     path: Path
@@ -40,7 +40,8 @@ class File:
     @cached_property
     def compiled(self) -> Any:
         """Compile the file. On a GPU there is no fallback, so a graph that it does not take whole is refused."""
-        options, on_gpu = Options(HardwareAccelerator[self.accelerator.name.upper()]), self.accelerator.name == "gpu"
+        options = Options(HardwareAccelerator[self.accelerator.name.upper()])
+        on_gpu = self.accelerator.name == "gpu"
         if on_gpu:
             options.gpu_options.enforce_f32 = self.accelerator.precision == "fp32"
         else:
@@ -57,8 +58,8 @@ class File:
 
 
 @dataclass
-class Graph:
-    file: File
+class CompiledGraph:
+    file: CompiledFile
     signature: str
     length: int
     hidden: int
@@ -100,17 +101,19 @@ class Host:
     """A decider's backbone. Each row takes the shortest graph that fits it."""
 
     def __init__(self, files: Sequence[Path], pad_id: int, accelerator: Accelerator) -> None:
-        found = [graph for path in files for graph in _graphs(File(path, accelerator))]
-        self.graphs, self.pad_id = {one.length: one for one in sorted(found, key=lambda one: one.length)}, pad_id
+        found = [graph for path in files for graph in _graphs(CompiledFile(path, accelerator))]
+        self.graphs = {one.length: one for one in sorted(found, key=lambda one: one.length)}
+        self.pad_id = pad_id
         if len(self.graphs) < len(found) or len({one.hidden for one in found}) != 1:
             raise InputError(
                 f"{files[0].parent} needs one graph for each length, all of one width, that take `ids` int32 [1,L] and "
                 "`valid` float32 [1,L] and give `hidden` float32 [1,L,d]; export it again, or remove the others."
             )
-        self.context, self.hidden = max(self.graphs), found[0].hidden
+        self.context = max(self.graphs)
+        self.hidden = found[0].hidden
         self.vocabulary = min(one.vocabulary for one in found)
 
-    def shortest(self, tokens: int) -> Graph:
+    def shortest(self, tokens: int) -> CompiledGraph:
         if tokens > self.context:
             raise TooLong(f"A row has {tokens:,} tokens, and the longest graph takes {self.context:,}; shorten it.")
         return next(graph for length, graph in self.graphs.items() if tokens <= length)
@@ -120,10 +123,11 @@ class Host:
         return (self.shortest(len(row)).states(row, self.pad_id) for row in rows)
 
 
-def _graphs(file: File) -> list[Graph]:
+def _graphs(file: CompiledFile) -> list[CompiledGraph]:
     """Return the signatures of the right form, without compiling anything."""
     try:
-        model, found = schema.Model.GetRootAs(np.memmap(file.path, mode="r").data), []
+        model = schema.Model.GetRootAs(np.memmap(file.path, mode="r").data)
+        found = []
         for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
             graph = model.Subgraphs(signature.SubgraphIndex())
             ends = [*map(signature.Inputs, range(signature.InputsLength()))]
@@ -131,11 +135,13 @@ def _graphs(file: File) -> list[Graph]:
             tensors = {one.Name().decode(): graph.Tensors(one.TensorIndex()) for one in ends}
             forms = {name: (one.Type(), *map(one.Shape, range(one.ShapeLength()))) for name, one in tensors.items()}
             if len(forms.get("hidden", ())) == 4:
-                (length, hidden), i32, f32 = forms["hidden"][2:], schema.TensorType.INT32, schema.TensorType.FLOAT32
+                length, hidden = forms["hidden"][2:]
+                i32 = schema.TensorType.INT32
+                f32 = schema.TensorType.FLOAT32
                 expected = {"ids": (i32, 1, length), "valid": (f32, 1, length), "hidden": (f32, 1, length, hidden)}
                 if forms == expected:
                     name = signature.SignatureKey().decode()
-                    found.append(Graph(file, name, length, hidden, _vocabulary(model, graph)))
+                    found.append(CompiledGraph(file, name, length, hidden, _vocabulary(model, graph)))
         return found
     except Exception as error:  # flatbuffers checks nothing, so it fails in any way
         raise InputError(f"{file.path} is not a LiteRT file ({reason(error)}); download or export it again.") from None

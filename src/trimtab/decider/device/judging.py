@@ -8,9 +8,9 @@ from trimtab.decider.device.files import Oracle, Results, kind_and_length, read_
 from trimtab.decider.device.fixtures import rows_of
 from trimtab.decider.device.runner import run_rows
 from trimtab.decider.head import Head
-from trimtab.decider.parity import DecisionGateResult, Outcome, judge
+from trimtab.decider.parity import DecisionGateResult, RowOutcome, judge
 from trimtab.errors import InputError
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 if TYPE_CHECKING:
     from trimtab.decider.device.host import Host
@@ -19,7 +19,7 @@ FEWEST_ROWS = 4
 
 
 def judge_runs(
-    oracle: Oracle, runs: Mapping[str, Sequence[Outcome]], missing: Sequence[str] = ()
+    oracle: Oracle, runs: Mapping[str, Sequence[RowOutcome]], missing: Sequence[str] = ()
 ) -> DecisionGateResult:
     sizes = {row.key: len(row.ids) for row in oracle.rows[:-1]}
     keys = [one.key for run in runs.values() for one in run]
@@ -30,7 +30,8 @@ def judge_runs(
 
 def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult:
     """Judge each row on the graph that an app would give it. A graph that few rows take runs shorter ones too."""
-    outcomes, shorter = [], 0
+    outcomes = []
+    shorter = 0
     for length, graph in host.graphs.items():
         fitting = sorted((row for row in oracle.rows[:-1] if len(row.ids) <= length), key=lambda row: -len(row.ids))
         rows = fitting[: max(FEWEST_ROWS, sum(len(row.ids) > shorter for row in fitting))]
@@ -43,16 +44,19 @@ def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult
 
 
 def check_keys(results: Results, known: Container[str]) -> None:
-    if unknown := [one.key for run in results.runs for one in run.rows if one.key not in known]:
+    unknown = [one.key for run in results.runs for one in run.rows if one.key not in known]
+    if unknown:
         raise InputError(f"The results have a row {unknown[0][:80]!r} that --data lacks; give the rows that were run.")
 
 
 def judge_results(oracle: Oracle, results: Results, folder: Path | None = None) -> DecisionGateResult:
     """Judge a device's runs. Each owes every row of the file that it names, which is in `folder` or is cut again."""
     check_keys(results, oracle.probabilities)
-    runs, missing = dict[str, list[Outcome]](), dict[str, None]()
+    runs = dict[str, list[RowOutcome]]()
+    missing = dict[str, None]()
     for number, run in enumerate(results.runs, 1):
         owed = read_rows(folder / run.file).rows if folder else rows_of(oracle, *kind_and_length(run.file))
-        runs[f"run {number} ({run.file})"], found = run.rows, {one.key for one in run.rows}
+        runs[f"run {number} ({run.file})"] = run.rows
+        found = {one.key for one in run.rows}
         missing |= {row.key: None for row in owed if row.key not in found}
     return judge_runs(oracle, runs, list(missing))

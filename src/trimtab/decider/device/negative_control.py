@@ -7,8 +7,8 @@ import numpy as np
 
 from trimtab.decider.decider import Decider
 from trimtab.decider.device.files import LENGTH_STEP
-from trimtab.decider.layout import Layout, Row
-from trimtab.decider.parity import MOST_ERROR, NegativeControl
+from trimtab.decider.layout import DecisionRow, Layout
+from trimtab.decider.parity import MOST_ERROR, DecisionControl
 from trimtab.errors import InputError
 
 TRIED_ROWS = 8
@@ -28,8 +28,8 @@ def control_prefix(keys: Collection[str]) -> str:
 
 
 def find_negative_control(
-    decider: Decider, rows: Sequence[Row], probabilities: Mapping[str, Sequence[float]]
-) -> tuple[NegativeControl, Row, list[float]]:
+    decider: Decider, rows: Sequence[DecisionRow], probabilities: Mapping[str, Sequence[float]]
+) -> tuple[DecisionControl, DecisionRow, list[float]]:
     """Return the slightest edit that is enough, its row and its answer. A short row is edited, to fit every graph."""
     prefix = control_prefix(probabilities)
     by_size = sorted((row for row in rows if len(row.opts) > 1), key=_size)
@@ -40,26 +40,29 @@ def find_negative_control(
             edited = [one[edit] for one in edits]
             answers = decider.probabilities(edited, f"Trying a negative control with {edit}")
             moves = [abs(one - probabilities[row.key]).max() for row, one in zip(least_sure, answers, strict=True)]
-            if moves[best := int(np.argmax(moves))] >= LEAST_MOVE:
-                row, key = edited[best], least_sure[best].key
-                control = NegativeControl(key=row.key, edit_of=key, edit=edit, oracle_moves=moves[best])
+            best = int(np.argmax(moves))
+            if moves[best] >= LEAST_MOVE:
+                row = edited[best]
+                key = least_sure[best].key
+                control = DecisionControl(key=row.key, edit_of=key, edit=edit, oracle_moves=moves[best])
                 return control, row, answers[best].tolist()
     raise InputError(NO_CONTROL)
 
 
-def _size(row: Row) -> int:
+def _size(row: DecisionRow) -> int:
     return (len(row.ids) - 1) // LENGTH_STEP
 
 
-def _edits(row: Row, layout: Layout, key: str) -> Iterator[tuple[str, Row]]:
+def _edits(row: DecisionRow, layout: Layout, key: str) -> Iterator[tuple[str, DecisionRow]]:
     """Yield named edits of a row, from the slightest. None makes the row longer."""
 
-    def joined(opening: list[int], options: list[list[int]]) -> Row:
+    def joined(opening: list[int], options: list[list[int]]) -> DecisionRow:
         ids = [*opening, *(token for option in options for token in option), row.ids[-1]]
         ends = list(accumulate(map(len, options), initial=len(opening) - 1))[1:]
-        return Row(key=key, ids=ids, decide=len(ids) - 1, opts=ends)
+        return DecisionRow(key=key, ids=ids, decide=len(ids) - 1, opts=ends)
 
-    state, first = layout.state_length(row), row.ids.index(layout.ids.option_start)
+    state = layout.state_length(row)
+    first = row.ids.index(layout.ids.option_start)
     options = [row.ids[start + 1 : end + 1] for start, end in pairwise([first - 1, *row.opts])]
     middle = (state + 1) // 2
     yield "one token of the state dropped", joined(row.ids[:middle] + row.ids[min(middle + 1, state) : first], options)

@@ -10,28 +10,29 @@ from typing import TYPE_CHECKING
 from trimtab.decider.device.files import (
     ROWS_FILE,
     TIMING,
+    DeviceTiming,
     Results,
     Rows,
     Run,
-    Timing,
     TimingFile,
     TimingRows,
     kind_and_length,
     read_rows,
 )
 from trimtab.decider.head import Head
-from trimtab.decider.layout import Row
-from trimtab.decider.parity import Outcome
+from trimtab.decider.layout import DecisionRow
+from trimtab.decider.parity import RowOutcome
 from trimtab.errors import InputError
-from trimtab.manifests import read_manifest
-from trimtab.paths import expanded
-from trimtab.terminal import progress
+from trimtab.system.manifests import read_manifest
+from trimtab.system.paths import expanded
+from trimtab.system.terminal import progress
 
 if TYPE_CHECKING:
     from trimtab.decider.device.bundle import Bundle
-    from trimtab.decider.device.host import Graph
+    from trimtab.decider.device.host import CompiledGraph
 
-WARM_UPS, CALLS = 5, 20
+WARM_UPS = 5
+CALLS = 20
 MAKER = "trimtab device rows"
 
 
@@ -51,7 +52,8 @@ def read_fixtures(names: Sequence[str]) -> tuple[list[tuple[str, Rows]], list[Ti
 
 def run_fixtures(bundle: "Bundle", files: list[tuple[str, Rows]], timed: list[TimingRows]) -> Results:
     """Run and time the rows, once it is known that each has a graph that compiles and takes it."""
-    graphs, head = bundle.host.graphs, bundle.decider.head
+    graphs = bundle.host.graphs
+    head = bundle.decider.head
     for one in [*(rows for _, rows in files), *timed]:
         if one.L not in graphs:
             raise InputError(f"{bundle.source.name} has no graph of length {one.L}; use rows that were cut for it.")
@@ -66,15 +68,17 @@ def run_fixtures(bundle: "Bundle", files: list[tuple[str, Rows]], timed: list[Ti
     )
 
 
-def run_rows(graph: "Graph", head: Head, rows: Sequence[Row], pad_id: int) -> list[Outcome]:
+def run_rows(graph: "CompiledGraph", head: Head, rows: Sequence[DecisionRow], pad_id: int) -> list[RowOutcome]:
     label = f"Running at L{graph.length} on the {graph.file.accelerator.name.upper()}"
     return [head.outcome(row, graph.states(row.ids, pad_id)) for row in progress(rows, label)]
 
 
-def time_rows(graph: "Graph", timed: TimingRows) -> Timing:
-    whole, running = [], []
+def time_rows(graph: "CompiledGraph", timed: TimingRows) -> DeviceTiming:
+    whole = []
+    running = []
     for _ in progress(range(WARM_UPS + CALLS), f"Timing {timed.name}"):
-        started, inside = time.perf_counter(), 0.0
+        started = time.perf_counter()
+        inside = 0.0
         for row in timed.rows:
             graph.write(row.ids, timed.pad_id)
             written = time.perf_counter()
@@ -84,4 +88,4 @@ def time_rows(graph: "Graph", timed: TimingRows) -> Timing:
         whole.append(time.perf_counter() - started)
         running.append(inside)
     ms, run_only_ms = (round(1000 * statistics.median(seconds[WARM_UPS:]), 3) for seconds in (whole, running))
-    return Timing(name=timed.name, L=timed.L, synthetic=timed.synthetic, ms=ms, run_only_ms=run_only_ms)
+    return DeviceTiming(name=timed.name, L=timed.L, synthetic=timed.synthetic, ms=ms, run_only_ms=run_only_ms)

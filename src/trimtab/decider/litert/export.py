@@ -16,7 +16,7 @@ from trimtab.decider.stock import StockBackbone
 from trimtab.errors import CheckFailed, InputError
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import LICENCES, Source
-from trimtab.terminal import note
+from trimtab.system.terminal import note
 
 GRAPHS = "model.tflite"
 DEFAULT_LENGTHS = (512, 1024, 2048)
@@ -26,11 +26,14 @@ class BundleWriter:
     """Loads a decider's checkpoint whole, and refuses a family or a length for which there can be no graph."""
 
     def __init__(self, source: Source, device: str, lengths: list[int]) -> None:
-        self._source, self.decider = source, open_checkpoint(source, device)
+        self._source = source
+        self.decider = open_checkpoint(source, device)
         backbone = cast(StockBackbone, self.decider.backbone)
-        self._decoder, context = backbone.decoder, backbone.context
+        self._decoder = backbone.decoder
+        context = backbone.context
         self.lengths = lengths or [one for one in DEFAULT_LENGTHS if one <= context] or [DEFAULT_LENGTHS[0]]
-        if (longest := self.lengths[-1]) > context:
+        longest = self.lengths[-1]
+        if longest > context:
             raise InputError(f"A length of {longest:,} is more than the model takes; give --lengths up to {context:,}.")
         check_family(source.name, self._decoder.config)
         self.half_bytes = 2 * sum(one.numel() for one in self._decoder.parameters())
@@ -44,12 +47,14 @@ class BundleWriter:
             if path.is_file():
                 shutil.copyfile(path, folder / path.name)
         if isinstance(precision, str):
-            matrices, gate = round_to_nearest(self._decoder, precision), None
+            matrices = round_to_nearest(self._decoder, precision)
+            gate = None
             write_graphs(self._decoder, matrices, self.lengths, folder / GRAPHS)
         else:
             for matrices in precision.recipes():
                 write_graphs(self._decoder, matrices, self.lengths, folder / GRAPHS)
-                if (gate := precision.judge(open_bundle(str(folder)))).passed:
+                gate = precision.judge(open_bundle(str(folder)))
+                if gate.passed:
                     break
                 note(gate.describe_verdict())
             else:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from trimtab.decider.litert import ops
-from trimtab.decider.litert.tflite import Array, File, Graph, Matrix, Node
+from trimtab.decider.litert.tflite import Array, FlatBufferFile, GraphBuilder, Matrix, Node
 from trimtab.errors import InputError
 from trimtab.models.families import FAMILIES
-from trimtab.terminal import progress
+from trimtab.system.terminal import progress
 
 EMBEDDING = "embed_tokens"
 ONLY_SIGNATURE = "serving_default"
@@ -29,10 +29,10 @@ def check_family(name: str, config: Any) -> None:
 
 def write_graphs(decoder: Any, matrices: Mapping[str, Matrix], lengths: Sequence[int], path: Path) -> None:
     """Write a graph for each length. `matrices` has the embedding and every linear map, by its module's name."""
-    file = File()
+    file = FlatBufferFile()
     for length in progress(lengths, "Building the graphs"):
         signature = f"prefill_{length}" if len(lengths) > 1 else ONLY_SIGNATURE
-        graph = Graph(file, signature)
+        graph = GraphBuilder(file, signature)
         inputs = {"ids": graph.tensor((1, length), "int32", "ids"), "valid": graph.tensor((1, length), name="valid")}
         file.add(signature, graph, inputs, {"hidden": _Prefill(decoder, matrices, inputs["valid"]).run(inputs["ids"])})
     file.write(path)
@@ -42,14 +42,19 @@ class _Prefill:
     """Builds one length's graph. Between layers, states are [1, 1, L, hidden]."""
 
     def __init__(self, decoder: Any, matrices: Mapping[str, Matrix], valid: Node) -> None:
-        self.decoder, self.config, self.matrices, self.valid = decoder, decoder.config, matrices, valid
-        self.names, self.length = {module: name for name, module in decoder.named_modules()}, valid.shape[1]
+        self.decoder = decoder
+        self.config = decoder.config
+        self.matrices = matrices
+        self.valid = valid
+        self.names = {module: name for name, module in decoder.named_modules()}
+        self.length = valid.shape[1]
         positions = torch.arange(self.length, device=decoder.device)[None]
         self.angles = [_array(table[0]) for table in decoder.rotary_emb(positions.float(), positions)]
         self.masks: dict[int | None, Node] = {}
 
     def run(self, ids: Node) -> Node:
-        graph, table = ids.graph, self.matrices[EMBEDDING]
+        graph = ids.graph
+        table = self.matrices[EMBEDDING]
         inputs = [ids.reshape(-1), graph.store(table, EMBEDDING)]
         x = graph.add("EMBEDDING_LOOKUP", inputs, (self.length, self.config.hidden_size)).reshape(1, 1, self.length, -1)
         x = x if table.column_scales is None else x * table.column_scales
@@ -58,28 +63,36 @@ class _Prefill:
             normed = self.norm(x, layer.input_layernorm)
             is_linear = hasattr(layer, "linear_attn")
             x += self.delta_net(normed, layer.linear_attn) if is_linear else self.attention(normed, layer.self_attn)
-            normed, mlp = self.norm(x, layer.post_attention_layernorm), layer.mlp
+            normed = self.norm(x, layer.post_attention_layernorm)
+            mlp = layer.mlp
             gate, up = (self.linear(normed, one) for one in (mlp.gate_proj, mlp.up_proj))
             x += self.linear(ops.silu(gate) * up, mlp.down_proj)
         return self.norm(x, self.decoder.norm).reshape(1, self.length, -1)
 
     def attention(self, x: Node, module: Any) -> Node:
-        width, kv_heads, gate = module.head_dim, self.config.num_key_value_heads, None
+        width = module.head_dim
+        kv_heads = self.config.num_key_value_heads
+        gate = None
         query = self.by_head(self.linear(x, module.q_proj), self.config.num_attention_heads)
         key, value = (self.by_head(self.linear(x, one), kv_heads) for one in (module.k_proj, module.v_proj))
         if query.shape[3] > width:  # Qwen3.5 projects an output gate beside each query
-            query, gate = query.part(3, 0, width), query.part(3, width, width)
+            gate = query.part(3, width, width)
+            query = query.part(3, 0, width)
         if hasattr(module, "q_norm"):
-            query, key = self.norm(query, module.q_norm), self.norm(key, module.k_norm)
+            query = self.norm(query, module.q_norm)
+            key = self.norm(key, module.k_norm)
         window = getattr(self.config if self.config.model_type == "mistral" else module, "sliding_window", None)
         if window not in self.masks:
             self.masks[window] = ops.attention_mask(self.valid, window)
-        query, key = ops.rope(query * module.scaling, *self.angles), ops.rope(key, *self.angles)
+        query = ops.rope(query * module.scaling, *self.angles)
+        key = ops.rope(key, *self.angles)
         mixed = ops.attend(query, key, value, self.masks[window])
         return self.linear(self.merged(mixed * gate.apply("LOGISTIC") if gate else mixed), module.o_proj)
 
     def delta_net(self, x: Node, module: Any) -> Node:
-        x, heads, width = x * self.valid.reshape(1, 1, -1, 1), module.num_v_heads, module.key_dim
+        x = x * self.valid.reshape(1, 1, -1, 1)
+        heads = module.num_v_heads
+        width = module.key_dim
         taps = _array(module.conv1d.weight[:, 0])
         mixed = ops.silu(ops.causal_convolution(self.linear(x, module.in_proj_qkv), taps))
 

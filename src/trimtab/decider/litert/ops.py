@@ -17,7 +17,8 @@ def l2_norm(x: Node, epsilon: float) -> Node:
     """Return x / sqrt(sum(x^2) + epsilon). x is divided by its largest magnitude first, so that no sum overflows."""
     floor = math.sqrt(epsilon)
     largest = x.apply("ABS").reduce("REDUCE_MAX").pair("MAXIMUM", floor)
-    scaled, small = x / largest, (largest * 0 + floor) / largest
+    scaled = x / largest
+    small = (largest * 0 + floor) / largest
     return scaled * ((scaled * scaled).reduce("SUM") + small * small).apply("RSQRT")
 
 
@@ -40,7 +41,8 @@ def attention_mask(valid: Node, window: int | None) -> Node:
     A position is two small digits, which float16 holds exactly.
     """
     length = valid.shape[1]
-    zeros, ones = valid.reshape(1, 1, length, 1) * 0, np.ones((length, 1))
+    zeros = valid.reshape(1, 1, length, 1) * 0
+    ones = np.ones((length, 1))
     digits = np.divmod(np.arange(length), 64)
     high, low = ((zeros + digit.reshape(1, 1, -1, 1)).linear(ones, -digit) for digit in digits)
     barred = (high * 64 + low).pair("MINIMUM", 0)
@@ -52,16 +54,19 @@ def attention_mask(valid: Node, window: int | None) -> Node:
 
 def rope(x: Node, cos: Array, sin: Array) -> Node:
     """Apply rotary embeddings to x, [1, heads, L, width]. The tables are [L, the part of that width that turns]."""
-    half, rest = cos.shape[1] // 2, x.shape[3] - cos.shape[1]
+    half = cos.shape[1] // 2
+    rest = x.shape[3] - cos.shape[1]
     swapped = x.part(3, half, half).join(3, x.part(3, 0, half), *([x.part(3, 2 * half, rest)] if rest else []))
     padding = ((0, 0), (0, rest))
-    cos, sin = np.pad(cos, padding, constant_values=1), np.pad(sin * np.repeat([-1, 1], half), padding)
+    cos = np.pad(cos, padding, constant_values=1)
+    sin = np.pad(sin * np.repeat([-1, 1], half), padding)
     return x * cos[None, None] + swapped * sin[None, None]
 
 
 def attend(query: Node, key: Node, value: Node, mask: Node) -> Node:
     """Attend over inputs of [1, heads, L, width]. Heads that share a key stand end to end, so no key is repeated."""
-    (_, heads, length, width), groups = query.shape, key.shape[1]
+    _, heads, length, width = query.shape
+    groups = key.shape[1]
     scores = (query.reshape(1, groups, -1, width) @ key.swap(2, 3)).reshape(1, heads, length, length)
     weights = (scores + mask).apply("SOFTMAX", beta=1.0)
     return (weights.reshape(1, groups, -1, length) @ value).reshape(1, heads, length, width)
@@ -69,7 +74,8 @@ def attend(query: Node, key: Node, value: Node, mask: Node) -> Node:
 
 def causal_convolution(x: Node, taps: Array) -> Node:
     """Convolve each channel of x, [1, 1, L, channels], with its taps, [channels, size]."""
-    length, size = x.shape[2], taps.shape[1]
+    length = x.shape[2]
+    size = taps.shape[1]
     padded = (x.part(2, 0, size - 1) * 0).join(2, x)
     first, *rest = (padded.part(2, shift, length) * taps[:, shift] for shift in range(size))
     return sum(rest, first)
@@ -87,12 +93,15 @@ def delta_rule(query: Node, key: Node, value: Node, decay: Node, beta: Node) -> 
     # Decays between two tokens are summed afresh: differences of running sums would cancel in float16.
     so_far = (decay.linear(np.ones((size, 1))) * lower.swapaxes(2, 3)).swap(2, 3)
     between = so_far.linear(np.tri(size, k=-1).T).apply("EXP") * lower
-    from_start, to_end = so_far.reduce("SUM").apply("EXP"), between.part(2, size - 1, 1).swap(2, 3)
-    weighted, keys = key * beta, key.swap(2, 3)
+    from_start = so_far.reduce("SUM").apply("EXP")
+    to_end = between.part(2, size - 1, 1).swap(2, 3)
+    weighted = key * beta
+    keys = key.swap(2, 3)
     inverse = _inverse_of_one_plus((weighted @ keys) * between)
     parts = inverse @ (value * beta), inverse @ (weighted * from_start), (query @ keys) * between
     by_head = [x.reshape(1, heads, length, -1) for x in (*parts, query * from_start, key * to_end, from_start)]
-    outputs, state = list[Node](), None
+    outputs = list[Node]()
+    state = None
     for first in range(0, length, size):
         written, erasing, within, reading, writing, faded = (x.part(2, first, size) for x in by_head)
         written = written - erasing @ state if state else written

@@ -21,21 +21,23 @@ from trimtab.decider.device.bundle import Bundle
 from trimtab.decider.device.fixtures import make_oracle, split_by_length
 from trimtab.decider.device.judging import judge_graphs, judge_runs
 from trimtab.decider.files import set_aside, state_key
-from trimtab.decider.layout import Row, within
+from trimtab.decider.layout import DecisionRow, within
 from trimtab.decider.litert.graph import EMBEDDING
 from trimtab.decider.litert.tflite import Matrix
 from trimtab.decider.litert.weights import BITS, embedding, matrices_of, rounded, values_of
 from trimtab.decider.parity import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
-from trimtab.decider.schema import Request
+from trimtab.decider.schema import DecisionRequest
 from trimtab.decider.stock import StockBackbone
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import linear
-from trimtab.layerwise.hessian import Hessian, collect_grams
-from trimtab.terminal import note, progress
+from trimtab.layerwise.hessian import HessianFactor, collect_grams
+from trimtab.system.terminal import note, progress
 
 CALIBRATION_TOKENS = 16_384
-TEST_SHARE, VALIDATION_SHARE = 0.2, 0.5
-HARM_ROWS, VALIDATION_ROWS = 64, 96
+TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.5
+HARM_ROWS = 64
+VALIDATION_ROWS = 96
 ROOM = 0.5  # of what the largest recipe leaves under the limit, this much is kept for rows that were not tried
 RUNGS = 32  # sizes that are told apart, from all int4 to all float16
 
@@ -46,7 +48,12 @@ class PrecisionSearch:
     """Rounds on the train split of the requests, chooses on the validation split, and gates on the test split."""
 
     def __init__(
-        self, decider: Decider, requests: Sequence[Request], holdout: Sequence[Request], length: int, tokens: int | None
+        self,
+        decider: Decider,
+        requests: Sequence[DecisionRequest],
+        holdout: Sequence[DecisionRequest],
+        length: int,
+        tokens: int | None,
     ) -> None:
         rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE, "test")
         test_keys = set(map(state_key, test))
@@ -55,16 +62,20 @@ class PrecisionSearch:
         )
         self._rows = within(split_by_length(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
         self._test, self._validation = (make_oracle(decider, part, length) for part in (test, validation))
-        self._decider, self._backbone = decider, cast(StockBackbone, decider.backbone)
-        self.tokens, decoder = sum(len(row.ids) for row in self._rows), self._backbone.decoder
+        self._decider = decider
+        self._backbone = cast(StockBackbone, decider.backbone)
+        decoder = self._backbone.decoder
+        self.tokens = sum(len(row.ids) for row in self._rows)
         self._weights = matrices_of(decoder)
         self._linears = {name: decoder.get_submodule(name) for name in self._weights if name != EMBEDDING}
 
     def recipes(self) -> Iterator[dict[str, Matrix]]:
         """Yield the smallest recipe that should pass the gate, and then ever larger ones."""
-        table, grams, choices = embedding(self._weights[EMBEDDING]), self._grams(), Choices()
+        table = embedding(self._weights[EMBEDDING])
+        grams = self._grams()
+        choices = Choices()
         for name in progress(list(self._linears), "Rounding"):
-            hessian = Hessian.of(grams.pop(name), self.tokens)
+            hessian = HessianFactor.of(grams.pop(name), self.tokens)
             choices[name] = {type: rounded(name, self._weights[name], type, hessian) for type in BITS}
         ladder = [{EMBEDDING: table} | recipe for recipe in _ladder(choices, self._harms(choices))]
         allowed = 1 - ROOM * (1 - self._error(ladder[-1]))
@@ -77,7 +88,8 @@ class PrecisionSearch:
 
     def _error(self, recipe: dict[str, Matrix]) -> float:
         """Return a recipe's error as a share of the gate's limit, on the least sure rows, which rounding moves most."""
-        oracle, originals = self._validation, {name: weight.data for name, weight in self._weights.items()}
+        oracle = self._validation
+        originals = {name: weight.data for name, weight in self._weights.items()}
         unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:VALIDATION_ROWS]
         try:
             for name, weight in self._weights.items():
@@ -116,7 +128,7 @@ class PrecisionSearch:
 
             (output if output.requires_grad else output.requires_grad_()).register_hook(add)
 
-        def margin(row: Row, states: torch.Tensor) -> torch.Tensor:
+        def margin(row: DecisionRow, states: torch.Tensor) -> torch.Tensor:
             query = states[row.decide] @ head["q.weight"].T + head["q.bias"]
             best = (states[row.opts] @ head["k.weight"].T @ query).topk(min(2, len(row.opts))).values
             return best[0] - best[-1]
@@ -130,7 +142,7 @@ class PrecisionSearch:
         return harms
 
 
-def _batches(rows: Sequence[Row]) -> list[list[Row]]:
+def _batches(rows: Sequence[DecisionRow]) -> list[list[DecisionRow]]:
     return [[rows[n] for n in members] for members in similar_lengths([len(row.ids) for row in rows])]
 
 
@@ -143,10 +155,13 @@ def _ladder(choices: Choices, harms: dict[tuple[str, str], float]) -> list[dict[
             cost = (BITS[higher] - BITS[lower]) * by_type[lower].values.size
             worth = min(worth, (harms[name, lower] - harms[name, higher]) / cost)
             promotions.append((worth, cost, name, higher))
-    types, step, spent = dict.fromkeys(choices, "int4"), sum(one[1] for one in promotions) / RUNGS, 0
+    types = dict.fromkeys(choices, "int4")
+    step = sum(one[1] for one in promotions) / RUNGS
+    spent = 0
     ladder = [dict(types)]
     for _, cost, name, type in sorted(promotions, key=lambda one: -one[0]):
-        types[name], spent = type, spent + cost
+        types[name] = type
+        spent = spent + cost
         if spent >= step * len(ladder):
             ladder.append(dict(types))
     ladder = ladder if ladder[-1] == types else [*ladder, types]

@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Node:
-    graph: "Graph"
+    graph: "GraphBuilder"
     index: int
     shape: tuple[int, ...]
 
@@ -73,12 +73,15 @@ class Node:
 
     def swap(self, first: int, second: int) -> "Node":
         order = list(range(len(self.shape)))
-        order[first], order[second] = second, first
+        order[first] = second
+        order[second] = first
         return self.graph.add("TRANSPOSE", [self, self.graph.integers(order)], [self.shape[axis] for axis in order])
 
     def part(self, axis: int, start: int, size: int) -> "Node":
-        begin, shape = [0] * len(self.shape), list(self.shape)
-        begin[axis], shape[axis] = start, size
+        begin = [0] * len(self.shape)
+        shape = list(self.shape)
+        begin[axis] = start
+        shape[axis] = size
         return self.graph.add("SLICE", [self, self.graph.integers(begin), self.graph.integers(shape)], shape)
 
     def join(self, axis: int, *others: "Node") -> "Node":
@@ -100,7 +103,7 @@ class Node:
 Operand = Node | ArrayLike
 
 
-class File:
+class FlatBufferFile:
     def __init__(self) -> None:
         self._model = schema.ModelT(3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()], signatureDefs=[])
         self._operators: dict[str, int] = {}
@@ -109,21 +112,25 @@ class File:
 
     def operator(self, name: str) -> int:
         if name not in self._operators:
-            self._operators[name], code = len(self._operators), getattr(schema.BuiltinOperator, name)
+            self._operators[name] = len(self._operators)
+            code = getattr(schema.BuiltinOperator, name)
             entry = schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code)
             self._model.operatorCodes.append(entry)
         return self._operators[name]
 
     def buffer(self, values: Array) -> int:
         raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        if (key := hashlib.sha256(raw.data).digest()) not in self._buffers:
+        key = hashlib.sha256(raw.data).digest()
+        if key not in self._buffers:
             self._buffers[key] = len(self._model.buffers)
             if len(raw) > INLINE_BYTES:
                 self._large.append((schema.BufferT(offset=1, size=len(raw)), raw))
             self._model.buffers.append(self._large[-1][0] if len(raw) > INLINE_BYTES else schema.BufferT(data=raw))
         return self._buffers[key]
 
-    def add(self, signature: str, graph: "Graph", inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> None:
+    def add(
+        self, signature: str, graph: "GraphBuilder", inputs: Mapping[str, Node], outputs: Mapping[str, Node]
+    ) -> None:
         sides = inputs, outputs
         maps = ([schema.TensorMapT(name=name, tensorIndex=one.index) for name, one in side.items()] for side in sides)
         self._model.signatureDefs.append(schema.SignatureDefT(*maps, signature, len(self._model.subgraphs)))
@@ -147,19 +154,24 @@ class File:
         return builder.Output()
 
 
-class Graph:
-    def __init__(self, file: File, name: str) -> None:
-        self._file, self._name, self.tensors, self.operators = file, name, list[Any](), list[Any]()
+class GraphBuilder:
+    def __init__(self, file: FlatBufferFile, name: str) -> None:
+        self._file = file
+        self._name = name
+        self.tensors = list[Any]()
+        self.operators = list[Any]()
         self._constants: dict[tuple[int, str, tuple[int, ...]], Node] = {}
 
     def tensor(self, shape: Sequence[int], type: str = "float32", name: str = "", **more: Any) -> Node:
-        name, kind = f"{self._name}/{name or len(self.tensors)}", getattr(schema.TensorType, type.upper())
+        name = f"{self._name}/{name or len(self.tensors)}"
+        kind = getattr(schema.TensorType, type.upper())
         self.tensors.append(schema.TensorT(shape=list(shape), type=kind, name=name, hasRank=True, **more))
         return Node(self, len(self.tensors) - 1, tuple(shape))
 
     def constant(self, values: ArrayLike, type: str = "float32") -> Node:
         array = np.asarray(values, type)
-        if (key := (self._file.buffer(array), type, array.shape)) not in self._constants:
+        key = (self._file.buffer(array), type, array.shape)
+        if key not in self._constants:
             self._constants[key] = self.tensor(array.shape, type, buffer=key[0])
         return self._constants[key]
 
@@ -167,7 +179,9 @@ class Graph:
         return self.constant(values, "int32")
 
     def store(self, stored: Matrix, name: str) -> Node:
-        values, scales, quantization = stored.values, stored.row_scales, None
+        values = stored.values
+        scales = stored.row_scales
+        quantization = None
         if scales is not None:
             quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=np.zeros(len(scales), np.int64))
         if stored.type == "int4":
@@ -178,11 +192,14 @@ class Graph:
 
     def add(self, operator: str, inputs: Sequence[Node], shape: Sequence[int], **options: Any) -> Node:
         is_ids = operator == "RESHAPE" and self.tensors[inputs[0].index].type == schema.TensorType.INT32
-        output, read = self.tensor(shape, "int32" if is_ids else "float32"), [node.index for node in inputs]
+        output = self.tensor(shape, "int32" if is_ids else "float32")
+        read = [node.index for node in inputs]
         if operator == "FULLY_CONNECTED" and len(read) == 2:
             read.append(-1)  # no bias
-        self.operators.append(added := schema.OperatorT(self._file.operator(operator), read, [output.index]))
-        if kind := OPTIONS.get(operator):
+        added = schema.OperatorT(self._file.operator(operator), read, [output.index])
+        self.operators.append(added)
+        kind = OPTIONS.get(operator)
+        if kind:
             added.builtinOptionsType = getattr(schema.BuiltinOptions, f"{kind}Options")
             added.builtinOptions = getattr(schema, f"{kind}OptionsT")(**options)
         return output

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from trimtab.decider.litert.gptq import find_codes, lossless_int8
 from trimtab.decider.litert.graph import EMBEDDING
 from trimtab.decider.litert.tflite import Matrix
-from trimtab.layerwise.hessian import Hessian
-from trimtab.quantize.formats import check_half_range
-from trimtab.quantize.rowwise import find_codes, lossless_int8
+from trimtab.layerwise.hessian import HessianFactor
+from trimtab.quantize.block_types import check_half_range
 
 BITS = {"int4": 4, "int8": 8, "float16": 16}
 
@@ -32,7 +32,7 @@ def embedding(weight: torch.Tensor) -> Matrix:
     return rounded(EMBEDDING, weight - mean, "int8")._replace(mean=mean.cpu().numpy())
 
 
-def rounded(name: str, weight: torch.Tensor, type: str, hessian: Hessian | None = None) -> Matrix:
+def rounded(name: str, weight: torch.Tensor, type: str, hessian: HessianFactor | None = None) -> Matrix:
     """Round a matrix, [out, in]. Its columns are brought to one size first, or a few would set every row's step.
 
     With a `hessian`, a column that matters more is made larger, and each column's error is passed on to the others.
@@ -44,7 +44,8 @@ def rounded(name: str, weight: torch.Tensor, type: str, hessian: Hessian | None 
     if hessian:
         columns = (columns / hessian.importance.sqrt()).sqrt()
     columns /= columns.log().mean().exp()
-    even, lowest = weight / columns, -(2 ** (BITS[type] - 1))
+    even = weight / columns
+    lowest = -(2 ** (BITS[type] - 1))
     rows = (even.abs().amax(1, keepdim=True) / (-lowest - 1)).clamp(min=1e-12)
     codes = find_codes(even, rows, lowest, hessian.scaled(columns) if hessian else None).clamp(min=-127)
     return Matrix(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))

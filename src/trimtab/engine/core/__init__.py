@@ -2,4 +2,5 @@
 
 from trimtab.engine import _core  # type: ignore[attr-defined]
 
-ffi, lib = _core.ffi, _core.lib
+ffi = _core.ffi
+lib = _core.lib

@@ -21,7 +21,7 @@ from trimtab.errors import InputError
 from trimtab.evaluate.compare import Scores, compare
 from trimtab.evaluate.figures import Figures, summarize
 from trimtab.evaluate.predictor import Prediction
-from trimtab.terminal import counted, note
+from trimtab.system.terminal import counted, note
 
 LONGEST_ROW = 320  # of a text or an answer, so that a small budget still sees several records
 PROMPT_TOKENS = 32  # of running text. A chat's prompt is what comes before its answer
@@ -29,7 +29,7 @@ TURN = 4  # tokens that each side decodes before the other does, since a machine
 LOSS_TOKENS = 256  # on which skipping each layer is measured
 
 
-class Sample(NamedTuple):
+class TuningSample(NamedTuple):
     """A row as a prompt and an answer. `row.scored` marks the tokens that generated positions predict."""
 
     row: Row
@@ -37,25 +37,26 @@ class Sample(NamedTuple):
     generated: Sequence[int]
 
 
-def samples_of(records: Iterable[Record], maker: RowMaker, tokens: int) -> list[Sample]:
+def samples_of(records: Iterable[Record], maker: RowMaker, tokens: int) -> list[TuningSample]:
     samples = []
     maker = replace(maker, context=max(2, maker.context), window=LONGEST_ROW)
     for whole in maker.take(records, tokens, scored_only=True):
         row = whole.head(whole.scored.index(True) + LONGEST_ROW)
         start = max(row.scored.index(True), min(PROMPT_TOKENS, len(row.ids) // 2) if row.scored[1] else 0)
-        if generated := row.ids[start:-1]:
+        generated = row.ids[start:-1]
+        if generated:
             scored = tuple(place > start for place in range(len(row.ids)))
-            samples.append(Sample(replace(row, scored=scored), row.ids[:start], generated))
+            samples.append(TuningSample(replace(row, scored=scored), row.ids[:start], generated))
     return samples
 
 
-def first_of(samples: Sequence[Sample], tokens: int) -> list[Sample]:
+def first_of(samples: Sequence[TuningSample], tokens: int) -> list[TuningSample]:
     """Return the samples that the first so many generated tokens are in."""
     before = itertools.accumulate((len(sample.generated) for sample in samples), initial=0)
     return [sample for sample, count in zip(samples, before, strict=False) if count < tokens]
 
 
-def tally_of(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds | None = None) -> Tally:
+def tally_of(engine: Engine, samples: Sequence[TuningSample], lossy: LossyThresholds | None = None) -> Tally:
     tally = Tally(engine.hparams.depth)
     for sample in counted(samples, "Counting", f"/{len(samples)} rows"):
         engine.feed(engine.cache.rewind_for(sample.prompt))
@@ -63,7 +64,7 @@ def tally_of(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds |
     return tally
 
 
-def calibrate(engine: Engine, samples: Sequence[Sample], with_losses: bool) -> list[LayerCalibration]:
+def calibrate(engine: Engine, samples: Sequence[TuningSample], with_losses: bool) -> list[LayerCalibration]:
     """Return each layer's thresholds, and `with_losses` the KL of skipping that layer alone."""
     note("Calibrating thresholds")
     layers = tally_of(engine, samples).calibration()
@@ -82,7 +83,7 @@ def calibrate(engine: Engine, samples: Sequence[Sample], with_losses: bool) -> l
     return layers
 
 
-def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[LossyThresholds]) -> list[Figures]:
+def losses(engine: Engine, samples: Sequence[TuningSample], candidates: Sequence[LossyThresholds]) -> list[Figures]:
     """Return each candidate's figures against the exact model. Batches give the bits that decoding does."""
     scored: list[list[tuple[Row, Scores]]] = [[] for _ in candidates]
     for number, sample in enumerate(samples, 1):
@@ -96,19 +97,20 @@ def losses(engine: Engine, samples: Sequence[Sample], candidates: Sequence[Lossy
     return list(map(summarize, scored))
 
 
-def speedup(engine: Engine, samples: Sequence[Sample], lossy: LossyThresholds, tokens: int) -> float:
+def speedup(engine: Engine, samples: Sequence[TuningSample], lossy: LossyThresholds, tokens: int) -> float:
     """Return the median over turns of the exact time over the lossy time, decoding a token at a time."""
     ratios: list[float] = []
     for sample in first_of(samples, tokens):
         engine.feed(engine.cache.rewind_for(sample.prompt))
         for first in range(0, min(len(sample.generated), tokens - TURN * len(ratios)), TURN):
-            turn, start = sample.generated[first : first + TURN], len(sample.prompt) + first
+            turn = sample.generated[first : first + TURN]
+            start = len(sample.prompt) + first
             engine.cache.checkpoint()
             ratios.append(_seconds(engine, start, turn, None) / _seconds(engine, start, turn, lossy))
     return statistics.median(ratios)
 
 
-def _exact(engine: Engine, sample: Sample) -> Prediction:
+def _exact(engine: Engine, sample: TuningSample) -> Prediction:
     engine.feed(engine.cache.rewind_for(sample.prompt))
     engine.cache.checkpoint()
     states = engine.feed(sample.generated)

@@ -3,20 +3,27 @@
 import math
 from collections.abc import Sequence
 
-from trimtab.engine.lossy_config import LayerWork, Trial
+from trimtab.engine.lossy_config import LayerWork, TuningTrial
 from trimtab.evaluate.report import render_page
 
 DECADES = 3  # of KL that the chart shows at least
 
 
 def render_tuning(
-    name: str, summary: str, max_kl: float, trials: Sequence[Trial], chosen: Trial | None, layers: Sequence[LayerWork]
+    name: str,
+    summary: str,
+    max_kl: float,
+    trials: Sequence[TuningTrial],
+    chosen: TuningTrial | None,
+    layers: Sequence[LayerWork],
 ) -> str:
     drawn = [trial for trial in trials if math.isfinite(trial.kl)]
-    losses, speeds = [max_kl, *(trial.kl for trial in drawn)], [1, *(trial.speedup for trial in drawn)]
+    losses = [max_kl, *(trial.kl for trial in drawn)]
+    speeds = [1, *(trial.speedup for trial in drawn)]
     right = math.floor(math.log10(max(losses))) + 1
     left = min(right - DECADES, math.floor(math.log10(max_kl)))
-    bottom, top = math.ceil(20 * min(speeds)) - 1, math.floor(20 * max(speeds)) + 1
+    bottom = math.ceil(20 * min(speeds)) - 1
+    top = math.floor(20 * max(speeds)) + 1
     return render_page(
         "engine/tuning/templates/tuning.html.jinja",
         title=f"Tuning {name}",

@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import can_be_sparse, skipping_projections
-from trimtab.engine.lossy_config import SHORTLIST, LossyConfig, Strategy, Trial
+from trimtab.engine.lossy_config import SHORTLIST, LossyConfig, Strategy, TuningTrial
 from trimtab.engine.packing import can_skip
 
 SPARSITIES = (0.2, 0.35, 0.5, 0.65, 0.8)
@@ -19,11 +19,12 @@ GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
 BETWEEN = 3  # steps from one measured level to the next, in a mix
 LEAST_SAVING = 0.01  # of a token's time. Less than this is the timing's noise
 AIM = 0.9  # of the budget, since held-out text may lose more
-MIX, MIXES = "mix", 3
+MIX = "mix"
+MIXES = 3
 LEAST_GAIN = 1.02  # less than this is the timing's noise
 CONFIRMATIONS = 3  # configs that the held-out text may turn down
 
-Measure = Callable[[Sequence[tuple[str, LossyConfig]]], list[Trial]]
+Measure = Callable[[Sequence[tuple[str, LossyConfig]]], list[TuningTrial]]
 
 
 class Sweep(NamedTuple):
@@ -38,7 +39,7 @@ class Sweep(NamedTuple):
         return self.base | LossyConfig.model_validate({self.field: level})
 
 
-class Estimate(NamedTuple):
+class TuningEstimate(NamedTuple):
     kl: float
     saving: float
     config: LossyConfig
@@ -49,23 +50,27 @@ def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
         yield Sweep(f"{name} sparsity", f"{name}_sparsity", SPARSITIES)
     if can_skip(model.head):
         yield Sweep("shortlist", "head_sparsity", SPARSITIES[2:], LossyConfig(shortlist=SHORTLIST))
-    if (active := model.hparams.active) > 1:
+    active = model.hparams.active
+    if active > 1:
         yield Sweep("experts", "skip_experts", [gate / active for gate in GATES])
     counts = sorted({min(2**power, most_skipped) for power in range(most_skipped.bit_length() + 1)})
     for strategy in get_args(Strategy) if most_skipped else ():
         yield Sweep(f"{strategy} layers", "most_skipped", counts, LossyConfig(skip_layers=strategy))
 
 
-def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list[Trial]:
-    trials: list[Trial] = []
+def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list[TuningTrial]:
+    trials: list[TuningTrial] = []
     left = list(all_sweeps)
     for index in itertools.count():
-        if not (left := [sweep for sweep in left if index < len(sweep.levels)]):
+        left = [sweep for sweep in left if index < len(sweep.levels)]
+        if not left:
             break
-        trials += (found := measure([(sweep.name, sweep.config(sweep.levels[index])) for sweep in left]))
+        found = measure([(sweep.name, sweep.config(sweep.levels[index])) for sweep in left])
+        trials += found
         left = [sweep for sweep, trial in zip(left, found, strict=True) if trial.kl <= max_kl]
 
-    estimates, allowed = _best_mixes(all_sweeps, trials), AIM * max_kl
+    estimates = _best_mixes(all_sweeps, trials)
+    allowed = AIM * max_kl
     for _ in range(MIXES):
         best = max((estimate for estimate in estimates if estimate.kl <= allowed), key=lambda estimate: estimate.saving)
         if not best.kl or any(trial.setting == best.config for trial in trials):
@@ -75,31 +80,37 @@ def search(all_sweeps: Sequence[Sweep], measure: Measure, max_kl: float) -> list
     return trials
 
 
-def is_worth_it(trial: Trial, max_kl: float) -> bool:
+def is_worth_it(trial: TuningTrial, max_kl: float) -> bool:
     return trial.kl <= max_kl and trial.speedup >= LEAST_GAIN
 
 
-def confirm_fastest(trials: Sequence[Trial], confirm: Callable[[LossyConfig], Trial], max_kl: float) -> Trial | None:
+def confirm_fastest(
+    trials: Sequence[TuningTrial], confirm: Callable[[LossyConfig], TuningTrial], max_kl: float
+) -> TuningTrial | None:
     """Return the held-out trial of the fastest config that holds up there. One that loses more tightens the budget."""
-    left, allowed = list(trials), max_kl
+    left = list(trials)
+    allowed = max_kl
     for _ in range(CONFIRMATIONS):
-        if not (left := [trial for trial in left if is_worth_it(trial, allowed)]):
+        left = [trial for trial in left if is_worth_it(trial, allowed)]
+        if not left:
             break
-        left.remove(best := max(left, key=lambda trial: trial.speedup))
-        if is_worth_it(held_out := confirm(best.setting), max_kl):
+        best = max(left, key=lambda trial: trial.speedup)
+        left.remove(best)
+        held_out = confirm(best.setting)
+        if is_worth_it(held_out, max_kl):
             return held_out
         if held_out.kl > max_kl:
             allowed = best.kl * max_kl / held_out.kl
     return None
 
 
-def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[Trial]) -> list[Estimate]:
+def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[TuningTrial]) -> list[TuningEstimate]:
     """Return the Pareto front: the mixes that no other beats in both loss and saving."""
-    front = [Estimate(0, 0, LossyConfig())]
+    front = [TuningEstimate(0, 0, LossyConfig())]
     for _, group in itertools.groupby(all_sweeps, lambda sweep: sweep.field):
         choices = [estimate for sweep in group for estimate in _estimates(sweep, trials)]
         mixes = front + [
-            Estimate(one.kl + other.kl, one.saving + other.saving, one.config | other.config)
+            TuningEstimate(one.kl + other.kl, one.saving + other.saving, one.config | other.config)
             for one, other in itertools.product(front, choices)
         ]
         front = []
@@ -109,15 +120,17 @@ def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[Trial]) -> list[Es
     return front
 
 
-def _estimates(sweep: Sweep, trials: Sequence[Trial]) -> Iterator[Estimate]:
+def _estimates(sweep: Sweep, trials: Sequence[TuningTrial]) -> Iterator[TuningEstimate]:
     """Interpolate a sweep. Between two levels, the loss is taken to grow geometrically and the saving linearly."""
     own = [trial for trial in trials if trial.technique == sweep.name and np.isfinite(trial.kl)]
-    indices, steps = range(len(own)), 1 if sweep.field == "most_skipped" else BETWEEN
-    levels, savings = sweep.levels[: len(own)], [1 - 1 / trial.speedup for trial in own]
+    indices = range(len(own))
+    steps = 1 if sweep.field == "most_skipped" else BETWEEN
+    levels = sweep.levels[: len(own)]
+    savings = [1 - 1 / trial.speedup for trial in own]
     if len(own) > 2:  # a line through them evens out the timing's noise
         savings = list(np.polyval(np.polyfit(levels, savings, 1), levels))
     for place in np.arange(steps * (len(own) - 1) + 1) / steps:
         saving = np.interp(place, indices, savings)
         kl = np.exp(np.interp(place, indices, [np.log(trial.kl + 1e-9) for trial in own]))
         if saving >= LEAST_SAVING:
-            yield Estimate(kl, saving, sweep.config(round(np.interp(place, indices, levels), 4)))
+            yield TuningEstimate(kl, saving, sweep.config(round(np.interp(place, indices, levels), 4)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from trimtab.data.splits import Splits
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds
-from trimtab.engine.lossy_config import LayerWork, LossyConfig, Trial
+from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
 from trimtab.engine.model import Engine, choose_context
 from trimtab.engine.predictor import GgufPredictor
 from trimtab.engine.tuned import KEY, Tuning, signature
@@ -15,12 +15,13 @@ from trimtab.engine.tuning import measuring, search
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.figures import Figures
-from trimtab.gguf.copy import copy_with_text
-from trimtab.outputs import publish_file
-from trimtab.terminal import note
+from trimtab.formats.gguf.copy import copy_with_text
+from trimtab.system.outputs import publish_file
+from trimtab.system.terminal import note
 
 # Shares of the tokens: scored, and timed. A sweep's trials only guide the choice of mixes, so they take fewer.
-SWEEP_SHARES, SHARES = (1 / 4, 1 / 32), (1, 1 / 8)
+SWEEP_SHARES = (1 / 4, 1 / 32)
+SHARES = (1, 1 / 8)
 LEAST_TIMED = 4 * measuring.TURN
 
 
@@ -36,7 +37,9 @@ class Tuner:
         longest: int | None,
     ) -> None:
         """Load and calibrate the model. Flags that turn a technique on name the only config that will be tried."""
-        self._model, self._flags, self._tokens = model, flags, tokens
+        self._model = model
+        self._flags = flags
+        self._tokens = tokens
         given = flags.applied_to(LossyConfig(), model)
         self._given = None if given == LossyConfig() else given
         context = choose_context(model.hparams, context)
@@ -51,13 +54,14 @@ class Tuner:
         self._most_skipped = 0 if flags.skip_layers == "off" else flags.most_skipped(model.hparams.depth)
         with_losses = self._given.needs_losses if self._given else self._most_skipped > 0
         self._calibration = measuring.calibrate(self._engine, train, with_losses)
-        self.trials: list[Trial] = []
+        self.trials: list[TuningTrial] = []
         self.test_figures: Figures | None = None  # of the last trial
 
-    def find_fastest(self, max_kl: float) -> Trial | None:
+    def find_fastest(self, max_kl: float) -> TuningTrial | None:
         """Return the test split's trial of the fastest config that is within `max_kl` nats, if any gains."""
         if self._given:
-            return trial if search.is_worth_it(trial := self._confirm(self._given), max_kl) else None
+            trial = self._confirm(self._given)
+            return trial if search.is_worth_it(trial, max_kl) else None
         sweeps = [
             sweep
             for sweep in search.sweeps(self._model, self._most_skipped)
@@ -71,29 +75,38 @@ class Tuner:
 
     def save(self, config: LossyConfig, max_kl: float, kl: float, gain: float, out: Path) -> Path:
         """Write a copy of the GGUF that holds the tuning."""
-        file, layers = self._model.file, self._calibration
+        file = self._model.file
+        layers = self._calibration
         tuning = Tuning(tensors=signature(file), setting=config, calibration=layers, max_kl=max_kl, kl=kl, speedup=gain)
         return publish_file(lambda staged: copy_with_text(file, KEY, tuning.model_dump_json(), staged), out)
 
     def _thresholds(self, config: LossyConfig) -> LossyThresholds:
         return LossyThresholds(self._engine.hparams.depth, config, self._calibration)
 
-    def _measure(self, named: Sequence[tuple[str, LossyConfig]]) -> list[Trial]:
+    def _measure(self, named: Sequence[tuple[str, LossyConfig]]) -> list[TuningTrial]:
         shares = SHARES if named[0][0] == search.MIX else SWEEP_SHARES
         return [trial for trial, _ in self._try(named, self._validation, *shares)]
 
-    def _confirm(self, config: LossyConfig) -> Trial:
+    def _confirm(self, config: LossyConfig) -> TuningTrial:
         note("Confirming on held-out text")
         [(trial, self.test_figures)] = self._try([("held out", config)], self._test, *SHARES)
         self.trials.append(trial)
         return trial
 
     def _try(
-        self, named: Sequence[tuple[str, LossyConfig]], samples: Sequence[measuring.Sample], scored: float, timed: float
-    ) -> Iterator[tuple[Trial, Figures]]:
-        engine, candidates = self._engine, [self._thresholds(config) for _, config in named]
+        self,
+        named: Sequence[tuple[str, LossyConfig]],
+        samples: Sequence[measuring.TuningSample],
+        scored: float,
+        timed: float,
+    ) -> Iterator[tuple[TuningTrial, Figures]]:
+        engine = self._engine
+        candidates = [self._thresholds(config) for _, config in named]
         found = measuring.losses(engine, measuring.first_of(samples, math.ceil(scored * self._tokens)), candidates)
         for (technique, config), lossy, figures in zip(named, candidates, found, strict=True):
             speedup = measuring.speedup(engine, samples, lossy, max(LEAST_TIMED, int(timed * self._tokens)))
             note(f"{config.describe()}: KL {figures.kl:.4f}, {speedup:.2f}x")
-            yield Trial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup), figures
+            yield (
+                TuningTrial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup),
+                figures,
+            )

@@ -1,0 +1,1 @@
+"""The file formats of models: GGUF, and Hugging Face's safetensors checkpoints."""

@@ -1,0 +1,1 @@
+"""GGUF's headers, tensor types and presets. Only `convert` and `write` need torch."""

@@ -1,0 +1,1 @@
+"""Maps a checkpoint to a GGUF's keys and tensors, and back."""

@@ -1,0 +1,1 @@
+"""Encodes tensors as ggml's blocks, and writes them into a GGUF."""

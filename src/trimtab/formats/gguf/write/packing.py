@@ -1,0 +1,93 @@
+"""Lays rounded weights out as ggml's blocks. The `gguf` package's decoders are the specification."""
+
+import gguf
+import torch
+
+from trimtab.quantize.block_types import BLOCK_TYPES, QuantizedBlocks
+from trimtab.quantize.grids import codebook
+
+
+def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
+    """Return the bytes of each row, [matrices, rows, bytes]."""
+    format = BLOCK_TYPES[type]
+    matrices, blocks, rows = quantized.d.shape
+    q, s, t = (one.mT.reshape(matrices * rows * blocks, -1).int() for one in quantized[:3])
+    halves = quantized.d * format.stored_times, quantized.m, -quantized.m
+    d, m, dmin = (one.mT.flatten().half().view(torch.uint8).view(-1, 2) for one in halves)
+    match type:
+        case "Q4_0":
+            fields = [d, _bits(q + 8, 4, 16)]
+        case "Q4_1":
+            fields = [d, m, _bits(q, 4, 16)]
+        case "Q5_0":
+            fields = [d, _bits(q + 16 >> 4, 1), _bits(q + 16, 4, 16)]
+        case "Q5_1":
+            fields = [d, m, _bits(q >> 4, 1), _bits(q, 4, 16)]
+        case "Q8_0":
+            fields = [d, q]
+        case "Q2_K":
+            fields = [s | t << 4, _bits(q, 2, 32), d, dmin]
+        case "Q3_K":
+            fields = [_bits(q + 4 >> 2, 1, 32), _bits(q + 4, 2, 32), _bits(s + 32, 4, 8), _bits(s + 32 >> 4, 2, 4), d]
+        case "Q4_K":
+            fields = [d, dmin, *_six_bit_pairs(s, t), _bits(q, 4, 32)]
+        case "Q5_K":
+            fields = [d, dmin, *_six_bit_pairs(s, t), _bits(q >> 4, 1, 32), _bits(q, 4, 32)]
+        case "Q6_K":
+            fields = [_bits(q + 32, 4, 64), _bits(q + 32 >> 4, 2, 32), s, d]
+        case "IQ4_NL":
+            fields = [d, _bits(_table_places(q), 4, 16)]
+        case "IQ4_XS":
+            fields = [d, _bits(s + 32 >> 4, 2), _bits(s + 32, 4), _bits(_table_places(q), 4, 16)]
+        case _:
+            fields = [d, *_lattice_fields(q, s >> 1, type)]
+    return torch.cat([field.to(torch.uint8) for field in fields], 1).view(matrices, rows, -1)
+
+
+def _lattice_fields(q: torch.Tensor, s: torch.Tensor, type: str) -> list[torch.Tensor]:
+    words = _word_numbers(q, type)
+    signs = _bits((q < 0).int(), 1)  # a byte of signs for each 8 weights
+    if type == "IQ2_XS":
+        return [_bytes(words | (signs & 127) << 9, 2), _bits(s, 4)]
+    if type == "IQ2_S":
+        return [words, signs, _bits(words >> 8, 2), _bits(s, 4)]
+    if type == "IQ3_S":
+        return [words, _bits(words >> 8, 1), signs, _bits(s, 4)]
+    # For each 32 weights, 32 bits hold four times seven signs and then the scale.
+    sevens = (signs & 127).view(len(q), 8, 4).long() << 7 * torch.arange(4, device=q.device)
+    tails = _bytes(sevens.sum(2) | s.long() << 28, 4)
+    if type == "IQ3_XXS":
+        return [words, tails]
+    return [torch.cat([words.view(-1, 8, 4), tails.view(-1, 8, 4)], 2).flatten(1)]
+
+
+def _bits(numbers: torch.Tensor, bits: int, stride: int = 1) -> torch.Tensor:
+    """Pack each number's low `bits`. Those that share a byte lie `stride` apart, the first in its lowest bits."""
+    sharing = (numbers & (1 << bits) - 1).view(len(numbers), -1, 8 // bits, stride)
+    shifts = torch.arange(0, 8, bits, device=numbers.device, dtype=torch.int32)[:, None]
+    return (sharing << shifts).sum(2, dtype=torch.int32).flatten(1)
+
+
+def _bytes(numbers: torch.Tensor, count: int) -> torch.Tensor:
+    """Split each number into `count` bytes, the lowest first."""
+    return (numbers[..., None] >> torch.arange(0, 8 * count, 8, device=numbers.device) & 255).flatten(1)
+
+
+def _six_bit_pairs(s: torch.Tensor, t: torch.Tensor) -> list[torch.Tensor]:
+    """Pack eight of each into 12 bytes. The last four are split, with their top bits above the first four."""
+    s_first, s_last = s.chunk(2, 1)
+    t_first, t_last = t.chunk(2, 1)
+    return [s_first | s_last >> 4 << 6, t_first | t_last >> 4 << 6, s_last & 15 | (t_last & 15) << 4]
+
+
+def _table_places(values: torch.Tensor) -> torch.Tensor:
+    table = torch.tensor(gguf.quants.IQ4_NL.kvalues, device=values.device, dtype=torch.int32)
+    return torch.bucketize(values.contiguous(), table, out_int32=True)
+
+
+def _word_numbers(values: torch.Tensor, type: str) -> torch.Tensor:
+    """Find each run of magnitudes in the codebook, by reading both as numbers in base 64."""
+    words = codebook(type, values.device).long()
+    powers = 64 ** torch.arange(words.shape[1], device=values.device)
+    keys, numbers = (words * powers).sum(1).sort()
+    return numbers[torch.bucketize((values.abs().view(len(values), -1, len(powers)) * powers).sum(2), keys)].int()

@@ -1,0 +1,74 @@
+"""The stock model that a config describes, with no memory behind its tensors, and its names for tensors on disk."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
+
+
+def build_skeleton(config: Mapping[str, Any]) -> Any:
+    """Build the model on the meta device, in bfloat16, so that a tensor that comes out float32 has to stay so."""
+    stock = AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
+    with torch.device("meta"):
+        model = auto_class(stock).from_config(stock, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class that loads a model. Some that also see images have no class for text alone."""
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+
+
+def decoder_of(model: Any) -> Any:
+    """Return the module that holds the embedding, the layers and the final norm."""
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder)  # Llama 4 gives its whole language model
+
+
+def layers_of(skeleton: Any) -> nn.ModuleList:
+    return next(child for child in decoder_of(skeleton).children() if isinstance(child, nn.ModuleList))
+
+
+def path_of(skeleton: nn.Module, module: nn.Module) -> str:
+    return next(path for path, other in skeleton.named_modules() if other is module)
+
+
+class StockNames:
+    """Renames tensors by the rules that transformers loads them with."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self._rules = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
+        self._known = set(skeleton.state_dict())
+        self._base = f"{skeleton.base_model_prefix}."
+        self._is_inner = skeleton.base_model is skeleton  # Llama 4's is loaded from inside the model that sees images
+
+    def __call__(self, stored: str) -> str:
+        if stored in self._known:
+            return stored
+        name = stored
+        for rule in self._rules:
+            name = rule.rename_source_key(name)[0]
+        if self._is_inner:
+            return name.removeprefix(self._base)
+        # A model saved without its head, as GPT-2 was, lacks the leading "transformer." or "model.".
+        return name if name in self._known or name.startswith(self._base) else self._base + name
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: copy.deepcopy(value) for key, value in config.items() if key not in LEFT_OUT}
+    if "attn_temperature_tuning" in plain:  # the first Llama 4 configs have a number, which transformers now refuses
+        plain["attn_temperature_tuning"] = bool(plain["attn_temperature_tuning"])
+    return plain | {key: _plain(value) for key, value in plain.items() if key == "text_config" and value}

@@ -1,0 +1,143 @@
+"""Gates a GGUF that the engine does not run: its weights are decoded into a checkpoint, which transformers runs.
+
+That measures what cutting and rounding the weights lost. llama.cpp also rounds activations, which it does not see.
+"""
+
+import json
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trimtab.data.rows import Row, RowMaker
+from trimtab.errors import InputError
+from trimtab.evaluate.predictor import Floats, Prediction
+from trimtab.formats.gguf.convert.conversion import CONFIG_KEY, Conversion, plain_config
+from trimtab.formats.gguf.convert.restoring import assembled, by_parameter, is_stacked, restored
+from trimtab.formats.gguf.convert.tensors import Piece
+from trimtab.formats.gguf.header import Gguf, Tensor
+from trimtab.formats.gguf.names import is_matrix
+from trimtab.formats.gguf.types import HEAD
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import path_of
+from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.weight import CPU
+from trimtab.formats.safetensors.writer import Shards, write_json
+from trimtab.layerwise.loading import Model
+from trimtab.layerwise.predictor import CheckpointPredictor, StockGenerator
+from trimtab.models.provenance import seen_records
+from trimtab.models.shards import Header
+from trimtab.models.source import Source
+from trimtab.system.caches import swept_cache
+from trimtab.system.outputs import check_room
+from trimtab.system.partials import scratch_folder
+from trimtab.system.terminal import progress
+from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+
+class DecodedPredictor(CheckpointPredictor):
+    def __init__(self, file: Gguf, original: Model | None, name: str = "") -> None:
+        """A file from another tool has no config in it, and takes the `original`'s."""
+        self._tokenizer = GgufTokenizer(file)
+        cleanup = ExitStack()
+        self._scratch = cleanup.enter_context(scratch_folder(swept_cache() / "decoded"))
+        weakref.finalize(self, cleanup.close)
+        folder = self._scratch / "model"
+        folder.mkdir()
+        write_json(
+            _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}, folder / "config.json"
+        )
+        export = Conversion(Checkpoint(Source(str(file.path), folder)))
+        for wanted, shape in export.shapes.items():
+            if math.prod(file.tensors[wanted].shape if wanted in file.tensors else [0]) != math.prod(shape):
+                raise InputError(f"{file.path} has no {wanted} of {list(shape)}; gate it against its own checkpoint.")
+        model = Model(
+            Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
+            original.device if original else CPU,
+        )
+        super().__init__(model, partial(StockGenerator, model, self._tokenizer.stop_ids), name or file.path.name)
+        self.seen = seen_records(file)
+
+    @property
+    def tokens(self) -> list[str]:
+        return self._tokenizer.used_tokens
+
+    @property
+    def row_maker(self) -> RowMaker:
+        return RowMaker(self._tokenizer, self.context, len(self.tokens))
+
+    def predict(
+        self, rows: Sequence[Row], label: str, work: Path, states: Floats | None = None
+    ) -> Iterator[Prediction]:
+        """Keep the states apart from those of other files that are gated in the same `work` folder."""
+        return super().predict(rows, label, self._scratch, states)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DecodedSource(Source):
+    """A checkpoint whose weights are written, a layer at a time, when they are first asked for."""
+
+    file: Gguf = field(compare=False)
+    export: Conversion = field(compare=False)
+
+    @cached_property
+    def headers(self) -> dict[str, Header]:
+        export = self.export
+        checkpoint = self.export.checkpoint
+        size = 2 * checkpoint.parameters
+        check_room(self.folder, size)
+        shards = Shards(self.folder, len(checkpoint.layers) + 1, size)
+        prefix = path_of(checkpoint.skeleton, checkpoint.layers)
+        for index in progress(range(len(checkpoint.layers)), f"Decoding {self.file.path.name}"):
+            pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
+            shards.write(index, {f"{prefix}.{index}.{name}": one for name, one in self._restored(pieces).items()})
+        outer = {
+            path: _stored(self.file.tensors[name], restored(self.file, export.converter, export.outer_piece(name)))
+            for name, path in export.outer.items()
+        }
+        shards.write(len(checkpoint.layers), outer)
+        shards.finish()
+        return Source(self.name, self.folder).headers
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.file.sha256()
+
+    @property
+    def stamp(self) -> str:
+        return ""
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.file.size
+
+    def _restored(self, pieces: Iterable[Piece]) -> dict[str, Stored]:
+        """Return the tensors that the pieces were taken from, by their names in the layer."""
+        tensors = {}
+        values_of = partial(restored, self.file, self.export.converter)
+        for name, own in by_parameter(pieces).items():
+            members = [_stored(self.file.tensors[own[0].name], values) for values in assembled(own, values_of)]
+            tensors[name] = Stored.stack(members) if is_stacked(own[0]) else members[0]
+        return tensors
+
+
+def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:
+    if CONFIG_KEY in file.metadata:
+        try:
+            return dict(json.loads(file.get(CONFIG_KEY, str)))
+        except (ValueError, TypeError):
+            raise file.damaged(f"{CONFIG_KEY} is not a JSON object") from None
+    if not original:
+        raise InputError(f"The engine does not run {file.path}, and it has no config; gate it against its checkpoint.")
+    return plain_config(original.checkpoint)
+
+
+def _stored(tensor: Tensor, values: torch.Tensor) -> Stored:
+    """Half precision adds a few thousandths to the squared error of Q8_0."""
+    return Stored.of(values.to(torch.float16 if is_matrix(tensor.name, tensor.shape) else torch.float32).contiguous())

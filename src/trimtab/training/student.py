@@ -1,0 +1,171 @@
+"""A GGUF as a stock model, in which what is still continuous can be trained: block scales, norms, routers and biases.
+
+Each is trained as a relative change, so that one learning rate suits them all.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.restoring import assembled, by_parameter, is_stacked, restored
+from trimtab.formats.gguf.convert.tensors import Piece
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.header import Gguf, read_gguf
+from trimtab.formats.gguf.names import is_matrix
+from trimtab.formats.gguf.types import block_of
+from trimtab.formats.gguf.write.rescaling import count_scales, rescale
+from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.safetensors.skeleton import decoder_of, path_of
+from trimtab.formats.safetensors.weight import CPU
+from trimtab.layerwise.outer import compute_buffers
+from trimtab.system.terminal import progress
+
+RUN = 32  # weights in a row that share a scale, in every type
+
+
+class BlockGains(nn.Module):
+    """Multiplies each block of a parameter by 1 + its `change`. A parameter can hold several of the file's tensors."""
+
+    blocks: torch.Tensor
+
+    def __init__(self, pieces: Sequence[Piece], file: Gguf, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        counts = {one.name: count_scales(file.tensors[one.name].type, one.shape) for one in pieces}
+        self.spans = dict[str, slice]()
+        total = 0
+        for name, count in filter(itemgetter(1), counts.items()):
+            self.spans[name] = slice(total, total := total + count)
+        self.change = nn.Parameter(torch.zeros(total))
+
+        def numbers(piece: Piece) -> torch.Tensor:
+            size = math.prod(piece.shape[1:] if is_stacked(piece) else piece.shape)
+            if piece.name not in self.spans:
+                return torch.full((size,), total, dtype=torch.int32).view(-1, piece.shape[-1])
+            run = block_of(file.tensors[piece.name].type).weights
+            first = self.spans[piece.name].start + piece.expert * size // run
+            own = torch.arange(first, first + size // run, dtype=torch.int32)
+            return own.repeat_interleave(run).view(-1, piece.shape[-1])
+
+        # Which block each run of weights is in. Where the file has a matrix transposed, a run is one weight.
+        blocks = _whole(pieces, numbers, torch.int32)
+        runs = blocks.unflatten(-1, (-1, math.gcd(RUN, blocks.shape[-1])))
+        self.register_buffer("blocks", runs[..., :1].clone() if (runs == runs[..., :1]).all() else blocks[..., None])
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        change = nn.functional.pad(self.change, (0, 1)).index_select(0, self.blocks.flatten())  # 0 for no scale
+        return _Scaled.apply(
+            weight.view(*self.blocks.shape[:-1], -1), change.view_as(self.blocks), self._dtype
+        ).view_as(weight)
+
+
+class _Scaled(torch.autograd.Function):
+    """Gives runs x (1 + change). Autograd's own gradient would pass through float16, in which it is too small."""
+
+    @staticmethod
+    def forward(context: Any, runs: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        context.save_for_backward(runs)
+        if dtype == torch.float32:
+            return runs.float().mul_(1 + change)
+        return runs.addcmul(runs, change.to(runs.dtype)).to(dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
+        [runs] = context.saved_tensors
+        return None, runs.to(gradient.dtype).mul_(gradient).sum(-1, keepdim=True).float(), None
+
+
+class Shift(nn.Module):
+    """Moves each number by its `change`, in units halfway between its own magnitude and the tensor's mean."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.change = nn.Parameter(torch.zeros_like(weight))
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight + self.change * (weight.abs() + weight.abs().mean()) / 2
+
+
+class Student:
+    def __init__(self, export: Conversion, file: Gguf, device: torch.device, dtype: torch.dtype) -> None:
+        """Decode the file that `export` wrote. Its matrices multiply in `dtype`, and all else is float32."""
+        checkpoint = export.checkpoint
+        self._converter = export.converter
+        self._file = file
+        self._dtype = dtype
+        self.model: Any = copy.deepcopy(checkpoint.skeleton)
+        self._pieces = _pieces(export)
+        self._gains = list[BlockGains]()
+        decoder = decoder_of(self.model)
+        head = self.model.get_output_embeddings()
+        compute_buffers(decoder, decoder, CPU)
+        for path, pieces in progress(list(self._pieces.items()), "Decoding the file's tensors"):
+            self._load(path, pieces)
+        if export.tied:
+            table = self.model.get_input_embeddings().parametrizations.weight
+            head.weight = table.original
+            parametrize.register_parametrization(head, "weight", table[0], unsafe=True)
+        decoder.to(device), head.to(device)  # a vision tower stays empty
+
+    @torch.no_grad()
+    def write(self, path: Path) -> None:
+        """Change a copy of the file into the model as it is now."""
+        writer = GgufWriter(path, self._file)
+        tensors = read_gguf(path).tensors
+        for gains in self._gains:
+            for name, span in gains.spans.items():
+                rescale(tensors[name], 1 + gains.change[span])
+        for name, pieces in self._pieces.items():
+            for piece in (one for one in pieces if not is_matrix(one.name, one.shape)):
+                values = attrgetter(name)(self.model)
+                weight = replace(piece.weight, widens=True)
+                values = values[piece.expert] if is_stacked(piece) else values
+                trained = piece._replace(weight=weight.with_values(values.T if weight.transposed else values))
+                rows = self._converter.values(trained, CPU)
+                writer.put_plain(piece.name, rows, piece.expert * len(rows))
+        seal(path)
+
+    def _load(self, path: str, pieces: Sequence[Piece]) -> None:
+        parent, _, name = path.rpartition(".")
+        module = self.model.get_submodule(parent)
+        values_of = partial(restored, self._file, self._converter)
+        if is_matrix(pieces[0].name, pieces[0].shape):
+            # Weights that were already rounded to bfloat16 would round back to themselves after any small gain.
+            values = _whole(pieces, values_of, torch.float16)
+            gains = BlockGains(pieces, self._file, self._dtype)
+            self._gains.append(gains)
+            change: nn.Module = gains
+        else:
+            values = _whole(pieces, values_of, torch.float32)
+            change = Shift(values)
+        if isinstance(getattr(module, name), nn.Parameter):
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+            parametrize.register_parametrization(module, name, change, unsafe=True)
+        else:  # a buffer, such as a router's selection bias, which has no gradient
+            setattr(module, name, values)
+
+
+def _pieces(export: Conversion) -> dict[str, list[Piece]]:
+    """Return the file's pieces of each of the stock model's parameters and stored buffers, by its path."""
+    checkpoint = export.checkpoint
+    found = {path: [export.outer_piece(name)] for name, path in export.outer.items()}
+    layers = path_of(checkpoint.skeleton, checkpoint.layers)
+    for index in range(len(checkpoint.layers)):
+        pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
+        found |= {f"{layers}.{index}.{name}": own for name, own in by_parameter(pieces).items()}
+    return found
+
+
+def _whole(pieces: Sequence[Piece], values_of: Callable[[Piece], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    members = [values.to(dtype).contiguous() for values in assembled(pieces, values_of)]
+    return torch.stack(members) if is_stacked(pieces[0]) else members[0]

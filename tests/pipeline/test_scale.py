@@ -1,0 +1,225 @@
+"""Spilling, resuming and sharing rows. What they cost is measured in benchmarks/scale.py."""
+
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import trimtab
+from tests.support.cli import run_cli
+from tests.support.tiny import kept_of, read_tensors, same_bytes, save_model
+from trimtab.formats.safetensors import spill, writer
+from trimtab.formats.safetensors.stored import DTYPES, Stored
+from trimtab.layerwise.journal import LayerLoop
+from trimtab.models.shards import read_headers
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """`shallow(name)` is a tiny model of three layers: the fewest of which one can be removed."""
+    return functools.cache(
+        lambda name: save_model(name, tmp_path_factory.mktemp(name), changes={"num_hidden_layers": 3})
+    )
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def assert_close_models(first, second):
+    assert [(one["layer"], one["experts"], one["neurons"]) for one in kept_of(first)] == [
+        (one["layer"], one["experts"], one["neurons"]) for one in kept_of(second)
+    ]
+    torch.testing.assert_close(read_tensors(first.out), read_tensors(second.out), atol=2e-3, rtol=0)
+    assert first.kl == pytest.approx(second.kl, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_spilling_changes_no_byte_and_chunks_only_the_rounding(shallow, shrink, monkeypatch, name):
+    target = {"neurons": 64, "layers": 2, "tokens": 512}
+    whole = shrink(shallow(name), **target)
+    monkeypatch.setattr("trimtab.layerwise.batches.CHUNK_TOKENS", 200)
+    chunked = shrink(shallow(name), **target)
+    mapped = spill.mapped
+    spilled_files = set()
+    monkeypatch.setattr(
+        spill, "mapped", lambda path, *rest, **more: spilled_files.add(path) or mapped(path, *rest, **more)
+    )
+    spilled = shrink(shallow(name), state_memory="0B", **target)
+    assert len(spilled_files) > 100
+    assert files_of(spilled.out)["model.safetensors"] == files_of(chunked.out)["model.safetensors"]
+    assert_close_models(whole, chunked)
+
+
+def test_what_is_in_memory_stays_within_the_budget_and_is_given_back(tmp_path):
+    with spill.spilling(tmp_path, 1000):
+        tensors = [spill.Spillable(torch.full((100,), float(number))) for number in range(5)]
+        assert len(list(tmp_path.glob("*/*"))) == 3
+        tensors[4].in_place().add_(1)
+        assert [float(one.get()[0]) for one in tensors] == [0, 1, 2, 3, 5]
+        tensors.clear()
+        tensors.append(spill.Spillable(torch.zeros(250)))
+        assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("deepseek_v3", {"experts": 4, "neurons": 32, "layers": 2}), ("llama", {"keep": "85%"})],
+)
+def test_a_run_stopped_at_every_few_layers_gives_the_same_bytes(shallow, shrink, monkeypatch, tmp_path, name, target):
+    finish = LayerLoop.finish
+    steps = []
+    stopping = False
+
+    def stop_or_finish(loop, *arguments, **carried):
+        steps.append(loop)
+        if stopping and len(steps) % 4 == 0:
+            raise KeyboardInterrupt
+        finish(loop, *arguments, **carried)
+
+    monkeypatch.setattr(LayerLoop, "finish", stop_or_finish)
+    straight = shrink(shallow(name), tokens=256, **target)
+    needed = len(steps)
+    stopping = True
+    stops = 0
+    steps.clear()
+    shutil.rmtree(tmp_path / "cache")
+    while not (tmp_path / "resumed").exists():
+        try:
+            shrink(shallow(name), tokens=256, out=tmp_path / "resumed", **target)
+        except KeyboardInterrupt:
+            stops += 1
+    assert len(steps) == needed + stops  # only the layer that was under way is done again
+    assert stops >= 5
+    assert files_of(tmp_path / "resumed") == files_of(straight.out)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_killed_process_resumes(model, data, tmp_path):
+    def command(out):
+        flags = f"--data {data} --tokens 512 --experts 4 --out {tmp_path / out}"
+        return ["shrink", str(model("mixtral")), *flags.split()]
+
+    with subprocess.Popen(
+        [sys.executable, "-m", "trimtab", *command("killed")],
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    ) as process:
+        while process.poll() is None and not list(tmp_path.glob(".killed.*/model/1.result")):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert "Cutting and repairing: resuming after" in run_cli(*command("killed")).stderr
+    run_cli(*command("straight"))
+    assert files_of(tmp_path / "killed") == files_of(tmp_path / "straight")
+
+
+def test_other_settings_do_not_resume_and_two_runs_do_not_share_a_folder(
+    shallow, shrink, monkeypatch, tmp_path, capsys
+):
+    def clash(*_, **__):
+        with pytest.raises(trimtab.InputError, match="Another run is writing"):
+            shrink(shallow("mixtral"), experts=4, tokens=256, out=tmp_path / "small")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer.Shards, "finish", clash)
+        shrink(shallow("mixtral"), experts=4, tokens=256, out=tmp_path / "small")
+    shrink(shallow("mixtral"), experts=4, tokens=512, out=tmp_path / "small")
+    notes = capsys.readouterr().err
+    assert "resuming" not in notes
+    assert "a run with other settings" in notes
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_too_little_disk_is_refused_first(shallow, shrink, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    with pytest.raises(trimtab.InputError, match="make room"):
+        shrink(shallow("mixtral"), experts=4)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "file", ["model-00002-of-00004.safetensors", "shrunk.1", "40"], ids=["shard", "journal", "spill"]
+)
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(shallow, shrink, monkeypatch, tmp_path, capsys, file):
+    target = {"experts": 4, "tokens": 256, "state_memory": "0B"}
+    open_path = Path.open
+    with monkeypatch.context() as patch, pytest.raises(trimtab.InputError, match=r"disk is full.*same command"):
+        patch.setattr(
+            Path,
+            "open",
+            lambda path, *rest, **more: open_path(Path("/dev/full") if path.name == file else path, *rest, **more),
+        )
+        shrink(shallow("mixtral"), out=tmp_path / "small", **target)
+    resumed = shrink(shallow("mixtral"), out=tmp_path / "small", **target)
+    assert "resuming" in capsys.readouterr().err
+    assert files_of(resumed.out) == files_of(shrink(shallow("mixtral"), **target).out)
+
+
+# Starting a rank takes far longer than a job, so each runs several commands, in the group that the first one joined.
+RANK = """
+import json, sys, torch.distributed
+from trimtab.cli.app import app
+leave, torch.distributed.destroy_process_group = torch.distributed.destroy_process_group, lambda: None
+for command in json.loads(sys.argv[1]):
+    assert not app(command, standalone_mode=False)
+leave()
+"""
+
+
+def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path):
+    """With 160 tokens there is one validation row, so a rank has none."""
+    jobs = {"gpt_oss": {"experts": 4, "neurons": 64, "tokens": 2048}, "llama": {"keep": "85%", "tokens": 160}}
+    commands = []
+    for name, target in jobs.items():
+        flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
+        commands.append(["shrink", str(shallow(name)), *flags, "--force", "--json"])
+    training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
+    flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in training.items()]
+    commands.append(["train", str(shallow("gpt_oss")), *flags, f"--out={tmp_path / 'trained'}", "--force", "--json"])
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 --no-python"
+    command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(commands)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    *shrunk, trained = done.stdout.splitlines()
+    alone = trimtab.train(
+        trimtab.TrainOptions(model=shallow("gpt_oss"), **training, force=True, out=tmp_path / "alone")
+    )
+    assert json.loads(trained)["training"]["train_loss"] == pytest.approx(alone.training.train_loss, rel=1e-3)
+    assert json.loads(trained)["kl"] == pytest.approx(alone.kl, rel=1e-2)
+    for (name, target), printed in zip(jobs.items(), shrunk, strict=True):
+        assert_close_models(trimtab.ShrinkResult(**json.loads(printed)), shrink(shallow(name), **target))
+    assert not list(tmp_path.glob(".*"))
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(list(DTYPES.values())), st.lists(st.integers(0, 3), max_size=3)),
+        min_size=1,
+        max_size=5,
+    ),
+)
+def test_safetensors_reads_what_the_writer_wrote_and_copied(tmp_path_factory, kinds):
+    folder = tmp_path_factory.mktemp("shards")
+    tensors = {str(number): torch.rand(shape).to(dtype) for number, (dtype, shape) in enumerate(kinds)}
+    writer.write_shard({name: Stored.of(tensor) for name, tensor in tensors.items()}, folder / "first")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trimtab.system.paths.COPIED_BYTES", 7)
+        stored = {name: Stored.at(one) for name, one in read_headers(folder / "first").items()}
+        writer.write_shard(stored, folder / "copy")
+    assert all(same_bytes(tensors[name], tensor) for name, tensor in load_file(folder / "copy").items())
+    assert (folder / "copy").read_bytes() == (folder / "first").read_bytes()

@@ -1,0 +1,268 @@
+"""`shrink --to gguf`: one budget for the cut and the types."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trimtab
+from tests.support.cli import assert_refused, run_cli
+from tests.support.ggufs import IDS, engine_logits, error, kl, stock_logits
+from tests.support.oracles import call
+from tests.support.tiny import TEMPLATE, read_tensors, save_model, write_tensors
+from trimtab.compress.smallest import Outcome, smallest_size
+from trimtab.data.calibration import calibration_rows, with_fragments
+from trimtab.data.files import read_data
+from trimtab.data.splits import split_records
+from trimtab.evaluate.gate import Gate
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.layerwise.journal import LayerLoop
+from trimtab.layerwise.loading import open_model
+from trimtab.layerwise.model import LayerwiseModel
+from trimtab.quantize.allocation import allocate, estimated_kl, loss_curve, smallest_bytes
+
+SHALLOW = {"num_hidden_layers": 3}
+pytestmark = pytest.mark.xdist_group("shrink-gguf")
+
+
+@pytest.fixture(scope="module")
+def idle(tmp_path_factory):
+    """A mixture of experts, half of which no token reaches. Whole, it takes 151 kB at the least."""
+    folder = save_model("mixtral", tmp_path_factory.mktemp("idle"), changes=SHALLOW | {"num_experts_per_tok": 1})
+    tensors = read_tensors(folder)
+    for name, tensor in tensors.items():
+        if re.search(r"gate\.weight", name):
+            tensor[4:] = tensor[:4].mean(0)  # whose score is never the highest
+    write_tensors(folder, tensors)
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    return folder
+
+
+@pytest.fixture
+def to_gguf(shrink, tmp_path):
+    return lambda folder, name="m", **options: shrink(
+        folder, **{"tokens": 512, "out": tmp_path / f"{name}.gguf"} | options
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("llama-biased", {"neurons": 64, "layers": 2}),
+        ("granitemoe", {"experts": 5, "neurons": 64, "layers": 2, "protect": 0}),
+        ("qwen3_moe", {"experts": 4, "neurons": 32, "score": "importance"}),
+        ("gemma3_text", {"neurons": 64}),
+    ],
+)
+def test_a_cut_file_runs_in_llama_cpp_and_loses_no_more_than_the_cut_checkpoint(
+    name, target, shrink, to_gguf, tmp_path, llama_cpp
+):
+    folder = save_model(name, tmp_path / "model", changes=SHALLOW)
+    checkpoint = shrink(folder, tokens=1024, **target)
+    result = to_gguf(folder, tokens=1024, size="9MB", **target)
+    assert result.plan.model_dump(include={"layers", "experts", "neurons", "parameters"}) == checkpoint.plan.model_dump(
+        include={"layers", "experts", "neurons", "parameters"}
+    )
+    assert sum(tensor.n_elements for tensor in gguf.GGUFReader(result.out).tensors) == result.plan.parameters
+    assert error(llama_cpp.logits(result.out, IDS), engine_logits(Path(result.out))) < 0.03
+    assert result.kl < 1.25 * checkpoint.kl
+    assert not result.plan.trials or "layers" not in target
+
+
+def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, to_gguf, tmp_path):
+    result = to_gguf(idle, size="165KB")
+    alone = trimtab.export(
+        trimtab.ExportOptions(model=idle, data=data, tokens=512, size="165KB", out=tmp_path / "e.gguf")
+    )
+    assert 0.98 * 165_000 <= result.bytes == Path(result.out).stat().st_size <= 165_000
+    assert result.plan.experts.kept < 8
+    assert result.kl < alone.kl
+    assert result.types == {name: tensor.type for name, tensor in read_gguf(Path(result.out)).tensors.items()}
+
+    [chosen] = [point for point in result.frontier if not point.estimated]
+    assert (chosen.chosen, chosen.bytes, chosen.kl) == (True, result.bytes, result.kl)
+    estimates = [point.kl for point in result.frontier if point.estimated]
+    assert len(estimates) > 3
+    assert estimates == sorted(estimates, reverse=True)
+    report = Path(result.report).read_text()
+    card = Path(result.card).read_text()
+    assert report.count('<circle class="estimate"') == len(estimates)
+    assert "Where the bytes went" in report
+    assert "license: apache-2.0" in card
+    assert "a small sample of prose, code and other languages" in card
+    unscaled = to_gguf(idle, "again", size="165KB", dry_run=True).frontier
+    assert [point.kl for point in result.frontier] == pytest.approx(
+        [point.kl * result.kl / result.estimated_kl for point in unscaled]
+    )
+    fields = gguf.GGUFReader(result.out).fields
+    assert [fields[f"general.{key}"].contents() for key in ("license", "base_model.0.name")] == [
+        "apache-2.0",
+        idle.name,
+    ]
+
+
+def test_a_generous_size_is_quantized_alone_with_no_trial(data, to_gguf, tmp_path):
+    folder = save_model("llama", tmp_path / "model", changes=SHALLOW)
+    result = to_gguf(folder, size="60KB")
+    assert not result.plan.cuts
+    assert not result.plan.trials
+    alone = trimtab.export(
+        trimtab.ExportOptions(model=folder, data=data, tokens=512, size="60KB", out=tmp_path / "e.gguf")
+    )
+    assert kl(stock_logits(folder), engine_logits(Path(result.out))) < 1.2 * kl(
+        stock_logits(folder), engine_logits(Path(alone.out))
+    )
+
+
+def test_max_kl_finds_a_smaller_file_when_it_is_looser(to_gguf, tmp_path, monkeypatch):
+    folder = save_model("llama", tmp_path / "model", changes={"num_hidden_layers": 2})
+    judged = []
+    measure = Gate.measure
+    monkeypatch.setattr(
+        Gate,
+        "measure",
+        lambda gate, *rest, **more: judged.append({row.record for row in gate.rows}) or measure(gate, *rest, **more),
+    )
+    tight, loose = (to_gguf(folder, str(limit), max_kl=limit) for limit in (0.0005, 0.05))
+    assert (tight.passed, loose.passed) == (True, True)
+    assert loose.bytes < tight.bytes
+    assert loose.kl > 0.01
+    assert sum(not point.estimated for point in tight.frontier + loose.frontier) > 2
+    assert not judged[-1] & judged[-2]
+
+
+def test_max_drop_alone_is_a_target(to_gguf, tmp_path):
+    folder = save_model("llama", tmp_path / "model", changes={"num_hidden_layers": 2})
+    result = to_gguf(
+        folder, task=lambda *_: True, max_drop=2, problems=30, max_tokens=1, effort="quick", vocabulary=290
+    )
+    assert result.passed
+    assert "F16" not in result.types.values()
+
+
+@given(st.floats(1e-3, 1), st.floats(0.2, 5), st.booleans())
+def test_the_search_for_a_limit_corrects_a_biased_estimate(limit, bias, knows_room):
+    def size_for(aim):
+        return round(min(max(1000 - 100 * math.log(aim + 1e-30), 500), 3000))
+
+    def judge(size):
+        loss = bias * math.exp((1000 - size) / 100)
+        return Outcome(loss <= limit, limit / loss if knows_room else None)
+
+    found = smallest_size(size_for, judge, limit, files=4)
+    assert judge(found).within
+    assert not judge(found - (25 if knows_room else 100)).within
+
+
+def test_the_search_for_a_limit_ends_where_nothing_is_within_it():
+    assert smallest_size(lambda aim: round(min(1 / (aim + 1e-9), 99)), lambda _: Outcome(False, None), 1, 2) == 99
+
+
+@given(st.lists(st.floats(0.01, 10), min_size=30, max_size=40), st.floats(1.1, 3))
+def test_the_quick_curve_is_near_the_knapsack(sensitivities, room):
+    costs = {f"blk.{number}.ffn_up.weight": cost for number, cost in enumerate(sensitivities)}
+    shapes = dict.fromkeys(costs, (8, 256))
+    budget = int(room * smallest_bytes(shapes))
+    sizes, losses = loss_curve((name, shapes[name], cost) for name, cost in costs.items())
+    exact = estimated_kl(allocate(shapes, costs, budget, dict.fromkeys(costs, 1)), costs)
+    assert 0.85 * exact < np.interp(budget, sizes, losses) <= 1.001 * exact
+
+
+def test_a_failed_gate_keeps_the_work_for_a_looser_limit(idle, to_gguf, tmp_path, monkeypatch):
+    assert to_gguf(idle, size="165KB", max_kl=0).out is None
+    monkeypatch.setattr(LayerLoop, "finish", lambda *_, **__: pytest.fail("a layer was done again"))
+    assert to_gguf(idle, size="165KB", max_kl=1).passed
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_kept_file_that_was_taken_away_is_made_again(idle, to_gguf, tmp_path):
+    failed = to_gguf(idle, size="1MB", max_kl=0)
+    next(tmp_path.glob(".*/*.gguf")).unlink()
+    assert to_gguf(idle, size="1MB", max_kl=1).kl == failed.kl
+
+
+def test_a_long_template_counts_towards_the_smallest_file(to_gguf, tmp_path):
+    folder = save_model("llama", tmp_path / "model", changes={"num_hidden_layers": 1})
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{#" + "x" * 6000 + "#}")
+    assert to_gguf(folder, vocabulary="auto", max_kl=50, effort="quick").plan.vocabulary.kept < 270
+
+
+def test_chats_are_partly_cut_into_fragments_that_open_with_other_tokens(model, data):
+    maker = open_model(str(model("llama")), "cpu").row_maker
+    whole = calibration_rows(split_records(read_data([str(data)])), maker, 4096)
+    cut = with_fragments(whole, maker)
+    assert [token for row in cut.rows for token in row.ids] == [token for row in whole.rows for token in row.ids]
+    assert len({row.ids[0] for row in cut.rows}) > 8
+    assert cut.train[: len(whole.train) * 3 // 4] == whole.train[: len(whole.train) * 3 // 4]
+
+
+def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_gguf, tmp_path, monkeypatch):
+    options = {"size": "120KB", "vocabulary": 290, "effort": "quick"}
+    finish = LayerLoop.finish
+    steps = []
+    straight = to_gguf(idle, **options)
+    assert straight.out, straight.failures
+
+    def stop_at_times(loop, *arguments, **carried):
+        steps.append(loop)
+        if len(steps) % 5 == 0:
+            raise KeyboardInterrupt
+        finish(loop, *arguments, **carried)
+
+    monkeypatch.setattr(LayerLoop, "finish", stop_at_times)
+    while not (tmp_path / "resumed.gguf").exists():
+        with contextlib.suppress(KeyboardInterrupt):
+            to_gguf(idle, "resumed", state_memory="0B", **options)
+        assert len(steps) < 100
+    assert len(steps) > 20
+    assert (tmp_path / "resumed.gguf").read_bytes() == Path(straight.out).read_bytes()
+
+
+def test_two_ranks_find_a_file_within_a_limit(idle, data, tmp_path):
+    flags = f"--max-kl 0.05 --effort quick --data {data} --tokens 512 --json --out {tmp_path / 'two.gguf'}".split()
+    launch = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "trimtab")
+    assert json.loads(call(*launch, "shrink", idle, *flags))["passed"]
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_dry_run_estimates_its_time_counts_its_trials_and_writes_nothing(idle, data, tmp_path):
+    done = run_cli("shrink", idle, "--data", data, "--tokens", 512, "--size", "120KB", "--to", "GGUF", "--dry-run")
+    assert re.search(r"should take about [\d to]+ min.*\n(.*\n)*Trial 1 of at most 4", done.stderr)
+    assert "estimate, chosen" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_less_effort_takes_fewer_tokens(model, shrink):
+    quick, normal = (
+        shrink(model("llama"), neurons=64, tokens=None, dry_run=True, effort=one) for one in ("quick", "normal")
+    )
+    assert (quick.calibration_tokens, normal.calibration_tokens) == (4096, 16384)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("gemma2", "--size 1MB", "not exported"),
+        ("llama", "", "needs a target"),
+        ("llama", "--neurons 64", "needs a target"),
+        ("llama", "--keep 50%", "leave --keep out"),
+        ("llama", "--size 1MB --no-repair", "leave --no-repair out"),
+        ("llama", "--size 1KB", "the smallest cut takes"),
+        ("llama", "--size 1MB --effort slow", "--effort"),
+        ("gemma3_text", "--size 1MB --layers 5", "would misread that cut; keep 6"),
+    ],
+)
+def test_what_cannot_be_made_is_refused_at_once(model, data, tmp_path, monkeypatch, name, flags, message):
+    monkeypatch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("long work began"))
+    assert_refused(
+        run_cli("shrink", model(name), "--data", data, *flags.split(), "--out", tmp_path / "m.gguf"), message
+    )
+    assert not list(tmp_path.iterdir())
