@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from runs import report
 from torch.nn.utils import parametrize
-
 from trimtab.compress.distill import RATE_PER_KL
+
 from trimtab.data.calibration import training_rows
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records

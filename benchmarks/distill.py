@@ -14,9 +14,9 @@ from pathlib import Path
 from unittest import mock
 
 from runs import python, report
+from trimtab.commands.shrink.distillation import Distillation
 
 import trimtab
-from trimtab.commands.shrink.distillation import Distillation
 from trimtab.prune.plan import EFFORTS
 
 

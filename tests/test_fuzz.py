@@ -38,11 +38,11 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.gguf_source import find_gguf
 from trimtab.models.provenance import seen_records
 from trimtab.models.source import find_model
-from trimtab.prune.observations import HEADER_KEY
-from trimtab.prune.reap import open_observations
+from trimtab.pipeline.observations_file import HEADER_KEY
+from trimtab.pipeline.reap import open_observations
+from trimtab.proofs.legacy import split_calls
 from trimtab.text.call_formats import CALL_FORMATS
 from trimtab.text.gguf_tokenizer import GgufTokenizer
-from trimtab.text.legacy_calls import split_calls
 from trimtab.text.reasoning import THOUGHT_FORMATS
 from trimtab.text.schemas import parameter_types
 

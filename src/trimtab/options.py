@@ -16,11 +16,17 @@ from trimtab.models.hub import hub_name
 from trimtab.models.source import WithBase, find_source, is_adapter
 from trimtab.values import Device, Name, Names, Size
 
-MODEL = "A folder or a hub name, of a checkpoint or a LoRA adapter."
-RUNNABLE = "A GGUF, a checkpoint's or an adapter's folder, or a hub name, like OWNER/REPO:Q4_K_M."
+MODEL = "A Hugging Face checkpoint or a LoRA adapter, as a folder or a hub name."
+RUNNABLE = "A GGUF, a checkpoint or a LoRA adapter, as a path or a hub name like OWNER/REPO:Q4_K_M."
 MOST_THREADS = 1024
 FEWEST_SEQUENCE_TOKENS = 32
-DATA = "A file, a folder, hf:NAME or sample:python. Repeats."
+THREADS = "CPU threads. By default one for each core."
+DATA = "A sample of your work: a file or a folder of chats, tables or text, hf:DATASET, or sample:python."
+NO_DATA = (
+    "--data is missing; give a sample of your work (chats, a table or text), or --data sample:python to try it out. "
+    "To quantize with no data, use `trimtab export --quant q4_k_m`."
+)
+HOLDOUT = "Data for the gate alone. By default a fifth of --data is held out."
 NAMING = ("original", "decider", "bundle", "model")  # --revision is for the first of these that a command has
 ADAPTABLE = ("model", "original", "candidate", "teacher")
 FIELDS = ("field", "prompt_field", "answer_field")
@@ -44,16 +50,14 @@ class Options(BaseModel):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise InputError(f"{because}; leave --{name.replace('_', '-')} out.")
 
-    def refuse(self, why: str, *names: str) -> None:
-        """Do as `reject_if_set`. Released programs may call it by this name."""
-        self.reject_if_set(*names, because=why)
-
 
 class RevisionOptions(Options):
     """Options that name a model. A revision joins the name, as NAME@REVISION, and so goes wherever that does."""
 
     revision: str | None = Field(
-        default=None, min_length=1, description="The first model's branch, tag or commit on the hub, as NAME@REVISION."
+        default=None,
+        min_length=1,
+        description="The hub branch, tag or commit of the first model. NAME@REVISION does the same.",
     )
 
     @model_validator(mode="after")
@@ -78,7 +82,8 @@ class ModelOptions(RevisionOptions):
     """Options whose models may be adapters. The base joins each adapter's name, and so goes wherever that does."""
 
     base: Name | None = Field(
-        default=None, description="The 16-bit model to merge an adapter into, in place of the one that it names."
+        default=None,
+        description="The 16-bit model to merge a LoRA adapter into. By default the one that the adapter names.",
     )
 
     @model_validator(mode="after")
@@ -103,7 +108,7 @@ def _codec(name: str) -> str:
 
 class EncodingOptions(Options):
     encoding: Annotated[str, AfterValidator(_codec)] | None = Field(
-        default=None, description="Of the data files that are not UTF-8 and have no byte-order mark, like cp1252."
+        default=None, description="The text encoding of data files that are not Unicode, like cp1252."
     )
 
 
@@ -115,7 +120,9 @@ class TextOptions(EncodingOptions):
         default=None, description="The field or column that holds each answer. Several, like a,b, make a JSON object."
     )
     sequence_length: int | None = Field(
-        default=None, ge=FEWEST_SEQUENCE_TOKENS, description="A sequence's most tokens. By default the model's context."
+        default=None,
+        ge=FEWEST_SEQUENCE_TOKENS,
+        description="The most tokens in a sequence. By default the model's context length.",
     )
 
     @property
@@ -133,9 +140,9 @@ class TextOptions(EncodingOptions):
 
 
 class DeviceOptions(Options):
-    device: Device = Field(default="cpu", description="cpu, cuda or cuda:N.")
+    device: Device = Field(default="cpu", description="Where torch computes: cpu, cuda or cuda:N.")
     state_memory: Size | None = Field(
-        default=None, description="Memory for working states, past which they go to disk. By default 500MB on a CPU."
+        default=None, description="Memory for hidden states, past which they go to disk. By default 500MB on a CPU."
     )
 
 
@@ -145,7 +152,9 @@ class DataOptions(DeviceOptions, TextOptions):
 
 class CalibrationOptions(ModelOptions, DataOptions):
     model: Name = Field(description=MODEL)
-    holdout: Names = Field(default=[], description="Data for the gate alone, in place of a fifth of --data. Repeats.")
+    holdout: Names = Field(default=[], description=HOLDOUT)
     tokens: int | None = Field(
-        default=None, ge=FEWEST_TOKENS, description="Calibration tokens. The default suits the model and the device."
+        default=None,
+        ge=FEWEST_TOKENS,
+        description="Tokens to calibrate on. By default 16,384 or more, to suit the model and the device.",
     )

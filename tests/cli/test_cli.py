@@ -1,17 +1,21 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import torch
 
+import trimtab
 from tests.support.cli import assert_refused, run_cli
 from tests.support.tiny import chats, write_lines
+from trimtab.cli.sections import COMMANDS
+from trimtab.evaluate.tasks import TaskName
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.system.terminal import progress
+from trimtab.prune.scores import AXIS_OF
 
 
 @pytest.fixture
@@ -34,6 +38,31 @@ def test_help_does_not_import_torch():
     assert "shrink" in run.stdout
     assert "typer" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_help_opens_with_what_everyone_needs_and_lists_choices():
+    text = run_cli("shrink", "--help").stdout
+    flags = re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)
+    assert flags[:4] == ["--data", "--size", "--out", "--effort"]
+    assert flags[-3:] == ["--score", "--no-repair", "--protect"]
+    assert all(choice in text for choice in ("quick|normal|best", *get_args(TaskName)))
+    assert all(score in re.sub(r"-\n +", "-", text) for score in AXIS_OF)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_every_command_and_each_of_its_flags_once(command):
+    assert f"  {command}  " in run_cli("--help").stdout
+    options = getattr(trimtab, f"{command.title().replace(' ', '')}Options")
+    listed = re.findall(r"^  (?:--([\w-]+)|([A-Z]+) )", run_cli(*command.split(), "--help").stdout, re.MULTILINE)
+    names = [(flag or argument).lower().replace("-", "_") for flag, argument in listed]
+    assert sorted(name for name in names if name not in ("details", "json", "help")) == sorted(options.model_fields)
+
+
+@pytest.mark.parametrize("flags", ["shrink m --size 1GB --out m.gguf", "shrink m", "export m --size 1GB"])
+def test_with_no_data_one_line_says_what_to_give(flags):
+    result = run_cli(*flags.split())
+    assert_refused(result, "sample:python")
+    assert "export --quant" in result.stderr
 
 
 def test_json_is_one_object_with_the_promised_keys(model, data, tmp_path):
@@ -148,14 +177,6 @@ def test_users_text_cannot_steer_the_terminal(model, tmp_path):
     assert "\x1b" not in result.stdout
     assert "[/b]" in result.stdout
     assert "passed" not in result.stdout.lower()
-
-
-def test_a_log_of_long_work_says_how_much_time_is_left(monkeypatch, capsys):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("trimtab.system.terminal.time", clock)
-    for _ in progress(range(4), "Rounding"):
-        clock.now += 120
-    assert capsys.readouterr().err.splitlines()[1:3] == [f"Rounding: {n}/4, about {8 - 2 * n} min left" for n in (1, 2)]
 
 
 def test_running_out_of_memory_is_one_line(model, data, tmp_path, monkeypatch):

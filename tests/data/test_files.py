@@ -228,7 +228,14 @@ def test_what_is_broken_or_ambiguous_is_named_by_file_and_line(tmp_path, name, c
 
 
 @given(JSON)
-def test_any_json_is_a_record_or_a_clear_error(value):
+def test_any_json_in_an_unknown_field_is_refused_alone_and_ignored_beside_a_text(value):
+    assert parse_record({"text": "A text.", "unknown": value}, "domain", "here").content == "A text."
+    with pytest.raises(InputError, match=r"^here: "):
+        parse_record({"unknown": [value], "other": 1}, "domain", "here")
+
+
+@given(JSON)
+def test_no_json_gives_a_traceback(value):
     try:
         assert len(parse_record(value, "domain", "here").key) == 16
     except InputError as error:
@@ -236,7 +243,7 @@ def test_any_json_is_a_record_or_a_clear_error(value):
 
 
 @given(st.sampled_from(list(FILES)), st.integers(0, 200), st.binary(max_size=3), st.integers(0, 3))
-def test_any_damage_to_a_file_gives_records_or_a_clear_error(tmp_path_factory, name, place, inserted, removed):
+def test_no_damage_to_a_file_gives_a_traceback(tmp_path_factory, name, place, inserted, removed):
     raw = FILES[name].encode()
     path = tmp_path_factory.mktemp("damaged") / name
     path.write_bytes(raw[:place] + inserted + raw[place + removed :])

@@ -316,7 +316,7 @@ def places(value):
 
 @pytest.mark.parametrize("api", [chat_completion, responses_call, anthropic_call, None])
 @given(place=st.integers(0, 200), value=VALUES)
-def test_any_change_to_a_log_gives_a_record_or_a_clear_error(api, place, value):
+def test_no_change_to_a_log_gives_a_traceback(api, place, value):
     question = {"question": "q", "choices": [{"label": "A", "text": "x"}, "y"], "a": "x", "b": "y", "answer": 1}
     log = json.loads(json.dumps(LOGS["nested"](*api()) if api else question))
     found = list(places(log))

@@ -23,7 +23,7 @@ from tests.support.deciders import (
 )
 from tests.support.ggufs import export
 from tests.support.servers import serving
-from tests.support.sweeps import every_other
+from tests.support.sweeps import NEAR_KIN, sweep
 from tests.support.tiny import UNLIKE, change_json, load_stock, read_json, save_model, write_lines
 from trimtab.decider import stock
 from trimtab.decider.calibration import best_temperature, quality
@@ -131,7 +131,7 @@ def test_a_shrunk_model_learns_and_is_saved_merged(model, shrink, tmp_path):
     assert list(first["probabilities"].values()) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", every_other(UNLIKE))
+@pytest.mark.parametrize("name", sweep(UNLIKE, exhaustive=NEAR_KIN))
 def test_every_family_trains(model, tmp_path, name):
     result = train(model(name), write_lines(tmp_path / "few.jsonl", requests(4)), tmp_path / "out", epochs=1, rank=2)
     before, after = (load_stock(folder).get_decoder().state_dict() for folder in (model(name), result.out))

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import trimtab
 from tests.support.deciders import every_kind, requests, with_head
 from tests.support.oracles import vulkan
-from tests.support.sweeps import every_other
+from tests.support.sweeps import sweep
 from tests.support.tiny import load_stock, make_model, read_json, save_model, write_lines
 from trimtab.decider.device.host import Accelerator, Host
 from trimtab.decider.litert import ops
@@ -252,7 +252,7 @@ def on_gpu(decider, folder):
     return gate(decider, out, rows)
 
 
-@pytest.mark.parametrize("name", every_other(["qwen3_5_text", "qwen3"]))
+@pytest.mark.parametrize("name", sweep(["qwen3_5_text", "qwen3"], exhaustive=["qwen3"]))
 def test_the_gpu_takes_the_whole_graph(decider, tmp_path, name):
     assert on_gpu(decider(name), tmp_path).max_error < 0.02
 

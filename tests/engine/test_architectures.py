@@ -1,5 +1,7 @@
 """The engine on each architecture: beside llama.cpp, as other writers store it, and with damaged metadata."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -156,26 +158,31 @@ def test_metadata_that_does_not_add_up_is_refused(name, keys, message, exported)
         GgufModel(with_keys(exported(name), **keys))
 
 
-NUMBERS = st.sampled_from([0, 1, 2, 3, 4, 8, 16, 32, 1024, 1025, 1 << 20, 1 << 40, -1])
-VALUES = st.one_of(
-    NUMBERS,
-    st.sampled_from([None, True, False, "yarn", "longrope", 0.5, 1e29, -1.0, float("nan"), [], ["a"] * 6, [0.5] * 6]),
-    st.lists(NUMBERS, min_size=6, max_size=6),
-)
-UNWRITTEN = ["nextn_predict_layers", "attention.recurrent_layers", "attention.sliding_window_pattern"]
-UNWRITTEN += ["attention.sliding_window", "rope.scaling.type", "expert_count", "rope.scaling.yarn_beta_fast"]
+SIZES = ["block_count", "embedding_length", "attention.head_count"]  # which every architecture's tensors bear out
+WRONG_SIZES = [None, "a", 0.5, float("nan"), ["a"] * 6, -1, 0, 1025, 1 << 20, 1 << 40]
+# A model may lack these, so a file without one is another model that runs.
+OPTIONAL = r"\.bias$|^output\.weight$|^rope_freqs"
 
 
-@settings(max_examples=200)
-@given(st.sampled_from(MODELS), st.data())
-def test_any_metadata_or_missing_tensor_is_refused_or_runs(exported, name, data):
+@settings(max_examples=100)
+@given(st.sampled_from(MODELS), st.sampled_from(SIZES), st.sampled_from(WRONG_SIZES))
+def test_any_wrong_size_is_refused(exported, name, key, value):
+    with pytest.raises(InputError, match=";"):  # it names a cure
+        GgufModel(with_keys(exported(name), **{key: value}))
+
+
+@given(st.sampled_from(MODELS), st.sampled_from([1, 3, 1024, 1 << 20]), st.sampled_from([1e-12, 1e-6, 0.5]))
+def test_any_context_and_epsilon_run(exported, name, context, epsilon):
+    header = with_keys(exported(name), **{"context_length": context + 2, "attention.layer_norm_rms_epsilon": epsilon})
+    assert np.isfinite(Engine(GgufModel(header), 1).feed(IDS[:3])).all()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_missing_tensor_is_refused_unless_it_is_optional(exported, name):
     header = read_gguf(exported(name))
-    prefix = header.metadata["general.architecture"] + "."
-    keys = [key.removeprefix(prefix) for key in header.metadata if key.startswith(prefix)] + UNWRITTEN
-    header = with_keys(exported(name), **data.draw(st.dictionaries(st.sampled_from(keys), VALUES, max_size=2)))
-    lost = data.draw(st.sets(st.sampled_from(sorted(header.tensors)), max_size=1))
-    try:
-        model = GgufModel(replace(header, tensors={key: one for key, one in header.tensors.items() if key not in lost}))
-        assert Engine(model, 1).feed(IDS[:3]).shape == (3, 32)
-    except InputError as refusal:
-        assert ";" in str(refusal)  # it names a cure
+    accepted = []
+    for lost in header.tensors:
+        with suppress(InputError):
+            GgufModel(replace(header, tensors={key: tensor for key, tensor in header.tensors.items() if key != lost}))
+            accepted.append(lost)
+    assert [lost for lost in accepted if not re.search(OPTIONAL, lost)] == []

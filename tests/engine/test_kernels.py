@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.oracles import ROOT, call, missing, require
-from tests.support.sweeps import every_other
+from tests.support.sweeps import sweep
 from trimtab.engine.model import kernel_sets
 
 FAST = kernel_sets()[:-1] or ["plain"]
@@ -44,7 +44,7 @@ def test_the_other_x86_kernels_agree_on_emulated_intrinsics_under_sanitizers(her
     assert hashes("emulated", ["avx512", "avx512vnni", "avx512bw", "avxvnni"]) == here
 
 
-@pytest.mark.parametrize("compiler", every_other(["gcc", "clang"]))
+@pytest.mark.parametrize("compiler", sweep(["gcc", "clang"], exhaustive=["clang"]))
 def test_the_other_architectures_kernels_agree_under_qemu(compiler, here):
     cpu, kernels = ("x86_64", ["avx2"]) if IS_ARM else ("aarch64", ["neon", "dotprod"])
     require(f"{cpu}-linux-gnu-gcc"), require(compiler)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from tests.support.tiny import MODELS, load_stock, random_rows, save_model, stock_log_probs
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.batches import BATCH_TOKENS, CHUNK_TOKENS, chunk_rows
-from trimtab.layerwise.hessian import collect_grams
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
@@ -97,18 +96,6 @@ def test_backward_equals_stock_autograd(model):
     stock.requires_grad_(True)(torch.tensor([ROWS[0].ids]))
     [expected] = torch.autograd.grad(seen[1], seen[0], gradient[None, :40])
     torch.testing.assert_close(ours[:40], expected[0], atol=1e-4, rtol=1e-4)
-
-
-def test_hessians_count_only_the_masked_tokens_of_each_batch():
-    module = torch.nn.Linear(3, 1)
-    batches = [torch.randn(2, 4, 3), torch.randn(1, 2, 3)]
-    masks = [torch.tensor([[False, True, True, True], [False, True, False, False]]), torch.tensor([[True, True]])]
-    with collect_grams({"only": module}, masks) as grams:
-        for batch in batches:
-            module(batch)
-    module(batches[0])
-    inputs = torch.cat([batches[0][0, 1:], batches[0][1, 1:2], batches[1][0]])
-    torch.testing.assert_close(grams["only"], inputs.T @ inputs)
 
 
 @given(st.lists(st.integers(1, BATCH_TOKENS), min_size=1, max_size=20))

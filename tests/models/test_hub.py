@@ -13,7 +13,6 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.models.gguf_source import choose_file, find_gguf, is_gguf, peek_gguf
 from trimtab.models.hub import hub_name
 from trimtab.models.source import find_model
-from trimtab.models.tree import find_tree
 
 FILES = [
     *("BF16/m-BF16-00002-of-00002.gguf", "BF16/m-BF16-00001-of-00002.gguf", "README.md", "imatrix-Q4_0.gguf"),
@@ -148,32 +147,22 @@ def test_a_failure_says_which_it_is(hub, ggufs, model, monkeypatch):
     assert_refused("not a hub name", "owner/a b", "owner/a b:F16")
     hub.gated = {"owner/model", ggufs}
     assert_refused("is gated")
-    hub.faults["revision"] = [503] * 8
+    hub.faults["revision"] = [503] * 2
     hub.publish("owner/busy", model("llama"))
-    assert_refused(r"keeps failing on owner/busy \(HTTP 503\)", "owner/busy", "owner/busy:F16")
+    assert_refused(r"fails on owner/busy \(HTTP 503\)", "owner/busy", "owner/busy:F16")
     hub.stop()
     assert_refused("cannot be reached .* offline", "owner/new", "owner/new:F16")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert_refused("unset HF_HUB_OFFLINE")
 
 
-@pytest.mark.parametrize(
-    ("route", "statuses"), [("revision", [0, 429, 500]), ("listing", [500] * 7), ("file", [0, 502] * 4)]
-)
+@pytest.mark.parametrize(("route", "statuses"), [("listing", [500] * 3), ("file", [0, 502] * 2)])
 def test_a_passing_error_is_retried(hub, model, route, statuses):
-    """The client itself tries a listing or a file six times."""
     hub.publish("owner/model", model("llama"))
     hub.faults[route] = list(statuses)
     hub.lists_with_revision = False
     assert find_model("owner/model").fingerprint == find_model(str(model("llama"))).fingerprint
     assert not hub.faults[route]
-
-
-def test_a_broken_listing_does_not_stop_a_model(hub, model):
-    hub.publish("owner/model", model("llama"))
-    hub.faults["listing"] = [500] * 7
-    assert find_model("owner/model").headers and len(hub.faults["listing"]) == 7
-    assert "generation_config.json" in find_tree("owner/model").files
 
 
 @pytest.mark.parametrize("trouble", ["failing", "deleted", "gated", "unreachable", "offline"])

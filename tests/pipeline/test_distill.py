@@ -10,7 +10,6 @@ import torch
 
 from tests.support.ggufs import IDS, error, tensors_of
 from tests.support.tiny import load_stock, random_rows, save_model, stock_log_probs
-from trimtab.compress import distill
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.restoring import decoded
 from trimtab.formats.gguf.header import Tensor, read_gguf
@@ -19,6 +18,7 @@ from trimtab.formats.gguf.write.encoding import encode
 from trimtab.formats.gguf.write.rescaling import count_scales, rescale
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
+from trimtab.pipeline import refine
 from trimtab.pipeline.predictors import checkpoint_predictor
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.training import memory
@@ -122,8 +122,8 @@ def lively(tmp_path_factory):
 
 @pytest.fixture
 def best(lively, shrink, tmp_path, monkeypatch):
-    monkeypatch.setattr(distill, "STEP_TOKENS", 128)
-    monkeypatch.setattr(distill, "RATE_PER_KL", 1)  # for so few steps and weights
+    monkeypatch.setattr(refine, "STEP_TOKENS", 128)
+    monkeypatch.setattr(refine, "RATE_PER_KL", 1)  # for so few steps and weights
     options = {"tokens": 512, "size": "95KB", "experts": 3, "neurons": "100%", "layers": "100%", "max_tokens": 16}
     return lambda name, **more: shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
 
@@ -151,13 +151,13 @@ def test_distillation_lowers_the_kl_and_changes_no_code(best, monkeypatch, capsy
 
 def test_a_distilled_file_that_measures_worse_is_not_published(best, monkeypatch):
     measured = []
-    measure = distill._measure
+    measure = refine._validation_kl
 
     def watching(model, *rest):
         measured.append(model.model.file.path.read_bytes())
         return measure(model, *rest)
 
-    monkeypatch.setattr(distill, "_measure", watching)
+    monkeypatch.setattr(refine, "_validation_kl", watching)
     monkeypatch.setattr("trimtab.training.student.rescale", lambda tensor, gains: rescale(tensor, 2 * gains))
     result = best("spoilt", vocabulary=305)
     assert min(result.training.validation_loss.values()) < result.training.validation_loss[0]

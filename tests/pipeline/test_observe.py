@@ -9,17 +9,17 @@ import trimtab
 from tests.support.tiny import chats, load_stock, random_rows, write_lines
 from trimtab.data.calibration import Calibration
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.models.source import find_model
-from trimtab.prune.observations import HEADER_KEY, load_observations, observe_layers
+from trimtab.pipeline.measure import observe
+from trimtab.pipeline.observations_file import HEADER_KEY, load_observations
 
 ROWS = random_rows([60, 55, 57, 20, 19])  # close enough in length to share padded batches
 
 
 def observed(folder, work):
     layerwise = open_model(str(folder), "cpu").layerwise
-    return observe_layers(layerwise, Calibration(ROWS[:3], ROWS[3:]), Journal(work)).layers
+    return observe(layerwise, Calibration(ROWS[:3], ROWS[3:]), work).layers
 
 
 def inputs_and_outputs(stock, module):
@@ -77,7 +77,7 @@ def saved(model, data, tmp_path_factory):
 
 def test_saved_observations_give_the_same_model_without_observing(model, shrink, saved, monkeypatch):
     fresh = shrink(model("granitemoe"), experts=4, tokens=512)
-    monkeypatch.setattr("trimtab.prune.pruner.observe_layers", None)
+    monkeypatch.setattr("trimtab.pipeline.measure.observe_layer", None)
     reused = shrink(model("granitemoe"), experts=4, tokens=512, observations=saved.out)
     first, second = (load_file(f"{result.out}/model.safetensors") for result in (fresh, reused))
     assert saved.calibration_tokens == 512

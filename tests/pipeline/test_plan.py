@@ -1,8 +1,10 @@
+import functools
 import itertools
 import math
 import shutil
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,8 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import trimtab
 from tests.support.tiny import chats, load_stock, save_model, write_lines
-from trimtab.prune import search
-from trimtab.prune.plan import Shape
+from trimtab.pipeline.limit import Judgement, smallest_size
+from trimtab.pipeline.search import Search, largest_within
+from trimtab.pipeline.sizes import SizedTensor, SizeModel
+from trimtab.prune.losses import PruningLosses
+from trimtab.prune.plan import Shape, largest, smallest
+from trimtab.quantize.allocation import TypeOption
 from trimtab.values import bytes_of, count_of
 
 CHOICES = {"layers": range(20, 31), "experts": range(2, 17), "neurons": range(32, 1537, 32)}
@@ -31,19 +37,28 @@ def loss_with(layers, experts, neurons):
     )
 
 
-def losses_of(measure, choices=CHOICES, trials=4):
-    """The priors have another slope and another bend than the truth."""
-    full = search.largest(choices)
-    priors = {axis: {n: (1 - n / most) ** 1.6 for n in range(1, most + 1)} for axis, most in full._asdict().items()}
-    return search.CutLosses(full, lambda: priors, measure, trials)
+@functools.cache
+def sizes_of(full):
+    """Sizes that are `count`'s."""
+    tensors = [SizedTensor(f"{layer}.rest", (500,), layer) for layer in range(full.layers)]
+    tensors += [SizedTensor(f"{layer}.mlp", full[1:], layer, 0, 1) for layer in range(full.layers)]
+    space = SimpleNamespace(full=full, removable=range(full.layers))
+    return SizeModel(tensors, space, lambda _, shape: (TypeOption("unchanged", math.prod(shape), 0),))
+
+
+def search_of(measure, choices=CHOICES, priors=None):
+    """By default the priors have another slope and another bend than the truth."""
+    full = largest(choices)
+    bent = {axis: {n: (1 - n / most) ** 1.6 for n in range(1, most + 1)} for axis, most in full._asdict().items()}
+    return Search(choices, sizes_of(full), PruningLosses(full, priors or bent, measure, 4), {1: 0}, None)
 
 
 @given(st.floats(0.3, 0.9), *[st.floats(0.3, 3)] * 3)
 def test_the_search_stays_in_budget_and_within_its_trials(share, layers, experts, neurons):
-    budget = int(share * count(search.largest(CHOICES)))
+    budget = int(share * count(largest(CHOICES)))
     loss = loss_with(layers, experts, neurons)
     tried = []
-    found = search.best_mix(CHOICES, count, budget, losses_of(lambda shape: tried.append(shape) or loss(shape)))
+    found = search_of(lambda shape: tried.append(shape) or loss(shape)).best(budget).shape
     assert count(found) <= budget
     assert found.neurons % 32 == 0
     assert len(set(tried)) == len(tried) <= 4
@@ -52,10 +67,10 @@ def test_the_search_stays_in_budget_and_within_its_trials(share, layers, experts
 def test_the_search_comes_near_the_best_mix_though_the_priors_are_up_to_ten_times_off():
     ratios = {}
     for share, *slopes in itertools.product((0.3, 0.6, 0.75, 0.9), *[(0.3, 1, 2)] * 3):
-        budget = int(share * count(search.largest(CHOICES)))
+        budget = int(share * count(largest(CHOICES)))
         loss = loss_with(*slopes)
-        found = search.best_mix(CHOICES, count, budget, losses_of(loss))
-        ratios[share, *slopes] = loss(found) / min(map(loss, search.frontier(CHOICES, count, budget)))
+        found = search_of(loss).best(budget).shape
+        ratios[share, *slopes] = loss(found) / min(map(loss, largest_within(CHOICES, count, budget)))
     assert statistics.mean(ratios.values()) < 1.07
     assert max(ratios.values()) < 1.6
     assert ratios[0.75, 2, 1, 1] < 1.1  # the experts look too dear to try, and are not
@@ -66,15 +81,15 @@ def test_the_search_comes_near_the_best_mix_though_the_priors_are_up_to_ten_time
 def test_no_shape_on_the_frontier_could_grow_where_counts_come_in_groups(axis, step):
     choices = {"layers": [8], "experts": [8], "neurons": [32, 64]} | {axis: range(4, 17, step)}
     budget = 8 * 8 * 64
-    shapes = search.frontier(choices, math.prod, budget)
+    shapes = largest_within(choices, math.prod, budget)
     assert [(getattr(shape, axis), shape.neurons) for shape in shapes] == [(8, 64), (16, 32)]
 
 
 @pytest.mark.parametrize(("slope", "width"), [(1e-6, 1024), (1e-2, 1056)])
 def test_a_width_rounds_to_256_only_where_that_costs_little_and_one_shape_needs_no_trial(slope, width):
     priors = {"neurons": {n: 1 + slope * (1536 - n) ** 3 / 1e3 for n in range(1, 1537)}}
-    losses = search.CutLosses(Shape(30, 1, 1536), lambda: priors, pytest.fail, 4)
-    assert search.best_mix(DENSE | {"layers": [30]}, count, count(Shape(30, 1, 1056)), losses).neurons == width
+    search = search_of(pytest.fail, DENSE | {"layers": [30]}, priors)
+    assert search.best(count(Shape(30, 1, 1056))).shape.neurons == width
 
 
 @pytest.mark.parametrize(("full", "share", "width"), [(1536, "80%", 1216), (12288, "80%", 9728), (96, "20%", 19)])
@@ -91,9 +106,16 @@ def test_a_count_of_neurons_is_obeyed_with_a_warning(model, shrink, capsys):
 @given(st.floats(0, 2))
 def test_the_smallest_shape_within_a_limit_is_within_it(limit):
     loss = loss_with(3, 0, 1)
-    found = search.smallest_within(DENSE, count, losses_of(loss, DENSE), lambda shape: loss(shape) <= limit)
+    search = search_of(loss, DENSE)
+    shapes = {}
+
+    def judge(size):
+        shapes[size] = search.best(size).shape
+        return Judgement.of((0, loss(shapes[size])), limit, True) if loss(shapes[size]) else Judgement(True, None)
+
+    found = shapes[smallest_size(search.size_for, judge, limit, attempts=4)]
     assert loss(found) <= limit
-    assert found == search.smallest(DENSE) or loss(found) > 0.6 * limit - 0.002
+    assert found == smallest(DENSE) or loss(found) > 0.6 * limit - 0.002
 
 
 def shallow(name, folder):

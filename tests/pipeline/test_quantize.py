@@ -15,14 +15,15 @@ from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import IDS, engine_logits, error, export, kl, rewrite, stock_logits, tensors_of
 from tests.support.oracles import LLAMA_CPP, call
 from tests.support.tiny import chats, read_tensors, save_model, write_lines, write_tensors
-from trimtab.compress.compressor import Compressor
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.names import is_matrix
 from trimtab.formats.gguf.presets import Preset, preset_types
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.quantize import sensitivity
+from trimtab.pipeline import measure
+from trimtab.pipeline.compress import Compressor
 from trimtab.quantize.block_types import BLOCK_TYPES
+from trimtab.quantize.quantizer import Quantizer
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.03}
 pytestmark = pytest.mark.xdist_group("quantize")
@@ -51,7 +52,7 @@ def test_llama_cpp_runs_every_type_as_the_gguf_package_decodes_it(calibrated, da
         types = iter(["BF16", *["Q6_K"] * 4, *reversed(BLOCK_TYPES)])
         return {name: next(types) if is_matrix(name, shape) else "F32" for name, shape in shapes.items()}
 
-    monkeypatch.setattr("trimtab.quantize.planning.preset_types", one_of_each)
+    monkeypatch.setattr("trimtab.pipeline.targets.gguf.preset_types", one_of_each)
     file = export(folder, tmp_path / "m.gguf", "q4_0", **{"data": data, "tokens": 1024} if calibrated else {})
     assert {one.type for one in read_gguf(file).tensors.values()} == {*BLOCK_TYPES, "BF16", "F32"}
     logits = llama_cpp.logits(file, IDS)
@@ -118,7 +119,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(wide, data, tmp_path, monk
     ("flags", "message"),
     [
         ("--quant iq2_m", "give --data"),
-        ("--size 1MB", "give --data"),
+        ("--size 1MB", "--data is missing"),
         ("--quant q9_k", "--quant"),
         ("--data DATA --size 1MB --quant q4_0", "give one of them"),
         ("--data DATA --bits 1.9", "bits for each weight; ask for more"),
@@ -204,7 +205,7 @@ def test_the_layer_pass_makes_every_tensor_on_the_models_device(shallow, data, t
         return wrapped
 
     expected = run(shallow, tmp_path / "plain.gguf", bits=6, data=data, tokens=256)
-    for kind, name in ((Compressor, "_compress_layer"), (Compressor, "_round_outer"), (sensitivity._Meter, "backward")):
+    for kind, name in ((Compressor, "compress_layer"), (Quantizer, "quantize_tables"), (measure, "_backward")):
         monkeypatch.setattr(kind, name, elsewhere_by_default(getattr(kind, name)))
     assert run(shallow, tmp_path / "placed.gguf", bits=6, data=data, tokens=256).kl == expected.kl
 

@@ -51,3 +51,17 @@ def test_real_model_loses_far_less_than_with_shortgpt(tmp_path, monkeypatch):
     assert small.num_parameters() == 134_515_008 - 4 * 3_540_096
     assert len(json.loads(Path(ours.out, "trimtab.json").read_text())["source"]["revision"]) == 40
     assert "license: apache-2.0" in Path(ours.out, "README.md").read_text()
+
+
+def test_real_model_is_shrunk_to_a_size_and_answers_in_llama_cpp(tmp_path, llama_cpp):
+    data = write_lines(tmp_path / "data.jsonl", sums(60, 0))
+    options = {"size": "100MB", "tokens": 768, "effort": "quick", "task": "none", "out": tmp_path / "small.gguf"}
+    result = trimtab.shrink(trimtab.ShrinkOptions(model=MODEL, data=data, **options))
+    assert result.verdict == "passed"
+    assert 99_000_000 < Path(result.out).stat().st_size <= 100_000_000
+
+    fresh = write_lines(tmp_path / "fresh.jsonl", sums(1, 1))
+    [row] = heldout_rows(split_records([], read_data([str(fresh)])).test, open_model(MODEL, "cpu").row_maker, 512)
+    expected = stock_log_probs(load_stock(MODEL), [row])
+    logits = torch.tensor(llama_cpp.logits(result.out, row.ids))[:-1][list(row.scored[1:])]
+    assert float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean()) < 0.03

@@ -18,7 +18,6 @@ from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import IDS, engine_logits, error, kl, stock_logits
 from tests.support.oracles import call
 from tests.support.tiny import TEMPLATE, read_tensors, save_model, write_tensors
-from trimtab.compress.smallest import Outcome, smallest_size
 from trimtab.data.calibration import calibration_rows, with_fragments
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records
@@ -27,7 +26,8 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.quantize.allocation import allocate, estimated_kl, loss_curve, smallest_bytes
+from trimtab.pipeline.limit import Judgement, smallest_size
+from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, loss_curve, smallest_bytes
 
 SHALLOW = {"num_hidden_layers": 3}
 pytestmark = pytest.mark.xdist_group("shrink-gguf")
@@ -155,24 +155,24 @@ def test_the_search_for_a_limit_corrects_a_biased_estimate(limit, bias, knows_ro
 
     def judge(size):
         loss = bias * math.exp((1000 - size) / 100)
-        return Outcome(loss <= limit, limit / loss if knows_room else None)
+        return Judgement(loss <= limit, limit / loss if knows_room else None)
 
-    found = smallest_size(size_for, judge, limit, files=4)
-    assert judge(found).within
-    assert not judge(found - (25 if knows_room else 100)).within
+    found = smallest_size(size_for, judge, limit, attempts=4)
+    assert judge(found).is_within
+    assert not judge(found - (25 if knows_room else 100)).is_within
 
 
 def test_the_search_for_a_limit_ends_where_nothing_is_within_it():
-    assert smallest_size(lambda aim: round(min(1 / (aim + 1e-9), 99)), lambda _: Outcome(False, None), 1, 2) == 99
+    assert smallest_size(lambda aim: round(min(1 / (aim + 1e-9), 99)), lambda _: Judgement(False, None), 1, 2) == 99
 
 
 @given(st.lists(st.floats(0.01, 10), min_size=30, max_size=40), st.floats(1.1, 3))
 def test_the_quick_curve_is_near_the_knapsack(sensitivities, room):
     costs = {f"blk.{number}.ffn_up.weight": cost for number, cost in enumerate(sensitivities)}
-    shapes = dict.fromkeys(costs, (8, 256))
-    budget = int(room * smallest_bytes(shapes))
-    sizes, losses = loss_curve((name, shapes[name], cost) for name, cost in costs.items())
-    exact = estimated_kl(allocate(shapes, costs, budget, dict.fromkeys(costs, 1)), costs)
+    options = {name: gguf_types(name, (8, 256)) for name in costs}
+    budget = int(room * smallest_bytes(options))
+    sizes, losses = loss_curve(options, costs)
+    exact = estimated_kl(allocate(options, costs, budget, dict.fromkeys(costs, 1)), costs)
     assert 0.85 * exact < np.interp(budget, sizes, losses) <= 1.001 * exact
 
 
@@ -255,9 +255,9 @@ def test_less_effort_takes_fewer_tokens(model, shrink):
         ("llama", "--neurons 64", "needs a target"),
         ("llama", "--keep 50%", "leave --keep out"),
         ("llama", "--size 1MB --no-repair", "leave --no-repair out"),
-        ("llama", "--size 1KB", "the smallest cut takes"),
+        ("llama", "--size 1KB", "the smallest shape takes"),
         ("llama", "--size 1MB --effort slow", "--effort"),
-        ("gemma3_text", "--size 1MB --layers 5", "would misread that cut; keep 6"),
+        ("gemma3_text", "--size 1MB --layers 5", "would misread that shape; keep 6"),
     ],
 )
 def test_what_cannot_be_made_is_refused_at_once(model, data, tmp_path, monkeypatch, name, flags, message):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import trimtab
 from tests.support.ggufs import IDS, engine_logits, error, export, stock_logits
 from tests.support.masking import mask
-from tests.support.sweeps import every_other
+from tests.support.sweeps import NEAR_KIN, sweep
 from tests.support.tiny import (
     MODELS,
     ROUTED_MODELS,
@@ -40,7 +40,7 @@ def test_every_family_has_a_tiny_model():
     assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", every_other(UNLIKE))
+@pytest.mark.parametrize("name", sweep(UNLIKE, exhaustive=NEAR_KIN))
 def test_a_cut_without_repair_equals_the_masked_original(model, shrink, name, request):
     experts = {"experts": 6} if name in ROUTED_MODELS else {}
     layers = {} if name == "gemma4" else {"layers": 4, "score": "block-influence", "protect": int(name not in FOURS)}

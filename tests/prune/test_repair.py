@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from tests.support.sweeps import every_other
+from tests.support.sweeps import sweep
 from tests.support.tiny import ROUTED_MODELS, UNLIKE, kept_of, load_stock, save_model, two_layers
 from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
@@ -16,7 +16,8 @@ from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.token_weights import token_weights
-from trimtab.prune import repair, solvers
+from trimtab.pipeline.compress import Compressor
+from trimtab.prune import solvers
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge
 
@@ -25,11 +26,14 @@ SAME_MLP = ("mistral", "mistral3", "qwen2", "smollm3", "gemma3", "gemma4_unified
 DISTINCT = [name for name in UNLIKE if name not in SAME_MLP and not name.endswith("-mixed")]
 CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {})) for name in DISTINCT]
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4})]
+LIKE_ANOTHER = ["llama-biased", "qwen3", "gemma2", "granitemoehybrid", "lfm2", "nemotron_h", "granite", "mixtral"]
+LIKE_ANOTHER += ["qwen3_moe", "qwen3_5_moe", "deepseek_v2-grouped", "glm4_moe", "minimax_m2", "ernie4_5_moe"]
+LIKE_ANOTHER += ["lfm2_moe", "granitemoehybrid-routed"]
 DEEP_CUTS = [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "gemma2")]
 DEEP_CUTS += [("qwen3_moe-mixed", {"neurons": 32, "experts": 6, "layers": 5}), ("llama", {"layers": 3, "protect": 0})]
 
 
-@pytest.mark.parametrize(("name", "target"), every_other(CUTS) + DEEP_CUTS)
+@pytest.mark.parametrize(("name", "target"), sweep(CUTS, exhaustive=LIKE_ANOTHER) + DEEP_CUTS)
 def test_repair_loses_less_and_adds_no_tensor(model, shrink, tmp_path, name, target):
     source = model(name) if "layers" in target else two_layers(name, tmp_path)
     plain, repaired = (shrink(source, no_repair=flag, tokens=1024, **target) for flag in (True, False))
@@ -65,18 +69,18 @@ def test_the_reported_error_is_the_written_models_on_the_validation_rows(shrink,
 def test_the_states_that_a_refit_passes_on_are_what_its_weights_give(
     model, shrink, monkeypatch, tmp_path, name, target
 ):
-    refit = repair.Repairer._refit
+    compress_layer = Compressor.compress_layer
     checked = []
 
-    def checking(self, plain, skeleton, *targets):
-        layer, states = refit(self, plain, skeleton, *targets)
-        real = torch.cat(
-            list(self.forward.run(self.layerwise.load(layer.kept.layer, layer.layer, skeleton), self.shrunk))
-        )
-        checked.append(float((torch.cat(list(states)) - real).norm() / real.norm()))
-        return layer, states
+    def checking(self, index):
+        entering = self._compressed
+        layer, kept = compress_layer(self, index)
+        forward = self._forward
+        expected = torch.cat(list(forward.run(forward.layerwise.load(index, layer, self.skeletons[index]), entering)))
+        checked.append(float((torch.cat(list(self._compressed)) - expected).norm() / expected.norm()))
+        return layer, kept
 
-    monkeypatch.setattr(repair.Repairer, "_refit", checking)
+    monkeypatch.setattr(Compressor, "compress_layer", checking)
     shrink(model(name) if "layers" in target else two_layers(name, tmp_path), tokens=512, **target)
     assert len(checked) >= 2
     assert max(checked) < 1e-4
@@ -90,6 +94,20 @@ def test_a_refit_that_harms_is_dropped(shrink, monkeypatch, tmp_path, harm):
     source = two_layers("granitemoe", tmp_path)
     plain, repaired = (shrink(source, experts=4, tokens=256, no_repair=flag) for flag in (True, False))
     assert Path(repaired.out, "model.safetensors").read_bytes() == Path(plain.out, "model.safetensors").read_bytes()
+
+
+def test_a_refit_that_harms_is_dropped_from_a_gguf_too(shrink, monkeypatch, tmp_path):
+    source = two_layers("granitemoe", tmp_path)
+    target = {"experts": 4, "tokens": 512}
+    plain = shrink(source, no_repair=True, **target)
+
+    def spoiling(corrector, kept, teacher, attention, *_):
+        router = corrector.layer.router
+        corrector.use(corrector.layer.with_weights(router.with_values(-router.decode())))
+        return kept, attention.routing
+
+    monkeypatch.setattr("trimtab.pipeline.compress.refit_mlp", spoiling)
+    assert shrink(source, size="9MB", out=tmp_path / "m.gguf", **target).kl < 1.05 * plain.kl
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v4"])

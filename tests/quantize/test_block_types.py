@@ -10,17 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trimtab.formats.gguf.header import padded_bytes
 from trimtab.formats.gguf.write.packing import pack
 from trimtab.layerwise.hessian import Hessian
-from trimtab.quantize.allocation import (
-    SPEEDS,
-    TIME_WORTH,
-    allocate,
-    choices_for,
-    estimated_kl,
-    padded_bytes,
-    smallest_bytes,
-)
+from trimtab.quantize.allocation import SPEEDS, TIME_WORTH, allocate, estimated_kl, gguf_types, smallest_bytes
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.gptq import quantize
 from trimtab.quantize.grids import Lattice, codebook
@@ -133,12 +126,12 @@ def test_the_allocation_is_the_best_that_fits_but_for_what_speed_is_worth(seed, 
     def size(types):
         return sum(padded_bytes(types[name], shape) for name, shape in shapes.items())
 
-    every = [
-        dict(zip(shapes, one, strict=True)) for one in itertools.product(*map(choices_for, shapes, shapes.values()))
-    ]
-    budget = smallest_bytes(shapes) + int(share**3 * max(map(size, every)))
+    options = {name: gguf_types(name, shape) for name, shape in shapes.items()}
+    mixes = itertools.product(*options.values())
+    every = [{name: option.type for name, option in zip(options, mix, strict=True)} for mix in mixes]
+    budget = smallest_bytes(options) + int(share**3 * max(map(size, every)))
     read = {name: math.prod(shape) for name, shape in shapes.items()}
-    types = allocate(shapes, costs, budget, read)
+    types = allocate(options, costs, budget, read)
     assert size(types) <= budget
 
     def time(types):
@@ -156,4 +149,5 @@ def test_a_faster_type_of_the_same_size_is_taken_only_where_it_loses_little(sens
     costs = dict(zip(shapes, (sensitivity, 1), strict=True))
     read = dict(zip(shapes, (1, 1), strict=True))
     budget = padded_bytes("IQ3_S", (64, 256)) + padded_bytes("Q4_0", (4096, 32))
-    assert allocate(shapes, costs, budget, read)["blk.0.ffn_up.weight"] == type
+    options = {name: gguf_types(name, shape) for name, shape in shapes.items()}
+    assert allocate(options, costs, budget, read)["blk.0.ffn_up.weight"] == type

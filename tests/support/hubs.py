@@ -106,8 +106,8 @@ def serve_hub(folder, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for module in ("trimtab.models.hub", "huggingface_hub.utils._http"):  # both wait before a retry
-        monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    no_waits = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", no_waits)
     huggingface_hub.close_session()
     yield hub
     hub.stop()

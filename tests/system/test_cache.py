@@ -3,7 +3,6 @@
 import gc
 import json
 import shutil
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -88,8 +87,9 @@ def test_it_counts_and_clears_only_its_own_files(folder, open_export, exported):
     assert cache().bytes == 0
 
     open_export(), answer(), predict(), _linked({"tokenizer.json": folder / "m-f16.gguf"}, {})
-    killed = tempfile.mkdtemp(".partial", ".m-q8_0-0123456789ab.gguf.", folder)  # by the first release
-    Path(killed, "unfinished").write_text("half")
+    killed = folder / ".m.gguf.trimtab-0123456789ab.partial"
+    killed.mkdir()
+    (killed / "unfinished").write_text("half")
     before = cache()
     assert {kind: one.entries for kind, one in before.kinds.items() if one.entries} == dict.fromkeys(
         ["exports", "answers", "states", "adapters", "scratch"], 1
@@ -138,8 +138,7 @@ def test_a_second_run_waits_and_does_nothing_again(open_export, monkeypatch, kin
     run = {"exports": open_export, "answers": answer}[kind]
     waiting = threading.Event()
     done = []
-    for module in "engine.loading", "caches":
-        monkeypatch.setattr(f"trimtab.{module}.note", lambda line: line.startswith("Waiting") and waiting.set())
+    monkeypatch.setattr("trimtab.system.locks.note", lambda line: waiting.set())
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, [lambda: done.append(waiting.wait(60))] * 2)
     assert (first, done, cache().kinds[kind].entries) == (second, [True] * steps, 1)

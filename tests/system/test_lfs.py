@@ -7,7 +7,7 @@ from trimtab.decider.head import Head
 from trimtab.decider.kev import _read as read_kev
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.models.source import Source, find_model
-from trimtab.prune.reap import open_observations
+from trimtab.pipeline.reap import open_observations
 from trimtab.sae.formats import SaeFile
 from trimtab.text.tokenizer import Tokenizer
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 from tests.support.ggufs import export
 from trimtab.layerwise.workspace import scratch
+from trimtab.system.locks import exclusive, folder_in_use
 from trimtab.system.outputs import check_room, publish_text
 from trimtab.system.partials import scratch_folder
 
@@ -61,36 +61,13 @@ def test_work_with_no_output_clears_the_temporary_folder(tmp_path, monkeypatch):
         assert hidden(tmp_path) == [work]
 
 
-def test_the_first_releases_scratch_goes_unless_it_is_being_written(tmp_path):
-    out = tmp_path / "m[1].gguf"
-    dead, live = (Path(tempfile.mkdtemp(".partial", f".{out.name}.", tmp_path)) for _ in range(2))
-    tempfile.mkdtemp(prefix="spill-", dir=dead)
-    (dead / "unfinished").touch()
-    with (live / "unfinished").open("wb"):
-        publish_text("", out)
-    assert hidden(tmp_path) == [live]
-
-
-@pytest.mark.parametrize("flags", ["tune a --out ./old.gguf", "tune a --out=old.gguf", "export a"])
-def test_the_first_releases_scratch_stays_while_its_command_runs(tmp_path, flags):
-    """It closes the file between its steps."""
-    live = folder_with(tmp_path / ".old.gguf.abcd_123.partial", "unfinished")
-    command = ["sh", "-c", "echo; read line", "trimtab", *flags.split()]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path) as process:
-        process.stdout.readline()
-        check_room(tmp_path / "old.gguf", 1)
-        assert hidden(tmp_path) == [live]
-    check_room(tmp_path / "old.gguf", 1)
-    assert not hidden(tmp_path)
-
-
 def test_resumable_work_goes_only_once_its_output_is_written(tmp_path):
     killed, live, gated = (folder_with(tmp_path / f".m.{digit * 12}-0.partial", "shard-0") for digit in "012")
     (gated / "keep").touch()
     publish_text("", tmp_path / "other")
     check_room(tmp_path / "m", 1)
     assert hidden(tmp_path) == [killed, live, gated]
-    with FileLock(live / "lock"):  # as the first release holds it
+    with folder_in_use(live):
         publish_text("", tmp_path / "m")
     assert hidden(tmp_path) == [live, gated]
 
@@ -110,7 +87,7 @@ def test_a_disk_without_locks_is_written_to_and_never_cleared(tmp_path, monkeypa
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with scratch_folder(tmp_path / "m") as live:
+    with scratch_folder(tmp_path / "m") as live, exclusive(live / "turn", "Waiting"):
         assert publish_text("done", tmp_path / "m").read_text() == "done"
         assert hidden(tmp_path) == [live]
     assert not hidden(tmp_path)

@@ -11,10 +11,10 @@ from tests.support.calls import ANY_FORMAT, FUNCTIONS, ON
 from tests.support.chat_templates import CHANNEL, FAMILIES, NEXT, Family
 from trimtab.engine.request import GenerationRequest, finish_of, settled_of
 from trimtab.formats.gguf.header import read_gguf
+from trimtab.proofs.legacy import split_calls
 from trimtab.text.call_formats import CALL_FORMATS
 from trimtab.text.calls import MOST_OPENINGS, Call
 from trimtab.text.chat_format import ChatFormat, call_formats
-from trimtab.text.legacy_calls import split_calls
 from trimtab.text.reasoning import THOUGHT_FORMATS
 from trimtab.text.schemas import parameter_types
 from trimtab.text.template import ChatTemplate

@@ -9,9 +9,11 @@ from trimtab.values import Name
 
 
 class BenchOptions(DecodingOptions):
-    draft: Name = Field(default="off", description="lookup, off, or a smaller model.")
+    draft: Name = Field(default="off", description="Speculative decoding: lookup, off, or a smaller model's name.")
     prompt_tokens: int | None = Field(default=None, ge=1, description="Tokens to prefill. By default 512.")
-    max_tokens: int | None = Field(default=None, ge=1, description="Tokens to decode after them. By default 128.")
+    max_tokens: int | None = Field(
+        default=None, ge=1, description="Tokens to decode after the prefill. By default 128."
+    )
     repeats: int = Field(default=5, ge=1, description="Timed runs, after one to warm up.")
 
 

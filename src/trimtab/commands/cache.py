@@ -2,7 +2,6 @@
 
 import gc
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,13 +13,13 @@ from trimtab.formats.gguf.header import read_part
 from trimtab.models.provenance import GGUF_PREFIX
 from trimtab.options import Options
 from trimtab.system.caches import EXPORT_NAME, KINDS, cache_entries, cache_folders
-from trimtab.system.partials import remove_scratch, remove_unless_locked, scratch_folders
+from trimtab.system.partials import remove_unless_in_use, scratch_folders
 from trimtab.system.paths import cache_folder
 from trimtab.system.tables import Line, new_table
 
 
 class CacheOptions(Options):
-    clear: bool = Field(default=False, description="Remove all that trimtab cached, but for what a run is using.")
+    clear: bool = Field(default=False, description="Remove all that trimtab cached, except what a run is using.")
 
 
 class CacheUsage(BaseModel):
@@ -52,14 +51,13 @@ def cache(options: CacheOptions) -> CacheResult:
     entries = {
         "exports": [path for path in folder.glob("*.gguf") if _is_cached_export(path)],
         **{kind: cache_entries(kind) for kind in KINDS},
-        "scratch": [path for parent in cache_folders() for path in scratch_folders(parent, EXPORT_NAME)],
+        "scratch": [path for parent in cache_folders() for path in scratch_folders(parent)],
     }
     sizes = {path: _bytes(path) for paths in entries.values() for path in paths}
     if options.clear:
         gc.collect()  # a model that this process has finished with holds its entry until it is collected
         for kind, paths in entries.items():
-            remove = remove_scratch if kind == "scratch" else remove_unless_locked
-            entries[kind] = [path for path in paths if _stays(path, remove)]
+            entries[kind] = [path for path in paths if _stays(path)]
     kinds = {
         kind: CacheUsage(entries=len(own), bytes=sum(sizes[path] for path in own)) for kind, own in entries.items()
     }
@@ -92,9 +90,9 @@ def _bytes(path: Path) -> int:
     return 0
 
 
-def _stays(path: Path, remove: Callable[[Path], bool]) -> bool:
+def _stays(path: Path) -> bool:
     try:
-        return not remove(path)
+        return not remove_unless_in_use(path)
     except FileNotFoundError:  # another run removed it first
         return False
     except OSError as error:

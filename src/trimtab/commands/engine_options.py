@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from trimtab.engine.lossy_config import KVType, Strategy
 from trimtab.errors import InputError
 from trimtab.formats.gguf.types import Quant
-from trimtab.options import MOST_THREADS, RUNNABLE, ModelOptions
+from trimtab.options import MOST_THREADS, RUNNABLE, THREADS, ModelOptions
 from trimtab.system.paths import expanded
 from trimtab.system.terminal import note
 from trimtab.values import Amount, Name, Share, share_of
@@ -19,33 +19,39 @@ if TYPE_CHECKING:
     from trimtab.routing.file import Stage
     from trimtab.text.gguf_tokenizer import GgufTokenizer
 
-KV_CACHE = "f16, or int8, which takes about half the memory and loses a little."
+KV_CACHE = "The type of the KV cache. int8 takes about half the memory, and loses a little."
 ROUTABLE = f"{RUNNABLE} Or a route file."
-INLINE_REASONING = "Leave a thought in the answer's text, with its tags."
+INLINE_REASONING = "Leave the reasoning in the answer's text, with its tags."
 
 
 class EngineOptions(ModelOptions):
     model: Name = Field(description=RUNNABLE)
-    quant: Quant | None = Field(default=None, description="For a checkpoint: f16, q8_0 (the default) or q4_0.")
-    context: int | None = Field(
-        default=None, ge=1, description="Tokens to make room for. By default the model's own limit, up to 8192."
+    quant: Quant | None = Field(
+        default=None, description="The type that a checkpoint is exported in to run. By default q8_0."
     )
-    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+    context: int | None = Field(
+        default=None, ge=1, description="Context length in tokens. By default the model's own, up to 8192."
+    )
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description=THREADS)
 
 
 class LossyOptions(EngineOptions):
-    sparsity: Share | None = Field(default=None, description="Skip this share of each projection's inputs, like 40%.")
+    sparsity: Share | None = Field(
+        default=None, description="Activation sparsity: skip this percentage of each projection's inputs, like 40%."
+    )
     skip_layers: Literal[Strategy, "off"] | None = Field(
-        default=None, description="static, calibrated, adaptive or off."
+        default=None, description="How to choose the layers that a token skips."
     )
     max_skip_rate: Amount | None = Field(
-        default=None, description="The most layers that a token skips: a count or a share. By default 10%."
+        default=None, description="The most layers that a token skips: a count or a percentage. By default 10%."
     )
     skip_experts: Share | None = Field(
-        default=None, description="Drop the experts with less than this share of a token's gates, like 8%."
+        default=None, description="Skip the experts with less than this percentage of a token's gate weights, like 8%."
     )
     shortlist: int | None = Field(
-        default=None, ge=0, description="Score all tokens cheaply, and this many exactly, like 1024; 0 is off."
+        default=None,
+        ge=0,
+        description="Score all tokens cheaply, and only this many exactly, like 1024. 0 turns that off.",
     )
 
     @property
@@ -55,8 +61,11 @@ class LossyOptions(EngineOptions):
 
 
 class DecodingOptions(LossyOptions):
-    draft: Name = Field(default="lookup", description="lookup, off, or a smaller model. It changes no output.")
-    exact: bool = Field(default=False, description="Ignore the setting that `trimtab tune` stored.")
+    draft: Name = Field(
+        default="lookup",
+        description="Speculative decoding: lookup, off, or a smaller model's name. It changes no output.",
+    )
+    exact: bool = Field(default=False, description="Ignore the lossy setting that `trimtab tune` stored in the file.")
     kv_cache: KVType = Field(default="f16", description=KV_CACHE)
 
     @model_validator(mode="after")

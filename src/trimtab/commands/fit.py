@@ -20,9 +20,11 @@ STORED = "stored"
 
 class FitOptions(EngineOptions):
     quant: Annotated[Preset, PresetName] | None = Field(  # type: ignore[assignment]
-        default=None, description="The one to judge. By default q8_0, or a GGUF as it is."
+        default=None, description="The llama.cpp preset to judge. By default q8_0, or a GGUF as it is stored."
     )
-    memory: Size | None = Field(default=None, description="Judge against this much memory, and not what is free here.")
+    memory: Size | None = Field(
+        default=None, description="The memory to judge against, like 8GB. By default what is free here."
+    )
     kv_cache: KVType = Field(default="f16", description=KV_CACHE)
 
 

@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
 
-from trimtab.commands.gating import DEFAULT_TOKENS, TASK_FLAGS, GatingOptions, criteria_of
+from trimtab.commands.gating import TASK_FLAGS, GatingOptions
 from trimtab.data.files import read_data
 from trimtab.data.splits import for_gate
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
+from trimtab.evaluate.criteria import DEFAULT_TOKENS
 from trimtab.evaluate.result import GateResult
 from trimtab.models.gguf_source import is_gguf
 from trimtab.options import FIELDS, RUNNABLE, ModelOptions
 from trimtab.sae.options import SAE, SaeOptions
 from trimtab.system.outputs import check_free, publish_text
 from trimtab.system.paths import expanded
+from trimtab.system.progress import Steps, overall
 from trimtab.system.terminal import note
 from trimtab.values import Location, Name, Names
 
@@ -27,10 +29,15 @@ if TYPE_CHECKING:
 
 class GateOptions(ModelOptions, SaeOptions, GatingOptions):
     sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
-    original: Name = Field(description=RUNNABLE)
-    candidate: Name = Field(description=f"{RUNNABLE} For a decider, also a LiteRT bundle or a device's results.")
-    against: Names = Field(default=[], description="A rival GGUF, to score on the same rows and problems. Repeats.")
-    tokens: int | None = Field(default=None, ge=1, description="Tokens to score. By default 4096, or a decider's all.")
+    original: Name = Field(description=f"The model to compare with. {RUNNABLE}")
+    candidate: Name = Field(
+        description="The model to judge, named like ORIGINAL. For a decider, also a LiteRT bundle or a device's "
+        "results."
+    )
+    against: Names = Field(default=[], description="A rival GGUF, to score on the same sequences and problems.")
+    tokens: int | None = Field(
+        default=None, ge=1, description="Tokens to score. By default 4096, or for a decider all."
+    )
     out: Location | None = Field(default=None, description="The HTML report to write.")
 
     @model_validator(mode="after")
@@ -46,9 +53,6 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
     Deciders are compared by their answers to requests, and give a `DecisionGateResult`.
     """
     from trimtab.decider.gate import applies, gate_decider
-    from trimtab.evaluate.gate import Gate
-    from trimtab.evaluate.report import render_report
-    from trimtab.pipeline.predictors import open_predictors
 
     if applies(options.original, options.candidate):
         because = "A decider is judged by fixed limits on its requests"
@@ -65,6 +69,15 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
             options.encoding,
         )
 
+    with overall("prepare", "measure") as steps:
+        return _gate_language_models(options, steps)
+
+
+def _gate_language_models(options: GateOptions, steps: Steps) -> GateResult:
+    from trimtab.evaluate.gate import Gate
+    from trimtab.evaluate.report import render_report
+    from trimtab.pipeline.predictors import open_predictors
+
     names = [options.original, options.candidate, *options.against]
     other = next((name for name in options.against if not is_gguf(name)), None)
     if other:
@@ -75,11 +88,13 @@ def gate(options: GateOptions) -> GateResult | DecisionGateResult:
     original, candidate, *rivals = open_predictors(names, options.device)
     auditor = _open_auditor(options) if options.sae else None
     scratch = _scratch(options, names)
-    criteria = criteria_of(options, records, options.tokens or DEFAULT_TOKENS, default_limits=False)
-    gating = Gate(original, records, criteria, [candidate, *rivals])
+    criteria = options.criteria(default_limits=False)
+    task = criteria.open_task(records)
+    gating = Gate(original, records, criteria, task, options.tokens or DEFAULT_TOKENS, [candidate, *rivals])
     for doubt in gating.examine_original():
         note(f"This cannot pass: {doubt}.")
 
+    steps.begin("measure")
     with scratch as work:
         measured = gating.measure(candidate, Path(work), rivals, timed=bool(options.out or rivals))
         result = measured.result

@@ -1,25 +1,19 @@
 """The options of the gate, wherever there is one, and the criteria that they stand for."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trimtab.data.records import Record
 from trimtab.errors import InputError
-from trimtab.evaluate.tasks import Marker, TaskName, check_task, open_task
+from trimtab.evaluate.criteria import Criteria
+from trimtab.evaluate.tasks import Marker, TaskName, check_task
 from trimtab.evaluate.verdict import Limits
 from trimtab.options import DataOptions, Options
 from trimtab.text.reasoning import Effort
 from trimtab.values import Amount
 
-if TYPE_CHECKING:
-    from trimtab.evaluate.gate import Criteria
-
-DEFAULT_TOKENS = 4096
 TASK_FLAGS = ("task", "judge", "judge_model", "problems", "max_drop", "max_tokens", "reasoning_effort")
-NO_PLAIN_TASK = "the references are not plainly tool calls, JSON, options or numbers; give --task too"
 
 
 def _check_url(url: str) -> str:
@@ -32,13 +26,15 @@ def _check_url(url: str) -> str:
 class MarkingOptions(Options):
     task: Annotated[TaskName | Marker, BeforeValidator(check_task)] | None = Field(
         default=None,
-        description="How to mark answers to held-out prompts: exact, contains, number, choice, json, tool, judge or "
-        "none. By default tool, json, choice or number, where the references plainly are that.",
+        description="How to mark answers to held-out prompts. By default tool, json, choice or number, where the "
+        "reference answers plainly are that.",
     )
     judge: Annotated[str, AfterValidator(_check_url)] | None = Field(
         default=None, description="For --task judge: an OpenAI-compatible URL. Held-out records are sent there."
     )
-    judge_model: str | None = Field(default=None, description="The model to ask there, if it has several.")
+    judge_model: str | None = Field(
+        default=None, description="The model to ask at the --judge URL, if it serves several."
+    )
     examples: bool = Field(default=False, description="Quote records and answers in the report, which is then private.")
 
     @model_validator(mode="after")
@@ -53,18 +49,24 @@ class MarkingOptions(Options):
 
 
 class GatingOptions(MarkingOptions, DataOptions):
-    max_kl: float | None = Field(default=None, ge=0, description="Fail if the mean KL, in nats, is above this.")
-    generate: int = Field(default=0, ge=0, description="Also answer this many held-out prompts with each model.")
-    problems: int | None = Field(default=None, ge=1, description="Prompts to mark under --task. By default up to 200.")
+    max_kl: float | None = Field(
+        default=None, ge=0, description="The most mean KL divergence from the original that passes, in nats."
+    )
+    generate: int = Field(default=0, ge=0, description="Show both models' answers to this many held-out prompts.")
+    problems: int | None = Field(
+        default=None, ge=1, description="Held-out prompts whose answers are marked. By default up to 200."
+    )
     max_drop: Amount | None = Field(
         default=None,
-        description="Fail if the problems lost, less those gained, are over this: a count, or a share like 2%.",
+        description="The most problems that may be lost, less those gained: a count (4) or a percentage (2%).",
     )
     max_tokens: int | None = Field(
-        default=None, ge=1, description="An answer's most tokens. By default 384, or more where its reference is long."
+        default=None,
+        ge=1,
+        description="The most tokens in an answer. By default 384, or more where the reference is long.",
     )
     reasoning_effort: Effort | None = Field(
-        default=None, description="For the gate's chats: none turns thinking off, and low, medium or high turn it on."
+        default=None, description="How hard the models reason when they answer. none turns reasoning off."
     )
 
     @model_validator(mode="after")
@@ -73,26 +75,21 @@ class GatingOptions(MarkingOptions, DataOptions):
             self.reject_if_set("problems", "max_drop", because="--task none marks no answers")
         return self
 
+    def criteria(self, *, default_limits: bool) -> Criteria:
+        """`default_limits` is for a model that is about to be published, and should match its original."""
+        limits = Limits(self.max_kl, self.max_drop)
+        return Criteria(
+            limits=limits.or_default() if default_limits else limits,
+            task=self.task,
+            judge=self.judge,
+            judge_model=self.judge_model,
+            problems=self.problems,
+            generate=self.generate,
+            sequence_length=self.sequence_length,
+            max_tokens=self.max_tokens,
+            reasoning_effort=self.reasoning_effort,
+        )
+
 
 class PublishingOptions(MarkingOptions):
-    force: bool = Field(default=False, description="Publish whatever the verdict. The card then says so.")
-
-
-def criteria_of(options: GatingOptions, records: Sequence[Record], tokens: int, *, default_limits: bool) -> "Criteria":
-    """`default_limits` is for a model that is about to be published, and should match its original."""
-    from trimtab.evaluate.gate import Criteria
-
-    task = open_task(options.task, options.judge, options.judge_model, records)
-    if not task and (options.problems or options.max_drop):
-        raise InputError(f"--problems and --max-drop need answers to be marked, and {NO_PLAIN_TASK}.")
-    limits = Limits(options.max_kl, options.max_drop)
-    return Criteria(
-        tokens=tokens,
-        limits=limits.or_default() if default_limits else limits,
-        task=task,
-        problems=options.problems,
-        generate=options.generate,
-        sequence_length=options.sequence_length,
-        max_tokens=options.max_tokens,
-        reasoning_effort=options.reasoning_effort,
-    )
+    force: bool = Field(default=False, description="Publish whatever the gate's verdict. The model card then says so.")

@@ -1,14 +1,12 @@
 """`trimtab route`: fit the rule by which a small model sends a prompt on to a large one, and measure it."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from pydantic import Field
 
 from trimtab.commands.engine_options import model_name
-from trimtab.commands.gating import NO_PLAIN_TASK, PublishingOptions
-from trimtab.commands.publishing import Draft, gate_and_publish
+from trimtab.commands.gating import PublishingOptions
 from trimtab.data.files import read_data
 from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.loading import open_gguf
@@ -16,13 +14,15 @@ from trimtab.engine.model import check_memory, weight_bytes
 from trimtab.engine.predictor import GgufPredictor
 from trimtab.errors import InputError
 from trimtab.evaluate.accuracy import score
+from trimtab.evaluate.criteria import NO_PLAIN_TASK
 from trimtab.evaluate.exam import Exam
 from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.problems import choose_records
+from trimtab.evaluate.publishing import Draft, publish_if_passed
 from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.evaluate.tasks import open_task
 from trimtab.evaluate.verdict import InconclusiveResult, Limits, judge_task, task_doubt
-from trimtab.options import MOST_THREADS, RUNNABLE, TextOptions
+from trimtab.options import MOST_THREADS, RUNNABLE, THREADS, TextOptions
 from trimtab.routing.file import Member, Route
 from trimtab.routing.fitting import against_random, curve, fit_rule
 from trimtab.routing.outcomes import AnswerOutcome, Pair
@@ -34,6 +34,7 @@ from trimtab.system.outputs import check_free
 from trimtab.system.partials import scratch_folder
 from trimtab.system.paths import expanded
 from trimtab.system.private import SeenRecords
+from trimtab.system.progress import overall
 from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
 from trimtab.values import Amount, Location, Name, Names
@@ -41,21 +42,27 @@ from trimtab.values import Amount, Location, Name, Names
 
 class RouteOptions(PublishingOptions, TextOptions):
     small: Name = Field(description=f"The model that answers first. {RUNNABLE}")
-    large: Name = Field(description="The model that hard prompts are sent on to, named likewise.")
-    holdout: Names = Field(default=[], description="Data to report on, in place of half of --data. Repeats.")
+    large: Name = Field(description="The model that hard prompts are sent on to, named like SMALL.")
+    holdout: Names = Field(default=[], description="Data to judge the route on. By default half of --data is held out.")
     max_drop: Amount = Field(
-        default="2%", description="The most problems lost, less those gained, against the large model: like 4 or 2%."
+        default="2%",
+        description="The most problems that may be lost against the large model, less those gained: a count (4) "
+        "or a percentage.",
     )
     problems: int | None = Field(
-        default=None, ge=FEWEST_PROBLEMS, description="Prompts to fit on, and as many to report on. By default 200."
+        default=None,
+        ge=FEWEST_PROBLEMS,
+        description="Prompts to fit the rule on, and as many to judge it on. By default 200.",
     )
     max_tokens: int | None = Field(
-        default=None, ge=1, description="An answer's most tokens. By default 384, or more if a reference is long."
+        default=None,
+        ge=1,
+        description="The most tokens in an answer. By default 384, or more where the reference is long.",
     )
     reasoning_effort: Effort | None = Field(
-        default=None, description="none turns thinking off, and low, medium or high turn it on."
+        default=None, description="How hard the models reason when they answer. none turns reasoning off."
     )
-    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description=THREADS)
     out: Location = Field(description="The route file to write. The HTML report goes beside it.")
 
 
@@ -64,43 +71,49 @@ def route(options: RouteOptions) -> RouteResult | InconclusiveResult:
 
     Neither model was calibrated on any of them. Problems on which no route could pass give an `InconclusiveResult`.
     """
-    check_free(options.out, *filter(Path.is_dir, map(expanded, (options.small, options.large))))
-    data = read_data(options.data, options.columns)
-    holdout = read_data(options.holdout, options.columns)
-    small, large = _open_models(options)
-    seen = SeenRecords(small.seen | large.seen)
-    if seen.has_unreadable:
-        note(UNKNOWN_CALIBRATION)
-    parts = split_unseen(data, holdout, seen)
-    task = open_task(options.task, options.judge, options.judge_model, parts[1])
-    if not task:
-        raise InputError(f"A route is fitted to marked answers, and {NO_PLAIN_TASK}.")
-    fitting_records, held_out_records = (choose_records(records, task, options.problems) for records in parts)
-    check_enough(len(fitting_records), len(held_out_records))
-    records = fitting_records + held_out_records
-    pair = Pair(small, large, task, records, options.max_tokens, options.reasoning_effort, options.sequence_length)
+    with overall("prepare", "fit", "gate") as steps:
+        check_free(options.out, *filter(Path.is_dir, map(expanded, (options.small, options.large))))
+        data = read_data(options.data, options.columns)
+        holdout = read_data(options.holdout, options.columns)
+        small, large = _open_models(options)
+        seen = SeenRecords(small.seen | large.seen)
+        if seen.has_unreadable:
+            note(UNKNOWN_CALIBRATION)
+        parts = split_unseen(data, holdout, seen)
+        task = open_task(options.task, options.judge, options.judge_model, parts[1])
+        if not task:
+            raise InputError(f"A route is fitted to marked answers, and {NO_PLAIN_TASK}.")
+        fitting_records, held_out_records = (choose_records(records, task, options.problems) for records in parts)
+        check_enough(len(fitting_records), len(held_out_records))
+        records = fitting_records + held_out_records
+        pair = Pair(small, large, task, records, options.max_tokens, options.reasoning_effort, options.sequence_length)
 
-    limits = Limits(max_drop=options.max_drop)
-    exam = pair.examine_large(held_out_records)
-    doubt = task_doubt(limits, exam.evidence)
-    if doubt and not options.force:
-        return InconclusiveResult.of([doubt])
+        limits = Limits(max_drop=options.max_drop)
+        exam = pair.examine_large(held_out_records)
+        doubt = task_doubt(limits, exam.evidence)
+        if doubt and not options.force:
+            return InconclusiveResult.of([doubt])
 
-    fitting = [outcome for outcome in pair.outcomes(pair.examine_large(fitting_records)) if outcome.attempt.is_marked]
-    held_out = pair.outcomes(exam)
-    check_enough(len(fitting), sum(outcome.attempt.is_marked for outcome in held_out))
-    rule = fit_rule(fitting, limits.drop_share(len(held_out)) or 0, pair.max_tokens)
-    file = Route(
-        small=Member.of(options.small, small.name, small.identity, options.out),
-        large=Member.of(options.large, large.name, large.identity, options.out),
-        rule=rule,
-        reasoning_effort=options.reasoning_effort,
-    )
-    with scratch_folder(options.out) as work:
-        staged = work / "unfinished"
-        staged.write_text(file.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        measure = partial(_measure, small, large, rule, fitting, held_out, exam, limits, options.threads or cores())
-        return gate_and_publish(Draft(staged, measure, render_route), options.out, options)
+        steps.begin("fit")
+        fitting = [
+            outcome for outcome in pair.outcomes(pair.examine_large(fitting_records)) if outcome.attempt.is_marked
+        ]
+        held_out = pair.outcomes(exam)
+        check_enough(len(fitting), sum(outcome.attempt.is_marked for outcome in held_out))
+        rule = fit_rule(fitting, limits.drop_share(len(held_out)) or 0, pair.max_tokens)
+        file = Route(
+            small=Member.of(options.small, small.name, small.identity, options.out),
+            large=Member.of(options.large, large.name, large.identity, options.out),
+            rule=rule,
+            reasoning_effort=options.reasoning_effort,
+        )
+        steps.begin("gate")
+        with scratch_folder(options.out) as work:
+            staged = work / "unfinished"
+            staged.write_text(file.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            result, examples = _measure(small, large, rule, fitting, held_out, exam, limits, options.threads or cores())
+            draft = Draft(staged, result, examples, render_route)
+            return publish_if_passed(draft, options.out, work, force=options.force, quotes_records=options.examples)
 
 
 def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:

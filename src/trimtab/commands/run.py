@@ -37,22 +37,36 @@ THINKING_FLAGS = ("reasoning_effort", "reasoning_budget", "inline_reasoning")
 class SamplingOptions(DecodingOptions):
     model: Name = Field(description=ROUTABLE)
     system: str | None = Field(default=None, description="A system message.")
-    max_tokens: int | None = Field(default=None, ge=1, description="An answer's most tokens. By default, the context.")
-    temperature: float = Field(default=0.7, ge=0, description="0 always takes the likeliest token.")
-    top_k: int = Field(default=0, ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")
-    top_p: float = Field(default=1, gt=0, le=1, description="Keep the likeliest tokens that hold this probability.")
-    min_p: float = Field(default=0.05, ge=0, le=1, description="Keep tokens this likely, against the likeliest.")
-    seed: int | None = Field(default=None, description="By default a new one, which the result states.")
+    max_tokens: int | None = Field(
+        default=None, ge=1, description="The most tokens in an answer. By default until the context is full."
+    )
+    temperature: float = Field(
+        default=0.7, ge=0, description="Sampling temperature. 0 always takes the likeliest token."
+    )
+    top_k: int = Field(default=0, ge=0, description="Sample from this many of the likeliest tokens. 0 allows all.")
+    top_p: float = Field(
+        default=1, gt=0, le=1, description="Sample from the likeliest tokens that together have this probability."
+    )
+    min_p: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="Sample from the tokens with at least this share of the likeliest one's probability.",
+    )
+    seed: int | None = Field(
+        default=None, description="The sampling seed. By default a new one, which the result states."
+    )
     stop: Annotated[list[Annotated[str, StringConstraints(min_length=1)]], OneOrMore] = Field(
-        default=[], description="End an answer before this text. Repeats."
+        default=[], description="End an answer before this text."
     )
     repetition_penalty: float = Field(
         default=1, ge=0.01, le=100, description="Above 1, tokens of the prompt and the answer become less likely."
     )
     reasoning_effort: Effort | None = Field(
-        default=None, description="none turns thinking off; low, medium or high turn it on. By default the template's."
+        default=None,
+        description="How hard the model reasons. none turns reasoning off. By default as its chat template has it.",
     )
-    reasoning_budget: int | None = Field(default=None, ge=0, description="Close a thought after this many tokens.")
+    reasoning_budget: int | None = Field(default=None, ge=0, description="Close the reasoning after this many tokens.")
     inline_reasoning: bool = Field(default=False, description=INLINE_REASONING)
 
 

@@ -35,20 +35,23 @@ def _origin(text: str) -> str:
 class ServeOptions(DecodingOptions):
     model: Name = Field(description=ROUTABLE)
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="0 takes any free one.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 takes any free one.")
     api_key: str | None = Field(
-        default=None, min_length=1, repr=False, description="Demand this bearer token. By default $TRIMTAB_API_KEY."
+        default=None,
+        min_length=1,
+        repr=False,
+        description="The bearer token that clients must send. By default $TRIMTAB_API_KEY.",
     )
     cors_origin: Annotated[list[str], OneOrMore, AfterValidator(lambda texts: list(map(_origin, texts)))] = Field(
-        default=[], description="Let web pages from this origin call the server; * is any. Repeats."
+        default=[], description="Let web pages from this origin call the server. * allows any."
     )
-    parallel: int = Field(default=8, ge=1, le=256, description="Answers that are decoded together.")
-    max_queue: int = Field(default=64, ge=0, description="Answers that may wait besides. More get a 429.")
-    max_body: Size = Field(default="2MB", description="A request's largest body. A larger one gets a 413.")
+    parallel: int = Field(default=8, ge=1, le=256, description="The most answers that are decoded together.")
+    max_queue: int = Field(default=64, ge=0, description="The most answers that wait for a slot. More get a 429.")
+    max_body: Size = Field(default="2MB", description="The largest request body. A larger one gets a 413.")
     inline_reasoning: bool = Field(default=False, description=INLINE_REASONING)
     toploc_verification: bool = Field(default=False, description="Add a receipt and fingerprints to each answer.")
     toploc_verification_topk: int | None = Field(
-        default=None, ge=1, description="Values in a fingerprint. By default 128, which receipts always take."
+        default=None, ge=1, description="Values in a TOPLOC fingerprint. By default 128, which receipts always take."
     )
 
     @model_validator(mode="after")

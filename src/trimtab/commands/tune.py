@@ -11,12 +11,17 @@ from trimtab.data.splits import split_records
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
 from trimtab.options import TextOptions
 from trimtab.system.paths import expanded
+from trimtab.system.progress import overall
 from trimtab.values import Location, Names
 
 
 class TuneOptions(LossyOptions, TextOptions):
-    holdout: Names = Field(default=[], description="Data to confirm on, in place of a fifth of --data. Repeats.")
-    max_kl: float = Field(default=0.05, gt=0, description="The most mean KL, in nats, from the file run exactly.")
+    holdout: Names = Field(
+        default=[], description="Data to confirm the setting on. By default a fifth of --data is held out."
+    )
+    max_kl: float = Field(
+        default=0.05, gt=0, description="The most mean KL divergence from the file run exactly, in nats."
+    )
     tokens: int = Field(default=1024, ge=FEWEST_TOKENS, description="Tokens on which a setting is confirmed.")
     out: Location = Field(description="The GGUF to write.")
 
@@ -54,27 +59,38 @@ def tune(options: TuneOptions) -> TuneResult:
     from trimtab.engine.tuning.tuner import Tuner
     from trimtab.system.outputs import check_free, check_room, publish_text
 
-    check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
-    splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
-    model = open_gguf(options.model, options.quant)
-    check_room(options.out, model.file.size)
+    with overall("calibrate", "search") as steps:
+        check_free(options.out, *filter(Path.is_dir, [expanded(options.model)]))
+        splits = split_records(read_data(options.data, options.columns), read_data(options.holdout, options.columns))
+        model = open_gguf(options.model, options.quant)
+        check_room(options.out, model.file.size)
 
-    tuner = Tuner(
-        model, splits, lossy_flags(options), options.tokens, options.threads, options.context, options.sequence_length
-    )
-    chosen = tuner.find_fastest(options.max_kl)
-    result = TuneResult(max_kl=options.max_kl, trials=tuner.trials)
-    if chosen and (figures := tuner.test_figures):
-        result.setting = chosen.setting
-        result.speedup = chosen.speedup
-        result.layers = tuner.work(chosen.setting)
-        result.kl = figures.kl
-        result.kl_interval = figures.kl_interval
-        result.top1 = figures.top1
-        result.tokens = figures.tokens
+        tuner = Tuner(
+            model,
+            splits,
+            lossy_flags(options),
+            options.tokens,
+            options.threads,
+            options.context,
+            options.sequence_length,
+        )
+        steps.begin("search")
+        chosen = tuner.find_fastest(options.max_kl)
+        result = TuneResult(max_kl=options.max_kl, trials=tuner.trials)
+        figures = tuner.test_figures
+        if chosen and figures:
+            result.setting = chosen.setting
+            result.speedup = chosen.speedup
+            result.layers = tuner.work(chosen.setting)
+            result.kl = figures.kl
+            result.kl_interval = figures.kl_interval
+            result.top1 = figures.top1
+            result.tokens = figures.tokens
 
-    out = tuner.save(result.setting, options.max_kl, result.kl, result.speedup, options.out)
-    page = render_tuning(model.file.path.name, result.describe(), options.max_kl, result.trials, chosen, result.layers)
-    result.out = str(out)
-    result.report = str(publish_text(page, out.with_name(f"{out.stem}-report.html")))
-    return result
+        out = tuner.save(result.setting, options.max_kl, result.kl, result.speedup, options.out)
+        page = render_tuning(
+            model.file.path.name, result.describe(), options.max_kl, result.trials, chosen, result.layers
+        )
+        result.out = str(out)
+        result.report = str(publish_text(page, out.with_name(f"{out.stem}-report.html")))
+        return result

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from trimtab.commands.engine_options import ROUTABLE
 from trimtab.errors import InputError
 from trimtab.formats.gguf.types import Quant
-from trimtab.options import MOST_THREADS, ModelOptions
+from trimtab.options import MOST_THREADS, THREADS, ModelOptions
 from trimtab.proofs.verdict import Verdict
 from trimtab.system.paths import expanded
 from trimtab.values import Location, Name
@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 class VerifyOptions(ModelOptions):
     model: Name = Field(description=ROUTABLE)
     response: Location = Field(description="A response with its receipt, a saved stream, or a JSON Lines log of them.")
-    request: Location | None = Field(default=None, description="The body that was sent, or one for each response.")
-    tolerant: bool = Field(default=False, description="Use the TOPLOC paper's limits, for answers of other engines.")
+    request: Location | None = Field(
+        default=None, description="The request body that was sent, or one for each response."
+    )
+    tolerant: bool = Field(
+        default=False, description="Use the TOPLOC paper's thresholds, for the answers of other engines."
+    )
     allow_lossy: bool = Field(default=False, description="Accept a lossy engine setting that a receipt names.")
-    quant: Quant | None = Field(default=None, description="What a checkpoint was served as: f16, q8_0 or q4_0.")
-    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description="By default, one for each core.")
+    quant: Quant | None = Field(default=None, description="The type that a checkpoint was served in. By default q8_0.")
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description=THREADS)
 
     @model_validator(mode="after")
     def _check_quant(self) -> Self:

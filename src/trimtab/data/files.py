@@ -23,7 +23,8 @@ from trimtab.data.workbooks import read_workbook
 from trimtab.errors import InputError
 from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.system.paths import expanded
-from trimtab.system.terminal import counted, note
+from trimtab.system.progress import counted
+from trimtab.system.terminal import note
 
 SAMPLE_CHARACTERS = 32_000_000  # of each `--data`: some 8 million tokens
 RECORD_OVERHEAD = 200  # what a record costs besides its text, in characters

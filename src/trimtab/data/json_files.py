@@ -62,7 +62,7 @@ def _joined(path: Path, lines: Iterator[str], cure: str) -> str:
     kept = []
     size = 0
     for line in lines:
-        size = size + len(line)
+        size += len(line)
         if size > MOST_JSON_CHARACTERS:
             raise InputError(f"{path} is over the limit of {MOST_JSON_CHARACTERS:,} characters; {cure}.")
         kept.append(line)
@@ -103,8 +103,8 @@ class _Document(json.JSONDecoder):
         self._text = text
         self._line = 1
         self._place = 0
-        self._scan_element = self.scan_once
-        self.parse_array = self._parse_list  # type: ignore[has-type]
+        self._scan_element = self.scan_once  # type: ignore[has-type]
+        self.parse_array = self._parse_list
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]  # C's ignores `parse_array`
 
     def values(self) -> Values:
@@ -135,6 +135,6 @@ class _Document(json.JSONDecoder):
         return elements, end
 
     def _move_to(self, place: int) -> str:
-        self._line = self._line + self._text.count("\n", self._place, place)
+        self._line += self._text.count("\n", self._place, place)
         self._place = place
         return f"{self._path}, line {self._line}"

@@ -9,7 +9,8 @@ from trimtab.data.records import Record
 from trimtab.data.splits import Splits, groups_of, named_split
 from trimtab.errors import InputError
 from trimtab.system.paths import expanded
-from trimtab.system.terminal import counted, note
+from trimtab.system.progress import counted
+from trimtab.system.terminal import note
 
 PART_SHARE = 1 / 2  # of a sample's size, that is compared with the held-out records at a time
 

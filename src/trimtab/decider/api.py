@@ -29,7 +29,7 @@ from trimtab.decider.schema import DecisionRequest, labels_of
 from trimtab.system.manifests import read_manifest
 from trimtab.system.outputs import check_free, publish, publish_file, publish_text
 from trimtab.system.paths import expanded
-from trimtab.system.terminal import counted
+from trimtab.system.progress import counted
 
 
 def decide_train(options: DecideTrainOptions) -> DecideTrainResult:

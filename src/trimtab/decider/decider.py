@@ -13,7 +13,7 @@ from trimtab.decider.layout import DecisionRow, Layout
 from trimtab.decider.parity import RowOutcome
 from trimtab.decider.schema import DecisionRequest, DecisionResponse, Probabilities, Usage, as_text
 from trimtab.errors import InputError, TooLong, reason
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 
 MOST_STATE_TOKENS = 65_536
 MOST_TOKENS = 2**24

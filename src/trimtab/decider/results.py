@@ -1,12 +1,13 @@
 """What the functions behind `trimtab decide` and `trimtab device` return."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
 
 from trimtab.decider.calibration import Quality
 from trimtab.decider.device.files import DeviceTiming
-from trimtab.decider.parity import DecisionControl
+from trimtab.decider.parity import DecisionControl, DecisionGateResult
 from trimtab.decider.schema import DecisionResponse
 
 
@@ -49,3 +50,22 @@ class DeviceRunResult(BaseModel):
     rows: int
     broken: int  # of those, the non-finite or all-zero ones
     timings: list[DeviceTiming]
+
+
+class BundleSummary(BaseModel):
+    bytes: int  # of the file of graphs alone
+    calibration_tokens: int
+    lengths: list[int]
+    share_of_16_bit: float
+    matrices: dict[str, int]  # how many are of each type
+    unquantized: list[str]
+    gate: DecisionGateResult | None  # with --data
+
+    def describe(self) -> str:
+        kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in self.unquantized})
+        matrices = ", ".join(f"{count} {type}" for type, count in self.matrices.items())
+        return (
+            f"The graphs of {', '.join(map(str, self.lengths))} tokens take {self.bytes / 1e6:,.1f} MB, which is "
+            f"{self.share_of_16_bit:.0%} of the weights in 16 bits. Matrices: {matrices}. "
+            f"Left unquantized, in float32: {', '.join(kinds)}."
+        )

@@ -24,7 +24,7 @@ from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import COMPANIONS, Source
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.training.examples import Example, batches_of
 from trimtab.training.loop import Trainer, suit_attention
 from trimtab.training.lora import add_lora

@@ -12,7 +12,7 @@ from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence
 from trimtab.errors import InputError
 from trimtab.system.machine import peak_memory
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.chat import BaseTokenizer
 
 PROMPT_TOKENS = 512

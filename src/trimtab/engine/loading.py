@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from trimtab.data.files import read_data
@@ -28,7 +27,7 @@ from trimtab.models.families import family_of
 from trimtab.models.gguf_source import find_gguf, is_gguf
 from trimtab.models.source import COMPANIONS, Source, WithBase, find_model
 from trimtab.system.caches import swept_cache
-from trimtab.system.locks import Lock
+from trimtab.system.locks import InUse, exclusive
 from trimtab.system.partials import scratch_folder
 from trimtab.system.private import FILE_MODE
 from trimtab.system.terminal import note
@@ -36,7 +35,7 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 SAMPLE_TOKENS = 512
 LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
-EXPORT_VERSION = 3  # raise it when an export's bytes change
+EXPORT_VERSION = 4  # raise it when an export's bytes change
 
 
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
@@ -130,9 +129,9 @@ def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path],
             f"{model} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
         )
     path = swept_cache() / export_name(source, quant)
-    lock = _lock_export(path) or _write_export(source, quant, path, export)
+    mark = _mark_export(path) or _write_export(source, quant, path, export)
     file = read_gguf(path)
-    weakref.finalize(file, lock.release)
+    weakref.finalize(file, mark.release)
     return file
 
 
@@ -143,26 +142,26 @@ def export_name(source: Source, quant: Quant) -> str:
     return f"{Path(source.public_name).name}-{quant}-{digest.hexdigest()[:12]}.gguf"
 
 
-def _lock_export(path: Path) -> Lock | None:
+def _mark_export(path: Path) -> InUse | None:
     with suppress(FileNotFoundError):
-        return Lock(path, shared=True)
+        return InUse(path)
     return None
 
 
-def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[str, Quant, Path], object]) -> Lock:
+def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[str, Quant, Path], object]) -> InUse:
     """Export into scratch, where an exporter that outlives a killed run can put nothing in the next run's way."""
-    with Lock(path.with_name(".lock"), create=True, on_wait=partial(note, "Waiting for another run's export")):
-        lock = _lock_export(path)
-        if lock:  # another run made it meanwhile
-            return lock
+    with exclusive(path.with_name(".lock"), "Waiting for another run's export"):
+        mark = _mark_export(path)
+        if mark:  # another run made it meanwhile
+            return mark
         note(f"Exporting {source.public_name} once, to {path}")
         with scratch_folder(path) as work:
             staged = work / path.name
             export(source.pinned_name, quant, staged)
-            lock = Lock(staged, shared=True)
+            mark = InUse(staged)
             staged.chmod(FILE_MODE)
             staged.replace(path)
-    return lock
+    return mark
 
 
 def _export_in_subprocess(model: str, quant: Quant, path: Path) -> None:

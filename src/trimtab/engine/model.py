@@ -19,7 +19,7 @@ from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
 from trimtab.system.machine import cores, free_memory
-from trimtab.system.terminal import counted
+from trimtab.system.progress import counted
 
 Floats = NDArray[np.float32]
 

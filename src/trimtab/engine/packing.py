@@ -18,7 +18,7 @@ from trimtab.engine.parts import Fused, Linear
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import Gguf, Tensor
 from trimtab.formats.gguf.types import BlockSize
-from trimtab.system.terminal import counted
+from trimtab.system.progress import counted
 
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP

@@ -22,7 +22,7 @@ from trimtab.engine.structs import CoreModel
 from trimtab.evaluate.predictor import BLOCK, Prediction, Prompt
 from trimtab.models.provenance import seen_records
 from trimtab.system.machine import free_memory
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 MOST_SEQUENCES = 64  # decoded together. A mixture of experts needs many, for each expert to get several tokens

@@ -1,6 +1,5 @@
 """Everything besides the model that decides an answer. The scheduler and the verifier both follow it."""
 
-import operator
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,10 +12,9 @@ from trimtab.engine.model import Floats
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.thinking import ThinkingConstraint
 from trimtab.errors import InputError
-from trimtab.text.calls import Call
+from trimtab.text.calls import Call, Functions
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.chat_format import ChatFormat
-from trimtab.text.legacy_calls import Functions, split_calls
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -37,10 +35,9 @@ class GenerationRequest(Data):
     grammar: str | None = None  # in llguidance's Lark
     functions: Functions = Field(default_factory=dict)  # those whose calls are taken out of the text
     most_calls: int | None = Field(default=None, ge=1)
-    # Receipts before format 3 have no such keys, and their readers refuse any that they do not know.
-    echo: bool = Field(default=False, exclude_if=operator.not_)  # the reply's text starts with the prompt's
-    repetition_penalty: RepetitionPenalty = Field(default=1, exclude_if=lambda penalty: penalty == 1)
-    chat_format: ChatFormat | None = Field(default=None, exclude_if=lambda format: format is None)
+    echo: bool = False  # the reply's text starts with the prompt's
+    repetition_penalty: RepetitionPenalty = 1
+    chat_format: ChatFormat | None = None
 
     @field_validator("prompt_ids")
     @classmethod
@@ -69,13 +66,10 @@ class Finish(NamedTuple):
 
 def finish_of(request: GenerationRequest, output: Detokenizer) -> Finish:
     has_ended = output.ending in ("end", "stop")
-    reasoning = ""
-    format = request.chat_format
-    if format:
-        reasoning, text, calls = format.parse(output.text, request.functions, "ended" if has_ended else "cut")
-    else:
-        text, calls = split_calls(output.text, request.functions if has_ended else {})
     reason: Literal["stop", "length"] = "stop" if has_ended else "length"
+    if not request.chat_format:
+        return Finish(output.text, [], reason)
+    reasoning, text, calls = request.chat_format.parse(output.text, request.functions, "ended" if has_ended else "cut")
     return Finish(text, calls[: request.most_calls], "tool_calls" if calls else reason, reasoning)
 
 

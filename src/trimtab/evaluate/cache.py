@@ -16,7 +16,8 @@ from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Generator, Prediction, Predictor, Prompt
 from trimtab.system.caches import cache_entry, locked_entry
 from trimtab.system.partials import scratch_folder
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 FORMAT_VERSION = 1
 MOST_CACHED_TOKENS = 65_536  # their states are held in memory together

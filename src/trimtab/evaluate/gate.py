@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from trimtab.evaluate.accuracy import score
 from trimtab.evaluate.answers import Answers, Generation, answer, answering_maker
 from trimtab.evaluate.cache import cached_predictions
 from trimtab.evaluate.compare import Scores, compare
+from trimtab.evaluate.criteria import Criteria
 from trimtab.evaluate.exam import Exam, answer_problems
 from trimtab.evaluate.examples import Examples, worst_passages
 from trimtab.evaluate.figures import summarize
@@ -29,26 +30,11 @@ from trimtab.evaluate.result import GateResult, as_rival
 from trimtab.evaluate.summary import UNKNOWN_CALIBRATION
 from trimtab.evaluate.tasks import Task
 from trimtab.evaluate.trimmed import Trimmed, comparable
-from trimtab.evaluate.verdict import Finding, Limits, judge_kl, judge_task, kl_doubt, task_doubt
+from trimtab.evaluate.verdict import Finding, judge_kl, judge_task, kl_doubt, task_doubt
 from trimtab.system.private import SeenRecords
 from trimtab.system.terminal import note
-from trimtab.text.reasoning import Effort
 
 GENERAL_TOKENS = 1024
-
-
-@dataclass(frozen=True)
-class Criteria:
-    """What the gate measures, and its limits. The fields are the flags of the same names."""
-
-    tokens: int
-    limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
-    task: Task | None = None
-    problems: int | None = None
-    generate: int = 0
-    sequence_length: int | None = None
-    max_tokens: int | None = None
-    reasoning_effort: Effort | None = None
 
 
 class Measured(BaseModel):
@@ -59,16 +45,24 @@ class Measured(BaseModel):
 
 class Gate:
     def __init__(
-        self, original: Predictor, records: Sequence[Record], criteria: Criteria, others: Sequence[Predictor] = ()
+        self,
+        original: Predictor,
+        records: Sequence[Record],
+        criteria: Criteria,
+        task: Task | None,
+        tokens: int,
+        others: Sequence[Predictor] = (),
     ) -> None:
         """Prepare to measure `others`, or a model yet to be made from the original, on records that none has seen.
 
-        The inputs are validated before any generation. Then the original answers any prompts that lack answers.
+        About `tokens` are scored. The inputs are validated before any generation, and then the original answers any
+        prompts that lack answers.
         """
         for other in others:
             comparable(original, other)
         self.original = original
         self.criteria = criteria
+        self.task = task
         seen = SeenRecords(key for model in others or [original] for key in model.seen)
         self._knows_calibration = not seen.has_unreadable
         if seen.has_unreadable:
@@ -85,13 +79,13 @@ class Gate:
         self.tokenizer = maker.tokenizer
         self.problems = self._choose_problems(unseen, maker, models)
         self.samples = self._choose_samples(unseen, maker, models)
-        self.rows = heldout_rows(unseen, maker, criteria.tokens)
+        self.rows = heldout_rows(unseen, maker, tokens)
         general = [Record(text, "general", "the general sample") for text in general_passages()]
         self.general = maker.take(general, GENERAL_TOKENS)
         self._exam: Exam | None = None
 
     def _choose_problems(self, records: Sequence[Record], maker: RowMaker, models: list[Predictor]) -> list[Problem]:
-        task = self.criteria.task
+        task = self.task
         if not (task and records):
             return []
         try:
@@ -115,7 +109,7 @@ class Gate:
     def examine_original(self) -> list[str]:
         """Let the original answer the problems. Return why no candidate could pass, if none could."""
         limits = self.criteria.limits
-        task = self.criteria.task
+        task = self.task
         doubts = [kl_doubt(limits, len({row.group for row in self.rows}))]
         if task and self.problems:
             exam = self._exam = self._exam or Exam(task, self.problems, self.original, "the original")
@@ -146,7 +140,7 @@ class Gate:
 
     def measure_staged(self, candidate: Predictor, staged: Path, *, timed: bool = True) -> Measured:
         """Measure a model in a work folder, and keep the figures there, so that other limits are judged at once."""
-        task = self.criteria.task
+        task = self.task
         if task and task.function:  # which may have changed
             return self.measure(candidate, staged.parent, timed=timed)
         asked = [(problem.prompt, problem.reference) for problem in self.problems]

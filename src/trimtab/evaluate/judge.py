@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from trimtab.errors import InputError, reason
 from trimtab.system.caches import locked_entry
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.reasoning import without_reasoning
 
 KEY_VARIABLE = "TRIMTAB_JUDGE_KEY"

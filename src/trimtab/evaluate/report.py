@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import jinja2
+from pydantic import BaseModel
 
 from trimtab.evaluate.accuracy import PartAccuracy
 from trimtab.evaluate.chart import LineChart, Series, line_chart
@@ -59,6 +60,7 @@ def render_report(
     file: Gguf | None = None,
     training: Training | None = None,
     should_match: bool = True,
+    frontier: Sequence[BaseModel] = (),
 ) -> str:
     """Without `examples`, the page holds nothing of any one record, and numbers the domains."""
     domains = result.domains
@@ -78,6 +80,7 @@ def render_report(
         models=[as_rival(result), *result.rivals],
         examples=examples,
         layers=layers,
+        frontier=frontier,
         types=file and types_by_layer({name: tensor.type for name, tensor in file.tensors.items()}),
         parts=file and file.bytes_by_part(),
         training=training,

@@ -1,4 +1,4 @@
-"""Backpropagates the Fisher information of a model's predictions, one layer at a time.
+"""Starts the backward pass that measures the Fisher information of a model's predictions.
 
 With g the gradient of a sampled token's log-probability with respect to a state, the sum of g g^T is that state's
 Fisher information F, and a small error e there costs about e^T F e / 2 of KL.
@@ -11,28 +11,7 @@ import torch
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.layerwise.batches import Chunk
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import Pass
-
-
-class ForwardStates:
-    """Runs the rows through every layer. The states that enter each wait on disk for the way back."""
-
-    def __init__(self, forward: Pass, journal: Journal, name: str) -> None:
-        layerwise = forward.layerwise
-        states = forward.embed()
-        self._loop = loop = journal.loop(
-            name, range(len(layerwise.checkpoint.layers)), "Measuring sensitivity, forward"
-        )
-        states = loop.carried("states", states) or states
-        for index in loop:
-            loop.keep(states)
-            states = forward.run(layerwise.load(index), states)
-            loop.finish(states=states)
-        self.final = states
-
-    def entering(self, index: int) -> ChunkedTensor:
-        return self._loop.kept(index, self.final)
 
 
 def head_gradient(
@@ -51,12 +30,13 @@ def head_gradient(
             block = states[tokens].requires_grad_()
             with torch.enable_grad():
                 logits = head(block)
-            p = logits.detach().softmax(-1)
-            noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device)
-            [found] = torch.autograd.grad(logits, block, noise - p * noise.sum(-1, keepdim=True))
+            probabilities = logits.detach().softmax(-1)
+            noise = probabilities.sqrt() * torch.randn(logits.shape, generator=generator).to(logits.device)
+            noise -= probabilities * noise.sum(-1, keepdim=True)
+            [found] = torch.autograd.grad(logits, block, noise)
             gradient.index_add_(0, tokens, found)  # several rows may predict from one token of a prefix
             if tap:
-                tap(block.detach(), p)
+                tap(block.detach(), probabilities)
         return gradient
 
     return states.map(gradient_of, forward.chunks)

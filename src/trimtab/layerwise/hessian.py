@@ -1,9 +1,5 @@
 """Collects the Hessians of GPTQ (Frantar et al., 2022): for a matrix whose inputs are the rows of X, H = X^T X."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
@@ -18,55 +14,6 @@ DAMPING_PER_DIMENSION = 0.3
 ISOTROPIC = 0.2  # of the median input's energy
 RIDGE = 3  # times the damping. Less mends no more after a cut, and harms text that is unlike the calibration
 PADDING = 128  # tokens
-
-
-@dataclass(frozen=True)
-class HessianFactor:
-    """A Hessian, damped and factorized as GPTQ uses it."""
-
-    importance: torch.Tensor  # [in], the cost of a squared error in each column once it has been compensated
-    perm: torch.Tensor  # [in], the columns in activation order: the largest inputs first
-    cholesky: torch.Tensor  # [in, in] in that order, the upper factor of H's inverse with its diagonal scaled to 1
-
-    @classmethod
-    def of(cls, gram: torch.Tensor, tokens: float) -> "HessianFactor":
-        """Factorize X^T X. Correlations from few tokens are mostly noise, so damping grows with `in / tokens`."""
-        energy = gram.diagonal() + 1e-4 * gram.diagonal().mean() + 1e-30
-        perm = energy.argsort(descending=True, stable=True)
-        size = energy.sqrt()
-        correlation = (gram / size / size[:, None])[perm.flip(0)][:, perm.flip(0)]
-        damping = LEAST_DAMPING + DAMPING_PER_DIMENSION * len(gram) / max(tokens, 1e-3)
-        # The inverse of the reversed matrix's factor, reversed, is the inverse's upper factor.
-        lower = cholesky(correlation.fill_diagonal_(1 + damping))
-        identity = torch.eye(len(lower), device=lower.device)
-        upper = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1) / size[perm]
-        importance = torch.empty_like(energy).index_put_((perm,), upper.diagonal() ** -2)
-        return cls(importance / importance.mean(), perm, upper / upper.diagonal()[:, None])
-
-    def scaled(self, factors: torch.Tensor) -> "HessianFactor":
-        """Return the Hessian of the same inputs multiplied by `factors`, [in]."""
-        ordered = factors[self.perm]
-        return HessianFactor(self.importance * factors**2, self.perm, self.cholesky * ordered[:, None] / ordered)
-
-
-@contextmanager
-def collect_grams(modules: Mapping[str, nn.Module], masks: Sequence[torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    """Sum X^T X, [in, in], of each module's inputs over the batches that run inside this context.
-
-    `masks` has one [rows, length] for each batch in turn, true at the tokens that count.
-    """
-    grams: dict[str, torch.Tensor] = {}
-
-    def add(name: str, remaining: Iterator[torch.Tensor], _: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-        rows = arguments[0][next(remaining)]
-        moments = Hessian(rows.shape[1], rows.device)
-        moments.add(rows, torch.ones(len(rows), 1, device=rows.device))
-        grams[name] = moments.gram.add_(grams.get(name, 0))
-
-    with ExitStack() as hooks:
-        for name, module in modules.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(add, name, iter(masks))))
-        yield grams
 
 
 class Hessian:

@@ -12,7 +12,8 @@ import torch
 from trimtab.errors import InputError
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 T = TypeVar("T")
 
@@ -62,11 +63,15 @@ class LayerLoop:
     def __iter__(self) -> Iterator[int]:
         if self._done:
             note(f"{self._label}: resuming after {self._done} of {len(self._steps)} layers")
-        return progress(self._steps[self._done :], self._label) if self.remaining else iter(())
+        return progress(self.remaining, self._label) if self.remaining else iter(())
 
     @property
-    def remaining(self) -> int:
-        return len(self._steps) - self._done
+    def remaining(self) -> Sequence[int]:
+        return self._steps[self._done :]
+
+    @property
+    def is_new(self) -> bool:
+        return not self._done
 
     def finish(self, result: Any = None, **carried: ChunkedTensor) -> None:
         """Store a step's result, made of tensors and plain data, and the states that the next step starts from."""

@@ -1,6 +1,6 @@
-"""A layer ready to run: transformers' own module, with a hole where its MLP or its routed experts were.
+"""A layer ready to run: transformers' own module, with a stub where its MLP or its routed experts were.
 
-What goes in the hole is computed one expert at a time, so that a layer's experts are never in memory together.
+The stub's outputs are computed one expert at a time, so that a layer's experts are never in memory together.
 """
 
 import copy
@@ -41,10 +41,10 @@ class Routing:
 
     @classmethod
     def dense(cls, inputs: ChunkedTensor) -> Self:
-        gates = inputs.like(torch.ones(one.shape[0], 1, device=one.device) for one in inputs.chunks)
+        gates = inputs.like(torch.ones(chunk.shape[0], 1, device=chunk.device) for chunk in inputs.chunks)
         return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
 
-    def visits(self, expert: int) -> Iterator[ExpertTokens]:
+    def tokens_of(self, expert: int) -> Iterator[ExpertTokens]:
         for chunk, (experts, gates) in enumerate(zip(self.experts, self.gates, strict=True)):
             tokens, slots = torch.where(experts == expert)
             yield ExpertTokens(chunk, tokens.contiguous(), slots, gates[tokens, slots, None])
@@ -87,13 +87,15 @@ class DecodedMlp:
 
 
 class MlpStub(nn.Module):
-    filling: MlpFunction
+    """Stands in for the MLP or the routed experts, and calls whatever function is put in it."""
+
+    mlp: MlpFunction
 
     def forward(self, inputs: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
         tokens = inputs.flatten(0, -2)
         ones = torch.ones(len(tokens), 1, device=inputs.device)
         experts, gates = routing or (torch.zeros_like(ones, dtype=torch.long), ones)
-        return self.filling(tokens, experts, gates.float()).view_as(inputs)
+        return self.mlp(tokens, experts, gates.float()).view_as(inputs)
 
 
 class InputGated(nn.Module):
@@ -117,7 +119,7 @@ class LoadedLayer:
     index: int  # the original's layer in whose place it stands
     layer: Layer
     module: nn.Module
-    hole: MlpStub
+    stub: MlpStub
     activate: Activation
     dtype: torch.dtype
     device: torch.device
@@ -135,12 +137,15 @@ class LoadedLayer:
     ) -> Self:
         """Load a layer's weights into a copy of `skeleton`, an empty layer. `model` is its family's empty model."""
         family = layer.family
-        hole = MlpStub()
+        stub = MlpStub()
         site = skeleton.get_submodule(family.in_mlp("experts") if layer.experts else family.mlp)
-        configs = {id(one.config): one.config for one in skeleton.modules() if hasattr(one, "config")}  # are not copied
+        # The memo keeps the configs from being copied, and puts the stub in the MLP's place.
+        memo = {id(part.config): part.config for part in skeleton.modules() if hasattr(part, "config")}
         if packs:
-            configs = {key: with_packed_attention(config) for key, config in configs.items()}
-        module = copy.deepcopy(skeleton, memo=configs | ({id(site): hole} if layer.mlps else {}))
+            memo = {key: with_packed_attention(config) for key, config in memo.items()}
+        if layer.mlps:
+            memo[id(site)] = stub
+        module = copy.deepcopy(skeleton, memo)
         if layer.experts and family.gates_inputs:
             module.set_submodule(family.mlp, InputGated(module.get_submodule(family.mlp)))
         compute_buffers(module, decoder_of(model), device)
@@ -152,7 +157,7 @@ class LoadedLayer:
             as_stored = replace(layer.weights[name], transposed=False)
             state[name] = as_stored.decode(wanted if empty.dtype == torch.bfloat16 else empty.dtype, device)
         module.load_state_dict(state, assign=True)
-        return cls(index, layer, module.requires_grad_(False), hole, _activation(site, layer), dtype, device)
+        return cls(index, layer, module.requires_grad_(False), stub, _activation(site, layer), dtype, device)
 
     def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> DecodedMlp:
         return DecodedMlp(mlp, self.activate, dtype or self.dtype, self.device)
@@ -171,7 +176,7 @@ class LoadedLayer:
             found.append((experts, gates))
             return tokens
 
-        self.hole.filling = record
+        self.stub.mlp = record
         for chunk in inputs:
             # A stock block cannot take no tokens, so each chunk gets one more.
             block(nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None])

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from trimtab.data.rows import Row
 from trimtab.formats.safetensors.layer import Layer
@@ -22,20 +20,12 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.batches import Batch, Chunk, chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
+from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_with_gradient
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, MlpFunction, Routing
+from trimtab.layerwise.layer import LoadedLayer, MlpFunction, Routing
 from trimtab.layerwise.outer import Entrance, Head, load_head
 from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.shared_kv import SharedKV
-
-# It is shown an expert's number, the visit, the expert, and what was projected, activated and written.
-Tap = Callable[[int, ExpertTokens, DecodedMlp, torch.Tensor, torch.Tensor, torch.Tensor], None]
-
-
-class AttentionOutput(NamedTuple):
-    rest: ChunkedTensor  # the states after the layer, had its MLP or routed experts given nothing
-    inputs: ChunkedTensor
-    routing: Routing
 
 
 class LayerwiseModel:
@@ -90,6 +80,14 @@ class Pass:
     def validation(self) -> "Pass":
         return replace(self, chunks=self.chunks[self.train_chunks :], train_chunks=0)
 
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum over the ranks that share the rows."""
+        return ranks.all_reduce(tensor) if self.shared else tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the rows of the tensors of all the ranks that share the rows."""
+        return torch.cat(ranks.all_gather(tensor.cpu())).to(tensor.device) if self.shared else tensor
+
     def chunked(self, chunks: Iterable[torch.Tensor]) -> ChunkedTensor:
         return ChunkedTensor([Spillable(chunk) for chunk in chunks], self.train_chunks, self.shared)
 
@@ -109,9 +107,9 @@ class Pass:
             loop.finish(states=states)
         return states
 
-    def run(self, layer: LoadedLayer, states: ChunkedTensor, tap: Tap | None = None) -> ChunkedTensor:
-        halfway = self.attend(layer, states)
-        return self.join(layer, states, halfway.rest, mix(layer, halfway, tap))
+    def run(self, layer: LoadedLayer, states: ChunkedTensor) -> ChunkedTensor:
+        attention = self.attend(layer, states)
+        return self.join(layer, states, attention.rest, run_mlps(layer, attention))
 
     def run_each(self, layer: LoadedLayer, variants: Sequence[ChunkedTensor]) -> list[ChunkedTensor]:
         """Run the layer on several states of these rows, with each expert decoded once for all of them."""
@@ -164,18 +162,17 @@ class Pass:
         return rest.map(lambda rest, given: rest.add(norm(given), alpha=self.layerwise.residual_scale), outputs)
 
     def backward(
-        self, layer: LoadedLayer, states: ChunkedTensor, gradient: ChunkedTensor, filling: MlpFunction | None = None
+        self, layer: LoadedLayer, states: ChunkedTensor, gradient: ChunkedTensor, taps: Sequence[GradientTap] = ()
     ) -> ChunkedTensor:
         """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
-
-        filling = filling or partial(mix_with_gradient, layer, None)
+        mlp = partial(run_mlps_with_gradient, layer, taps)
 
         def back(chunk: Chunk, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
             total = torch.zeros_like(before)
             for batch in chunk.batches:
                 inputs = batch.pad(before).requires_grad_()
                 with torch.enable_grad():
-                    outputs = self._call(layer, batch, inputs, partial(_at_own_tokens, filling, batch))
+                    outputs = self._call(layer, batch, inputs, partial(_at_own_tokens, mlp, batch))
                     outputs = batch.unpad(outputs)
                 [found] = torch.autograd.grad(outputs, inputs, after[batch.tokens])
                 total.index_add_(0, batch.places.flatten(), found.flatten(0, 1))  # a prefix's is summed over its rows
@@ -199,9 +196,9 @@ class Pass:
             rest[batch.tokens] = batch.unpad(self._call(layer, batch, batch.pad(states), partial(record, batch)))
         return [rest, *given]
 
-    def _call(self, layer: LoadedLayer, batch: Batch, states: torch.Tensor, filling: MlpFunction) -> torch.Tensor:
+    def _call(self, layer: LoadedLayer, batch: Batch, states: torch.Tensor, mlp: MlpFunction) -> torch.Tensor:
         (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index, batch.packing)
-        layer.hole.filling = filling
+        layer.stub.mlp = mlp
         states = states.view(*batch.ids.shape, *self.layerwise.state_shape)
         try:
             carrier = self.layerwise.shared_kv
@@ -210,7 +207,7 @@ class Pass:
                 return carrier.pack(layer.module(carrier.unpack(states, shared), *args, **kwargs), shared)
             return layer.module(states, *args, **kwargs)
         finally:
-            del layer.hole.filling  # it holds a chunk's tensors
+            del layer.stub.mlp  # it holds a chunk's tensors
 
     def _by_batch(self, function: Callable[..., torch.Tensor], *operands: ChunkedTensor) -> ChunkedTensor:
         """Gather states from a function that takes a batch and the operands' chunks, and gives them padded."""
@@ -225,50 +222,8 @@ class Pass:
         return self.chunked(map(whole, self.chunks, *operands))
 
 
-def _at_own_tokens(filling: MlpFunction, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
+def _at_own_tokens(mlp: MlpFunction, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
     """Run an MLP without the batch's padding and repeated prefixes, whose outputs are never used."""
     outputs = torch.zeros_like(arguments[0])
-    outputs[batch.own.flatten()] = filling(*map(batch.unpad, arguments))
-    return outputs
-
-
-def mix(layer: LoadedLayer, halfway: AttentionOutput, tap: Tap | None = None) -> ChunkedTensor:
-    """Run a layer's second half: sum gate x output over each token's experts."""
-    outputs = halfway.inputs.map(torch.zeros_like)
-    for number, expert in enumerate(map(layer.decoded, layer.layer.mlps)):
-        for visit in halfway.routing.visits(number):
-            if len(visit.tokens):
-                projected = expert.project(halfway.inputs.rows(visit.chunk, visit.tokens))
-                values = expert.activate(projected)
-                written = expert.write(values)
-                if tap:
-                    tap(number, visit, expert, projected, values, written)
-                outputs.add_rows(visit.chunk, visit.tokens, written.mul_(visit.gates))
-    return outputs
-
-
-def mix_with_gradient(
-    layer: LoadedLayer,
-    tap: Callable[[int, torch.Tensor], object] | None,
-    inputs: torch.Tensor,
-    experts: torch.Tensor,
-    gates: torch.Tensor,
-) -> torch.Tensor:
-    """Do as `mix`, differentiably. Each expert is decoded again on the way back, so that the graph holds none.
-
-    `tap` is shown each expert's number and its activations.
-    """
-
-    def run(rows: torch.Tensor, number: int) -> torch.Tensor:
-        expert = layer.decoded(layer.layer.mlps[number])
-        values = expert.values(rows)
-        if tap:
-            tap(number, values)
-        return expert.write(values)
-
-    outputs = torch.zeros_like(inputs)
-    for number in experts.unique().tolist():
-        tokens, slots = torch.where(experts == number)
-        written = recomputed(run, inputs[tokens], number, use_reentrant=False)
-        outputs.index_add_(0, tokens, (written * gates[tokens, slots, None]).to(outputs.dtype))
+    outputs[batch.own.flatten()] = mlp(*map(batch.unpad, arguments))
     return outputs

@@ -38,6 +38,11 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def is_main() -> bool:
+    """Return whether this is the rank that writes the output."""
+    return rank() == 0
+
+
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 

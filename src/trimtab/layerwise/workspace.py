@@ -18,9 +18,17 @@ from trimtab.formats.safetensors.spill import spilling
 from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import free_bytes
 from trimtab.models.source import COMPANIONS, RECORD, Source
-from trimtab.system.locks import lock_folder
+from trimtab.system.locks import exclusive, folder_in_use
 from trimtab.system.outputs import check_room
-from trimtab.system.partials import KEEP, discard, keep_work, resumable_folder, resumable_folders, scratch_folder
+from trimtab.system.partials import (
+    KEEP,
+    as_scratch,
+    clear_scratch,
+    keep_work,
+    resumable_folder,
+    resumable_folders,
+    scratch_folder,
+)
 from trimtab.system.paths import file_sha256
 from trimtab.system.private import FOLDER_MODE
 from trimtab.system.terminal import note
@@ -60,47 +68,60 @@ def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
 @contextmanager
 def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
     """Yield a folder that only the same job finds again. `job` is all, besides the source, that decides the output."""
-    job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
-    if any(other != job for other in ranks.all_gather(job)):
-        raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
-    key = hashlib.sha256(
-        json.dumps([job, source.stamp, source.public_name, _small_files(source)]).encode()
-    ).hexdigest()[:12]
+    key = _key(source, job)
     folder = resumable_folder(out, key, ranks.rank())
     for other in resumable_folders(out):
         if key not in other.name:
             fate = "remove it, or resume that" if (other / KEEP).exists() else "it goes when this one is done"
             note(f"{other} is the unfinished work of a run with other settings; {fate}.")
     check_room(out, bytes_needed - sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()))
+
+    taken = InputError(f"Another run is writing {out}; wait for it, or name another --out.")
     try:
-        lock = lock_folder(folder, mode=FOLDER_MODE)
-    except BlockingIOError:
-        raise InputError(f"Another run is writing {out}; wait for it, or name another --out.") from None
-    with lock:
-        (folder / KEEP).unlink(missing_ok=True)
-        for left in folder.glob("spill-*"):
-            shutil.rmtree(left)
-        try:
-            with spilling(folder, budget):
-                yield folder
-            is_kept = any(ranks.all_gather((folder / KEEP).exists()))  # a run resumes only from what every rank has
-        except InputError as error:
-            if isinstance(error, CheckFailed) or not any([*folder.glob("*/*.result"), *folder.glob("shard-*")]):
-                discard(folder, lock)
-                raise
-            raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
-        except OSError as error:
-            if error.errno not in DISK_FULL:
-                raise
-            cure = "make room, and run the same command to resume"
-            raise InputError(f"The disk is full. The finished work is safe in {folder}; {cure}.") from None
-        if not is_kept:
-            discard(folder, lock)
-            return
-        keep_work(folder)
-    note(
-        f"The work is kept in {folder}, so the same command with --force or a looser limit ends at once; or remove it."
-    )
+        with folder_in_use(folder, FOLDER_MODE), exclusive(folder / "writer.lock", taken):
+            yield from _work_in(folder, budget)
+    finally:
+        clear_scratch(out.parent)  # a network disk keeps a removed folder while its locks are open
+
+
+def _key(source: Source, job: list[Any]) -> str:
+    job = [*job, source.config, source.fingerprint, ranks.count(), *map(version, ("trimtab", "torch", "transformers"))]
+    if any(other != job for other in ranks.all_gather(job)):
+        raise InputError("The ranks differ in model, data, flags, precision or versions; give every machine the same.")
+    identity = json.dumps([job, source.stamp, source.public_name, _small_files(source)])
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+def _work_in(folder: Path, budget: int) -> Iterator[Path]:
+    """Yield the folder, and then give it up unless a later run can use what it holds."""
+    (folder / KEEP).unlink(missing_ok=True)
+    for spill in folder.glob("spill-*"):
+        shutil.rmtree(spill)
+    try:
+        with spilling(folder, budget):
+            yield folder
+    except InputError as error:
+        has_results = any(folder.glob("*/*.result")) or any(folder.glob("shard-*"))
+        if isinstance(error, CheckFailed) or not has_results:
+            _discard(folder)
+            raise
+        raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        cure = "make room, and run the same command to resume"
+        raise InputError(f"The disk is full. The finished work is safe in {folder}; {cure}.") from None
+
+    if not any(ranks.all_gather((folder / KEEP).exists())):  # a run resumes only from what every rank has
+        _discard(folder)
+        return
+    keep_work(folder)
+    cure = "the same command with --force or a looser limit ends at once"
+    note(f"The work is kept in {folder}, so {cure}; or remove it.")
+
+
+def _discard(folder: Path) -> None:
+    shutil.rmtree(as_scratch(folder), ignore_errors=True)
 
 
 def _small_files(source: Source) -> dict[str, str]:

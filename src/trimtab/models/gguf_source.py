@@ -107,7 +107,7 @@ def _header(repository: Repository, first: str) -> Gguf:
             return read_part(path)
         count = HEADER_BYTES
         while True:
-            content, size = repository.opening(path.relative_to(repository.folder).as_posix(), count)
+            content, size = repository.first_bytes(path.relative_to(repository.folder).as_posix(), count)
             try:
                 return parse_part(path, content, size)
             except HeaderCutShort:

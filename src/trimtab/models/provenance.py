@@ -1,5 +1,6 @@
 """Where a shrunk, trained or exported model came from, as its `trimtab.json` or its GGUF keys say."""
 
+from collections.abc import Set
 from importlib.metadata import version
 from typing import Any
 
@@ -23,7 +24,7 @@ def identified(source: Source) -> dict[str, Any]:
     return {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint}
 
 
-def gguf_record(source: Source, tokens: int, seen: set[str]) -> dict[str, Any]:
+def gguf_record(source: Source, tokens: int, seen: Set[str]) -> dict[str, Any]:
     """Return the keys that a GGUF carries of its origin. `seen` includes what its checkpoint was shrunk on."""
     record = {
         "format_version": FORMAT_VERSION,

@@ -18,7 +18,7 @@ from trimtab.models.hub import Repository, hub_name, open_repository
 from trimtab.models.shards import Header, read_headers
 from trimtab.system.caches import cache_entry
 from trimtab.system.lfs import reject_lfs_pointer
-from trimtab.system.locks import Lock, lock_folder
+from trimtab.system.locks import InUse, folder_in_use
 from trimtab.system.partials import scratch_folder
 from trimtab.system.paths import expanded
 from trimtab.system.terminal import note
@@ -115,7 +115,7 @@ class Source:
             self.fetch(INDEX)
             return any(name.endswith(ending) for name in self.read_json(INDEX).get("weight_map", {}))
         if self.repository and self.has(WEIGHTS) and not (self.folder / WEIGHTS).exists():
-            opening = self.repository.opening(WEIGHTS, HEADER_BYTES)[0]
+            opening = self.repository.first_bytes(WEIGHTS, HEADER_BYTES)[0]
             return f'{ending}"'.encode() in opening or int.from_bytes(opening[:8], "little") > len(opening)
         return self.has(WEIGHTS)
 
@@ -170,7 +170,7 @@ class AdaptedSource(Source):
     own: Source  # the adapter's own files
     base: Source
     adapter: Adapter = field(compare=False)
-    lock: Lock = field(compare=False)  # which keeps the folder in the cache
+    mark: InUse = field(compare=False)  # which keeps the folder in the cache
 
     @property
     def public_name(self) -> str:
@@ -294,8 +294,8 @@ def _with_base(own: Source, named: str | None) -> AdaptedSource:
     own.fetch(ADAPTER)
     config = config.model_copy(update={"base_model_name_or_path": base.name})
     adapter = Adapter(own.name, config, own.folder / ADAPTER, base.config)
-    folder, lock = _linked(_merged_companions(own, base), adapter.merged_config)
-    return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter, lock=lock)
+    folder, mark = _linked(_merged_companions(own, base), adapter.merged_config)
+    return AdaptedSource(own.name, folder, own.revision, own=own, base=base, adapter=adapter, mark=mark)
 
 
 def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
@@ -307,12 +307,12 @@ def _merged_companions(own: Source, base: Source) -> dict[str, Path]:
     return inherited | own.files([*COMPANIONS, "README.md"]) | origin
 
 
-def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, Lock]:
-    """Return a folder in the cache that has this config.json and links to these files, with a lock on it."""
+def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, InUse]:
+    """Return a folder in the cache that has this config.json and links to these files, with a mark on it."""
     targets = {name: str(path.resolve()) for name, path in sorted(files.items())}
     text = json.dumps(config, indent=2)
     folder = cache_entry("adapters", hashlib.sha256(json.dumps([targets, text]).encode()).hexdigest())
-    lock = lock_folder(folder, shared=True)
+    mark = folder_in_use(folder)
     for name, target in targets.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with suppress(FileExistsError):
@@ -321,4 +321,4 @@ def _linked(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path,
         with scratch_folder(folder) as work:
             (work / "config.json").write_text(text + "\n")
             (work / "config.json").replace(folder / "config.json")
-    return folder, lock
+    return folder, mark

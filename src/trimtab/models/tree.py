@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.errors import InputError
-from trimtab.models.hub import HubName, ask, cached_snapshot, files_under
+from trimtab.models.hub import HubName, files_under, open_repository
 from trimtab.system.paths import expanded
 
 
@@ -24,16 +24,12 @@ def find_tree(name: str) -> Tree:
         return Tree(str(root), files_under(root) if path.is_dir() else [path.name], root.joinpath)
     if name.startswith((".", "/", "~")) or "/" not in name:
         raise InputError(f"{name} does not exist; name a folder, or a repository on the hub as OWNER/NAME.")
-    import huggingface_hub as hub
+    owner, project, *inside = name.strip("/").split("/")
+    repository = open_repository(HubName(f"{owner}/{project}", None, None))
 
-    owner, repository, *inside = name.strip("/").split("/")
-    repository = f"{owner}/{repository}"
-    cached = cached_snapshot(HubName(repository, None, None))
-    try:
-        files = ask(repository, lambda: hub.list_repo_files(repository), has_copy=bool(cached))
-    except InputError:  # what was downloaded before still serves
-        if not cached:
-            raise
-        files = files_under(cached)
-    files = [file for file in files if file.split("/")[: len(inside)] == inside]
-    return Tree(repository, files, lambda file: Path(ask(repository, lambda: hub.hf_hub_download(repository, file))))
+    def fetch(file: str) -> Path:
+        repository.download([file])
+        return repository.folder / file
+
+    files = [file for file in repository.files if file.split("/")[: len(inside)] == inside]
+    return Tree(repository.name, files, fetch)

@@ -37,7 +37,7 @@ from trimtab.models.source import Source
 from trimtab.system.caches import swept_cache
 from trimtab.system.outputs import check_room
 from trimtab.system.partials import scratch_folder
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 

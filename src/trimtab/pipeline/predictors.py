@@ -119,7 +119,9 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
     return EngineGenerator(header, open_export, quant)
 
 
-def _export(model: str, quant: Quant, out: Path) -> None:
-    from trimtab.commands.export import ExportOptions, export
+def _export(name: str, quant: Quant, out: Path) -> None:
+    from trimtab.formats.gguf.write.plain import write_plain_gguf
+    from trimtab.layerwise.loading import open_model
 
-    export(ExportOptions(model=model, base=getattr(model, "base", None), quant=quant, out=out))
+    model = open_model(name, "cpu")
+    write_plain_gguf(model.checkpoint, quant, out, model.device)

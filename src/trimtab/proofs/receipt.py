@@ -6,26 +6,22 @@ from datetime import date
 from importlib.metadata import version
 from typing import NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import Data, KVType, LossyConfig
-from trimtab.engine.request import GenerationRequest, Stops, TokenId, finish_of
+from trimtab.engine.request import GenerationRequest, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.sequence import Sequence
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.system.terminal import note
-from trimtab.text.chat_format import ChatFormat
-from trimtab.text.conventions import Conventions
 
+FORMAT_VERSION = 3
 # A format version fixes the arithmetic: these types run from their own bits, and the others are widened to Q8_0.
-NATIVE_TYPES = {1: {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"}}
-NATIVE_TYPES[2] = NATIVE_TYPES[1] | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
-NATIVE_TYPES[2] |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
-NATIVE_TYPES[3] = NATIVE_TYPES[2] | {"MXFP4"}
-TEXT_VERSION = 3  # before it, a file's tokenizer was read by the legacy `Conventions`, and no chat had a format
-FORMAT_VERSION = max(NATIVE_TYPES)
+NATIVE_TYPES = {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"}
+NATIVE_TYPES |= {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+NATIVE_TYPES |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
 CHUNK = 32  # decoding steps in one proof
 
 
@@ -34,7 +30,7 @@ class EngineRecord(Data):
     context: int = Field(ge=1)
     setting: LossyConfig | None = None  # None if the model ran exactly
     thresholds: str | None = None  # a digest of the setting's thresholds
-    kv_cache: KVType = Field(default="f16", exclude_if=lambda type: type == "f16")  # format 1 has no such key
+    kv_cache: KVType = "f16"
     # These change no result.
     version: str | None = None
     kernels: str | None = None
@@ -44,8 +40,12 @@ class EngineRecord(Data):
     @property
     def lossy(self) -> str:
         """What was traded for speed or memory, in words. It is empty if the model ran exactly."""
-        setting = [self.setting.describe()] if self.setting and self.setting != LossyConfig() else []
-        return ", ".join(setting + ["an int8 KV cache"] * (self.kv_cache == "int8"))
+        traded = []
+        if self.setting and self.setting != LossyConfig():
+            traded.append(self.setting.describe())
+        if self.kv_cache == "int8":
+            traded.append("an int8 KV cache")
+        return ", ".join(traded)
 
 
 class Receipt(GenerationRequest):
@@ -62,12 +62,6 @@ class Receipt(GenerationRequest):
     prompt_proof: str | None  # a null one is let through, so that the verdict can name its chunk
     output_proofs: list[str | None]
 
-    @model_validator(mode="after")
-    def _check_version(self) -> Self:
-        if self.format_version < oldest_format(self):
-            raise ValueError(f"its keys need format {TEXT_VERSION}")
-        return self
-
     @property
     def arithmetic(self) -> tuple[int, KVType]:
         return self.format_version, self.engine.kv_cache
@@ -76,18 +70,6 @@ class Receipt(GenerationRequest):
     def run_ids(self) -> list[int]:
         """The tokens that have states. The last output token is sampled, and never run."""
         return self.prompt_ids + self.output_ids[:-1]
-
-
-def oldest_format(request: GenerationRequest) -> int:
-    return TEXT_VERSION if request.chat_format or request.echo or request.repetition_penalty != 1 else 1
-
-
-def _plainest(sequence: Sequence) -> GenerationRequest:
-    """Return the request without a chat format that changed nothing, so that older verifiers can read its receipt."""
-    request = sequence.request
-    plain = sequence.request.model_copy(update={"chat_format": None})
-    is_default = request.chat_format == ChatFormat()
-    return plain if is_default and finish_of(request, sequence.output) == finish_of(plain, sequence.output) else request
 
 
 def chunks_of(bits: Bits, prompt_tokens: int) -> list[Bits]:
@@ -106,7 +88,6 @@ class Prover:
     model_sha256: str
     engine: EngineRecord
     topk: int  # the values in a fingerprint
-    format_version: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, decoder: Decoder, model: GgufModel, topk: int | None) -> Self:
@@ -125,10 +106,7 @@ class Prover:
             threads=engine.threads,
             drafts=bool(decoder.drafter),
         )
-        oldest = min(number for number, native in NATIVE_TYPES.items() if model.types <= native)  # for older verifiers
-        if Conventions.of(model.file) != Conventions.of(model.file, legacy=True):
-            oldest = max(oldest, TEXT_VERSION)
-        return cls(model.file.sha256(), record, topk, oldest if engine.kv_cache == "f16" else max(oldest, 2))
+        return cls(model.file.sha256(), record, topk)
 
     def evidence(self, sequence: Sequence, day: date, to_validate: str | None) -> ProofEvidence:
         """Return the evidence for a finished sequence, and free its states."""
@@ -141,10 +119,9 @@ class Prover:
             for place in range(first, len(bits))
         ]
         prompt_proof, *output_proofs = map(encode_proof, chunks_of(bits, first + 1))
-        request = _plainest(sequence)
         receipt = Receipt(
-            **dict(request),
-            format_version=max(self.format_version, oldest_format(request)),
+            **dict(sequence.request),
+            format_version=FORMAT_VERSION,
             model_sha256=self.model_sha256,
             engine=self.engine,
             day=day,
@@ -158,6 +135,6 @@ class Prover:
 
     def _validate(self, bits: Bits, fingerprint: str) -> str | None:
         """Compare with the replay's last two states, since the answer's last token may have been replayed too."""
-        checks = [found for state in bits[-2:] if (found := check_encoded(state, fingerprint, self.topk))]
-        nearest = min(checks, key=lambda found: (found.exp_mismatches, found.mant_err_mean), default=None)
+        checks = [check_encoded(state, fingerprint, self.topk) for state in bits[-2:]]
+        nearest = min(filter(None, checks), key=lambda found: (found.exp_mismatches, found.mant_err_mean), default=None)
         return json.dumps(asdict(nearest)) if nearest else None

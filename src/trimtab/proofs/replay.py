@@ -15,9 +15,9 @@ from trimtab.engine.model import Engine, Floats, choose_context
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
-from trimtab.proofs.receipt import NATIVE_TYPES, TEXT_VERSION, Receipt
+from trimtab.proofs import legacy
+from trimtab.proofs.receipt import Receipt
 from trimtab.text.chat import BaseTokenizer
-from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 
@@ -52,16 +52,15 @@ class EngineReplayer(Replayer):
         self._short_context = model.hparams.short_context
 
     def vocabulary_for(self, receipt: Receipt) -> GgufTokenizer:
-        return self._legacy_tokenizer if receipt.format_version < TEXT_VERSION else self._tokenizer
+        return self._legacy_tokenizer if legacy.predates_chat_formats(receipt) else self._tokenizer
 
     @functools.cached_property
     def _legacy_tokenizer(self) -> GgufTokenizer:
-        is_alike = Conventions.of(self._file) == Conventions.of(self._file, legacy=True)
-        return self._tokenizer if is_alike else GgufTokenizer(self._file, legacy=True)
+        return GgufTokenizer(self._file, legacy.conventions_of(self._file))
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         for (version, kv_cache, is_long), alike in itertools.groupby(receipts, self._arithmetic):
-            yield from self._replay(GgufModel(self._file, NATIVE_TYPES[version]), kv_cache, is_long, list(alike))
+            yield from self._replay(GgufModel(self._file, legacy.native_types(version)), kv_cache, is_long, list(alike))
 
     def _arithmetic(self, receipt: Receipt) -> tuple[int, KVType, bool]:
         """Return all that the engine must be loaded for. The server's context chose LongRoPE's factors."""
@@ -73,7 +72,7 @@ class EngineReplayer(Replayer):
         configs = [receipt.engine.setting for receipt in receipts]
         context = max(choose_context(model.hparams, None), *(len(receipt.run_ids) for receipt in receipts))
         context = max(context, self._short_context + 1) if is_long else min(context, self._short_context)
-        shortlists = any(one and one.shortlist for one in configs)
+        shortlists = any(config and config.shortlist for config in configs)
         engine = Engine(model, self._threads, context, shortlists=shortlists, kv_cache=kv_cache)
         tokenizer = self.vocabulary_for(receipts[0])
 

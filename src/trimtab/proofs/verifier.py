@@ -15,15 +15,15 @@ from pydantic import ValidationError
 from trimtab.engine.grammar import Grammars
 from trimtab.engine.request import GenerationRequest, LogitsProcessor, finish_of
 from trimtab.errors import InputError, MissingExtra, reason
+from trimtab.proofs import legacy
 from trimtab.proofs.claims import Claim, SavedResponse
-from trimtab.proofs.receipt import CHUNK, FORMAT_VERSION, TEXT_VERSION, Receipt, chunks_of
+from trimtab.proofs.receipt import CHUNK, FORMAT_VERSION, Receipt, chunks_of
 from trimtab.proofs.replay import Replay, Replayer
 from trimtab.proofs.toploc import TOPK, ProofCheck, check_encoded, to_bits
 from trimtab.proofs.verdict import Verdict
 from trimtab.system.manifests import check_version
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.chat import BaseTokenizer
-from trimtab.text.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,6 @@ class SentRequest(Protocol):
     """The body that a client sent, as `server.requests` reads it."""
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
-
-    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
-
-    def with_parts_run_together(self) -> "SentRequest": ...
-
-    @property
-    def sets_thinking(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -105,17 +98,8 @@ class Verifier:
         if lossy and not self.allow_lossy:
             verdict.fail("lossy", f"The receipt names a lossy setting ({lossy}); --allow-lossy accepts it.")
         vocabulary = replayer.vocabulary_for(receipt)
-        if sent and sent.sets_thinking and receipt.format_version < TEXT_VERSION:
-            verdict.fail(
-                "request",
-                f"The receipt has format {receipt.format_version}, whose server ignores the request's "
-                "chat_template_kwargs, reasoning_effort and reasoning_budget_tokens.",
-            )
-        elif sent:
-            asked = _asked(sent, number, receipt, vocabulary)
-            if asked.prompt_ids != receipt.prompt_ids:
-                asked = _asked(sent.with_parts_run_together(), number, receipt, vocabulary)
-            judge_request(verdict, receipt, asked)
+        if sent:
+            judge_request(verdict, receipt, sent, number, vocabulary)
         judge_text(verdict, receipt, claim, vocabulary)
 
     def _judge_replays(self, answers: list[tuple[Verdict, Receipt]]) -> None:
@@ -141,18 +125,14 @@ class Verifier:
             yield "The prompt, sampler and seed were taken from the receipt; --request checks that they are yours."
             if any(receipt.grammar or receipt.logit_bias for receipt in receipts):
                 yield "So was a schema or a logit bias, and those can force any text."
-        full = [one.engine.context for one in receipts if len(one.run_ids) >= one.engine.context - 1]
-        if full and (least := min(full)) < self.replayer.context:
+        full = [receipt.engine.context for receipt in receipts if len(receipt.run_ids) >= receipt.engine.context - 1]
+        least = min(full, default=self.replayer.context)
+        if least < self.replayer.context:
             yield f"{len(full):,} answer(s) end at the server's own word for its context, as low as {least:,} tokens."
         if receipts and not self.replayer.sha256:
             yield "A checkpoint has no file's hash to compare."
         for lossy in dict.fromkeys(filter(None, (receipt.engine.lossy for receipt in receipts))):
             yield f"A lossy setting was allowed: {lossy}."
-
-
-def _asked(sent: SentRequest, number: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
-    read = sent.legacy_request if receipt.format_version < TEXT_VERSION else sent.generation_request
-    return read(number, vocabulary, receipt.day, receipt.sampler.seed)
 
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
@@ -162,7 +142,10 @@ def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
         return None
     try:
         check_version("The receipt", claim.receipt, FORMAT_VERSION)
-        return Receipt.model_validate(claim.receipt)
+        receipt = Receipt.model_validate(claim.receipt)
+        if not legacy.has_later_keys(receipt):
+            return receipt
+        verdict.fail("receipt", f"The receipt is malformed (its keys need format {legacy.FIRST_WITH_CHAT_FORMATS}).")
     except InputError as error:
         verdict.fail("receipt", str(error))
     except ValidationError as error:
@@ -170,16 +153,24 @@ def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
     return None
 
 
-def judge_request(verdict: Verdict, receipt: Receipt, sent: GenerationRequest) -> None:
-    # The server chooses whether a thought stays in the text, and leaves out a format that changed nothing.
-    if receipt.chat_format and receipt.chat_format.inline_reasoning:
-        sent = sent.with_inline_reasoning()
-    elif not receipt.chat_format and sent.chat_format == ChatFormat():
-        sent = sent.model_copy(update={"chat_format": None})
-    differing = [name for name, value in sent if value != getattr(receipt, name)]
+def judge_request(
+    verdict: Verdict, receipt: Receipt, sent: SentRequest, number: int, vocabulary: BaseTokenizer
+) -> None:
+    if not isinstance(sent, legacy.SentChat):
+        asked = sent.generation_request(number, vocabulary, receipt.day, receipt.sampler.seed)
+    elif legacy.ignored_reasoning(sent, receipt):
+        fields = "chat_template_kwargs, reasoning_effort and reasoning_budget_tokens"
+        reason = f"The receipt has format {receipt.format_version}, whose server ignores the request's {fields}."
+        return verdict.fail("request", reason)
+    else:
+        asked = legacy.chat_as_served(sent, number, receipt, vocabulary)
+    if receipt.chat_format and receipt.chat_format.inline_reasoning:  # which is the server's choice
+        asked = asked.with_inline_reasoning()
+
+    differing = [name for name, value in asked if value != getattr(receipt, name)]
     if "sampler" in differing:
         differing.remove("sampler")
-        differing += [name for name, value in vars(sent.sampler).items() if value != getattr(receipt.sampler, name)]
+        differing += [name for name, value in vars(asked.sampler).items() if value != getattr(receipt.sampler, name)]
     if differing:
         chunk = 0 if "prompt_ids" in differing else None
         verdict.fail("request", f"The receipt differs from the request in {', '.join(differing)}.", chunk)
@@ -193,7 +184,8 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Bas
         output.add(token)
     if not output.ending:
         return verdict.fail("text", "The answer was cut short: no end token, stop string or limit ends it.")
-    text, calls, finish_reason, reasoning = finish_of(receipt, output)
+    finish = finish_of if receipt.chat_format else legacy.finish_without_format
+    text, calls, finish_reason, reasoning = finish(receipt, output)
     text = vocabulary.echo(receipt.prompt_ids) + text if receipt.echo else text
     if (claim.text, claim.reasoning, list(claim.calls.values())) != (text, reasoning, calls):
         verdict.fail("text", "The response's text, reasoning or tool calls are not what the receipt's token ids spell.")
@@ -227,7 +219,9 @@ def judge_proofs(verdict: Verdict, receipt: Receipt, replay: Replay, limits: Tol
         part = f"output tokens {first} to {first + len(bits) - 1}" if number else "the prompt"
         if not found:
             verdict.fail("proof", f"The proof of chunk {number} ({part}) is null or malformed.", number)
-        elif broken := limits.broken_by(found, min(TOPK, bits.size)):
+            continue
+        broken = limits.broken_by(found, min(TOPK, bits.size))
+        if broken:
             verdict.fail("proof", f"Chunk {number} ({part}) has other states: {'; '.join(broken)}.", number)
 
 

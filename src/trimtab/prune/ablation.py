@@ -30,10 +30,10 @@ def removal_losses(
     validation = first_rows(calibration.validation, SCORED_TOKENS, scored_only=True)
     forward = layerwise.over(train, validation)
     weights = token_weights(forward, train + validation)
-    states = forward.embed()
     loop = journal.loop("removals", range(len(layerwise.checkpoint.layers)), "Trying each layer's removal")
-    states = loop.carried("states", states) or states
-    variants = {index: found for index in candidates if (found := loop.carried(f"without-{index}", states.validation))}
+    states = loop.carried("states", weights) or forward.embed()
+    carried = {index: loop.carried(f"without-{index}", states.validation) for index in candidates}
+    variants = {index: variant for index, variant in carried.items() if variant}
     for index in loop:
         layer = layerwise.load(index)
         variants = dict(zip(variants, forward.validation.run_each(layer, list(variants.values())), strict=True))
@@ -45,7 +45,7 @@ def removal_losses(
 
     head = layerwise.load_head()
     losses = dict.fromkeys(variants, 0.0)
-    streams = (scored_blocks(forward.validation, one) for one in (states.validation, *variants.values()))
+    streams = (scored_blocks(forward.validation, stream) for stream in (states.validation, *variants.values()))
     for true, *blocks in zip(*streams, strict=True):
         expected = head(true).log_softmax(-1)
         for removed, block in zip(variants, blocks, strict=True):

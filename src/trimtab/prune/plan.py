@@ -1,43 +1,11 @@
-"""What the user asks for and what is to be cut, as plain data."""
+"""What is to be pruned, as plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 UNMEASURED = "What it lost was not measured, because there was no data; `trimtab gate` measures it."
-
-
-class Effort(NamedTuple):
-    tokens: float  # times the default count
-    trials: int  # the most cuts that a search measures
-    files: int  # the most that are made to find the smallest within a limit, once one of them is within it
-    scales: int  # the stored scales on each side of the fitted one that rounding tries
-    distillation: int = 0  # the tokens that a GGUF is then distilled on, in times the calibration's
-
-
-EFFORTS = {"quick": Effort(0.25, 2, 2, 0), "normal": Effort(1, 4, 4, 1), "best": Effort(2, 8, 6, 2, 4)}
-
-
-@dataclass(frozen=True)
-class Target:
-    """The user's target. Each field has the name and meaning of an option of `shrink`."""
-
-    keep: str | None
-    size: str | None
-    max_kl: float | None
-    layers: str | None
-    experts: str | None
-    neurons: str | None
-    vocabulary: str | None
-    searches: bool
-    effort: str
-    protect: str
-    score: list[str]
-    no_repair: bool
-    balance_groups: bool
-    pad_to: int | None
-    keep_mtp: bool
 
 
 class Shape(NamedTuple):
@@ -48,14 +16,25 @@ class Shape(NamedTuple):
     neurons: int
 
 
+Choices = dict[str, Sequence[int]]  # each axis's possible counts, in ascending order
+
+
+def largest(choices: Choices) -> Shape:
+    return Shape(**{axis: counts[-1] for axis, counts in choices.items()})
+
+
+def smallest(choices: Choices) -> Shape:
+    return Shape(**{axis: counts[0] for axis, counts in choices.items()})
+
+
 class Axis(BaseModel):
     original: int
     kept: int
-    score: str | None  # None where nothing is cut
+    score: str | None  # None where nothing is pruned
 
 
 class Trial(BaseModel):
-    """The search cut the model to this shape, and measured its KL, in nats, on the validation rows."""
+    """The search pruned the model to this shape, and measured its KL, in nats, on the validation rows."""
 
     layers: int
     experts: int
@@ -65,7 +44,7 @@ class Trial(BaseModel):
 
 
 class FrontierPoint(BaseModel):
-    """Holds the best cut for one size of GGUF."""
+    """The best shape for one size of GGUF."""
 
     bytes: int
     kl: float
@@ -91,18 +70,23 @@ class Plan(BaseModel):
     trials: list[Trial] = []
 
     @property
+    def shape(self) -> Shape:
+        return Shape(self.layers.kept, self.experts.kept if self.experts else 1, self.neurons.kept)
+
+    @property
     def kept_layers(self) -> list[int]:
         return [index for index in range(self.layers.original) if index not in self.removed_layers]
 
     def stands_for(self, index: int) -> range:
         """Return a kept layer and the removed ones after it. The first also stands for those before it."""
         kept = self.kept_layers
-        return range(
-            0 if index == kept[0] else index, min([*(one for one in kept if one > index), self.layers.original])
-        )
+        start = 0 if index == kept[0] else index
+        stop = min((later for later in kept if later > index), default=self.layers.original)
+        return range(start, stop)
 
     @property
     def cuts(self) -> dict[str, Axis]:
+        """The axes that are pruned."""
         axes = {"layers": self.layers, "experts": self.experts, "neurons": self.neurons}
         return {name: axis for name, axis in axes.items() if axis and axis.score}
 
@@ -115,10 +99,14 @@ class Plan(BaseModel):
         return self.parameters / self.parameters_original
 
     def describe(self) -> str:
-        cuts = [f"{axis.kept:,} of {axis.original:,} {name}" for name, axis in self.cuts.items()]
-        cuts += [f"{self.vocabulary.kept:,} of {self.vocabulary.original:,} tokens"] if self.vocabulary else []
-        padding = f", padded with {self.padding_experts} that no token reaches" if self.padding_experts else ""
-        return (
-            f"{', '.join(cuts) or 'Nothing cut'}{', repaired' if self.cuts and self.repair else ''}{padding}: "
-            f"{self.parameters:,} of {self.parameters_original:,} parameters ({self.share_kept:.1%})."
-        )
+        parts = [f"{axis.kept:,} of {axis.original:,} {name}" for name, axis in self.cuts.items()]
+        if self.vocabulary:
+            parts.append(f"{self.vocabulary.kept:,} of {self.vocabulary.original:,} tokens")
+        if not parts:
+            parts.append("Nothing pruned")
+        if self.cuts and self.repair:
+            parts.append("repaired")
+        if self.padding_experts:
+            parts.append(f"padded with {self.padding_experts} that no token reaches")
+        parameters = f"{self.parameters:,} of {self.parameters_original:,} parameters ({self.share_kept:.1%})"
+        return f"{', '.join(parts)}: {parameters}."

@@ -22,19 +22,19 @@ UP_STEPS = 3  # of conjugate gradients, at most
 
 @dataclass
 class Refit:
-    """Each step changes the layer, and keeps its activations true to it. Only `finish` writes down projections."""
+    """Each step changes the layer, and keeps its activations true to it. `refit_down` comes last."""
 
     layerwise: LayerwiseModel
     skeleton: nn.Module
-    running: LoadedLayer
+    loaded: LoadedLayer
     inputs: ChunkedTensor
     routing: Routing
     target: ChunkedTensor  # times the objective's scale
     objective: Objective
 
     def __post_init__(self) -> None:
-        self.mlps = list(self.running.layer.mlps)
-        self.gains = torch.ones(len(self.mlps), device=self.running.device)
+        self.mlps = list(self.loaded.layer.mlps)
+        self.gains = torch.ones(len(self.mlps), device=self.loaded.device)
         self.blocks = self._activations(self.mlps, self.routing)
 
     def refit_routing(self) -> None:
@@ -43,21 +43,21 @@ class Refit:
         A token that lost an expert hands its gate weight to the others, which then contribute too much. These few
         parameters mend much of that, and generalise.
         """
-        layer = self.running.layer
+        layer = self.loaded.layer
         objective = self.objective
-        parts = _sketch_parts(self.running, self.blocks, self.routing, objective)
+        parts = _sketch_parts(self.loaded, self.blocks, self.routing, objective)
         target = self.target.map(lambda chunk: chunk @ objective.sketch)
         self.gains = _fit_gains(parts, self.routing, target, len(self.mlps))
         if not layer.family.softmax_gates:
             return
         change = _router_step(parts, self.gains, self.routing, self.inputs, target)
         router = layer.router.with_values(layer.router.decode(torch.float32, change.device) + change)
-        self.running = self.layerwise.load(self.running.index, layer.with_weights(router), self.skeleton)
-        self.routing = self.running.route(self.inputs)
+        self.loaded = self.layerwise.load(self.loaded.index, layer.with_weights(router), self.skeleton)
+        self.routing = self.loaded.route(self.inputs)
         for number, mlp in enumerate(self.mlps):
-            visits = list(self.routing.visits(number))
+            by_chunk = list(self.routing.tokens_of(number))
             self.blocks[number] = _activations_of(
-                self._decoded(mlp), self.inputs, visits, objective, self.blocks[number]
+                self._decoded(mlp), self.inputs, by_chunk, objective, self.blocks[number]
             )
 
     def narrow(self, count: int) -> list[list[int]]:
@@ -80,9 +80,9 @@ class Refit:
         self.mlps = [_step_up(mlp, mlp.down + change.get(), self.inputs, residual, self.objective)]
         self.blocks = self._activations(self.mlps, self.routing)
 
-    def finish(self) -> tuple[Layer, ChunkedTensor]:
-        """Return the layer with its down projections refitted, and the scaled error before they are rounded."""
-        layer = self.running.layer
+    def refit_down(self) -> Layer:
+        """Return the layer with its down projections refitted."""
+        layer = self.loaded.layer
         residual = self._residual()
         count = len(self.mlps)
         # A shared expert's present output is not in the target, but a change to it can give some of that.
@@ -95,11 +95,11 @@ class Refit:
             _with_down(self._decoded(mlp), gains[number], changes.pop(0).get())
             for number, mlp in enumerate([*self.mlps, *refitted])
         ]
-        return layer.with_mlps(mlps[:count]).with_weights(*(mlp.down for mlp in mlps[count:])), residual
+        return layer.with_mlps(mlps[:count]).with_weights(*(mlp.down for mlp in mlps[count:]))
 
     def _activations(self, mlps: Sequence[Mlp], routing: Routing) -> list[FeatureBlock]:
         return [
-            _activations_of(self._decoded(mlp), self.inputs, list(routing.visits(number)), self.objective)
+            _activations_of(self._decoded(mlp), self.inputs, list(routing.tokens_of(number)), self.objective)
             for number, mlp in enumerate(mlps)
         ]
 
@@ -110,7 +110,7 @@ class Refit:
         return residual
 
     def _decoded(self, mlp: Mlp) -> DecodedMlp:
-        return self.running.decoded(mlp, torch.float32)
+        return self.loaded.decoded(mlp, torch.float32)
 
 
 def _with_down(decoded: DecodedMlp, gain: float, change: torch.Tensor) -> Mlp:
@@ -123,7 +123,7 @@ def _with_down(decoded: DecodedMlp, gain: float, change: torch.Tensor) -> Mlp:
 def _activations_of(
     mlp: DecodedMlp,
     inputs: ChunkedTensor,
-    visits: Sequence[ExpertTokens],
+    by_chunk: Sequence[ExpertTokens],
     objective: Objective,
     known: FeatureBlock | None = None,
 ) -> FeatureBlock:
@@ -131,21 +131,21 @@ def _activations_of(
 
     After a change of router most tokens keep most of their experts, so what is `known` is only rescaled.
     """
-    weights = inputs.like(visit.gates * objective.scale.rows(visit.chunk, visit.tokens) for visit in visits)
+    weights = inputs.like(routed.gates * objective.scale.rows(routed.chunk, routed.tokens) for routed in by_chunk)
 
-    def values(visit: ExpertTokens) -> torch.Tensor:
-        if known is None or not known.tokens.chunks[visit.chunk].shape[0]:
-            return mlp.values(inputs.rows(visit.chunk, visit.tokens))
-        old_tokens = known.tokens.chunks[visit.chunk].get()
-        places = torch.searchsorted(old_tokens, visit.tokens).clamp_(max=len(old_tokens) - 1)
-        old_weights = known.weights.rows(visit.chunk, places)
-        fresh = (old_tokens[places] != visit.tokens) | (old_weights[:, 0] < 1e-20)
-        result = known.features.rows(visit.chunk, places).div_(old_weights)
-        result[fresh] = mlp.values(inputs.rows(visit.chunk, visit.tokens[fresh]))
+    def values(routed: ExpertTokens) -> torch.Tensor:
+        if known is None or not known.tokens.chunks[routed.chunk].shape[0]:
+            return mlp.values(inputs.rows(routed.chunk, routed.tokens))
+        old_tokens = known.tokens.chunks[routed.chunk].get()
+        places = torch.searchsorted(old_tokens, routed.tokens).clamp_(max=len(old_tokens) - 1)
+        old_weights = known.weights.rows(routed.chunk, places)
+        fresh = (old_tokens[places] != routed.tokens) | (old_weights[:, 0] < 1e-20)
+        result = known.features.rows(routed.chunk, places).div_(old_weights)
+        result[fresh] = mlp.values(inputs.rows(routed.chunk, routed.tokens[fresh]))
         return result
 
-    features = weights.map(lambda factors, visit: values(visit).mul_(factors), visits)
-    return FeatureBlock(inputs.like(visit.tokens for visit in visits), weights, features)
+    features = weights.map(lambda factors, routed: values(routed).mul_(factors), by_chunk)
+    return FeatureBlock(inputs.like(routed.tokens for routed in by_chunk), weights, features)
 
 
 def _step_up(
@@ -181,7 +181,7 @@ def _sketch_parts(
     flat = routing.gates.map(lambda gates: gates.new_zeros(gates.numel(), sketch.shape[1]))
     for number, (mlp, block) in enumerate(zip(layer.layer.mlps, blocks, strict=True)):
         expert = layer.decoded(mlp, torch.float32)
-        places = flat.like(visit.tokens * k + visit.slots for visit in routing.visits(number))
+        places = flat.like(routed.tokens * k + routed.slots for routed in routing.tokens_of(number))
         bias = None if expert.down_bias is None else -expert.down_bias @ sketch
         FeatureBlock(places, block.weights, block.features).subtract_from(flat, -sketch.T @ expert.down, bias)
     return flat.map(lambda parts: parts.unflatten(0, (-1, k)))

@@ -10,9 +10,9 @@ import torch
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
-from trimtab.prune.cut import KeptLayer
 from trimtab.prune.observations import Statistics
 from trimtab.prune.plan import Plan
+from trimtab.prune.removal import KeptLayer
 
 MEASURED = "measured"  # layers: the loss without each, so it needs data
 REFIT = "refit"  # neurons: the error left after repair, so they are chosen while repairing

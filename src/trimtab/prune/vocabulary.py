@@ -16,9 +16,8 @@ from trimtab.evaluate.predictor import BLOCK
 from trimtab.evaluate.trimmed import DROPPED
 from trimtab.formats.safetensors.vocabulary import Vocabulary
 from trimtab.layerwise import ranks
-from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.model import LayerwiseModel
-from trimtab.layerwise.token_weights import calibration_pass
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.outer import Head
 from trimtab.text.template import Message
 
 AUTO_KL = 0.005  # what `auto` may cost where there is no size to weigh it against
@@ -34,17 +33,18 @@ class TokenRanking:
     def auto(self) -> int:
         return int(np.argmax(self.losses <= AUTO_KL))
 
+    def loss(self, rows: int) -> float:
+        """Return the estimated KL of an embedding of so many rows. Spare rows hold no token."""
+        return float(self.losses[min(rows, len(self.order))])
+
     def kept(self, count: int) -> list[int]:
         return sorted(self.order[:count])
 
 
 def rank_tokens(
-    vocabulary: Vocabulary, layerwise: LayerwiseModel, calibration: Calibration, more: Sequence[Row], journal: Journal
+    vocabulary: Vocabulary, head: Head, final_states: ChunkedTensor, calibration: Calibration, more: Sequence[Row]
 ) -> TokenRanking:
     """Rank by the mean prediction, in prompts too, since answers quote them. A token in `more` counts as it occurs."""
-    forward = calibration_pass(layerwise, calibration)[0]
-    states = forward.final_states(journal, "vocabulary", "Ranking the tokens")
-    head = layerwise.load_head()
 
     def expected_counts(chunk: torch.Tensor) -> torch.Tensor:
         counts = torch.zeros(vocabulary.rows, dtype=torch.float64, device=chunk.device)
@@ -52,7 +52,7 @@ def rank_tokens(
             counts += head(block).softmax(-1).sum(0)
         return counts
 
-    expected = ranks.broadcast(states.total(expected_counts).cpu().numpy()) / calibration.tokens
+    expected = ranks.broadcast(final_states.total(expected_counts).cpu().numpy()) / calibration.tokens
     prefixes = Prefixes()
     seen = [token for row in (*calibration.rows, *more) for token in row.ids[prefixes.add(row.ids) :]]
     if vocabulary.tokenizer.chat_template:

@@ -6,20 +6,21 @@ is solved again with a price on decoding time, so that of two types that lose ab
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import starmap
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.formats.gguf.header import ALIGNMENT
+from trimtab.formats.gguf.header import ALIGNMENT, padded_bytes
 from trimtab.formats.gguf.names import float_type, is_matrix, is_routed
-from trimtab.formats.gguf.presets import Shapes, fits
-from trimtab.formats.gguf.types import stored_bytes
+from trimtab.formats.gguf.presets import fits
 from trimtab.quantize.block_types import BLOCK_TYPES
 
-ERRORS = {type: format.error for type, format in BLOCK_TYPES.items()}
+ERRORS = {name: block_type.error for name, block_type in BLOCK_TYPES.items()}
 ERRORS |= dict.fromkeys(("BF16", "F16", "F32", "MXFP4"), 0.0)  # MXFP4 is only for weights that come in it
 # Billions of weights that one thread decodes in a second, by `benchmarks/matmul.py` on a Zen 3. They are constants, so
 # that a file is the same wherever it is made.
@@ -30,67 +31,82 @@ TIME_WORTH = 0.1  # so a tenth less time is worth a hundredth more KL
 STEPS = 1 << 16  # into which the spare bytes are divided. Sizes round up to a step, so the budget always holds
 
 
-def padded_bytes(type: str, shape: tuple[int, ...]) -> int:
-    size = stored_bytes(type, math.prod(shape))
-    return size + -size % ALIGNMENT
+class TypeOption(NamedTuple):
+    """One way to store a tensor."""
+
+    type: str
+    size: int  # bytes
+    error: float  # squared, over the weights' variance
+
+
+Options = tuple[TypeOption, ...]  # the smallest first
+TypeTable = Callable[[str, tuple[int, ...]], Options]  # a format's options for a tensor's name and shape
 
 
 @cache
-def choices_for(name: str, shape: tuple[int, ...], mxfp4: bool = False) -> list[str]:
-    """Return the types that a tensor can take and that no other beats on size, error and speed, the smallest first.
+def gguf_types(name: str, shape: tuple[int, ...], mxfp4: bool = False) -> Options:
+    """Return the types that a tensor can take and that no other beats on size, error and speed.
 
-    With `mxfp4`, here and below, the routed experts come in that type, and lose nothing in it.
+    With `mxfp4`, the routed experts come in that type, and lose nothing in it.
     """
-    if not is_matrix(name, shape):
-        return [float_type(name)]
-    usable = [type for type in (*BLOCK_TYPES, "MXFP4" if mxfp4 and is_routed(name) else "F16") if fits(type, shape)]
-    kept: list[str] = []
-    for type in sorted(usable, key=lambda type: (padded_bytes(type, shape), ERRORS[type])):
-        if all(ERRORS[type] < ERRORS[other] or SPEEDS[type] > SPEEDS[other] for other in kept):
-            kept.append(type)
-    return kept
+    if is_matrix(name, shape):
+        lossless = "MXFP4" if mxfp4 and is_routed(name) else "F16"
+        usable = [type for type in (*BLOCK_TYPES, lossless) if fits(type, shape)]
+    else:
+        usable = [float_type(name)]
+    options = [TypeOption(type, padded_bytes(type, shape), ERRORS[type]) for type in usable]
+    kept: list[TypeOption] = []
+    for option in sorted(options, key=attrgetter("size", "error")):
+        if all(option.error < smaller.error or SPEEDS[option.type] > SPEEDS[smaller.type] for smaller in kept):
+            kept.append(option)
+    return tuple(kept)
 
 
-def smallest_bytes(shapes: Shapes, mxfp4: bool = False) -> int:
-    return sum(padded_bytes(choices_for(name, shape, mxfp4)[0], shape) for name, shape in shapes.items())
+def smallest_bytes(tensors: Mapping[str, Options]) -> int:
+    return sum(options[0].size for options in tensors.values())
 
 
 def estimated_kl(types: Mapping[str, str], sensitivities: Mapping[str, float]) -> float:
     return sum(sensitivity * ERRORS[types[name]] for name, sensitivity in sensitivities.items())
 
 
-def loss_curve(
-    tensors: Iterable[tuple[str, tuple[int, ...], float]], mxfp4: bool = False
-) -> tuple[NDArray[np.float64], ...]:
-    """Return ascending bytes, and the least estimated KL at each, for tensors' names, shapes and sensitivities.
+class LossCurve(NamedTuple):
+    sizes: NDArray[np.float64]  # ascending
+    losses: NDArray[np.float64]  # the least estimated KL at each
 
-    It takes the steps between types by their gain for each byte, which is far quicker than `allocate` and near it.
-    """
-    ladders = [_ladder(name, shape, mxfp4) * (1, sensitivity) for name, shape, sensitivity in tensors]
+    def at(self, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.interp(sizes, self.sizes, self.losses, left=np.inf)
+
+
+def loss_curve(tensors: Mapping[str, Options], sensitivities: Mapping[str, float]) -> LossCurve:
+    """Take the steps between types by their gain for each byte, which is far quicker than `allocate` and near it."""
+    ladders = [_ladder(options) * (1, sensitivities.get(name, 0)) for name, options in tensors.items()]
+    smallest = sum(ladder[0] for ladder in ladders)
     steps = np.concatenate([ladder[1:] for ladder in ladders])
-    ordered = steps[np.argsort(steps[:, 1] / steps[:, 0].clip(min=1), kind="stable")]
-    sizes, losses = np.cumsum(np.vstack([sum(ladder[0] for ladder in ladders), ordered]), axis=0).T
-    return sizes, losses.clip(min=0)
+    steepest_first = np.argsort(_slopes(steps), kind="stable")
+    sizes, losses = np.vstack([smallest, steps[steepest_first]]).cumsum(axis=0).T
+    return LossCurve(sizes, losses.clip(min=0))
 
 
 @cache
-def _ladder(name: str, shape: tuple[int, ...], mxfp4: bool) -> NDArray[np.float64]:
-    """Return the bytes and the error of a tensor's smallest type, and then the steps along their lower convex hull."""
-    points = np.array([(padded_bytes(type, shape), ERRORS[type]) for type in choices_for(name, shape, mxfp4)])
+def _ladder(options: Options) -> NDArray[np.float64]:
+    """Return the bytes and the error of the smallest type, and then the steps along their lower convex hull."""
+    points = np.array([(option.size, option.error) for option in options])
     ladder = [points[0]]
-    while len(steps := points[1:] - points[0]):
-        best = (steps[:, 1] / steps[:, 0].clip(min=1)).argmin()
-        ladder.append(steps[best])
-        points = points[best + 1 :]
+    while len(points) > 1:
+        steps = points[1:] - points[0]
+        steepest = _slopes(steps).argmin()
+        ladder.append(steps[steepest])
+        points = points[steepest + 1 :]
     return np.array(ladder)
 
 
+def _slopes(steps: NDArray[np.float64]) -> NDArray[np.float64]:
+    return steps[:, 1] / steps[:, 0].clip(min=1)
+
+
 def allocate(
-    shapes: Shapes,
-    sensitivities: Mapping[str, float],
-    budget: int,
-    weights_read: Mapping[str, float],
-    mxfp4: bool = False,
+    tensors: Mapping[str, Options], sensitivities: Mapping[str, float], budget: int, weights_read: Mapping[str, float]
 ) -> dict[str, str]:
     """Return each tensor's type, so that together they take at most `budget` bytes, which `smallest_bytes` must fit.
 
@@ -103,30 +119,29 @@ def allocate(
     def time(name: str, type: str) -> float:
         return weights_read[name] / SPEEDS[type]
 
-    finest = _knapsack(shapes, loss, budget, mxfp4)
+    finest = _knapsack(tensors, loss, budget)
     price = TIME_WORTH * sum(starmap(loss, finest.items())) / sum(starmap(time, finest.items()))
-    return _knapsack(shapes, lambda name, type: loss(name, type) + price * time(name, type), budget, mxfp4)
+    return _knapsack(tensors, lambda name, type: loss(name, type) + price * time(name, type), budget)
 
 
-def _knapsack(shapes: Shapes, cost: Callable[[str, str], float], budget: int, mxfp4: bool) -> dict[str, str]:
-    choices = {name: choices_for(name, shape, mxfp4) for name, shape in shapes.items()}
-    spare = budget - smallest_bytes(shapes, mxfp4)
+def _knapsack(tensors: Mapping[str, Options], cost: Callable[[str, str], float], budget: int) -> dict[str, str]:
+    spare = budget - smallest_bytes(tensors)
     step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
     least = np.zeros(spare // step + 1)  # the least cost of the tensors so far, by the steps that they may take
     picks = {}
-    extras = {}
-    for name, types in choices.items():
-        sizes = [padded_bytes(type, shapes[name]) for type in types]
-        extras[name] = [math.ceil((size - sizes[0]) / step) for size in sizes]
-        totals = np.full((len(types), len(least)), np.inf)
-        for total, type, extra in zip(totals, types, extras[name], strict=True):
-            total[extra:] = least[: max(0, len(least) - extra)] + cost(name, type)
+    extra_steps = {}
+    for name, options in tensors.items():
+        extra_steps[name] = [math.ceil((option.size - options[0].size) / step) for option in options]
+        totals = np.full((len(options), len(least)), np.inf)
+        for total, option, extra in zip(totals, options, extra_steps[name], strict=True):
+            total[extra:] = least[: max(0, len(least) - extra)] + cost(name, option.type)
         picks[name] = totals.argmin(0).astype(np.uint8)
         least = totals.min(0)
+
     chosen = {}
-    left = len(least) - 1
-    for name in reversed(choices):
-        pick = picks[name][left]
-        chosen[name] = choices[name][pick]
-        left -= extras[name][pick]
-    return {name: chosen[name] for name in shapes}
+    steps_left = len(least) - 1
+    for name in reversed(list(tensors)):
+        pick = picks[name][steps_left]
+        chosen[name] = tensors[name][pick].type
+        steps_left -= extra_steps[name][pick]
+    return {name: chosen[name] for name in tensors}

@@ -1,27 +1,28 @@
-"""Rounds one layer's matrices in the order in which they run, each mended for the error of all before it."""
+"""Quantizes one layer's matrices in the order in which they run, each corrected for the error of all before it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
 from trimtab.formats.gguf.convert.tensors import Converter, Piece
 from trimtab.formats.safetensors.layer import WRITER
+from trimtab.formats.safetensors.mlp import Mlp
+from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.correction import LayerCorrector, TeacherStates
+from trimtab.layerwise.experts import AttentionOutput
 from trimtab.layerwise.hessian import ISOTROPIC, Hessian
 from trimtab.layerwise.layer import DecodedMlp, Routing
-from trimtab.layerwise.mending import LayerCorrector, TeacherStates
-from trimtab.layerwise.model import AttentionOutput
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
 NUMBERS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
 # Takes a tensor's name, matrices [matrices, rows, inputs], their Hessians and the first one's first row in the tensor.
-# It rounds and writes them, and returns them as the file has them.
+# It quantizes and writes them, and returns them as the file has them.
 Store = Callable[[str, torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
@@ -32,178 +33,210 @@ class TokenWeights(NamedTuple):
     writing: ChunkedTensor
 
     @classmethod
-    def of(
+    def by_gradient(
         cls, base: ChunkedTensor, gradient_energy: Sequence[torch.Tensor], before: ChunkedTensor, after: ChunkedTensor
-    ) -> "TokenWeights":
+    ) -> Self:
         """Weigh by the loss's gradient (GuidedQuant; Kim et al., 2025), under a root so that few tokens do not rule."""
-        sizes = before.map(
-            lambda one, other: (one.float().norm(dim=1) * other.float().norm(dim=1))[:, None] + 1e-12, after
-        )
-        reading = base.map(
-            lambda base, size, g: base * (size * g.to(size.device) + 1e-20).sqrt(), sizes, gradient_energy
-        )
+
+        def state_size(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+            return (before.float().norm(dim=1) * after.float().norm(dim=1))[:, None] + 1e-12
+
+        def weight(base: torch.Tensor, size: torch.Tensor, energy: torch.Tensor) -> torch.Tensor:
+            return base * (size * energy.to(size.device) + 1e-20).sqrt()
+
+        sizes = before.map(state_size, after)
+        reading = base.map(weight, sizes, gradient_energy)
         return cls(reading, reading.map(torch.div, sizes))
 
 
-class LayerRounder:
-    """Rounds and writes the mender's layer, as the file's layer `place`."""
+class LayerQuantizer:
+    """Quantizes and stores the corrector's layer, as the file's layer `place`."""
 
-    def __init__(self, mender: LayerCorrector, converter: Converter, place: int, store: Store) -> None:
-        self._mender = mender
+    def __init__(self, corrector: LayerCorrector, converter: Converter, place: int, store: Store) -> None:
+        self._corrector = corrector
+        self._converter = converter
+        self._place = place
         self._store = store
-        self._forward = mender.forward
-        self._device = mender.running.device
-        self._left = converter.stock_matrices(place, mender.layer)
-        self._mlp_matrices = partial(converter.mlp_matrices, place)
+        self._forward = corrector.forward
+        self._device = corrector.loaded.device
+        self._left = converter.stock_matrices(place, corrector.layer)  # all but the MLP's, by their modules' paths
+        self.stored: list[Weight] = []  # those that are in the file by now
 
-    def round_attention(self, goal: TeacherStates, states: ChunkedTensor, weights: TokenWeights) -> AttentionOutput:
-        """Return the layer's first half, as the rounded matrices give it from the compressed model's `states`.
-
-        A convolution or a recurrence in attention's place is rounded in the same way.
-        """
-        mender = self._mender
-        readers = [path for path in mender.layer.readers if path in self._left]
-        if not readers:
-            return self._forward.attend(mender.running, states)
-        hessian = mender.undo_attention_drift(goal.before, states, weights.reading).damped()
-        for path in readers:
-            self._round(path, hessian)
-        [writer] = filter(WRITER.fullmatch, self._left)
-        inner = [path for path in self._left if path != writer and path.split(".")[0] == writer.split(".")[0]]
-        self._round_watched(inner, states, weights.reading)
-
-        rest, [mixed] = self._forward.attend_watching(mender.running, states, [writer])
-        moments = Hessian(mixed.width, self._device, goal.mlp_inputs.width)
-        for x, weight, true, drifted in zip(mixed, weights.writing, goal.rest, rest, strict=True):
-            moments.add(x, weight, mender.gap(true, drifted) if mender.layer.family.adds_mlp else None)
-        del rest, mixed
-        self._round(writer, moments.all_reduce().damped(), moments.regression())
-        return self._forward.attend(mender.running, states)
-
-    def round_beside_mlp(
-        self, halfway: AttentionOutput, states: ChunkedTensor, weights: TokenWeights, is_cut: bool
+    def quantize_attention(
+        self, teacher: TeacherStates, states: ChunkedTensor, weights: TokenWeights
     ) -> AttentionOutput:
-        """Round what else runs in the stock layer, such as a shared expert, and return the first half as it then is."""
-        if self._left:
-            self._round_watched(list(self._left), states, weights.writing)
-            return self._forward.attend(self._mender.running, states)
-        return halfway._replace(routing=self._mender.running.route(halfway.inputs)) if is_cut else halfway
+        """Return what the quantized attention gives from the compressed model's `states`.
 
-    def round_mlp(
-        self, halfway: AttentionOutput, gap: ChunkedTensor, weights: TokenWeights, pooled: Hessian
+        A convolution or a recurrence in attention's place is quantized in the same way.
+        """
+        corrector = self._corrector
+        readers = [path for path in corrector.layer.readers if path in self._left]
+        if not readers:
+            return self._forward.attend(corrector.loaded, states)
+
+        hessian = corrector.undo_attention_drift(teacher.before, states, weights.reading).damped()
+        for path in readers:
+            self._quantize_module(path, hessian)
+
+        [writer] = filter(WRITER.fullmatch, self._left)
+        block = writer.split(".")[0]
+        inner = [path for path in self._left if path != writer and path.split(".")[0] == block]
+        self._quantize_modules(inner, states, weights.reading)
+
+        self._quantize_writer(writer, teacher, states, weights.writing)
+        return self._forward.attend(corrector.loaded, states)
+
+    def quantize_beside_mlp(
+        self, attention: AttentionOutput, states: ChunkedTensor, weights: TokenWeights
+    ) -> AttentionOutput:
+        """Quantize what else runs in transformers' module, such as a shared expert. Return what that then gives."""
+        if not self._left:
+            return attention
+        self._quantize_modules(list(self._left), states, weights.writing)
+        return self._forward.attend(self._corrector.loaded, states)
+
+    def quantize_mlp(
+        self, attention: AttentionOutput, target: ChunkedTensor, weights: TokenWeights, pooled: Hessian
     ) -> ChunkedTensor:
-        """Return the rounded MLP's outputs, which are aimed at `gap`. `pooled` has the moments of all its inputs."""
-        self._fold_scales(halfway.inputs, halfway.routing, weights.writing)
-        neurons = self._round_ups(halfway.inputs, halfway.routing, weights.reading, pooled, gap)
-        return self._round_downs(neurons, halfway.routing, weights.writing, gap)
+        """Return the quantized MLP's outputs, fitted to `target`. `pooled` is the Hessian of all its inputs."""
+        self._fold_scales(attention, weights.writing)
+        neurons = self._quantize_ups(attention, weights.reading, pooled, target)
+        return self._quantize_downs(neurons, attention.routing, weights.writing, target)
 
-    def _fold_scales(self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor) -> None:
+    def _quantize_writer(
+        self, path: str, teacher: TeacherStates, states: ChunkedTensor, weights: ChunkedTensor
+    ) -> None:
+        """Refit attention's output projection to close the gap to the original's stream, and quantize it."""
+        corrector = self._corrector
+        rest, [inputs] = self._forward.attend_watching(corrector.loaded, states, [path])
+        hessian = Hessian(inputs.width, self._device, teacher.mlp_inputs.width)
+        for chunk, weight, true, drifted in zip(inputs, weights, teacher.rest, rest, strict=True):
+            gap = corrector.gap(true, drifted) if corrector.layer.family.adds_mlp else None
+            hessian.add(chunk, weight, gap)
+        del rest, inputs
+        hessian.all_reduce()
+        self._quantize_module(path, hessian.damped(), hessian.regression())
+
+    def _fold_scales(self, attention: AttentionOutput, weights: ChunkedTensor) -> None:
         """Enlarge down's columns where they are small or their neuron is loud, as AWQ does (Lin et al., 2024).
 
-        They then round more finely. The neuron's row of up shrinks to match, which its own scales make free.
+        They are then quantized more finely. The neuron's row of up shrinks to match, which its own scales make free.
         """
-        mender = self._mender
-        mlps = []
-        for number, mlp in enumerate(mender.layer.mlps):
-            if mlp.up_biases or not (mlp.gated and mender.changes_mlps):
-                return
-            energy = torch.zeros(mlp.width, device=self._device)
-            expert = mender.running.decoded(mlp)
-            for chunk, tokens, _, gates in routing.visits(number):
-                tokens = tokens[::FOLDING_STRIDE]
-                gates = gates[::FOLDING_STRIDE]
-                values = expert.values(inputs.rows(chunk, tokens)).float() * gates
-                energy += weights.rows(chunk, tokens)[:, 0] @ values.square_()
-            exact = mender.running.decoded(mlp, torch.float32)
-            energy = ranks.all_reduce(energy)
-            scales = (energy + ISOTROPIC * energy.median() + 1e-30) ** 0.1 / (exact.down.norm(dim=0) + 1e-30) ** 0.5
+        corrector = self._corrector
+        mlps = corrector.layer.mlps
+        if not corrector.changes_mlps or mlps[0].up_biases or not mlps[0].gated:
+            return
+        folded = []
+        for number, mlp in enumerate(mlps):
+            energy = self._neuron_energy(number, mlp, attention, weights)
+            exact = corrector.loaded.decoded(mlp, torch.float32)
+            loudness = energy + ISOTROPIC * energy.median() + 1e-30
+            scales = loudness**0.1 / (exact.down.norm(dim=0) + 1e-30) ** 0.5
             scales = (scales / scales.median()).clamp_(1 / 4, 4)
             exact.up[-mlp.width :] /= scales[:, None]
-            mlps.append(replace(mlp.with_up(exact.up), down=mlp.down.with_values(exact.down * scales)))
-        mender.use(mender.layer.with_mlps(mlps))
+            down = mlp.down.with_values(exact.down * scales)
+            folded.append(replace(mlp.with_up(exact.up), down=down))
+        corrector.use(corrector.layer.with_mlps(folded))
 
-    def _round_ups(
-        self, inputs: ChunkedTensor, routing: Routing, weights: ChunkedTensor, pooled: Hessian, gap: ChunkedTensor
+    def _neuron_energy(self, number: int, mlp: Mlp, attention: AttentionOutput, weights: ChunkedTensor) -> torch.Tensor:
+        expert = self._corrector.loaded.decoded(mlp)
+        energy = torch.zeros(mlp.width, device=self._device)
+        for routed in attention.routing.tokens_of(number):
+            tokens = routed.tokens[::FOLDING_STRIDE]
+            gates = routed.gates[::FOLDING_STRIDE]
+            neurons = expert.values(attention.inputs.rows(routed.chunk, tokens)).float() * gates
+            energy += weights.rows(routed.chunk, tokens)[:, 0] @ neurons.square_()
+        return ranks.all_reduce(energy)
+
+    def _quantize_ups(
+        self, attention: AttentionOutput, weights: ChunkedTensor, pooled: Hessian, gap: ChunkedTensor
     ) -> list[ChunkedTensor]:
-        """Round gate and up, and return each expert's activations. What these give unrounded is taken off `gap`."""
-
-        def hessian(number: int) -> torch.Tensor:
-            if not self._mender.layer.experts:
-                return pooled.damped()
-            own = Hessian(inputs.width, self._device)
-            for chunk, tokens, _, gates in routing.visits(number):
-                own.add(inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2)
-            return own.all_reduce().with_prior(pooled, PRIOR_TOKENS).damped()
-
+        """Quantize gate and up, and return each expert's activations. What down makes of them is taken off `gap`."""
+        inputs = attention.inputs
+        rows_by_name, _ = self._converter.mlp_matrices(self._place, self._corrector.layer)
         neurons = []
-        parts = self._mlp_matrices(self._mender.layer)[0]
         for experts in self._batches():
-            hessians = torch.stack(list(map(hessian, experts)))
-            first = min(experts)
-            ups = torch.stack([replace(one, dtype=torch.float32).up for one in experts.values()])
-            for name, rows in parts.items():
-                ups[:, rows] = self._store(name, ups[:, rows], hessians, first * len(ups[0, rows]))
-            for (number, expert), rounded in zip(experts.items(), ups, strict=True):
-                expert.up = rounded.to(self._mender.running.dtype)
-                visits = list(routing.visits(number))
-                neurons.append(inputs.like(expert.values(inputs.rows(one.chunk, one.tokens)) for one in visits))
-                for (chunk, tokens, _, gates), values in zip(visits, neurons[-1], strict=True):
-                    gap.add_rows(chunk, tokens, expert.write(values) * gates, alpha=-1)
+            hessians = torch.stack([self._input_hessian(number, attention, weights, pooled) for number in experts])
+            ups = torch.stack([replace(expert, dtype=torch.float32).up for expert in experts.values()])
+            for name, rows in rows_by_name.items():
+                first_row = min(experts) * len(ups[0, rows])
+                ups[:, rows] = self._store(name, ups[:, rows], hessians, first_row)
+            for (number, expert), quantized in zip(experts.items(), ups, strict=True):
+                expert.up = quantized.to(expert.dtype)
+                by_chunk = list(attention.routing.tokens_of(number))
+                own = inputs.like(expert.values(inputs.rows(routed.chunk, routed.tokens)) for routed in by_chunk)
+                for routed, values in zip(by_chunk, own, strict=True):
+                    gap.add_rows(routed.chunk, routed.tokens, expert.write(values) * routed.gates, alpha=-1)
+                neurons.append(own)
         return neurons
 
-    def _round_downs(
+    def _input_hessian(
+        self, number: int, attention: AttentionOutput, weights: ChunkedTensor, pooled: Hessian
+    ) -> torch.Tensor:
+        if not self._corrector.layer.experts:
+            return pooled.damped()
+        own = Hessian(attention.inputs.width, self._device)
+        for chunk, tokens, _, gates in attention.routing.tokens_of(number):
+            own.add(attention.inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2)
+        return own.all_reduce().with_prior(pooled, PRIOR_TOKENS).damped()
+
+    def _quantize_downs(
         self, neurons: list[ChunkedTensor], routing: Routing, weights: ChunkedTensor, gap: ChunkedTensor
     ) -> ChunkedTensor:
-        """Refit and round down, and return the MLP's outputs."""
+        """Refit and quantize down, and return the MLP's outputs."""
         # A token's experts share its gap in proportion to their gates, which is the smallest change that closes it.
         gap = gap.map(lambda gap, gates: gap / gates.square().sum(1, keepdim=True), routing.gates)
-        outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=self._mender.running.dtype))
-        name = self._mlp_matrices(self._mender.layer)[1]
+        outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=self._corrector.loaded.dtype))
+        _, name = self._converter.mlp_matrices(self._place, self._corrector.layer)
         for experts in self._batches():
             downs = []
             hessians = []
             for number, expert in experts.items():
                 own = Hessian(expert.mlp.width, self._device, gap.width)
-                for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
+                for (chunk, tokens, _, gates), values in zip(routing.tokens_of(number), neurons[number], strict=True):
                     own.add(values, weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates)
-                downs.append(expert.down + own.all_reduce().regression() * self._mender.changes_mlps)
+                own.all_reduce()
+                down = expert.down.float()
+                if self._corrector.changes_mlps:
+                    down = down + own.regression()
+                downs.append(down)
                 hessians.append(own.damped())
-            del own
-            rounded = self._store(name, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
-            for (number, expert), down in zip(experts.items(), rounded.to(self._mender.running.dtype), strict=True):
-                expert.down = down
-                for (chunk, tokens, _, gates), values in zip(routing.visits(number), neurons[number], strict=True):
+                del own
+            quantized = self._store(name, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
+            for (number, expert), down in zip(experts.items(), quantized, strict=True):
+                expert.down = down.to(expert.dtype)
+                for (chunk, tokens, _, gates), values in zip(routing.tokens_of(number), neurons[number], strict=True):
                     outputs.add_rows(chunk, tokens, expert.write(values) * gates)
         return outputs
 
     def _batches(self) -> Iterator[dict[int, DecodedMlp]]:
-        """Yield the experts that are rounded together, by their numbers. A dense MLP is one expert."""
-        mlps = self._mender.layer.mlps
+        """Yield the experts that are quantized together, by their numbers. A dense MLP is one expert."""
+        mlps = self._corrector.layer.mlps
         size = max(1, NUMBERS_AT_ONCE[self._device.type] // max(mlps[0].down.shape) ** 2)
         for start in range(0, len(mlps), size):
-            yield {
-                number: self._mender.running.decoded(mlp)
-                for number, mlp in enumerate(mlps[start : start + size], start)
-            }
+            numbers = range(start, min(start + size, len(mlps)))
+            yield {number: self._corrector.loaded.decoded(mlps[number]) for number in numbers}
 
-    def _round_watched(self, paths: list[str], states: ChunkedTensor, weights: ChunkedTensor) -> None:
-        """Round some stock modules' matrices, for the inputs that one pass shows each."""
-        watched = self._forward.attend_watching(self._mender.running, states, paths)[1] if paths else []
+    def _quantize_modules(self, paths: list[str], states: ChunkedTensor, weights: ChunkedTensor) -> None:
+        """Quantize some modules' matrices, for the inputs that one pass shows each."""
+        if not paths:
+            return
+        _, watched = self._forward.attend_watching(self._corrector.loaded, states, paths)
         for path, inputs in zip(paths, watched, strict=True):
-            moments = Hessian(inputs.width, self._device)
-            for x, weight in zip(inputs, weights, strict=True):
-                moments.add(x, weight)
-            self._round(path, moments.all_reduce().damped())
+            hessian = Hessian(inputs.width, self._device)
+            for chunk, weight in zip(inputs, weights, strict=True):
+                hessian.add(chunk, weight)
+            self._quantize_module(path, hessian.all_reduce().damped())
 
-    def _round(self, path: str, hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
-        """Round and write a stock module's matrix, which the layer then runs with."""
-        weight = self._mender.layer.weights[f"{path}.weight"]
+    def _quantize_module(self, path: str, hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
+        """Quantize and store a module's matrix, which the layer then runs with."""
+        weight = self._corrector.layer.weights[f"{path}.weight"]
         matrix = weight.decode(torch.float32, self._device) + change
         for piece in self._left.pop(path):
-            piece.put(
-                matrix, self._store(piece.name, piece.take(matrix)[None], _hessian_of(piece, hessian)[None], 0)[0]
-            )
-        self._mender.use(self._mender.layer.with_weights(weight.with_values(matrix)))
+            [quantized] = self._store(piece.name, piece.take(matrix)[None], _hessian_of(piece, hessian)[None], 0)
+            piece.put(matrix, quantized)
+        self.stored.append(weight.with_values(matrix))
+        self._corrector.use(self._corrector.layer.with_weights(self.stored[-1]))
 
 
 def _hessian_of(piece: Piece, hessian: torch.Tensor) -> torch.Tensor:

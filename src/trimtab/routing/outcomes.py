@@ -19,7 +19,8 @@ from trimtab.evaluate.tasks import Task
 from trimtab.routing.problems import check_enough
 from trimtab.system.caches import cache_entry
 from trimtab.system.outputs import publish_text
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
 
 

@@ -15,7 +15,7 @@ from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.speculative import Drafter, PromptLookup
 from trimtab.evaluate.predictor import Prompt
 from trimtab.routing.outcomes import AnswerOutcome
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 TIMED_PROBLEMS = 6  # of those that are kept, and as many of those that are sent on

@@ -25,7 +25,8 @@ from trimtab.sae.formats import SaeFile
 from trimtab.sae.sae import Firings
 from trimtab.sae.sites import Site, activations
 from trimtab.system.private import SeenRecords
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 FEWEST_FIRINGS = 20
 # A feature has faded, or vanished, when it has kept less than this.

@@ -24,7 +24,8 @@ from trimtab.sae.formats import SaeFile, Tensors
 from trimtab.sae.manifest import CACHE, CachedLayer, CacheManifest, CacheSummary, FeatureOrigin
 from trimtab.sae.sites import activations
 from trimtab.system.machine import return_freed_memory
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 SHARD_TOKENS = {"cpu": 8192, "cuda": 65_536}
 FLOAT16_MAX = torch.finfo(torch.float16).max

@@ -14,7 +14,8 @@ from trimtab.data.rows import Row, RowMaker
 from trimtab.data.splits import Splits, is_drawn, named_split
 from trimtab.errors import InputError
 from trimtab.sae.tags import NO_TOPIC, closed_names, without_tags
-from trimtab.system.terminal import counted, note
+from trimtab.system.progress import counted
+from trimtab.system.terminal import note
 from trimtab.text.template import Message
 from trimtab.text.tokenizer import Tokenizer
 
@@ -133,7 +134,7 @@ def in_groups(examples: Iterable[LabelledText], tokens: int) -> Iterator[list[La
     size = 0
     for example in examples:
         group.append(example)
-        size = size + len(example.roles)
+        size += len(example.roles)
         if size >= tokens:
             yield group
             group = []

@@ -19,7 +19,7 @@ from trimtab.sae.options import SaeOptions
 from trimtab.sae.sites import width_at
 from trimtab.system.outputs import check_free
 from trimtab.system.paths import expanded, file_sha256
-from trimtab.system.terminal import counted
+from trimtab.system.progress import counted
 
 
 def open_model_for(out: Path, name: str, device: str) -> Model:

@@ -24,15 +24,17 @@ def _topics(value: Any) -> list[str]:
 
 
 Topics = Annotated[list[str], BeforeValidator(_topics)]
-SAE = "A folder of SAEs, a hub name, or a Gemma Scope release. Repeats."
+SAE = "A folder of SAEs, a hub name, or a Gemma Scope release."
 
 
 class SaeOptions(Options):
     sae: Names = Field(min_length=1, description=SAE)
     layers: Layers = Field(default=[], description="The SAEs' layers, like 4,8,16-25. By default all that have one.")
-    width: str | None = Field(default=None, description="Of Gemma Scope's SAEs. By default 16k.")
+    width: str | None = Field(default=None, description="The width of Gemma Scope's SAEs. By default 16k.")
     l0: str | None = Field(
-        default=None, pattern=r"^(small|medium|big|\d{1,6})$", description="Likewise: small, medium, big or a number."
+        default=None,
+        pattern=r"^(small|medium|big|\d{1,6})$",
+        description="The sparsity of Gemma Scope's SAEs: small (the default), medium, big or a number.",
     )
 
     @model_validator(mode="after")
@@ -48,26 +50,30 @@ class TaggedOptions(DataOptions):
 
 class SplitOptions(ModelOptions, TaggedOptions):
     model: Name = Field(description=MODEL)
-    seed: int = Field(default=0, description="Splits the records that name no split.")
+    seed: int = Field(default=0, description="Seeds the split of the records that name none.")
 
 
 class MovedOptions(ModelOptions, DeviceOptions):
-    model: Name | None = Field(default=None, description="The model, if it has moved.")
-    sae: Names = Field(default=[], description="The SAEs, if they have moved. Repeats.")
+    model: Name | None = Field(default=None, description="Where the model is, if it has moved since it was cached.")
+    sae: Names = Field(default=[], description="Where the SAEs are, if they have moved since they were cached.")
 
 
 class FeaturesTrainOptions(SplitOptions):
     layers: Layers = Field(min_length=1, description="The layers whose outputs get an SAE, like 4,8,16-25.")
-    width: int | None = Field(default=None, ge=1, description="Features in each. By default 8 for each input.")
+    width: int | None = Field(
+        default=None, ge=1, description="Features in each SAE. By default 8 times the hidden size."
+    )
     top_k: int = Field(default=32, ge=1, description="Features that a token keeps.")
     tokens: int = Field(default=262_144, ge=1, description="The most tokens to train on.")
-    epochs: int = Field(default=8, ge=1, description="Passes over those tokens.")
+    epochs: int = Field(default=8, ge=1, description="Passes over the tokens.")
     out: Location = Field(description="The folder to write.")
 
 
 class FeaturesCacheOptions(SaeOptions, SplitOptions):
     top_k: int = Field(default=150, ge=1, description="Features that a token keeps in each layer.")
-    cap: int = Field(default=6000, ge=1, description="Columns for each layer: its most frequent features.")
+    cap: int = Field(
+        default=6000, ge=1, description="The most features to cache for each layer. The most frequent are kept."
+    )
     out: Location = Field(description="The folder to write.")
 
 

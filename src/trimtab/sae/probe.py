@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import cross_entropy, dropout, embedding_bag, pad
 
 from trimtab.sae.cache import FeatureBatch, FeatureCache, Records
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 
 EPOCHS = 20
 RECORDS = 8

@@ -16,7 +16,7 @@ from trimtab.sae.manifest import CACHE, PROBE, PROBE_WEIGHTS, FeatureOrigin, Pro
 from trimtab.sae.probe import Probe, ProbeTrainer, contributions, macro_f1
 from trimtab.sae.results import FeaturesProbeResult, Topic, TopicFeature
 from trimtab.sae.sites import Site, activations, width_at
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 from trimtab.text.tokenizer import Tokenizer
 
 REPORT = "report.html"

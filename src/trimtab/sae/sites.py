@@ -12,8 +12,9 @@ from trimtab.errors import InputError
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.batches import chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.experts import AttentionOutput, run_mlps
 from trimtab.layerwise.layer import LoadedLayer
-from trimtab.layerwise.model import AttentionOutput, LayerwiseModel, Pass, mix
+from trimtab.layerwise.model import LayerwiseModel, Pass
 
 # `mlp` and `attention` are those modules' outputs. `mlp_out` and `attn_out` come after the norm that Gemma has there.
 # `heads` is what attention's last matrix takes, and `middle` the residual stream before the MLP is added.
@@ -57,12 +58,12 @@ def activations(
     for index in range(max((site.layer for site in sites), default=-1) + 1):
         layer = layerwise.load(index)
         here = {n: site.kind for n, site in enumerate(sites) if site.layer == index}
-        halfway, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
-        written = mix(layer, halfway)
-        found |= {"input": states, "middle": halfway.rest, "mlp": written, "mlp_out": written}
+        attention, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
+        written = run_mlps(layer, attention)
+        found |= {"input": states, "middle": attention.rest, "mlp": written, "mlp_out": written}
         if "mlp_out" in here.values() and (norm := layer.layer.family.norm_after_mlp):
             found["mlp_out"] = written.map(layer.module.get_submodule(norm))
-        found["output"] = states = forward.join(layer, states, halfway.rest, written)
+        found["output"] = states = forward.join(layer, states, attention.rest, written)
         for number, kind in here.items():
             # Gemma 4's states go on past the stream, with the keys and values that its layers share.
             values = torch.cat(list(found[kind]))[scored, : width_at(layerwise.checkpoint, sites[number])]
@@ -98,11 +99,11 @@ def _attend(
         module.register_forward_hook(
             lambda _, given, result, kind=kind: caught[kind].append(given[0] if kind == "heads" else result)
         )
-    halfway = forward.attend(layer, states)
+    attention = forward.attend(layer, states)
 
     def unpadded(batches: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         for chunk in forward.chunks:
             places = torch.cat([batch.tokens for batch in chunk.batches]).argsort()
             yield torch.cat([batch.unpad(batches.pop(0)) for batch in chunk.batches])[places]
 
-    return halfway, {kind: forward.chunked(unpadded(list(batches))) for kind, batches in caught.items()}
+    return attention, {kind: forward.chunked(unpadded(list(batches))) for kind, batches in caught.items()}

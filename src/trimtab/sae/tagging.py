@@ -17,7 +17,7 @@ from trimtab.sae.examples import LabelledText, LabelledTexts, in_groups
 from trimtab.sae.manifest import PROBE_WEIGHTS, ProbeManifest
 from trimtab.sae.probe import GATES, Probe, sparse_product
 from trimtab.sae.results import Span, Tagged
-from trimtab.system.terminal import counted
+from trimtab.system.progress import counted
 from trimtab.text.template import Message
 
 

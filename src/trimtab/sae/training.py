@@ -18,7 +18,8 @@ from trimtab.sae.examples import LabelledText, LabelledTexts, rows_of, users_tok
 from trimtab.sae.formats import SaeFile, saelens
 from trimtab.sae.sae import Sae, topk_indices
 from trimtab.sae.sites import Site, activations, width_at
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 EXPANSION_FACTOR = 8  # features for each input, by default
 BATCH = 512

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trimtab.data.chats import parse_turns, run_together, structured
+from trimtab.data.chats import parse_turns, structured
 from trimtab.engine.grammar import Schema, json_grammar
 from trimtab.engine.request import Bias, GenerationRequest, Penalty, RepetitionPenalty, Stops, TokenId
 from trimtab.engine.sampling import SamplingParams
@@ -18,6 +18,7 @@ from trimtab.server.fail_fast import FailsFast
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.chat_format import ChatFormat
 from trimtab.text.reasoning import Effort, effort_variables
+from trimtab.text.template import Message
 from trimtab.values import listed
 
 MOST_LOGPROBS = 20
@@ -81,19 +82,6 @@ class ApiRequest(Body):
     @abstractmethod
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         """Return the request for one of the answers. `seed` is for a body that names none."""
-
-    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
-        """Return what a server made of the body that wrote receipts before format 3."""
-        return self.generation_request(index, vocabulary, day, seed)
-
-    def with_parts_run_together(self) -> Self:
-        """Return the body as a server of version 0.1 read it, which put nothing between a text's parts."""
-        return self
-
-    @property
-    def sets_thinking(self) -> bool:
-        """Whether the body has fields that such a server ignored."""
-        return False
 
     @property
     @abstractmethod
@@ -177,10 +165,6 @@ class ChatRequest(OpenAiRequest):
     def names_token_ids(self) -> bool:
         return bool(self.logit_bias)
 
-    @property
-    def sets_thinking(self) -> bool:
-        return bool(self.chat_template_kwargs or self.reasoning_effort or self.reasoning_budget_tokens >= 0)
-
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         taken = sorted(SET_BY_SERVER & self.chat_template_kwargs.keys())
         if taken:
@@ -194,12 +178,6 @@ class ChatRequest(OpenAiRequest):
         free = {} if request.grammar else {one.name: one.parameters for one in self._functions()}
         format = ChatFormat.of(vocabulary, request.prompt_ids, self.tools or None, free, budget)
         return request.model_copy(update={"chat_format": format})
-
-    def legacy_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
-        return self._unformatted(index, vocabulary.with_variables({}, legacy_forms=True), day, seed)
-
-    def with_parts_run_together(self) -> Self:
-        return self.model_copy(update={"messages": run_together(self.messages)})
 
     def _unformatted(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
         functions = self._functions()
@@ -218,12 +196,16 @@ class ChatRequest(OpenAiRequest):
     def fingerprint(self, index: int) -> str | None:
         return self.toploc_verification_fingerprint_to_validate
 
-    def _prompt(self, vocabulary: BaseTokenizer, day: date) -> list[int]:
+    def turns_and_replayed_text(self) -> tuple[list[Message], str]:
+        """A last answer that has a fingerprint to validate is replayed as it was generated, with no end of turn."""
         turns = parse_turns(self.messages, "messages")
-        said = ""
         if self.fingerprint(0) is not None and len(turns) > 1 and turns[-1]["role"] == "assistant":
-            said = turns.pop()["content"]  # it is replayed as it was generated, with no end of turn
-        return vocabulary.encode_prompt(turns, self.tools or None, day) + vocabulary.encode_answer(said)
+            return turns[:-1], turns[-1]["content"]
+        return turns, ""
+
+    def _prompt(self, vocabulary: BaseTokenizer, day: date) -> list[int]:
+        turns, replayed = self.turns_and_replayed_text()
+        return vocabulary.encode_prompt(turns, self.tools or None, day) + vocabulary.encode_answer(replayed)
 
     def _functions(self) -> list[Function]:
         choice = self.tool_choice

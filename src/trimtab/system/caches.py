@@ -3,16 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from trimtab.errors import InputError
-from trimtab.system.locks import Lock
-from trimtab.system.partials import clear_scratch
+from trimtab.system.locks import InUse, exclusive
+from trimtab.system.partials import clear_scratch, turn_file
 from trimtab.system.paths import cache_folder
 from trimtab.system.private import make_private_folder
-from trimtab.system.terminal import note
 
 # Each kind has a folder. In an entry's name, a hash stands for the braces.
 KINDS = {
@@ -22,7 +20,7 @@ KINDS = {
     "confidences": "{}",
     "marks": "trimtab-{}.jsonl",
 }
-EXPORT_NAME = r".*-(?:f16|q8_0|q4_0)-[0-9a-f]{12}(?:-\d+)?\.gguf"  # at the top, where the first release put them
+EXPORT_NAME = r".*-(?:f16|q8_0|q4_0)-[0-9a-f]{12}(?:-\d+)?\.gguf"  # exports lie in the cache's own folder
 
 
 def swept_cache() -> Path:
@@ -35,7 +33,7 @@ def swept_cache() -> Path:
         is_ours = folder != root or root.name == "trimtab"
         if folder.is_dir() and is_ours:
             make_private_folder(folder)
-        clear_scratch(folder, EXPORT_NAME)
+        clear_scratch(folder)
     if not root.exists():
         _make_folder(root)
     return root
@@ -63,7 +61,7 @@ def cache_entry(kind: str, key: str) -> Path:
 def locked_entry(kind: str, key: str, waiting: str) -> Iterator[BinaryIO]:
     """Yield a file of lines to read and then add to. `waiting` is said while another run has it."""
     path = cache_entry(kind, key)
-    with Lock(path, create=True, on_wait=partial(note, waiting)), path.open("r+b") as file:
+    with InUse(path, create=True), exclusive(turn_file(path), waiting), path.open("r+b") as file:
         yield file
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +24,7 @@ def check_free(out: Path, *sources: Path) -> None:
 
 def check_room(out: Path, needed: int) -> None:
     """Refuse an output that its disk has no room for, once the scratch of killed runs is cleared from beside it."""
-    clear_scratch(out.parent, re.escape(out.name))
+    clear_scratch(out.parent)
     free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
     if free < needed:
         raise InputError(

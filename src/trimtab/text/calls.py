@@ -14,6 +14,8 @@ from trimtab.text.schemas import Types, cast
 BARE = re.compile(r"\s*[\[{`]")  # an answer that starts so may be a call with no marker
 MOST_OPENINGS = 1000  # that are tried in one answer, since each try may read all the rest of it
 
+Functions = dict[str, list[str]]  # each one's parameters that are strings, since XML does not quote them
+
 
 class Call(NamedTuple):
     name: str

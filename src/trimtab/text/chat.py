@@ -44,17 +44,15 @@ class BaseTokenizer(ABC):
         self._note_once = functools.cache(note)
         self._ids = functools.cache(lambda: {token: number for number, token in enumerate(self.tokens)})
         self.variables: dict[str, Any] = {}  # that templates get besides the chat
-        self._legacy_forms = False
 
     @property
     def ids(self) -> dict[str, int]:
         return self._ids()
 
-    def with_variables(self, variables: Mapping[str, Any], legacy_forms: bool = False) -> Self:
-        """Return a view whose templates get these variables. `legacy_forms` is for receipts before format 3."""
+    def with_variables(self, variables: Mapping[str, Any]) -> Self:
+        """Return a view whose templates get these variables."""
         view = copy.copy(self)
         view.variables = dict(variables)
-        view._legacy_forms = legacy_forms
         return view
 
     def ending_answers(self) -> Self:
@@ -99,6 +97,16 @@ class BaseTokenizer(ABC):
     def has_control_tokens(self, text: str) -> bool:
         return bool(self._control.search(text))
 
+    def guarded(self, value: Any) -> Any:
+        """Return any JSON value with `GUARD` inside each control token that its strings spell."""
+        if isinstance(value, str):
+            return self._control.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self.guarded(key): self.guarded(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.guarded(inner) for inner in value]
+        return value
+
     def encode_document(self, text: str, ends: bool = False) -> list[int]:
         """Do as `encode`, with one BOS even if the text spells its own. A text that `ends` closes with an end token."""
         ids = self.encode(text)
@@ -122,7 +130,11 @@ class BaseTokenizer(ABC):
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
         """Return the ids up to where the assistant's next answer starts. Without a `day`, the date is `FIXED_DAY`."""
         turns, tools, _ = self._prepare(chat, tools)
-        text = self._render(turns, tools, True, day or FIXED_DAY)
+        return self.encode_prepared(turns, tools, day or FIXED_DAY)
+
+    def encode_prepared(self, turns: Sequence[Message], tools: Tools | None, day: date) -> list[int]:
+        """Do as `encode_prompt`, for a chat that is fitted to the template and `guarded` already."""
+        text = self._render(turns, tools, True, day)
         if not text and self._source_for(tools):
             raise self.template_for(tools).broken("it writes nothing")
         return self._encode_rendered(text)[0]
@@ -176,30 +188,22 @@ class BaseTokenizer(ABC):
 
     def _prepare(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None, bool]:
         template = self.template_for(tools)
-        name = None if self._legacy_forms else self.thought_format(tools)
+        name = self.thought_format(tools)
         tools = fit_tools(template, tools)
-        if tools and ignores_tools(template) and not self._legacy_forms:
+        if tools and ignores_tools(template):
             messages = with_tools_in_a_turn(template, messages, tools)
         turns, is_plainer = fit_to_template(template, messages, tools, name)
-        turns = _guarded(turns, self._control)
-        tools = _guarded(tools, self._control)
+        turns = self.guarded(turns)
+        tools = self.guarded(tools)
         return with_tagged_thoughts(turns, template, name), tools, is_plainer
 
     def _render(
         self, turns: Sequence[Message], tools: Tools | None, as_prompt: bool = False, day: date = FIXED_DAY
     ) -> str:
-        variables = _guarded(self.variables, self._control)
+        variables = self.guarded(self.variables)
         return self.template_for(tools).render(turns, tools, as_prompt=as_prompt, day=day, variables=variables)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern whose one group matches any of the tokens, the longest first."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
-
-
-def _guarded(value: Any, control: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        return control.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
-    if isinstance(value, dict):
-        return {_guarded(key, control): _guarded(inner, control) for key, inner in value.items()}
-    return [_guarded(inner, control) for inner in value] if isinstance(value, list) else value

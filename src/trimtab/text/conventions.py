@@ -12,12 +12,12 @@ END_IDS = KEY + "eos_token_ids"  # any number of end tokens. llama.cpp does not 
 TEMPLATE = "tokenizer.chat_template"
 
 # Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
-LEGACY_ENDINGS = (
+ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
     *("<end_of_turn>", "<eos>", "</s>"),
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
 )
-ENDINGS = (*LEGACY_ENDINGS, "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>")
 # Under such a name, llama.cpp drops the whitespace after every special token but these. It fails without them.
 PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
@@ -47,15 +47,12 @@ class Conventions(NamedTuple):
     strips: bool  # whitespace after a special token is dropped
 
     @classmethod
-    def of(cls, file: Gguf, legacy: bool = False) -> Self:
-        """Read a file. A `legacy` reading is the one under which receipts before format 3 were written."""
+    def of(cls, file: Gguf) -> Self:
         listed = file.array(KEY + "tokens", str)
         pre = file.get(KEY + "pre", str, "")
         tokens = set(listed)
-        default = {"default": file.get(TEMPLATE, str, "")}
-        if legacy:
-            return cls(pre or "default", tokens.intersection(LEGACY_ENDINGS), [], _present(default), set(), False)
-        templates = _present(default | {"tool_use": file.get(f"{TEMPLATE}.tool_use", str, "")})
+        sources = {"default": file.get(TEMPLATE, str, ""), "tool_use": file.get(f"{TEMPLATE}.tool_use", str, "")}
+        templates = {name: source for name, source in sources.items() if source}
         kinds = zip(listed, file.array(KEY + "token_type", int, []), strict=False)
         user_defined = {text for text, kind in kinds if kind == Kind.USER_DEFINED}
         is_llama3 = {"<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>"} <= tokens
@@ -67,7 +64,3 @@ class Conventions(NamedTuple):
             markers=user_defined.intersection(MARKER.findall("".join(templates.values()))),
             strips=bool(PHI3_NAME.search(str(file.metadata.get("general.name")))),
         )
-
-
-def _present(templates: dict[str, str]) -> dict[str, str]:
-    return {name: source for name, source in templates.items() if source}

@@ -21,9 +21,8 @@ _note_once = functools.cache(note)  # a command may open one file several times
 
 
 class GgufTokenizer(BaseTokenizer):
-    def __init__(self, file: Gguf, legacy: bool = False) -> None:
-        """Read a file's tokenizer. For `legacy`, see `Conventions.of`."""
-        conventions = Conventions.of(file, legacy)
+    def __init__(self, file: Gguf, conventions: Conventions | None = None) -> None:
+        conventions = conventions or Conventions.of(file)
         self._file = file
         self.tokens = file.array(KEY + "tokens", str)
         self._strips = conventions.strips

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from trimtab.evaluate.training import Training
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 from trimtab.training.examples import Example, micro_batches
 
 Batch = Sequence[Example[Any]]
@@ -103,7 +104,7 @@ class Trainer:
             run.kept_step = min(run.validation_loss, key=run.validation_loss.__getitem__)
             if run.kept_step == step:
                 self._best = [one.to("cpu", copy=True) for one in self._parameters]
-        if self._journal and not (self._is_shared and ranks.rank()):
+        if self._journal and (ranks.is_main() or not self._is_shared):
             parameters = [one.data for one in self._parameters]
             self._journal.save(STATE, (run.model_dump(), parameters, self._best, self._optimizer.state_dict()))
         return run

@@ -28,7 +28,7 @@ from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
 from trimtab.formats.safetensors.weight import CPU
 from trimtab.layerwise.outer import compute_buffers
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 
 RUN = 32  # weights in a row that share a scale, in every type
 
@@ -86,7 +86,7 @@ class _Scaled(torch.autograd.Function):
 
 
 class Shift(nn.Module):
-    """Moves each number by its `change`, in units halfway between its own magnitude and the tensor's mean."""
+    """Moves each number by its `change`, in units attention between its own magnitude and the tensor's mean."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()

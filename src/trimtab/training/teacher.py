@@ -15,7 +15,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
-from trimtab.system.terminal import countdown
+from trimtab.system.progress import numbered
 from trimtab.training.examples import Example, OnDemand
 from trimtab.training.next_token import NextTokens, example
 
@@ -63,7 +63,7 @@ def teach(
     """Return examples that teach the teacher's predictions, among the student's tokens. Those stay on disk."""
     parts = list(_parts(rows))
     tokens = torch.tensor(vocabulary.ids, device=teacher.device)
-    announce = countdown("The teacher's pass", len(parts))
+    announce = numbered("The teacher's pass", len(parts))
     stored = []
     for places in parts:
         part = [rows[place] for place in places]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import trimtab
 from tests.support.ggufs import IDS, engine_logits, error, export, rewrite, stock_logits, tensors_of
 from tests.support.quantizers import decode_model, quantize_model
-from tests.support.sweeps import every_other
+from tests.support.sweeps import sweep
 from tests.support.tiny import (
     ROUTED_MODELS,
     change_json,
@@ -30,7 +30,7 @@ from trimtab.formats.gguf.write.encoding import mxfp4
 from trimtab.formats.safetensors.stock import load_stock
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline.predictors import open_gguf_predictor
-from trimtab.prune.search_space import cheapest_removals
+from trimtab.prune.space import cheapest_removals
 
 # test_architectures.py has the other families that the engine runs.
 ON_THE_ENGINE = ["granitemoehybrid", "mistral3", "qwen3_5", "qwen3_5_moe", "gemma4_unified"]
@@ -74,7 +74,9 @@ def test_calibration_loses_less_where_rows_or_columns_are_rearranged(name, data,
     assert ours.kl < 0.8 * nearest.kl
 
 
-@pytest.mark.parametrize("name", every_other(CUT))
+@pytest.mark.parametrize(
+    "name", sweep(CUT, exhaustive=["granitemoehybrid-routed", "lfm2_moe", "gemma4_text", "nemotron_h-routed", "llama4"])
+)
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
     target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 256, "protect": 0}
     target |= {"score": "block-influence"} | ({"experts": 6} if name in ROUTED_MODELS else {})

@@ -6,17 +6,13 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import trimtab
 from tests.support.ggufs import IDS, engine_logits, error, export, kl, stock_logits, tensors_of
 from tests.support.tiny import change_json, chats, load_stock, read_tensors, save_model, write_tensors
-from trimtab.decider.litert.gptq import find_codes, find_scales
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.write.encoding import encode
-from trimtab.layerwise.hessian import HessianFactor
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -194,26 +190,6 @@ def test_calibration_loses_less_at_the_same_size(name, model, exported, calibrat
     assert gptq < 0.8 * nearest
     first, second = ({key: one.size for key, one in read_gguf(file).tensors.items()} for file in files)
     assert first == second
-
-
-@given(st.integers(0, 1000), st.sampled_from([32, 96, 160]))
-def test_compensation_equals_solving_again_after_each_column(seed, width):
-    torch.manual_seed(seed)
-    weights = torch.randn(5, width)
-    rows = torch.randn(400, width) @ torch.randn(width, width)
-    hessian = HessianFactor.of(rows.T @ rows, 400)
-    scales = find_scales(weights, 32, -8)
-    codes = find_codes(weights, scales, -8, hessian)
-    steps = scales.repeat_interleave(32, 1)
-    moment = (rows.T @ rows).double()
-    moment += (0.01 + 0.3 * width / 400) * moment.diagonal().diag()
-    errors = (weights - codes * steps).double()
-    for at in (1, width // 2, width - 1):
-        done = hessian.perm[:at]
-        left = hessian.perm[at:]
-        shift = torch.linalg.solve(moment[left][:, left], moment[left][:, done] @ errors[:, done].T)[0]
-        wanted = ((weights[:, left[0]] + shift) / steps[:, left[0]]).clamp(-8, 7)
-        assert (wanted - codes[:, left[0]]).abs().max() < 0.51
 
 
 @pytest.mark.parametrize("type", ["Q4_0", "Q8_0", "Q6_K"])

@@ -1,4 +1,5 @@
 import shutil
+import struct
 
 import gguf
 import numpy as np
@@ -10,7 +11,6 @@ from tests.support.ggufs import IDS, engine_logits, load, rewrite
 from trimtab import InputError
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.types import NATIVE
-from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 
 def test_the_header_equals_the_libraries(exported):
@@ -38,23 +38,30 @@ def test_a_truncated_file_is_refused(exported, tmp_path_factory, share):
         read_gguf(path)
 
 
-@settings(max_examples=400)
-@given(
-    st.lists(st.tuples(st.integers(-9000, 1500), st.sampled_from([0, 1, 2, 9, 64, 127, 255])), min_size=1, max_size=3)
-)
-def test_a_damaged_header_is_refused_or_runs(exported, tmp_path_factory, changes):
-    file = exported("granitemoe", "q4_0")
-    path = tmp_path_factory.getbasetemp() / "damaged.gguf"
+def with_a_byte_changed(file, place, flip, out):
     content = bytearray(file.read_bytes())
-    end = min(one.start for one in read_gguf(file).tensors.values())
-    for place, value in changes:
-        content[place % end] = value
-    path.write_bytes(content)
-    try:
-        GgufTokenizer(read_gguf(path)).encode_prompt([{"role": "user", "content": "a river"}])
-        assert engine_logits(path, IDS[:3]).shape == (3, 320)
-    except InputError as refusal:
-        assert ";" in str(refusal)  # it names a cure
+    content[place] ^= flip
+    out.write_bytes(content)
+    return out
+
+
+@settings(max_examples=200)
+@given(st.data(), st.integers(1, 255))
+def test_any_damage_to_a_tensors_name_or_shape_is_refused(exported, tmp_path_factory, data, flip):
+    file = exported("granitemoe", "q4_0")
+    tensor = data.draw(st.sampled_from(list(read_gguf(file).tensors.values())))
+    name = struct.pack("<Q", len(tensor.name)) + tensor.name.encode()
+    place = file.read_bytes().index(name) + data.draw(st.integers(0, len(name) + 4 + 8 * len(tensor.shape) - 1))
+    with pytest.raises(InputError, match=";"):  # it names a cure
+        load(with_a_byte_changed(file, place, flip, tmp_path_factory.getbasetemp() / "damaged.gguf"))
+
+
+@given(st.integers(0, 63), st.integers(1, 63))
+def test_damage_to_a_text_that_only_describes_the_file_changes_no_logit(exported, tmp_path_factory, place, flip):
+    file = exported("granitemoe", "q4_0")
+    start = file.read_bytes().index(read_gguf(file).metadata["trimtab.source_fingerprint"].encode())
+    damaged = with_a_byte_changed(file, start + place, flip, tmp_path_factory.mktemp("damaged") / "m.gguf")
+    assert np.array_equal(engine_logits(damaged, IDS[:3]), engine_logits(file, IDS[:3]))
 
 
 @pytest.mark.parametrize(

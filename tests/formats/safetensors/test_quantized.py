@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import trimtab
 from tests.support.masking import mask
 from tests.support.quantizers import FORMATS, TILE, decode_model, quantize_model
-from tests.support.sweeps import every_other
+from tests.support.sweeps import sweep
 from tests.support.tiny import (
     change_json,
     kept_of,
@@ -162,7 +162,9 @@ def test_a_plain_cut_keeps_its_bytes_and_equals_the_masked_original(quantized, s
                 )
 
 
-@pytest.mark.parametrize(("family", "name"), every_other(SOURCES))
+@pytest.mark.parametrize(
+    ("family", "name"), sweep(SOURCES, exhaustive=["nvfp4-modelopt", "fp8-channel", "int4", "mxfp4-deepseek"])
+)
 def test_repair_stays_in_the_format_and_the_gate_measures_what_was_written(
     quantized, shrink, data, tmp_path, family, name
 ):

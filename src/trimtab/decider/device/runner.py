@@ -25,7 +25,7 @@ from trimtab.decider.parity import RowOutcome
 from trimtab.errors import InputError
 from trimtab.system.manifests import read_manifest
 from trimtab.system.paths import expanded
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 
 if TYPE_CHECKING:
     from trimtab.decider.device.bundle import Bundle

@@ -2,24 +2,60 @@
 
 import os
 import shutil
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
 from trimtab.decider.device.files import MANIFEST, BundleManifest, hashes
+from trimtab.decider.files import read_requests
 from trimtab.decider.litert.graph import RUN_THE_CHECKPOINT, check_family, write_graphs
 from trimtab.decider.litert.search import PrecisionSearch
 from trimtab.decider.litert.weights import round_to_nearest
-from trimtab.decider.loading import fingerprint, open_bundle, open_checkpoint
+from trimtab.decider.loading import find_checkpoint, fingerprint, open_bundle, open_checkpoint
 from trimtab.decider.parity import DecisionGateResult
+from trimtab.decider.results import BundleSummary
 from trimtab.decider.stock import StockBackbone
 from trimtab.errors import CheckFailed, InputError
+from trimtab.layerwise.workspace import scratch_beside
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import LICENCES, Source
+from trimtab.pipeline.job import Data
+from trimtab.system.outputs import check_free, publish
 from trimtab.system.terminal import note
 
 GRAPHS = "model.tflite"
 DEFAULT_LENGTHS = (512, 1024, 2048)
+
+
+def export_bundle(
+    model: str, data: Data, type: str, lengths: list[int], device: str, out: Path | None
+) -> tuple[Path, BundleSummary]:
+    """Write a bundle whose matrices are all of one `type`, or with data the smallest mix that passes the gate."""
+    source = find_checkpoint(model)
+    out = out or Path(f"{Path(source.public_name).name}-litert")
+    check_free(out, source.folder)
+    requests = read_requests(data.files, data.format.encoding)
+    holdout = read_requests(data.holdout, data.format.encoding)
+    bundle = BundleWriter(source, device, lengths)
+    search = PrecisionSearch(bundle.decider, requests, holdout, bundle.lengths[-1], data.tokens) if requests else None
+
+    with scratch_beside(out, 0, bundle.half_bytes) as work:
+        folder = work / "unfinished"
+        gate = bundle.write_graphs(folder, search or type)
+        size = (folder / GRAPHS).stat().st_size
+        summary = BundleSummary(
+            bytes=size,
+            calibration_tokens=search.tokens if search else 0,
+            lengths=bundle.lengths,
+            share_of_16_bit=size / bundle.half_bytes,
+            matrices=Counter(type for type in bundle.types.values() if type != "float32"),
+            unquantized=[name for name, type in bundle.types.items() if type == "float32"],
+            gate=gate,
+        )
+        bundle.write_card(folder, summary.describe(), gate)
+        bundle.write_manifest(folder, out)
+        return publish(folder, out), summary
 
 
 class BundleWriter:

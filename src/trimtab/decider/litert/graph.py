@@ -10,7 +10,7 @@ from trimtab.decider.litert import ops
 from trimtab.decider.litert.tflite import Array, FlatBufferFile, GraphBuilder, Matrix, Node
 from trimtab.errors import InputError
 from trimtab.models.families import FAMILIES
-from trimtab.system.terminal import progress
+from trimtab.system.progress import progress
 
 EMBEDDING = "embed_tokens"
 ONLY_SIGNATURE = "serving_default"

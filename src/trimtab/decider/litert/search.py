@@ -22,6 +22,7 @@ from trimtab.decider.device.fixtures import make_oracle, split_by_length
 from trimtab.decider.device.judging import judge_graphs, judge_runs
 from trimtab.decider.files import set_aside, state_key
 from trimtab.decider.layout import DecisionRow, within
+from trimtab.decider.litert.gptq import HessianFactor, collect_grams
 from trimtab.decider.litert.graph import EMBEDDING
 from trimtab.decider.litert.tflite import Matrix
 from trimtab.decider.litert.weights import BITS, embedding, matrices_of, rounded, values_of
@@ -30,8 +31,8 @@ from trimtab.decider.schema import DecisionRequest
 from trimtab.decider.stock import StockBackbone
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import linear
-from trimtab.layerwise.hessian import HessianFactor, collect_grams
-from trimtab.system.terminal import note, progress
+from trimtab.system.progress import progress
+from trimtab.system.terminal import note
 
 CALIBRATION_TOKENS = 16_384
 TEST_SHARE = 0.2

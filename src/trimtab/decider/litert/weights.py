@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trimtab.decider.litert.gptq import find_codes, lossless_int8
+from trimtab.decider.litert.gptq import HessianFactor, find_codes, lossless_int8
 from trimtab.decider.litert.graph import EMBEDDING
 from trimtab.decider.litert.tflite import Matrix
-from trimtab.layerwise.hessian import HessianFactor
 from trimtab.quantize.block_types import check_half_range
 
 BITS = {"int4": 4, "int8": 8, "float16": 16}
@@ -47,7 +46,7 @@ def rounded(name: str, weight: torch.Tensor, type: str, hessian: HessianFactor |
     even = weight / columns
     lowest = -(2 ** (BITS[type] - 1))
     rows = (even.abs().amax(1, keepdim=True) / (-lowest - 1)).clamp(min=1e-12)
-    codes = find_codes(even, rows, lowest, hessian.scaled(columns) if hessian else None).clamp(min=-127)
+    codes = find_codes(even, rows[:, 0], lowest, hessian.scaled(columns) if hessian else None).clamp(min=-127)
     return Matrix(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))
 
 

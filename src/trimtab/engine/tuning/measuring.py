@@ -21,7 +21,8 @@ from trimtab.errors import InputError
 from trimtab.evaluate.compare import Scores, compare
 from trimtab.evaluate.figures import Figures, summarize
 from trimtab.evaluate.predictor import Prediction
-from trimtab.system.terminal import counted, note
+from trimtab.system.progress import counted
+from trimtab.system.terminal import note
 
 LONGEST_ROW = 320  # of a text or an answer, so that a small budget still sees several records
 PROMPT_TOKENS = 32  # of running text. A chat's prompt is what comes before its answer

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import AGAIN, BUFFER_BYTES, STRING, Gguf, Tensor, read_gguf
-from trimtab.system.terminal import counted, note
+from trimtab.system.progress import counted
+from trimtab.system.terminal import note
 
 KEY = "trimtab.tensor_digest"
 DIGITS = 8  # of a CRC-32, in hex
@@ -28,8 +29,6 @@ def blank_digest(tensors: int) -> str:
 def seal(path: Path) -> None:
     """Write the digest of a finished file's tensors into its header. Call it again after changing any of them."""
     file = read_gguf(path)
-    if KEY not in file.metadata:  # an older version began the file, and this one resumed it
-        return
     digest = _layout(file) + "".join(map(_crc, file.tensors.values()))
     before = KEY.encode() + struct.pack("<IQ", STRING, len(digest))
     with path.open("r+b") as target, mmap.mmap(target.fileno(), 0) as content:

@@ -239,3 +239,8 @@ def _parse(path: Path, cursor: Cursor, size: int) -> Gguf:
     if listed and end > size:
         raise InputError(f"{path} is cut short: it has {size:,} of its {end:,} bytes; {AGAIN}")
     return Gguf(path, metadata, tensors)
+
+
+def padded_bytes(type: str, shape: tuple[int, ...]) -> int:
+    size = stored_bytes(type, math.prod(shape))
+    return size + -size % ALIGNMENT

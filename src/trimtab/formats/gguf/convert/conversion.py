@@ -1,8 +1,8 @@
-"""Maps a checkpoint to a GGUF's keys and tensors, and writes them where there is no calibration."""
+"""Maps a checkpoint to a GGUF's keys and tensors."""
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,9 @@ from trimtab.formats.gguf.convert.metadata import model_keys, unexpressed_window
 from trimtab.formats.gguf.convert.rope import rope_tensors
 from trimtab.formats.gguf.convert.tensors import Converter, Piece
 from trimtab.formats.gguf.header import Gguf, Tensor
-from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_matrix, is_routed
+from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_routed
 from trimtab.formats.gguf.presets import Preset, nearest_preset, preset_types
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
-from trimtab.formats.gguf.write.writer import GgufWriter
-from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
 from trimtab.formats.safetensors.stored import Stored
@@ -28,12 +26,13 @@ from trimtab.formats.safetensors.weight import Weight
 from trimtab.models.families import engine_lacks
 from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import KEV_HEAD, find_source
-from trimtab.system.terminal import note, progress
+from trimtab.system.terminal import note
 
 # The modules around the layers, besides the embedding and the head, by their paths in the decoder.
 FINAL_NORMS = ("norm", "norm_f", "embedding_norm")
 OUTER_ROLES = {
-    **{"embed_tokens_per_layer": "per_layer_token_embd", "per_layer_model_projection": "per_layer_model_proj"},
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
 }
 CONFIG_KEY = "trimtab.transformers_config"  # of a file that only transformers can gate
@@ -53,34 +52,39 @@ def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 class Conversion:
-    """One checkpoint's export to GGUF. Making it refuses from the config alone what cannot be exported."""
+    """One checkpoint as a GGUF. Making it refuses, from the config alone, what cannot be converted."""
 
     def __init__(
         self, checkpoint: Checkpoint, original: Checkpoint | None = None, tokens: list[int] | None = None
     ) -> None:
-        """For a cut that is never stored, `checkpoint` has its config, and `original` the weights of all tokens."""
-        self._original = original or checkpoint
-        self.tokens = tokens
+        """For a pruned model that is never stored, `checkpoint` has its config, and `original` all the weights."""
         self.checkpoint = checkpoint
+        self.tokens = tokens
+        self._original = original or checkpoint
         self.architecture = architecture_of(checkpoint)
         self.converter = Converter(checkpoint, self.architecture)
-        skeleton = checkpoint.skeleton
         self.mxfp4 = checkpoint.quantization.method == MXFP4
-        modules = {EMBEDDING: skeleton.get_input_embeddings()}
-        final_norm = self.architecture.traits.final_norm
-        for path, module in decoder_of(skeleton).named_children():
-            role = final_norm if path in FINAL_NORMS else OUTER_ROLES.get(path)
-            if role:
-                modules[f"{role}.weight"] = module
-        if self.architecture.needs_head or self._original.has_own_head:
-            modules[HEAD] = skeleton.get_output_embeddings()
-        self.outer = {name: f"{path_of(skeleton, module)}.weight" for name, module in modules.items()}
+
+        modules = self._outer_modules()
+        self.outer = {name: f"{path_of(checkpoint.skeleton, module)}.weight" for name, module in modules.items()}
         self.shapes = {name: tuple(module.weight.shape) for name, module in modules.items()}
         self.shapes |= {name: tuple(tensor.shape) for name, tensor in rope_tensors(checkpoint.config).items()}
         for index in range(len(checkpoint.layers)):
             pieces = self.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
-            self.shapes |= {one.name: one.shape for one in pieces}
+            self.shapes |= {piece.name: piece.shape for piece in pieces}
         self._metadata = model_keys(checkpoint, self.architecture, self.shapes)
+
+    def _outer_modules(self) -> dict[str, Any]:
+        """Return the modules around the layers, by their tensors' names in the file."""
+        skeleton = self.checkpoint.skeleton
+        modules = {EMBEDDING: skeleton.get_input_embeddings()}
+        roles = OUTER_ROLES | dict.fromkeys(FINAL_NORMS, self.architecture.traits.final_norm)
+        for path, module in decoder_of(skeleton).named_children():
+            if roles.get(path):
+                modules[f"{roles[path]}.weight"] = module
+        if self.architecture.needs_head or self._original.has_own_head:
+            modules[HEAD] = skeleton.get_output_embeddings()
+        return modules
 
     @property
     def tied(self) -> bool:
@@ -95,7 +99,9 @@ class Conversion:
     def weights_read(self) -> dict[str, float]:
         """How many of each tensor's weights are multiplied to decode a token."""
         active = self.checkpoint.active_experts
-        looked_up = [PER_LAYER_EMBEDDING] + [EMBEDDING] * (not self.tied)
+        looked_up = [PER_LAYER_EMBEDDING]
+        if not self.tied:
+            looked_up.append(EMBEDDING)
         return {
             name: 0 if name in looked_up else math.prod((active, *shape[1:]) if is_routed(name) else shape)
             for name, shape in self.shapes.items()
@@ -103,12 +109,11 @@ class Conversion:
 
     def header(self, types: Mapping[str, str], more_keys: Mapping[str, Any], preset: Preset | None = None) -> Gguf:
         """Return the keys and tensors that the file would hold. `more_keys` has the vocabulary."""
+        preset = preset or nearest_preset(types, self.shapes, self.mxfp4)
         general = {
             "general.architecture": self.architecture.name,
             "general.name": self.checkpoint.source.public_name,
-            "general.file_type": gguf.LlamaFileType[
-                f"MOSTLY_{(preset or nearest_preset(types, self.shapes, self.mxfp4)).upper()}"
-            ].value,
+            "general.file_type": gguf.LlamaFileType[f"MOSTLY_{preset.upper()}"].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
         if engine_lacks(general | self._metadata):
@@ -122,36 +127,13 @@ class Conversion:
 
     def note_losses(self) -> None:
         """Tell the user where the file falls short of the checkpoint."""
-        if not self.architecture.windows and (span := unexpressed_window(self.checkpoint.config)):
+        span = None if self.architecture.windows else unexpressed_window(self.checkpoint.config)
+        if span:
             note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens.")
         if isinstance(self._metadata.get("gemma3.attention.sliding_window_pattern"), list):
             note("Its local layers are out of period, which current llama.cpp reads; b9222 would run the file wrongly.")
         if "vision_config" in self.checkpoint.source.config:
             note("Only the text model is exported.")
-
-    def write(self, writer: GgufWriter, device: torch.device) -> None:
-        """Write every tensor with no calibration, one matrix at a time."""
-        self.write_outer(writer, device)
-        for index in progress(range(len(self.checkpoint.layers)), "Writing"):
-            for piece in self.converter.pieces(index, self.checkpoint.layer(index)):
-                self._write(writer, piece, device)
-
-    def write_outer(self, writer: GgufWriter, device: torch.device, but: Collection[str] = ()) -> None:
-        """Write the tensors around the layers, with no calibration."""
-        for name in self.outer.keys() - but:
-            if name in TABLES:
-                for first, slab in self.outer_weight(name).slabs(device):
-                    writer.put_plain(name, slab, first)
-            else:
-                self._write(writer, Piece(name, self.shapes[name], self.outer_weight(name)), device)
-        for name, divisors in rope_tensors(self.checkpoint.config).items():
-            writer.put(name, divisors)
-
-    def write_floats(self, writer: GgufWriter, place: int, layer: Layer, device: torch.device) -> None:
-        """Write those of a layer's tensors that are never quantized."""
-        for piece in self.converter.pieces(place, layer):
-            if not is_matrix(piece.name, piece.shape):
-                self._write(writer, piece, device)
 
     def outer_weight(self, name: str) -> Weight:
         weight = self._original.outer_weight(self.outer[name])
@@ -162,7 +144,3 @@ class Conversion:
         empty = {".weight": Stored(torch.float32, self.shapes[name], ())}
         weight = Weight(self.outer[name].removesuffix(".weight"), empty, self.checkpoint.quantization)
         return Piece(name, self.shapes[name], weight)
-
-    def _write(self, writer: GgufWriter, piece: Piece, device: torch.device) -> None:
-        values = self.converter.values(piece, device)
-        writer.put_plain(piece.name, values, piece.expert * len(values))

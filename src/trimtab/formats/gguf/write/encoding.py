@@ -1,12 +1,11 @@
-"""Encodes float matrices as GGUF stores them, with no calibration."""
+"""Encodes float matrices as GGUF stores them."""
 
 import gguf
 import numpy as np
 import torch
 
-from trimtab.decider.litert.gptq import find_codes, find_scales, signed_absmax
 from trimtab.formats.gguf.write.packing import pack
-from trimtab.quantize.block_types import BLOCK_TYPES, QuantizedBlocks, check_half_range
+from trimtab.quantize.block_types import BLOCK_TYPES, check_half_range
 from trimtab.quantize.gptq import quantize
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -28,9 +27,20 @@ def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
     if type not in BLOCK_TYPES:
         raise ValueError(f"There is no encoder for the GGUF type {type}")
     parts = values.split(max(1, WEIGHTS_AT_ONCE // values.shape[1]))
-    return torch.cat(
-        [pack(_q6_k(one) if type == "Q6_K" else quantize(one[None], BLOCK_TYPES[type]), type)[0] for one in parts]
-    )
+    return torch.cat([pack(quantize(part[None], BLOCK_TYPES[type]), type)[0] for part in parts])
+
+
+def encode_calibrated(
+    matrices: torch.Tensor, type: str, hessians: torch.Tensor, scale_reach: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize [matrices, rows, inputs] for their damped Hessians. Return the values that result, and their bytes."""
+    if type in FLOATS:
+        values = matrices.to(FLOATS[type]).contiguous()
+        return values.float(), values.view(torch.uint8)
+    if type == MXFP4:
+        return mxfp4(matrices)
+    quantized = quantize(matrices, BLOCK_TYPES[type], hessians, scale_reach)
+    return quantized.decode(), pack(quantized, type)
 
 
 def mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,12 +52,3 @@ def mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     low, high = (codes + 8 * (blocks < 0)).to(torch.uint8).chunk(2, -1)
     data = torch.cat([(exponents + 127).to(torch.uint8), low | high << 4], -1)
     return (levels[codes] * exponents.exp2()).copysign_(blocks).flatten(-2), data.flatten(-2)
-
-
-def _q6_k(values: torch.Tensor) -> QuantizedBlocks:
-    """Round as the head of a plain `q4_0` export always has been, whose bytes receipts depend on."""
-    scales = find_scales(values, 16, -32)
-    d = (signed_absmax(scales.unflatten(1, (-1, 16)))[..., 0] / -128).half().float()
-    s = find_codes(scales, d, -128).float()
-    codes = find_codes(values, s * d.repeat_interleave(16, 1), -32).float()
-    return QuantizedBlocks(*(one.T[None] for one in (codes, s, 0 * s, d, 0 * d)))

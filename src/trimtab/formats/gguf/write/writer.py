@@ -7,17 +7,15 @@ import gguf
 import numpy as np
 import torch
 
-from trimtab.errors import InputError
-from trimtab.formats.gguf.header import ALIGNMENT, Gguf, read_gguf
+from trimtab.formats.gguf.header import ALIGNMENT, Gguf, padded_bytes, read_gguf
 from trimtab.formats.gguf.write.encoding import encode
-from trimtab.quantize.allocation import padded_bytes
 
 
 class GgufWriter:
     def __init__(self, path: Path, header: Gguf, discards: bool = False) -> None:
-        """Make the file at its full size, unless a stopped run left it. One that `discards` writes nothing."""
-        self.types = {name: tensor.type for name, tensor in header.tensors.items()}
+        """Make the file at its full size, unless a stopped run left it. A writer that `discards` writes nothing."""
         self._path = path
+        self.types = {name: tensor.type for name, tensor in header.tensors.items()}
         self.is_new = not (discards or path.exists())
         if self.is_new:
             staged = path.with_suffix(".header")
@@ -26,10 +24,6 @@ class GgufWriter:
                 file.truncate(size + _tensor_bytes(header))
             staged.rename(path)
         self._tensors = {} if discards else read_gguf(path).tensors
-        if any(tensor.type != self.types[name] for name, tensor in self._tensors.items()):
-            raise InputError(
-                "The stopped run chose other types, as another machine's rounding can, so it cannot resume."
-            )
 
     def put(self, name: str, data: torch.Tensor, first_row: int = 0) -> None:
         """Write rows of encoded bytes. The rows of stacked experts are numbered through."""

@@ -1,0 +1,247 @@
+"""`trimtab shrink`: fit a model to a target, as a GGUF or a checkpoint, and gate it on held-out records."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from trimtab.commands.gating import TASK_FLAGS, GatingOptions, PublishingOptions
+from trimtab.errors import InputError
+from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.training import Training
+from trimtab.evaluate.verdict import InconclusiveResult, Published
+from trimtab.models.source import find_source
+from trimtab.options import DATA, FIELDS, NO_DATA, CalibrationOptions
+from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, Pruning
+from trimtab.prune.plan import FrontierPoint, Plan
+from trimtab.system.outputs import check_free
+from trimtab.system.terminal import note
+from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Size
+
+# `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
+NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
+NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", *TASK_FLAGS}
+
+
+class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
+    data: Names = Field(default=[], description=DATA)
+    out: Location | None = Field(default=None, description="The .gguf file or the checkpoint folder to write.")
+    to: Annotated[Literal["gguf", "checkpoint"], Lowered] | None = Field(
+        default=None, description="The format to write. By default gguf if --out ends in .gguf."
+    )
+    keep: Amount | None = Field(
+        default=None,
+        description="Parameters that a checkpoint keeps: a count or a percentage (70%). trimtab chooses what to prune.",
+    )
+    size: Size | None = Field(
+        default=None,
+        description="The most that the model may take on disk, like 1.5GB. trimtab chooses how to get there.",
+    )
+    experts: Amount | None = Field(
+        default=None, description="Experts to keep in each layer: a count (16) or a percentage (50%)."
+    )
+    neurons: Amount | None = Field(
+        default=None, description="Neurons to keep in each MLP or expert: a count (1024) or a percentage (75%)."
+    )
+    layers: Amount | None = Field(default=None, description="Layers to keep: a count (24) or a percentage (80%).")
+    vocabulary: AmountOrAuto | None = Field(
+        default=None,
+        description="Tokens to keep, the likeliest on the data: a count (20000), a percentage (40%) or auto.",
+    )
+    effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
+        default="normal", description="More effort takes longer and loses less. best also distils a GGUF."
+    )
+    protect: Amount = Field(
+        default="15%", description="Layers at each end of the model that are never pruned: a count or a percentage."
+    )
+    score: Names = Field(
+        default=[],
+        description="Rank what is pruned by another score. Layers: measured, block-influence. Neurons: refit, "
+        "importance, activity. Experts: energy, reap, saliency-sum, frequency, gate-sum, output-norm, "
+        "output-norm-sum, max-activation, mean-output.",
+    )
+    no_repair: bool = Field(default=False, description="Prune without refitting the weights that stay.")
+    observations: Location | None = Field(
+        default=None, description="Prune by the statistics in a file that `trimtab observe` or REAP wrote."
+    )
+    reference: Name | None = Field(
+        default=None, description="A checkpoint that REAP pruned. Fail unless the same experts are kept."
+    )
+    balance_groups: bool = Field(
+        default=False, description="Keep as many experts in each routing group, where REAP's scores would not."
+    )
+    pad_to: int | None = Field(
+        default=None,
+        ge=1,
+        description="Add unreachable experts up to this count, for kernels that take only some counts.",
+    )
+    keep_mtp: bool = Field(
+        default=False, description="Prune the multi-token prediction head too. By default it is dropped."
+    )
+    dry_run: bool = Field(default=False, description="Print the plan and write nothing.")
+
+    @property
+    def writes_gguf(self) -> bool:
+        return self.to == "gguf" if self.to else bool(self.out and self.out.suffix.lower() == ".gguf")
+
+    @property
+    def searches(self) -> bool:
+        """Return whether trimtab chooses the shape."""
+        return bool(self.keep or self.size) or self.finds_size
+
+    @property
+    def finds_size(self) -> bool:
+        """Return whether the target is the smallest model within a limit."""
+        named = self.experts or self.neurons or self.layers or self.vocabulary
+        return not (self.keep or self.size) and (self.writes_gguf or not named)
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        needs_no_text = self.observations and self.no_repair and not (self.searches or self.vocabulary)
+        if not (self.data or needs_no_text):
+            raise InputError(NO_DATA)
+        return self
+
+    @model_validator(mode="after")
+    def _check_gguf(self) -> Self:
+        if not self.writes_gguf:
+            return self
+        self.reject_if_set("keep", because="A GGUF's target is its --size, --max-kl or --max-drop")
+        for_checkpoints = ("no_repair", "pad_to", "reference", "keep_mtp")
+        self.reject_if_set(*for_checkpoints, because="A GGUF is always repaired, and has no padding and no draft head")
+        if self.finds_size:
+            self.reject_if_set("observations", because="Files are judged on records that saved observations saw")
+        if self.finds_size and self.max_kl is None and (self.dry_run or not self.max_drop):
+            raise InputError("A GGUF needs a target; give --size, --max-kl or, outside a dry run, --max-drop.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.keep and self.size:
+            raise InputError("--keep and --size both set the size; give one of them.")
+        if self.finds_size and self.max_kl is None and not self.writes_gguf:
+            raise InputError("There is no target; give --size, --keep, --experts, --neurons, --layers or --max-kl.")
+        if self.tokens and not self.searches:
+            self.reject_if_set("effort", because="With --tokens and a named shape, nothing is left to choose")
+        if self.vocabulary:
+            self.reject_if_set("keep_mtp", because="A draft head cannot follow --vocabulary")
+        if (self.pad_to or self.reference) and (self.searches or not self.experts):
+            raise InputError("--pad-to and --reference need a fixed shape; give --experts, and no --keep or --size.")
+        if self.reference and self.layers:
+            raise InputError("--reference compares every layer, so none can go; leave --layers out.")
+        if not (self.data or self.holdout):
+            unused = ("max_kl", "generate", "tokens", "effort", "encoding", "sequence_length", "examples", "force")
+            self.reject_if_set(*unused, *FIELDS, *TASK_FLAGS, because="There is no text without --data or --holdout")
+        if self.out is None and not self.dry_run:
+            raise InputError("--out is missing; name the .gguf file or the folder to write.")
+        return self
+
+
+class PlanResult(BaseModel):
+    """A dry run stops at the plan."""
+
+    plan: Plan
+    parameters_kept: float  # as a share of the original's
+    calibration_tokens: int
+
+
+class CutResult(PlanResult):
+    """A model that was published with no gate, as after pruning by saved observations alone. Its figures are null."""
+
+    out: str | None
+    seconds_before_gate: float
+    kl: None = None
+    top1: None = None
+    tokens: int = 0
+    passed: None = None
+    verdict: None = None
+
+
+class ShrinkResult(PlanResult, GateResult, Published):
+    seconds_before_gate: float
+
+
+class GgufPlanResult(PlanResult):
+    bytes: int
+    types: dict[str, str]  # by tensor
+    estimated_kl: float
+    frontier: list[FrontierPoint]  # by size
+
+
+class GgufShrinkResult(GgufPlanResult, ShrinkResult):
+    training: Training | None = None  # the distillation of --effort best
+
+
+def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | InconclusiveResult:
+    """Fit a model to the target, measure it on held-out records, and publish it if it passes.
+
+    A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
+    with no data has no gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`.
+    Data on which no model could pass gives an `InconclusiveResult`, before the long work.
+    """
+    from trimtab.decider.head import HEAD
+    from trimtab.pipeline.run import run_pipeline
+
+    if options.out and options.dry_run:
+        check_free(options.out)
+    outcome = run_pipeline(_job(options))
+    if isinstance(outcome, InconclusiveResult):
+        return outcome
+    if (find_source(options.model).folder / HEAD).exists():
+        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
+    return _result(outcome, options.writes_gguf)
+
+
+def _job(options: ShrinkOptions) -> Job:
+    pruning = Pruning(
+        layers=options.layers,
+        experts=options.experts,
+        neurons=options.neurons,
+        vocabulary=options.vocabulary,
+        protect=options.protect,
+        scores=options.score,
+        repair=not options.no_repair,
+        balance_groups=options.balance_groups,
+        pad_to=options.pad_to,
+        keep_mtp=options.keep_mtp,
+        observations=options.observations,
+        reference=options.reference,
+    )
+    return Job(
+        model=options.model,
+        format="gguf" if options.writes_gguf else "checkpoint",
+        goal=Goal(size=options.size, keep=options.keep, within_limits=options.finds_size),
+        pruning=pruning,
+        data=Data(options.data, options.holdout, options.columns, options.tokens),
+        criteria=options.criteria(default_limits=True),
+        device=options.device,
+        state_memory=options.state_memory,
+        out=None if options.dry_run else options.out,
+        effort=EFFORTS[options.effort],
+        force=options.force,
+        quotes_records=options.examples,
+        metadata={} if options.writes_gguf else options.model_dump(mode="json", exclude=NOT_SETTINGS),
+    )
+
+
+def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanResult:
+    recipe = outcome.recipe
+    planned = PlanResult(
+        plan=recipe.plan, parameters_kept=recipe.plan.share_kept, calibration_tokens=outcome.calibration_tokens
+    )
+    if is_gguf:
+        planned = GgufPlanResult(
+            **dict(planned),
+            bytes=recipe.bytes,
+            types=recipe.types,
+            estimated_kl=recipe.estimated_kl or 0,
+            frontier=outcome.frontier,
+        )
+    if not (outcome.gated or outcome.out):
+        return planned
+
+    finished: dict[str, Any] = dict(planned) | {"seconds_before_gate": outcome.seconds_before_gate}
+    if not outcome.gated:
+        return CutResult(**finished, out=str(outcome.out))
+    if is_gguf:
+        return GgufShrinkResult(**finished | dict(outcome.gated), training=outcome.training)
+    return ShrinkResult(**finished | dict(outcome.gated))

@@ -1,1 +1,0 @@
-"""Joins pruning and quantization: one budget for both, and one pass over the layers."""

@@ -1,0 +1,49 @@
+"""Writes tensors with no calibration: a whole plain export, or those of a calibrated file that GPTQ does not see."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import torch
+
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.rope import rope_tensors
+from trimtab.formats.gguf.convert.tensors import Piece
+from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.names import TABLES
+from trimtab.formats.gguf.presets import Preset
+from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.models.provenance import gguf_record, seen_records
+from trimtab.system.progress import progress
+
+
+def write_plain_gguf(checkpoint: Checkpoint, preset: Preset, path: Path, device: torch.device) -> None:
+    source = checkpoint.source
+    conversion = Conversion(checkpoint)
+    checkpoint.check_last_norms()
+    keys = vocabulary_keys(source, checkpoint.config.vocab_size) | gguf_record(source, 0, seen_records(source))
+    writer = GgufWriter(path, conversion.preset_header(preset, keys))
+    write_outer(writer, conversion, device)
+    for index in progress(range(len(checkpoint.layers)), "Writing"):
+        write_pieces(writer, conversion, conversion.converter.pieces(index, checkpoint.layer(index)), device)
+    seal(path)
+
+
+def write_outer(writer: GgufWriter, conversion: Conversion, device: torch.device, skip: Collection[str] = ()) -> None:
+    """Write the tensors around the layers."""
+    for name in conversion.outer.keys() - skip:
+        weight = conversion.outer_weight(name)
+        if name in TABLES:
+            for first_row, slab in weight.slabs(device):
+                writer.put_plain(name, slab, first_row)
+        else:
+            write_pieces(writer, conversion, [Piece(name, conversion.shapes[name], weight)], device)
+    for name, divisors in rope_tensors(conversion.checkpoint.config).items():
+        writer.put(name, divisors)
+
+
+def write_pieces(writer: GgufWriter, conversion: Conversion, pieces: Iterable[Piece], device: torch.device) -> None:
+    for piece in pieces:
+        values = conversion.converter.values(piece, device)
+        writer.put_plain(piece.name, values, piece.expert * len(values))

@@ -1,0 +1,52 @@
+"""What `prepare` hands to every later step: the job's model and data, opened and validated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trimtab.data.calibration import Calibration, TrainingRows
+from trimtab.data.files import Dataset
+from trimtab.data.records import Record
+from trimtab.data.rows import Row
+from trimtab.evaluate.gate import Gate
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.layerwise.loading import Model
+from trimtab.layerwise.predictor import CheckpointPredictor
+from trimtab.pipeline.constraints import Constraints
+from trimtab.pipeline.job import Job
+from trimtab.prune.observations import Observations
+
+
+@dataclass(frozen=True)
+class DistillationText:
+    rows: TrainingRows
+    answered: Sequence[Record]  # those of their records whose prompts the original can answer too
+    tokens: int  # to train on
+
+
+@dataclass(frozen=True)
+class Inputs:
+    job: Job
+    model: Model
+    original: CheckpointPredictor
+    constraints: Constraints
+    data: Sequence[Dataset]
+    holdout: Sequence[Dataset]
+    calibration: Calibration  # it has no rows where nothing is calibrated
+    vocabulary_rows: Sequence[Row]  # more of the data, which only tells what tokens occur
+    distillation: DistillationText | None
+    seen_records: set[str]  # the keys of all that the output or its source is fitted to
+    gate: Gate | None
+    search_gate: Gate | None  # judges the files of a search for a limit, on records of its own
+    saved_observations: Observations | None
+    reference: Checkpoint | None  # which REAP pruned
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.model.checkpoint
+
+    @property
+    def calibration_tokens(self) -> int:
+        """Return the tokens that the output depends on."""
+        if self.saved_observations and not self.constraints.pruning.repair:
+            return self.saved_observations.origin.calibration_tokens
+        return self.calibration.tokens

@@ -1,0 +1,124 @@
+"""What the pipeline is asked to do and what it hands back, as plain data. Commands translate their options to these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from trimtab.data.calibration import Calibration
+from trimtab.data.files import DataFormat
+from trimtab.evaluate.criteria import Criteria
+from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.training import Training
+from trimtab.evaluate.verdict import Published
+from trimtab.formats.gguf.presets import Preset
+from trimtab.prune.plan import FrontierPoint, Plan
+
+
+class Effort(NamedTuple):
+    name: str
+    tokens: float  # times the default calibration budget
+    trials: int  # the most shapes that a search measures
+    attempts: int  # the most models that a search for a limit judges, once one of them is within it
+    scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
+    distillation: int  # the tokens that a GGUF is then distilled on, in times the calibration's
+
+
+EFFORTS = {
+    "quick": Effort("quick", tokens=0.25, trials=2, attempts=2, scale_reach=0, distillation=0),
+    "normal": Effort("normal", tokens=1, trials=4, attempts=4, scale_reach=1, distillation=0),
+    "best": Effort("best", tokens=2, trials=8, attempts=6, scale_reach=2, distillation=4),
+}
+
+
+@dataclass(frozen=True)
+class Data:
+    files: Sequence[str]
+    holdout: Sequence[str]
+    format: DataFormat
+    tokens: int | None  # the calibration budget, if the user gave one
+    calibration: Calibration | None = None  # sequences that the caller made, in place of `files`
+
+
+@dataclass(frozen=True)
+class Goal:
+    """At most one field is set. With none, the model gets just the shape that `Pruning` names."""
+
+    size: str | None = None
+    keep: str | None = None  # of the parameters
+    bits: float | None = None  # for each weight
+    preset: Preset | None = None
+    within_limits: bool = False  # the smallest model that passes the gate
+
+    @property
+    def needs_search(self) -> bool:
+        return bool(self.size or self.keep or self.bits or self.within_limits)
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """The fields are the flags of `shrink`. A search may prune the axes that are None, but for the vocabulary."""
+
+    layers: str | None = None
+    experts: str | None = None
+    neurons: str | None = None
+    vocabulary: str | None = None
+    protect: str = "0"
+    scores: Sequence[str] = ()
+    repair: bool = True
+    balance_groups: bool = False
+    pad_to: int | None = None
+    keep_mtp: bool = False
+    observations: Path | None = None
+    reference: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    format: Literal["gguf", "checkpoint"]
+    goal: Goal
+    pruning: Pruning | None  # None keeps the model whole
+    data: Data
+    criteria: Criteria  # of the gate
+    device: str
+    state_memory: str | None
+    out: Path | None  # None for a dry run
+    effort: Effort = EFFORTS["normal"]
+    force: bool = False
+    quotes_records: bool = False  # in the report
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # a GGUF's further keys, or a checkpoint's settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides the output."""
+
+    plan: Plan
+    tokens: list[int] | None  # the ids that stay, where the vocabulary is trimmed
+    # These are known beforehand only for a model that is quantized.
+    types: dict[str, str] = field(default_factory=dict)
+    bytes: int = 0
+    estimated_kl: float | None = None
+
+    def describe(self) -> str:
+        if self.estimated_kl is None:
+            return self.plan.describe()
+        return f"{self.plan.describe()} {self.bytes / 1e6:,.1f} MB, at an estimated KL of {self.estimated_kl:.3g}."
+
+
+class GatedModel(GateResult, Published):
+    """The gate's figures and verdict, and where the model went."""
+
+
+@dataclass
+class Outcome:
+    """Each step fills in more. A dry run, and every rank but the first, stop after the plan."""
+
+    recipe: Recipe
+    frontier: list[FrontierPoint]  # by size
+    calibration_tokens: int
+    training: Training | None = None
+    seconds_before_gate: float = 0
+    gated: GatedModel | None = None
+    out: Path | None = None

@@ -1,0 +1,189 @@
+"""Step 3: spends the bytes where they buy most. A size and a limit are two small planners over one search."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from trimtab.errors import InputError
+from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period
+from trimtab.formats.safetensors.reader import DRAFT
+from trimtab.layerwise import ranks
+from trimtab.pipeline.compress import compress, select_kept
+from trimtab.pipeline.constraints import rows_for
+from trimtab.pipeline.gate import judge_attempt
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import Recipe
+from trimtab.pipeline.limit import Judgement, smallest_size
+from trimtab.pipeline.measure import Measurements
+from trimtab.pipeline.reap import check_reference
+from trimtab.pipeline.search import Candidate, Search
+from trimtab.pipeline.target import Target
+from trimtab.pipeline.trials import Trials
+from trimtab.prune.losses import PruningLosses
+from trimtab.prune.plan import FrontierPoint, Plan, largest
+from trimtab.prune.scores import check_balance
+from trimtab.system.progress import numbered
+from trimtab.system.terminal import note
+
+FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
+FRONTIER_SIZES = (0.7, 0.8, 0.9, 1.1, 1.25, 1.5, 1.8)  # times the chosen one
+
+
+def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path) -> tuple[Recipe, list[FrontierPoint]]:
+    """Return the recipe, and for a quantized model the best shape at each size nearby."""
+    planner = _Planner(inputs, target, measurements, work)
+    if inputs.job.goal.within_limits:
+        recipe = planner.for_limit()
+    elif target.size_limit:
+        recipe = planner.for_size(target.size_limit)
+    else:
+        recipe = planner.as_named()
+    _check_selection(inputs, measurements, recipe.plan)
+    if recipe.plan.repair and recipe.plan.cuts and not inputs.checkpoint.family.adds_mlp:
+        note("In this family repair can refit each MLP's own output, but not undo drift or the loss of whole layers.")
+    if target.conversion:
+        return recipe, planner.frontier(recipe)
+    if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):
+        note(BROKEN_PERIOD)
+    return replace(recipe, plan=_with_draft_head(inputs, recipe.plan)), []
+
+
+class _Planner:
+    def __init__(self, inputs: Inputs, target: Target, measurements: Measurements, work: Path) -> None:
+        self._inputs = inputs
+        self._target = target
+        self._measurements = measurements
+        self._work = work
+        self._trials = Trials(inputs, measurements, work)
+        self._attempts: dict[int, tuple[Recipe, float]] = {}  # of a search for a limit, by size, with their KL
+
+        priors = measurements.fisher.priors if measurements.fisher else {}
+        full = inputs.constraints.space.full
+        self._pruning = PruningLosses(full, priors, self._trials.estimate_kl, inputs.job.effort.trials)
+        self._vocabularies = self._vocabulary_losses()
+        sensitivities = measurements.sensitivity.by_name if measurements.sensitivity else None
+        self._search = Search(target.choices, target.sizes, self._pruning, self._vocabularies, sensitivities)
+
+    def as_named(self) -> Recipe:
+        [vocabulary] = self._vocabularies
+        return self._recipe(Candidate(0, largest(self._target.choices), vocabulary), None)
+
+    def for_size(self, size: int) -> Recipe:
+        if size < self._search.least:  # `--vocabulary auto` kept more tokens than the fewest
+            raise InputError("The size is out of reach beside the tokens that the data needs; ask for more.")
+        recipe = self._best_recipe(size)
+        if recipe.bytes > size:
+            excess = recipe.bytes - size
+            raise InputError(f"--size is out of reach by {excess:,} bytes of these tokens; ask for that much more.")
+        return recipe
+
+    def for_limit(self) -> Recipe:
+        job = self._inputs.job
+        max_kl = job.criteria.limits.max_kl
+        aim = FIRST_AIM if max_kl is None else max_kl
+        if self._target.conversion and not self._inputs.search_gate:  # a dry run makes no files
+            return self._best_recipe(self._search.size_for(aim))
+
+        announce = numbered("Attempt", job.effort.attempts)
+
+        def attempt(size: int) -> Judgement:
+            recipe = self._best_recipe(size)
+            announce(recipe.describe())
+            kl, judgement = self._judge(recipe)
+            self._attempts[size] = recipe, kl
+            return judgement
+
+        recipe, _ = self._attempts.pop(smallest_size(self._search.size_for, attempt, aim, job.effort.attempts))
+        if not (self._target.conversion or recipe.plan.cuts):
+            note(f"No pruning stays within --max-kl {aim:g}, so the model is kept whole.")
+        return replace(recipe, plan=recipe.plan.model_copy(update={"trials": self._trials.done}))
+
+    def frontier(self, chosen: Recipe) -> list[FrontierPoint]:
+        if chosen.estimated_kl is None or not self._inputs.job.goal.needs_search:
+            return []
+        points = [self._point_of(chosen, chosen.estimated_kl, estimated=True, chosen=True)]
+        points += [self._point_of(recipe, kl, estimated=False, chosen=False) for recipe, kl in self._attempts.values()]
+        for factor in FRONTIER_SIZES:
+            size = round(chosen.bytes * factor)
+            if self._search.least <= size <= self._search.most:
+                kl, shape, vocabulary = self._search.estimate(size)
+                points.append(
+                    FrontierPoint(bytes=size, kl=kl, estimated=True, vocabulary=vocabulary, **shape._asdict())
+                )
+        return sorted(points, key=lambda point: point.bytes)
+
+    def _point_of(self, recipe: Recipe, kl: float, *, estimated: bool, chosen: bool) -> FrontierPoint:
+        plan = recipe.plan
+        vocabulary = plan.vocabulary.kept if plan.vocabulary else self._inputs.checkpoint.config.vocab_size
+        return FrontierPoint(
+            bytes=recipe.bytes, kl=kl, estimated=estimated, chosen=chosen, vocabulary=vocabulary, **plan.shape._asdict()
+        )
+
+    def _best_recipe(self, size: int) -> Recipe:
+        """The kept tokens may be longer than was estimated. Then the search gets that much less."""
+        budget = size
+        while True:
+            recipe = self._recipe(self._search.best(budget), size)
+            budget -= recipe.bytes - size
+            if recipe.bytes <= size or budget < self._search.least:
+                return recipe
+
+    def _recipe(self, candidate: Candidate, size: int | None) -> Recipe:
+        plan = self._trials.plan_for(candidate.shape, candidate.vocabulary)
+        ranking = self._measurements.token_ranking
+        tokens = ranking.kept(plan.vocabulary.kept) if ranking and plan.vocabulary else None
+        recipe = self._target.choose_types(Recipe(plan, tokens), self._measurements.sensitivity, size)
+        if recipe.estimated_kl is None:
+            return recipe
+        besides_types = self._pruning.estimate(candidate.shape) + self._vocabularies[candidate.vocabulary]
+        return replace(recipe, estimated_kl=recipe.estimated_kl + besides_types)
+
+    def _judge(self, recipe: Recipe) -> tuple[float, Judgement]:
+        """A quantized model has to be written to be run. A checkpoint is judged without taking its disk."""
+        inputs = self._inputs
+        if inputs.search_gate:
+            model = compress(inputs, self._target, self._measurements, recipe, self._work)
+            judged = judge_attempt(inputs.search_gate, self._target, model) if ranks.is_main() else None
+            return cast(tuple[float, Judgement], ranks.broadcast(judged))
+        if not recipe.plan.cuts:
+            return 0, Judgement(True, None)
+        figures = self._trials.run(recipe.plan, inputs.calibration)
+        return figures.kl, Judgement.of(figures.kl_interval, inputs.job.criteria.limits.max_kl, passes_the_rest=True)
+
+    def _vocabulary_losses(self) -> dict[int, float]:
+        """Return the estimated KL of each vocabulary that may be kept. Only bits can be weighed against tokens."""
+        constraints = self._inputs.constraints
+        ranking = self._measurements.token_ranking
+        sizes = constraints.vocabulary_sizes
+        if not (ranking and constraints.vocabulary):
+            return dict.fromkeys(sizes, 0)
+        if constraints.pruning.vocabulary == "auto" and not self._target.conversion:
+            sizes = [rows_for(ranking.auto, constraints.vocabulary)]
+        return {rows: ranking.loss(rows) for rows in sizes}
+
+
+def _check_selection(inputs: Inputs, measurements: Measurements, plan: Plan) -> None:
+    """Hold the kept experts to REAP's own rules and results, where the job has them."""
+    space = inputs.constraints.space
+    saved = inputs.saved_observations
+    if saved and saved.imported and space.groups > 1 and not inputs.constraints.pruning.balance_groups:
+        for index in plan.kept_layers:
+            kept = select_kept(inputs.checkpoint, measurements, plan, index, groups=1)
+            check_balance(kept, space.full.experts, space.groups)
+    if inputs.reference:
+        selection = [
+            select_kept(inputs.checkpoint, measurements, plan, index, space.groups) for index in plan.kept_layers
+        ]
+        check_reference(inputs.checkpoint, inputs.reference, selection)
+        note(f"Every layer keeps the same experts as {inputs.reference.source.name}.")
+
+
+def _with_draft_head(inputs: Inputs, plan: Plan) -> Plan:
+    """Decide whether a checkpoint keeps its multi-token prediction head."""
+    checkpoint = inputs.checkpoint
+    if not (checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer))):
+        return plan
+    keeps = inputs.constraints.pruning.keep_mtp or plan.changes_nothing
+    if not keeps:
+        note("The multi-token prediction head is dropped; --keep-mtp would prune it to match.")
+    return plan.model_copy(update={"keeps_mtp": keeps})

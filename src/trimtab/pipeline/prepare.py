@@ -1,0 +1,129 @@
+"""Step 1: opens the model, splits the records and tokenizes them. Bad input is refused here, before any long work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trimtab.data.calibration import Calibration, calibration_rows, keys_of, with_fragments
+from trimtab.data.files import read_data
+from trimtab.data.records import Record
+from trimtab.data.splits import Splits, set_aside, split_records
+from trimtab.errors import InputError
+from trimtab.evaluate.answers import answering_maker
+from trimtab.evaluate.gate import Gate
+from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
+from trimtab.formats.gguf.presets import FLOATS
+from trimtab.layerwise.loading import Model, open_model
+from trimtab.layerwise.predictor import CheckpointPredictor
+from trimtab.pipeline.budget import gate_tokens, token_budget
+from trimtab.pipeline.constraints import Constraints, resolve_constraints
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import Job
+from trimtab.pipeline.reap import open_observations
+from trimtab.pipeline.refine import distillation_text
+from trimtab.pipeline.target import Target
+from trimtab.pipeline.targets.checkpoint import CheckpointTarget
+from trimtab.pipeline.targets.gguf import GgufTarget
+from trimtab.system.outputs import check_free
+from trimtab.system.terminal import note
+
+TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
+VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
+
+
+def prepare(job: Job) -> tuple[Inputs, Target]:
+    if job.format == "gguf":
+        check_is_checkpoint(job.model)
+    if job.out:
+        check_free(job.out)
+    data = read_data(job.data.files, job.data.format)
+    holdout = read_data(job.data.holdout, job.data.format)
+    splits = split_records(data, holdout)
+
+    model = open_model(job.model, job.device)
+    if job.out:
+        check_free(job.out, model.checkpoint.source.folder)
+    saved = None
+    if job.pruning and job.pruning.observations:
+        saved = open_observations(job.pruning.observations, model.checkpoint)
+    reference = None
+    if job.pruning and job.pruning.reference:
+        reference = open_model(job.pruning.reference, "cpu").checkpoint
+    constraints = resolve_constraints(job, model.checkpoint, saved)
+    target = TARGETS[job.format](job, model, constraints)
+
+    original = target.open_original()
+    if saved:
+        original.seen.update(saved.origin.calibration_records)
+    judged: list[Record] = []
+    if job.goal.within_limits and target.conversion:
+        splits, judged = set_aside(splits)
+    budget = token_budget(job.data.tokens, model, job.effort)
+    gate = _open_gate(job, original, splits.test, budget) if job.out and (data or holdout) else None
+    calibration = job.data.calibration or _calibration(job, original, splits, budget, target)
+    seen = original.seen | calibration.keys
+
+    search_gate = None
+    if gate and judged:
+        search_gate = _search_gate(gate, judged, budget)
+        seen |= keys_of(search_gate.rows)
+    distillation = None
+    if job.effort.distillation and target.conversion:
+        distillation = distillation_text(original, job.criteria, splits, seen, job.effort.distillation * budget)
+        seen |= keys_of(distillation.rows.each())
+    vocabulary_rows = model.row_maker.take(splits.train, VOCABULARY_TOKENS) if constraints.vocabulary else []
+
+    target.calibrate_on(calibration, seen)
+    if gate and not _can_gate(target, job):
+        gate = None
+    inputs = Inputs(
+        job=job,
+        model=model,
+        original=original,
+        constraints=constraints,
+        data=data,
+        holdout=holdout,
+        calibration=calibration,
+        vocabulary_rows=vocabulary_rows,
+        distillation=distillation,
+        seen_records=seen,
+        gate=gate,
+        search_gate=search_gate,
+        saved_observations=saved,
+        reference=reference,
+    )
+    return inputs, target
+
+
+def _calibration(job: Job, original: CheckpointPredictor, splits: Splits, budget: int, target: Target) -> Calibration:
+    if not job.data.files or job.goal.preset in FLOATS:
+        return Calibration([], [])
+    maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
+    calibration = calibration_rows(splits, maker, budget)
+    return with_fragments(calibration, maker) if target.conversion else calibration
+
+
+def _open_gate(job: Job, original: CheckpointPredictor, records: Sequence[Record], budget: int) -> Gate:
+    return Gate(original, records, job.criteria, job.criteria.open_task(records), gate_tokens(budget))
+
+
+def _search_gate(last: Gate, records: Sequence[Record], budget: int) -> Gate:
+    """Return the `last` gate for other records. It marks answers only if they are limited."""
+    limits = last.criteria.limits
+    if limits.max_drop and not limits.max_drop.endswith("%"):  # a count is one of the last gate's problems
+        limits = replace(limits, max_drop=f"{100 * int(limits.max_drop) / len(last.problems):f}%")
+    criteria = replace(last.criteria, limits=limits, generate=0)
+    return Gate(last.original, records, criteria, last.task if limits.max_drop else None, gate_tokens(budget))
+
+
+def _can_gate(target: Target, job: Job) -> bool:
+    """Refuse a model that cannot be gated here, such as one for a machine with more memory, unless it is forced."""
+    try:
+        target.check_gateable()
+    except InputError as error:
+        if job.goal.within_limits or job.effort.distillation:  # which have to run it as well
+            raise
+        if not job.force:
+            raise InputError(f"The file could not be gated: {error} --force publishes it without a gate.") from None
+        note(f"The file is not gated. {error}")
+        return False
+    return True

@@ -1,0 +1,70 @@
+"""Step 7: moves a model that passed into place, with its report, its card and its records."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from trimtab.evaluate.gate import Measured
+from trimtab.evaluate.publishing import Draft, publish_if_passed, publish_with_card
+from trimtab.evaluate.report import LayerView, render_report
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import GatedModel, Outcome
+from trimtab.pipeline.target import CompressedModel, Target
+from trimtab.prune.observations import Observations
+from trimtab.prune.plan import FrontierPoint
+from trimtab.prune.removal import KeptLayer
+
+
+def publish(
+    inputs: Inputs, target: Target, model: CompressedModel, measured: Measured | None, outcome: Outcome, out: Path
+) -> Outcome:
+    job = inputs.job
+    card = partial(target.card, outcome.recipe, inputs)
+    write_records = partial(target.write_records, outcome.recipe, inputs, model)
+    if measured is None:
+        write_records(None)
+        is_plain_export = not (job.pruning or job.force)
+        published, _ = publish_with_card(model.path, None if is_plain_export else card(None), out)
+        return replace(outcome, out=published)
+
+    frontier = _scaled_to_measured(outcome.frontier, measured.result.kl)
+    report = partial(
+        render_report,
+        title=f"{inputs.original.name}, shrunk",
+        summary=target.describe(outcome.recipe, inputs),
+        layers=_layer_views(model.observations, model.kept) if model.observations else [],
+        file=read_gguf(model.path) if target.conversion else None,
+        training=outcome.training,
+        frontier=frontier,
+    )
+    draft = Draft(model.path, GatedModel(**dict(measured.result)), measured.examples, report, card, write_records)
+    gated = publish_if_passed(draft, out, model.work, force=job.force, quotes_records=job.quotes_records)
+    return replace(outcome, frontier=frontier, gated=gated, out=Path(gated.out) if gated.out else None)
+
+
+def _scaled_to_measured(frontier: list[FrontierPoint], kl: float) -> list[FrontierPoint]:
+    """Give the chosen point its measured KL, and multiply every estimate by what that one's was off by."""
+    estimate = next((point.kl for point in frontier if point.chosen), 0)
+    points = []
+    for point in frontier:
+        if point.chosen:
+            points.append(point.model_copy(update={"kl": kl, "estimated": False}))
+        elif not point.estimated:
+            points.append(point)
+        elif estimate > 0:
+            points.append(point.model_copy(update={"kl": point.kl * kl / estimate}))
+    return points
+
+
+def _layer_views(observations: Observations, kept: list[KeptLayer]) -> list[LayerView]:
+    """Return what the report draws of each of the original's layers."""
+    by_index = {layer.layer: layer for layer in kept}
+    views = []
+    for index, statistics in enumerate(observations.layers):
+        layer = by_index.get(index, KeptLayer(layer=index, experts=[]))
+        influence = float(statistics["influence"]) if "influence" in statistics else None
+        saliency = statistics["expert_saliency_sum"].tolist() if "expert_saliency_sum" in statistics else []
+        experts = range(len(saliency)) if layer.experts is None else layer.experts
+        views.append(LayerView(index in by_index, influence, saliency, experts, layer.error_before, layer.error_after))
+    return views

@@ -1,0 +1,1 @@
+"""The output formats. Each is a `Target`: a table of types, and a writer."""

@@ -1,0 +1,256 @@
+"""A GGUF for llama.cpp, in which each tensor has a type of its own."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from trimtab.data.calibration import Calibration
+from trimtab.errors import InputError
+from trimtab.evaluate.card import gate_section, gguf_card
+from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.result import GateResult
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.header import Gguf
+from trimtab.formats.gguf.names import is_matrix, split_name
+from trimtab.formats.gguf.presets import FLOATS, preset_types
+from trimtab.formats.gguf.types import EMBEDDING
+from trimtab.formats.gguf.write.encoding import MXFP4, encode_calibrated
+from trimtab.formats.gguf.write.plain import write_outer, write_pieces
+from trimtab.formats.gguf.write.writer import GgufWriter, file_bytes, header_bytes
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.layerwise import ranks
+from trimtab.layerwise.loading import Model
+from trimtab.layerwise.predictor import CheckpointPredictor
+from trimtab.models.card import gguf_origin
+from trimtab.models.provenance import gguf_record
+from trimtab.pipeline.constraints import Constraints
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import Job, Recipe
+from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, open_gguf_predictor, quant_beside
+from trimtab.pipeline.target import CompressedModel
+from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes
+from trimtab.pipeline.targets.pruned_config import changed_files
+from trimtab.prune.plan import Plan, smallest
+from trimtab.prune.removal import KeptLayer
+from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, smallest_bytes
+from trimtab.quantize.block_types import check_half_range
+from trimtab.quantize.quantizer import Quantizer
+from trimtab.quantize.sensitivity import Sensitivity
+from trimtab.system.terminal import note
+from trimtab.values import bytes_of
+
+DESCRIPTION = "general.description"
+DESCRIPTION_BYTES = 400  # set aside for it until the plan is known
+RECORD_BYTES = 54_000  # of the keys of 1,000 calibration records, which a suggested size leaves room for
+NOT_GATED = "Inconclusive: the gate could not run. It was published all the same, with --force."
+
+
+class GgufTarget:
+    conversion: Conversion | None
+    size_limit: int | None
+
+    def __init__(self, job: Job, model: Model, constraints: Constraints) -> None:
+        self._job = job
+        self._model = model
+        self._constraints = constraints
+        self._whole = Conversion(model.checkpoint)
+        self._weights = sum(map(math.prod, self._whole.shapes.values()))
+        self._vocabulary_keys = vocabulary_keys(model.checkpoint.source, model.checkpoint.config.vocab_size)
+        self.conversion = self._whole
+        self.choices = gguf_choices(model.checkpoint, constraints)
+        self._set_keys(job.metadata)  # which checks the size once before tokenizing, since that can be long
+
+    def open_original(self) -> CheckpointPredictor:
+        goal = self._job.goal
+        size = 0 if goal.within_limits else self._expected_bytes()
+        original = checkpoint_predictor(self._model, quant_beside(8 * size / self._weights))
+        original.context = self._whole.context  # so that the gate's rows fit the file
+        return original
+
+    def calibrate_on(self, calibration: Calibration, seen_records: Set[str]) -> None:
+        source = self._model.checkpoint.source
+        origin = gguf_origin(source) if calibration.rows else {}
+        self._set_keys({**self._job.metadata, **gguf_record(source, calibration.tokens, seen_records), **origin})
+        if self._job.out:
+            self._model.checkpoint.check_last_norms()
+        self._whole.note_losses()
+
+    def check_gateable(self) -> None:
+        preset = self._job.goal.preset
+        check_gateable(self._preset_header(), None if preset else self._expected_bytes())
+
+    def disk_bytes(self) -> int:
+        if self._job.goal.within_limits:
+            return file_bytes(self._preset_header()) * self._job.effort.attempts // 2
+        return self._expected_bytes()
+
+    def choose_types(self, recipe: Recipe, sensitivity: Sensitivity | None, size: int | None) -> Recipe:
+        conversion, keys = self._layout(recipe)
+        preset = self._job.goal.preset
+        costs = _renumbered(sensitivity.by_name, recipe.plan) if sensitivity else {}
+        if preset:
+            types = preset_types(preset, conversion.shapes, conversion.mxfp4)
+        else:
+            options = {name: gguf_types(name, shape, conversion.mxfp4) for name, shape in conversion.shapes.items()}
+            budget = (size or 0) - header_bytes(conversion.preset_header("f16", keys))
+            types = allocate(options, costs, max(budget, smallest_bytes(options)), conversion.weights_read)
+
+        rows = {name: shape[-1] for name, shape in conversion.shapes.items()}
+        unblocked = [rows[name] for name, type in types.items() if type == "F16" and rows[name] % 32]
+        if unblocked and preset not in FLOATS and not self._job.pruning:
+            note(f"{len(unblocked)} tensors stay F16, because rows of {unblocked[0]} are not a multiple of 32.")
+        size = file_bytes(conversion.header(types, keys, preset))
+        return replace(recipe, types=types, bytes=size, estimated_kl=estimated_kl(types, costs) if costs else None)
+
+    def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> "GgufModelWriter":
+        conversion, keys = self._layout(recipe)
+        header = conversion.header(recipe.types, keys, self._job.goal.preset)
+        decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
+        name = f"file-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
+        reach = self._job.effort.scale_reach
+        return GgufModelWriter(work / f"{name}.gguf", header, conversion, sensitivity, reach, self._model.device)
+
+    def open(self, path: Path, name: str = "") -> Predictor:
+        return open_gguf_predictor(path, name, self._model)
+
+    def describe(self, recipe: Recipe, inputs: Inputs) -> str:
+        tokens = f"{inputs.calibration_tokens:,} tokens"
+        if self._job.pruning:
+            return f"{recipe.plan.describe()} It was calibrated on {tokens}."
+        return f"Its types are {self._job.goal.preset or 'mixed'}, and it was calibrated on {tokens}."
+
+    def card(self, recipe: Recipe, inputs: Inputs, gate: GateResult | None) -> str:
+        measurements = gate_section(gate) if gate else NOT_GATED
+        return gguf_card(inputs.checkpoint.source, recipe.bytes, self.describe(recipe, inputs), measurements)
+
+    def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
+        """The header has them."""
+
+    def _set_keys(self, keys: Keys) -> None:
+        """Take the header's further keys, and refuse a size that leaves too little room beside them."""
+        goal = self._job.goal
+        self._keys = {**keys, DESCRIPTION: " " * DESCRIPTION_BYTES} if self._job.pruning else keys
+        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._vocabulary_keys, self._keys)
+        vocabulary = self._constraints.vocabulary_sizes[0]
+        overhead = self.sizes.overhead(vocabulary)
+        self._least = self.sizes.least(smallest(self.choices), vocabulary)
+
+        self.size_limit = None
+        if goal.size:
+            self.size_limit = bytes_of(goal.size)
+        if goal.bits:
+            self.size_limit = overhead + int(goal.bits * self._weights / 8)
+        if self.size_limit is None or self.size_limit >= self._least:
+            return
+        asked = f"--size {goal.size}" if goal.size else f"--bits {goal.bits:g}"
+        megabytes = math.ceil((self._least + RECORD_BYTES) / 1e4) / 100
+        if self._job.pruning:
+            raise InputError(
+                f"{asked} is out of reach: the smallest shape takes about {megabytes:.2f}MB; ask for more."
+            )
+        bits = math.ceil(800 * (self._least - overhead) / self._weights) / 100
+        raise InputError(
+            f"{asked} is out of reach: the smallest types that this model's rows allow take about {megabytes:.2f}MB, "
+            f"or {bits:g} bits for each weight; ask for more, or let `trimtab shrink` prune it too."
+        )
+
+    def _preset_header(self) -> Gguf:
+        """Return the whole model's header in the job's preset, or else at its largest."""
+        return self._whole.preset_header(self._job.goal.preset or "f16", {**self._vocabulary_keys, **self._keys})
+
+    def _expected_bytes(self) -> int:
+        """Return the most that the file will take, or in a search for a limit the least."""
+        if self._job.goal.within_limits:
+            return self._least
+        most = file_bytes(self._preset_header())
+        return min(self.size_limit or most, most)
+
+    def _layout(self, recipe: Recipe) -> tuple[Conversion, Keys]:
+        """Return the tensors of the recipe's file, and all of its keys but the model's own."""
+        conversion = self._whole
+        vocabulary = self._vocabulary_keys
+        if not recipe.plan.changes_nothing:
+            conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe)
+        if recipe.tokens:
+            vocabulary = vocabulary_keys(conversion.checkpoint.source, conversion.shapes[EMBEDDING][0])
+        keys = {**vocabulary, **self._keys}
+        if self._job.pruning:
+            keys[DESCRIPTION] = f"Fitted to one kind of work with trimtab. {recipe.plan.describe()}"
+        return conversion, keys
+
+
+def pruned_conversion(original: Checkpoint, constraints: Constraints, recipe: Recipe) -> Conversion:
+    source = replace(original.source, changed=changed_files(original, constraints, recipe, []))
+    return Conversion(Checkpoint(source), original, recipe.tokens)
+
+
+def _renumbered(by_name: Mapping[str, float], plan: Plan) -> dict[str, float]:
+    """Return the original's sensitivities under the names that the pruned model gives its tensors."""
+    places = {index: place for place, index in enumerate(plan.kept_layers)}
+    renumbered = {}
+    for name, sensitivity in by_name.items():
+        layer = split_name(name).layer
+        if layer is None:
+            renumbered[name] = sensitivity
+        elif layer in places:
+            renumbered[name.replace(f"blk.{layer}.", f"blk.{places[layer]}.")] = sensitivity
+    return renumbered
+
+
+class GgufModelWriter:
+    copies_bytes = False
+    quantizer: Quantizer | None
+
+    def __init__(
+        self,
+        path: Path,
+        header: Gguf,
+        conversion: Conversion,
+        sensitivity: Sensitivity | None,
+        scale_reach: int,
+        device: torch.device,
+    ) -> None:
+        self._path = path
+        self._conversion = conversion
+        self._scale_reach = scale_reach
+        self._device = device
+        self._file = GgufWriter(path, header, discards=not ranks.is_main())
+        self.name = path.stem
+        self.is_new = self._file.is_new
+        self.quantizer = None
+        if sensitivity:
+            mxfp4_layers = (split_name(name).layer for name, type in self._file.types.items() if type == MXFP4)
+            keeps_codes = {layer for layer in mxfp4_layers if layer is not None}
+            self.quantizer = Quantizer(conversion, sensitivity, self._store, keeps_codes)
+
+    def start(self) -> None:
+        calibrated = self.quantizer.sensitivity.table_hessians if self.quantizer else ()
+        write_outer(self._file, self._conversion, self._device, skip=calibrated)
+
+    def write_layer(self, place: int, layer: Layer) -> None:
+        pieces = self._conversion.converter.pieces(place, layer)
+        if self.quantizer:
+            pieces = (piece for piece in pieces if not is_matrix(piece.name, piece.shape))
+        write_pieces(self._file, self._conversion, pieces, self._device)
+
+    def finish(self, kept: list[KeptLayer]) -> Path:
+        if ranks.is_main():
+            seal(self._path)
+        return self._path
+
+    def _store(self, name: str, matrices: torch.Tensor, hessians: torch.Tensor, first_row: int) -> torch.Tensor:
+        check_half_range(name, matrices)
+        if not hessians.sum().isfinite():
+            raise InputError(f"The inputs of {name} are not finite; restore the model.")
+        values, data = encode_calibrated(matrices, self._file.types[name], hessians, self._scale_reach)
+        if not values.sum().isfinite():
+            raise InputError(f"Quantizing {name} gave values that are not finite; calibrate on more text.")
+        self._file.put(name, data.flatten(0, 1), first_row)
+        return values

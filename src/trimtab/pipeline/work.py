@@ -1,0 +1,67 @@
+"""The folder that a job works in. Only the same job finds it again, and resumes from it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from trimtab.data.rows import digest
+from trimtab.layerwise import ranks
+from trimtab.layerwise.workspace import scratch, scratch_beside, state_budget, workspace
+from trimtab.pipeline.budget import backward_bytes, correcting_bytes, observing_bytes
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.target import Target
+from trimtab.system.paths import file_sha256
+
+
+@contextmanager
+def work_folder(inputs: Inputs, target: Target) -> Iterator[Path]:
+    """Join the other ranks, and yield the folder."""
+    has_work_to_share = inputs.calibration.rows or inputs.saved_observations
+    with ranks.joined(inputs.model.device) if has_work_to_share else nullcontext(), _folder(inputs, target) as folder:
+        yield folder
+
+
+def _folder(inputs: Inputs, target: Target) -> AbstractContextManager[Path]:
+    job = inputs.job
+    budget = state_budget(job.state_memory, inputs.model.device)
+    if job.out is None:
+        return scratch(budget)
+    if not (inputs.calibration.rows or inputs.gate or job.pruning):  # a plain export is too short to resume
+        return scratch_beside(job.out, budget, target.disk_bytes())
+    return workspace(job.out, inputs.checkpoint.source, _identity(inputs), budget, _disk_bytes(inputs, target))
+
+
+def _identity(inputs: Inputs) -> list[object]:
+    """Return all that decides the work, besides the source. Files count by their contents, and not by their names."""
+    job = inputs.job
+    goal = job.goal
+    limit = job.criteria.limits.max_kl if goal.within_limits else None
+    if job.format == "gguf":  # each file has a name of its own, so another size or limit reuses the measurements
+        goal = replace(goal, size=None, bits=None)
+        limit = None
+    pruning = job.pruning and replace(job.pruning, observations=None, reference=None)
+    observations = inputs.constraints.pruning.observations
+    return [
+        repr((job.format, goal, limit, pruning, job.effort, inputs.model.layerwise.dtype)),
+        inputs.calibration.digest,
+        digest(inputs.vocabulary_rows),
+        inputs.distillation and digest(inputs.distillation.rows.each()),
+        observations and file_sha256(observations),
+    ]
+
+
+def _disk_bytes(inputs: Inputs, target: Target) -> int:
+    """Estimate the states of all of this machine's ranks, and on the first rank the outputs too."""
+    tokens = inputs.calibration.tokens // ranks.count()
+    if not inputs.calibration.rows:
+        states = 0
+    elif inputs.constraints.pruning.repair:
+        states = correcting_bytes(inputs.checkpoint, tokens)
+    else:
+        states = observing_bytes(inputs.checkpoint, tokens)
+    if target.conversion:
+        states += backward_bytes(inputs.checkpoint, tokens)
+    states *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return states + target.disk_bytes() if ranks.is_main() else states

@@ -1,0 +1,52 @@
+"""Quantizes a whole model into a store, as the pass over its layers asks for each part."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.metadata import embedding_scale
+from trimtab.formats.gguf.types import EMBEDDING
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.correction import LayerCorrector
+from trimtab.layerwise.model import Pass
+from trimtab.quantize.sensitivity import Sensitivity
+from trimtab.quantize.sequential import LayerQuantizer, Store
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    conversion: Conversion
+    sensitivity: Sensitivity
+    store: Store
+    keeps_codes: Container[int]  # the file's layers whose experts stay in the MXFP4 that they came in
+
+    def for_layer(self, corrector: LayerCorrector, place: int) -> LayerQuantizer:
+        return LayerQuantizer(corrector, self.conversion.converter, place, self.store)
+
+    def quantize_tables(self, forward: Pass) -> ChunkedTensor:
+        """Quantize the embedding and the head, and return the states that the quantized embedding gives."""
+        states = forward.embed()
+        scale = embedding_scale(self.conversion.checkpoint)
+        rows_by_chunk = self._embedding_rows(forward)
+        for name, hessian in self.sensitivity.table_hessians.items():
+            for first_row, slab in self.conversion.outer_weight(name).slabs(forward.layerwise.device):
+                [quantized] = self.store(name, slab[None], hessian[None], first_row)
+                if name != EMBEDDING:
+                    continue
+                errors = quantized - slab
+                for chunk, rows in enumerate(rows_by_chunk):
+                    [tokens] = torch.where((rows >= first_row) & (rows < first_row + len(slab)))
+                    own = errors[rows[tokens] - first_row]
+                    padded = torch.nn.functional.pad(own, (0, states.width - own.shape[1]))
+                    states.add_rows(chunk, tokens, padded, scale)
+        return states
+
+    def _embedding_rows(self, forward: Pass) -> list[torch.Tensor]:
+        """Return each token's row in the file's embedding, chunk by chunk. A dropped token has -1."""
+        kept = self.conversion.tokens or range(self.conversion.shapes[EMBEDDING][0])
+        row_of = {token: row for row, token in enumerate(kept)}
+        return [
+            chunk.ids.new_tensor([row_of.get(token, -1) for token in chunk.ids.tolist()]) for chunk in forward.chunks
+        ]
