@@ -1,9 +1,8 @@
 """What distillation adds to `shrink --effort normal`: the same file's KL before and after it. Prints JSON lines.
 
-    python benchmarks/distill.py MODEL --size 430MB --data data --work FOLDER [--referee SCRIPT]
+    python benchmarks/distill.py MODEL --size 430MB --data data --work FOLDER
 
 `--effort best` also calibrates on more tokens and tries more scales, which this leaves out. A stopped run resumes.
-The referee is called as `REFEREE ORIGINAL FILE... --data FILE`, and without one the gate scores the files.
 """
 
 import argparse
@@ -13,11 +12,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from runs import python, report
-from trimtab.commands.shrink.distillation import Distillation
+from runs import referee, report
 
 import trimtab
-from trimtab.prune.plan import EFFORTS
+from trimtab.pipeline.job import EFFORTS
+from trimtab.pipeline.refine import refine
 
 
 def main():
@@ -27,18 +26,16 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="the folder that data.py wrote")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--times", type=int, default=EFFORTS["best"].distillation, help="the calibration's tokens")
-    parser.add_argument("--referee", type=Path)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     data, heldout = (args.data / f"gsm8k-{name}.jsonl" for name in ("calibration", "heldout"))
     normal = args.work / "normal.gguf"
     distilled = args.work / "distilled.gguf"
-    run = Distillation.run
 
-    def watched(self, export, file):
-        shutil.copyfile(file, normal)
+    def watched(inputs, text, target, recipe, model):
+        shutil.copyfile(model.path, normal)
         started = time.monotonic()
-        result = run(self, export, file)
+        result = refine(inputs, text, target, recipe, model)
         report(work="distil", seconds=time.monotonic() - started)
         return result
 
@@ -47,15 +44,11 @@ def main():
         options = trimtab.ShrinkOptions(
             model=args.model, data=data, holdout=heldout, size=args.size, task="none", force=True, out=distilled
         )
-        with mock.patch.dict(EFFORTS, normal=effort), mock.patch.object(Distillation, "run", watched):
+        with mock.patch.dict(EFFORTS, normal=effort), mock.patch("trimtab.pipeline.run.refine", watched):
             result = trimtab.shrink(options)
         figures = result.model_dump(mode="json", include={"plan", "training", "seconds_before_gate", "kl"})
         report(work="shrink", peak_kilobytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, **figures)
-    if args.referee:
-        before, after = python(args.referee, args.model, normal, distilled, "--data", heldout).lines
-    else:
-        gate = ("-m", "trimtab", "gate", "--json", "--task", "none", "--data", heldout, args.model)
-        before, after = (python(*gate, file).lines[0] for file in (normal, distilled))
+    before, after = referee(args.model, [normal, distilled], heldout)
     report(work="score", normal=before["kl"], distilled=after["kl"], ratio=after["kl"] / before["kl"])
 
 

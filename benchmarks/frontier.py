@@ -4,8 +4,7 @@
         --calibration data/gsm8k-calibration.jsonl --heldout data/gsm8k-heldout.jsonl --solve 200 \\
         --llama-cpp FOLDER --work FOLDER --chart frontier.svg
 
-The grid's cuts are made at the first size. Files and scores that are already in the work folder are not made again. The
-gate scores them, or a `--referee` as in quantize.py, which for `--solve N` also prints `solved`.
+The grid's cuts are made at the first size. Files and scores that are already in the work folder are not made again.
 """
 
 import argparse
@@ -14,7 +13,7 @@ import math
 from pathlib import Path
 
 from quantize import add_flags, make, rival
-from runs import python, report
+from runs import referee, report
 
 COLOURS = {"trimtab": "#2f74c0", "llama-quantize with an importance matrix": "#d9730d"}
 
@@ -22,12 +21,7 @@ COLOURS = {"trimtab": "#2f74c0", "llama-quantize with an importance matrix": "#d
 def score(args, file, solve):
     kept = file.with_suffix(f".{args.heldout[0].stem}.json")
     if not kept.exists():
-        if args.referee:
-            [line] = python(args.referee, args.model, file, "--data", args.heldout[0], "--solve", solve).lines
-        else:
-            task = ("--task", "number", "--problems", solve) if solve else ("--task", "none")
-            [line] = python("-m", "trimtab", "gate", args.model, file, "--data", args.heldout[0], *task, "--json").lines
-            line["solved"] = line["task"] and round(line["task"]["candidate"] * line["task"]["problems"])
+        [line] = referee(args.model, [file], args.heldout[0], solve)
         kept.write_text(json.dumps({key: line.get(key) for key in ("bytes", "kl", "solved")}))
     figures = json.loads(kept.read_text())
     report(file=file.name, **figures)

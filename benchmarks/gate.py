@@ -1,22 +1,20 @@
 """The gate's task accuracy against batched llama.cpp, on the same GGUF and the same GSM8K problems.
 
-    python benchmarks/gate.py ORIGINAL MODEL.gguf --data data/gsm8k-heldout.jsonl --referee SCRIPT
+    python benchmarks/gate.py ORIGINAL MODEL.gguf --data data/gsm8k-heldout.jsonl
 
-SCRIPT is a Python file with a class `Peer(path, tokenizer, threads)`, which loads a GGUF in llama.cpp, and a function
-`solved(peer, data, count)`, which answers the last `count` problems greedily and counts the right ones. Both sides are
-timed from opening the file to the last mark. Ours also scores a few tokens, and starts from an empty cache.
+Both sides are timed from opening the file to the last mark. Ours also scores a few tokens, and starts from an empty
+cache.
 """
 
 import argparse
 import os
-import runpy
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from referee import count_solved, load_tokenizer, read_problems
+from referee_llama import Gguf
 from runs import report
-from transformers import AutoTokenizer
 
 import trimtab
 from trimtab.system.machine import cores
@@ -27,12 +25,9 @@ def main():
     parser.add_argument("original")
     parser.add_argument("gguf", type=Path)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--referee", type=Path, required=True)
     parser.add_argument("--problems", type=int, default=200)
     args = parser.parse_args()
-    sys.path.append(str(args.referee.parent))
-    referee = runpy.run_path(args.referee)
-    tokenizer = AutoTokenizer.from_pretrained(args.original)
+    tokenizer = load_tokenizer(args.original)
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRIMTAB_CACHE"] = folder
@@ -44,7 +39,8 @@ def main():
         ours = time.perf_counter() - started
 
     started = time.perf_counter()
-    solved = referee["solved"](referee["Peer"](args.gguf, tokenizer, cores()), args.data, args.problems)
+    peer = Gguf(args.gguf, tokenizer, len(tokenizer), cores())
+    solved = count_solved(peer, read_problems(args.data)[-args.problems :], tokenizer)
     theirs = time.perf_counter() - started
     report(
         model=args.gguf.name,

@@ -3,8 +3,7 @@
     python benchmarks/quantize.py MODEL IQ3_XXS Q4_K_M --calibration data/gsm8k-calibration.jsonl \\
         --heldout data/gsm8k-heldout.jsonl data/wikitext2-heldout.txt --llama-cpp FOLDER --work FOLDER
 
-Files that are already in the work folder are not made again. The gate scores both sides, or with `--referee` a script
-that takes `ORIGINAL FILE.gguf ... --data FILE` and prints a JSON line with `kl` for each file.
+Files that are already in the work folder are not made again. The referee scores both sides.
 """
 
 import argparse
@@ -12,7 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from runs import python, report
+from runs import python, referee, report
 
 from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
@@ -37,20 +36,11 @@ def llama_cpp(args, tool, *arguments):
     return time.monotonic() - started
 
 
-def kls(args, files, heldout):
-    if args.referee:
-        return [line["kl"] for line in python(args.referee, args.model, *files, "--data", heldout).lines]
-    gate = ("-m", "trimtab", "gate", args.model, files[0], "--against", files[1], "--data", heldout, "--json")
-    [result] = python(*gate, "--task", "none").lines
-    return result["kl"], result["rivals"][0]["kl"]
-
-
 def add_flags(parser):
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--heldout", type=Path, nargs="*", default=[])
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-imatrix and llama-quantize")
-    parser.add_argument("--referee", type=Path)
     parser.add_argument("--work", type=Path, required=True)
 
 
@@ -98,7 +88,7 @@ def main():
         theirs = rival(args, preset)
         ours = make(args, preset, "export", "--size", f"{theirs.stat().st_size}B")
         for heldout in args.heldout:
-            our_kl, their_kl = kls(args, [ours, theirs], heldout)
+            our_kl, their_kl = (line["kl"] for line in referee(args.model, [ours, theirs], heldout))
             report(preset=preset, heldout=heldout.name, ours=our_kl, theirs=their_kl, ratio=our_kl / their_kl)
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ def python(*arguments: object) -> Run:
         printed - started,
         usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
     )
+
+
+def referee(original: object, candidates: list, data: object, solve: int = 0) -> list[dict]:
+    """Return the referee's figures for each candidate."""
+    return python(Path(__file__).with_name("referee.py"), original, *candidates, "--data", data, "--solve", solve).lines
 
 
 def report(**figures: object) -> None:

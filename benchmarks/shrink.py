@@ -1,15 +1,11 @@
-"""Measures trimtab's cuts against the published methods, and its cost against a stock forward pass.
-
-Quality is scored by an outside referee: a script that is called as `REFEREE ORIGINAL CANDIDATE... --data FILE`
-and prints, for each candidate, one JSON line with `kl`, `top1` and `parameters_kept`. Prints JSON lines.
-"""
+"""Measures pruning against the published methods, and its cost against a forward pass in transformers."""
 
 import argparse
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from runs import Run, python, report
+from runs import Run, python, referee, report
 
 TOKENS = 16_384
 
@@ -53,7 +49,7 @@ def measure(suite: Suite, args: argparse.Namespace, work: Path) -> None:
     # The baseline's choice comes from the observations alone, so --tokens only shortens its own gate.
     trimtab("shrink", work / "baseline", *suite.baseline.split(), "--no-repair", *reuse, tokens=1024)
 
-    baseline, *ours = python(args.referee, suite.model, work / "baseline", *folders, "--data", args.heldout).lines
+    baseline, *ours = referee(suite.model, [work / "baseline", *folders], args.heldout)
     report(work="baseline", **baseline)
     for target, scored in zip(suite.targets, ours, strict=True):
         if scored["parameters_kept"] > baseline["parameters_kept"]:
@@ -64,7 +60,7 @@ def measure(suite: Suite, args: argparse.Namespace, work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
-    for flag in ("--calibration", "--heldout", "--referee"):
+    for flag in ("--calibration", "--heldout"):
         parser.add_argument(flag, type=Path, required=True)
     parser.add_argument("--cost", action="store_true", help="also measure time and memory; needs a quiet machine")
     parser.add_argument("--keep-in", type=Path, help="a new folder in which to leave the models")

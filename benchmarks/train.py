@@ -1,9 +1,8 @@
 """`trimtab train`: what it teaches, how much of a cut it heals, and its speed beside a plain peft loop.
 
-    python benchmarks/train.py topics speed heal --data data --work FOLDER [--referee SCRIPT]
+    python benchmarks/train.py topics speed heal --data data --work FOLDER
 
-Models that are already in the work folder are not made again. The referee is as in shrink.py, and without one the gate
-scores the healing. Prints JSON lines.
+Models that are already in the work folder are not made again. Prints JSON lines.
 """
 
 import argparse
@@ -13,7 +12,7 @@ import re
 import time
 from pathlib import Path
 
-from runs import python, report
+from runs import python, referee, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 8
@@ -102,10 +101,7 @@ def heal(args):
     if not healed.exists():
         result = trimtab("train", cut, "--teacher", MODEL, *data, "--tokens", 65_536, "--epochs", 1, "--out", healed)
         report(work="train", seconds=result["seconds"], peak_bytes=result["peak_bytes"])
-    if args.referee:
-        before, after = python(args.referee, MODEL, cut, healed, "--data", heldout).lines
-    else:
-        before, after = (trimtab("gate", MODEL, one, "--data", heldout, "--task", "none") for one in (cut, healed))
+    before, after = referee(MODEL, [cut, healed], heldout)
     report(work="heal", repaired=before["kl"], healed=after["kl"], ratio=after["kl"] / before["kl"])
 
 
@@ -115,7 +111,6 @@ def main():
     parser.add_argument("works", nargs="+", choices=works)
     parser.add_argument("--data", type=Path, required=True, help="the folder that data.py wrote")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--referee", type=Path)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     for name in args.works:

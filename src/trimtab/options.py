@@ -90,7 +90,7 @@ class ModelOptions(RevisionOptions):
     def _join_base(self) -> Self:
         if not self.base:
             return self
-        names = {field: name for field in ADAPTABLE if (name := getattr(self, field, None))}
+        names = {field: getattr(self, field) for field in ADAPTABLE if getattr(self, field, None)}
         adapters = {field: name for field, name in names.items() if not is_gguf(name) and is_adapter(find_source(name))}
         if not adapters:
             raise InputError("--base is for a LoRA adapter, and none is named; leave it out.")

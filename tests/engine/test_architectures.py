@@ -161,7 +161,7 @@ def test_metadata_that_does_not_add_up_is_refused(name, keys, message, exported)
 SIZES = ["block_count", "embedding_length", "attention.head_count"]  # which every architecture's tensors bear out
 WRONG_SIZES = [None, "a", 0.5, float("nan"), ["a"] * 6, -1, 0, 1025, 1 << 20, 1 << 40]
 # A model may lack these, so a file without one is another model that runs.
-OPTIONAL = r"\.bias$|^output\.weight$|^rope_freqs"
+OPTIONAL = r"\.bias$|^output\.weight$|^rope_freqs|\.scale$|layer_output_scale"
 
 
 @settings(max_examples=100)

@@ -205,7 +205,7 @@ def test_the_layer_pass_makes_every_tensor_on_the_models_device(shallow, data, t
         return wrapped
 
     expected = run(shallow, tmp_path / "plain.gguf", bits=6, data=data, tokens=256)
-    for kind, name in ((Compressor, "compress_layer"), (Quantizer, "quantize_tables"), (measure, "_backward")):
+    for kind, name in ((Compressor, "compress_layer"), (Quantizer, "quantize_tables"), (measure, "_backward_layer")):
         monkeypatch.setattr(kind, name, elsewhere_by_default(getattr(kind, name)))
     assert run(shallow, tmp_path / "placed.gguf", bits=6, data=data, tokens=256).kl == expected.kl
 

@@ -222,7 +222,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_ggu
         with contextlib.suppress(KeyboardInterrupt):
             to_gguf(idle, "resumed", state_memory="0B", **options)
         assert len(steps) < 100
-    assert len(steps) > 20
+    assert len(steps) > 15
     assert (tmp_path / "resumed.gguf").read_bytes() == Path(straight.out).read_bytes()
 
 

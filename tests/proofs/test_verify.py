@@ -10,6 +10,7 @@ import torch
 import trimtab
 from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import export, load, long_rope, rewrite, split
+from tests.support.old_server import writing_format_1
 from tests.support.oracles import LLAMA_CPP, call, require
 from tests.support.servers import AS_WEATHER, HELLO, TOOLS, serving
 from tests.support.tiny import TEMPLATE, load_stock, save_model
@@ -17,11 +18,10 @@ from trimtab.engine.gguf_model import GgufModel
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.types import NATIVE
 from trimtab.proofs import build_proof, check_proof
+from trimtab.proofs.legacy import native_types
 from trimtab.proofs.receipt import FORMAT_VERSION, NATIVE_TYPES, chunks_of
 from trimtab.proofs.toploc import encode_proof, to_bits
 from trimtab.server import service
-from trimtab.server.requests import ChatRequest
-from trimtab.text.conventions import Conventions
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 pytestmark = pytest.mark.xdist_group("verify")
@@ -108,16 +108,19 @@ def test_every_kind_of_honest_response_passes_in_one_log(server, verify):
 
 @pytest.mark.parametrize(("type", "version"), [("IQ4_NL", 2), ("MXFP4", 3)])
 def test_a_receipts_version_says_which_types_were_widened(type, version, honest, exported, verify, tmp_path):
-    assert NATIVE_TYPES[FORMAT_VERSION] == set(NATIVE)  # or a new kernel needs a new version
-    assert honest["receipt"]["format_version"] == 1
+    assert set(NATIVE) == NATIVE_TYPES  # or a new kernel needs a new version
+    assert honest["receipt"]["format_version"] == FORMAT_VERSION
     source = rewrite(exported("llama"), tmp_path / "f16.gguf", {"llama.context_length": 999})
     file = tmp_path / "m.gguf"
     call(require(LLAMA_CPP / "bin/llama-quantize"), "--tensor-type", f"ffn_up={type}", source, file, "Q8_0", 1)
     native = answer_of(file)
-    with mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, NATIVE_TYPES[version - 1])):
+    with (
+        mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, native_types(version - 1))),
+        writing_format_1(),
+    ):
         widened = answer_of(file)
-    assert [one["receipt"]["format_version"] for one in (native, widened)] == [version, 1]
-    mislabelled = native | {"receipt": native["receipt"] | {"format_version": version - 1}}
+    assert [one["receipt"]["format_version"] for one in (native, widened)] == [FORMAT_VERSION, 1]
+    mislabelled = native | {"receipt": native["receipt"] | {"format_version": version - 1, "chat_format": None}}
     result = verify("\n".join(map(json.dumps, (native, widened, mislabelled, native))), model=file)
     assert [one.check for one in result.verdicts] == [None, None, "proof", None]
 
@@ -125,13 +128,9 @@ def test_a_receipts_version_says_which_types_were_widened(type, version, honest,
 def test_a_receipts_version_says_how_the_files_tokenizer_was_read(file, verify, tmp_path):
     keys = {"tokenizer.chat_template.tool_use": "T{{ tools|length }}", "tokenizer.ggml.eos_token_ids": [0, 9]}
     file = rewrite(file, tmp_path / "m.gguf", keys)
-    read = Conventions.of
     ask = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {"9": 100}}
     new = answer_of(file, ask)
-    with (
-        mock.patch.object(Conventions, "of", lambda file, legacy=True: read(file, legacy=True)),
-        mock.patch.object(ChatRequest, "generation_request", ChatRequest.legacy_request),
-    ):
+    with writing_format_1():
         old = answer_of(file, ask)
     receipts = [one["receipt"] for one in (new, old)]
     assert [(one["format_version"], one["output_ids"]) for one in receipts] == [(3, [9]), (1, [9, 9, 9])]
@@ -185,10 +184,9 @@ def test_a_cheaper_model_or_setting_fails_whether_it_is_named_or_not(options, ch
     assert found(verify(response, allow_lossy=True)) == ("proof", chunk)
 
 
-def test_only_an_int8_kv_cache_is_named_in_a_receipt_and_needs_the_second_format(file, honest):
-    receipt = answer_of(file, kv_cache="int8")["receipt"]
-    assert (receipt["format_version"], receipt["engine"]["kv_cache"]) == (2, "int8")
-    assert (honest["receipt"]["format_version"], "kv_cache" in honest["receipt"]["engine"]) == (1, False)
+def test_a_receipt_names_its_kv_cache(file, honest):
+    assert answer_of(file, kv_cache="int8")["receipt"]["engine"]["kv_cache"] == "int8"
+    assert honest["receipt"]["engine"]["kv_cache"] == "f16"
 
 
 def test_a_hidden_system_prompt_fails_whether_it_is_named_or_not(server, honest, verify):

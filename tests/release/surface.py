@@ -1,13 +1,13 @@
 """Describes the public surface as facts, so that "the surface only grew" is a comparison of sets.
 
-A fact that starts with "needs" is a demand on the caller, and may go. Every other fact is an offer, and must stay.
+A fact that starts with "needs" is a demand on the caller, and may go. Every other fact is an offer, and must stay. Of a
+release, only what its user docs show is kept.
 """
 
 import dataclasses
 import inspect
+import re
 from collections import defaultdict
-from contextlib import suppress
-from pathlib import Path
 
 import typer
 from pydantic import BaseModel
@@ -16,14 +16,29 @@ import trimtab
 import trimtab.proofs
 from trimtab.cli.app import app
 
-# Each option is offered each of these values. Validators accept more than a field's type says, and convert it.
+# The forms of value that the docs show. Each option that does not take just any text is offered all of them.
 VALUES = [
-    *(None, True, False, -1, 0, 1, 16, 128, 256, 1024, 65535, 2**63 - 1, 0.0, 1e-6, 0.5, 1.0, 2.5),
-    *("", "a", "16", "0.5", "0%", "12.5%", "100%", "1.5GB", "800 MiB", "4,8,16-18", "128,512", "math,code"),
-    *("cpu", "gpu", "cuda", "cuda:1", "fp16", "fp32", "gguf", "litert", "f16", "q8_0", "q4_0", "int8", "int4"),
-    *("off", "static", "calibrated", "adaptive", "small", "medium", "big"),
-    *(Path("a"), [], ["a", "b"], [Path("a")], ("a", "b"), [128, 512], range(2)),
+    *(
+        16,
+        1024,
+        0.5,
+        "12.5%",
+        "100%",
+        "1.5GB",
+        "800MiB",
+        "auto",
+        "4,8,16-18",
+        "128,512",
+        "cpu",
+        "cuda",
+        "cuda:1",
+        "gpu",
+    ),
+    *("fp16", "fp32", "gguf", "litert", "checkpoint", "f16", "q8_0", "q4_0", "Q4_K_M", "iq2_m", "int8", "int4"),
+    *("off", "static", "calibrated", "adaptive", "small", "medium", "big", "quick", "normal", "best"),
+    *("exact", "contains", "number", "choice", "json", "none", "low", "high"),
 ]
+ANY_TEXT = "any text"
 REQUIRED = {"layers": "1"}  # any other required option is "a"
 # Options that are valid only beside others are tried beside each of these.
 COMPANIONS = {
@@ -36,18 +51,38 @@ COMPANIONS = {
 }
 
 
-def describe():
-    """Return the facts about each public name, field, method and command."""
+def names_in_user_docs(checkout):
+    """Return every word that a checkout's manual sets as code."""
+    pages = [checkout / "README.md", *(checkout / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
+    code = re.findall(r"```.*?```|`[^`\n]+`|\n    [^\n]+", text, re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def describe(shown=None):
+    """Return the facts about each public name and command. With `shown`, members and keys are only those in it."""
     facts = defaultdict(set)
     for module in (trimtab, trimtab.proofs):
         for name in module.__all__:
             value = getattr(module, name)
             facts[module.__name__].add(f"exports {name}")
             for subject, fact in _class(name, value) if inspect.isclass(value) else _function(name, value):
-                facts[subject].add(fact)
+                if shown is None or _names_in(subject, fact) <= shown:
+                    facts[subject].add(fact)
     for subject, fact in _command("$ trimtab", typer.main.get_command(app)):
         facts[subject].add(fact)
     return facts
+
+
+def _names_in(subject, fact):
+    """Return the members, keys and parameters that a fact is about. An option is shown as its flag."""
+    owner, _, member = subject.partition(".")
+    names = set(re.findall(r"^has (\w+)", fact) + re.findall(r"^takes (\w+) by name", fact))
+    if member and not owner.endswith("Options"):
+        names.add(member)
+    if fact.startswith("."):
+        names.update(re.findall(r"\.(\w+)", fact.partition(" ")[0]))
+    return names
 
 
 def broken(then, now):
@@ -64,18 +99,19 @@ def _function(name, function):
             yield name, f"takes {parameter.kind.description} arguments"
             continue
         if parameter.kind != parameter.KEYWORD_ONLY:
-            yield name, f"takes {parameter.name} at {place}"
+            yield name, f"takes an argument at {place}"
         if parameter.kind != parameter.POSITIONAL_ONLY:
             yield name, f"takes {parameter.name} by name"
         if parameter.default is parameter.empty:
-            yield name, f"needs {parameter.name}"
+            yield name, f"needs an argument at {place}"
         elif not callable(parameter.default):
-            yield name, f"{parameter.name} defaults to {parameter.default!r}"
+            yield name, f"the argument at {place} defaults to {parameter.default!r}"
 
 
 def _class(name, cls):
-    public = {getattr(trimtab, one): one for one in trimtab.__all__} | {BaseModel: "BaseModel", Exception: "Exception"}
-    yield from ((name, f"is a {public[base]}") for base in cls.__mro__ if base in public)
+    if name.endswith("Options"):
+        yield from _options(name, cls)
+        return
     inherited = {*dir(BaseModel), *dir(Exception)}
     for member in (one for one in dir(cls) if not one.startswith("_") and one not in inherited):
         yield name, f"has {member}"
@@ -85,8 +121,6 @@ def _class(name, cls):
     if dataclasses.is_dataclass(cls):
         yield from ((name, f"has {field.name}") for field in dataclasses.fields(cls))
         yield from _function(name, cls)
-    elif name.endswith("Options"):
-        yield from _options(name, cls)
     elif issubclass(cls, BaseModel):
         schema = cls.model_json_schema(mode="serialization")
         yield from ((name, fact) for fact in _fields("", schema, schema.get("$defs", {})))
@@ -99,11 +133,21 @@ def _options(name, cls):
         if key not in required:
             default = field.get_default(call_default_factory=True)
             yield f"{name}.{key}", f"defaults to {default:g}" if type(default) is float else f"defaults to {default!r}"
-        for companions in COMPANIONS.get(name, [{}]):
-            for value in VALUES:
-                with suppress(trimtab.InputError, TypeError):  # the release refuses topics=None with the latter
-                    taken = getattr(cls(**required | companions | {key: value}), key)
-                    yield f"{name}.{key}", f"takes {value!r}" + ("" if taken == value else f" as {taken!r}")
+        companions = [required | more for more in COMPANIONS.get(name, [{}])]
+        if any(_takes(cls, others | {key: ANY_TEXT}) for others in companions):
+            yield f"{name}.{key}", "takes any text"
+            continue
+        for value in VALUES:
+            if any(_takes(cls, others | {key: value}) for others in companions):
+                yield f"{name}.{key}", f"takes {value!r}"
+
+
+def _takes(cls, values):
+    try:
+        cls(**values)
+    except (trimtab.InputError, TypeError):  # 67c696f refuses topics=16 with the latter
+        return False
+    return True
 
 
 def _fields(path, schema, definitions, within=()):

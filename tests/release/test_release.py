@@ -1,34 +1,38 @@
-"""What was written against the release, or stored with it, still works. `release/make.py` made the fixtures.
+"""What was written against a release, or stored with it, still works. `make.py` made the fixtures.
 
 A failure here is a broken promise: mend the code, and leave the fixtures as they are.
 """
 
 import json
-import shutil
 from datetime import date
 from pathlib import Path
 
 import pytest
 
 import trimtab
-from tests.release import cases, surface
+from tests.release import cases_67c696f, cases_3238f32, surface
+from tests.release.usage import HERE, read_json, served, unpack
 from trimtab.system.private import signed
 
-RELEASE = Path(__file__).parent
-# The engine has kernels for all but Q5_K, which it widens at load.
+CASES = {"67c696f": cases_67c696f.CASES, "3238f32": cases_3238f32.CASES}
+# 67c696f had kernels for all but Q5_K, which it widened at load.
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q5_K")
-IN_THE_CHANGELOG = {"DecisionGateResult.verdict"}
-
-
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    return cases.unpack(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
-def files(unpacked, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(unpacked, tmp_path / "files"))
-    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
+def files_of(tmp_path, monkeypatch):
+    """`files_of(release)` enters a copy of what it stored."""
+
+    def enter(release):
+        monkeypatch.chdir(unpack(release, tmp_path / "files"))
+        monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "files" / "trimtab-cache"))
+
+    return enter
+
+
+@pytest.fixture
+def files(files_of):
+    files_of("67c696f")
 
 
 def differences(then, now, path=""):
@@ -46,7 +50,7 @@ def differences(then, now, path=""):
 
 def verify(type, response, request="request", **options):
     paths = {"response": f"receipts/{response}.jsonl", "request": f"receipts/{request}.jsonl"}
-    return trimtab.verify(trimtab.VerifyOptions(model=f"gguf/{type}.gguf", threads=1, **paths | options))
+    return trimtab.verify(trimtab.VerifyOptions(threads=1, **{"model": f"gguf/{type}.gguf"} | paths | options))
 
 
 def failed_checks(result):
@@ -54,28 +58,49 @@ def failed_checks(result):
     return [verdict.check for verdict in result.verdicts]
 
 
-def test_the_public_surface_only_grows():
-    now = surface.describe()
+def as_the_changelog_has_it(name, expected, monkeypatch):
+    if name == "an_export_inherits_the_records_of_a_shrunk_model":
+        expected["calibration_records"] = signed(expected["calibration_records"])
+    if name == "the_gate_leaves_out_what_observations_saw":  # the split is new, and so is the least evidence
+        del expected["calibration_records"]
+        monkeypatch.setattr("trimtab.evaluate.verdict.FEWEST_GATE_GROUPS", 2)
+    if name == "export_without_data_gives_the_same_tensor_bytes":
+        for file, tensors in expected.items():
+            expected[file] = {tensor: digest for tensor, digest in tensors.items() if not digest.startswith("Q6_K")}
+    if name == "routes_answer_the_same":
+        return json.loads(json.dumps(expected).replace('"format_version": 1', '"format_version": 3'))
+    return expected
+
+
+@pytest.fixture(scope="module")
+def todays_surface():
+    return surface.describe()
+
+
+@pytest.mark.parametrize("release", CASES)
+def test_what_the_docs_showed_is_still_there(release, todays_surface):
     broken = [
         f"{subject}: {fact}"
-        for subjects, facts in cases.read_json(RELEASE / "surface.json").items()
+        for subjects, facts in read_json(HERE / release / "surface.json").items()
         for subject in subjects.split(", ")
-        for fact in surface.broken(set(facts), now[subject])
-        if subject not in IN_THE_CHANGELOG
+        for fact in surface.broken(set(facts), todays_surface[subject])
     ]
     assert not broken, "\n".join(broken)
 
 
-@pytest.mark.parametrize("name", cases.read_json(RELEASE / "expected.json"))
-def test_as_in_the_release(files, name, monkeypatch):
-    expected = cases.read_json(RELEASE / "expected.json")[name]
-    if name == "an_export_inherits_the_records_of_a_shrunk_model":
-        expected["calibration_records"] = signed(expected["calibration_records"])
-    if name == "the_gate_leaves_out_what_observations_saw":  # the changelog has its new split, and its least evidence
-        del expected["calibration_records"]
-        monkeypatch.setattr("trimtab.evaluate.verdict.FEWEST_GATE_GROUPS", 2)
-    found = list(differences(expected, cases.CASES[name]()))
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in CASES for name in CASES[release]])
+def test_as_in_the_release(files_of, release, name, monkeypatch):
+    files_of(release)
+    expected = as_the_changelog_has_it(name, read_json(HERE / release / "expected.json")[name], monkeypatch)
+    found = list(differences(expected, CASES[release][name]()))
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(("name", "answers"), [("Q2_K", 1), ("MXFP4", 2), ("large", 6), ("int8", 1)])
+def test_receipts_of_formats_2_and_3_verify(files_of, name, answers):
+    files_of("3238f32")
+    options = {"model": "large.gguf", "allow_lossy": True} if name == "int8" else {"model": f"{name}.gguf"}
+    assert failed_checks(verify(name, name, f"{name}-requests", **options)) == [None] * answers
 
 
 @pytest.mark.parametrize("type", TYPES)
@@ -100,14 +125,14 @@ def assert_the_prompt_has_the_receipts_date(response):
 
 
 def test_a_prompt_is_rebuilt_with_the_date_in_the_receipt(files):
-    response = cases.read_json("receipts/Q4_0.jsonl")
+    response = read_json("receipts/Q4_0.jsonl")
     assert response["receipt"]["day"] == "2025-03-14"
     assert_the_prompt_has_the_receipts_date(response)
 
 
 def test_the_server_gives_a_template_the_date_of_the_request(files):
     before = date.today()
-    request = ("/v1/chat/completions", cases.read_json("receipts/request.jsonl"))
-    response = cases.served("gguf/Q4_0.gguf", {"chat": request}, toploc_verification=True)["chat"]
+    request = ("/v1/chat/completions", read_json("receipts/request.jsonl"))
+    response = served("gguf/Q4_0.gguf", {"chat": request}, toploc_verification=True)["chat"]
     assert before <= date.fromisoformat(response["receipt"]["day"]) <= date.today()
     assert_the_prompt_has_the_receipts_date(response)

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -31,21 +30,9 @@ def find(model):
     return lambda *names, **choice: find_saes(SaeSelection(sae=list(map(str, names)), **choice), checkpoint)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Repositories are folders under this one. It lists what was downloaded."""
-
-    def listing(repository):
-        return [str(path.relative_to(tmp_path / repository)) for path in (tmp_path / repository).rglob("*.*")]
-
-    def download(repo_id, filename, subfolder="", **_):
-        fetched.append(f"{repo_id}/{filename}")
-        return str(tmp_path / repo_id / subfolder / filename)
-
-    fetched = []
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return fetched
+def publish(hub, parent, repository):
+    folder = parent / repository
+    hub.publish(repository, {str(path.relative_to(folder)): path for path in folder.rglob("*.*") if path.is_file()})
 
 
 def assert_same(file, features, decoded, inputs=X):
@@ -121,7 +108,6 @@ def scope_by_saelens(loader, repository, folder, monkeypatch):
     from sae_lens import SAE
     from sae_lens.loading import pretrained_sae_loaders as loaders
 
-    monkeypatch.setattr(loaders, "hf_hub_download", huggingface_hub.hf_hub_download)
     monkeypatch.setattr(loaders, "get_safetensors_tensor_shapes", lambda *_: {"w_enc": [32, 256]})
     config, tensors, _ = getattr(loaders, loader)(repository, folder, cfg_overrides={"d_in": 32, "d_sae": 256})
     theirs = SAE.from_dict(loaders.handle_config_defaulting(config)).requires_grad_(False)
@@ -135,6 +121,7 @@ def test_gemma_scope_1(hub, find, tmp_path, monkeypatch):
         folder = tmp_path / repository / f"layer_3/width_{width}/average_l0_{l0}"
         folder.mkdir(parents=True)
         np.savez(folder / "params.npz", **random_tensors(seed=seed))
+    publish(hub, tmp_path, repository)
     choices = {}, {"l0": "big"}, {"l0": "60"}, {"width": "65k"}
     assert [find("gemma-scope-2b-pt-res", **choice)[0].spec.l0 for choice in choices] == [22, 294, 71, 20]
     [file] = find("gemma-scope-2b-pt-res-canonical")
@@ -162,10 +149,11 @@ def test_gemma_scope_2_downloads_only_the_chosen_folders(hub, find, tmp_path, mo
             (folder / "config.json").write_text(
                 json.dumps(config | {"hf_hook_point_in": hook, "hf_hook_point_out": hook})
             )
+    publish(hub, tmp_path, repository)
     _, file = find("gemma-scope-2-1b-it-res-all", layers=[2, 3])
     folders = [f"resid_post_all/layer_{layer}_width_16k_l0_small" for layer in (2, 3)]
-    assert sorted(hub) == [
-        f"{repository}/{one}/{name}" for one in folders for name in ("config.json", "params.safetensors")
+    assert sorted(hub.downloads) == [
+        f"{one}/{name}" for one in folders for name in ("config.json", "params.safetensors")
     ]
     theirs = scope_by_saelens("gemma_3_sae_huggingface_loader", repository, folders[1], monkeypatch)
     features = theirs.encode(X)

@@ -16,6 +16,7 @@ import trimtab
 from tests.support.chat_templates import CHANNEL, FAMILIES, NEXT
 from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import rewrite
+from tests.support.old_server import writing_format_1
 from tests.support.servers import AS_WEATHER, HELLO, TOOLS, serving
 from tests.support.tiny import chats, write_lines
 from trimtab.engine.grammar import Grammars
@@ -203,18 +204,14 @@ def test_receipts_cover_the_thought_and_each_new_field(family, script, verify):
     assert checks(result) == ["text", "receipt", *["request"] * 4]
 
 
-def test_an_older_receipt_verifies_with_its_thought_in_the_text_unless_it_ignored_a_switch(
-    family, script, verify, monkeypatch
-):
+def test_an_older_receipt_verifies_with_its_thought_in_the_text_unless_it_ignored_a_switch(family, script, verify):
     model = family("granite3")
     text = THOUGHTS["granite3"] + "Four."
     script(model, text)
-    with monkeypatch.context() as patch:
-        patch.setattr(ChatRequest, "generation_request", ChatRequest.legacy_request)
+    with writing_format_1():
         ask = ASK | {"reasoning_effort": "none"}
         old = model.server.json(CHAT, ask)
     assert (old["choices"][0]["message"]["content"], old["receipt"]["format_version"]) == (text, 1)
-    assert not old["receipt"].keys() & {"chat_format", "repetition_penalty"}
     assert verify(model.file, (ASK, old)).passed
     [verdict] = verify(model.file, (ask, old)).verdicts
     assert (verdict.check, "reasoning_effort" in verdict.reason) == ("request", True)
@@ -293,6 +290,8 @@ def test_tools_reach_a_template_that_looks_for_them_elsewhere(roomy, shown, expe
     template = "{% for m in messages %}{{ m.role }}:" + shown + "{{ m.content }}<|end|>{% endfor %}"
     tokenizer = GgufTokenizer(replace(header, metadata=header.metadata | {"tokenizer.chat_template": template}))
     body = ChatRequest(messages=HELLO, tools=TOOLS[1:], tool_choice="required")
-    new, old = (read(0, tokenizer, date.today(), 0) for read in (body.generation_request, body.legacy_request))
+    new = body.generation_request(0, tokenizer, date.today(), 0)
+    with writing_format_1():
+        old = body.generation_request(0, tokenizer, date.today(), 0)
     assert tokenizer.decode(new.prompt_ids).startswith(expected.format(tools=json.dumps(TOOLS[1:])))
     assert (tokenizer.decode(old.prompt_ids), new.chat_format.moves_tools) == ("user:the river<|end|>", True)

@@ -35,7 +35,7 @@ from trimtab.data.calibration import calibration_rows, training_rows
 from trimtab.data.files import ANY_FORMAT, read_data
 from trimtab.data.remainder import beyond_samples
 from trimtab.data.splits import split_records
-from trimtab.formats.safetensors.stock import load_stock as load_whole
+from trimtab.formats.safetensors.whole_model import load_stock as load_whole
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.training import memory

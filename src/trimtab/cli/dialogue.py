@@ -22,7 +22,7 @@ class Dialogue:
         self._close_line()
 
     def think(self, text: str) -> None:
-        """Show a piece of a thought on stderr, so that stdout holds only the answer."""
+        """Show a piece of the reasoning on stderr, so that stdout holds only the answer."""
         if sys.stderr and not self._silent:
             self._thought_is_open = True
             print(printable(text), end="", file=sys.stderr, flush=True)
@@ -40,7 +40,7 @@ class Dialogue:
             return
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="replace")
-        prompt = "> " * (sys.stdin.isatty() and not self._silent)
+        prompt = "> " if sys.stdin.isatty() and not self._silent else ""
         if prompt:
             with suppress(ImportError):
                 import readline  # noqa: F401 (it gives `input` editing and history)

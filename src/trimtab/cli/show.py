@@ -101,7 +101,11 @@ def _bench(result: BenchResult) -> list[str]:
 
 
 def _verdicts(result: VerifyResult) -> list[str]:
-    failed = [f"{one.origin}, answer {one.index}: {one.reason}" for one in result.verdicts if not one.passed]
+    failed = [
+        f"{verdict.origin}, answer {verdict.index}: {verdict.reason}"
+        for verdict in result.verdicts
+        if not verdict.passed
+    ]
     count = f"{len(result.verdicts) - len(failed):,} of {len(result.verdicts):,} answers verified."
     return [*failed, *result.unchecked, f"{'Failed' if failed else 'Passed'}: {count}"]
 
@@ -117,13 +121,15 @@ def _work(result: BenchResult | TuneResult) -> Table:
 def _fit(result: FitResult) -> list[Line]:
     machine = result.machine
     table = new_table("", "File", "Memory", "Fits", "Tokens/s at first", "With the context full")
-    for quant, one in result.quants.items():
-        speeds = (f"{speed:.1f}" for speed in (one.decode_tokens_per_second, one.full_context_tokens_per_second))
+    for quant, estimate in result.quants.items():
+        speeds = (
+            f"{speed:.1f}" for speed in (estimate.decode_tokens_per_second, estimate.full_context_tokens_per_second)
+        )
         table.add_row(
             quant,
-            f"{one.file_bytes / 1e6:,.0f} MB",
-            f"{one.bytes_needed / 1e9:.2f} GB",
-            "yes" if one.fits else "no",
+            f"{estimate.file_bytes / 1e6:,.0f} MB",
+            f"{estimate.bytes_needed / 1e9:.2f} GB",
+            "yes" if estimate.fits else "no",
             *speeds,
         )
     return [
@@ -144,11 +150,16 @@ def _plan(plan: Plan) -> list[str]:
 
 
 def _frontier(result: GgufPlanResult) -> Table:
-    table = new_table("MB", "KL", "", "Layers", *["Experts"] * bool(result.plan.experts), "Neurons", "Tokens")
-    for one in result.frontier:
-        counts = one.layers, *[one.experts] * bool(result.plan.experts), one.neurons, one.vocabulary
-        kind = ("estimate" if one.estimated else "measured") + (", chosen" if one.chosen else "")
-        table.add_row(f"{one.bytes / 1e6:,.1f}", f"{one.kl:.4f}", kind, *(f"{count:,}" for count in counts))
+    axes = {"layers": "Layers", "experts": "Experts", "neurons": "Neurons", "vocabulary": "Tokens"}
+    if not result.plan.experts:
+        del axes["experts"]
+    table = new_table("MB", "KL", "", *axes.values())
+    for point in result.frontier:
+        kind = "estimate" if point.estimated else "measured"
+        if point.chosen:
+            kind += ", chosen"
+        counts = (f"{getattr(point, axis):,}" for axis in axes)
+        table.add_row(f"{point.bytes / 1e6:,.1f}", f"{point.kl:.4f}", kind, *counts)
     return table
 
 

@@ -67,7 +67,8 @@ def fit(options: FitOptions) -> FitResult:
     shortlists = STORED in models and costs.has_shortlist(models[STORED])
     kv_cache = options.kv_cache
     needed = {
-        name: costs.memory_needed(one, context, shortlists and name == STORED, kv_cache) for name, one in models.items()
+        name: costs.memory_needed(variant, context, shortlists and name == STORED, kv_cache)
+        for name, variant in models.items()
     }
     bandwidth = measure_bandwidth(threads)
     speeds = measure_types({type for model in models.values() for type in model.types}, threads)

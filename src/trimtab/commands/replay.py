@@ -31,7 +31,9 @@ class LayerwiseReplayer(Replayer):
         layerwise = self._model.layerwise
         layerwise.dtype = torch.float32
         with scratch(CPU_STATE_BYTES) as work:
-            forward = layerwise.over([Row(tuple(one.run_ids), (False,) * len(one.run_ids)) for one in receipts])
+            forward = layerwise.over(
+                [Row(tuple(receipt.run_ids), (False,) * len(receipt.run_ids)) for receipt in receipts]
+            )
             chunks = zip(forward.chunks, forward.final_states(Journal(work, False), "replay", "Replaying"), strict=True)
             rows = (states[places] for chunk, states in chunks for places in chunk.places)
             head = layerwise.load_head()

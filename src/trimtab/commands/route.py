@@ -123,7 +123,7 @@ def _open_models(options: RouteOptions) -> tuple[GgufPredictor, GgufPredictor]:
     if names[0] == names[1]:
         names = [f"small/{names[0]}", f"large/{names[1]}"]
     small, large = (
-        GgufPredictor(open_gguf(one), name, options.threads) for one, name in zip(given, names, strict=True)
+        GgufPredictor(open_gguf(model), name, options.threads) for model, name in zip(given, names, strict=True)
     )
     check_memory(small.model)
     check_memory(large.model)
@@ -156,7 +156,7 @@ def _measure(
     held_out = [outcome for outcome in outcomes if outcome.attempt.is_marked]
     count = len(held_out)
     timing = time_route(small.model, large.model, rule, held_out, threads)
-    kept = [one for one in fitting if not one.is_sent_on(rule)]
+    kept = [outcome for outcome in fitting if not outcome.is_sent_on(rule)]
     random = against_random(rule, held_out)
     result = RouteResult(
         pays=random.ratio < 1 and timing.seconds < timing.seconds_large,
@@ -165,7 +165,7 @@ def _measure(
         rule=rule,
         sent_to_large=sum(outcome.is_sent_on(rule) for outcome in held_out) / count,
         task=marks,
-        small_accuracy=sum(one.small_is_right for one in held_out) / count,
+        small_accuracy=sum(outcome.small_is_right for outcome in held_out) / count,
         random_sent_to_large=random.random_share,
         share_ratio=random.ratio,
         share_ratio_interval=random.interval,
@@ -174,7 +174,7 @@ def _measure(
         fit=Fit(
             problems=len(fitting),
             sent_to_large=1 - len(kept) / len(fitting),
-            drop=sum(one.large_is_right - one.small_is_right for one in kept) / len(fitting),
+            drop=sum(outcome.large_is_right - outcome.small_is_right for outcome in kept) / len(fitting),
         ),
     )
     result.decide(judge_task(limits, marks))

@@ -79,7 +79,7 @@ class RunOptions(SamplingOptions):
         if self.raw and self.system is not None:
             raise InputError("--system needs the chat template, which --raw turns off; give one of them.")
         if self.raw:
-            self.reject_if_set(*THINKING_FLAGS, because="--raw continues text, and looks for no thought in it")
+            self.reject_if_set(*THINKING_FLAGS, because="--raw continues text, and looks for no reasoning in it")
         return self
 
 
@@ -89,7 +89,7 @@ class ChatOptions(SamplingOptions):
 
 class RunResult(BaseModel):
     text: str
-    reasoning: str = ""  # the thought that came before the text
+    reasoning: str = ""  # the reasoning that came before the text
     token_ids: list[int]  # the generated ones, with the end token if one came
     ending: Literal["end", "stop", "max_tokens", "context", "interrupted"]
     seed: int
@@ -124,7 +124,7 @@ class _Attempt(NamedTuple):
 def run(
     options: RunOptions, on_text: Listener = lambda text: None, on_reasoning: Listener = lambda text: None
 ) -> RunResult:
-    """Answer one prompt. `on_text` gets the answer piece by piece, and `on_reasoning` the thought before it."""
+    """Answer one prompt. `on_text` gets the answer piece by piece, and `on_reasoning` the reasoning before it."""
     from trimtab.routing.file import sending_on_if_too_long
 
     for stage in _open_stages(options):  # a route's large model is loaded only if it is needed
@@ -146,8 +146,8 @@ def chat(
 ) -> ChatResult:
     """Answer each of the user's turns, which is taken once the last is answered. Ctrl-C ends only the answer."""
     loaded = [_load(options, stage) for stage in _open_stages(options)]
-    for one in loaded:
-        one.tokenizer.require_template()
+    for model in loaded:
+        model.tokenizer.require_template()
     messages = _system(options)
     seed = options.seed
     answers = []
@@ -191,7 +191,7 @@ def _run_request(options: RunOptions, tokenizer: "GgufTokenizer") -> "Generation
     if options.raw or not (tokenizer.template or _system(options)):
         if not options.raw:
             note("The model has no chat template, so it continues the prompt as text.")
-            options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no thought")
+            options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no reasoning")
         return _request(options, tokenizer.encode(options.prompt), options.seed, None)
     messages = [*_system(options), Message(role="user", content=options.prompt)]
     return _request(options, tokenizer.encode_prompt(messages, None, date.today()), options.seed, tokenizer)
@@ -263,7 +263,7 @@ def _stream(attempt: _Attempt, options: SamplingOptions, on_text: Listener, on_r
 
 
 def _as_turn(sequence: "Sequence") -> Message:
-    """Return an answer as the next prompt takes it, with its thought apart even if that was shown inline."""
+    """Return an answer as the next prompt takes it, with its reasoning apart even if that was shown inline."""
     assert sequence.request.chat_format
     format = sequence.request.chat_format.model_copy(update={"inline_reasoning": False})
     reasoning, content, _ = format.parse(sequence.output.text, {}, "cut")

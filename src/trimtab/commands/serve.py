@@ -91,7 +91,8 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
     from trimtab.server.app import make_app
     from trimtab.server.service import ServedModel, Service
 
-    if not is_route(options.model) and (form := form_of(options.model)):
+    form = None if is_route(options.model) else form_of(options.model)
+    if form:
         usable = {"model", "revision", "threads", "host", "port", "api_key", "cors_origin", "max_queue", "max_body"}
         unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
         options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")

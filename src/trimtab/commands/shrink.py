@@ -174,9 +174,9 @@ class GgufShrinkResult(GgufPlanResult, ShrinkResult):
 def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | InconclusiveResult:
     """Fit a model to the target, measure it on held-out records, and publish it if it passes.
 
-    A dry run stops at the plan, and returns a `PlanResult`, as does every rank of a `torchrun` but the first. A cut
-    with no data has no gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`.
-    Data on which no model could pass gives an `InconclusiveResult`, before the long work.
+    A dry run returns a `PlanResult`, as does every rank of a `torchrun` but the first. Pruning with no data has no
+    gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`. Data on which no model
+    could pass gives an `InconclusiveResult`, before the long work.
     """
     from trimtab.decider.head import HEAD
     from trimtab.pipeline.run import run_pipeline

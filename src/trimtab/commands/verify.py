@@ -56,7 +56,9 @@ def verify(options: VerifyOptions) -> VerifyResult:
     from trimtab.server.saved import read_requests
 
     responses = read_responses(options.response)
-    requests = read_requests(options.request, [len(one.claims) for one in responses]) if options.request else []
+    requests = (
+        read_requests(options.request, [len(response.claims) for response in responses]) if options.request else []
+    )
     if is_route(options.model):
         return _verify_route(options, responses, requests)
     if options.tolerant and not is_gguf(options.model):
@@ -67,7 +69,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         replayer = EngineReplayer(open_gguf(options.model, options.quant), options.threads)
     verifier = Verifier(replayer, options.tolerant, options.allow_lossy, is_gguf(options.model))
     verdicts, unchecked = verifier.judge(responses, requests)
-    return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)
+    return VerifyResult(passed=all(verdict.passed for verdict in verdicts), verdicts=verdicts, unchecked=unchecked)
 
 
 def _verify_route(
@@ -87,7 +89,7 @@ def _verify_route(
         receipt = next(iter(response.claims.values())).receipt
         return isinstance(receipt, dict) and receipt.get("model_sha256") == route.small.sha256
 
-    writers = [route.small if is_small(one) else route.large for one in responses]
+    writers = [route.small if is_small(response) else route.large for response in responses]
     judged = {}
     unchecked = ["Which of the route's models should have answered was taken on trust."]
     for member in dict.fromkeys(writers):
@@ -96,5 +98,7 @@ def _verify_route(
         found, trusted = verifier.judge(list(compress(responses, own)), list(compress(requests, own)))
         judged[member] = iter(found)
         unchecked = unchecked + [line for line in trusted if line not in unchecked]
-    verdicts = [next(judged[writer]) for one, writer in zip(responses, writers, strict=True) for _ in one.claims]
-    return VerifyResult(passed=all(one.passed for one in verdicts), verdicts=verdicts, unchecked=unchecked)
+    verdicts = [
+        next(judged[writer]) for response, writer in zip(responses, writers, strict=True) for _ in response.claims
+    ]
+    return VerifyResult(passed=all(verdict.passed for verdict in verdicts), verdicts=verdicts, unchecked=unchecked)

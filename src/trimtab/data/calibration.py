@@ -141,7 +141,7 @@ def _within(rows: Iterator[Row], tokens: int) -> Iterator[Row]:
 
 
 def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
-    """Cut the last train rows into fragments, unless the model has an opening token of its own.
+    """Cut the last train rows into fragments, unless the model has a BOS token of its own.
 
     A model makes its attention sink from whatever token comes first. Rounded on a few long rows, or on chats that all
     open alike, it can forget how to make one from other tokens, and then a text that opens with one gives nonsense.

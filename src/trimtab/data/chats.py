@@ -2,7 +2,6 @@
 
 import json
 import math
-from contextlib import suppress
 from typing import Any
 
 from trimtab.errors import InputError
@@ -49,7 +48,7 @@ def structured(value: Any) -> Any:
 
 def _depth(value: Any) -> int:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return max((1 + _depth(one) for one in inner), default=0)
+    return max((1 + _depth(item) for item in inner), default=0)
 
 
 def text_of(value: Any, name: str) -> str:
@@ -77,7 +76,8 @@ def _turn(fields: Fields) -> Message:
         raise InputError(f"the role {speaker[:40]!r} is unknown; use system, user, assistant or tool.")
     calls = fields.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else [])
     content = fields.get("content", fields.get("value", fields.get("refusal", "" if calls else None)))
-    if speaker == "function_call" and isinstance(called := structured(content), dict | list):
+    called = structured(content) if speaker == "function_call" else None
+    if isinstance(called, dict | list):
         content = ""
         calls = called if isinstance(called, list) else [called]
     fields = fields | {"reasoning_content": next(filter(None, map(fields.get, REASONING)), None)}
@@ -88,7 +88,8 @@ def _turn(fields: Fields) -> Message:
     if calls:
         message["tool_calls"] = list(map(parse_call, calls))
     for key in ("tool_call_id", "name", "reasoning_content"):
-        if fields.get(key) and (text := text_of_parts(fields[key], key)):
+        text = text_of_parts(fields[key], key) if fields.get(key) else ""
+        if text:
             message[key] = text
     if fields.get("weight") in (0, "0") and message["role"] == "assistant":
         message["weight"] = 0
@@ -109,23 +110,6 @@ def text_of_parts(content: Any, name: str) -> str:
         texts.append(text_of(part.get("text", part.get("refusal")), "text"))
     is_cut_at_citations = any(part.get("citations") for part in parts)  # by Anthropic's API, in mid-sentence
     return ("" if is_cut_at_citations else "\n").join(filter(None, texts))
-
-
-def run_together(turns: Any) -> Any:
-    """Return turns in which nothing parts a text's parts, as version 0.1 read them. Its receipts and keys need that."""
-
-    def joined(key: Any, value: Any) -> Any:
-        if not isinstance(value, list) or str(key).lower() not in ("content", "value", "reasoning_content"):
-            return value
-        with suppress(InputError):
-            return "".join(text_of_parts([part], key) for part in value)
-        return value
-
-    if not isinstance(turns, list):
-        return turns
-    return [
-        {key: joined(key, value) for key, value in turn.items()} if isinstance(turn, dict) else turn for turn in turns
-    ]
 
 
 def parse_call(call: Any) -> dict[str, Any]:

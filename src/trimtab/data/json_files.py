@@ -43,7 +43,7 @@ def read_json(path: Path, lines: Iterator[str], columns: Columns) -> Values:
     """Yield the records of a list, of an object that holds one such list, or that stand one after another."""
     for origin, value in _Document(path, _joined(path, lines, "save it as JSON Lines")).values():
         is_wrapper = isinstance(value, dict) and known_names(value, columns) < 1
-        lists = {key: one for key, one in value.items() if _holds_records(one, columns)} if is_wrapper else {}
+        lists = {key: item for key, item in value.items() if _holds_records(item, columns)} if is_wrapper else {}
         if len(lists) > 1:
             names = ", ".join(map(repr, lists))
             raise InputError(f"{origin}: it is ambiguous which of {names} is meant; save each in its own file.")
@@ -76,7 +76,10 @@ def _holds_records(value: Any, columns: Columns) -> bool:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    if len(fields) < len(pairs) and (twice := next((key for key, value in pairs if fields[key] != value), None)):
+    if len(fields) == len(pairs):
+        return fields
+    twice = next((key for key, value in pairs if fields[key] != value), None)
+    if twice:
         raise ValueError(f"{twice[:40]!r} is there twice")
     return fields
 
@@ -85,9 +88,11 @@ def _invalid(origin: str, error: Exception) -> InputError:
     if isinstance(error, RecursionError):
         return too_deep(origin)
     problem = getattr(error, "msg", str(error))[:80].removesuffix(" at")
-    if isinstance(error, json.JSONDecodeError) and (there := error.doc[error.pos : error.pos + 20].partition("\n")[0]):
-        problem += f" at {there!r}"
-    return InputError(f"{origin}: not valid JSON ({problem}); mend the record, or remove it.")
+    if isinstance(error, json.JSONDecodeError):
+        there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        if there:
+            problem += f" at {there!r}"
+    return InputError(f"{origin}: not valid JSON ({problem}); correct the record, or remove it.")
 
 
 class _List(list[Any]):

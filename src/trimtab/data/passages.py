@@ -14,7 +14,8 @@ def passages(text: str | Iterable[str]) -> Iterator[str]:
     for part in [text] if isinstance(text, str) else text:
         rest = rest + part
         start = 0
-        while (end := start + PASSAGE_CHARACTERS) < len(rest):
+        while start + PASSAGE_CHARACTERS < len(rest):
+            end = start + PASSAGE_CHARACTERS
             near = start + PASSAGE_CHARACTERS // 2
             end = rest.rfind("\n", near, end) + 1 or max(rest.rfind(" ", near, end), 0) or end
             if rest[start:end].strip():

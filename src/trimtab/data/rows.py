@@ -80,7 +80,8 @@ class RowMaker:
         prefixes = Prefixes(row.ids for row in after)
         rows: list[Row] = []
         latest: dict[str, int] = {}  # the place of each record's last row
-        while supply and (room := budget - sum(spent.values())) > 0:
+        while supply and sum(spent.values()) < budget:
+            room = budget - sum(spent.values())
             domain = min(supply, key=spent.__getitem__)
             turn = next(supply[domain], None)
             if turn is None:

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from trimtab.data import legacy
 from trimtab.data.api_logs import as_chat
 from trimtab.data.chats import (
     MOST_NESTING,
     Fields,
     fields_of,
     parse_turns,
-    run_together,
     structured,
     text_of,
     text_of_parts,
@@ -20,7 +20,6 @@ from trimtab.data.chats import (
 from trimtab.data.columns import (
     ANY_COLUMNS,
     CHATS,
-    CONTEXTS,
     PAIRS,
     PROMPT_LIKE,
     PROMPTS,
@@ -209,11 +208,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _former_keys(written: Fields, columns: Columns, tools: Any) -> tuple[str, ...]:
     """Return a record's keys as version 0.1 read it, if that was otherwise. Models store such keys."""
-    later = {*SYSTEMS[1:], *CONTEXTS[1:], "answerkey"} | set(filter(is_option_name, written))
-    if {"question", "answer"} <= written.keys() or {"prompt", "completion"} <= written.keys():
-        later.add("instruction")
-    named = set(chain(*columns.shapes)) if columns != ANY_COLUMNS else set()
-    former = {name: run_together(value) for name, value in written.items() if name in named or name not in later}
+    former = legacy.fields_as_read(written, columns)
     former_tools = structured(written.get("tools")) or None
     if former == written and former_tools == tools:
         return ()

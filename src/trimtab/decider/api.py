@@ -46,7 +46,8 @@ def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
     check_free(options.out, checkpoint.source.folder)
     with scratch_beside(options.out, 0, checkpoint.parameters * checkpoint.dtype.itemsize) as work:
         decider = training.untrained_decider(model)
-        train_rows, validation_rows = (decider.checked(decider.layout.all_rows(one)) for one in (train, validation))
+        train_rows = decider.checked(decider.layout.all_rows(train))
+        validation_rows = decider.checked(decider.layout.all_rows(validation))
         head = training.train(decider, train, options.epochs, options.rank, options.learning_rate, options.seed)
         folder = work / "unfinished"
         training.save_backbone(decider, checkpoint.dtype, folder)
@@ -70,7 +71,7 @@ def decide_ask(options: DecideAskOptions) -> DecideAskResult:
     return DecideAskResult(
         responses=responses,
         answers=responses[0].answers if len(responses) == 1 else None,
-        out=_write_lines((one.model_dump() for one in responses), options.out),
+        out=_write_lines((response.model_dump() for response in responses), options.out),
     )
 
 
@@ -118,7 +119,7 @@ def device_rows(options: DeviceRowsOptions) -> DeviceRowsResult:
     timing = fixtures.timing_file(bundle.host, decider.layout, requests)
     return DeviceRowsResult(
         out=str(publish_file(lambda folder: fixtures.write_files(folder, files, timing, oracle, sources), options.out)),
-        files={name: len(one.rows) for name, one in files.items()},
+        files={name: len(file.rows) for name, file in files.items()},
         fit_no_graph=oracle.fit_no_graph,
         near_ties=sum(is_near_tie(oracle.probabilities[row.key]) for row in oracle.rows[:-1]),
         red_arm=oracle.red_arm,
@@ -136,9 +137,9 @@ def device_run(options: DeviceRunOptions) -> DeviceRunResult:
     bundle = open_bundle(options.bundle, options.accelerator, precision, options.threads)
     bundle.check(strictly=False)
     results = run_fixtures(bundle, files, timed)
-    outcomes = [one for run in results.runs for one in run.rows]
+    outcomes = [row for run in results.runs for row in run.rows]
     out = str(publish_text(results.model_dump_json(ensure_ascii=True), options.out))
-    broken = sum(one.is_broken for one in outcomes)
+    broken = sum(outcome.is_broken for outcome in outcomes)
     return DeviceRunResult(out=out, rows=len(outcomes), broken=broken, timings=results.timings)
 
 

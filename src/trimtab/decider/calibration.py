@@ -21,19 +21,26 @@ class Quality(BaseModel):
 
 
 def quality(probabilities: Sequence[Probabilities], labels: Sequence[int]) -> Quality:
-    confidence = np.array([one.max() for one in probabilities])
-    hits = np.array([one.argmax() for one in probabilities]) == labels
+    confidence = np.array([distribution.max() for distribution in probabilities])
+    hits = np.array([distribution.argmax() for distribution in probabilities]) == labels
     gaps = np.bincount(np.minimum(confidence * BINS, BINS - 1).astype(int), confidence - hits)
-    loss = -np.log([max(one[label], EPSILON) for one, label in zip(probabilities, labels, strict=True)]).mean()
+    loss = -np.log(
+        [max(distribution[label], EPSILON) for distribution, label in zip(probabilities, labels, strict=True)]
+    ).mean()
     return Quality(
         questions=len(hits), accuracy=hits.mean(), calibration_error=abs(gaps).sum() / len(hits), log_loss=loss
     )
 
 
 def quality_by_type(answers: Sequence[Probabilities], labels: Sequence[int], types: list[str]) -> dict[str, Quality]:
-    members = {name: [n for n, one in enumerate(types) if one == name] for name in sorted(set(types))}
+    members = {name: [n for n, own_type in enumerate(types) if own_type == name] for name in sorted(set(types))}
     return {name: quality([answers[n] for n in own], [labels[n] for n in own]) for name, own in members.items()}
 
 
 def best_temperature(logits: Sequence[Probabilities], labels: Sequence[int]) -> float:
-    return float(min(TEMPERATURES, key=lambda t: quality([softmax(one / t) for one in logits], labels).log_loss))
+    return float(
+        min(
+            TEMPERATURES,
+            key=lambda t: quality([softmax(question_logits / t) for question_logits in logits], labels).log_loss,
+        )
+    )

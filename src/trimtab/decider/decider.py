@@ -35,17 +35,19 @@ class Decider:
         self.head = head
         self.layout = Layout(encode, settings.delimiter_token_ids, settings.delimiter_tokens)
         ids = self.layout.ids.values
-        if head.hidden != backbone.hidden or len({one for one in ids if 0 <= one < backbone.vocabulary}) < len(ids):
+        if head.hidden != backbone.hidden or len(
+            {row_ids for row_ids in ids if 0 <= row_ids < backbone.vocabulary}
+        ) < len(ids):
             raise InputError(f"The head of {name} was made for another model; restore the model's own.")
         if settings.pad_token_id >= backbone.vocabulary:
-            raise InputError(f"The head of {name} pads with a token that the model lacks; mend its pad_token_id.")
+            raise InputError(f"The head of {name} pads with a token that the model lacks; correct its pad_token_id.")
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Return the response to a request, both as JSON in Kev's schema."""
         try:
             return self.respond(DecisionRequest.model_validate(request)).model_dump()
         except ValidationError as error:
-            raise InputError(f"The request is not valid ({reason(error)}); mend it.") from None
+            raise InputError(f"The request is not valid ({reason(error)}); correct it.") from None
 
     def respond(self, request: DecisionRequest) -> DecisionResponse:
         started = time.perf_counter()

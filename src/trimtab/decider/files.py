@@ -22,11 +22,14 @@ def read_requests(
         try:
             request = DecisionRequest.model_validate(value)
         except ValidationError as error:
-            raise InputError(f"{origin}: not a request with state and questions ({reason(error)}); mend it.") from None
+            raise InputError(
+                f"{origin}: not a request with state and questions ({reason(error)}); correct it."
+            ) from None
         request.id = str(len(requests) + 1 if request.id is None else request.id)
         if requests.setdefault(request.id, request) is not request:
             raise InputError(f"{origin}: the id {request.id[:40]!r} came before, perhaps as a number; change one.")
-        if labelled and (bare := [name for name, one in request.questions.items() if one.label is None]):
+        bare = [name for name, question in request.questions.items() if question.label is None]
+        if labelled and bare:
             raise InputError(f'{origin}: the question {bare[0][:40]!r} has no "label"; add the right answer.')
     if names and not requests:
         raise InputError(f"{', '.join(names)} holds no request; name a file that does.")

@@ -19,9 +19,10 @@ from trimtab.system.paths import expanded
 
 
 def applies(original: str, candidate: str) -> bool:
-    if _is_results(candidate) or (form := loading.form_of(candidate)) == "bundle":
+    if _is_results(candidate):
         return True
-    return bool(form and loading.form_of(original))
+    form = loading.form_of(candidate)
+    return form == "bundle" or bool(form and loading.form_of(original))
 
 
 def gate_decider(
@@ -59,7 +60,7 @@ def gate_decider(
 
     if _is_results(candidate):
         results = read_manifest(expanded(candidate), Results, "trimtab device run")
-        longest = max((kind_and_length(one.file)[1] for one in results.runs), default=sys.maxsize)
+        longest = max((kind_and_length(run.file)[1] for run in results.runs), default=sys.maxsize)
         result = judge_results(oracle(longest, results), results, folder)
     elif (form := loading.form_of(candidate)) == "bundle":
         bundle = loading.open_bundle(candidate)
@@ -84,4 +85,4 @@ def _is_results(name: str) -> bool:
 def _folder_of_rows(names: Sequence[str]) -> Path | None:
     """Return the one folder of a device's rows that is named, if any. A file of rows stands for its folder."""
     paths = {path.parent if ROWS_FILE.fullmatch(path.name) else path for path in map(expanded, names)}
-    return folder if len(paths) == 1 and (folder := paths.pop()).is_dir() else None
+    return next((path for path in paths if len(paths) == 1 and path.is_dir()), None)

@@ -87,10 +87,8 @@ class Head:
     def logits(self, row: DecisionRow, states: States) -> Probabilities:
         """Return [options], before the temperature. `states` ends with the row's last token, and may lack its first."""
         read = states[np.array([row.decide, *row.opts]) - len(row.ids)].astype(float)
-        query, keys = (
-            part @ self.tensors[f"{name}.weight"].T + self.tensors[f"{name}.bias"]
-            for name, part in (("q", read[0]), ("k", read[1:]))
-        )
+        query = read[0] @ self.tensors["q.weight"].T + self.tensors["q.bias"]
+        keys = read[1:] @ self.tensors["k.weight"].T + self.tensors["k.bias"]
         return keys @ query / math.sqrt(len(query))
 
     def outcome(self, row: DecisionRow, states: States) -> RowOutcome:
@@ -98,7 +96,7 @@ class Head:
             probabilities = softmax(self.logits(row, states) / self.settings.temperature)
         return RowOutcome(
             key=row.key,
-            probabilities=[one if np.isfinite(one) else None for one in probabilities.tolist()],
+            probabilities=[probability if np.isfinite(probability) else None for probability in probabilities.tolist()],
             non_finite=int((~np.isfinite(states).all(1)).sum()),
             all_zero=int((~states.any(1)).sum()),
         )

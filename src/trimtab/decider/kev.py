@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trimtab.decider.backbone import load_whole
 from trimtab.decider.head import Head, choose_delimiters
 from trimtab.decider.layout import KEV_TOKENS
-from trimtab.decider.stock import load_whole
 from trimtab.errors import InputError, reason
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of
@@ -29,7 +29,7 @@ def load_kev(source: Source, tokenizer: Tokenizer, device: torch.device) -> tupl
     if not (has_adapter or source.config) or not tokenizer.vocabulary.keys() >= set(KEV_TOKENS.values):
         raise InputError(f"{source.name} lacks {KEV_ADAPTER}, or Kev's own tokenizer; download all of its files.")
     try:
-        tensors = {name: one.float().numpy() for name, one in saved["head"].items()}
+        tensors = {name: tensor.float().numpy() for name, tensor in saved["head"].items()}
         base = find_model(saved["base"], saved.get("base_revision")) if has_adapter else source
         checkpoint = Checkpoint(base)
         settings = choose_delimiters(tokenizer, checkpoint.config.vocab_size)

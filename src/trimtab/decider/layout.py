@@ -101,7 +101,7 @@ class Layout:
     def text(self, text: str) -> list[int]:
         """Encode a user's text with no delimiter in it. Kev breaks the bars of `<|name|>`; any other is spelt out."""
         ids = self.encode(SPECIAL_SHAPE.sub("<\u00a6\\1\u00a6>", text))
-        return [token for one in ids for token in self._spelt.get(one, [one])]
+        return [piece for token in ids for piece in self._spelt.get(token, [token])]
 
     @cached_property
     def _spelt(self) -> dict[int, list[int]]:

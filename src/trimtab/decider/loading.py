@@ -98,11 +98,11 @@ def find_exported(bundle: "Bundle") -> Source:
 
 
 def open_checkpoint(source: Source, device: str, threads: int | None = None) -> Decider:
-    """Load a decider in stock transformers, in float32."""
+    """Load a decider in transformers, in float32."""
     import torch
 
+    from trimtab.decider.backbone import TransformersBackbone, load_whole
     from trimtab.decider.kev import load_kev
-    from trimtab.decider.stock import StockBackbone, load_whole
     from trimtab.formats.safetensors.reader import Checkpoint
     from trimtab.layerwise.devices import find_device
 
@@ -115,13 +115,13 @@ def open_checkpoint(source: Source, device: str, threads: int | None = None) -> 
         model = load_whole(Checkpoint(source), place)
     else:
         model, head = load_kev(source, tokenizer, place)
-    return Decider(source.name, StockBackbone(model), head, tokenizer.encode_piece)
+    return Decider(source.name, TransformersBackbone(model), head, tokenizer.encode_piece)
 
 
 def deciding_files(source: Source) -> list[Path]:
     """Return the files, besides the model's weights, that decide a checkpoint's answers."""
     names = [HEAD, "head.json", KEV_HEAD, KEV_ADAPTER, "adapter_config.json", "config.json", "tokenizer.json"]
-    return [path for name in names if (path := source.folder / name).is_file()]
+    return [source.folder / name for name in names if (source.folder / name).is_file()]
 
 
 def fingerprint(source: Source) -> str:

@@ -106,17 +106,19 @@ def judge(
     tokens: int,
 ) -> DecisionGateResult:
     """Judge the runs against the oracle. Each has its own mean error, so that a good run hides no bad one."""
-    outcomes = [one for run in runs.values() for one in run]
+    outcomes = [outcome for run in runs.values() for outcome in run]
     means = {
         name: np.concatenate(errors).mean()
         for name, run in runs.items()
-        if (errors := [one.errors(oracle[one.key]) for one in run if one.key != control.key])
+        if (errors := [outcome.errors(oracle[outcome.key]) for outcome in run if outcome.key != control.key])
     }
-    pairs = [(one, oracle[one.key]) for one in outcomes if one.key != control.key]
-    worst = [(one.key, one.errors(oracle[one.key]).max()) for one in outcomes]  # the control's own answer counts too
-    flipped = [(one.key, is_near_tie(expected)) for one, expected in pairs if one.flips(expected)]
+    pairs = [(outcome, oracle[outcome.key]) for outcome in outcomes if outcome.key != control.key]
+    worst = [
+        (outcome.key, outcome.errors(oracle[outcome.key]).max()) for outcome in outcomes
+    ]  # the control's own answer counts too
+    flipped = [(outcome.key, is_near_tie(expected)) for outcome, expected in pairs if outcome.flips(expected)]
     faults = {
-        "non-finite or all zero": [one.key for one in outcomes if one.is_broken],
+        "non-finite or all zero": [outcome.key for outcome in outcomes if outcome.is_broken],
         "with another top option": [key for key, is_tie in flipped if not is_tie],
         f"off by over {MOST_ERROR}": [key for key, error in worst if error > MOST_ERROR],
     }
@@ -132,7 +134,7 @@ def judge(
     ]
     if not pairs:
         failures.append("no row was compared")
-    moves = [float(one.errors(oracle[control.edit_of]).max()) for one in outcomes if one.key == control.key]
+    moves = [float(outcome.errors(oracle[control.edit_of]).max()) for outcome in outcomes if outcome.key == control.key]
     if moves:
         control = control.model_copy(update={"moves": min(moves), "caught": min(moves) > MOST_ERROR})
         if not control.caught:

@@ -17,8 +17,8 @@ Probabilities = NDArray[np.float64]
 def _checked(value: Any) -> Any:
     level = [value]
     for _ in range(MOST_NESTING + 1):
-        inner = [one for one in level if isinstance(one, dict | list)]
-        level = [member for one in inner for member in (one.values() if isinstance(one, dict) else one)]
+        inner = [member for member in level if isinstance(member, dict | list)]
+        level = [member for item in inner for member in (item.values() if isinstance(item, dict) else item)]
     if inner:
         raise ValueError(f"it nests deeper than {MOST_NESTING} levels")
     as_text(value).encode()  # half of a surrogate pair raises a ValueError
@@ -32,10 +32,10 @@ Name = Annotated[str, AfterValidator(_checked)]
 def as_text(value: Any, depth: int = 0) -> str:
     """Render JSON as the model reads it: "key: value" and "- item" lines, two spaces deeper at each level."""
     if isinstance(value, dict):
-        gaps = ("\n" if isinstance(one, dict | list) else " " for one in value.values())
-        lines = [f"{key}:{gap}{as_text(one, depth + 1)}" for (key, one), gap in zip(value.items(), gaps, strict=True)]
+        gaps = ("\n" if isinstance(item, dict | list) else " " for item in value.values())
+        lines = [f"{key}:{gap}{as_text(item, depth + 1)}" for (key, item), gap in zip(value.items(), gaps, strict=True)]
     elif isinstance(value, list):
-        lines = ["- " + (one if isinstance(one, str) else as_text(one, depth + 1).lstrip()) for one in value]
+        lines = ["- " + (item if isinstance(item, str) else as_text(item, depth + 1).lstrip()) for item in value]
     else:
         return "" if value is None else str(value)
     return "\n".join("  " * depth + line for line in lines)
@@ -69,7 +69,7 @@ class _Question(FailsFast, BaseModel):
         return self
 
     def _distribution(self, probabilities: Probabilities, confidence: Any) -> dict[str, Any]:
-        by_key = {key: round(float(one), 4) for key, one in zip(self.keys, probabilities, strict=True)}
+        by_key = {key: round(float(probability), 4) for key, probability in zip(self.keys, probabilities, strict=True)}
         return {"probabilities": by_key, "confidence": round(float(max(0, confidence)), 4)}
 
 

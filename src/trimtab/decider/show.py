@@ -16,7 +16,7 @@ def decision_lines(result: BaseModel) -> list[Line]:
     if isinstance(result, results.DecideTrainResult):
         return [result.describe(), f"Decider: {result.out}"]
     if isinstance(result, results.DecideAskResult):
-        lines = [json.dumps(one.model_dump(), ensure_ascii=False) for one in result.responses]
+        lines = [json.dumps(response.model_dump(), ensure_ascii=False) for response in result.responses]
         return [f"Responses: {result.out}"] if result.out else [*lines]
     if isinstance(result, results.DecideEvalResult):
         return _quality(result)
@@ -29,9 +29,9 @@ def decision_lines(result: BaseModel) -> list[Line]:
 
 def _quality(result: results.DecideEvalResult) -> list[Line]:
     table = new_table("", "Questions", "Accuracy", "Calibration error", "Log loss")
-    for name, one in [("all", result), *(result.types.items() if len(result.types) > 1 else ())]:
-        figures = f"{one.accuracy:.1%}", f"{one.calibration_error:.3f}", f"{one.log_loss:.3f}"
-        table.add_row(name, f"{one.questions:,}", *figures)
+    for name, part in [("all", result), *(result.types.items() if len(result.types) > 1 else ())]:
+        figures = f"{part.accuracy:.1%}", f"{part.calibration_error:.3f}", f"{part.log_loss:.3f}"
+        table.add_row(name, f"{part.questions:,}", *figures)
     return [table, f"Probabilities: {result.out}"] if result.out else [table]
 
 
@@ -48,8 +48,8 @@ def _rows(result: results.DeviceRowsResult) -> list[Line]:
 
 def _run(result: results.DeviceRunResult) -> list[Line]:
     table = new_table("Timed", "L", "Median ms", "Without the write and the read")
-    for one in result.timings:
-        name = Text(printable(one.name) + (" (synthetic)" if one.synthetic else ""))
-        table.add_row(name, str(one.L), f"{one.ms:.1f}", f"{one.run_only_ms:.1f}")
+    for timing in result.timings:
+        name = Text(printable(timing.name) + (" (synthetic)" if timing.synthetic else ""))
+        table.add_row(name, str(timing.L), f"{timing.ms:.1f}", f"{timing.run_only_ms:.1f}")
     ran = f"Ran {result.rows:,} rows, of which {result.broken:,} had non-finite or all-zero states."
     return [*([table] if result.timings else []), ran, f"Results, for `trimtab gate`: {result.out}"]

@@ -12,6 +12,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from trimtab.decider.backbone import TransformersBackbone, check_loadable, load_unchecked, load_whole
 from trimtab.decider.calibration import Quality, best_temperature, quality
 from trimtab.decider.decider import Decider
 from trimtab.decider.files import read_requests, set_aside, state_key
@@ -19,7 +20,6 @@ from trimtab.decider.head import HEAD, Head, HeadSettings, choose_delimiters, so
 from trimtab.decider.layout import KEV_TOKENS, DecisionRow, Layout
 from trimtab.decider.litert.gptq import lossless_int8
 from trimtab.decider.schema import ChoiceQuestion, DecisionRequest, labels_of
-from trimtab.decider.stock import StockBackbone, check_loadable, load_unchecked, load_whole
 from trimtab.errors import InputError
 from trimtab.layerwise.loading import Model
 from trimtab.models.card import card_metadata, markdown_text
@@ -39,11 +39,12 @@ def read_splits(
     data: Sequence[str], holdout: Sequence[str], encoding: str | None
 ) -> tuple[list[DecisionRequest], list[DecisionRequest]]:
     """Return the train and validation requests, which share no state. Without `holdout`, a tenth are set aside."""
-    requests, validation = (read_requests(names, encoding, labelled=True) for names in (data, holdout))
+    requests = read_requests(data, encoding, labelled=True)
+    validation = read_requests(holdout, encoding, labelled=True)
     if not validation:
         return set_aside(requests, VALIDATION_SHARE, "validation")
     states = set(map(state_key, validation))
-    requests = [one for one in requests if state_key(one) not in states]
+    requests = [request for request in requests if state_key(request) not in states]
     if not requests:
         raise InputError("Every state in --data is also in --holdout; give the two different requests.")
     return requests, validation
@@ -52,7 +53,7 @@ def read_splits(
 def untrained_decider(model: Model) -> Decider:
     """Load the model for training. `calibrate` will need it in float32, so it is refused now unless that fits too."""
     check_loadable(model.checkpoint, model.device)
-    backbone = StockBackbone(load_whole(model.checkpoint, model.device, model.layerwise.dtype))
+    backbone = TransformersBackbone(load_whole(model.checkpoint, model.device, model.layerwise.dtype))
     head = _as_head(_new_head(backbone.hidden), choose_delimiters(model.tokenizer, backbone.vocabulary))
     return Decider(model.checkpoint.source.name, backbone, head, model.tokenizer.encode_piece)
 
@@ -60,7 +61,7 @@ def untrained_decider(model: Model) -> Decider:
 class _OptionLoss(nn.Module):
     """Gives the cross-entropy over the options. An example's target is its row and its label."""
 
-    def __init__(self, backbone: StockBackbone, head: nn.ModuleDict) -> None:
+    def __init__(self, backbone: TransformersBackbone, head: nn.ModuleDict) -> None:
         super().__init__()
         self._backbone = backbone
         self.decoder = backbone.decoder
@@ -78,13 +79,13 @@ def train(
     decider: Decider, requests: list[DecisionRequest], epochs: int, rank: int, learning_rate: float, seed: int
 ) -> Head:
     """Return a new head, and leave the decider's model with the LoRA merged in."""
-    backbone = cast(StockBackbone, decider.backbone)
+    backbone = cast(TransformersBackbone, decider.backbone)
     layout = decider.layout
     rng = random.Random(seed)
     device = backbone.model.device
     embedding = backbone.decoder.get_input_embeddings()
     if layout.spellings != KEV_TOKENS:  # spare tokens were seldom or never trained, and can be all alike
-        embedding.weight[layout.ids.values] = embedding.weight[[layout.text(one)[-1] for one in INITIAL_TOKENS]]
+        embedding.weight[layout.ids.values] = embedding.weight[[layout.text(text)[-1] for text in INITIAL_TOKENS]]
     suit_attention(backbone.decoder, device)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -100,7 +101,7 @@ def train(
 
 def save_backbone(decider: Decider, dtype: torch.dtype, folder: Path) -> None:
     """Save the model with its embedding rounded to int8, as a phone's is, so that what is measured is what ships."""
-    backbone = cast(StockBackbone, decider.backbone)
+    backbone = cast(TransformersBackbone, decider.backbone)
     table = backbone.decoder.get_input_embeddings().weight
     table.copy_(torch.mul(*lossless_int8(table)))
     backbone.model.to(dtype).save_pretrained(folder)
@@ -111,11 +112,11 @@ def calibrate(
 ) -> tuple[float, Quality]:
     """Fit the temperature to the weights saved in `folder`, run as `decide ask` runs them, and write the head there."""
     gc.collect()  # peft leaves the trained model in reference cycles
-    states = StockBackbone(load_unchecked(folder, device)).states([row.ids for row in rows])
+    states = TransformersBackbone(load_unchecked(folder, device)).states([row.ids for row in rows])
     logits = [head.logits(row, own) for row, own in zip(progress(rows, "Fitting the temperature"), states, strict=True)]
     temperature = best_temperature(logits, labels)
     replace(head, settings=head.settings.model_copy(update={"temperature": temperature})).write(folder)
-    return temperature, quality([softmax(one / temperature) for one in logits], labels)
+    return temperature, quality([softmax(question_logits / temperature) for question_logits in logits], labels)
 
 
 def write_companions(source: Source, folder: Path, figures: str) -> None:
@@ -142,7 +143,7 @@ def _new_head(hidden: int) -> nn.ModuleDict:
 
 
 def _as_head(head: nn.ModuleDict, settings: HeadSettings) -> Head:
-    return Head.of("The new head", {name: one.cpu().numpy() for name, one in head.state_dict().items()}, settings)
+    return Head.of("The new head", {name: tensor.cpu().numpy() for name, tensor in head.state_dict().items()}, settings)
 
 
 def _option_logits(head: nn.ModuleDict, row: DecisionRow, states: torch.Tensor) -> torch.Tensor:

@@ -30,11 +30,11 @@ class Score(NamedTuple):
 
 
 SCORES: dict[ScoreName, Score] = {
-    "lowest_logprob": Score(lambda tokens: min(one.logprob for one in tokens), "lowest log probability", True),
-    "total_logprob": Score(lambda tokens: math.fsum(one.logprob for one in tokens), "total log probability", True),
-    "mean_logprob": Score(lambda tokens: fmean(one.logprob for one in tokens), "mean log probability"),
-    "mean_entropy": Score(lambda tokens: -fmean(one.entropy for one in tokens), "negated mean entropy"),
-    "mean_margin": Score(lambda tokens: fmean(one.margin for one in tokens), "mean margin"),
+    "lowest_logprob": Score(lambda tokens: min(token.logprob for token in tokens), "lowest log probability", True),
+    "total_logprob": Score(lambda tokens: math.fsum(token.logprob for token in tokens), "total log probability", True),
+    "mean_logprob": Score(lambda tokens: fmean(token.logprob for token in tokens), "mean log probability"),
+    "mean_entropy": Score(lambda tokens: -fmean(token.entropy for token in tokens), "negated mean entropy"),
+    "mean_margin": Score(lambda tokens: fmean(token.margin for token in tokens), "mean margin"),
 }
 
 

@@ -74,15 +74,15 @@ def has_shortlist(model: GgufModel) -> bool:
 def requantized(model: GgufModel, preset: Preset) -> GgufModel:
     """Return the header that the model would have under another quantization."""
     tensors = model.file.tensors
-    types = preset_types(preset, {name: one.shape for name, one in tensors.items()})
+    types = preset_types(preset, {name: tensor.shape for name, tensor in tensors.items()})
     return GgufModel(
-        replace(model.file, tensors={name: replace(one, type=types[name]) for name, one in tensors.items()})
+        replace(model.file, tensors={name: replace(tensor, type=types[name]) for name, tensor in tensors.items()})
     )
 
 
 def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], memory: int) -> list[str]:
     """Return the commands that would fit `source` into `memory` bytes. Both dictionaries are by quantization."""
-    files = {name: sum(tensor.size for tensor in one.file.tensors.values()) for name, one in models.items()}
+    files = {name: sum(tensor.size for tensor in variant.file.tensors.values()) for name, variant in models.items()}
     rest = needed[SMALLEST] - weight_bytes(models[SMALLEST])
     packing = max(weight_bytes(models[preset]) / files[preset] for preset in (*ADVISED[1:], SMALLEST))
     size = (memory - rest) / packing / MARGIN

@@ -46,7 +46,9 @@ class Decoder:
     def decode_batch(self, batch: dict[Sequence, KVCache]) -> None:
         """Add a token to each sequence. They already share the reading of the weights, so drafts would gain little."""
         started = time.perf_counter()
-        states = self.engine.feed_each({cache: one.output.token_ids[-1:] for one, cache in batch.items()}, self.lossy)
+        states = self.engine.feed_each(
+            {cache: sequence.output.token_ids[-1:] for sequence, cache in batch.items()}, self.lossy
+        )
         for sequence, logits in zip(batch, self.engine.logits(states, self.lossy), strict=True):
             sequence.sample(logits)
             sequence.decode_seconds += time.perf_counter() - started

@@ -39,7 +39,7 @@ class Detokenizer:
             self._pending += self._utf8.decode(self._spell(token))
             self.ending = "max_tokens" if count == self._max_tokens else "context" if count >= self._room else None
         pending = self._pending
-        found = [(at, stop) for stop in self._stops if (at := pending.find(stop)) >= 0]
+        found = [(pending.find(stop), stop) for stop in self._stops if stop in pending]
         if found:
             self.ending = "stop"
             safe, self.stopped_at = min(found)

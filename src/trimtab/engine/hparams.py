@@ -143,7 +143,9 @@ def _recurrence(keys: Keys, hidden: int, kv_heads: list[int]) -> tuple[Recurrenc
         return Recurrence(hidden, keys.count("shortconv.l_cache")), [count == 0 for count in kv_heads]
     if keys.traits.recurrence is None:
         return None, []
-    heads, key_heads, size = (keys.count(f"ssm.{name}") for name in ("time_step_rank", "group_count", "state_size"))
+    heads = keys.count("ssm.time_step_rank")
+    key_heads = keys.count("ssm.group_count")
+    size = keys.count("ssm.state_size")
     keys.refuse_if("ssm.inner_size", keys.count("ssm.inner_size") != heads * size)
     keys.refuse_if("ssm.group_count", heads % key_heads)
     recurs = keys.flags("attention.recurrent_layers", len(kv_heads))

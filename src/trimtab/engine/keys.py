@@ -16,17 +16,18 @@ MOST |= dict.fromkeys(
 MOST |= dict.fromkeys(("attention.key_length", "attention.key_length_swa", "ssm.state_size"), lib.LONGEST_HEAD)
 MOST |= dict.fromkeys(("ssm.conv_kernel", "shortconv.l_cache"), 64)
 MOST_OF_ANY = 1 << 20
-PARTICULAR_KEYS = {key for one in ARCHITECTURES.values() for key in one.traits.keys}
+PARTICULAR_KEYS = {key for architecture in ARCHITECTURES.values() for key in architecture.traits.keys}
 
 
 class Keys:
     def __init__(self, file: Gguf) -> None:
         self.file = file
         self.name = file.get("general.architecture", str)
-        if self.name in ARCHITECTURES and (missing := ARCHITECTURES[self.name].engine_lacks):
+        missing = ARCHITECTURES[self.name].engine_lacks if self.name in ARCHITECTURES else None
+        if missing:
             raise InputError(f"{file.path} is {self.name}, for which the engine lacks {missing}; llama.cpp runs it.")
         if self.name not in ARCHITECTURES:
-            known = ", ".join(name for name, one in ARCHITECTURES.items() if not one.engine_lacks)
+            known = ", ".join(name for name, architecture in ARCHITECTURES.items() if not architecture.engine_lacks)
             name = self.name[:40]
             raise InputError(f"{file.path} has the architecture {name!r}, which is not supported; use {known}.")
         self.traits = ARCHITECTURES[self.name].traits

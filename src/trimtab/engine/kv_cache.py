@@ -72,7 +72,7 @@ class KVCache:
     def checkpoint(self) -> None:
         """Keep every length that it can now be rewound to, however many tokens follow."""
         live = self._live()
-        if len(live.memory) and not any(one[:2] == live[:2] for one in self._checkpoints):
+        if len(live.memory) and not any(checkpoint[:2] == live[:2] for checkpoint in self._checkpoints):
             del self._checkpoints[: 1 - CHECKPOINTS]
             self._checkpoints.append(live._replace(memory=live.memory.copy()))
 
@@ -82,8 +82,8 @@ class KVCache:
         self._restore(self, length)
         del self.tokens[length:]
         self._exact = min(self._exact, length)
-        kept = (one for one in self._checkpoints if length and one.settled <= length)
-        self._checkpoints = [one._replace(length=min(one.length, length)) for one in kept]
+        kept = (checkpoint for checkpoint in self._checkpoints if length and checkpoint.settled <= length)
+        self._checkpoints = [checkpoint._replace(length=min(checkpoint.length, length)) for checkpoint in kept]
 
     def shared(self, tokens: Sequence[int]) -> int:
         """Return how many of these tokens it ran exactly, as a prefix. The last never counts: its logits are wanted."""
@@ -93,7 +93,10 @@ class KVCache:
     def reusable(self, tokens: Sequence[int]) -> int:
         """Return the most of the `shared` tokens that it can be rewound to."""
         shared = self.shared(tokens)
-        return max((min(one.length, shared) for one in self._resumable() if one.settled <= shared), default=0)
+        return max(
+            (min(checkpoint.length, shared) for checkpoint in self._resumable() if checkpoint.settled <= shared),
+            default=0,
+        )
 
     def rewind_for(self, tokens: Sequence[int], *others: "KVCache") -> Sequence[int]:
         """Keep what is reusable for these tokens, here or in other caches of the same engine. Return the rest."""
@@ -117,7 +120,10 @@ class KVCache:
         return [self._live(), *self._checkpoints]
 
     def _restore(self, source: "KVCache", length: int) -> None:
-        found = next((one for one in source._resumable() if one.settled <= length <= one.length), None)
+        found = next(
+            (checkpoint for checkpoint in source._resumable() if checkpoint.settled <= length <= checkpoint.length),
+            None,
+        )
         if not length:  # the core then starts from zeros
             self.core.settled = 0
         elif not found:

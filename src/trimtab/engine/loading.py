@@ -72,7 +72,8 @@ def load_decoder(
     if config != LossyConfig():
         loss = f"KL {tuning.kl:.3f} when it was tuned" if tuning and config == stored else "its loss was not measured"
         note(f"Decoding with {config.describe()} ({loss}).")
-        if config.is_sparse and (types := sorted(INTERLEAVED & model.types)):
+        types = sorted(INTERLEAVED & model.types)
+        if config.is_sparse and types:
             note(f"Weights in {', '.join(types)} cannot be skipped, so their matrices are multiplied exactly.")
         lossy = calibrated(config, tuning, engine, tokenizer, engine.context)
     drafter = Drafter(PromptLookup()) if draft == "lookup" else None
@@ -88,7 +89,7 @@ def _open_draft(name: str, quant: Quant | None, tokenizer: GgufTokenizer) -> Ggu
     except InputError as error:
         raise InputError(f"--draft takes lookup, off or a model: {error}") from None
     pairs = zip(model.file.array("tokenizer.ggml.tokens", str), tokenizer.tokens, strict=False)
-    if sum(one == other for one, other in pairs) < LEAST_SHARED * len(tokenizer.tokens):
+    if sum(token == other for token, other in pairs) < LEAST_SHARED * len(tokenizer.tokens):
         raise InputError(f"--draft {name} has another vocabulary; name a model of the same family, or lookup.")
     return model
 

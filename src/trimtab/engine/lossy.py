@@ -134,7 +134,7 @@ class Tally:
     def calibration(self) -> list[LayerCalibration]:
         return [
             LayerCalibration(
-                thresholds=[_quantiles(_counts(one), LEVELS) for one in layer.magnitudes],
+                thresholds=[_quantiles(_counts(magnitude), LEVELS) for magnitude in layer.magnitudes],
                 update_ratio=_quantiles(_counts(layer.update_ratios), [0.5])[0],
             )
             for layer in self.core

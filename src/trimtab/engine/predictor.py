@@ -105,8 +105,8 @@ class EngineGenerator:
         slots = max(1, min(affordable, MOST_SEQUENCES, len(prompts)))
         scheduler = Scheduler(Decoder(engine), GgufTokenizer(self._model.file), slots)
         asked = {  # in sorted order, neighbours share the longest prefixes
-            scheduler.new_sequence(GenerationRequest(prompt_ids=list(one.ids), max_tokens=one.max_tokens)): one
-            for one in sorted(prompts)
+            scheduler.new_sequence(GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens)): prompt
+            for prompt in sorted(prompts)
         }
         for sequence in asked if keeps_confidences else ():
             sequence.is_kept = None  # and with no rule, it stays undecided

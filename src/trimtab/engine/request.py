@@ -52,7 +52,7 @@ class GenerationRequest(Data):
         return Detokenizer(spell, ends, self.stop, self.max_tokens, context - len(self.prompt_ids) + 1)
 
     def with_inline_reasoning(self) -> Self:
-        """Return the same request, with its thought left in the answer's text. That changes no token."""
+        """Return the same request, with its reasoning left in the answer's text. That changes no token."""
         inline = self.chat_format and self.chat_format.model_copy(update={"inline_reasoning": True})
         return self.model_copy(update={"chat_format": inline})
 

@@ -103,12 +103,13 @@ class Scheduler:
     def _run_batch(self) -> None:
         decoding = {sequence: cache for sequence, cache in self.running.items() if not self._is_prefilling(sequence)}
         has_room = len(self.running) < len(self._last_used)
-        if has_room and (sequence := next(filterfalse(self._gains_by_waiting, self.waiting), None)):
+        sequence = next(filterfalse(self._gains_by_waiting, self.waiting), None) if has_room else None
+        if sequence:
             self.waiting.remove(sequence)
             self._admit(sequence)
         prefilling = list(filter(self._is_prefilling, self.running))
         if prefilling:
-            sequence = min(prefilling, key=lambda one: self._last_used[self.running[one]])
+            sequence = min(prefilling, key=lambda sequence: self._last_used[self.running[sequence]])
             self._last_used[self.running[sequence]] = self._steps
             self.decoder.prefill(sequence, self.running[sequence], self._prefill_chunk)
         if self.decoder.drafter and len(decoding) == len(self.running) == 1:

@@ -79,5 +79,7 @@ def _logprob(logits: Floats, token: int, count: int) -> Logprob:
     values = logits - logits.max()
     values -= np.log(np.exp(values).sum())
     likeliest = np.argpartition(-values, min(count, len(values) - 1))[:count].tolist() if count else []
-    listed = sorted(((one, float(values[one])) for one in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    listed = sorted(
+        ((candidate, float(values[candidate])) for candidate in likeliest), key=lambda pair: (-pair[1], pair[0])
+    )
     return Logprob(token, float(values[token]), listed)

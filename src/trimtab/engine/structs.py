@@ -46,7 +46,7 @@ class CoreModel:
 
     def _fill_layers(self, tasks: int) -> None:
         self.struct.layers = self._layers = ffi.new(
-            "Layer[]", [self._convert(one, tasks) for one in self._model.layers]
+            "Layer[]", [self._convert(layer, tasks) for layer in self._model.layers]
         )
         if self._model.per_layer:
             self.struct.per_layer = self._convert(self._model.per_layer, tasks)
@@ -59,7 +59,9 @@ class CoreModel:
                 return packer.array("float", packer.floats(part).reshape(part.shape).T.ravel()) if packer else ffi.NULL
             case MlpTensors(experts=experts):
                 each = tasks // math.gcd(tasks, part.active)
-                listed = packer.array("Expert", [self._convert(one, each) for one in experts]) if packer else ffi.NULL
+                listed = (
+                    packer.array("Expert", [self._convert(expert, each) for expert in experts]) if packer else ffi.NULL
+                )
                 return self._fields(part._replace(experts=[]), tasks) | {"experts": listed, "count": len(experts)}
             case (Linear(), *_):
                 return (

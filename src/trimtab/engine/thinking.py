@@ -1,4 +1,4 @@
-"""Lets a model think before its grammar binds, and closes a thought that has spent its budget."""
+"""Lets a model think before its grammar binds, and closes reasoning that has spent its budget."""
 
 from collections import deque
 
@@ -12,7 +12,7 @@ from trimtab.text.chat_format import ChatFormat
 
 class ThinkingConstraint:
     def __init__(self, format: ChatFormat, grammar: Constraint | None, vocabulary: BaseTokenizer, size: int) -> None:
-        """Follow one answer of a model with `size` logits. The grammar is for what comes after the thought."""
+        """Follow one answer of a model with `size` logits. The grammar is for what comes after the reasoning."""
         self._markers = format.thought_format
         self._grammar = grammar
         self._vocabulary = vocabulary

@@ -77,7 +77,7 @@ def loops(ids: Sequence[int]) -> bool:
 def answer(model: Predictor, prompts: Sequence[Prompt], tokenizer: BaseTokenizer, label: str) -> list[Answer]:
     """Return the model's greedy answers, from the cache where it has them."""
     completions = zip(prompts, cached_answers(model.generator, prompts, label), strict=True)
-    return [answer_of(prompt, one.ids, one.stopped, tokenizer) for prompt, one in completions]
+    return [answer_of(prompt, completion.ids, completion.stopped, tokenizer) for prompt, completion in completions]
 
 
 def answer_of(prompt: Prompt, ids: list[int], stopped: bool, tokenizer: BaseTokenizer) -> Answer:
@@ -105,29 +105,29 @@ def answering_maker(
         try:
             model.generator.check()
         except InputError as error:
-            if not all(one.has_answers for one in records):
+            if not all(record.has_answers for record in records):
                 raise
             say_once(f"Chats that end on the user's turn are scored on their earlier answers. {error}")
             return {}
         say_once(why)
         asking = replace(maker, context=min(maker.context, model.generator.context))
-        by_key = {one.key: prompt_of(one, asking, max_tokens or ANSWER_TOKENS) for one in records}
+        by_key = {record.key: prompt_of(record, asking, max_tokens or ANSWER_TOKENS) for record in records}
         prompts = {key: prompt for key, prompt in by_key.items() if prompt.max_tokens > 0}
         found = answer(model, list(prompts.values()), maker.tokenizer, "the original") if prompts else []
-        return {key: one.text for key, one in zip(prompts, found, strict=True)}
+        return {key: answered.text for key, answered in zip(prompts, found, strict=True)}
 
     def complete(records: Iterable[Record]) -> Iterator[Record]:
         remaining = iter(records)
         size = FIRST_WAVE
         while wave := list(islice(remaining, size)):
             size = min(2 * size, LARGEST_WAVE)
-            asked = [one for one in wave if one.prompt and one.reference is None]
+            asked = [record for record in wave if record.prompt and record.reference is None]
             texts = own_answers(asked) if asked else {}
-            for one in wave:
-                if one.prompt and not one.has_answers and one.key not in texts:
-                    note(f"{one.origin} is left out, because its prompt fills a whole sequence.")
+            for record in wave:
+                if record.prompt and not record.has_answers and record.key not in texts:
+                    note(f"{record.origin} is left out, because its prompt fills a whole sequence.")
                 else:
-                    yield replace(one, own_answer=texts.get(one.key))
+                    yield replace(record, own_answer=texts.get(record.key))
 
     return replace(maker, complete=complete)
 

@@ -46,7 +46,7 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
 
         def remember(new: Completion) -> None:
             old = known.get(new.prompt, new)
-            known[new.prompt] = max(old, new, key=lambda one: (one.stopped, len(one.ids)))
+            known[new.prompt] = max(old, new, key=lambda stored: (stored.stopped, len(stored.ids)))
 
         def lookup(prompt: Prompt) -> Completion | None:
             found = known.get(_hash(prompt.ids))

@@ -18,7 +18,7 @@ def gguf_card(source: Source, size: int, description: str, measurements: str) ->
 
 # {markdown_text(source.public_name)}, shrunk with trimtab
 
-A GGUF of {size / 1e6:,.1f} MB for stock llama.cpp. {description} The original's licence applies.
+A GGUF of {size / 1e6:,.1f} MB for llama.cpp. {description} The original's licence applies.
 
 {measurements}
 """

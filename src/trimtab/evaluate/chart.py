@@ -24,7 +24,8 @@ class ChartAxis(NamedTuple):
         low = min(values, default=0)
         high = max(values, default=0)
         least = (high - low or abs(high) or 1) / TICKS
-        step = next(one for digit in (1, 2, 5, 10) if (one := digit * 10 ** math.floor(math.log10(least))) >= least)
+        power = 10 ** math.floor(math.log10(least))
+        step = next(digit * power for digit in (1, 2, 5, 10) if digit * power >= least)
         first = math.floor(round(low / step, 6))
         last = math.ceil(round(high / step, 6))
         return cls(label, [step * number for number in range(first, max(last, first + 1) + 1)], format)
@@ -42,10 +43,12 @@ class LineChart(NamedTuple):
 def line_chart(
     series: Sequence[Series], x_label: str, y_label: str, x_format: str = "{:,g}", y_format: str = "{:,g}"
 ) -> LineChart:
-    drawn = [one._replace(points=[point for point in one.points if all(map(math.isfinite, point))]) for one in series]
-    points = [point for one in drawn for point in one.points]
+    drawn = [
+        line._replace(points=[point for point in line.points if all(map(math.isfinite, point))]) for line in series
+    ]
+    points = [point for line in drawn for point in line.points]
     return LineChart(
-        [one for one in drawn if one.points],
+        [line for line in drawn if line.points],
         ChartAxis.over([x for x, _ in points], x_label, x_format),
         ChartAxis.over([y for _, y in points], y_label, y_format),
     )

@@ -41,7 +41,8 @@ def compare(original: Iterable[Prediction], candidate: Iterable[Prediction], row
 
 def _score(expected: Prediction, actual: Prediction, targets: NDArray[np.int_], into: Scores) -> None:
     width = max(expected.log_probs.shape[1], actual.log_probs.shape[1])
-    log_p, log_q = (_widened(one.log_probs, width) for one in (expected, actual))
+    log_p = _widened(expected.log_probs, width)
+    log_q = _widened(actual.log_probs, width)
     p = np.exp(log_p)
     tokens = np.arange(len(targets))
     top_p = log_p.argmax(-1)

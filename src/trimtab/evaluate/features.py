@@ -56,8 +56,8 @@ class FeatureAudit(BaseModel):
     lost: list[LostFeature]  # those that lost the most value first
 
     def describe(self) -> str:
-        judged = sum(one.judged for one in self.layers)
-        vanished = sum(one.vanished for one in self.lost)
+        judged = sum(layer.judged for layer in self.layers)
+        vanished = sum(feature.vanished for feature in self.lost)
         return (
             f"Of {judged:,} features that fired often enough on {self.tokens:,} tokens, "
             f"{len(self.lost) - vanished:,} faded and {vanished:,} vanished."

@@ -112,7 +112,8 @@ class Gate:
         task = self.task
         doubts = [kl_doubt(limits, len({row.group for row in self.rows}))]
         if task and self.problems:
-            exam = self._exam = self._exam or Exam(task, self.problems, self.original, "the original")
+            exam = self._exam or Exam(task, self.problems, self.original, "the original")
+            self._exam = exam
             if not exam.is_agreement:
                 note(f"The original gets {exam.solved:,} of {len(exam.problems):,} problems right.")
             if limits.max_drop or not task.is_chosen:
@@ -219,7 +220,8 @@ class Gate:
         answers = []
         for sample, before, after in zip(self.samples, originals, candidates, strict=True):
             if not sample.is_chat:
-                before.never_stops = after.never_stops = False
+                before.never_stops = False
+                after.never_stops = False
             answers.append(Answers(prompt=self.tokenizer.decode(sample.prompt.ids), original=before, candidate=after))
         return Generation.of(answers, self.samples[0].prompt.max_tokens)
 

@@ -135,7 +135,9 @@ def choose_samples(records: Sequence[Record], maker: RowMaker, count: int, max_t
         turns = list(takewhile(lambda turn: turn["role"] != "assistant", record.content))
         return maker.prompt_ids(record, turns) if turns else ()
 
-    openings = ((opening(one), bool(one.prompt)) for one in sorted(records, key=lambda one: one.content_key))
+    openings = (
+        (opening(record), bool(record.prompt)) for record in sorted(records, key=lambda record: record.content_key)
+    )
     chosen = list(islice((pair for pair in openings if 0 < len(pair[0]) < maker.context // 2), count))
     if len(chosen) < count:
         note(f"--generate {count}: only {len(chosen)} held-out records are there to answer.")

@@ -61,6 +61,7 @@ def render_report(
     training: Training | None = None,
     should_match: bool = True,
     frontier: Sequence[BaseModel] = (),
+    estimated_kl: float | None = None,
 ) -> str:
     """Without `examples`, the page holds nothing of any one record, and numbers the domains."""
     domains = result.domains
@@ -81,6 +82,7 @@ def render_report(
         examples=examples,
         layers=layers,
         frontier=frontier,
+        estimated_kl=estimated_kl,
         types=file and types_by_layer({name: tensor.type for name, tensor in file.tensors.items()}),
         parts=file and file.bytes_by_part(),
         training=training,

@@ -16,7 +16,8 @@ class Training(BaseModel):
 
     def describe(self) -> str:
         taken = len(self.train_loss)
-        start, kept = (self.validation_loss[step] for step in (0, self.kept_step))
+        start = self.validation_loss[0]
+        kept = self.validation_loss[self.kept_step]
         why = "the loss was no longer finite" if self.diverged else "the validation loss had stopped falling"
         ending = f", and stopped short of {self.planned_steps:,} because {why}" if taken < self.planned_steps else ""
         outcome = (

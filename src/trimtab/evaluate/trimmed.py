@@ -33,7 +33,8 @@ class Trimming(BaseModel):
 
 def original_ids(original: Predictor, model: Predictor) -> list[int] | None:
     """Return the original's id for each of the model's tokens, if those are some of the original's, in their order."""
-    ours, theirs = ([token.replace(" ", SPACE) for token in one.tokens] for one in (original, model))
+    ours = [token.replace(" ", SPACE) for token in original.tokens]
+    theirs = [token.replace(" ", SPACE) for token in model.tokens]
     remaining = iter(enumerate(ours))
     ids = [next((number for number, own in remaining if own == token), -1) for token in theirs]
     return None if -1 in ids else ids
@@ -76,7 +77,8 @@ class Trimmed:
         return replace(row, ids=self.respell(row.ids), scored=scored)
 
     def trimming(self, rows: Sequence[Row], general: Sequence[Row]) -> Trimming:
-        ours, other = (sum(len(self.respell(row.ids)) for row in one) / total_length(one) for one in (rows, general))
+        ours = sum(len(self.respell(row.ids)) for row in rows) / total_length(rows)
+        other = sum(len(self.respell(row.ids)) for row in general) / total_length(general)
         return Trimming(original=len(self.tokens), kept=len(self.ids), growth=ours - 1, general_growth=other - 1)
 
     def predict(
@@ -129,14 +131,19 @@ class _Respelling:
                 yield prompt, [], True
         for own, answer, stopped in self._generator.generate(list(asked)) if asked else ():
             for prompt in asked[own]:  # a full context ends an answer for good
-                yield prompt, [self._model.ids[one] for one in answer], stopped or own.max_tokens < prompt.max_tokens
+                yield (
+                    prompt,
+                    [self._model.ids[token] for token in answer],
+                    stopped or own.max_tokens < prompt.max_tokens,
+                )
 
 
 def comparable(original: Predictor, other: Predictor) -> Predictor:
     """Return the other model as one with the original's tokens, or refuse it."""
-    ours, theirs = ([token.replace(" ", SPACE) for token in model.tokens] for model in (original, other))
+    ours = [token.replace(" ", SPACE) for token in original.tokens]
+    theirs = [token.replace(" ", SPACE) for token in other.tokens]
     pairs = [pair for pair in zip(ours, theirs, strict=False) if all(pair)]
-    if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(one == two for one, two in pairs):
+    if len(pairs) >= LEAST_SHARED * sum(map(bool, ours)) and all(first == two for first, two in pairs):
         return other
     ids = original_ids(original, other)
     if ids:

@@ -12,7 +12,7 @@ from trimtab.layerwise.devices import linear
 LEAST_DAMPING = 0.01
 DAMPING_PER_DIMENSION = 0.3
 ISOTROPIC = 0.2  # of the median input's energy
-RIDGE = 3  # times the damping. Less mends no more after a cut, and harms text that is unlike the calibration
+RIDGE = 3  # times the damping. Less gains nothing after pruning, and harms text that is unlike the calibration
 PADDING = 128  # tokens
 
 

@@ -166,7 +166,7 @@ class LoadedLayer:
         return replace(self, layer=self.layer.with_mlps(mlps))
 
     def route(self, inputs: ChunkedTensor) -> Routing:
-        """Return where the stock block sends the MLP's inputs. It is not for a router that reads anything else."""
+        """Return where transformers' block sends the MLP's inputs. It is not for a router that reads anything else."""
         if not self.layer.experts:
             return Routing.dense(inputs)
         block = self.module.get_submodule(self.layer.family.mlp)
@@ -178,13 +178,13 @@ class LoadedLayer:
 
         self.stub.mlp = record
         for chunk in inputs:
-            # A stock block cannot take no tokens, so each chunk gets one more.
+            # Transformers' block cannot take no tokens, so each chunk gets one more.
             block(nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None])
         return Routing(*(inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True)))
 
 
 def _activation(site: Any, layer: Layer) -> Activation:
-    """Return the activation of the stock MLP or experts at `site`."""
+    """Return the activation of transformers' MLP or experts at `site`."""
     if not layer.mlps:
         return nn.Identity()
     if layer.mlps[0].gated and hasattr(site, "_apply_gate"):

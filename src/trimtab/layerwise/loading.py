@@ -43,6 +43,7 @@ def open_model(name: str, device: str) -> Model:
 
 
 def check_vocabulary(original: Model, candidate: Model) -> None:
-    first, second = ((one.tokenizer.vocabulary, one.checkpoint.config.vocab_size) for one in (original, candidate))
+    first = (original.tokenizer.vocabulary, original.checkpoint.config.vocab_size)
+    second = (candidate.tokenizer.vocabulary, candidate.checkpoint.config.vocab_size)
     if first != second:
         raise InputError(OTHER_VOCABULARY)

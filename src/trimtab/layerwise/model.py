@@ -1,6 +1,6 @@
 """Runs a checkpoint one layer at a time over all rows.
 
-A layer runs in two halves. Its stock module goes over every batch with the MLP silent, which leaves what the MLP was
+A layer runs in two halves. Its module goes over every batch with the MLP silent, which leaves what the MLP was
 given. Then each expert is decoded once, and takes all of its tokens.
 """
 

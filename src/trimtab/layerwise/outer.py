@@ -1,6 +1,6 @@
 """The parts of a model around its layers: the embedding, masks and rotary angles, and the head.
 
-The stock model runs with stand-ins for its layers, which catch what it would have passed to one, or hand it finished
+The model runs with stand-ins for its layers, which catch what it would have passed to one, or hand it finished
 states for its head.
 """
 
@@ -23,7 +23,7 @@ Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's state
 
 
 class Entrance:
-    """Works out what the stock model gives a layer, anew for each call, because masks grow with the tokens."""
+    """Works out what transformers' model gives a layer, anew for each call, because masks grow with the tokens."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, packs: bool) -> None:
         model, self._stand_ins = _outer_model(checkpoint, device, dtype)
@@ -86,7 +86,7 @@ def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
 
 
 def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> tuple[Any, list["_StandIn"]]:
-    """Return the stock model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
+    """Return the model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
     stand_ins = list(map(_StandIn, checkpoint.layers))
     model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
     decoder = decoder_of(model)
@@ -113,7 +113,7 @@ def _look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Ten
 
 
 class _Reached(Exception):
-    """Stops the stock model at a stand-in, and carries the arguments that it was called with."""
+    """Stops transformers' model at a stand-in, and carries the arguments that it was called with."""
 
 
 class _StandIn(nn.Module):

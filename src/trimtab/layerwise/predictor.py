@@ -1,4 +1,4 @@
-"""A checkpoint as the gate sees it: scored layer by layer, and answering in stock transformers if it has to."""
+"""A checkpoint as the gate sees it: scored layer by layer, and answering in transformers if it has to."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
-from trimtab.formats.safetensors.stock import load_stock
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
 from trimtab.layerwise.journal import Journal
@@ -26,8 +26,8 @@ SEQUENCES = {"cpu": 16, "cuda": 64}  # answered together
 HEADROOM = 1.5  # loading a model and caching its keys take more than its weights
 
 
-class StockGenerator:
-    """Answers with stock transformers, which loads the model whole."""
+class TransformersGenerator:
+    """Answers with transformers, which loads the model whole."""
 
     def __init__(self, model: Model, stop_ids: set[int] | None = None) -> None:
         self._stop_ids = model.tokenizer.stop_ids if stop_ids is None else stop_ids
@@ -53,16 +53,16 @@ class StockGenerator:
         note(f"{self._model.checkpoint.source.public_name} answers in transformers, and not on the engine.")
         device = self._model.device
         stop_ids = self._stop_ids
-        stock = load_stock(self._model.checkpoint, self._model.layerwise.dtype)
+        hf_model = load_whole_model(self._model.checkpoint, self._model.layerwise.dtype)
         # The model's own config could add sampling, or a penalty that hides loops.
-        stock.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
-        stock.to(device)
+        hf_model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+        hf_model.to(device)
         ordered = sorted(prompts, key=lambda prompt: (prompt.max_tokens, len(prompt.ids)))
         for limit, group in itertools.groupby(ordered, lambda prompt: prompt.max_tokens):
             while batch := list(itertools.islice(group, SEQUENCES[device.type])):
                 length = len(batch[-1].ids)
-                ids = torch.tensor([(-1,) * (length - len(one.ids)) + one.ids for one in batch], device=device)
-                output = stock.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
+                ids = torch.tensor([(-1,) * (length - len(prompt.ids)) + prompt.ids for prompt in batch], device=device)
+                output = hf_model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
                 for prompt, padded in zip(batch, output[:, length:].tolist(), strict=True):
                     answer = list(itertools.takewhile(lambda token: token not in stop_ids, padded))
                     yield prompt, answer, len(answer) < len(padded)

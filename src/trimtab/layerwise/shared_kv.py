@@ -1,6 +1,6 @@
 """Carries the keys and values that Gemma 4's last layers borrow from earlier ones, as part of each token's state.
 
-They then spill, resume and take gradients as the residual stream does, and drift with the rounding as they will in use.
+They then spill, resume and take gradients as the residual stream does, and drift with quantization as they will in use.
 """
 
 from collections.abc import MutableMapping
@@ -14,12 +14,12 @@ Shared = MutableMapping[str, tuple[torch.Tensor, ...]]  # by kind of layer, each
 class SharedKV:
     def __init__(self, config: Any) -> None:
         by_kind = {kind: config.per_layer_config[kind] for kind in sorted(set(config.layer_types))}
-        self._shapes = {kind: (2, one.num_key_value_heads, one.head_dim) for kind, one in by_kind.items()}
+        self._shapes = {kind: (2, shared.num_key_value_heads, shared.head_dim) for kind, shared in by_kind.items()}
         self._widths = [config.hidden_size, *(2 * heads * size for _, heads, size in self._shapes.values())]
         self.width = sum(self._widths)
 
     def unpack(self, states: torch.Tensor, shared: Shared) -> torch.Tensor:
-        """Put the keys and values of [rows, length, width] where the stock layer looks, and return the stream."""
+        """Put the keys and values of [rows, length, width] where transformers' layer looks, and return the stream."""
         stream, *parts = states.split(self._widths, -1)
         for (kind, shape), part in zip(self._shapes.items(), parts, strict=True):
             shared[kind] = part.unflatten(-1, shape).permute(2, 0, 3, 1, 4).unbind()

@@ -42,7 +42,7 @@ def relative_weights(weights: ChunkedTensor, before: ChunkedTensor, after: Chunk
     """Return weights that make errors relative to the state's size, as the next norm will.
 
     A few tokens' states grow a hundredfold in one layer. Dividing by both the size before and the size after
-    keeps them from ruling a fit, while what produces them still counts for enough to survive the cut.
+    keeps them from ruling a fit, while what produces them still counts for enough to survive pruning.
     """
 
     def relative(weights: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ def card_metadata(source: Source, library: str, task: str, tag: str) -> str:
         if isinstance(value, str):
             lines.append(f"{key}: {_yaml_text(value)}")
         else:
-            lines += [f"{key}:", *(f"- {_yaml_text(one)}" for one in value)]
+            lines += [f"{key}:", *(f"- {_yaml_text(item)}" for item in value)]
     return "\n".join(["---", *lines, "---"])
 
 
@@ -75,4 +75,4 @@ def _inherited_metadata(source: Source) -> dict[str, str | list[str]]:
 
 def _is_text(value: object) -> bool:
     items = value if value and isinstance(value, list) else [value]
-    return all(isinstance(one, str) and one not in ("", "~", "null") for one in items)
+    return all(isinstance(item, str) and item not in ("", "~", "null") for item in items)

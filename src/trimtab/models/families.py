@@ -48,7 +48,7 @@ class Family:
 
     @property
     def adds_mlp(self) -> bool:
-        """Say whether the MLP's output joins the residual stream linearly, so that it can mend drift."""
+        """Say whether the MLP's output joins the residual stream linearly, so that it can undo drift."""
         return self.plain_residual and not self.norm_after_mlp
 
     def in_mlp(self, path: str | None) -> str:

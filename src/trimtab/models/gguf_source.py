@@ -76,13 +76,14 @@ def _read_downloaded(path: Path) -> Gguf:
 
 def _models(files: Iterable[str]) -> list[str]:
     """Return the GGUFs that are models, and of a split one its first part."""
-    names = {file: PurePosixPath(file).name.lower() for file in files}
-    return [
-        file
-        for file, name in names.items()
-        if name.endswith(".gguf") and not any(word in name for word in NOT_MODELS)
-        if not (part := PART.fullmatch(name)) or int(part["number"]) == 1
-    ]
+    models = []
+    for file in files:
+        name = PurePosixPath(file).name.lower()
+        part = PART.fullmatch(name)
+        is_model = name.endswith(".gguf") and not any(word in name for word in NOT_MODELS)
+        if is_model and (not part or int(part["number"]) == 1):
+            models.append(file)
+    return models
 
 
 def _locate(name: HubName) -> tuple[Repository, list[str]]:

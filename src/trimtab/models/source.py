@@ -65,7 +65,7 @@ class Source:
     revision: str | None = None  # the hub's commit; a local folder has none
     changed: Mapping[str, dict[str, Any]] = field(
         default_factory=dict, compare=False
-    )  # JSON files as a cut leaves them
+    )  # JSON files as pruning leaves them
     repository: Repository | None = field(default=None, compare=False)
 
     @property
@@ -195,8 +195,8 @@ class AdaptedSource(Source):
     def weight_bytes(self) -> int:
         """Return the bytes that the merged tensors take."""
         return sum(
-            math.prod(one.shape) * FLOAT_BYTES[one.merged_dtype] if isinstance(one, Adapted) else one.size
-            for one in self.headers.values()
+            math.prod(header.shape) * FLOAT_BYTES[header.merged_dtype] if isinstance(header, Adapted) else header.size
+            for header in self.headers.values()
         )
 
     @property

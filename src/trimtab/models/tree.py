@@ -28,7 +28,7 @@ def find_tree(name: str) -> Tree:
     repository = open_repository(HubName(f"{owner}/{project}", None, None))
 
     def fetch(file: str) -> Path:
-        repository.download([file])
+        repository.download([file], quiet=file.endswith(".json"))
         return repository.folder / file
 
     files = [file for file in repository.files if file.split("/")[: len(inside)] == inside]

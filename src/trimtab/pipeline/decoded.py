@@ -1,6 +1,6 @@
 """Gates a GGUF that the engine does not run: its weights are decoded into a checkpoint, which transformers runs.
 
-That measures what cutting and rounding the weights lost. llama.cpp also rounds activations, which it does not see.
+That measures what pruning and quantizing the weights lost. llama.cpp also quantizes activations, which it does not see.
 """
 
 import json
@@ -30,7 +30,7 @@ from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import CPU
 from trimtab.formats.safetensors.writer import Shards, write_json
 from trimtab.layerwise.loading import Model
-from trimtab.layerwise.predictor import CheckpointPredictor, StockGenerator
+from trimtab.layerwise.predictor import CheckpointPredictor, TransformersGenerator
 from trimtab.models.provenance import seen_records
 from trimtab.models.shards import Header
 from trimtab.models.source import Source
@@ -61,7 +61,7 @@ class DecodedPredictor(CheckpointPredictor):
             Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
             original.device if original else CPU,
         )
-        super().__init__(model, partial(StockGenerator, model, self._tokenizer.stop_ids), name or file.path.name)
+        super().__init__(model, partial(TransformersGenerator, model, self._tokenizer.stop_ids), name or file.path.name)
         self.seen = seen_records(file)
 
     @property
@@ -96,7 +96,7 @@ class _DecodedSource(Source):
         prefix = path_of(checkpoint.skeleton, checkpoint.layers)
         for index in progress(range(len(checkpoint.layers)), f"Decoding {self.file.path.name}"):
             pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
-            shards.write(index, {f"{prefix}.{index}.{name}": one for name, one in self._restored(pieces).items()})
+            shards.write(index, {f"{prefix}.{index}.{name}": tensor for name, tensor in self._restored(pieces).items()})
         outer = {
             path: _stored(self.file.tensors[name], restored(self.file, export.converter, export.outer_piece(name)))
             for name, path in export.outer.items()

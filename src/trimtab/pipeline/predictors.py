@@ -36,7 +36,7 @@ def open_predictors(names: list[str], device: str) -> list[Predictor]:
 
     models = {name: open_model(name, device) for name in names if name not in files}
     opened = {name: open_gguf_predictor(file.path, original=models.get(names[0])) for name, file in files.items()}
-    quant = quant_beside(max((8 * one.bytes / one.parameters for one in opened.values()), default=0))
+    quant = quant_beside(max((8 * predictor.bytes / predictor.parameters for predictor in opened.values()), default=0))
     return [opened.get(name) or checkpoint_predictor(models[name], quant) for name in names]
 
 
@@ -73,7 +73,9 @@ def check_gateable(header: Gguf, size: int | None = None) -> None:
     model = GgufModel(header)
     if size is None:
         check_memory(model)
-    elif size > (free := free_memory()):
+        return
+    free = free_memory()
+    if size > free:
         raise InputError(
             f"The gate needs {size / 1e9:.1f} GB to run the file, and {free / 1e9:.1f} GB of memory is free."
         )
@@ -91,12 +93,12 @@ def checkpoint_predictor(
 def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Generator:
     from trimtab.formats.gguf.convert.conversion import Conversion
     from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
-    from trimtab.layerwise.predictor import StockGenerator
+    from trimtab.layerwise.predictor import TransformersGenerator
 
     checkpoint = model.checkpoint
     name = model.checkpoint.source.pinned_name
     if model.device.type != "cpu":
-        return StockGenerator(model)
+        return TransformersGenerator(model)
     try:
         header = GgufModel(
             Conversion(checkpoint).preset_header(
@@ -104,7 +106,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
             )
         )
     except InputError:
-        return StockGenerator(model)
+        return TransformersGenerator(model)
 
     def open_export() -> GgufModel:
         if work is None:

@@ -37,6 +37,7 @@ def publish(
         file=read_gguf(model.path) if target.conversion else None,
         training=outcome.training,
         frontier=frontier,
+        estimated_kl=outcome.recipe.estimated_kl,
     )
     draft = Draft(model.path, GatedModel(**dict(measured.result)), measured.examples, report, card, write_records)
     gated = publish_if_passed(draft, out, model.work, force=job.force, quotes_records=job.quotes_records)

@@ -41,7 +41,7 @@ def read_responses(path: Path) -> list[SavedResponse]:
     for origin, piece in _pieces(path):
         response = latest.get(piece.id)
         # An answer that starts again belongs to another response with the same id.
-        if not response or any(response.claims.get(one.index, Claim("")).finish_reason for one in piece.choices):
+        if not response or any(response.claims.get(other.index, Claim("")).finish_reason for other in piece.choices):
             response = SavedResponse()
             responses.append(response)
             latest[piece.id] = response
@@ -188,7 +188,7 @@ def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
 
 def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
     has_begun = claim.text or claim.reasoning or claim.calls
-    if sum(one.index == choice.index for one in piece.choices) > 1 or (choice.message and has_begun):
+    if sum(other.index == choice.index for other in piece.choices) > 1 or (choice.message and has_begun):
         claim.oddity = "a second choice with the same index"
     if choice.so_far is not None:
         if not choice.so_far.startswith(claim.so_far):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Any, Protocol, Self, runtime_checkable
 
-from trimtab.data.chats import run_together
+from trimtab.data.legacy import run_together
 from trimtab.engine.detokenizer import Detokenizer
 from trimtab.engine.request import Finish, GenerationRequest, finish_of
 from trimtab.formats.gguf.header import Gguf
@@ -102,13 +102,15 @@ def chat_as_served(sent: SentChat, index: int, receipt: Receipt, vocabulary: Bas
 def _stated(sent: SentChat, index: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
     asked = sent.generation_request(index, vocabulary, receipt.day, receipt.sampler.seed)
     if predates_chat_formats(receipt):
-        return asked.model_copy(update={"prompt_ids": _prompt_ids(sent, vocabulary, receipt.day), "chat_format": None})
+        return asked.model_copy(
+            update={"prompt_ids": prompt_ids_of(sent, vocabulary, receipt.day), "chat_format": None}
+        )
     if receipt.chat_format is None and asked.chat_format == ChatFormat():
         return asked.model_copy(update={"chat_format": None})
     return asked
 
 
-def _prompt_ids(sent: SentChat, vocabulary: BaseTokenizer, day: date) -> list[int]:
+def prompt_ids_of(sent: SentChat, vocabulary: BaseTokenizer, day: date) -> list[int]:
     """Reasoning stayed as it was sent, and tools that the template ignores were lost."""
     turns, replayed = sent.turns_and_replayed_text()
     template = vocabulary.template_for(sent.tools or None)

@@ -198,10 +198,10 @@ def judge_text(verdict: Verdict, receipt: Receipt, claim: Claim, vocabulary: Bas
 
 
 def judge_usage(verdict: Verdict, receipts: list[Receipt], response: SavedResponse, answers_per_prompt: int) -> None:
-    read = sum(len(one.prompt_ids) for one in receipts) // answers_per_prompt
-    written = sum(len(one.output_ids) for one in receipts)
+    read = sum(len(receipt.prompt_ids) for receipt in receipts) // answers_per_prompt
+    written = sum(len(receipt.output_ids) for receipt in receipts)
     limits = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    if any(sum(max(0, getattr(one, name)) for one in response.billed.values()) > limits[name] for name in limits):
+    if any(sum(max(0, getattr(usage, name)) for usage in response.billed.values()) > limits[name] for name in limits):
         verdict.fail("usage", f"The usage counts more than the receipts' {read:,} and {written:,} tokens.")
 
 

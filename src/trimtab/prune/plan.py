@@ -9,7 +9,7 @@ UNMEASURED = "What it lost was not measured, because there was no data; `trimtab
 
 
 class Shape(NamedTuple):
-    """Every layer has the same counts, so that stock runtimes load the result."""
+    """Every layer has the same counts, so that standard runtimes load the result."""
 
     layers: int
     experts: int  # 1 for a dense model

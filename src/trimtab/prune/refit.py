@@ -41,7 +41,7 @@ class Refit:
         """Fit a gain for each expert, and then the router.
 
         A token that lost an expert hands its gate weight to the others, which then contribute too much. These few
-        parameters mend much of that, and generalise.
+        parameters recover much of that, and generalise.
         """
         layer = self.loaded.layer
         objective = self.objective

@@ -88,9 +88,12 @@ def ridge(
         return float(remaining.validation.total(_energy).nan_to_num(torch.inf))
 
     place = STRENGTHS.index(start)
-    while (best := min((p for p in (place, place + 1, place - 1) if 0 <= p < len(STRENGTHS)), key=loss)) != place:
+    while True:
+        neighbours = [near for near in (place, place + 1, place - 1) if 0 <= near < len(STRENGTHS)]
+        best = min(neighbours, key=loss)
+        if best == place:
+            return solve(residual, STRENGTHS[place])
         place = best
-    return solve(residual, STRENGTHS[place])
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,8 @@ def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.T
     damping = OBS_DAMPING * energy.median() + 1e-4 * energy + 1e-8 * energy.mean() + 1e-30
     inverse = torch.cholesky_inverse(cholesky(hessian.double() + damping.diag())).contiguous()
     down = down.double()
-    while (excess := len(kept) - count) > 0:
+    while len(kept) > count:
+        excess = len(kept) - count
         order = (down.square().sum(0) / inverse.diagonal()).argsort(stable=True)
         going = min(excess, max(int(excess * OBS_ROUND_SHARE), len(hessian) // 64, 1))
         gone = order[:going]

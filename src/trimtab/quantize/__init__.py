@@ -1,1 +1,1 @@
-"""Chooses each tensor's GGUF type, rounds to it, and writes the file. `calibrated.py` joins the steps."""
+"""Measures each matrix's sensitivity, chooses its type, and quantizes it with GPTQ."""

@@ -1,7 +1,7 @@
-"""ggml's block types as arithmetic: a weight is `d x s x value + m x t`.
+"""ggml's block types as arithmetic: a weight is `block_scale x sub_scale x value + block_min x sub_min`.
 
-A block has `d` and `m` in half precision, and each of its sub-blocks the small integers `s` and `t`. In the types with
-blocks of 32 there is one sub-block, whose `s` and `t` are 1. `packing.py` has the bytes.
+A block's scale and min are in half precision, and its sub-blocks' are small integers. In the types with blocks of 32
+there is one sub-block, whose scale and min are 1. `formats/gguf/write/packing.py` has the bytes.
 """
 
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class BlockType:
     grid: Integers | Lattice
     error: float  # the squared error over the variance of Gaussian weights, which the allocator weighs types by
     sub_block: int = 32
-    levels: range | None = None  # of `s`, and of `t` where there is one. None for blocks of 32
-    stored_times: int = 1  # the file holds `d` times this
+    levels: range | None = None  # of a sub-block's scale, and of any min. None for blocks of 32
+    stored_times: int = 1  # the file holds a block's scale times this
 
     @property
     def block(self) -> int:
@@ -51,18 +51,19 @@ BLOCK_TYPES = {
 
 
 class QuantizedBlocks(NamedTuple):
-    """Holds rounded matrices as float32 tensors, each [matrices, inputs or sub-blocks or blocks, rows]."""
+    """Holds quantized matrices as float32 tensors, each [matrices, inputs or sub-blocks or blocks, rows]."""
 
     values: torch.Tensor
-    s: torch.Tensor
-    t: torch.Tensor
-    d: torch.Tensor
-    m: torch.Tensor
+    sub_scales: torch.Tensor
+    sub_mins: torch.Tensor
+    block_scale: torch.Tensor
+    block_min: torch.Tensor
 
     def decode(self) -> torch.Tensor:
         """Return the weights, [matrices, rows, inputs]."""
-        scales, offsets = (spread(outer, inner) for outer, inner in ((self.d, self.s), (self.m, self.t)))
-        by_sub_block = self.values.unflatten(1, (self.s.shape[1], -1))
+        scales = spread(self.block_scale, self.sub_scales)
+        offsets = spread(self.block_min, self.sub_mins)
+        by_sub_block = self.values.unflatten(1, (scales.shape[1], -1))
         return torch.addcmul(offsets[:, :, None], by_sub_block, scales[:, :, None]).flatten(1, 2).mT
 
 

@@ -1,14 +1,16 @@
-"""Rounds matrices to a block type, with GPTQ's error feedback (Frantar et al., 2022).
+"""Quantizes matrices to a block type, with GPTQ's error feedback (Frantar et al., 2022).
 
 With H the Hessian of a matrix's inputs, the aim is the least tr((W - Q) H (W - Q)^T). Writing H = R R^T with R upper
-triangular makes that a sum of squares, each of which involves only the inputs up to its own. So inputs are rounded in
+triangular makes that a sum of squares, each of which involves only the inputs up to its own. So inputs are quantized in
 order, each aimed to cancel the error of those before it. This is GPTQ in the form of LDLQ (Chee et al., 2023), which
 needs no inverse of H.
 
 Sub-blocks go in the order of their inputs' size, and each gets its scale only when its turn comes, so that the scale
-fits the corrected weights. Several scales are rounded side by side, and each row keeps the one that ends best. All rows
+fits the corrected weights. Several scales are tried side by side, and each row keeps the one that ends best. All rows
 of all matrices in a batch share every step. Inside, weights are [matrices, inputs, rows].
 """
+
+from typing import NamedTuple
 
 import torch
 
@@ -16,46 +18,60 @@ from trimtab.layerwise.cholesky import cholesky
 from trimtab.quantize.block_types import LARGEST_HALF, BlockType, QuantizedBlocks, spread
 from trimtab.quantize.grids import Lattice, safe_inverse
 
-HEADROOM = 1.08  # of a block's `d`, because error feedback makes the later weights a little larger
+HEADROOM = 1.08  # of a block's scale, because error feedback makes the later weights a little larger
 FLOAT_LEVEL = 0.02  # what counts as a level, where the scale is a float
 
 
+class Affine(NamedTuple):
+    """Scales and offsets, each [matrices, blocks or sub-blocks, rows]."""
+
+    scale: torch.Tensor
+    offset: torch.Tensor
+
+    def take(self, places: torch.Tensor) -> "Affine":
+        return Affine(_take(self.scale, places), _take(self.offset, places))
+
+    def at(self, index: int) -> "Affine":
+        return Affine(self.scale[:, index : index + 1], self.offset[:, index : index + 1])
+
+
 def quantize(
-    weights: torch.Tensor, format: BlockType, hessian: torch.Tensor | None = None, reach: int = 1
+    weights: torch.Tensor, block_type: BlockType, hessian: torch.Tensor | None = None, reach: int = 1
 ) -> QuantizedBlocks:
-    """Round `weights`, [matrices, rows, inputs], for their damped `hessian`, [matrices, inputs, inputs], if any.
+    """Quantize `weights`, [matrices, rows, inputs], for their damped `hessian`, [matrices, inputs, inputs], if any.
 
     Each sub-block tries the stored scales up to `reach` levels from its fitted one.
     """
-    w = weights.mT.contiguous()
-    size = format.sub_block
+    weights = weights.mT.contiguous()
     if hessian is None:
-        return _quantize_apart(w, format, reach)
+        return _quantize_without_feedback(weights, block_type, reach)
+    size = block_type.sub_block
     hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
-    order = _input_order(hessian.diagonal(dim1=1, dim2=2), format)
-    sub_blocks = order[:, ::size] // size
-    restored = order.argsort(1)
+    order = _input_order(hessian.diagonal(dim1=1, dim2=2), block_type)
+    inverse_order = order.argsort(1)
+    sub_block_order = order[:, ::size] // size
     factor = upper_factor(_take(_take(hessian, order).mT, order))
-    importance = _take(factor.diagonal(dim1=1, dim2=2).square()[..., None], restored)
-    d, m = _block_scales(w, importance, format)
-    own_d, own_m = (_take(one, sub_blocks // (format.block // size)) for one in (d, m))
 
-    errors = _take(w, order)  # an input's weights, and once they are rounded their error
+    importance = _take(factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
+    blocks = _fit_blocks(weights, importance, block_type)
+    enclosing = blocks.take(sub_block_order // (block_type.block // size))
+
+    errors = _take(weights, order)  # an input's weights, and once they are quantized their error
     values = torch.empty_like(errors)
-    scales = torch.empty_like(own_d)
-    offsets = torch.empty_like(own_d)
-    for number in range(w.shape[1] // size):
-        span = slice(number * size, (number + 1) * size)
-        at = slice(number, number + 1)
-        own = factor[:, span, span]
-        passed = factor[:, : span.start, span].mT @ errors[:, : span.start]
-        target = errors[:, span] + _inverse(own).mT @ passed
-        values[:, span], scales[:, at], offsets[:, at] = _round(target, own, own_d[:, at], own_m[:, at], format, reach)
-        errors[:, span] -= values[:, span] * scales[:, at] + offsets[:, at]
+    sub_blocks = Affine(torch.empty_like(enclosing.scale), torch.empty_like(enclosing.scale))
+    for index in range(weights.shape[1] // size):
+        span = slice(index * size, (index + 1) * size)
+        diagonal_block = factor[:, span, span]
+        earlier_errors = factor[:, : span.start, span].mT @ errors[:, : span.start]
+        target = errors[:, span] + _inverse(diagonal_block).mT @ earlier_errors
+        values[:, span], chosen = _quantize_sub_block(target, diagonal_block, enclosing.at(index), block_type, reach)
+        errors[:, span] -= values[:, span] * chosen.scale + chosen.offset
+        sub_blocks.at(index).scale.copy_(chosen.scale)
+        sub_blocks.at(index).offset.copy_(chosen.offset)
 
-    places = sub_blocks.argsort(1)
-    rounded = _as_stored(_take(values, restored), _take(scales, places), _take(offsets, places), d, m, format)
-    return _refit(rounded, _take(errors, restored), hessian, format)
+    sub_blocks = sub_blocks.take(sub_block_order.argsort(1))
+    quantized = _as_stored(_take(values, inverse_order), sub_blocks, blocks, block_type)
+    return _refit_block_scales(quantized, _take(errors, inverse_order), hessian, block_type)
 
 
 def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
@@ -63,59 +79,75 @@ def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
     return cholesky(hessian.flip(-2, -1)).flip(-2, -1)
 
 
-def _quantize_apart(w: torch.Tensor, format: BlockType, reach: int) -> QuantizedBlocks:
-    """Round with no Hessian. Sub-blocks are then independent, so they are all rounded at once, as more rows."""
-    size = format.sub_block
-    count = w.shape[1] // format.sub_block
-    d, m = _block_scales(w, torch.ones_like(w[..., :1]), format)
-    own_d, own_m = (one.repeat_interleave(format.block // size, 1).flatten(1)[:, None] for one in (d, m))
-    side_by_side = w.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
-    values, scales, offsets = _round(side_by_side, None, own_d, own_m, format, reach)
+def _quantize_without_feedback(weights: torch.Tensor, block_type: BlockType, reach: int) -> QuantizedBlocks:
+    """Sub-blocks are then independent, so they are all quantized at once, as more rows."""
+    matrices, inputs, _ = weights.shape
+    size = block_type.sub_block
+    count = inputs // size
+
+    def for_each_sub_block(by_block: torch.Tensor) -> torch.Tensor:
+        return by_block.repeat_interleave(block_type.block // size, 1).flatten(1)[:, None]
+
+    blocks = _fit_blocks(weights, torch.ones_like(weights[..., :1]), block_type)
+    enclosing = Affine(for_each_sub_block(blocks.scale), for_each_sub_block(blocks.offset))
+    side_by_side = weights.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
+    values, chosen = _quantize_sub_block(side_by_side, None, enclosing, block_type, reach)
+
     values = values.unflatten(2, (count, -1)).transpose(1, 2).flatten(1, 2)
-    return _as_stored(values, scales.view(len(w), count, -1), offsets.view(len(w), count, -1), d, m, format)
+    sub_blocks = Affine(chosen.scale.view(matrices, count, -1), chosen.offset.view(matrices, count, -1))
+    return _as_stored(values, sub_blocks, blocks, block_type)
 
 
-def _input_order(energy: torch.Tensor, format: BlockType) -> torch.Tensor:
+def _input_order(energy: torch.Tensor, block_type: BlockType) -> torch.Tensor:
     """Return [matrices, inputs]: sub-blocks by falling energy, and inside each its groups likewise."""
-    groups = energy.unflatten(1, (-1, format.sub_block // format.grid.width, format.grid.width)).sum(3)
+    width = block_type.grid.width
+    groups = energy.unflatten(1, (-1, block_type.sub_block // width, width)).sum(3)
     outer = groups.sum(2).argsort(dim=1, descending=True, stable=True)
     inner = _take(groups, outer).argsort(dim=2, descending=True, stable=True)
-    starts = outer[..., None] * format.sub_block + inner * format.grid.width
-    return (starts[..., None] + torch.arange(format.grid.width, device=energy.device)).flatten(1)
+    starts = outer[..., None] * block_type.sub_block + inner * width
+    return (starts[..., None] + torch.arange(width, device=energy.device)).flatten(1)
 
 
-def _block_scales(w: torch.Tensor, importance: torch.Tensor, format: BlockType) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `d` and `m`, [matrices, blocks, rows], which let `s` and `t` reach past every sub-block's needs."""
-    if not format.levels:
-        return (w.new_ones(len(w), w.shape[1] // format.block, w.shape[2]),) * 2  # each is chosen in its turn
-    d = []
-    m = []
-    top = format.levels[-1] / HEADROOM
-    for block, costs in zip(w.split(format.block, 1), importance.split(format.block, 1), strict=True):
-        fitted = format.grid.fit(*(one.reshape(-1, format.sub_block, one.shape[2]) for one in (block, costs)))
-        scales, offsets = (one.view(len(w), -1, w.shape[2]) for one in fitted)
-        d.append(scales.abs().amax(1, keepdim=True) / top)
-        m.append(offsets.amin(1, keepdim=True).clamp_(max=0) / top)
-    return _half(torch.cat(d, 1), format.stored_times), _half(torch.cat(m, 1))
+def _fit_blocks(weights: torch.Tensor, importance: torch.Tensor, block_type: BlockType) -> Affine:
+    """Return each block's scale and min, under which the sub-blocks' integers reach a little past their needs."""
+    matrices, inputs, rows = weights.shape
+    if not block_type.levels:  # each is then chosen in its turn
+        ones = weights.new_ones(matrices, inputs // block_type.block, rows)
+        return Affine(ones, ones)
+
+    top = block_type.levels[-1] / HEADROOM
+    block_scales = []
+    block_mins = []
+    for start in range(0, inputs, block_type.block):
+        span = slice(start, start + block_type.block)
+        sub_blocks = weights[:, span].reshape(-1, block_type.sub_block, rows)
+        costs = importance[:, span].reshape(-1, block_type.sub_block, 1)
+        scales, offsets = block_type.grid.fit(sub_blocks, costs)
+        block_scales.append(scales.view(matrices, -1, rows).abs().amax(1, keepdim=True) / top)
+        block_mins.append(offsets.view(matrices, -1, rows).amin(1, keepdim=True).clamp_(max=0) / top)
+    return Affine(_half(torch.cat(block_scales, 1), block_type.stored_times), _half(torch.cat(block_mins, 1)))
 
 
-def _round(
-    x: torch.Tensor, factor: torch.Tensor | None, d: torch.Tensor, m: torch.Tensor, format: BlockType, reach: int
-) -> tuple[torch.Tensor, ...]:
-    """Round one sub-block for the least |(x - q)^T factor|^2. Return its values, and each row's scale and offset."""
-    grid = format.grid
-    size = x.shape[1]
-    importance = torch.ones_like(x[..., :1])
+def _quantize_sub_block(
+    weights: torch.Tensor, factor: torch.Tensor | None, block: Affine, block_type: BlockType, reach: int
+) -> tuple[torch.Tensor, Affine]:
+    """Quantize for the least |(weights - q)^T factor|^2. Return the values, and each row's scale and offset."""
+    grid = block_type.grid
+    _, size, rows = weights.shape
+    importance = torch.ones_like(weights[..., :1])
     feedback = None
     if factor is not None:
-        groups = torch.arange(size, device=x.device) // grid.width
-        within = factor * (groups[:, None] == groups)
-        importance = within.square().sum(2, keepdim=True)
-        feedback = (factor @ _inverse(within)).mT
-    scales, offsets = (torch.cat(one, 2) for one in _candidates(*grid.fit(x, importance), d, m, format, reach))
-    tries = scales.shape[2] // x.shape[2]
-    inverses = safe_inverse(scales)
-    errors = x.repeat(1, 1, tries).sub_(offsets)
+        groups = torch.arange(size, device=weights.device) // grid.width
+        within_groups = factor * (groups[:, None] == groups)
+        importance = within_groups.square().sum(2, keepdim=True)
+        feedback = (factor @ _inverse(within_groups)).mT
+
+    # Each candidate gets a copy of the rows.
+    candidates = _candidates(Affine(*grid.fit(weights, importance)), block, block_type, reach)
+    scales = torch.cat([candidate.scale for candidate in candidates], 2)
+    offsets = torch.cat([candidate.offset for candidate in candidates], 2)
+    inverse_scales = safe_inverse(scales)
+    errors = weights.repeat(1, 1, len(candidates)).sub_(offsets)
     values = torch.empty_like(errors)
     step = grid.width if feedback is not None or isinstance(grid, Lattice) else size
     for start in range(0, size, step):
@@ -123,61 +155,65 @@ def _round(
         target = errors[:, span]
         if feedback is not None and start:
             target = torch.baddbmm(target, feedback[:, span, :start], errors[:, :start])
-        values[:, span] = grid.nearest(target * inverses, importance[:, span])
+        values[:, span] = grid.nearest(target * inverse_scales, importance[:, span])
         errors[:, span].addcmul_(values[:, span], scales, value=-1)
-    losses = (errors if factor is None else factor.mT @ errors).square_().sum(1, keepdim=True)
-    best = losses.unflatten(2, (tries, -1)).min(2, keepdim=True).indices
-    return tuple(
-        one.unflatten(2, (tries, -1)).gather(2, best.expand(-1, one.shape[1], -1, -1))[:, :, 0]
-        for one in (values, scales, offsets)
-    )
+
+    weighted_errors = errors if factor is None else factor.mT @ errors
+    losses = weighted_errors.square_().sum(1, keepdim=True)
+    winners = losses.unflatten(2, (-1, rows)).min(2, keepdim=True).indices
+
+    def of_winners(tried: torch.Tensor) -> torch.Tensor:
+        return tried.unflatten(2, (-1, rows)).gather(2, winners.expand(-1, tried.shape[1], -1, -1))[:, :, 0]
+
+    return of_winners(values), Affine(of_winners(scales), of_winners(offsets))
 
 
-def _candidates(
-    scale: torch.Tensor, offset: torch.Tensor, d: torch.Tensor, m: torch.Tensor, format: BlockType, reach: int
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Return scales and offsets near the fitted ones that the format can store."""
+def _candidates(fitted: Affine, block: Affine, block_type: BlockType, reach: int) -> list[Affine]:
+    """Return the scales and offsets near the fitted ones that the type can store."""
     nudges = sorted(range(reach, -reach - 1, -1), key=abs)
-    levels = format.levels
+    levels = block_type.levels
     if not levels:
         factors = [1 + nudge * FLOAT_LEVEL for nudge in nudges]
-        return [_half(scale * one) for one in factors], [_half(offset * one) for one in factors]
-    s = ((scale * safe_inverse(d) - levels.start) / levels.step).round_().clamp_(reach, len(levels) - 1 - reach)
-    scales = [d * (levels.start + levels.step * (s + nudge)) for nudge in nudges]
-    if isinstance(format.grid, Lattice) or format.grid.lowest:
-        return scales, [offset] * len(scales)
-    # The middle of the range stays where it was fitted.
-    middles = ((offset + (scale - one) * format.grid.highest / 2) * safe_inverse(m) for one in scales)
-    return scales, [m * one.round_().clamp_(0, levels[-1]) for one in middles]
+        return [Affine(_half(fitted.scale * factor), _half(fitted.offset * factor)) for factor in factors]
+
+    level = (fitted.scale * safe_inverse(block.scale) - levels.start) / levels.step
+    level = level.round_().clamp_(reach, len(levels) - 1 - reach)
+    scales = [block.scale * (levels.start + levels.step * (level + nudge)) for nudge in nudges]
+    grid = block_type.grid
+    if isinstance(grid, Lattice) or grid.lowest:
+        return [Affine(scale, fitted.offset) for scale in scales]
+
+    candidates = []
+    for scale in scales:
+        offset = fitted.offset + (fitted.scale - scale) * grid.highest / 2  # which keeps the middle of the range
+        sub_min = (offset * safe_inverse(block.offset)).round_().clamp_(0, levels[-1])
+        candidates.append(Affine(scale, block.offset * sub_min))
+    return candidates
 
 
-def _as_stored(
-    values: torch.Tensor,
-    scales: torch.Tensor,
-    offsets: torch.Tensor,
-    d: torch.Tensor,
-    m: torch.Tensor,
-    format: BlockType,
+def _as_stored(values: torch.Tensor, sub_blocks: Affine, blocks: Affine, block_type: BlockType) -> QuantizedBlocks:
+    if not block_type.levels:  # a block is then its one sub-block, and `blocks` is all ones
+        return QuantizedBlocks(values, blocks.scale, blocks.offset, sub_blocks.scale, sub_blocks.offset)
+    sub_scales = spread(safe_inverse(blocks.scale), sub_blocks.scale).round_().clamp_(min=block_type.levels.start)
+    sub_mins = spread(safe_inverse(blocks.offset), sub_blocks.offset).round_()
+    return QuantizedBlocks(values, sub_scales, sub_mins, blocks.scale, blocks.offset)
+
+
+def _refit_block_scales(
+    quantized: QuantizedBlocks, errors: torch.Tensor, hessian: torch.Tensor, block_type: BlockType
 ) -> QuantizedBlocks:
-    if not format.levels:
-        return QuantizedBlocks(values, d, m, scales, offsets)  # `d` and `m` were placeholders of 1, as `s` and `t` are
-    s, t = (spread(safe_inverse(outer), inner).round_() for outer, inner in ((d, scales), (m, offsets)))
-    return QuantizedBlocks(values, s.clamp_(min=format.levels.start), t, d, m)
-
-
-def _refit(rounded: QuantizedBlocks, errors: torch.Tensor, hessian: torch.Tensor, format: BlockType) -> QuantizedBlocks:
-    """Give each block in turn the `d` with the least loss, with all the integers as they are."""
-    integers = spread(rounded.s, rounded.values)
-    for block in range(rounded.d.shape[1]):
-        span = slice(block * format.block, (block + 1) * format.block)
-        d = rounded.d[:, block : block + 1]
-        own = integers[:, span]
-        slope = (own * (hessian[:, span] @ errors)).sum(1, keepdim=True)
-        curvature = (own * (hessian[:, span, span] @ own)).sum(1, keepdim=True)
-        better = _half(d + slope * safe_inverse(curvature), format.stored_times)
-        errors[:, span].addcmul_(own, d - better)
-        d.copy_(better)
-    return rounded
+    """Give each block in turn the scale with the least loss, with all the integers as they are."""
+    all_integers = spread(quantized.sub_scales, quantized.values)
+    for index in range(quantized.block_scale.shape[1]):
+        span = slice(index * block_type.block, (index + 1) * block_type.block)
+        scale = quantized.block_scale[:, index : index + 1]
+        integers = all_integers[:, span]
+        slope = (integers * (hessian[:, span] @ errors)).sum(1, keepdim=True)
+        curvature = (integers * (hessian[:, span, span] @ integers)).sum(1, keepdim=True)
+        better = _half(scale + slope * safe_inverse(curvature), block_type.stored_times)
+        errors[:, span].addcmul_(integers, scale - better)
+        scale.copy_(better)
+    return quantized
 
 
 def _half(x: torch.Tensor, times: int = 1) -> torch.Tensor:

@@ -24,7 +24,7 @@ class Integers:
     lowest: int
     highest: int
     step: int = 1  # between values, near the ends
-    width = 1  # the inputs that are rounded together
+    width = 1  # the inputs that are quantized together
 
     def nearest(self, x: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
         return x.round().clamp_(self.lowest, self.highest)
@@ -33,10 +33,8 @@ class Integers:
         """Return the scale and the offset, each [matrices, 1, rows], that leave one sub-block the least error."""
         if not self.lowest:
             return self._fit_affine(x, importance)
-        ends = [self.lowest - self.step * stretch for stretch in STRETCHES] + [
-            self.highest,
-            self.highest + self.step / 2,
-        ]
+        ends = [self.lowest - self.step * stretch for stretch in STRETCHES]
+        ends += [self.highest, self.highest + self.step / 2]
         low = x.amin(1, keepdim=True)
         high = x.amax(1, keepdim=True)
         peak = torch.where(-low > high, low, high)
@@ -99,13 +97,14 @@ class Lattice:
         return 8 if self.parity else codebook(self.type, torch.device("cpu")).shape[1]
 
     def nearest(self, x: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
-        """Score every codeword, as one matrix product. Odd parity is mended at the weight where it costs the least."""
+        """Score every codeword, as one matrix product. Odd parity flips the sign that costs the least."""
         signs = torch.ones_like(x).copysign_(x)
         if self.parity:
             cheapest = (x.abs() * importance).min(1, keepdim=True).indices
             signs.scatter_(1, cheapest, signs.gather(1, cheapest) * signs.prod(1, keepdim=True))
         words = codebook(self.type, x.device)
-        magnitudes, costs = (one.reshape(-1, words.shape[1], one.shape[2]) for one in (x * signs, importance))
+        magnitudes = (x * signs).reshape(-1, words.shape[1], x.shape[2])
+        costs = importance.reshape(-1, words.shape[1], 1)
         # |c - m|^2 less |m|^2 is [c^2 . costs, -2 c costs] . [1, m]
         left = torch.cat([words.square() @ costs, -2 * words * costs.mT], 2)
         right = torch.cat([torch.ones_like(magnitudes[:, :1]), magnitudes], 1)

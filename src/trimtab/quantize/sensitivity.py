@@ -42,7 +42,7 @@ class MatrixMeter:
     def __init__(self, layer: LoadedLayer, converter: Converter, experts_per_token: int) -> None:
         self._layer = layer
         self._experts_per_token = experts_per_token if layer.layer.experts else 1
-        self._modules = converter.stock_matrices(layer.index, layer.layer)
+        self._modules = converter.matrices_beside_mlp(layer.index, layer.layer)
         widths = {piece.name: piece.weight.shape[1] for pieces in self._modules.values() for piece in pieces}
         self._ups: dict[str, slice] = {}
         if layer.layer.mlps:

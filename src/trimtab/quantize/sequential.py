@@ -59,7 +59,7 @@ class LayerQuantizer:
         self._store = store
         self._forward = corrector.forward
         self._device = corrector.loaded.device
-        self._left = converter.stock_matrices(place, corrector.layer)  # all but the MLP's, by their modules' paths
+        self._left = converter.matrices_beside_mlp(place, corrector.layer)  # all but the MLP's, by their modules' paths
         self.stored: list[Weight] = []  # those that are in the file by now
 
     def quantize_attention(

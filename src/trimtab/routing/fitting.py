@@ -26,8 +26,10 @@ class Point(NamedTuple):
 
 def curve(rule: ConfidenceRule, outcomes: Sequence[AnswerOutcome]) -> list[Point]:
     """Return what each threshold on the rule's score gives, from sending every problem on to sending none."""
-    points = [Point(math.inf, len(outcomes), sum(one.large_is_right for one in outcomes))]
-    scored = sorted(((one.score(rule), one.small_is_right - one.large_is_right) for one in outcomes), reverse=True)
+    points = [Point(math.inf, len(outcomes), sum(outcome.large_is_right for outcome in outcomes))]
+    scored = sorted(
+        ((outcome.score(rule), outcome.small_is_right - outcome.large_is_right) for outcome in outcomes), reverse=True
+    )
     for score, tied in groupby(scored, key=lambda pair: pair[0]):
         gains = [gain for _, gain in tied]
         points.append(
@@ -52,7 +54,7 @@ def fit_rule(outcomes: Sequence[AnswerOutcome], max_drop: float, max_tokens: int
     rules = [
         ConfidenceRule(score=name, tokens=tokens, must_end=must_end) for tokens, must_end in windows for name in SCORES
     ]
-    rule = max(rules, key=lambda one: _area(curve(one, outcomes)))
+    rule = max(rules, key=lambda rule: _area(curve(rule, outcomes)))
     points = curve(rule, outcomes)
 
     def is_within(point: Point) -> bool:
@@ -64,7 +66,7 @@ def fit_rule(outcomes: Sequence[AnswerOutcome], max_drop: float, max_tokens: int
 
 
 def _area(points: Sequence[Point]) -> float:
-    return sum((one.sent - other.sent) * (one.right + other.right) / 2 for one, other in pairwise(points))
+    return sum((point.sent - other.sent) * (point.right + other.right) / 2 for point, other in pairwise(points))
 
 
 class AgainstRandom(NamedTuple):
@@ -75,8 +77,8 @@ class AgainstRandom(NamedTuple):
 
 def against_random(rule: ConfidenceRule, outcomes: Sequence[AnswerOutcome]) -> AgainstRandom:
     """Compare with random routing, whose accuracy rises in a line from the small model's to the large one's."""
-    sent = np.array([one.is_sent_on(rule) for one in outcomes], float)
-    gains = np.array([one.large_is_right - one.small_is_right for one in outcomes], float)
+    sent = np.array([outcome.is_sent_on(rule) for outcome in outcomes], float)
+    gains = np.array([outcome.large_is_right - outcome.small_is_right for outcome in outcomes], float)
     count = len(outcomes)
 
     def shares(weights: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -69,7 +69,7 @@ class RouteResult(Published):
             f"(95% interval {task.drop_low:.1%} to {task.drop_high:.1%}).",
             *self._against_random(),
             f"An answer takes {timing.seconds:.3g} s, and the large model's alone {timing.seconds_large:.3g} s, "
-            f"by timing {timing.problems} problems on {timing.threads} thread{'s' * (timing.threads > 1)}.",
+            f"by timing {timing.problems} problems on {timing.threads} thread(s).",
             *task.caveats("large model"),
         ]
 
@@ -81,8 +81,7 @@ class RouteResult(Published):
         return [
             f"Random routing sends {self.random_sent_to_large:.1%} on for the same {self.task.measure}, so the rule "
             f"sends {self.share_ratio:.2f} times as many (95% interval {span})."
-            + " These problems are too few to tell it from chance."
-            * (low < 1 < high)
+            + (" These problems are too few to tell it from chance." if low < 1 < high else "")
         ]
 
 

@@ -37,16 +37,16 @@ def time_route(
     """
     weighted: list[tuple[AnswerOutcome, float]] = []
     for is_sent_on in (False, True):
-        alike = [one for one in outcomes if one.is_sent_on(rule) == is_sent_on]
+        alike = [outcome for outcome in outcomes if outcome.is_sent_on(rule) == is_sent_on]
         timed = alike[:TIMED_PROBLEMS]
-        weighted += [(one, len(alike) / len(outcomes) / len(timed)) for one in timed]
-    first = _scheduler(small, [one.small_prompt for one, _ in weighted], threads)
-    second = _scheduler(large, [one.large_prompt for one, _ in weighted], threads)
+        weighted += [(outcome, len(alike) / len(outcomes) / len(timed)) for outcome in timed]
+    first = _scheduler(small, [outcome.small_prompt for outcome, _ in weighted], threads)
+    second = _scheduler(large, [outcome.large_prompt for outcome, _ in weighted], threads)
     timing = RouteTiming(problems=len(weighted), threads=threads, seconds=0, seconds_large=0)
-    for one, weight in progress(weighted, "Timing"):
-        trying = 0 if rule.threshold == math.inf else _seconds(first, one.small_prompt, rule)
-        alone = _seconds(second, one.large_prompt, None)
-        timing.seconds += weight * (trying + alone * one.is_sent_on(rule))
+    for outcome, weight in progress(weighted, "Timing"):
+        trying = 0 if rule.threshold == math.inf else _seconds(first, outcome.small_prompt, rule)
+        alone = _seconds(second, outcome.large_prompt, None)
+        timing.seconds += weight * (trying + alone * outcome.is_sent_on(rule))
         timing.seconds_large += weight * alone
     return timing
 

@@ -118,7 +118,8 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
 
     if options.out:
         check_free(options.out)
-    original, candidate = (open_model(name, options.device) for name in (options.original, options.candidate))
+    original = open_model(options.original, options.device)
+    candidate = open_model(options.candidate, options.device)
     check_vocabulary(original, candidate)
     examples = inputs.open_examples(original, options, options.topics)
     rows, topics = audit.held_out_rows(examples, options.tokens, candidate.checkpoint.source)

@@ -109,12 +109,12 @@ class Auditor:
                         passages=finder.strongest(places[tokens[gone]], values[gone]),
                     )
                     lost.append(((1 - kept) * float(values.sum() / before.value.sum()), found))
-        by_topic = Counter(one.mostly_in for _, one in lost)
+        by_topic = Counter(feature.mostly_in for _, feature in lost)
         return FeatureAudit(
             tokens=len(places),
             layers=list(layers),
             topics={name: Share(judged=judged[name], lost=by_topic[name]) for name in sorted(filter(None, judged))},
-            lost=[one for _, one in sorted(lost, key=lambda pair: -pair[0])],
+            lost=[feature for _, feature in sorted(lost, key=lambda pair: -pair[0])],
         )
 
     def _originals(self, rows: Sequence[Row]) -> list[tuple[AuditedLayer, Firings]]:
@@ -153,6 +153,7 @@ def _shared(before: Firings, after: Firings, features: int) -> torch.Tensor:
     """Return, for each firing in `before`, the lesser of it and the same feature at the same token in `after`."""
     if not len(after.value):
         return torch.zeros_like(before.value)
-    wanted, keys = (one.token * features + one.feature for one in (before, after))
+    wanted = before.token * features + before.feature
+    keys = after.token * features + after.feature
     places = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
     return torch.minimum(before.value, after.value[places]) * (keys[places] == wanted)

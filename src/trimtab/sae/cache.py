@@ -106,7 +106,7 @@ class FeatureCache(Records):
         """Return the features as a `scipy.sparse.csr_matrix` of [tokens, columns]."""
         from scipy.sparse import csr_matrix
 
-        arrays = tuple(one.cpu().numpy() for one in (self.val.float(), self.col, self.tok_ptr))
+        arrays = tuple(tensor.cpu().numpy() for tensor in (self.val.float(), self.col, self.tok_ptr))
         return csr_matrix(arrays, shape=(len(self.ids), len(self.layer)))
 
     def _is_sound(self) -> bool:
@@ -118,7 +118,9 @@ class FeatureCache(Records):
             and len(self.ids) == len(self.labels) == len(self.roles) == len(self.tok_ptr) - 1 == self.manifest.tokens
             and (len(self.lengths), self.lengths.sum().item()) == (len(self.splits), len(self.ids))
             and len(self.layer) == len(self.feature) == self.manifest.columns
-            and all(least <= int(one.min()) and int(one.max()) < end for one, least, end in limits if len(one))
+            and all(
+                least <= int(tensor.min()) and int(tensor.max()) < end for tensor, least, end in limits if len(tensor)
+            )
         )
 
 
@@ -133,7 +135,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """Write a safetensors file atomically. `save_file` would hide a full disk's error inside one of its own."""
     staged = path.with_name("next")
-    staged.write_bytes(save({name: one.cpu().contiguous() for name, one in tensors.items()}))
+    staged.write_bytes(save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
     staged.replace(path)
 
 

@@ -52,7 +52,7 @@ class Encoder:
         counted = torch.tensor(users_tokens(examples))
         parts = []
         sums = {}
-        for number, inputs in activations(self.layerwise, rows_of(examples), [one.spec.site for one in self.saes]):
+        for number, inputs in activations(self.layerwise, rows_of(examples), [sae.spec.site for sae in self.saes]):
             sae = self.saes[number].load(device)
             fired = sae.encode(inputs)
             return_freed_memory()
@@ -63,13 +63,15 @@ class Encoder:
             columns = (feature + self.offsets[number]).int()
             parts.append((token.bincount(minlength=len(inputs)), columns, value.clamp(max=FLOAT16_MAX).half()))
         lists = {
-            "ids": [token for one in examples for token in one.ids],
-            "labels": [label for one in examples for label in one.labels],
-            "roles": [role for one in examples for role in one.roles],
-            "lengths": [len(one.roles) for one in examples],
-            "splits": [one.split for one in examples],
+            "ids": [token for example in examples for token in example.ids],
+            "labels": [label for example in examples for label in example.labels],
+            "roles": [role for example in examples for role in example.roles],
+            "lengths": [len(example.roles) for example in examples],
+            "splits": [example.split for example in examples],
         }
-        return _by_token(parts) | {name: torch.tensor(one, dtype=ARRAYS[name]) for name, one in lists.items()} | sums
+        return (
+            _by_token(parts) | {name: torch.tensor(values, dtype=ARRAYS[name]) for name, values in lists.items()} | sums
+        )
 
     def write_shards(self, examples: LabelledTexts, folder: Path) -> list[Path]:
         """Write the shards that a stopped run did not. An SAE that does not match is reported after the first."""
@@ -101,7 +103,10 @@ class Encoder:
         for number, path in enumerate(shards):
             shard = with_columns(read_tensors(path), torch.cat(columns), self.offsets[-1])
             write_tensors(shard, folder / shard_name(number))
-        layers = [torch.full_like(one, file.spec.site.layer) for one, file in zip(features, self.saes, strict=True)]
+        layers = [
+            torch.full_like(layer_features, file.spec.site.layer)
+            for layer_features, file in zip(features, self.saes, strict=True)
+        ]
         write_tensors({"layer": torch.cat(layers).int(), "feature": torch.cat(features).int()}, folder / COLUMNS)
         totals = [
             torch.cat([sums[f"totals.{n}"], sums["mass"][:, own].sum(1), sums["mass"][:, first:last].sum(1)])
@@ -123,7 +128,9 @@ class Encoder:
 
 def check_train_split(examples: LabelledTexts) -> None:
     if not any(examples.split_of(record) == "train" for record in examples.records()):
-        raise InputError("No record is for training, and those choose the columns; add records, or mend their splits.")
+        raise InputError(
+            "No record is for training, and those choose the columns; add records, or correct their splits."
+        )
 
 
 def write_manifest(
@@ -156,7 +163,8 @@ def with_columns(shard: Tensors, columns: torch.Tensor, count: int) -> Tensors:
 def _by_token(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> Tensors:
     """Merge each SAE's (counts by token, columns, values) into one CSR matrix."""
     tok_ptr = pad(torch.stack([counts for counts, _, _ in parts]).sum(0).cumsum(0), (1, 0))
-    col, val = (torch.empty(int(tok_ptr[-1]), dtype=ARRAYS[name]) for name in ("col", "val"))
+    col = torch.empty(int(tok_ptr[-1]), dtype=ARRAYS["col"])
+    val = torch.empty(int(tok_ptr[-1]), dtype=ARRAYS["val"])
     free = tok_ptr[:-1].clone()
     for counts, columns, values in parts:
         places = (free - counts.cumsum(0) + counts).repeat_interleave(counts) + torch.arange(len(columns))
@@ -171,7 +179,7 @@ def _summed(shards: Iterable[Path], features: int) -> Tensors:
     for shard in map(read_tensors, shards):
         col = shard["col"]
         trains = (shard["splits"] == SPLITS.index("train")).repeat_interleave(shard["lengths"])
-        terms = {name: one for name, one in shard.items() if name not in ARRAYS} | {
+        terms = {name: tensor for name, tensor in shard.items() if name not in ARRAYS} | {
             "trained": col[trains.repeat_interleave(shard["tok_ptr"].diff())].bincount(minlength=features),
             "mass": torch.stack([col.bincount(minlength=features), col.bincount(shard["val"].double(), features)]),
             "records": shard["splits"].bincount(minlength=len(SPLITS)),

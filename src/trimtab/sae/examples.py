@@ -76,7 +76,7 @@ class LabelledTexts:
     def sample(self, tokens: int, split: str | None = None, without: Container[str] = ()) -> list[LabelledText]:
         """Return examples of about `tokens` tokens, drawn fairly: from the records with the lowest hashes."""
         records = (replace(record, group=self.group_of(record)) for record in self.records())
-        wanted = (one for one in records if not one.is_in(without) and split in (None, self.split_of(one)))
+        wanted = (record for record in records if not record.is_in(without) and split in (None, self.split_of(record)))
         drawn = sorted(sample("", wanted).records, key=lambda record: record.content_key)
         return next(in_groups(map(self.example, drawn), tokens), [])
 
@@ -84,7 +84,9 @@ class LabelledTexts:
         """Encode and label a record. A token has the topic of the last tagged character in it."""
         messages = _untagged(record, self.topics, record.origin)
         try:
-            content = messages[0][0]["content"] if isinstance(record.content, str) else [one for one, _ in messages]
+            content = (
+                messages[0][0]["content"] if isinstance(record.content, str) else [message for message, _ in messages]
+            )
             text, ids, spans, stretches = self.tokenizer.locate(content, record.tools)
         except InputError as error:
             raise InputError(f"{record.origin}: {error}") from None

@@ -63,7 +63,7 @@ def _narrowed(tree: Tree, name: str, selection: SaeSelection) -> list[str]:
     files = [file for file in tree.files if PurePosixPath(file).name in FORMATS]
     if not files:
         raise InputError(f"{name} holds no SAE; name a folder with {' or '.join(FORMATS)} in it or under it.")
-    paths = [found for file in files if (found := SCOPE_PATH.search(file))]
+    paths = list(filter(None, map(SCOPE_PATH.search, files)))
     if not paths and (selection.width or selection.l0):
         raise InputError(f"--width and --l0 choose among Gemma Scope's folders, and {name} has none; leave them out.")
     if not paths or (len(files) == 1 and not (selection.width or selection.l0)):
@@ -78,11 +78,11 @@ def _narrowed(tree: Tree, name: str, selection: SaeSelection) -> list[str]:
 
 def _l0(offered: Sequence[str], wanted: str) -> str:
     """Return the L0 to take. Gemma Scope 1 offers numbers, of which the nearest is taken."""
-    numbers = sorted((one for one in offered if one.isdigit()), key=int)
+    numbers = sorted((choice for choice in offered if choice.isdigit()), key=int)
     if not numbers:
         return wanted
     if wanted.isdigit():
-        return min(numbers, key=lambda one: abs(int(one) - int(wanted)))
+        return min(numbers, key=lambda choice: abs(int(choice) - int(wanted)))
     return numbers[{"small": 0, "medium": len(numbers) // 2, "big": -1}[wanted]]
 
 

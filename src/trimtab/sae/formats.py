@@ -138,18 +138,21 @@ class SaeFile:
 
     def load(self, device: torch.device) -> Sae:
         try:
-            tensors = self.spec.fold({name.lower(): one.to(device).float() for name, one in self._read().items()})
-            w_enc, b_enc, w_dec, b_dec = (tensors[name] for name in ("w_enc", "b_enc", "w_dec", "b_dec"))
+            tensors = self.spec.fold({name.lower(): tensor.to(device).float() for name, tensor in self._read().items()})
+            w_enc = tensors["w_enc"]
+            b_enc = tensors["b_enc"]
+            w_dec = tensors["w_dec"]
+            b_dec = tensors["b_dec"]
             threshold = tensors.get("threshold", torch.zeros_like(b_enc)).clamp(min=0)
             sae = Sae(w_enc, b_enc, w_dec, b_dec, threshold, **self.spec.settings)
             inputs, features = w_enc.shape
             slices = sae.k if sae.by_slice else 1
-            shapes = [one.shape for one in (b_enc, threshold, w_dec, b_dec)]
+            shapes = [tensor.shape for tensor in (b_enc, threshold, w_dec, b_dec)]
             if shapes != [(features,), (features,), (features, inputs), (inputs,)]:
                 raise ValueError("its tensors' shapes disagree")
             if not 0 <= sae.k <= features or features % slices:
                 raise ValueError(f"a k of {sae.k} does not suit {features} features")
-            if not sum(one.sum() for one in (w_enc, b_enc, w_dec, b_dec, threshold)).isfinite():  # type: ignore[union-attr]
+            if not sum(tensor.sum() for tensor in (w_enc, b_enc, w_dec, b_dec, threshold)).isfinite():  # type: ignore[union-attr]
                 raise ValueError("it holds values that are not finite")
         except (OSError, EOFError, SafetensorError, zipfile.BadZipFile, KeyError, ValueError, RuntimeError) as error:
             raise unusable(self.name, error) from None

@@ -90,7 +90,7 @@ def original_layers(original: Checkpoint, candidate: Checkpoint) -> list[int]:
         return list(range(count))
     seen_records(candidate.source)  # this checks the version
     with suppress(KeyError, TypeError, ValueError):
-        layers = [int(one["layer"]) for one in record["kept"]]
+        layers = [int(layer["layer"]) for layer in record["kept"]]
         if record["source"]["fingerprint"] == original.source.fingerprint and len(layers) == count:
             return layers
     raise InputError(

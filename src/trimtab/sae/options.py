@@ -16,7 +16,7 @@ def _topics(value: Any) -> list[str]:
     value = listed(value)
     if not isinstance(value, Iterable):
         raise ValueError(f"{value!r} is not a list of tags' names; write them like math,code")
-    names = [name.strip() for one in value for name in str(one).split(",")]
+    names = [name.strip() for topic in value for name in str(topic).split(",")]
     bad = [name for name in names if not re.fullmatch(NAME, name)]
     if bad:
         raise ValueError(f"{bad[0]!r} is not a tag's name; write them like math,code")

@@ -100,7 +100,9 @@ class ProbeTrainer:
             pairs = (batch.labels.long() + 1) * classes + guesses
             confusion += pairs[batch.roles > 0].bincount(minlength=len(confusion))
         confusion = confusion.view(classes, classes)
-        hits, actual, predicted = (one[1:].tolist() for one in (confusion.diag(), confusion.sum(1), confusion.sum(0)))
+        hits = confusion.diag()[1:].tolist()
+        actual = confusion.sum(1)[1:].tolist()
+        predicted = confusion.sum(0)[1:].tolist()
         return [2 * tp / (n + m) if n else None for tp, n, m in zip(hits, actual, predicted, strict=True)]
 
     def _fit(self, rate: float, label: str) -> Probe:
@@ -125,7 +127,7 @@ class ProbeTrainer:
 
 
 def macro_f1(f1: list[float | None]) -> float:
-    known = [one for one in f1 if one is not None]
+    known = [score for score in f1 if score is not None]
     return sum(known) / max(len(known), 1)
 
 

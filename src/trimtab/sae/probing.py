@@ -47,7 +47,9 @@ class DenseBaseline:
         for group in progress(torch.arange(len(records)).split(sizes.tolist()), "Computing the dense activations"):
             rows = [row for n in group for row in whole_rows(model.row_maker, record, records[n].tolist())]
             stop = int(ends[group[-1]])
-            values[start:stop] = torch.cat([one.cpu() for _, one in activations(model.layerwise, rows, self.sites)], 1)
+            values[start:stop] = torch.cat(
+                [layer_states.cpu() for _, layer_states in activations(model.layerwise, rows, self.sites)], 1
+            )
             start = stop
         return values
 

@@ -33,7 +33,7 @@ def feature_lines(result: BaseModel) -> list[Line]:
     if isinstance(result, results.FeaturesProbeResult):
         return [_topics(result), result.describe(), f"Probe: {result.out}", f"Report: {result.report}"]
     if isinstance(result, results.FeaturesTagResult):
-        return [*(_tagged(one, result.topics) for one in result.texts), *_report(result.report)]
+        return [*(_tagged(tagged, result.topics) for tagged in result.texts), *_report(result.report)]
     if isinstance(result, results.FeaturesAuditResult):
         return [*audit_lines(result), *_report(result.report)]
     return []
@@ -43,9 +43,9 @@ def audit_lines(audit: FeatureAudit) -> list[Line]:
     if not audit.lost:
         return [audit.describe()]
     table = new_table("Layer", "Feature", "Firings", "Kept", "Mostly in", "Where it fired")
-    for one in audit.lost[:SHOWN_LOST]:
-        figures = one.layer, one.feature, one.firings, f"{one.kept:.0%}"
-        table.add_row(*map(str, figures), Text(printable(one.mostly_in or "")), _excerpt(one.passages[0]))
+    for feature in audit.lost[:SHOWN_LOST]:
+        figures = feature.layer, feature.feature, feature.firings, f"{feature.kept:.0%}"
+        table.add_row(*map(str, figures), Text(printable(feature.mostly_in or "")), _excerpt(feature.passages[0]))
     return [table, audit.describe(), audit.lead]
 
 
@@ -65,13 +65,16 @@ def _topics(result: results.FeaturesProbeResult) -> Table:
     table = new_table("Topic", "Tokens", "F1", "Dense F1", "Layer/feature, and where it fired")
     for name, topic in result.topics.items():
         scores = ("none" if f1 is None else f"{f1:.3f}" for f1 in (topic.f1, topic.dense_f1))
-        features = (Text(f"{one.layer}/{one.feature} ") + _excerpt(one.passages[0]) for one in topic.features)
+        features = (
+            Text(f"{feature.layer}/{feature.feature} ") + _excerpt(feature.passages[0]) for feature in topic.features
+        )
         table.add_row(Text(printable(name)), str(topic.tokens), *scores, Text("\n").join([*features][:SHOWN_FEATURES]))
     return table
 
 
 def _excerpt(excerpt: Excerpt) -> Text:
-    before, token = (printable(part.replace("\n", " ")) for part in (excerpt.before[-SHOWN_CHARACTERS:], excerpt.token))
+    before = printable(excerpt.before[-SHOWN_CHARACTERS:].replace("\n", " "))
+    token = printable(excerpt.token.replace("\n", " "))
     return Text.assemble(before, (f"«{token}»", "bold"))
 
 

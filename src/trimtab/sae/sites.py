@@ -61,9 +61,11 @@ def activations(
         attention, found = _attend(forward, layer, states, [kind for kind in here.values() if kind in IN_ATTENTION])
         written = run_mlps(layer, attention)
         found |= {"input": states, "middle": attention.rest, "mlp": written, "mlp_out": written}
-        if "mlp_out" in here.values() and (norm := layer.layer.family.norm_after_mlp):
+        norm = layer.layer.family.norm_after_mlp
+        if "mlp_out" in here.values() and norm:
             found["mlp_out"] = written.map(layer.module.get_submodule(norm))
-        found["output"] = states = forward.join(layer, states, attention.rest, written)
+        states = forward.join(layer, states, attention.rest, written)
+        found["output"] = states
         for number, kind in here.items():
             # Gemma 4's states go on past the stream, with the keys and values that its layers share.
             values = torch.cat(list(found[kind]))[scored, : width_at(layerwise.checkpoint, sites[number])]

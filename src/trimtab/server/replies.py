@@ -153,8 +153,10 @@ class ChatReply(OpenAiReply):
         def entry(token: int, value: float) -> Json:
             return {"token": self._token(token), "logprob": value, "bytes": list(self.model.tokenizer.spell(token))}
 
-        said = [one for one in logprobs if one.token not in self.model.tokenizer.stop_ids]
-        content = [entry(token, value) | {"top_logprobs": [entry(*one) for one in top]} for token, value, top in said]
+        said = [entry for entry in logprobs if entry.token not in self.model.tokenizer.stop_ids]
+        content = [
+            entry(token, value) | {"top_logprobs": [entry(*rival) for rival in top]} for token, value, top in said
+        ]
         return {"content": content}
 
     def _extras(self, update: Update) -> Json:
@@ -168,7 +170,7 @@ class CompletionReply(OpenAiReply):
 
     def __init__(self, model: ServedModel, sequences: list[Sequence], request: Any) -> None:
         super().__init__(model, sequences, request)
-        self._to_echo = {number for number, one in enumerate(sequences) if one.request.echo}
+        self._to_echo = {number for number, sequence in enumerate(sequences) if sequence.request.echo}
 
     def _choice(self, update: Update, *delta: Any) -> Json:
         """Put the prompt before an answer's first piece."""
@@ -193,12 +195,12 @@ class CompletionReply(OpenAiReply):
         return {"text": text}
 
     def _logprobs_json(self, number: int, logprobs: list[Logprob]) -> Json:
-        tokens = [self._token(one.token) for one in logprobs]
+        tokens = [self._token(entry.token) for entry in logprobs]
         *offsets, self._offsets[number] = itertools.accumulate(map(len, tokens), initial=self._offsets[number])
         return {
             "tokens": tokens,
-            "token_logprobs": [one.value for one in logprobs],
-            "top_logprobs": [{self._token(token): value for token, value in one.likeliest} for one in logprobs],
+            "token_logprobs": [entry.value for entry in logprobs],
+            "top_logprobs": [{self._token(token): value for token, value in entry.likeliest} for entry in logprobs],
             "text_offset": offsets,
         }
 

@@ -134,7 +134,7 @@ class Function(Body):
     def strings(self) -> list[str]:
         properties = self.parameters.get("properties")
         named = properties.items() if isinstance(properties, dict) else ()
-        return sorted(name for name, one in named if isinstance(one, dict) and one.get("type") == "string")
+        return sorted(name for name, schema in named if isinstance(schema, dict) and schema.get("type") == "string")
 
 
 class Tool(Body):
@@ -175,7 +175,7 @@ class ChatRequest(OpenAiRequest):
         budget = None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens
         if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
             budget = 0
-        free = {} if request.grammar else {one.name: one.parameters for one in self._functions()}
+        free = {} if request.grammar else {function.name: function.parameters for function in self._functions()}
         format = ChatFormat.of(vocabulary, request.prompt_ids, self.tools or None, free, budget)
         return request.model_copy(update={"chat_format": format})
 
@@ -186,8 +186,13 @@ class ChatRequest(OpenAiRequest):
         grammar = None
         several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
         if forced or schema is not None:
-            grammar = json_grammar(None if forced else schema, {one.name: one.parameters for one in functions}, several)
-        calls = {"functions": {one.name: one.strings for one in functions}, "most_calls": None if several else 1}
+            grammar = json_grammar(
+                None if forced else schema, {function.name: function.parameters for function in functions}, several
+            )
+        calls = {
+            "functions": {function.name: function.strings for function in functions},
+            "most_calls": None if several else 1,
+        }
         return self._for_prompt(self._prompt(vocabulary, day), index, seed, None, grammar=grammar, **calls)
 
     def top_logprobs_wanted(self) -> int | None:
@@ -260,7 +265,7 @@ class SglangRequest(ApiRequest):
     sampling_params: Annotated[
         list[SglangParams],
         Field(min_length=1, max_length=4096),
-        BeforeValidator(lambda one: one if isinstance(one, list) else [one]),
+        BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
     ] = [SglangParams()]
     return_logprob: Literal[False] = False
     toploc_verification_fingerprint_to_validate: str | list[str | None] | None = None
@@ -269,7 +274,7 @@ class SglangRequest(ApiRequest):
     def _check_batch(self) -> Self:
         prompts = len(_batch(self.prompt))
         fingerprints = self.toploc_verification_fingerprint_to_validate
-        if len(self.sampling_params) not in (1, prompts) or len({one.n for one in self.sampling_params}) > 1:
+        if len(self.sampling_params) not in (1, prompts) or len({params.n for params in self.sampling_params}) > 1:
             raise InputError("sampling_params does not match the prompts; give one, or one for each with the same n.")
         if isinstance(fingerprints, list) and len(fingerprints) != prompts:
             raise InputError(f"There are {len(fingerprints)} fingerprints for {prompts} prompts; give one for each.")
@@ -281,7 +286,7 @@ class SglangRequest(ApiRequest):
 
     @property
     def names_token_ids(self) -> bool:
-        return any(one.logit_bias for one in self.sampling_params) or _has_ids(self.prompt)
+        return any(params.logit_bias for params in self.sampling_params) or _has_ids(self.prompt)
 
     @property
     def is_batch(self) -> bool:
@@ -303,7 +308,7 @@ def _batch(prompt: Any) -> list[Prompt]:
 
 
 def _has_ids(prompt: Any) -> bool:
-    return not all(isinstance(one, str) for one in _batch(prompt))
+    return not all(isinstance(member, str) for member in _batch(prompt))
 
 
 def _ids(prompt: Prompt, vocabulary: BaseTokenizer) -> list[int]:

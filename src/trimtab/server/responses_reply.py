@@ -90,7 +90,7 @@ class ResponsesReply(Reply):
             **{"id": self.id, "object": "response", "created_at": self.created, "model": self.model.name},
             **{"output": list(self._items), "error": None, "incomplete_details": None, "usage": None, "store": False},
             "tools": [
-                {"type": "function", "parameters": None, "strict": False} | one["function"] for one in request.tools
+                {"type": "function", "parameters": None, "strict": False} | tool["function"] for tool in request.tools
             ],
             "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.function.name},
             "parallel_tool_calls": request.parallel_tool_calls,

@@ -62,7 +62,7 @@ class _Fields(Body):
 
     input: Annotated[
         list[Item],
-        BeforeValidator(lambda one: [{"role": "user", "content": one}] if type(one) is str else one),
+        BeforeValidator(lambda given: [{"role": "user", "content": given}] if type(given) is str else given),
     ]
     instructions: str = ""
     tools: list[Json] = Field(default=[])

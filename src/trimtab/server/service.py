@@ -78,10 +78,10 @@ class Completion:
     async def is_kept(self) -> bool:
         """Wait for the rule's verdicts. A reply names one model, so one answer that is sent on takes all with it."""
         while True:
-            error = next((one.error for one in self.sequences if one.error), None)
+            error = next((sequence.error for sequence in self.sequences if sequence.error), None)
             if error:
                 raise error
-            verdicts = {one.is_kept for one in self.sequences}
+            verdicts = {sequence.is_kept for sequence in self.sequences}
             if False in verdicts or None not in verdicts:
                 return False not in verdicts
             self.changed.clear()
@@ -171,7 +171,7 @@ class Service:
     @contextmanager
     def _running(self, job: Completion) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        counters = {one: self.metrics.follow(one) for one in job.sequences}
+        counters = {sequence: self.metrics.follow(sequence) for sequence in job.sequences}
 
         def wake(sequence: Sequence) -> None:
             counters[sequence]()
@@ -197,7 +197,7 @@ class Service:
                 scheduler, sequence, listener = arrival
                 listeners[sequence] = listener
                 scheduler.waiting.append(sequence)
-            for sequence in (one for model in self.models for one in model.scheduler.step()):
+            for sequence in (sequence for model in self.models for sequence in model.scheduler.step()):
                 listeners[sequence](sequence)
                 if sequence.is_finished:
                     del listeners[sequence]

@@ -18,7 +18,7 @@ MOST_CHARACTERS = 250_000  # or ids. A harness tokenizes whole documents, so the
 class Tokenize(Body):
     text: str = Field(max_length=MOST_CHARACTERS, validation_alias=AliasChoices("prompt", "content"))
     add_special: bool | None = Field(default=None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
-    prompt: str | None = None  # vLLM's name, under which the opening token is added by default
+    prompt: str | None = None  # vLLM's name, under which BOS is added by default
 
 
 class Detokenize(Body):

@@ -43,7 +43,7 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         message = "The queue is full; try again shortly."
     elif isinstance(error, ValidationError):
         status = 400
-        message = f"The request is not valid ({reason(error)}); mend it."
+        message = f"The request is not valid ({reason(error)}); correct it."
         param = next(map(str, error.errors()[0]["loc"]), None)
     elif isinstance(error, InputError):
         status = 400
@@ -68,7 +68,9 @@ def as_json(body: object, status: int = 200, headers: dict[str, str] | None = No
 
 def event(*values: dict[str, Any]) -> str:
     """Return the values as server-sent events."""
-    return "".join(f"event: {one.get('type')}\n" * ("type" in one) + f"data: {json.dumps(one)}\n\n" for one in values)
+    return "".join(
+        (f"event: {value['type']}\n" if "type" in value else "") + f"data: {json.dumps(value)}\n\n" for value in values
+    )
 
 
 class WhileConnected(Response):

@@ -27,12 +27,13 @@ class CallParser:
         """Read calls of these functions, in the first of the formats that fits."""
         self._formats = [CALL_FORMATS[name] for name in formats]
         self._functions = functions
-        self._openings = {marker for one in self._formats for marker in (*one.wrappers, *one.heads)}
+        self._openings = {marker for format in self._formats for marker in (*format.wrappers, *format.heads)}
         self._opening = any_of(self._openings)
 
     def split(self, text: str) -> tuple[str, list[Call]]:
         """Return a finished answer's text and its calls."""
-        if BARE.match(text) and (found := self._split_at(text, 0)):
+        found = self._split_at(text, 0) if BARE.match(text) else None
+        if found:
             return found
         starts = [opening.start() for opening in self._opening.finditer(text)]
         for start, stop in zip(starts[:MOST_OPENINGS], [*starts[1:], len(text)], strict=False):
@@ -65,7 +66,7 @@ class CallParser:
         calls: list[Call] = []
         while (start := before.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             found, end = format.read(text, start)
-            calls += [self._checked(*one) for one in found]
+            calls += [self._checked(*call) for call in found]
             at = after.match(text, end).end()  # type: ignore[union-attr]
             # Text may follow a closing marker, unless it could hold another call, or the rest of this one.
             if at > end and calls and not BARE.match(text, at) and not self._has_markers(format, text, at):

@@ -67,15 +67,21 @@ class BaseTokenizer(ABC):
         view = self.with_variables(effort_variables(effort))
         other = self.with_variables(effort_variables("high" if effort == "none" else "none"))
         if effort and view._render(QUESTION, None, True) == other._render(QUESTION, None, True):
-            self._note_once("The chat template has no switch for thinking, so --reasoning-effort changes no prompt.")
+            self._note_once("The chat template has no switch for reasoning, so --reasoning-effort changes no prompt.")
         return view
 
     def thought_format(self, tools: Tools | None = None) -> ThoughtFormatName | None:
         """Return the format whose markers the template writes, or else the vocabulary has."""
         source = self.template_for(tools).source
         formats = THOUGHT_FORMATS.items()
-        written = [name for name, one in formats if one.opening in source or (one.closing in source and not one.then)]
-        known = (name for name, one in formats if one.tokens and all(token in self.ids for token in one.tokens))
+        written = [
+            name
+            for name, format in formats
+            if format.opening in source or (format.closing in source and not format.then)
+        ]
+        known = (
+            name for name, format in formats if format.tokens and all(token in self.ids for token in format.tokens)
+        )
         return written[0] if written else next(known, None)
 
     @abstractmethod
@@ -120,7 +126,7 @@ class BaseTokenizer(ABC):
     def echo(self, ids: Sequence[int]) -> str:
         """Return the text that `encode` gives these ids for, without the token or the space that it puts first."""
         opening = self.encode("")[:1]
-        space = " " * (" a" in self.decode(self.encode("a")))
+        space = " " if " a" in self.decode(self.encode("a")) else ""
         return self.decode(ids[len(opening) :] if list(ids[:1]) == opening else ids).removeprefix(space)
 
     @abstractmethod
@@ -159,7 +165,7 @@ class BaseTokenizer(ABC):
     ) -> list[tuple[list[int], list[bool]]]:
         """Do as `encode_chat`, in as many rows as it takes to show each answer as it is when it comes last.
 
-        Reasoning templates drop an answer's thought once another question follows it.
+        Reasoning templates drop an answer's reasoning once another question follows it.
         """
         turns = list(messages)
         rendered = {

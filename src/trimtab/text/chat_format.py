@@ -1,4 +1,4 @@
-"""How an answer to a chat is read: as a thought, text and tool calls. The model's own template decides."""
+"""How an answer to a chat is read: as reasoning, text and tool calls. The model's own template decides."""
 
 import functools
 import json
@@ -30,16 +30,16 @@ class Parsed(NamedTuple):
 
 
 class ChatFormat(BaseModel):
-    """Plain data, so that a receipt can state it. By default, a thought is looked for between `<think>` tags."""
+    """Plain data, so that a receipt can state it. By default, reasoning is looked for between `<think>` tags."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     variables: dict[str, Any] = {}  # that the template was given
     moves_tools: bool = False  # into the first turn, since the template would have passed over them
     thoughts: ThoughtFormatName | None = None  # None if neither the template nor the vocabulary has any markers
-    prompt_ends: Literal["before", "inside", "after"] = "before"  # the thought
-    reasoning_budget: int | None = Field(default=None, ge=0)  # tokens, after which the thought is closed
-    inline_reasoning: bool = False  # the thought stays in the content
+    prompt_ends: Literal["before", "inside", "after"] = "before"  # the reasoning
+    reasoning_budget: int | None = Field(default=None, ge=0)  # tokens, after which the reasoning is closed
+    inline_reasoning: bool = False  # the reasoning stays in the content
     calls: list[CallFormatName] = ["json"]  # which is what a grammar writes
     types: dict[str, Types] = {}  # by function
 

@@ -26,11 +26,13 @@ def fit_tools(template: ChatTemplate, tools: Tools | None) -> Tools | None:
         return {"description": ""} | value if isinstance(value, dict) else value
 
     def filled(tool: Any) -> Any:
-        if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not isinstance(function, dict):
             return tool
         parameters = function.get("parameters") or {"type": "object"}
-        if isinstance(parameters, dict) and isinstance(named := parameters.get("properties", {}), dict):
-            parameters = parameters | {"properties": {name: described(one) for name, one in named.items()}}
+        named = parameters.get("properties", {}) if isinstance(parameters, dict) else None
+        if isinstance(named, dict):
+            parameters = parameters | {"properties": {name: described(value) for name, value in named.items()}}
         return tool | {"function": described(function) | {"parameters": parameters}}
 
     if not tools or _shows_everything(template, QUESTION, tools):
@@ -153,15 +155,15 @@ def _one_system_turn(turns: list[Message]) -> list[Message]:
 def _as_openai(turns: list[Message]) -> list[Message]:
     """Return the turns as OpenAI's API has them: arguments in a string, and no content beside a call."""
 
-    def call(one: dict[str, Any]) -> dict[str, Any]:
-        arguments = one["function"]["arguments"]
+    def call(given: dict[str, Any]) -> dict[str, Any]:
+        arguments = given["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else _to_json(arguments)
-        return one | {"function": one["function"] | {"arguments": text}}
+        return given | {"function": given["function"] | {"arguments": text}}
 
-    def turn(one: Any) -> Any:
-        return one | {"content": one["content"] or None, "tool_calls": list(map(call, one["tool_calls"]))}
+    def turn(given: Any) -> Any:
+        return given | {"content": given["content"] or None, "tool_calls": list(map(call, given["tool_calls"]))}
 
-    return [turn(one) if "tool_calls" in one else one for one in turns]
+    return [turn(given) if "tool_calls" in given else given for given in turns]
 
 
 def _without_tools(turns: list[Message]) -> list[Message]:

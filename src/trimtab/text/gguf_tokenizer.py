@@ -51,7 +51,7 @@ class GgufTokenizer(BaseTokenizer):
         self._control = any_of(control | conventions.markers)
 
     def _read_model(self, ids: dict[str, int], pre: str) -> tuple[BytePairs | CharacterPairs | SentencePieces, bool]:
-        """Return what cuts plain text into tokens, and whether a text starts with the opening token."""
+        """Return what cuts plain text into tokens, and whether a text starts with BOS."""
         file = self._file
         model = self._file.get(KEY + "model", str)
         if model == "llama":
@@ -60,7 +60,8 @@ class GgufTokenizer(BaseTokenizer):
             return SentencePieces(ids, scores, adds_space), file.get(KEY + "add_bos_token", bool, True)
         if model == "gemma4":
             return CharacterPairs(ids, file.array(KEY + "merges", str)), True  # whatever the file says
-        if model != "gpt2" or not (rule := RULES.get(pre)):
+        rule = RULES.get(pre)
+        if model != "gpt2" or not rule:
             raise InputError(
                 f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
                 f"use one that is SentencePiece, Gemma 4's, or byte-level with {', '.join(RULES)}."
@@ -139,4 +140,4 @@ def _split(part: str | int, token: str, number: int, dropped: str) -> list[str |
     if isinstance(part, int):
         return [part]
     first, *others = part.split(token)
-    return [first, *(one for piece in others for one in (number, piece.lstrip(dropped)))]
+    return [first, *(part for piece in others for part in (number, piece.lstrip(dropped)))]

@@ -43,7 +43,9 @@ def gemma_value(text: str) -> Any:
     if len(pieces) % 2 == 0:
         raise ValueError("a string never ends")
     bare_key = re.compile(rf"{STRING}|(?<=[{{,])([^][{{}},:\"]+):|{UNCLOSED}", re.DOTALL)
-    pieces[::2] = [bare_key.sub(lambda key: f'"{key[1].strip()}":' if key[1] else key[0], one) for one in pieces[::2]]
+    pieces[::2] = [
+        bare_key.sub(lambda key: f'"{key[1].strip()}":' if key[1] else key[0], piece) for piece in pieces[::2]
+    ]
     pieces[1::2] = map(json.dumps, pieces[1::2])
     return python_value("".join(pieces))
 

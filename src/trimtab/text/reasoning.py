@@ -9,14 +9,14 @@ ThoughtFormatName = Literal["think", "thinking", "mistral", "gemma4", "harmony",
 
 FINAL = "<|channel|>final<|message|>"
 HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
-RESPONSE = "<response>", "</response>"  # Granite 3.3 puts these around what follows a thought
+RESPONSE = "<response>", "</response>"  # Granite 3.3 puts these around what follows the reasoning
 
 
 class ThoughtFormat(NamedTuple):
     opening: str
     closing: str
     tokens: tuple[str, ...]  # the parts of its markers that a vocabulary may have as control tokens
-    then: str = ""  # what opens the answer after a thought
+    then: str = ""  # what opens the answer after the reasoning
 
 
 # Receipts name these, so what a name reads must not change once it is released.
@@ -38,7 +38,7 @@ class Thought(NamedTuple):
 
 
 def effort_variables(effort: Effort | None) -> dict[str, Any]:
-    """Return the variables by which templates switch thinking on or off, and set its effort."""
+    """Return the variables by which templates switch reasoning on or off, and set its effort."""
     if effort is None:
         return {}
     switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
@@ -53,7 +53,7 @@ def settled(text: str, markers: Collection[str]) -> str:
 
 
 def split_thought(text: str, name: ThoughtFormatName, is_open: bool, is_whole: bool) -> Thought:
-    """Split off the thought that starts a text, or that the prompt opened. Each part only grows as the text does."""
+    """Split off the reasoning that starts a text, or that the prompt opened. Each part only grows as the text does."""
     if name == "harmony":
         return _split_channels(THOUGHT_FORMATS[name].opening * is_open + text, is_whole)
     opening, closing = THOUGHT_FORMATS[name][:2]
@@ -94,9 +94,10 @@ def _split_channels(text: str, is_whole: bool) -> Thought:
         elif has_body or (is_whole and not message.startswith(("<|start|>", *headers))):
             answers.append(message)
         early = early if answers else len(thoughts)
-    reasoning, answer = ("\n".join(filter(None, parts)) for parts in (thoughts, answers))
+    reasoning = "\n".join(filter(None, thoughts))
+    answer = "\n".join(filter(None, answers))
     leading = "\n".join(filter(None, thoughts[:early]))
-    return Thought(reasoning.strip(), answer, leading and f"<think>{leading}" + "</think>" * bool(answers))
+    return Thought(reasoning.strip(), answer, leading and f"<think>{leading}" + ("</think>" if answers else ""))
 
 
 def without_reasoning(answer: str, prompt: str = "") -> str:

@@ -61,23 +61,26 @@ def _types_named(schema: dict[str, Any]) -> list[str]:
     """Return the types that a schema names itself, or implies by its values."""
     named = schema.get("type") or list(map(_type_of, _listed(schema.get("enum"))))
     implied = [_type_of(schema["const"])] if "const" in schema else []
-    implied += ["null"] * (schema.get("nullable") is True) + ["object"] * ("properties" in schema)
+    if schema.get("nullable") is True:
+        implied.append("null")
+    if "properties" in schema:
+        implied.append("object")
     return [kind for kind in (*_listed(named), named, *implied) if kind in (*JSON_TYPES.values(), "null")]
 
 
 def _branches(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield a schema and those that it stands for, through `$ref`, `anyOf`, `oneOf` and `allOf`."""
     queue = [schema]
-    for one in islice(queue, MOST_BRANCHES):
-        if isinstance(one, dict):
-            yield one
-            queue += [_referred(one["$ref"], root)] if isinstance(one.get("$ref"), str) else []
-            queue += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(one.get(key))]
+    for branch in islice(queue, MOST_BRANCHES):
+        if isinstance(branch, dict):
+            yield branch
+            queue += [_referred(branch["$ref"], root)] if isinstance(branch.get("$ref"), str) else []
+            queue += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(branch.get(key))]
 
 
 def _referred(pointer: str, root: Any) -> Any:
     for key in pointer.split("/", MOST_BRANCHES)[1:]:
-        keyed = {str(place): one for place, one in enumerate(_listed(root))} if isinstance(root, list) else root
+        keyed = {str(place): member for place, member in enumerate(_listed(root))} if isinstance(root, list) else root
         root = keyed.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(keyed, dict) else None
     return root
 

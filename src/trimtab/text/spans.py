@@ -48,7 +48,8 @@ class SpanFinder:
     def _next(self, excerpt: list[Message], previous: int, number: int, text: str, known: int) -> Span | None:
         """Place an answer by the one before it, which stops at `known` in the text, if the excerpt reads the same."""
         short = self._rendered(excerpt)
-        (_, anchor), (start, stop) = (self._span(excerpt, one, short) for one in (previous, number))
+        _, anchor = self._span(excerpt, previous, short)
+        start, stop = self._span(excerpt, number, short)
         if anchor <= start < stop and text.startswith(short[anchor:stop], known):
             return known + start - anchor, known + stop - anchor
         return None
@@ -96,7 +97,10 @@ def marked_turns(turns: Sequence[Message], render: Callable[[list[Message]], str
         mark = f"{EDGE}{number}{EDGE}"
         return turn | {"content": turn["content"].replace(core, mark + core + mark, 1)} if core else turn
 
-    pieces = re.split(rf"{EDGE}(\d+){EDGE}", render([marked(*one) for one in enumerate(turns)]).replace(GUARD, ""))
+    pieces = re.split(
+        rf"{EDGE}(\d+){EDGE}",
+        render([marked(*turn_and_place) for turn_and_place in enumerate(turns)]).replace(GUARD, ""),
+    )
     places = defaultdict(list)
     for number, place in zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False):
         places[int(number)].append(place)

@@ -33,7 +33,7 @@ _CJK = "\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff"
 class SplitRule(NamedTuple):
     patterns: tuple[str, ...]  # applied in turn, and written as tokenizer.json has them
     whole_words: bool = False  # a word that is a token is taken as it is, which tokenizer.json calls `ignore_merges`
-    opens: bool = False  # a text starts with the opening token, unless the file says otherwise
+    opens: bool = False  # a text starts with BOS, unless the file says otherwise
     as_run: tuple[str, ...] = ()  # what llama.cpp b9222 runs instead, where that splits some texts otherwise
 
 

@@ -69,7 +69,7 @@ class ChatTemplate:
             return self._template.render(chat, add_generation_prompt=as_prompt, strftime_now=day.strftime)
         except Exception as error:  # a template can call any method of its strings and lists
             raise InputError(
-                f"the model's chat template refuses this chat ({reason(error)}); mend its turns."
+                f"the model's chat template refuses this chat ({reason(error)}); correct its turns."
             ) from None
 
 

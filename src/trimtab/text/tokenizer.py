@@ -72,7 +72,8 @@ class Tokenizer(BaseTokenizer):
 
     def _find_opening(self, source: Source) -> list[int]:
         """Return the BOS that the tokenizer adds. llama.cpp gives Gemma 4 one even where only its template does."""
-        bos, eos = (self._backend.token_to_id(self.named.get(role, "")) for role in ("bos_token", "eos_token"))
+        bos = self._backend.token_to_id(self.named.get("bos_token", ""))
+        eos = self._backend.token_to_id(self.named.get("eos_token", ""))
         if bos is not None and str(source.config.get("model_type")).startswith("gemma4"):
             return [bos]
         return [token for token in self._backend.encode("").ids[:1] if token != eos or token == bos]
@@ -90,7 +91,7 @@ class Tokenizer(BaseTokenizer):
         for token in settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ():
             special.add(token["content"] if isinstance(token, dict) else token)
         added = self._backend.get_added_tokens_decoder().values()
-        self._backend.add_special_tokens([one for one in added if one.content in special and not one.special])
+        self._backend.add_special_tokens([token for token in added if token.content in special and not token.special])
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -119,7 +120,8 @@ class Tokenizer(BaseTokenizer):
 
     def encode_answer(self, text: str) -> list[int]:
         """Return the ids of text that continues a prompt. `LONER` takes the space that may open a text."""
-        alone, both = (self.encode_piece(LONER + one) for one in ("", text))
+        alone = self.encode_piece(LONER + "")
+        both = self.encode_piece(LONER + text)
         return both[len(alone) :]
 
     def locate(self, content: str | Sequence[Message], tools: Tools | None = None) -> Located:
@@ -170,7 +172,9 @@ class Tokenizer(BaseTokenizer):
 
 def _configured_ends(source: Source) -> list[int]:
     configs = (source.read_json("generation_config.json"), source.config, source.config.get("text_config") or {})
-    ends: int | list[int] = next((one["eos_token_id"] for one in configs if one.get("eos_token_id") is not None), [])
+    ends: int | list[int] = next(
+        (config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), []
+    )
     return ends if isinstance(ends, list) else [ends]
 
 
@@ -189,8 +193,8 @@ def _read_templates(source: Source, settings: dict[str, Any]) -> dict[str, str]:
     configs = itertools.chain([settings], map(source.read_json, ("chat_template.json", "processor_config.json")))
     found: Any = next(filter(None, (config.get("chat_template") for config in configs)), {})
     match found:
-        case list(entries) if all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in entries):
-            configured = {one["name"]: one.get("template") for one in entries}
+        case list(entries) if all(isinstance(entry, dict) and isinstance(entry.get("name"), str) for entry in entries):
+            configured = {entry["name"]: entry.get("template") for entry in entries}
         case dict(by_name):
             configured = by_name
         case _:

@@ -11,7 +11,7 @@ import torch
 
 from trimtab.errors import InputError
 from trimtab.evaluate.training import Training
-from trimtab.formats.safetensors.stock import load_stock
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
@@ -53,7 +53,8 @@ class FineTuning:
         self._ranks = settings.rank, max(1, settings.rank // (checkpoint.active_experts or 1))
         self.trained = count_lora(checkpoint.skeleton, *self._ranks)
         dtype = compute_dtype(model.device, checkpoint.config.dtype)
-        self._memory = needs = memory.estimate(checkpoint, model.device, dtype, self.trained, longest)
+        needs = memory.estimate(checkpoint, model.device, dtype, self.trained, longest)
+        self._memory = needs
         if needs.least > needs.free:
             cure = "lower --rank or --sequence-length, shrink it first, or use a device with more"
             raise InputError(f"Training {checkpoint.source.name} needs {needs.describe()}; {cure}.")
@@ -64,14 +65,14 @@ class FineTuning:
         device = self._model.device
         dtype = self._model.layerwise.dtype
         rng = random.Random(settings.seed)
-        stock = load_stock(self._model.checkpoint, dtype).requires_grad_(False)
+        hf_model = load_whole_model(self._model.checkpoint, dtype).requires_grad_(False)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            self._adapted = add_lora(stock, *self._ranks, self._markers).to(device)
+            self._adapted = add_lora(hf_model, *self._ranks, self._markers).to(device)
         if self._memory.most > self._memory.free:
-            memory.recompute_layers(stock)
+            memory.recompute_layers(hf_model)
         batches = batches_of(train, settings.batch_size, rng, settings.epochs)
-        return Trainer(NextTokenLoss(stock, device, dtype), validation, journal).fit(batches, settings.learning_rate)
+        return Trainer(NextTokenLoss(hf_model, device, dtype), validation, journal).fit(batches, settings.learning_rate)
 
     def save(self, merged: Path, adapter: Path | None) -> None:
         """Write the merged checkpoint and any adapter, and free the model."""
@@ -85,8 +86,10 @@ class FineTuning:
             config.revision = source.revision
             config.task_type = "CAUSAL_LM"
             adapted.save_pretrained(adapter, save_embedding_layers=False)
-        stock = adapted.merge_and_unload()
-        write_merged(checkpoint, merged_parameters(stock) | merged_rows(stock, self._markers), self._markers, merged)
-        del adapted, stock
+        hf_model = adapted.merge_and_unload()
+        write_merged(
+            checkpoint, merged_parameters(hf_model) | merged_rows(hf_model, self._markers), self._markers, merged
+        )
+        del adapted, hf_model
         gc.collect()  # peft leaves the model in reference cycles
         return_freed_memory()

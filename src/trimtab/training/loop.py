@@ -37,7 +37,7 @@ class Trainer:
         self._objective = objective
         self._validation = validation
         self._journal = journal
-        self._parameters = [one for one in objective.parameters() if one.requires_grad]
+        self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self._parameters, weight_decay=0, fused=True)
         self._best = list[torch.Tensor]()
         self._is_shared = ranks.count() > 1 and bool(journal and journal.together)
@@ -103,9 +103,9 @@ class Trainer:
             run.diverged |= not math.isfinite(loss)
             run.kept_step = min(run.validation_loss, key=run.validation_loss.__getitem__)
             if run.kept_step == step:
-                self._best = [one.to("cpu", copy=True) for one in self._parameters]
+                self._best = [parameter.to("cpu", copy=True) for parameter in self._parameters]
         if self._journal and (ranks.is_main() or not self._is_shared):
-            parameters = [one.data for one in self._parameters]
+            parameters = [parameter.data for parameter in self._parameters]
             self._journal.save(STATE, (run.model_dump(), parameters, self._best, self._optimizer.state_dict()))
         return run
 

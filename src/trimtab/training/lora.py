@@ -1,4 +1,4 @@
-"""Adds LoRA (Hu et al., 2021, arXiv:2106.09685) to a stock model, through peft."""
+"""Adds LoRA (Hu et al., 2021, arXiv:2106.09685) to transformers' model, through peft."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def add_lora(model: Any, rank: int, expert_rank: int = 0, trainable_tokens: Sequ
         target_parameters=list(experts) or None,
         rank_pattern=dict.fromkeys(experts, expert_rank),
         alpha_pattern=dict.fromkeys(experts, 2 * expert_rank),
-        fan_in_fan_out=any(isinstance(one, Conv1D) for one in linear.values()),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         trainable_token_indices={table: list(trainable_tokens) for table in tables} if trainable_tokens else None,
     )
     adapted = peft.get_peft_model(model, config)
@@ -42,13 +42,15 @@ def count_lora(skeleton: Any, rank: int, expert_rank: int) -> int:
     """Return how many numbers `add_lora` would train."""
     linear, experts = _targets(skeleton, bool(expert_rank))
     routed = sum(len(stack) * sum(stack.shape[1:]) for stack in experts.values())
-    return rank * sum(sum(one.weight.shape) for one in linear.values()) + expert_rank * routed
+    return rank * sum(sum(module.weight.shape) for module in linear.values()) + expert_rank * routed
 
 
 def merged_parameters(model: Any) -> dict[str, torch.Tensor]:
     """Return the parameters that a LoRA changed, of the model that it has been merged into."""
     linear, experts = _targets(model, with_experts=True)
-    return {f"{name}.weight": one.weight.data for name, one in linear.items()} | {n: e.data for n, e in experts.items()}
+    return {f"{name}.weight": module.weight.data for name, module in linear.items()} | {
+        n: e.data for n, e in experts.items()
+    }
 
 
 def merged_rows(model: Any, tokens: Sequence[int]) -> dict[str, torch.Tensor]:
@@ -69,10 +71,10 @@ def _targets(model: Any, with_experts: bool) -> tuple[dict[str, Any], dict[str, 
     layers = layers_of(model)
     prefix = path_of(model, layers)
     linear = {
-        name: one
-        for name, one in layers.named_modules(prefix=prefix)
-        if type(one) in (nn.Linear, Conv1D) and ROUTERS.isdisjoint(name.split("."))
+        name: module
+        for name, module in layers.named_modules(prefix=prefix)
+        if type(module) in (nn.Linear, Conv1D) and ROUTERS.isdisjoint(name.split("."))
         if not name.endswith("mixer.out_proj")  # Mamba fuses it
     }
     stacks = layers.named_parameters(prefix) if with_experts else ()
-    return linear, {name: one for name, one in stacks if FUSED.search(name) and one.ndim == 3}
+    return linear, {name: module for name, module in stacks if FUSED.search(name) and module.ndim == 3}

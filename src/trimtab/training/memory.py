@@ -61,7 +61,11 @@ def estimate(
     neurons = max(checkpoint.meta_layer(index).width for index in layers) * (checkpoint.active_experts or 1)
     states = (HIDDEN_COPIES + 3 * (checkpoint.active_experts or 1)) * config.hidden_size + NEURON_COPIES * neurons
     attention = 8 * config.num_attention_heads * keys * (device.type == "cpu")
-    copies = 3 * dtype.itemsize * max(sum(one.numel() for one in layer.parameters()) for layer in checkpoint.layers)
+    copies = (
+        3
+        * dtype.itemsize
+        * max(sum(parameter.numel() for parameter in layer.parameters()) for layer in checkpoint.layers)
+    )
     layer = tokens * (dtype.itemsize * states + attention) + copies
     fixed = checkpoint.parameters * (weight_bytes or dtype.itemsize) + trained * TRAINED_BYTES
     fixed += max(MICRO_BATCH_TOKENS, longest.scored) * config.vocab_size * LOGIT_BYTES

@@ -1,4 +1,4 @@
-"""Writes a checkpoint with some of a stock model's parameters in place of its own. All else keeps its bytes."""
+"""Writes a checkpoint with some of transformers' model's parameters in place of its own. All else keeps its bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def write_merged(
         own = {name.removeprefix(f"{layers}.{index}."): values for name, values in trained.items()}
         tensors = _merged(checkpoint.layer(index), own).tensors(f"{checkpoint.layer_prefix}.{index}")
         shards.write(index, tensors)
-        rest = {name: one for name, one in rest.items() if name not in tensors}
+        rest = {name: weight for name, weight in rest.items() if name not in tensors}
     for name in checkpoint.token_parameters.keys() & trained.keys() if tokens else ():
         table = checkpoint.outer_weight(name)
         values = table.decode()
@@ -41,7 +41,9 @@ def _merged(layer: Layer, trained: Mapping[str, torch.Tensor]) -> Layer:
     def filled(weight: Weight, values: torch.Tensor) -> Weight:
         return weight.with_values(values.T if weight.transposed else values)
 
-    layer = layer.with_weights(*(filled(one, trained[name]) for name, one in layer.weights.items() if name in trained))
+    layer = layer.with_weights(
+        *(filled(weight, trained[name]) for name, weight in layer.weights.items() if name in trained)
+    )
     if not layer.experts:
         return layer
     path = layer.family.in_mlp("experts")
@@ -49,7 +51,7 @@ def _merged(layer: Layer, trained: Mapping[str, torch.Tensor]) -> Layer:
     ups = trained[f"{path}.{'gate_up_proj' if layer.experts[0].gated else 'up_proj'}"]
     downs = trained[f"{path}.down_proj"]
     for expert, *matrices in zip(layer.experts, ups, downs, strict=True):
-        up, down = (one.T if layer.family.transposed else one for one in matrices)
+        up, down = (weight.T if layer.family.transposed else weight for weight in matrices)
         parts = tuple(map(Weight.with_values, expert.ups, up.chunk(len(expert.ups))))
         experts.append(replace(expert, ups=parts, down=expert.down.with_values(down)))
     return layer.with_mlps(experts)

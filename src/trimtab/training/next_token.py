@@ -49,14 +49,14 @@ def top_kl(log_probs: torch.Tensor, ids: torch.Tensor, probabilities: torch.Tens
 
 
 class NextTokenLoss(nn.Module):
-    """Runs a stock model with products in `dtype`, the residual stream in float32, and the head only where scored."""
+    """Runs a model with products in `dtype`, the residual stream in float32, and the head only where scored."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self._device = device
         self._dtype = dtype
-        for norm in (one for one in model.modules() if isinstance(one, nn.LayerNorm)):
+        for norm in (module for module in model.modules() if isinstance(module, nn.LayerNorm)):
             norm.float()  # on a CPU it takes no input that is wider than its weights
 
     def forward(self, examples: Sequence[Example[NextTokens]]) -> torch.Tensor:
@@ -68,6 +68,8 @@ class NextTokenLoss(nn.Module):
             self.model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][wanted]),
             torch.autocast(self._device.type, torch.bfloat16, self._dtype == torch.bfloat16),
         ):
-            logits = self.model(input_ids=padded([one.ids for one in examples], self._device), use_cache=False).logits
+            logits = self.model(
+                input_ids=padded([example.ids for example in examples], self._device), use_cache=False
+            ).logits
         targets = (torch.cat(parts).to(self._device) for parts in (ids, probabilities))
         return top_kl(logits.log_softmax(-1, dtype=torch.float32), *targets)

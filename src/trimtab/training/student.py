@@ -1,4 +1,4 @@
-"""A GGUF as a stock model, in which what is still continuous can be trained: block scales, norms, routers and biases.
+"""A GGUF as a torch model, in which what is still continuous can be trained: block scales, norms, routers and biases.
 
 Each is trained as a relative change, so that one learning rate suits them all.
 """
@@ -41,11 +41,12 @@ class BlockGains(nn.Module):
     def __init__(self, pieces: Sequence[Piece], file: Gguf, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
-        counts = {one.name: count_scales(file.tensors[one.name].type, one.shape) for one in pieces}
+        counts = {piece.name: count_scales(file.tensors[piece.name].type, piece.shape) for piece in pieces}
         self.spans = dict[str, slice]()
         total = 0
         for name, count in filter(itemgetter(1), counts.items()):
-            self.spans[name] = slice(total, total := total + count)
+            self.spans[name] = slice(total, total + count)
+            total += count
         self.change = nn.Parameter(torch.zeros(total))
 
         def numbers(piece: Piece) -> torch.Tensor:
@@ -126,7 +127,7 @@ class Student:
             for name, span in gains.spans.items():
                 rescale(tensors[name], 1 + gains.change[span])
         for name, pieces in self._pieces.items():
-            for piece in (one for one in pieces if not is_matrix(one.name, one.shape)):
+            for piece in (piece for piece in pieces if not is_matrix(piece.name, piece.shape)):
                 values = attrgetter(name)(self.model)
                 weight = replace(piece.weight, widens=True)
                 values = values[piece.expert] if is_stacked(piece) else values
@@ -156,7 +157,7 @@ class Student:
 
 
 def _pieces(export: Conversion) -> dict[str, list[Piece]]:
-    """Return the file's pieces of each of the stock model's parameters and stored buffers, by its path."""
+    """Return the file's pieces of each of transformers' model's parameters and stored buffers, by its path."""
     checkpoint = export.checkpoint
     found = {path: [export.outer_piece(name)] for name, path in export.outer.items()}
     layers = path_of(checkpoint.skeleton, checkpoint.layers)

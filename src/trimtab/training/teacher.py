@@ -69,7 +69,7 @@ def teach(
         part = [rows[place] for place in places]
         name = f"teacher-{digest(part)[:12]}"
         if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
-            announce(f"{len(part):,} rows")
+            announce(f"{len(part):,} sequences")
             journal.save(name, _predict(teacher, part, tokens, journal, name))
             journal.forget(f"{name}-pass")
         start = 0
@@ -119,5 +119,5 @@ def _predict(
         top = head(block)[:, tokens].softmax(-1).topk(min(TOP_TOKENS, len(tokens)))
         found.append((top.indices.int().cpu(), top.values.cpu()))
     return [
-        torch.cat(blocks) for blocks in zip(*(one for own in journal.all_gather(found) for one in own), strict=True)
+        torch.cat(blocks) for blocks in zip(*(token for own in journal.all_gather(found) for token in own), strict=True)
     ]

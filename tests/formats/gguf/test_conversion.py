@@ -27,7 +27,7 @@ from tests.support.tiny import (
 )
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.write.encoding import mxfp4
-from trimtab.formats.safetensors.stock import load_stock
+from trimtab.formats.safetensors.whole_model import load_stock
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline.predictors import open_gguf_predictor
 from trimtab.prune.space import cheapest_removals

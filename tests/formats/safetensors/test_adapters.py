@@ -28,10 +28,10 @@ from trimtab.engine.loading import export_name
 from trimtab.evaluate.predictor import Prompt
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.stock import load_stock as load_whole
 from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.whole_model import load_stock as load_whole
 from trimtab.layerwise.loading import open_model
-from trimtab.layerwise.predictor import StockGenerator
+from trimtab.layerwise.predictor import TransformersGenerator
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -274,5 +274,5 @@ def test_an_adapters_gguf_is_named_as_one(exported, tmp_path):
 
 def test_an_adapter_answers_in_stock_transformers(trained):
     adapter, expected = trained
-    [(_, answer, _)] = StockGenerator(open_model(str(adapter), "cpu")).generate([Prompt(tuple(IDS), 1)])
+    [(_, answer, _)] = TransformersGenerator(open_model(str(adapter), "cpu")).generate([Prompt(tuple(IDS), 1)])
     assert answer == [expected[-1].argmax()]

@@ -70,7 +70,7 @@ class Oracle(BaseModel):
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        sizes = {key: len(one) for key, one in self.probabilities.items()}
+        sizes = {key: len(distribution) for key, distribution in self.probabilities.items()}
         if (
             self.rows[-1].key != self.red_arm.key
             or sizes != {row.key: len(row.opts) for row in self.rows}

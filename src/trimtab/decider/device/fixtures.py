@@ -125,7 +125,7 @@ def timing_file(host: "Host", layout: Layout, requests: Sequence[DecisionRequest
 
 def _timing_rows(layout: Layout, requests: Sequence[DecisionRequest]) -> Iterator[tuple[str, list[DecisionRow], bool]]:
     """Yield each set's name, its rows, and whether they are synthetic."""
-    request = next((one for one in requests if len(one.questions) >= TIMED_QUESTIONS), requests[0])
+    request = next((request for request in requests if len(request.questions) >= TIMED_QUESTIONS), requests[0])
     five = islice(cycle(layout.rows(request)), TIMED_QUESTIONS)
     yield "five questions", _timed(*five), len(request.questions) < TIMED_QUESTIONS
     rows = layout.all_rows(requests)
@@ -142,7 +142,7 @@ def _stretched(layout: Layout, rows: Sequence[DecisionRow], tokens: int) -> Deci
     """Build a row of `tokens` tokens: the shortest question, after as much of the states as it takes."""
     row = min(rows, key=lambda row: len(row.ids) - layout.state_length(row))
     question = row.ids[layout.state_length(row) :]
-    text = [token for one in rows[:tokens] for token in one.ids[1 : layout.state_length(one)]] or layout.text(".")
+    text = [token for row in rows[:tokens] for token in row.ids[1 : layout.state_length(row)]] or layout.text(".")
     ids = [row.ids[0], *islice(cycle(text), max(0, tokens - 1 - len(question))), *question]
     return DecisionRow(
         key=row.key, ids=ids, decide=len(ids) - 1, opts=[place + len(ids) - len(row.ids) for place in row.opts]

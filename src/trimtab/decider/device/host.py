@@ -66,7 +66,7 @@ class CompiledGraph:
     vocabulary: int
 
     def write(self, ids: Sequence[int], pad_id: int) -> None:
-        if not 0 < len(ids) <= self.length or not all(0 <= one < self.vocabulary for one in (*ids, pad_id)):
+        if not 0 < len(ids) <= self.length or not all(0 <= token < self.vocabulary for token in (*ids, pad_id)):
             raise InputError(f"A row's length or token ids do not fit {self.file.path}; use rows that were cut for it.")
         _, inputs, _ = self._compiled
         inputs["ids"].write(np.array([[*ids, *[pad_id] * (self.length - len(ids))]], np.int32))
@@ -102,16 +102,16 @@ class Host:
 
     def __init__(self, files: Sequence[Path], pad_id: int, accelerator: Accelerator) -> None:
         found = [graph for path in files for graph in _graphs(CompiledFile(path, accelerator))]
-        self.graphs = {one.length: one for one in sorted(found, key=lambda one: one.length)}
+        self.graphs = {graph.length: graph for graph in sorted(found, key=lambda graph: graph.length)}
         self.pad_id = pad_id
-        if len(self.graphs) < len(found) or len({one.hidden for one in found}) != 1:
+        if len(self.graphs) < len(found) or len({graph.hidden for graph in found}) != 1:
             raise InputError(
                 f"{files[0].parent} needs one graph for each length, all of one width, that take `ids` int32 [1,L] and "
                 "`valid` float32 [1,L] and give `hidden` float32 [1,L,d]; export it again, or remove the others."
             )
         self.context = max(self.graphs)
         self.hidden = found[0].hidden
-        self.vocabulary = min(one.vocabulary for one in found)
+        self.vocabulary = min(graph.vocabulary for graph in found)
 
     def shortest(self, tokens: int) -> CompiledGraph:
         if tokens > self.context:
@@ -132,8 +132,11 @@ def _graphs(file: CompiledFile) -> list[CompiledGraph]:
             graph = model.Subgraphs(signature.SubgraphIndex())
             ends = [*map(signature.Inputs, range(signature.InputsLength()))]
             ends += map(signature.Outputs, range(signature.OutputsLength()))
-            tensors = {one.Name().decode(): graph.Tensors(one.TensorIndex()) for one in ends}
-            forms = {name: (one.Type(), *map(one.Shape, range(one.ShapeLength()))) for name, one in tensors.items()}
+            tensors = {end.Name().decode(): graph.Tensors(end.TensorIndex()) for end in ends}
+            forms = {
+                name: (tensor.Type(), *map(tensor.Shape, range(tensor.ShapeLength())))
+                for name, tensor in tensors.items()
+            }
             if len(forms.get("hidden", ())) == 4:
                 length, hidden = forms["hidden"][2:]
                 i32 = schema.TensorType.INT32

@@ -22,7 +22,7 @@ def judge_runs(
     oracle: Oracle, runs: Mapping[str, Sequence[RowOutcome]], missing: Sequence[str] = ()
 ) -> DecisionGateResult:
     sizes = {row.key: len(row.ids) for row in oracle.rows[:-1]}
-    keys = [one.key for run in runs.values() for one in run]
+    keys = [outcome.key for run in runs.values() for outcome in run]
     result = judge(oracle.probabilities, runs, missing, oracle.red_arm, sum(sizes.get(key, 0) for key in keys))
     result.left_out = len(sizes.keys() - {*keys, *missing}) + len(oracle.fit_no_graph)
     return result
@@ -44,7 +44,7 @@ def judge_graphs(oracle: Oracle, host: "Host", head: Head) -> DecisionGateResult
 
 
 def check_keys(results: Results, known: Container[str]) -> None:
-    unknown = [one.key for run in results.runs for one in run.rows if one.key not in known]
+    unknown = [outcome.key for run in results.runs for outcome in run.rows if outcome.key not in known]
     if unknown:
         raise InputError(f"The results have a row {unknown[0][:80]!r} that --data lacks; give the rows that were run.")
 
@@ -57,6 +57,6 @@ def judge_results(oracle: Oracle, results: Results, folder: Path | None = None) 
     for number, run in enumerate(results.runs, 1):
         owed = read_rows(folder / run.file).rows if folder else rows_of(oracle, *kind_and_length(run.file))
         runs[f"run {number} ({run.file})"] = run.rows
-        found = {one.key for one in run.rows}
+        found = {outcome.key for outcome in run.rows}
         missing |= {row.key: None for row in owed if row.key not in found}
     return judge_runs(oracle, runs, list(missing))

@@ -37,9 +37,11 @@ def find_negative_control(
         least_sure = sorted(group, key=lambda row: max(probabilities[row.key]))[:TRIED_ROWS]
         edits = [dict(_edits(row, decider.layout, prefix + row.key)) for row in least_sure]
         for edit in edits[0]:
-            edited = [one[edit] for one in edits]
+            edited = [row_edits[edit] for row_edits in edits]
             answers = decider.probabilities(edited, f"Trying a negative control with {edit}")
-            moves = [abs(one - probabilities[row.key]).max() for row, one in zip(least_sure, answers, strict=True)]
+            moves = [
+                abs(answer - probabilities[row.key]).max() for row, answer in zip(least_sure, answers, strict=True)
+            ]
             best = int(np.argmax(moves))
             if moves[best] >= LEAST_MOVE:
                 row = edited[best]

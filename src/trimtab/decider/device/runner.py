@@ -40,31 +40,37 @@ def read_fixtures(names: Sequence[str]) -> tuple[list[tuple[str, Rows]], list[Ti
     """Return each file of rows with its name, and the sets to time. A folder stands for all its rows and its timing."""
     paths = list[Path]()
     for path in map(expanded, names):
-        if path.is_dir() and (found := [one for one in path.glob("rows_L*") if ROWS_FILE.fullmatch(one.name)]):
-            paths += [*sorted(found, key=lambda one: kind_and_length(one.name)), *path.glob(TIMING)]
+        found = [file for file in path.glob("rows_L*") if ROWS_FILE.fullmatch(file.name)]
+        if found:
+            paths += [*sorted(found, key=lambda file: kind_and_length(file.name)), *path.glob(TIMING)]
         elif not path.is_dir() and (path.name == TIMING or ROWS_FILE.fullmatch(path.name)):
             paths.append(path)
         else:
             raise InputError(f"--data {path} is not what `{MAKER}` writes; name its folder, or a file of rows in it.")
     files = [(path.name, read_rows(path)) for path in paths if path.name != TIMING]
-    return files, [one for path in paths if path.name == TIMING for one in read_manifest(path, TimingFile, MAKER).sets]
+    return files, [
+        timing_set
+        for path in paths
+        if path.name == TIMING
+        for timing_set in read_manifest(path, TimingFile, MAKER).sets
+    ]
 
 
 def run_fixtures(bundle: "Bundle", files: list[tuple[str, Rows]], timed: list[TimingRows]) -> Results:
     """Run and time the rows, once it is known that each has a graph that compiles and takes it."""
     graphs = bundle.host.graphs
     head = bundle.decider.head
-    for one in [*(rows for _, rows in files), *timed]:
-        if one.L not in graphs:
-            raise InputError(f"{bundle.source.name} has no graph of length {one.L}; use rows that were cut for it.")
-        for row in one.rows:
-            graphs[one.L].write(row.ids, one.pad_id)
+    for group in [*(rows for _, rows in files), *timed]:
+        if group.L not in graphs:
+            raise InputError(f"{bundle.source.name} has no graph of length {group.L}; use rows that were cut for it.")
+        for row in group.rows:
+            graphs[group.L].write(row.ids, group.pad_id)
     return Results(
         device=f"{platform.system()} {platform.machine()}",
         accelerator=bundle.accelerator.name,
         precision=bundle.accelerator.precision,
-        runs=[Run(file=name, rows=run_rows(graphs[one.L], head, one.rows, one.pad_id)) for name, one in files],
-        timings=[time_rows(graphs[one.L], one) for one in timed],
+        runs=[Run(file=name, rows=run_rows(graphs[file.L], head, file.rows, file.pad_id)) for name, file in files],
+        timings=[time_rows(graphs[timing_set.L], timing_set) for timing_set in timed],
     )
 
 
@@ -87,5 +93,6 @@ def time_rows(graph: "CompiledGraph", timed: TimingRows) -> DeviceTiming:
             graph.read()
         whole.append(time.perf_counter() - started)
         running.append(inside)
-    ms, run_only_ms = (round(1000 * statistics.median(seconds[WARM_UPS:]), 3) for seconds in (whole, running))
+    ms = round(1000 * statistics.median(whole[WARM_UPS:]), 3)
+    run_only_ms = round(1000 * statistics.median(running[WARM_UPS:]), 3)
     return DeviceTiming(name=timed.name, L=timed.L, synthetic=timed.synthetic, ms=ms, run_only_ms=run_only_ms)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
+from trimtab.decider.backbone import TransformersBackbone
 from trimtab.decider.device.files import MANIFEST, BundleManifest, hashes
 from trimtab.decider.files import read_requests
 from trimtab.decider.litert.graph import RUN_THE_CHECKPOINT, check_family, write_graphs
@@ -15,7 +16,6 @@ from trimtab.decider.litert.weights import round_to_nearest
 from trimtab.decider.loading import find_checkpoint, fingerprint, open_bundle, open_checkpoint
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.decider.results import BundleSummary
-from trimtab.decider.stock import StockBackbone
 from trimtab.errors import CheckFailed, InputError
 from trimtab.layerwise.workspace import scratch_beside
 from trimtab.models.card import card_metadata, markdown_text
@@ -64,15 +64,15 @@ class BundleWriter:
     def __init__(self, source: Source, device: str, lengths: list[int]) -> None:
         self._source = source
         self.decider = open_checkpoint(source, device)
-        backbone = cast(StockBackbone, self.decider.backbone)
+        backbone = cast(TransformersBackbone, self.decider.backbone)
         self._decoder = backbone.decoder
         context = backbone.context
-        self.lengths = lengths or [one for one in DEFAULT_LENGTHS if one <= context] or [DEFAULT_LENGTHS[0]]
+        self.lengths = lengths or [length for length in DEFAULT_LENGTHS if length <= context] or [DEFAULT_LENGTHS[0]]
         longest = self.lengths[-1]
         if longest > context:
             raise InputError(f"A length of {longest:,} is more than the model takes; give --lengths up to {context:,}.")
         check_family(source.name, self._decoder.config)
-        self.half_bytes = 2 * sum(one.numel() for one in self._decoder.parameters())
+        self.half_bytes = 2 * sum(parameter.numel() for parameter in self._decoder.parameters())
         self.types: dict[str, str] = {}  # of each parameter, once the graphs are written
 
     def write_graphs(self, folder: Path, precision: str | PrecisionSearch) -> DecisionGateResult | None:
@@ -95,7 +95,7 @@ class BundleWriter:
                 note(gate.describe_verdict())
             else:
                 raise CheckFailed(f"No bundle passes the gate, even with float16 matrices; {RUN_THE_CHECKPOINT}.")
-        types = {f"{name}.weight": one.type for name, one in matrices.items()}
+        types = {f"{name}.weight": matrix.type for name, matrix in matrices.items()}
         self.types = {name: types.get(name, "float32") for name, _ in self._decoder.named_parameters()}
         return gate
 

@@ -1,4 +1,4 @@
-"""Builds a stock decoder as LiteRT graphs, one for each length: `ids` and `valid` in, and `hidden` out."""
+"""Builds transformers' decoder as LiteRT graphs, one for each length: `ids` and `valid` in, and `hidden` out."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -65,7 +65,8 @@ class _Prefill:
             x += self.delta_net(normed, layer.linear_attn) if is_linear else self.attention(normed, layer.self_attn)
             normed = self.norm(x, layer.post_attention_layernorm)
             mlp = layer.mlp
-            gate, up = (self.linear(normed, one) for one in (mlp.gate_proj, mlp.up_proj))
+            gate = self.linear(normed, mlp.gate_proj)
+            up = self.linear(normed, mlp.up_proj)
             x += self.linear(ops.silu(gate) * up, mlp.down_proj)
         return self.norm(x, self.decoder.norm).reshape(1, self.length, -1)
 
@@ -74,7 +75,8 @@ class _Prefill:
         kv_heads = self.config.num_key_value_heads
         gate = None
         query = self.by_head(self.linear(x, module.q_proj), self.config.num_attention_heads)
-        key, value = (self.by_head(self.linear(x, one), kv_heads) for one in (module.k_proj, module.v_proj))
+        key = self.by_head(self.linear(x, module.k_proj), kv_heads)
+        value = self.by_head(self.linear(x, module.v_proj), kv_heads)
         if query.shape[3] > width:  # Qwen3.5 projects an output gate beside each query
             gate = query.part(3, width, width)
             query = query.part(3, 0, width)
@@ -104,7 +106,9 @@ class _Prefill:
         decay = ops.softplus(self.linear(x, module.in_proj_a) + _array(module.dt_bias)) * _array(-module.A_log.exp())
         beta = self.linear(x, module.in_proj_b).apply("LOGISTIC")
         value = mixed.part(3, 2 * width, module.value_dim)
-        value, decay, beta = (self.by_head(one, heads) for one in (value, decay, beta))
+        value = self.by_head(value, heads)
+        decay = self.by_head(decay, heads)
+        beta = self.by_head(beta, heads)
         output = ops.delta_rule(shared(0) * module.head_k_dim**-0.5, shared(width), value, decay, beta)
         normed = ops.rms_norm(output, _array(module.norm.weight), self.config.rms_norm_eps)
         return self.linear(self.merged(normed) * ops.silu(self.linear(x, module.in_proj_z)), module.out_proj)

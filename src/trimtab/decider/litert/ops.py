@@ -88,7 +88,11 @@ def delta_rule(query: Node, key: Node, value: Node, decay: Node, beta: Node) -> 
     """
     _, heads, length, _ = query.shape
     size = math.gcd(length, CHUNK)
-    query, key, value, decay, beta = (x.reshape(1, -1, size, x.shape[3]) for x in (query, key, value, decay, beta))
+    query = query.reshape(1, -1, size, query.shape[3])
+    key = key.reshape(1, -1, size, key.shape[3])
+    value = value.reshape(1, -1, size, value.shape[3])
+    decay = decay.reshape(1, -1, size, decay.shape[3])
+    beta = beta.reshape(1, -1, size, beta.shape[3])
     lower = np.tri(size)[None, None]
     # Decays between two tokens are summed afresh: differences of running sums would cancel in float16.
     so_far = (decay.linear(np.ones((size, 1))) * lower.swapaxes(2, 3)).swap(2, 3)

@@ -1,6 +1,6 @@
 """Chooses each matrix's precision, for the smallest bundle that should pass the gate.
 
-A rounding's harm is what it does, to first order, to the margin between each row's two best options. Matrices are
+A matrix's harm is its error's first-order effect on the margin between each row's two best options. Matrices are
 promoted in order of harm undone for each byte, and bisection finds the fewest promotions that are good enough.
 """
 
@@ -16,6 +16,7 @@ from typing import Any, cast
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from trimtab.decider.backbone import TransformersBackbone
 from trimtab.decider.decider import Decider
 from trimtab.decider.device.bundle import Bundle
 from trimtab.decider.device.fixtures import make_oracle, split_by_length
@@ -28,7 +29,6 @@ from trimtab.decider.litert.tflite import Matrix
 from trimtab.decider.litert.weights import BITS, embedding, matrices_of, rounded, values_of
 from trimtab.decider.parity import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
 from trimtab.decider.schema import DecisionRequest
-from trimtab.decider.stock import StockBackbone
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import linear
 from trimtab.system.progress import progress
@@ -59,12 +59,13 @@ class PrecisionSearch:
         rest, test = (requests, holdout) if holdout else set_aside(requests, TEST_SHARE, "test")
         test_keys = set(map(state_key, test))
         train, validation = set_aside(
-            [one for one in rest if state_key(one) not in test_keys], VALIDATION_SHARE, "validation"
+            [question for question in rest if state_key(question) not in test_keys], VALIDATION_SHARE, "validation"
         )
         self._rows = within(split_by_length(decider.layout.all_rows(train), length)[0], tokens or CALIBRATION_TOKENS)
-        self._test, self._validation = (make_oracle(decider, part, length) for part in (test, validation))
+        self._test = make_oracle(decider, test, length)
+        self._validation = make_oracle(decider, validation, length)
         self._decider = decider
-        self._backbone = cast(StockBackbone, decider.backbone)
+        self._backbone = cast(TransformersBackbone, decider.backbone)
         decoder = self._backbone.decoder
         self.tokens = sum(len(row.ids) for row in self._rows)
         self._weights = matrices_of(decoder)
@@ -88,7 +89,7 @@ class PrecisionSearch:
         return judge_graphs(self._test, bundle.host, bundle.head)
 
     def _error(self, recipe: dict[str, Matrix]) -> float:
-        """Return a recipe's error as a share of the gate's limit, on the least sure rows, which rounding moves most."""
+        """Return a recipe's error as a share of the gate's limit, on the least sure rows, which move most."""
         oracle = self._validation
         originals = {name: weight.data for name, weight in self._weights.items()}
         unsure = sorted(oracle.rows[:-1], key=lambda row: max(oracle.probabilities[row.key]))[:VALIDATION_ROWS]
@@ -119,7 +120,7 @@ class PrecisionSearch:
         """Return, by matrix and type, the sum over rows of the squared first-order change in the margin."""
         harms: dict[tuple[str, str], float] = defaultdict(float)
         device = self._backbone.decoder.device
-        head = {name: torch.tensor(one, device=device) for name, one in self._decider.head.tensors.items()}
+        head = {name: torch.tensor(tensor, device=device) for name, tensor in self._decider.head.tensors.items()}
 
         def watch(name: str, module: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
             def add(gradient: torch.Tensor) -> None:
@@ -157,10 +158,10 @@ def _ladder(choices: Choices, harms: dict[tuple[str, str], float]) -> list[dict[
             worth = min(worth, (harms[name, lower] - harms[name, higher]) / cost)
             promotions.append((worth, cost, name, higher))
     types = dict.fromkeys(choices, "int4")
-    step = sum(one[1] for one in promotions) / RUNGS
+    step = sum(promotion[1] for promotion in promotions) / RUNGS
     spent = 0
     ladder = [dict(types)]
-    for _, cost, name, type in sorted(promotions, key=lambda one: -one[0]):
+    for _, cost, name, type in sorted(promotions, key=lambda promotion: -promotion[0]):
         types[name] = type
         spent = spent + cost
         if spent >= step * len(ladder):

@@ -132,7 +132,9 @@ class FlatBufferFile:
         self, signature: str, graph: "GraphBuilder", inputs: Mapping[str, Node], outputs: Mapping[str, Node]
     ) -> None:
         sides = inputs, outputs
-        maps = ([schema.TensorMapT(name=name, tensorIndex=one.index) for name, one in side.items()] for side in sides)
+        maps = (
+            [schema.TensorMapT(name=name, tensorIndex=tensor.index) for name, tensor in side.items()] for side in sides
+        )
         self._model.signatureDefs.append(schema.SignatureDefT(*maps, signature, len(self._model.subgraphs)))
         ends = ([node.index for node in side.values()] for side in sides)
         self._model.subgraphs.append(schema.SubGraphT(graph.tensors, *ends, graph.operators, signature))

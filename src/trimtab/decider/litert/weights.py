@@ -14,12 +14,14 @@ BITS = {"int4": 4, "int8": 8, "float16": 16}
 
 
 def matrices_of(decoder: Any) -> dict[str, torch.Tensor]:
-    return {name: one.weight for name, one in decoder.named_modules() if isinstance(one, nn.Embedding | nn.Linear)}
+    return {
+        name: module.weight for name, module in decoder.named_modules() if isinstance(module, nn.Embedding | nn.Linear)
+    }
 
 
 def round_to_nearest(decoder: Any, type: str) -> dict[str, Matrix]:
     weights = matrices_of(decoder).items()
-    return {name: embedding(one) if name == EMBEDDING else rounded(name, one, type) for name, one in weights}
+    return {name: embedding(weight) if name == EMBEDDING else rounded(name, weight, type) for name, weight in weights}
 
 
 def embedding(weight: torch.Tensor) -> Matrix:
@@ -47,7 +49,7 @@ def rounded(name: str, weight: torch.Tensor, type: str, hessian: HessianFactor |
     lowest = -(2 ** (BITS[type] - 1))
     rows = (even.abs().amax(1, keepdim=True) / (-lowest - 1)).clamp(min=1e-12)
     codes = find_codes(even, rows[:, 0], lowest, hessian.scaled(columns) if hessian else None).clamp(min=-127)
-    return Matrix(type, *(one.contiguous().cpu().numpy() for one in (codes, rows[:, 0], columns)))
+    return Matrix(type, *(tensor.contiguous().cpu().numpy() for tensor in (codes, rows[:, 0], columns)))
 
 
 def values_of(stored: Matrix) -> torch.Tensor:

@@ -59,7 +59,7 @@ def first_of(samples: Sequence[TuningSample], tokens: int) -> list[TuningSample]
 
 def tally_of(engine: Engine, samples: Sequence[TuningSample], lossy: LossyThresholds | None = None) -> Tally:
     tally = Tally(engine.hparams.depth)
-    for sample in counted(samples, "Counting", f"/{len(samples)} rows"):
+    for sample in counted(samples, "Counting", f"/{len(samples)} sequences"):
         engine.feed(engine.cache.rewind_for(sample.prompt))
         engine.feed(sample.generated, lossy, tally)
     return tally
@@ -89,7 +89,7 @@ def losses(engine: Engine, samples: Sequence[TuningSample], candidates: Sequence
     scored: list[list[tuple[Row, Scores]]] = [[] for _ in candidates]
     for number, sample in enumerate(samples, 1):
         exact = _exact(engine, sample)
-        label = f"Scoring row {number}/{len(samples)}"
+        label = f"Scoring sequence {number}/{len(samples)}"
         for lossy, found in counted(zip(candidates, scored, strict=True), label, f"/{len(candidates)} settings"):
             engine.cache.rewind(len(sample.prompt))
             states = engine.feed(sample.generated, lossy) if lossy.changes_states else exact.states

@@ -110,8 +110,8 @@ def _best_mixes(all_sweeps: Sequence[Sweep], trials: Sequence[TuningTrial]) -> l
     for _, group in itertools.groupby(all_sweeps, lambda sweep: sweep.field):
         choices = [estimate for sweep in group for estimate in _estimates(sweep, trials)]
         mixes = front + [
-            TuningEstimate(one.kl + other.kl, one.saving + other.saving, one.config | other.config)
-            for one, other in itertools.product(front, choices)
+            TuningEstimate(mix.kl + other.kl, mix.saving + other.saving, mix.config | other.config)
+            for mix, other in itertools.product(front, choices)
         ]
         front = []
         for mix in sorted(mixes, key=lambda mix: (mix.kl, -mix.saving)):

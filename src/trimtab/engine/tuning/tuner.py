@@ -44,10 +44,9 @@ class Tuner:
         self._given = None if given == LossyConfig() else given
         context = choose_context(model.hparams, context)
         maker = answering_maker(GgufPredictor(model), longest).within(context)
-        train, self._validation, self._test = (
-            measuring.samples_of(records, maker, tokens)
-            for records in (splits.train, splits.validation + splits.train, splits.test)
-        )
+        train = measuring.samples_of(splits.train, maker, tokens)
+        self._validation = measuring.samples_of(splits.validation + splits.train, maker, tokens)
+        self._test = measuring.samples_of(splits.test, maker, tokens)
         if not (train and self._test):
             raise InputError("Too little text: give --data at least 5 different records, or 8 KB of text.")
         self._engine = Engine(model, threads, context, shortlists=True, sparse=True)

@@ -16,7 +16,7 @@ def copy_with_text(file: Gguf, key: str, text: str, out: Path) -> None:
     alignment = file.get("general.alignment", int, ALIGNMENT)
     entries = {name: entry for name, entry in parts[0][0].items() if name != key and not name.startswith("split.")}
     entries[key] = _string(key) + struct.pack("<I", STRING) + _string(text)
-    described = {name: one for _, own in parts for name, one in own.items()}
+    described = {name: tensor for _, own in parts for name, tensor in own.items()}
     with out.open("wb") as target:
         target.write(MAGIC + struct.pack("<IQQ", VERSION, len(file.tensors), len(entries)) + b"".join(entries.values()))
         start = 0

@@ -87,7 +87,9 @@ class Gguf:
 
     def bytes_by_part(self) -> dict[str, tuple[int, int]]:
         """Return the bytes and the weights of each part of the model, the largest first."""
-        starts = {path: [one.start for one in self.tensors.values() if one.path == path] for path in self.paths}
+        starts = {
+            path: [tensor.start for tensor in self.tensors.values() if tensor.path == path] for path in self.paths
+        }
         parts = {"tokenizer and header": (sum(min(own or [path.stat().st_size]) for path, own in starts.items()), 0)}
         for name, tensor in self.tensors.items():
             part = next((part for part, pattern in PARTS.items() if re.search(pattern, name)), "other tensors")
@@ -149,7 +151,7 @@ def read_gguf(path: Path, read: Callable[[Path], Gguf] = read_part) -> Gguf:
         cure = f"keep them in one folder, named like NAME-00001-of-{count:05}.gguf"
         raise InputError(f"{path} is one of the {count} parts of a split GGUF; {cure}.")
     try:
-        parts = [named if one == path else read(one) for one in paths]
+        parts = [named if part == path else read(part) for part in paths]
     except InputError as error:
         raise InputError(f"{path.name} is one of the {count} parts of a split GGUF, and needs all. {error}") from None
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
@@ -231,11 +233,11 @@ def _parse(path: Path, cursor: Cursor, size: int) -> Gguf:
         raise ValueError("its alignment is not a positive number")
     start = end = cursor.at + -cursor.at % alignment
     tensors = {}
-    for one in sorted(listed, key=lambda one: one.start):
-        if one.name in tensors or one.start % alignment or start + one.start < end:
-            raise ValueError(f"{one.name[:64]} is listed twice, misaligned or on top of another tensor")
-        tensors[one.name] = replace(one, start=start + one.start, path=path)
-        end = start + one.start + one.size
+    for tensor in sorted(listed, key=lambda tensor: tensor.start):
+        if tensor.name in tensors or tensor.start % alignment or start + tensor.start < end:
+            raise ValueError(f"{tensor.name[:64]} is listed twice, misaligned or on top of another tensor")
+        tensors[tensor.name] = replace(tensor, start=start + tensor.start, path=path)
+        end = start + tensor.start + tensor.size
     if listed and end > size:
         raise InputError(f"{path} is cut short: it has {size:,} of its {end:,} bytes; {AGAIN}")
     return Gguf(path, metadata, tensors)

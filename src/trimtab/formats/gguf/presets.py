@@ -26,7 +26,12 @@ WIDER_TABLE = ("iq3_xxs", "iq2_m", "iq2_s")  # whose untied embedding is IQ3_S
 FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
-PresetName = BeforeValidator(lambda name: ALIASES.get(plain := str(name).strip().lower(), plain))
+def _preset_name(name: object) -> str:
+    plain = str(name).strip().lower()
+    return ALIASES.get(plain, plain)
+
+
+PresetName = BeforeValidator(_preset_name)
 
 
 def fits(type: str, shape: tuple[int, ...]) -> bool:

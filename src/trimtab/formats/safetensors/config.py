@@ -1,4 +1,4 @@
-"""Rewrites config.json for a cut. Keys that the cut does not touch stay as they were written."""
+"""Rewrites config.json for a pruned model. Keys that pruning does not touch stay as they were written."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -72,7 +72,7 @@ def layer_settings(checkpoint: Checkpoint, kept: Sequence[int]) -> dict[str, Any
                 settings[name] = [kinds[index] for index in kept] + kinds[depth:]  # the rest is the draft head's
     overrides = _written(checkpoint).get("per_layer_config")
     if overrides:
-        by_layer = {int(index): one for index, one in overrides.items()}
+        by_layer = {int(index): override for index, override in overrides.items()}
         settings["per_layer_config"] = {
             str(new): by_layer[index] for new, index in enumerate(kept) if index in by_layer
         }
@@ -105,7 +105,7 @@ def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
 
 
 def layer_kinds(checkpoint: Checkpoint) -> list[object]:
-    """Return each layer's kind, as far as llama.cpp needs a cut to keep one of each, or all in their period."""
+    """Return each layer's kind, as far as llama.cpp needs pruning to keep one of each, or all in their period."""
     depth = len(checkpoint.layers)
     architecture = checkpoint.family.gguf
     if not (architecture and architecture.periodic):

@@ -43,7 +43,7 @@ class Layer:
                     experts[index][f"{fused[1]}.{'bias' if fused[2] else 'weight'}"] = _oriented(member, family)
             else:
                 weights[name] = _oriented(weight, family) if re.search(r"\.c_\w+\.weight$", name) else weight
-        is_fused = any("gate_up_proj.weight" in one for one in experts.values())
+        is_fused = any("gate_up_proj.weight" in expert for expert in experts.values())
         is_gated = family.mlp_in != ("up_proj",)
         ups = ("gate_up_proj",) if is_fused else Family.mlp_in if is_gated else family.mlp_in
         mlps = [Mlp.of(experts[index], ups, "down_proj", family.interleaved) for index in range(len(experts))]
@@ -102,13 +102,13 @@ class Layer:
         return (
             replace(self, experts=mlps)
             if self.experts
-            else self.with_weights(*(one for mlp in mlps for one in mlp.weights))
+            else self.with_weights(*(weight for mlp in mlps for weight in mlp.weights))
         )
 
     def widened(self) -> Self:
         """Return the layer with weights whose new values will not be rounded to the checkpoint's format."""
         wide = partial(replace, widens=True)
-        experts = [replace(one, ups=tuple(map(wide, one.ups)), down=wide(one.down)) for one in self.experts]
+        experts = [replace(expert, ups=tuple(map(wide, expert.ups)), down=wide(expert.down)) for expert in self.experts]
         return replace(self, weights={name: wide(weight) for name, weight in self.weights.items()}, experts=experts)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:

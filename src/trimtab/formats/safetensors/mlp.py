@@ -21,7 +21,8 @@ class Mlp:
     @classmethod
     def of(cls, weights: Mapping[str, Weight], ups: Sequence[str], down: str, interleaved: bool = False) -> Self:
         matrices = tuple(weights[f"{path}.weight"] for path in ups)
-        biases = tuple(weights[name] for path in ups if (name := f"{path}.bias") in weights)
+        bias_names = [f"{path}.bias" for path in ups]
+        biases = tuple(weights[name] for name in bias_names if name in weights)
         return cls(matrices, biases, weights[f"{down}.weight"], weights.get(f"{down}.bias"), interleaved)
 
     @property

@@ -74,9 +74,11 @@ class Renumbering:
 
     def _names(self, name: str) -> Iterator[str]:
         """Yield a module's new names: none if it is gone, and several if padding copies it."""
-        if NOT_THE_DECODER.search(name) or not (found := LAYER.search(name)):
+        found = LAYER.search(name)
+        if NOT_THE_DECODER.search(name) or not found:
             yield name
-        elif (layer := int(found[2])) in self.layers:
+        elif int(found[2]) in self.layers:
+            layer = int(found[2])
             start = f"{name[: found.start()]}{found[1]}{self.layers[layer]}"
             rest = name[found.end() :]
             if found[4] is None or layer not in self.experts:

@@ -10,7 +10,7 @@ import torch
 from trimtab.errors import InputError, reason
 from trimtab.formats.safetensors.layer import ONE_EXPERT, Layer
 from trimtab.formats.safetensors.quantization import read_quantization
-from trimtab.formats.safetensors.skeleton import StockNames, build_skeleton, decoder_of, layers_of, path_of
+from trimtab.formats.safetensors.skeleton import TransformersNames, build_skeleton, decoder_of, layers_of, path_of
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import CPU, PLAIN, Weight, group
 from trimtab.models.families import family_of
@@ -49,7 +49,7 @@ class Checkpoint:
     def meta_layer(self, index: int, *, buffers: bool = False) -> Layer:
         """Return a layer's parameters as the config implies them, with shapes and no bytes."""
         tensors = self.layers[index].state_dict() if buffers else dict(self.layers[index].named_parameters())
-        empty = {name: Stored(one.dtype, tuple(one.shape), ()) for name, one in tensors.items()}
+        empty = {name: Stored(tensor.dtype, tuple(tensor.shape), ()) for name, tensor in tensors.items()}
         return Layer.of(self.family, {weight.name: weight for weight in group(empty, self.quantization)})
 
     def layer(self, index: int) -> Layer:
@@ -60,7 +60,9 @@ class Checkpoint:
         if prefix not in self._parsed:
             weights = group(self._blocks.get(prefix, {}), self.quantization)
             try:
-                self._parsed[prefix] = Layer.of(self.family, {self._name_inside(one.name): one for one in weights})
+                self._parsed[prefix] = Layer.of(
+                    self.family, {self._name_inside(weight.name): weight for weight in weights}
+                )
             except KeyError as error:
                 raise InputError(f"{self.source.name}: {prefix} lacks {error.args[0]}; {RESTORE}") from None
         return self._parsed[prefix]
@@ -84,7 +86,7 @@ class Checkpoint:
             return False
         tables = self.outer_weight(name), self.embedding
         pairs = zip(*(table.slabs(CPU) for table in tables), strict=True) if tables[0] is not tables[1] else ()
-        return not all(torch.equal(one, other) for (_, one), (_, other) in pairs)
+        return not all(torch.equal(first, other) for (_, first), (_, other) in pairs)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -105,7 +107,9 @@ class Checkpoint:
         per_layer = getattr(decoder_of(self.skeleton), "embed_tokens_per_layer", None)
         modules = filter(None, (self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings(), per_layer))
         return {
-            name: one for module in modules for name, one in module.named_parameters(path_of(self.skeleton, module))
+            name: parameter
+            for module in modules
+            for name, parameter in module.named_parameters(path_of(self.skeleton, module))
         }
 
     @property
@@ -117,7 +121,7 @@ class Checkpoint:
     def layer_prefix(self) -> str:
         """Return what stands before a layer's number on disk."""
         for name in self.source.headers:
-            if ".0." in name and self._stock_name(name).startswith(f"{self._layers_path}.0."):
+            if ".0." in name and self._transformers_name(name).startswith(f"{self._layers_path}.0."):
                 return name.partition(".0.")[0]
         raise InputError(f"{self.source.name} holds none of the layers that its config.json implies; {RESTORE}")
 
@@ -136,7 +140,7 @@ class Checkpoint:
         """Refuse a checkpoint whose tensors are not those that its config implies."""
         for index, module in enumerate(self.layers):
             layer = self.layer(index)
-            wanted = {name: tuple(one.shape) for name, one in module.state_dict().items()}
+            wanted = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
             found = dict.fromkeys(wanted) | dict(layer.shapes())
             for name, shape in (*layer.shapes(), *found.items()):
                 self._expect(f"{self._layers_path}.{index}.{name}", shape, wanted.get(name, shape))
@@ -153,7 +157,7 @@ class Checkpoint:
         """Refuse a file that ends in a norm of zeros, unless the family's are offsets. The gate fails one by itself."""
         if self.family.gguf and not self.family.gguf.norm_offset:
             for file in {header.file for header in self.source.headers.values()}:
-                check_tail(file, {name: one for name, one in self.source.headers.items() if one.file == file})
+                check_tail(file, {name: header for name, header in self.source.headers.items() if header.file == file})
 
     def _expect(self, name: str, found: tuple[int, ...] | None, wanted: tuple[int, ...] | None) -> None:
         if found != wanted:
@@ -170,12 +174,12 @@ class Checkpoint:
             raise InputError(f"{self.source.name} reorders or rescales inputs ({weight.name}); use another release.")
 
     @cached_property
-    def _stock_name(self) -> StockNames:
-        return StockNames(self.skeleton)
+    def _transformers_name(self) -> TransformersNames:
+        return TransformersNames(self.skeleton)
 
     @cached_property
     def _outer_weights(self) -> dict[str, Weight]:
-        return {self._stock_name(weight.name): weight for weight in group(self.outer, self.quantization)}
+        return {self._transformers_name(weight.name): weight for weight in group(self.outer, self.quantization)}
 
     @cached_property
     def _blocks(self) -> Mapping[str, Mapping[str, Stored]]:
@@ -192,6 +196,6 @@ class Checkpoint:
     def _name_inside(self, stored: str) -> str:
         """Return transformers' name for a tensor inside a layer. Layers share them, and single experts have none."""
         if stored not in self._inner_names and not ONE_EXPERT.search(stored):
-            whole = self._stock_name(f"{self.layer_prefix}.0.{stored}")
+            whole = self._transformers_name(f"{self.layer_prefix}.0.{stored}")
             self._inner_names[stored] = whole.removeprefix(f"{self._layers_path}.0.")
         return self._inner_names.get(stored, stored)

@@ -1,4 +1,4 @@
-"""The stock model that a config describes, with no memory behind its tensors, and its names for tensors on disk."""
+"""Transformers' model that a config describes, with no memory behind its tensors, and its names for tensors on disk."""
 
 import copy
 from collections.abc import Mapping
@@ -21,9 +21,9 @@ LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", 
 
 def build_skeleton(config: Mapping[str, Any]) -> Any:
     """Build the model on the meta device, in bfloat16, so that a tensor that comes out float32 has to stay so."""
-    stock = AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
+    hf_model = AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
     with torch.device("meta"):
-        model = auto_class(stock).from_config(stock, dtype=torch.bfloat16)
+        model = auto_class(hf_model).from_config(hf_model, dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)
 
 
@@ -46,7 +46,7 @@ def path_of(skeleton: nn.Module, module: nn.Module) -> str:
     return next(path for path, other in skeleton.named_modules() if other is module)
 
 
-class StockNames:
+class TransformersNames:
     """Renames tensors by the rules that transformers loads them with."""
 
     def __init__(self, skeleton: Any) -> None:

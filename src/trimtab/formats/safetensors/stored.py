@@ -60,7 +60,9 @@ class Stored:
         if self.pieces and isinstance(self.pieces[0], Merged):
             return Stored.at(self.pieces[0].header.member(index))
         size = self.nbytes // self.shape[0]
-        extents = (Extent(one.file, one.start + index * size, size) for one in self.pieces if isinstance(one, Extent))
+        extents = (
+            Extent(piece.file, piece.start + index * size, size) for piece in self.pieces if isinstance(piece, Extent)
+        )
         return Stored(self.dtype, self.shape[1:], tuple(extents))
 
     def read(self) -> torch.Tensor:

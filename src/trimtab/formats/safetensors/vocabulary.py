@@ -66,12 +66,12 @@ class Vocabulary:
                 if {left, right, left + right} <= texts
             ],
         }
-        added = [one | {"id": new[one["id"]]} for one in description.get("added_tokens", [])]
+        added = [token | {"id": new[token["id"]]} for token in description.get("added_tokens", [])]
         settings = source.read_json("tokenizer_config.json")
         by_id = settings.get("added_tokens_decoder")
         if by_id:
             settings["added_tokens_decoder"] = {
-                str(new[int(old)]): one for old, one in by_id.items() if int(old) in new
+                str(new[int(old)]): token for old, token in by_id.items() if int(old) in new
             }
         ids = dict.fromkeys(range(self.rows)) | new
         return {
@@ -93,13 +93,13 @@ class Vocabulary:
 def _renumbered(value: Any, new: Mapping[int, int | None], holds_ids: bool = False) -> Any:
     """Return JSON with new numbers under every key that holds ids. What names a dropped token goes."""
     if isinstance(value, Mapping):
-        return {key: _renumbered(one, new, bool(ID_KEYS.search(key))) for key, one in value.items()}
+        return {key: _renumbered(item, new, bool(ID_KEYS.search(key))) for key, item in value.items()}
     if isinstance(value, list):
-        items = [_renumbered(one, new, holds_ids) for one in value]
+        items = [_renumbered(item, new, holds_ids) for item in value]
         if not holds_ids:
             return items
         # A list inside is one phrase, which cannot be written once a token of it has gone.
         return [
-            one for one, old in zip(items, value, strict=True) if one is not None and np.shape(one) == np.shape(old)
+            item for item, old in zip(items, value, strict=True) if item is not None and np.shape(item) == np.shape(old)
         ]
     return new.get(value, value) if holds_ids and type(value) is int else value

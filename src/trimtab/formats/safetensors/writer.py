@@ -24,7 +24,8 @@ def write_shard(tensors: Mapping[str, Stored], path: Path) -> None:
     start = 0
     for name in names:
         tensor = tensors[name]
-        offsets = [start, start := start + tensor.nbytes]
+        offsets = [start, start + tensor.nbytes]
+        start += tensor.nbytes
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -52,12 +53,12 @@ class Shards:
         write_shard(tensors, self._parent / self._names[number])
 
     def finish(self) -> None:
-        headers = {name: one for file in self._names for name, one in read_headers(self._parent / file).items()}
+        headers = {name: header for file in self._names for name, header in read_headers(self._parent / file).items()}
         if self._joined:
             write_shard({name: Stored.at(header) for name, header in headers.items()}, self._folder / WEIGHTS)
             return
-        total = sum(one.size for one in headers.values())
-        files = {name: one.file.name for name, one in headers.items()}
+        total = sum(header.size for header in headers.values())
+        files = {name: header.file.name for name, header in headers.items()}
         write_json({"metadata": {"total_size": total}, "weight_map": dict(sorted(files.items()))}, self._folder / INDEX)
 
 

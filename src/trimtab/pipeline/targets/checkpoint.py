@@ -119,7 +119,8 @@ class CheckpointWriter:
         self._checkpoint = checkpoint
         self._constraints = constraints
         self._recipe = recipe
-        self._plan = plan = recipe.plan
+        plan = recipe.plan
+        self._plan = plan
         self._folder = work / "unfinished"
         self.is_new = not self._folder.exists()
         self.copies_bytes = not ((plan.repair and plan.cuts) or plan.neurons.score or plan.padding_experts)

@@ -40,10 +40,9 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     what = _misplaced_layers(checkpoint, architecture) or misread(checkpoint, len(checkpoint.layers), experts)
     if what:
         plan = checkpoint.source.read_json(RECORD).get("plan", {})
-        was_cut = any(
-            (axis := plan.get(name) or {}).get("kept") != axis.get("original") for name in ("layers", "experts")
-        )
-        raise refusal(checkpoint, what, "shrink the original again with --to gguf" if was_cut else USE_TRANSFORMERS)
+        axes = [plan.get(name) or {} for name in ("layers", "experts")]
+        was_pruned = any(axis.get("kept") != axis.get("original") for axis in axes)
+        raise refusal(checkpoint, what, "shrink the original again with --to gguf" if was_pruned else USE_TRANSFORMERS)
     return architecture
 
 

@@ -46,8 +46,8 @@ def model_keys(checkpoint: Checkpoint, architecture: Architecture, shapes: Shape
     keys |= rope_keys(checkpoint, architecture, keys["attention.key_length"])
     if architecture.windows:
         keys |= _window_keys(model)
-    elif window := unexpressed_window(model.config):
-        keys["context_length"] = window
+    elif unexpressed_window(model.config):
+        keys["context_length"] = unexpressed_window(model.config)
     if any("ffn_down_shexp" in layer for layer in model.layers):
         keys |= _shared_expert_keys(model)
     for keys_of in OWN_KEYS.get(architecture.name, ()):
@@ -88,7 +88,7 @@ def _common_keys(model: _Model) -> Keys:
     widths = [layer["ffn_down"][1] for layer in layers if "ffn_down" in layer]
     # No KV heads mark a convolution or a Mamba layer.
     recurrent = [bool(layer.keys() & {"ssm_in", "shortconv.conv"}) for layer in layers]
-    kv_heads = [0 if flag else getattr(one, KV_HEADS) for one, flag in zip(by_layer, recurrent, strict=True)]
+    kv_heads = [0 if flag else getattr(value, KV_HEADS) for value, flag in zip(by_layer, recurrent, strict=True)]
     keys: Keys = {
         **{"block_count": len(layers), "embedding_length": config.hidden_size, "vocab_size": config.vocab_size},
         "feed_forward_length": _one_or_each(widths) if widths else model.first("intermediate_size") or 0,
@@ -98,7 +98,7 @@ def _common_keys(model: _Model) -> Keys:
         "context_length": config.max_position_embeddings,
         "attention.layer_norm_rms_epsilon": float(model.first("rms_norm_eps", "norm_eps", "layer_norm_epsilon")),
     }
-    keys |= {key: float(value) for key, name in SCALES.items() if (value := model.first(name))}
+    keys |= {key: float(model.first(name)) for key, name in SCALES.items() if model.first(name)}
     sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
     return keys | dict.fromkeys(sizes, head_size(by_layer[-1])) | {"expert_count": experts and experts[0]}
 

@@ -1,4 +1,4 @@
-"""Undoes an export: from a GGUF's tensors to the stock model's parameters."""
+"""Undoes an export: from a GGUF's tensors to transformers' model's parameters."""
 
 import math
 from collections import defaultdict
@@ -40,12 +40,12 @@ def assembled(pieces: Sequence[Piece], values_of: Callable[[Piece], torch.Tensor
 
 
 def restored(file: Gguf, converter: Converter, piece: Piece) -> torch.Tensor:
-    """Return a piece's values in float32, as the stock model holds them."""
+    """Return a piece's values in float32, as transformers' model holds them."""
     tensor = replace(file.tensors[piece.name], shape=piece.shape)
     if is_stacked(piece):
         rows = math.prod(piece.shape[1:-1])
         tensor = tensor.rows(piece.expert * rows, rows)
-    return converter.stock_values(piece, decoded(tensor))
+    return converter.transformers_values(piece, decoded(tensor))
 
 
 def decoded(tensor: Tensor) -> torch.Tensor:

@@ -98,8 +98,8 @@ class Converter(NamedTuple):
         for number, expert in enumerate(layer.experts):
             yield from self._expert(place, expert, number, len(layer.experts))
 
-    def stock_matrices(self, place: int, layer: Layer) -> dict[str, list[Piece]]:
-        """Return, by module, the matrices that are not of the MLP or the routed experts, and so run in stock code."""
+    def matrices_beside_mlp(self, place: int, layer: Layer) -> dict[str, list[Piece]]:
+        """Return, by module, the matrices outside the MLP and the routed experts. transformers' code runs those."""
         found = defaultdict(list)
         mlp = {weight.stem for mlp in layer.mlps[:1] for weight in mlp.weights}
         for piece in self._unrouted(place, layer):
@@ -120,7 +120,7 @@ class Converter(NamedTuple):
         offset, gain = self._norm_change(piece.role)
         return -values.exp() if piece.role == "ssm_a" else (values + offset) * gain if offset else values
 
-    def stock_values(self, piece: Piece, values: torch.Tensor) -> torch.Tensor:
+    def transformers_values(self, piece: Piece, values: torch.Tensor) -> torch.Tensor:
         """Undo what `values` does to a piece's numbers."""
         offset, gain = self._norm_change(piece.role)
         return (-values).log() if piece.role == "ssm_a" else values / gain - offset if offset else values
@@ -137,7 +137,7 @@ class Converter(NamedTuple):
         return next(filter(None, (roles.get(".".join(parts[start:])) for start in range(len(parts)))), None)
 
     def _unrouted(self, place: int, layer: Layer) -> Iterator[Piece]:
-        """Yield the tensors of what the stock layer loads. A checkpoint may store more, such as unused projections."""
+        """Yield the tensors that transformers loads. A checkpoint may store more, such as unused projections."""
         loaded = self.checkpoint.layers[place].state_dict()
         for name, weight in ((name, weight) for name, weight in layer.weights.items() if name in loaded):
             module, _, kind = name.rpartition(".")

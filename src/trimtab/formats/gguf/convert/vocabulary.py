@@ -16,7 +16,7 @@ ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 KEEP_MATCHES = (("Isolated", False), ("Removed", True))  # the ways to write a split in which each match is a word
 # llama.cpp makes control tokens of these whatever the file says, and calls the file faulty if it says otherwise.
 INFILL = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>")
-# Its parser of Gemma 4's thoughts and calls needs these in the text, so they must not be control tokens.
+# Its parser of Gemma 4's reasoning and calls needs these in the text, so they must not be control tokens.
 GEMMA4_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 
 
@@ -56,7 +56,8 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
 
 
 def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str, Any]:
-    named = {role: ids[text] for key, role in ROLES.items() if (text := tokenizer.named.get(key, "")) in ids}
+    texts = {role: tokenizer.named.get(key, "") for key, role in ROLES.items()}
+    named = {role: ids[text] for role, text in texts.items() if text in ids}
     opening = tokenizer.opening
     if opening:
         named["bos"] = opening[0]
@@ -133,7 +134,7 @@ def _byte_level(source: Source, description: dict[str, Any], merges: list[list[s
 
 def _canonical(patterns: Iterable[str]) -> list[str]:
     """Return patterns in one spelling. Some files have line breaks where others have their escapes."""
-    return [unicodedata.normalize("NFC", one).replace("\r", r"\r").replace("\n", r"\n") for one in patterns]
+    return [unicodedata.normalize("NFC", pattern).replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns]
 
 
 def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

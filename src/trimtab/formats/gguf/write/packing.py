@@ -1,4 +1,4 @@
-"""Lays rounded weights out as ggml's blocks. The `gguf` package's decoders are the specification."""
+"""Lays quantized weights out as ggml's blocks. The `gguf` package's decoders are the specification."""
 
 import gguf
 import torch
@@ -9,11 +9,21 @@ from trimtab.quantize.grids import codebook
 
 def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
     """Return the bytes of each row, [matrices, rows, bytes]."""
-    format = BLOCK_TYPES[type]
-    matrices, blocks, rows = quantized.d.shape
-    q, s, t = (one.mT.reshape(matrices * rows * blocks, -1).int() for one in quantized[:3])
-    halves = quantized.d * format.stored_times, quantized.m, -quantized.m
-    d, m, dmin = (one.mT.flatten().half().view(torch.uint8).view(-1, 2) for one in halves)
+    matrices, blocks, rows = quantized.block_scale.shape
+
+    def integers(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.mT.reshape(matrices * rows * blocks, -1).int()
+
+    def half_bytes(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.mT.flatten().half().view(torch.uint8).view(-1, 2)
+
+    # These have ggml's names for the fields of a block.
+    q = integers(quantized.values)
+    scales = integers(quantized.sub_scales)
+    mins = integers(quantized.sub_mins)
+    d = half_bytes(quantized.block_scale * BLOCK_TYPES[type].stored_times)
+    m = half_bytes(quantized.block_min)
+    dmin = half_bytes(-quantized.block_min)
     match type:
         case "Q4_0":
             fields = [d, _bits(q + 8, 4, 16)]
@@ -26,36 +36,42 @@ def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
         case "Q8_0":
             fields = [d, q]
         case "Q2_K":
-            fields = [s | t << 4, _bits(q, 2, 32), d, dmin]
+            fields = [scales | mins << 4, _bits(q, 2, 32), d, dmin]
         case "Q3_K":
-            fields = [_bits(q + 4 >> 2, 1, 32), _bits(q + 4, 2, 32), _bits(s + 32, 4, 8), _bits(s + 32 >> 4, 2, 4), d]
+            fields = [
+                _bits(q + 4 >> 2, 1, 32),
+                _bits(q + 4, 2, 32),
+                _bits(scales + 32, 4, 8),
+                _bits(scales + 32 >> 4, 2, 4),
+                d,
+            ]
         case "Q4_K":
-            fields = [d, dmin, *_six_bit_pairs(s, t), _bits(q, 4, 32)]
+            fields = [d, dmin, *_six_bit_pairs(scales, mins), _bits(q, 4, 32)]
         case "Q5_K":
-            fields = [d, dmin, *_six_bit_pairs(s, t), _bits(q >> 4, 1, 32), _bits(q, 4, 32)]
+            fields = [d, dmin, *_six_bit_pairs(scales, mins), _bits(q >> 4, 1, 32), _bits(q, 4, 32)]
         case "Q6_K":
-            fields = [_bits(q + 32, 4, 64), _bits(q + 32 >> 4, 2, 32), s, d]
+            fields = [_bits(q + 32, 4, 64), _bits(q + 32 >> 4, 2, 32), scales, d]
         case "IQ4_NL":
             fields = [d, _bits(_table_places(q), 4, 16)]
         case "IQ4_XS":
-            fields = [d, _bits(s + 32 >> 4, 2), _bits(s + 32, 4), _bits(_table_places(q), 4, 16)]
+            fields = [d, _bits(scales + 32 >> 4, 2), _bits(scales + 32, 4), _bits(_table_places(q), 4, 16)]
         case _:
-            fields = [d, *_lattice_fields(q, s >> 1, type)]
+            fields = [d, *_lattice_fields(q, scales >> 1, type)]
     return torch.cat([field.to(torch.uint8) for field in fields], 1).view(matrices, rows, -1)
 
 
-def _lattice_fields(q: torch.Tensor, s: torch.Tensor, type: str) -> list[torch.Tensor]:
+def _lattice_fields(q: torch.Tensor, scales: torch.Tensor, type: str) -> list[torch.Tensor]:
     words = _word_numbers(q, type)
     signs = _bits((q < 0).int(), 1)  # a byte of signs for each 8 weights
     if type == "IQ2_XS":
-        return [_bytes(words | (signs & 127) << 9, 2), _bits(s, 4)]
+        return [_bytes(words | (signs & 127) << 9, 2), _bits(scales, 4)]
     if type == "IQ2_S":
-        return [words, signs, _bits(words >> 8, 2), _bits(s, 4)]
+        return [words, signs, _bits(words >> 8, 2), _bits(scales, 4)]
     if type == "IQ3_S":
-        return [words, _bits(words >> 8, 1), signs, _bits(s, 4)]
+        return [words, _bits(words >> 8, 1), signs, _bits(scales, 4)]
     # For each 32 weights, 32 bits hold four times seven signs and then the scale.
     sevens = (signs & 127).view(len(q), 8, 4).long() << 7 * torch.arange(4, device=q.device)
-    tails = _bytes(sevens.sum(2) | s.long() << 28, 4)
+    tails = _bytes(sevens.sum(2) | scales.long() << 28, 4)
     if type == "IQ3_XXS":
         return [words, tails]
     return [torch.cat([words.view(-1, 8, 4), tails.view(-1, 8, 4)], 2).flatten(1)]
@@ -73,11 +89,15 @@ def _bytes(numbers: torch.Tensor, count: int) -> torch.Tensor:
     return (numbers[..., None] >> torch.arange(0, 8 * count, 8, device=numbers.device) & 255).flatten(1)
 
 
-def _six_bit_pairs(s: torch.Tensor, t: torch.Tensor) -> list[torch.Tensor]:
+def _six_bit_pairs(scales: torch.Tensor, mins: torch.Tensor) -> list[torch.Tensor]:
     """Pack eight of each into 12 bytes. The last four are split, with their top bits above the first four."""
-    s_first, s_last = s.chunk(2, 1)
-    t_first, t_last = t.chunk(2, 1)
-    return [s_first | s_last >> 4 << 6, t_first | t_last >> 4 << 6, s_last & 15 | (t_last & 15) << 4]
+    scales_first, scales_last = scales.chunk(2, 1)
+    mins_first, mins_last = mins.chunk(2, 1)
+    return [
+        scales_first | scales_last >> 4 << 6,
+        mins_first | mins_last >> 4 << 6,
+        scales_last & 15 | (mins_last & 15) << 4,
+    ]
 
 
 def _table_places(values: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Runs a decider's model in stock transformers. In float32, this is the oracle."""
+"""Runs a decider's model in transformers. In float32, this is the oracle."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from trimtab.decider.head import States
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import auto_class, decoder_of
-from trimtab.formats.safetensors.stock import load_stock
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.batches import similar_lengths
 from trimtab.layerwise.devices import free_bytes, linear
 from trimtab.training.examples import padded
@@ -38,7 +38,7 @@ def check_loadable(checkpoint: Checkpoint, device: torch.device, dtype: torch.dt
 def load_whole(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     check_loadable(checkpoint, device, dtype)
     checkpoint.check()
-    return load_stock(checkpoint, dtype).to(device).requires_grad_(False)
+    return load_whole_model(checkpoint, dtype).to(device).requires_grad_(False)
 
 
 def load_unchecked(folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
@@ -52,7 +52,7 @@ class _QuickProducts(TorchFunctionMode):
         return (linear if function is torch.nn.functional.linear else function)(*arguments, **named or {})
 
 
-class StockBackbone:
+class TransformersBackbone:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.decoder = decoder_of(model)

@@ -1,4 +1,4 @@
-"""Loads a checkpoint whole, in stock transformers."""
+"""Loads a checkpoint whole, in transformers."""
 
 import copy
 from typing import Any
@@ -11,7 +11,7 @@ from trimtab.formats.safetensors.stored import Stored
 from trimtab.models.source import AdaptedSource
 
 
-def load_stock(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def load_whole_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     disable_progress_bar()
     source = checkpoint.source
     config = copy.deepcopy(checkpoint.skeleton.config)
