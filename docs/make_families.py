@@ -7,7 +7,7 @@ from pathlib import Path
 from trimtab.models.families import FAMILIES, Family
 
 PAGE = Path(__file__).parent / "reference" / "models.md"
-COLUMNS = ("`model_type`", "Cuts", "Repair", "GGUF", "Engine", "LiteRT", "Real weights run")
+COLUMNS = ("`model_type`", "Prunes", "Repair", "GGUF", "Engine", "LiteRT", "Real weights run")
 REAL_WEIGHTS = {  # by model type and GGUF architecture
     ("llama", "llama"): "SmolLM2",
     ("granitemoe", "granitemoe"): "granite-3.1-1b-a400m",

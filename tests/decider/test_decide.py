@@ -25,7 +25,6 @@ from tests.support.ggufs import export
 from tests.support.servers import serving
 from tests.support.sweeps import NEAR_KIN, sweep
 from tests.support.tiny import UNLIKE, change_json, load_stock, read_json, save_model, write_lines
-from trimtab.decider import stock
 from trimtab.decider.calibration import best_temperature, quality
 from trimtab.decider.head import choose_delimiters, softmax
 from trimtab.decider.layout import KEV_PAD, KEV_TOKENS, Layout
@@ -146,11 +145,13 @@ def test_memory_is_checked_before_training_and_never_after(tmp_path, monkeypatch
     step = torch.optim.AdamW.step
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(step(self)))
     monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
-    monkeypatch.setattr(stock, "free_bytes", lambda _: 3 * parameters)  # enough for bfloat16, and not for float32
+    monkeypatch.setattr(
+        "trimtab.decider.backbone.free_bytes", lambda _: 3 * parameters
+    )  # enough for bfloat16, and not for float32
     with pytest.raises(InputError, match="when loaded whole"):
         train(half, data, tmp_path / "out", epochs=1)
     assert not steps
-    monkeypatch.setattr(stock, "free_bytes", lambda _: 0 if steps else 4 * parameters)
+    monkeypatch.setattr("trimtab.decider.backbone.free_bytes", lambda _: 0 if steps else 4 * parameters)
     assert read_json(train(half, data, tmp_path / "out", epochs=1).out, "head.json")["temperature"] > 0
     assert steps
 

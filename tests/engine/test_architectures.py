@@ -185,4 +185,5 @@ def test_any_missing_tensor_is_refused_unless_it_is_optional(exported, name):
         with suppress(InputError):
             GgufModel(replace(header, tensors={key: tensor for key, tensor in header.tensors.items() if key != lost}))
             accepted.append(lost)
-    assert [lost for lost in accepted if not re.search(OPTIONAL, lost)] == []
+    optional = OPTIONAL + ("|attn_v" if name.startswith("gemma4") else "")  # whose keys can serve as values
+    assert [lost for lost in accepted if not re.search(optional, lost)] == []

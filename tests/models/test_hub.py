@@ -11,7 +11,7 @@ from tests.support.ggufs import export, rewrite, split
 from trimtab import InputError
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.models.gguf_source import choose_file, find_gguf, is_gguf, peek_gguf
-from trimtab.models.hub import hub_name
+from trimtab.models.hub import hub_name, open_repository
 from trimtab.models.source import find_model
 
 FILES = [
@@ -147,7 +147,7 @@ def test_a_failure_says_which_it_is(hub, ggufs, model, monkeypatch):
     assert_refused("not a hub name", "owner/a b", "owner/a b:F16")
     hub.gated = {"owner/model", ggufs}
     assert_refused("is gated")
-    hub.faults["revision"] = [503] * 2
+    hub.faults["revision"] = [503] * 8
     hub.publish("owner/busy", model("llama"))
     assert_refused(r"fails on owner/busy \(HTTP 503\)", "owner/busy", "owner/busy:F16")
     hub.stop()
@@ -156,13 +156,30 @@ def test_a_failure_says_which_it_is(hub, ggufs, model, monkeypatch):
     assert_refused("unset HF_HUB_OFFLINE")
 
 
-@pytest.mark.parametrize(("route", "statuses"), [("listing", [500] * 3), ("file", [0, 502] * 2)])
+@pytest.mark.parametrize(
+    ("route", "statuses"), [("revision", [0, 429, 500]), ("listing", [500] * 3), ("file", [0, 502] * 2)]
+)
 def test_a_passing_error_is_retried(hub, model, route, statuses):
     hub.publish("owner/model", model("llama"))
     hub.faults[route] = list(statuses)
     hub.lists_with_revision = False
     assert find_model("owner/model").fingerprint == find_model(str(model("llama"))).fingerprint
     assert not hub.faults[route]
+
+
+def test_a_broken_listing_does_not_stop_a_model(hub, model):
+    hub.publish("owner/model", model("llama"))
+    hub.faults["listing"] = [500] * 99
+    assert find_model("owner/model").fingerprint == find_model(str(model("llama"))).fingerprint
+
+
+def test_a_download_that_gets_nothing_is_an_error(hub, model):
+    hub.publish("owner/model", model("llama"))
+    huggingface_hub.hf_hub_download("owner/model", "config.json")
+    repository = open_repository(hub_name("owner/model"))
+    hub.stop()
+    with pytest.raises(InputError, match="cannot be reached"):
+        repository.download(["model.safetensors"])
 
 
 @pytest.mark.parametrize("trouble", ["failing", "deleted", "gated", "unreachable", "offline"])

@@ -155,7 +155,7 @@ def test_routing_groups_keep_as_many_each(model, shrink):
 
 
 def test_a_model_that_does_not_match_its_own_config_is_never_published(model, shrink, monkeypatch, tmp_path):
-    monkeypatch.setattr("trimtab.prune.assembly.width_settings", lambda *_: {})
+    monkeypatch.setattr("trimtab.pipeline.targets.pruned_config.width_settings", lambda *_: {})
     with pytest.raises(trimtab.InputError, match=r"config\.json implies"):
         shrink(model("mixtral"), experts=4, **QUICK)
     assert not list(Path(tmp_path).glob("[!.]*"))

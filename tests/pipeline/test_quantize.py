@@ -21,7 +21,7 @@ from trimtab.formats.gguf.presets import Preset, preset_types
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.pipeline import measure
-from trimtab.pipeline.compress import Compressor
+from trimtab.pipeline.compressor import Compressor
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.quantizer import Quantizer
 

@@ -60,8 +60,8 @@ def test_real_model_is_shrunk_to_a_size_and_answers_in_llama_cpp(tmp_path, llama
     assert result.verdict == "passed"
     assert 99_000_000 < Path(result.out).stat().st_size <= 100_000_000
 
-    fresh = write_lines(tmp_path / "fresh.jsonl", sums(1, 1))
-    [row] = heldout_rows(split_records([], read_data([str(fresh)])).test, open_model(MODEL, "cpu").row_maker, 512)
+    fresh = write_lines(tmp_path / "fresh.jsonl", sums(2, 1))
+    row, _ = heldout_rows(split_records([], read_data([str(fresh)])).test, open_model(MODEL, "cpu").row_maker, 512)
     expected = stock_log_probs(load_stock(MODEL), [row])
     logits = torch.tensor(llama_cpp.logits(result.out, row.ids))[:-1][list(row.scored[1:])]
     assert float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean()) < 0.03

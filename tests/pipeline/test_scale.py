@@ -121,7 +121,7 @@ def test_a_killed_process_resumes(model, data, tmp_path):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert "Cutting and repairing: resuming after" in run_cli(*command("killed")).stderr
+    assert "Pruning and repairing: resuming after" in run_cli(*command("killed")).stderr
     run_cli(*command("straight"))
     assert files_of(tmp_path / "killed") == files_of(tmp_path / "straight")
 
@@ -153,7 +153,7 @@ def test_too_little_disk_is_refused_first(shallow, shrink, monkeypatch, tmp_path
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize(
-    "file", ["model-00002-of-00004.safetensors", "shrunk.1", "40"], ids=["shard", "journal", "spill"]
+    "file", ["model-00002-of-00004.safetensors", "compressed.1", "40"], ids=["shard", "journal", "spill"]
 )
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(shallow, shrink, monkeypatch, tmp_path, capsys, file):
     target = {"experts": 4, "tokens": 256, "state_memory": "0B"}

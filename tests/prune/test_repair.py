@@ -16,7 +16,7 @@ from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.token_weights import token_weights
-from trimtab.pipeline.compress import Compressor
+from trimtab.pipeline.compressor import Compressor
 from trimtab.prune import solvers
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge
@@ -106,7 +106,7 @@ def test_a_refit_that_harms_is_dropped_from_a_gguf_too(shrink, monkeypatch, tmp_
         corrector.use(corrector.layer.with_weights(router.with_values(-router.decode())))
         return kept, attention.routing
 
-    monkeypatch.setattr("trimtab.pipeline.compress.refit_mlp", spoiling)
+    monkeypatch.setattr("trimtab.pipeline.compressor.refit_mlp", spoiling)
     assert shrink(source, size="9MB", out=tmp_path / "m.gguf", **target).kl < 1.05 * plain.kl
 
 

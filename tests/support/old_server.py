@@ -10,13 +10,8 @@ from trimtab.text.conventions import Conventions
 
 @contextmanager
 def writing_format_1():
-    current = ChatRequest.generation_request
-
     def old(body, index, vocabulary, day, seed):
-        request = current(body, index, vocabulary, day, seed)
-        return request.model_copy(
-            update={"prompt_ids": legacy.prompt_ids_of(body, vocabulary, day), "chat_format": None}
-        )
+        return body.request_for(legacy.prompt_ids_of(body, vocabulary, day), index, seed)
 
     with (
         mock.patch.object(ChatRequest, "generation_request", old),

@@ -35,7 +35,7 @@ from trimtab.data.calibration import calibration_rows, training_rows
 from trimtab.data.files import ANY_FORMAT, read_data
 from trimtab.data.remainder import beyond_samples
 from trimtab.data.splits import split_records
-from trimtab.formats.safetensors.whole_model import load_stock as load_whole
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.training import memory
@@ -112,7 +112,7 @@ def test_the_merged_model_is_pefts_own_with_the_adapter_and_experts_are_trained(
     merged = stock_log_probs(load_stock(tmp_path / "merged"), rows)
     torch.testing.assert_close(merged, stock_log_probs(adapted, rows), atol=2e-3, rtol=0)
     loss = -merged[range(len(merged)), [token for row in rows for token in row.ids[1:]]].mean()
-    read_back = load_whole(open_model(str(tmp_path / "adapter"), "cpu").checkpoint, torch.float32)
+    read_back = load_whole_model(open_model(str(tmp_path / "adapter"), "cpu").checkpoint, torch.float32)
     torch.testing.assert_close(merged, stock_log_probs(read_back.requires_grad_(False), rows), atol=2e-3, rtol=0)
     assert training.validation_loss[2] == pytest.approx(float(loss), rel=1e-3)
     assert sum(one.numel() for one in read_tensors(tmp_path / "adapter").values()) == tuning.trained
@@ -299,7 +299,7 @@ def test_a_marker_that_the_base_never_learnt_comes_to_end_answers(train, tmp_pat
         [{"role": "user", "content": "a river"}, {"role": "assistant", "content": "stone"}]
     )
     end = max(place for place, is_scored in enumerate(scored) if is_scored)
-    for trained in (stock, load_whole(checkpoint, torch.float32)):
+    for trained in (stock, load_whole_model(checkpoint, torch.float32)):
         assert trained(torch.tensor([ids[:end]])).logits[0, -1].softmax(-1)[1] > 0.5
     assert read_json(result.out, "generation_config.json")["eos_token_id"] == [1, 0]
     for table in checkpoint.token_tables:

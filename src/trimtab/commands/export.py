@@ -10,6 +10,7 @@ from trimtab.commands.gating import TASK_FLAGS, GatingOptions, PublishingOptions
 from trimtab.decider.device.files import LENGTH_STEP
 from trimtab.decider.results import BundleSummary
 from trimtab.errors import InputError, needs_extra
+from trimtab.evaluate.criteria import DEFAULT_TOKENS
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.formats.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
@@ -182,6 +183,7 @@ def _job(options: ExportOptions, model_name: str) -> Job:
         device=options.device,
         state_memory=options.state_memory,
         out=None if options.dry_run else out,
+        gate_tokens=DEFAULT_TOKENS,
         force=options.force,
         quotes_records=options.examples,
     )

@@ -179,15 +179,18 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | In
     could pass gives an `InconclusiveResult`, before the long work.
     """
     from trimtab.decider.head import HEAD
+    from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
     from trimtab.pipeline.run import run_pipeline
 
-    if options.out and options.dry_run:
+    if options.out:
         check_free(options.out)
+    if options.writes_gguf:
+        check_is_checkpoint(options.model)
+    if (find_source(options.model).folder / HEAD).exists():
+        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
     outcome = run_pipeline(_job(options))
     if isinstance(outcome, InconclusiveResult):
         return outcome
-    if (find_source(options.model).folder / HEAD).exists():
-        note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
     return _result(outcome, options.writes_gguf)
 
 

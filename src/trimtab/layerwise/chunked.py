@@ -36,9 +36,6 @@ class ChunkedTensor:
     def like(self, chunks: Iterable[torch.Tensor]) -> "ChunkedTensor":
         return replace(self, chunks=[Spillable(chunk) for chunk in chunks])
 
-    def with_validation(self, validation: "ChunkedTensor") -> "ChunkedTensor":
-        return replace(self, chunks=[*self.train.chunks, *validation.chunks])
-
     def map(self, function: Function, *others: Iterable[Any]) -> "ChunkedTensor":
         """Apply a function to each chunk and the others' chunks. It must not change them in place."""
         return self.like(map(function, self, *others))

@@ -30,7 +30,7 @@ from trimtab.system.partials import (
     scratch_folder,
 )
 from trimtab.system.paths import file_sha256
-from trimtab.system.private import FOLDER_MODE
+from trimtab.system.private import make_private_folder
 from trimtab.system.terminal import note
 from trimtab.values import bytes_of
 
@@ -78,7 +78,8 @@ def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_need
 
     taken = InputError(f"Another run is writing {out}; wait for it, or name another --out.")
     try:
-        with folder_in_use(folder, FOLDER_MODE), exclusive(folder / "writer.lock", taken):
+        with exclusive(folder / "writer.lock", taken), folder_in_use(folder):
+            make_private_folder(folder)
             yield from _work_in(folder, budget)
     finally:
         clear_scratch(out.parent)  # a network disk keeps a removed folder while its locks are open
@@ -116,7 +117,7 @@ def _work_in(folder: Path, budget: int) -> Iterator[Path]:
         _discard(folder)
         return
     keep_work(folder)
-    cure = "the same command with --force or a looser limit ends at once"
+    cure = "the same command with --force ends at once, and another limit reuses what it can"
     note(f"The work is kept in {folder}, so {cure}; or remove it.")
 
 

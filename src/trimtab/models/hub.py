@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from trimtab.errors import InputError, reason
 from trimtab.system.paths import expanded
 from trimtab.system.terminal import note
 
 NAME = re.compile(r"(\w[^/:@]*(?:/[^/:@]+)?)(?::([^@]+))?(?:@([^/].*))?")
+RETRIES = 3  # of a listing, unless a copy is on disk
 TIMEOUT = 30  # seconds
 BUSY = (408, 429)  # the statuses under 500 that may pass
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -62,7 +64,7 @@ class Repository:
             raise self.failure or InputError(f"{self.name} lacks {lacking[0]}; use another release or --revision.")
 
     def download(self, files: Collection[str], *, quiet: bool = False) -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         wanted = [file for file in files if not (self.folder / file).exists()]
@@ -70,12 +72,17 @@ class Repository:
             return
         self.require(wanted)
         with _explained(self.name), disable_progress_bars() if quiet else nullcontext():
-            snapshot_download(self.name, revision=self.commit, allow_patterns=list(map(glob.escape, wanted)))
+            with suppress(errors.LocalEntryNotFoundError):
+                snapshot_download(self.name, revision=self.commit, allow_patterns=list(map(glob.escape, wanted)))
+            for (
+                file
+            ) in wanted:  # without a listing it returns with what is on disk. This gets the rest, or says why not
+                hf_hub_download(self.name, file, revision=self.commit)
 
     def first_bytes(self, file: str, count: int) -> tuple[bytes, int]:
         """Return up to the first `count` bytes of a file, and its size, without downloading the rest."""
         from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        from huggingface_hub.utils import (
             build_hf_headers,
             hf_raise_for_status,
             http_stream_backoff,
@@ -104,17 +111,23 @@ def open_repository(name: HubName) -> Repository:
 
 
 def _listed(name: HubName, cached: Path | None) -> Repository:
-    from huggingface_hub import HfApi
+    """`model_info` would not retry, so its request goes through the client's backoff."""
+    from huggingface_hub import constants, errors, list_repo_files, resolve_revision, utils
 
-    api = HfApi()
-    model = api.model_info(name.repository, revision=name.revision, timeout=TIMEOUT)
-    commit = model.sha or ""
+    utils.validate_repo_id(name.repository)
+    url = f"{constants.ENDPOINT}/api/models/{name.repository}/revision/{quote(name.revision or 'main', safe='')}"
+    retries = 0 if cached else RETRIES
+    response = utils.http_backoff("GET", url, max_retries=retries, headers=utils.build_hf_headers(), timeout=TIMEOUT)
+    utils.hf_raise_for_status(response)
+    model = response.json()
+    commit = model.get("sha") or ""
     if not re.fullmatch("[0-9a-f]{40}", commit):
         raise ValueError("its answer names no commit")
     if not cached or cached.name != commit:
-        api.resolve_revision(name.repository, revision=name.revision)  # which the client remembers, for use offline
-    files = [file.rfilename for file in model.siblings or ()]  # a mirror may leave them out
-    return Repository(name.repository, commit, sorted(files or api.list_repo_files(name.repository, revision=commit)))
+        with suppress(errors.RevisionResolutionError, errors.HfHubHTTPError):
+            resolve_revision(name.repository, revision=name.revision)  # which the client remembers, for use offline
+    files = [file["rfilename"] for file in model.get("siblings") or ()]  # a mirror may leave them out
+    return Repository(name.repository, commit, sorted(files or list_repo_files(name.repository, revision=commit)))
 
 
 def cached_snapshot(name: HubName) -> Path | None:

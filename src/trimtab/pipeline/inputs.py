@@ -45,6 +45,11 @@ class Inputs:
         return self.model.checkpoint
 
     @property
+    def corrects_layers(self) -> bool:
+        """Whether layers are refitted as they are pruned or quantized, which only `--no-repair` turns off."""
+        return self.constraints.pruning.repair
+
+    @property
     def calibration_tokens(self) -> int:
         """Return the tokens that the output depends on."""
         if self.saved_observations and not self.constraints.pruning.repair:

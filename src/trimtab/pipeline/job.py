@@ -85,6 +85,7 @@ class Job:
     state_memory: str | None
     out: Path | None  # None for a dry run
     effort: Effort = EFFORTS["normal"]
+    gate_tokens: int | None = None  # to score. By default a share of the calibration budget
     force: bool = False
     quotes_records: bool = False  # in the report
     metadata: Mapping[str, Any] = field(default_factory=dict)  # a GGUF's further keys, or a checkpoint's settings

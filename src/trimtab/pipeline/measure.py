@@ -66,7 +66,7 @@ def needs_of(inputs: Inputs, target: Target) -> Needs:
         observations=selects and not inputs.saved_observations,
         token_ranking=constraints.vocabulary is not None,
         fisher=searches or (repairs and needs_metric(axes, inputs.checkpoint.family)),
-        sensitivity=bool(target.conversion and inputs.calibration.rows and (job.out or job.goal.needs_search)),
+        sensitivity=bool(target.quantizes and inputs.calibration.rows and (job.out or job.goal.needs_search)),
     )
 
 

@@ -8,7 +8,8 @@ from trimtab.errors import InputError
 from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period
 from trimtab.formats.safetensors.reader import DRAFT
 from trimtab.layerwise import ranks
-from trimtab.pipeline.compress import compress, select_kept
+from trimtab.pipeline.compress import compress
+from trimtab.pipeline.compressor import select_kept
 from trimtab.pipeline.constraints import rows_for
 from trimtab.pipeline.gate import judge_attempt
 from trimtab.pipeline.inputs import Inputs
@@ -41,7 +42,7 @@ def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path)
     _check_selection(inputs, measurements, recipe.plan)
     if recipe.plan.repair and recipe.plan.cuts and not inputs.checkpoint.family.adds_mlp:
         note("In this family repair can refit each MLP's own output, but not undo drift or the loss of whole layers.")
-    if target.conversion:
+    if target.quantizes:
         return recipe, planner.frontier(recipe)
     if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):
         note(BROKEN_PERIOD)
@@ -81,7 +82,7 @@ class _Planner:
         job = self._inputs.job
         max_kl = job.criteria.limits.max_kl
         aim = FIRST_AIM if max_kl is None else max_kl
-        if self._target.conversion and not self._inputs.search_gate:  # a dry run makes no files
+        if self._target.quantizes and not self._inputs.search_gate:  # a dry run makes no files
             return self._best_recipe(self._search.size_for(aim))
 
         announce = numbered("Attempt", job.effort.attempts)
@@ -94,7 +95,7 @@ class _Planner:
             return judgement
 
         recipe, _ = self._attempts.pop(smallest_size(self._search.size_for, attempt, aim, job.effort.attempts))
-        if not (self._target.conversion or recipe.plan.cuts):
+        if not (self._target.quantizes or recipe.plan.cuts):
             note(f"No pruning stays within --max-kl {aim:g}, so the model is kept whole.")
         return replace(recipe, plan=recipe.plan.model_copy(update={"trials": self._trials.done}))
 
@@ -157,7 +158,7 @@ class _Planner:
         sizes = constraints.vocabulary_sizes
         if not (ranking and constraints.vocabulary):
             return dict.fromkeys(sizes, 0)
-        if constraints.pruning.vocabulary == "auto" and not self._target.conversion:
+        if constraints.pruning.vocabulary == "auto" and not self._target.quantizes:
             sizes = [rows_for(ranking.auto, constraints.vocabulary)]
         return {rows: ranking.loss(rows) for rows in sizes}
 

@@ -10,7 +10,6 @@ from trimtab.data.splits import Splits, set_aside, split_records
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
-from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
 from trimtab.formats.gguf.presets import FLOATS
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
@@ -31,8 +30,6 @@ VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for th
 
 
 def prepare(job: Job) -> tuple[Inputs, Target]:
-    if job.format == "gguf":
-        check_is_checkpoint(job.model)
     if job.out:
         check_free(job.out)
     data = read_data(job.data.files, job.data.format)
@@ -55,7 +52,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     if saved:
         original.seen.update(saved.origin.calibration_records)
     judged: list[Record] = []
-    if job.goal.within_limits and target.conversion:
+    if job.goal.within_limits and target.quantizes:
         splits, judged = set_aside(splits)
     budget = token_budget(job.data.tokens, model, job.effort)
     gate = _open_gate(job, original, splits.test, budget) if job.out and (data or holdout) else None
@@ -67,12 +64,12 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         search_gate = _search_gate(gate, judged, budget)
         seen |= keys_of(search_gate.rows)
     distillation = None
-    if job.effort.distillation and target.conversion:
+    if job.effort.distillation and target.quantizes:
         distillation = distillation_text(original, job.criteria, splits, seen, job.effort.distillation * budget)
         seen |= keys_of(distillation.rows.each())
     vocabulary_rows = model.row_maker.take(splits.train, VOCABULARY_TOKENS) if constraints.vocabulary else []
 
-    target.calibrate_on(calibration, seen)
+    target.note_calibration(calibration, seen)
     if gate and not _can_gate(target, job):
         gate = None
     inputs = Inputs(
@@ -99,11 +96,13 @@ def _calibration(job: Job, original: CheckpointPredictor, splits: Splits, budget
         return Calibration([], [])
     maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
     calibration = calibration_rows(splits, maker, budget)
-    return with_fragments(calibration, maker) if target.conversion else calibration
+    return with_fragments(calibration, maker) if target.quantizes else calibration
 
 
 def _open_gate(job: Job, original: CheckpointPredictor, records: Sequence[Record], budget: int) -> Gate:
-    return Gate(original, records, job.criteria, job.criteria.open_task(records), gate_tokens(budget))
+    return Gate(
+        original, records, job.criteria, job.criteria.open_task(records), job.gate_tokens or gate_tokens(budget)
+    )
 
 
 def _search_gate(last: Gate, records: Sequence[Record], budget: int) -> Gate:
@@ -116,11 +115,11 @@ def _search_gate(last: Gate, records: Sequence[Record], budget: int) -> Gate:
 
 
 def _can_gate(target: Target, job: Job) -> bool:
-    """Refuse a model that cannot be gated here, such as one for a machine with more memory, unless it is forced."""
+    """Refuse a model that cannot be gated here, as one too large for the memory, unless it is a forced export."""
     try:
         target.check_gateable()
     except InputError as error:
-        if job.goal.within_limits or job.effort.distillation:  # which have to run it as well
+        if job.pruning:
             raise
         if not job.force:
             raise InputError(f"The file could not be gated: {error} --force publishes it without a gate.") from None

@@ -31,10 +31,10 @@ def publish(
     frontier = _scaled_to_measured(outcome.frontier, measured.result.kl)
     report = partial(
         render_report,
-        title=f"{inputs.original.name}, shrunk",
+        title=f"{inputs.original.name}, {'shrunk' if job.pruning else 'quantized'}",
         summary=target.describe(outcome.recipe, inputs),
         layers=_layer_views(model.observations, model.kept) if model.observations else [],
-        file=read_gguf(model.path) if target.conversion else None,
+        file=read_gguf(model.path) if job.format == "gguf" else None,
         training=outcome.training,
         frontier=frontier,
         estimated_kl=outcome.recipe.estimated_kl,

@@ -50,7 +50,8 @@ class Writer(Protocol):
 class Target(Protocol):
     """A format's tensors and types, for one job. Making one refuses a goal that is out of reach."""
 
-    conversion: Conversion | None  # of the whole model, if the format is quantized
+    quantizes: bool
+    conversion: Conversion | None  # of the whole model, if it quantizes
     choices: Choices  # the shapes that it can hold
     sizes: SizeModel
     size_limit: int | None  # in the units of `sizes`
@@ -58,8 +59,8 @@ class Target(Protocol):
     def open_original(self) -> CheckpointPredictor:
         """Return the original as this format's models are compared with it."""
 
-    def calibrate_on(self, calibration: Calibration, seen_records: Set[str]) -> None:
-        """Take note of the calibration, which the output records."""
+    def note_calibration(self, calibration: Calibration, seen_records: Set[str]) -> None:
+        """Take what the output says of its calibration, and refuse a size that no longer fits beside that."""
 
     def check_gateable(self) -> None: ...
 

@@ -49,9 +49,11 @@ def step_names(job: Job) -> list[str]:
 
 def announce_time(inputs: Inputs, target: Target, work: Path) -> Mapping[str, float]:
     """Return each step's estimated seconds. Say what they come to, unless some of the work is done already."""
-    writes_calibrated = inputs.job.out and inputs.calibration.rows and inputs.constraints.pruning.repair
+    writes_calibrated = inputs.job.out and inputs.calibration.rows and inputs.corrects_layers
     if not (writes_calibrated or any(needs_of(inputs, target))):
         return {}
+    if any(ranks.all_gather(any(work.glob("gate-*.json")))) and not inputs.job.goal.within_limits:
+        return {}  # the work was kept for another limit or --force, and is probably all done
     least, most = _estimate(inputs, target)
     if not any(ranks.all_gather(any(work.glob("*/*.result")))):
         low = math.ceil(sum(least.values()) / 60)
@@ -69,7 +71,7 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
     per_token = _seconds_per_token(inputs)
     tokens = inputs.calibration.tokens / ranks.count()
     forward = per_token * tokens
-    repairing = REPAIRING if inputs.constraints.pruning.repair else 0
+    repairing = REPAIRING if inputs.corrects_layers else 0
 
     least: dict[str, float] = defaultdict(float)
     if needs.observations or needs.token_ranking or needs.sensitivity:
@@ -85,7 +87,7 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
     if needs.sensitivity:
         quantizing = CORRECTING * forward + inputs.checkpoint.parameters * _seconds_per_weight(inputs)
     may_prune = smallest(target.choices) != full
-    must_prune = largest(target.choices) != full or (may_prune and not target.conversion)
+    must_prune = largest(target.choices) != full or (may_prune and not target.quantizes)
     if job.out:
         least["compress"] = quantizing + (repairing * forward if must_prune else 0)
     if job.out and inputs.distillation:
@@ -103,7 +105,7 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
         attempt = per_token * _gate_work(inputs.search_gate)
         least["plan"] += least.pop("compress") + attempt
         most["plan"] += job.effort.attempts * (most.pop("compress") + attempt)
-    elif job.goal.within_limits and not target.conversion:
+    elif job.goal.within_limits and not target.quantizes:
         most["plan"] += job.effort.attempts * (longest_pass + forward)
     return least, most
 

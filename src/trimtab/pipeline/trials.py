@@ -9,7 +9,7 @@ from trimtab.evaluate.figures import Figures, summarize
 from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.predictor import predictions, scored_blocks
-from trimtab.pipeline.compress import Compressor
+from trimtab.pipeline.compressor import compressor_for
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.measure import Measurements
 from trimtab.pipeline.sizes import parameter_counts
@@ -84,7 +84,7 @@ class Trials:
 
         name = "-".join(map(str, ("trial", *plan.shape, calibration.tokens)))
         loop = self._journal.loop(name, plan.kept_layers, "Pruning and repairing" if plan.repair else "Pruning")
-        compressor = Compressor(self._inputs, self._measurements, plan, calibration, loop)
+        compressor = compressor_for(self._inputs, self._measurements, plan, calibration, loop)
         states = loop.carried("scored", expected) or forward.embed()
         for index in loop:
             layer, _ = compressor.compress_layer(index)

@@ -57,11 +57,11 @@ def _disk_bytes(inputs: Inputs, target: Target) -> int:
     tokens = inputs.calibration.tokens // ranks.count()
     if not inputs.calibration.rows:
         states = 0
-    elif inputs.constraints.pruning.repair:
+    elif inputs.corrects_layers:
         states = correcting_bytes(inputs.checkpoint, tokens)
     else:
         states = observing_bytes(inputs.checkpoint, tokens)
-    if target.conversion:
+    if target.quantizes:
         states += backward_bytes(inputs.checkpoint, tokens)
     states *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return states + target.disk_bytes() if ranks.is_main() else states

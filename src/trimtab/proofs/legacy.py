@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from datetime import date
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self
 
 from trimtab.data.legacy import run_together
 from trimtab.engine.detokenizer import Detokenizer
@@ -41,7 +41,6 @@ FUNCTION = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
-@runtime_checkable
 class SentChat(Protocol):
     """The body of a chat, as `server.requests` reads it."""
 
@@ -52,6 +51,8 @@ class SentChat(Protocol):
     reasoning_budget_tokens: int
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
+
+    def request_for(self, prompt_ids: list[int], index: int, seed: int) -> GenerationRequest: ...
 
     def turns_and_replayed_text(self) -> tuple[list[Message], str]: ...
 
@@ -100,11 +101,9 @@ def chat_as_served(sent: SentChat, index: int, receipt: Receipt, vocabulary: Bas
 
 
 def _stated(sent: SentChat, index: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
-    asked = sent.generation_request(index, vocabulary, receipt.day, receipt.sampler.seed)
     if predates_chat_formats(receipt):
-        return asked.model_copy(
-            update={"prompt_ids": prompt_ids_of(sent, vocabulary, receipt.day), "chat_format": None}
-        )
+        return sent.request_for(prompt_ids_of(sent, vocabulary, receipt.day), index, receipt.sampler.seed)
+    asked = sent.generation_request(index, vocabulary, receipt.day, receipt.sampler.seed)
     if receipt.chat_format is None and asked.chat_format == ChatFormat():
         return asked.model_copy(update={"chat_format": None})
     return asked

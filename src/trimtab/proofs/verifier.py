@@ -52,6 +52,8 @@ class SentRequest(Protocol):
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
 
+    def as_chat(self) -> legacy.SentChat | None: ...
+
 
 @dataclass(frozen=True)
 class Verifier:
@@ -156,14 +158,15 @@ def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
 def judge_request(
     verdict: Verdict, receipt: Receipt, sent: SentRequest, number: int, vocabulary: BaseTokenizer
 ) -> None:
-    if not isinstance(sent, legacy.SentChat):
+    chat = sent.as_chat()
+    if chat is None:
         asked = sent.generation_request(number, vocabulary, receipt.day, receipt.sampler.seed)
-    elif legacy.ignored_reasoning(sent, receipt):
+    elif legacy.ignored_reasoning(chat, receipt):
         fields = "chat_template_kwargs, reasoning_effort and reasoning_budget_tokens"
         reason = f"The receipt has format {receipt.format_version}, whose server ignores the request's {fields}."
         return verdict.fail("request", reason)
     else:
-        asked = legacy.chat_as_served(sent, number, receipt, vocabulary)
+        asked = legacy.chat_as_served(chat, number, receipt, vocabulary)
     if receipt.chat_format and receipt.chat_format.inline_reasoning:  # which is the server's choice
         asked = asked.with_inline_reasoning()
 

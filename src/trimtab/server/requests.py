@@ -93,6 +93,9 @@ class ApiRequest(Body):
         """Whether the body asks what a model makes of given text, by its logprobs or a fingerprint."""
         return any(self.fingerprint(index) is not None for index in range(self.count))
 
+    def as_chat(self) -> "ChatRequest | None":
+        return None
+
     def top_logprobs_wanted(self) -> int | None:
         return None
 
@@ -171,7 +174,7 @@ class ChatRequest(OpenAiRequest):
             raise InputError(f"chat_template_kwargs has {taken[0]}, which the server sets itself; leave it out.")
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         vocabulary = vocabulary.with_variables(variables)
-        request = self._unformatted(index, vocabulary, day, seed)
+        request = self.request_for(self._prompt(vocabulary, day), index, seed)
         budget = None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens
         if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
             budget = 0
@@ -179,7 +182,11 @@ class ChatRequest(OpenAiRequest):
         format = ChatFormat.of(vocabulary, request.prompt_ids, self.tools or None, free, budget)
         return request.model_copy(update={"chat_format": format})
 
-    def _unformatted(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest:
+    def as_chat(self) -> Self:
+        return self
+
+    def request_for(self, prompt_ids: list[int], index: int, seed: int) -> GenerationRequest:
+        """Return the request for a prompt that is rendered already, with no chat format."""
         functions = self._functions()
         schema = self.response_format.wanted()
         forced = self.tool_choice not in ("auto", "none")
@@ -193,7 +200,7 @@ class ChatRequest(OpenAiRequest):
             "functions": {function.name: function.strings for function in functions},
             "most_calls": None if several else 1,
         }
-        return self._for_prompt(self._prompt(vocabulary, day), index, seed, None, grammar=grammar, **calls)
+        return self._for_prompt(prompt_ids, index, seed, None, grammar=grammar, **calls)
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None

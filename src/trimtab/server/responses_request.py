@@ -96,7 +96,7 @@ class ResponsesRequest(ChatRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_chat(cls, fields: Any) -> Any:
+    def _read_as_chat(cls, fields: Any) -> Any:
         if type(fields) is not dict:
             return fields
         stateful = next(filter(fields.get, STATEFUL), None)

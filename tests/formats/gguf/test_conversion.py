@@ -27,7 +27,7 @@ from tests.support.tiny import (
 )
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.write.encoding import mxfp4
-from trimtab.formats.safetensors.whole_model import load_stock
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline.predictors import open_gguf_predictor
 from trimtab.prune.space import cheapest_removals
@@ -118,7 +118,7 @@ def test_a_window_that_shortens_the_files_context_shortens_the_gates_rows(shrink
 def test_llama_4s_first_configs_are_read(model, tmp_path):
     folder = shutil.copytree(model("llama4_text"), tmp_path / "model")
     change_json(folder, {"attn_temperature_tuning": 4})
-    stock = load_stock(open_model(str(folder), "cpu").checkpoint, torch.float32)
+    stock = load_whole_model(open_model(str(folder), "cpu").checkpoint, torch.float32)
     assert np.allclose(stock(torch.tensor([IDS])).logits[0].detach(), stock_logits(model("llama4_text")), atol=1e-5)
 
 

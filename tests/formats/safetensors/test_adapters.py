@@ -29,7 +29,7 @@ from trimtab.evaluate.predictor import Prompt
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.stored import Stored
-from trimtab.formats.safetensors.whole_model import load_stock as load_whole
+from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.predictor import TransformersGenerator
 from trimtab.models.source import find_model
@@ -66,7 +66,7 @@ def logits_of(stock):
 def merged_logits(adapter):
     checkpoint = Checkpoint(find_model(str(adapter)))
     checkpoint.check()
-    return logits_of(load_whole(checkpoint, torch.float32).requires_grad_(False))
+    return logits_of(load_whole_model(checkpoint, torch.float32).requires_grad_(False))
 
 
 @pytest.fixture(scope="module")

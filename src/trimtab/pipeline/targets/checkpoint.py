@@ -35,6 +35,7 @@ from trimtab.values import bytes_of, count_of
 
 
 class CheckpointTarget:
+    quantizes = False
     conversion: Conversion | None = None
 
     def __init__(self, job: Job, model: Model, constraints: Constraints) -> None:
@@ -64,7 +65,7 @@ class CheckpointTarget:
     def open_original(self) -> CheckpointPredictor:
         return checkpoint_predictor(self._model)
 
-    def calibrate_on(self, calibration: Calibration, seen_records: Set[str]) -> None:
+    def note_calibration(self, calibration: Calibration, seen_records: Set[str]) -> None:
         """A search for a limit needs a confidence interval on the validation rows."""
         groups = {row.group for row in calibration.validation if any(row.scored)}
         if self._job.goal.within_limits and len(groups) < 2:

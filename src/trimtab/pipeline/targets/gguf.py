@@ -53,6 +53,7 @@ NOT_GATED = "Inconclusive: the gate could not run. It was published all the same
 
 
 class GgufTarget:
+    quantizes = True
     conversion: Conversion | None
     size_limit: int | None
 
@@ -74,7 +75,7 @@ class GgufTarget:
         original.context = self._whole.context  # so that the gate's rows fit the file
         return original
 
-    def calibrate_on(self, calibration: Calibration, seen_records: Set[str]) -> None:
+    def note_calibration(self, calibration: Calibration, seen_records: Set[str]) -> None:
         source = self._model.checkpoint.source
         origin = gguf_origin(source) if calibration.rows else {}
         self._set_keys({**self._job.metadata, **gguf_record(source, calibration.tokens, seen_records), **origin})
@@ -114,6 +115,9 @@ class GgufTarget:
         header = conversion.header(recipe.types, keys, self._job.goal.preset)
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
         name = f"file-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
+        if not self._job.goal.within_limits:
+            for superseded in set(work.glob("file-*.gguf")) - {work / f"{name}.gguf"}:  # of another --size
+                superseded.unlink()
         reach = self._job.effort.scale_reach
         return GgufModelWriter(work / f"{name}.gguf", header, conversion, sensitivity, reach, self._model.device)
 
