@@ -99,7 +99,10 @@ def test_the_stored_teacher_gives_stock_transformers_kl(model, tmp_path, monkeyp
     )
 
 
-def test_a_student_with_fewer_tokens_reads_the_same_text_and_learns_every_prediction(lively, shrink, tmp_path):
+def test_a_student_with_fewer_tokens_reads_the_same_text_and_learns_every_prediction(
+    lively, shrink, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.float32)  # as transformers does here
     cut = shrink(lively, vocabulary=305, tokens=256).out
     teacher, student = (open_model(str(folder), "cpu") for folder in (lively, cut))
     vocabulary = student_vocabulary(*map(checkpoint_predictor, (teacher, student)))
@@ -109,9 +112,8 @@ def test_a_student_with_fewer_tokens_reads_the_same_text_and_learns_every_predic
     assert len(example.ids) > len(row.ids)
     read = b"".join(map(student.row_maker.tokenizer.spell, example.ids))
     assert read == b"".join(map(teacher.row_maker.tokenizer.spell, row.ids[:-1]))
-    log_probs = stock_log_probs(load_stock(lively), rows)[:, vocabulary.ids]
-    of_likeliest = log_probs.gather(1, example.target.ids[:, :1].long())[:, 0]
-    torch.testing.assert_close(of_likeliest, log_probs.amax(1), atol=0.02, rtol=0)  # bfloat16 can turn a near tie
+    likeliest = stock_log_probs(load_stock(lively), rows)[:, vocabulary.ids].argmax(1)
+    assert example.target.ids[:, 0].tolist() == likeliest.tolist()
 
 
 @pytest.fixture(scope="module")

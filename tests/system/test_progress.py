@@ -21,8 +21,8 @@ def work(clock, label):
 def test_a_log_of_a_lone_loop_says_how_much_time_is_left(clock, capsys):
     work(clock, "Quantizing")
     assert capsys.readouterr().err.splitlines()[1:3] == [
-        "Quantizing: 1/4, about 6 min left",
-        "Quantizing: 2/4, about 4 min left",
+        "Quantizing: 1/4, ~6 min left",
+        "Quantizing: 2/4, ~4 min left",
     ]
 
 
@@ -31,7 +31,7 @@ def test_a_log_of_several_steps_gives_the_step_and_the_time_left_in_all(clock, c
         steps.expect({"measure": 60, "compress": 60, "gate": 600})
         steps.begin("compress")
         work(clock, "Quantizing")
-    assert "Step 2 of 3, compress, about 16 min left in all. Quantizing: 1/4" in capsys.readouterr().err
+    assert "Step 2/3, compress, ~16 min left in all. Quantizing: 1/4" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_one_bar_for_all_the_steps(clock, monkeypatch):
@@ -46,4 +46,4 @@ def test_a_terminal_gets_one_bar_for_all_the_steps(clock, monkeypatch):
         steps.begin("compress")
         work(clock, "Quantizing")
     assert len(bars) == 1
-    assert shown == [eighths / 8 for eighths in (0, 1, 2, 3, 4, 4, 5, 6, 7)]
+    assert shown == [eighths / 8 for eighths in (0, 1, 2, 3, 4, 4, 4, 5, 6, 7)] + [pytest.approx(1, abs=0.01)]

@@ -28,10 +28,14 @@ class Steps:
         self._started = time.monotonic()
         self._step_started = self._started
         self._bar: Progress | None = None
+        self._share = 0.0  # of the bar, which never goes back
 
     def begin(self, name: str) -> None:
         self._current = self._names.index(name)
         self._step_started = time.monotonic()
+        self.end_loop()
+
+    def end_loop(self) -> None:
         if self._bar:
             self.draw("", 0, None)
 
@@ -40,7 +44,7 @@ class Steps:
         self._expected = seconds
 
     def describe(self, loop: str, loop_seconds_left: float | None) -> str:
-        step = f"Step {self._current + 1} of {len(self._names)}, {self._names[self._current]}"
+        step = f"Step {self._current + 1}/{len(self._names)}, {self._names[self._current]}"
         if not self._expected:
             return f"{step}. {loop}{_time_left(loop_seconds_left)}"
         return f"{step}{_time_left(self._seconds_left(loop_seconds_left))} in all. {loop}"
@@ -53,11 +57,13 @@ class Steps:
             share = elapsed / (elapsed + self._seconds_left(loop_seconds_left))
         else:
             share = (self._current + loop_share) / len(self._names)
-        _update(self._bar, self.describe(loop, loop_seconds_left), share)
+        self._share = max(self._share, share)
+        _update(self._bar, self.describe(loop, loop_seconds_left), self._share)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+            self._bar = None
 
     def _seconds_left(self, in_loop: float | None) -> float:
         current, *later = (self._expected.get(name, 0) for name in self._names[self._current :])
@@ -104,6 +110,8 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterat
     finally:
         if bar:
             bar.stop()
+        elif steps:
+            steps.end_loop()
 
 
 def counted(items: Iterable[T], label: str, ending: str = "", total: int = 0) -> Iterator[T]:
@@ -139,7 +147,7 @@ def _extrapolate(started: float, done: int, total: int) -> float | None:
 
 
 def _time_left(seconds: float | None) -> str:
-    return "" if seconds is None else f", about {math.ceil(seconds / 60):,} min left"
+    return "" if seconds is None else f", ~{math.ceil(seconds / 60):,} min left"
 
 
 def _is_terminal() -> bool:
@@ -153,10 +161,9 @@ def _start_bar() -> "Progress":
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
 
-    text = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1))
-    bar = Progress(
-        BarColumn(12), text, console=Console(stderr=True), expand=True, transient=True, redirect_stdout=False
-    )
+    text = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
+    console = Console(stderr=True, soft_wrap=True)  # so that notes are not broken into lines
+    bar = Progress(BarColumn(10), text, console=console, expand=True, transient=True, redirect_stdout=False)
     bar.add_task("", total=1)
     bar.start()
     return bar
