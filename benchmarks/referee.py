@@ -9,7 +9,6 @@ where `kl` is the mean KL(original || candidate) in nats. GGUFs need llama-cpp-p
 
 import argparse
 import json
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -109,7 +108,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--solve", type=int, default=0, help="have each GGUF answer this many of the last problems")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 

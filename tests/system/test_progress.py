@@ -46,4 +46,4 @@ def test_a_terminal_gets_one_bar_for_all_the_steps(clock, monkeypatch):
         steps.begin("compress")
         work(clock, "Quantizing")
     assert len(bars) == 1
-    assert shown == [eighths / 8 for eighths in (0, 1, 2, 3, 4, 4, 4, 5, 6, 7)] + [pytest.approx(1, abs=0.01)]
+    assert shown == pytest.approx([eighths / 8 for eighths in (0, 1, 2, 3, 4, 4, 4, 5, 6, 7, 8)], abs=0.01)

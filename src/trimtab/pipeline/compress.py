@@ -29,7 +29,7 @@ def compress(inputs: Inputs, target: Target, measurements: Measurements, recipe:
     loop = journal.loop(writer.name, plan.kept_layers, _label(plan, bool(writer.quantizer)))
     if loop.is_new:
         if inputs.job.pruning and not inputs.search_gate:
-            note(recipe.describe())
+            note(f"Plan: {recipe.describe()}")
         writer.start()
     compressor = compressor_for(inputs, measurements, plan, inputs.calibration, loop, writer.quantizer)
 
