@@ -6,7 +6,7 @@ BIN := .venv/bin
 install: .venv/installed
 
 # pip would compile on one core. Some packages hold files that do not compile, which pip passes over too.
-.venv/installed: pyproject.toml constraints.txt $(wildcard src/trimtab/engine/core/*.*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard src/trimtab/*/core/*.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|plotly|wandb|statsmodels|nltk)/' .venv/lib || true

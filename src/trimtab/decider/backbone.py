@@ -16,7 +16,8 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import auto_class, decoder_of
 from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.batches import similar_lengths
-from trimtab.layerwise.devices import free_bytes, linear
+from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.products import linear
 from trimtab.training.examples import padded
 
 SORTED_ROWS = 128  # taken at a time, and batched by length

@@ -15,10 +15,10 @@ from torch import nn
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.devices import linear
 from trimtab.layerwise.experts import AttentionOutput, run_mlps
 from trimtab.layerwise.hessian import Hessian
 from trimtab.layerwise.model import Pass
+from trimtab.layerwise.products import matmul
 
 
 class TeacherStates(NamedTuple):
@@ -118,4 +118,4 @@ class LayerCorrector:
 def _corrected(weight: Weight, drift: torch.Tensor) -> Weight:
     """Return W (I + C), which gives from drifted inputs about what W gave from the true ones."""
     matrix = weight.decode(torch.float32, drift.device)
-    return weight.with_values(matrix + linear(matrix, drift.T.contiguous()))
+    return weight.with_values(matrix + matmul(matrix, drift))

@@ -1,7 +1,6 @@
-"""Chooses the device that layers run on, their precision, and the quickest matrix product there."""
+"""Chooses the device that layers run on, and their precision."""
 
 import os
-from collections.abc import Callable
 
 import torch
 
@@ -26,28 +25,8 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if native and stored == torch.bfloat16 else torch.float32
 
 
-def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """Do as torch's `linear`, but through oneDNN where that is quicker: MKL leaves AVX-512 unused on AMD's CPUs."""
-    if _suits_onednn(inputs) and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return torch.nn.functional.linear(inputs.contiguous().to_mkldnn(), weight, bias).to_dense()
-    return torch.nn.functional.linear(inputs, weight, bias)
-
-
-def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return `linear` for many blocks of about `rows` inputs, with the matrix rearranged once for all of them."""
-    if not rows or not _suits_onednn(weight):
-        return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
-
-
 def free_bytes(device: torch.device) -> int:
     """Return the bytes of memory that could still be taken, within a container's limit."""
     if device.type != "cuda":
         return free_memory()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def _suits_onednn(tensor: torch.Tensor) -> bool:
-    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and not tensor.requires_grad
-    return is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()

@@ -7,6 +7,7 @@ import torch
 
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
+from trimtab.layerwise.products import matmul
 
 
 class AttentionOutput(NamedTuple):
@@ -88,4 +89,4 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradient @ context.decode_matrix(), None, None
+        return matmul(gradient, context.decode_matrix()), None, None

@@ -7,7 +7,7 @@ from torch import nn
 
 from trimtab.layerwise import ranks
 from trimtab.layerwise.cholesky import cholesky
-from trimtab.layerwise.devices import linear
+from trimtab.layerwise.products import gram, matmul
 
 LEAST_DAMPING = 0.01
 DAMPING_PER_DIMENSION = 0.3
@@ -27,10 +27,10 @@ class Hessian:
     def add(self, inputs: torch.Tensor, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
         """Add inputs, [tokens, in], with their weights, [tokens, 1], and residuals, [tokens, out]."""
         roots = weights.sqrt()
-        columns = _columns(inputs, roots)
-        self.gram += linear(columns, columns)
+        weighted = _weighted(inputs, roots)
+        self.gram += gram(weighted)
         if residuals is not None:
-            self.cross += linear(_columns(residuals, roots), columns)
+            self.cross += matmul(_weighted(residuals, roots).T, weighted)
         self._powers += torch.cat([weights, weights], 1).double().cumprod(1).sum(0)
 
     def all_reduce(self) -> Self:
@@ -66,6 +66,6 @@ class Hessian:
         return torch.cholesky_solve(self.cross.T, cholesky(self.damped(strength=RIDGE))).T
 
 
-def _columns(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Return `rows x factors` transposed, and padded with zeros so that few shapes occur: oneDNN compiles each anew."""
-    return nn.functional.pad(rows * factors, (0, 0, 0, PADDING - len(rows) % PADDING)).T.contiguous()
+def _weighted(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Return `rows x factors`, padded with zeros so that few shapes occur: oneDNN compiles each anew."""
+    return nn.functional.pad(rows * factors, (0, 0, 0, PADDING - len(rows) % PADDING))

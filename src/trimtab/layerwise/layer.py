@@ -18,6 +18,7 @@ from trimtab.formats.safetensors.skeleton import decoder_of
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import compute_buffers
 from trimtab.layerwise.packed_attention import with_packed_attention
+from trimtab.layerwise.products import linear
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 MlpFunction = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
@@ -74,13 +75,13 @@ class DecodedMlp:
 
     def project(self, inputs: torch.Tensor) -> torch.Tensor:
         biases = [bias.decode(self.dtype, self.device) for bias in self.mlp.up_biases]
-        return nn.functional.linear(inputs.to(self.dtype), self.up, torch.cat(biases) if biases else None)
+        return linear(inputs.to(self.dtype), self.up, torch.cat(biases) if biases else None)
 
     def values(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.activate(self.project(inputs))
 
     def write(self, values: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(values, self.down, self.down_bias)
+        return linear(values, self.down, self.down_bias)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.write(self.values(inputs))

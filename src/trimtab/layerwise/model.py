@@ -147,6 +147,22 @@ class Pass:
                 inputs[path].append(Spillable(whole))
         return replace(states, chunks=rest), [replace(states, chunks=chunks) for chunks in inputs.values()]
 
+    def attend_from(
+        self, layer: LoadedLayer, states: ChunkedTensor, path: str, inputs: ChunkedTensor
+    ) -> AttentionOutput:
+        """Do as `attend`, from the known `inputs` of its output projection at `path`, and skip the work before that."""
+        block_path = path.rpartition(".")[0]
+        if block_path != "self_attn" or self.layerwise.shared_kv:  # others return, or leave behind, more than outputs
+            return self.attend(layer, states)
+        block = layer.module.get_submodule(block_path)
+        projection = layer.module.get_submodule(path)
+        by_batch = (batch.pad(own) for chunk, own in zip(self.chunks, inputs, strict=True) for batch in chunk.batches)
+        block.forward = lambda *_, **__: (projection(next(by_batch)), None)
+        try:
+            return self.attend(layer, states)
+        finally:
+            del block.forward
+
     def join(
         self, layer: LoadedLayer, states: ChunkedTensor, rest: ChunkedTensor, outputs: ChunkedTensor
     ) -> ChunkedTensor:

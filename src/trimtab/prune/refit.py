@@ -12,6 +12,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
 from trimtab.layerwise.model import LayerwiseModel
+from trimtab.layerwise.products import linear, matmul
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge, train_mean
 
@@ -163,12 +164,12 @@ def _step_up(
     slopes = inputs.map(slopes_of, objective.scale)
     weighted = objective.metric.T @ down
     jacobian = Jacobian(
-        jvp=lambda units, slopes: units.view_as(slopes).mul_(slopes).sum(1) @ weighted.T,
-        vjp=lambda errors, slopes: (slopes * (errors @ weighted)[:, None]).flatten(1),
+        jvp=lambda units, slopes: linear(units.view_as(slopes).mul_(slopes).sum(1), weighted),
+        vjp=lambda errors, slopes: (slopes * matmul(errors, weighted)[:, None]).flatten(1),
         context=[slopes],
         curvature=(train_mean(slopes, torch.square) * weighted.square().sum(0)).flatten(),
     )
-    change = gauss_newton(inputs, residual.map(lambda chunk: chunk @ objective.metric), jacobian, UP_STEPS)
+    change = gauss_newton(inputs, residual.map(lambda chunk: matmul(chunk, objective.metric)), jacobian, UP_STEPS)
     return mlp.mlp.with_up(mlp.up + change)
 
 

@@ -9,6 +9,7 @@ import torch
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.products import gram, linear, matmul
 from trimtab.prune.objective import Objective
 
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
@@ -35,12 +36,12 @@ class FeatureBlock:
 
     def hessian(self) -> torch.Tensor:
         """Return X^T X, [width, width], for the train rows' features X."""
-        return self.features.train.total(lambda features: features.T @ features)
+        return self.features.train.total(gram)
 
     def subtract_from(self, residual: ChunkedTensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         """Subtract the weighted `features @ matrix.T + bias` from the residual, in place."""
         for chunk, (tokens, weights, features) in enumerate(zip(self.tokens, self.weights, self.features, strict=True)):
-            given = features @ matrix.T
+            given = linear(features, matrix)
             residual.add_rows(chunk, tokens, given if bias is None else given.addcmul_(weights, bias), alpha=-1)
 
 
@@ -68,7 +69,7 @@ def ridge(
         for sweep in range(MOST_SWEEPS if len(blocks) > 1 else 1):
             for n, block in enumerate(blocks):
                 at_tokens = (remaining.rows(chunk, tokens) for chunk, tokens in enumerate(block.tokens))
-                target = block.features.train.total(lambda features, rows: rows.T @ features, at_tokens)
+                target = block.features.train.total(lambda features, rows: matmul(rows.T, features), at_tokens)
                 so_far = changes.pop(n).get() if n in changes else torch.zeros_like(penalties[n])
                 step = torch.cholesky_solve(target.addcmul_(so_far, penalties[n], value=-1).T, factors[n].get()).T
                 block.subtract_from(remaining, step)
@@ -111,22 +112,22 @@ def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, jacobian: Jacob
 
     Preconditioned conjugate gradients solve the ridge system, and stop when the validation loss no longer falls.
     """
-    hessian = inputs.train.total(lambda x: x.T @ x)
+    hessian = inputs.train.total(gram)
     damping = NEWTON_RIDGE * hessian.diagonal().mean() + 1e-30
     whiten = torch.linalg.inv(hessian + damping * torch.eye(len(hessian), device=hessian.device))
     penalty = damping * jacobian.curvature.mean()
     curvature = (jacobian.curvature + 1e-3 * jacobian.curvature.mean() + 1e-30)[:, None]
 
     def jvp(direction: torch.Tensor, x: torch.Tensor, *context: torch.Tensor) -> torch.Tensor:
-        return jacobian.jvp(x @ direction.T, *context)
+        return jacobian.jvp(linear(x, direction), *context)
 
     change = hessian.new_zeros(len(curvature), len(hessian))
     direction = torch.zeros_like(change)
     last_size = 1.0
     for _ in range(steps):
-        gradient = inputs.train.total(lambda x, *rest: jacobian.vjp(*rest).T @ x, residual, *jacobian.context)
+        gradient = inputs.train.total(lambda x, *rest: matmul(jacobian.vjp(*rest).T, x), residual, *jacobian.context)
         gradient -= penalty * change
-        preconditioned = gradient @ whiten / curvature
+        preconditioned = matmul(gradient, whiten) / curvature
         size = float((gradient * preconditioned).sum())
         direction = preconditioned + size / last_size * direction
         last_size = size

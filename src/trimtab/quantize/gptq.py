@@ -10,29 +10,20 @@ fits the corrected weights. Several scales are tried side by side, and each row 
 of all matrices in a batch share every step. Inside, weights are [matrices, inputs, rows].
 """
 
-from typing import NamedTuple
+from types import ModuleType
 
 import torch
 
 from trimtab.layerwise.cholesky import cholesky
-from trimtab.quantize.block_types import LARGEST_HALF, BlockType, QuantizedBlocks, spread
-from trimtab.quantize.grids import Lattice, safe_inverse
+from trimtab.layerwise.products import matmul
+from trimtab.quantize import native
+from trimtab.quantize import sub_blocks as reference
+from trimtab.quantize.block_types import BlockType, QuantizedBlocks, spread
+from trimtab.quantize.grids import safe_inverse
+from trimtab.quantize.sub_blocks import Affine, Metric, as_half, take
 
+PANEL = 128  # inputs, which get the errors of all before them in one large product
 HEADROOM = 1.08  # of a block's scale, because error feedback makes the later weights a little larger
-FLOAT_LEVEL = 0.02  # what counts as a level, where the scale is a float
-
-
-class Affine(NamedTuple):
-    """Scales and offsets, each [matrices, blocks or sub-blocks, rows]."""
-
-    scale: torch.Tensor
-    offset: torch.Tensor
-
-    def take(self, places: torch.Tensor) -> "Affine":
-        return Affine(_take(self.scale, places), _take(self.offset, places))
-
-    def at(self, index: int) -> "Affine":
-        return Affine(self.scale[:, index : index + 1], self.offset[:, index : index + 1])
 
 
 def quantize(
@@ -50,28 +41,34 @@ def quantize(
     order = _input_order(hessian.diagonal(dim1=1, dim2=2), block_type)
     inverse_order = order.argsort(1)
     sub_block_order = order[:, ::size] // size
-    factor = upper_factor(_take(_take(hessian, order).mT, order))
+    factor = upper_factor(take(take(hessian, order).mT, order))
 
-    importance = _take(factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
+    importance = take(factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
     blocks = _fit_blocks(weights, importance, block_type)
     enclosing = blocks.take(sub_block_order // (block_type.block // size))
 
-    errors = _take(weights, order)  # an input's weights, and once they are quantized their error
+    errors = take(weights, order)  # an input's weights, and once they are quantized their error
     values = torch.empty_like(errors)
     sub_blocks = Affine(torch.empty_like(enclosing.scale), torch.empty_like(enclosing.scale))
     for index in range(weights.shape[1] // size):
         span = slice(index * size, (index + 1) * size)
+        if span.start % PANEL == 0:
+            panel = span.start
+            from_earlier_panels = matmul(factor[:, :panel, panel : panel + PANEL].mT, errors[:, :panel])
+        within_panel = factor[:, panel : span.start, span].mT @ errors[:, panel : span.start]
+        earlier_errors = within_panel.add_(from_earlier_panels[:, span.start - panel : span.stop - panel])
+
         diagonal_block = factor[:, span, span]
-        earlier_errors = factor[:, : span.start, span].mT @ errors[:, : span.start]
         target = errors[:, span] + _inverse(diagonal_block).mT @ earlier_errors
-        values[:, span], chosen = _quantize_sub_block(target, diagonal_block, enclosing.at(index), block_type, reach)
+        metric = _metric(diagonal_block, block_type)
+        values[:, span], chosen = _kernels(weights).quantize(target, metric, enclosing.at(index), block_type, reach)
         errors[:, span] -= values[:, span] * chosen.scale + chosen.offset
         sub_blocks.at(index).scale.copy_(chosen.scale)
         sub_blocks.at(index).offset.copy_(chosen.offset)
 
     sub_blocks = sub_blocks.take(sub_block_order.argsort(1))
-    quantized = _as_stored(_take(values, inverse_order), sub_blocks, blocks, block_type)
-    return _refit_block_scales(quantized, _take(errors, inverse_order), hessian, block_type)
+    quantized = _as_stored(take(values, inverse_order), sub_blocks, blocks, block_type)
+    return _refit_block_scales(quantized, take(errors, inverse_order), hessian, block_type)
 
 
 def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
@@ -91,11 +88,23 @@ def _quantize_without_feedback(weights: torch.Tensor, block_type: BlockType, rea
     blocks = _fit_blocks(weights, torch.ones_like(weights[..., :1]), block_type)
     enclosing = Affine(for_each_sub_block(blocks.scale), for_each_sub_block(blocks.offset))
     side_by_side = weights.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
-    values, chosen = _quantize_sub_block(side_by_side, None, enclosing, block_type, reach)
+    metric = Metric(torch.ones_like(side_by_side[..., :1]))
+    values, chosen = _kernels(weights).quantize(side_by_side, metric, enclosing, block_type, reach)
 
     values = values.unflatten(2, (count, -1)).transpose(1, 2).flatten(1, 2)
     sub_blocks = Affine(chosen.scale.view(matrices, count, -1), chosen.offset.view(matrices, count, -1))
     return _as_stored(values, sub_blocks, blocks, block_type)
+
+
+def _kernels(weights: torch.Tensor) -> ModuleType:
+    return native if weights.is_cpu else reference
+
+
+def _metric(factor: torch.Tensor, block_type: BlockType) -> Metric:
+    """The inputs of a group are quantized together, so they cannot make up for each other."""
+    groups = torch.arange(factor.shape[1], device=factor.device) // block_type.grid.width
+    within_groups = factor * (groups[:, None] == groups)
+    return Metric(within_groups.square().sum(2, keepdim=True), factor, (factor @ _inverse(within_groups)).mT)
 
 
 def _input_order(energy: torch.Tensor, block_type: BlockType) -> torch.Tensor:
@@ -103,7 +112,7 @@ def _input_order(energy: torch.Tensor, block_type: BlockType) -> torch.Tensor:
     width = block_type.grid.width
     groups = energy.unflatten(1, (-1, block_type.sub_block // width, width)).sum(3)
     outer = groups.sum(2).argsort(dim=1, descending=True, stable=True)
-    inner = _take(groups, outer).argsort(dim=2, descending=True, stable=True)
+    inner = take(groups, outer).argsort(dim=2, descending=True, stable=True)
     starts = outer[..., None] * block_type.sub_block + inner * width
     return (starts[..., None] + torch.arange(width, device=energy.device)).flatten(1)
 
@@ -122,73 +131,10 @@ def _fit_blocks(weights: torch.Tensor, importance: torch.Tensor, block_type: Blo
         span = slice(start, start + block_type.block)
         sub_blocks = weights[:, span].reshape(-1, block_type.sub_block, rows)
         costs = importance[:, span].reshape(-1, block_type.sub_block, 1)
-        scales, offsets = block_type.grid.fit(sub_blocks, costs)
+        scales, offsets = _kernels(weights).fit(sub_blocks, costs, block_type)
         block_scales.append(scales.view(matrices, -1, rows).abs().amax(1, keepdim=True) / top)
         block_mins.append(offsets.view(matrices, -1, rows).amin(1, keepdim=True).clamp_(max=0) / top)
-    return Affine(_half(torch.cat(block_scales, 1), block_type.stored_times), _half(torch.cat(block_mins, 1)))
-
-
-def _quantize_sub_block(
-    weights: torch.Tensor, factor: torch.Tensor | None, block: Affine, block_type: BlockType, reach: int
-) -> tuple[torch.Tensor, Affine]:
-    """Quantize for the least |(weights - q)^T factor|^2. Return the values, and each row's scale and offset."""
-    grid = block_type.grid
-    _, size, rows = weights.shape
-    importance = torch.ones_like(weights[..., :1])
-    feedback = None
-    if factor is not None:
-        groups = torch.arange(size, device=weights.device) // grid.width
-        within_groups = factor * (groups[:, None] == groups)
-        importance = within_groups.square().sum(2, keepdim=True)
-        feedback = (factor @ _inverse(within_groups)).mT
-
-    # Each candidate gets a copy of the rows.
-    candidates = _candidates(Affine(*grid.fit(weights, importance)), block, block_type, reach)
-    scales = torch.cat([candidate.scale for candidate in candidates], 2)
-    offsets = torch.cat([candidate.offset for candidate in candidates], 2)
-    inverse_scales = safe_inverse(scales)
-    errors = weights.repeat(1, 1, len(candidates)).sub_(offsets)
-    values = torch.empty_like(errors)
-    step = grid.width if feedback is not None or isinstance(grid, Lattice) else size
-    for start in range(0, size, step):
-        span = slice(start, start + step)
-        target = errors[:, span]
-        if feedback is not None and start:
-            target = torch.baddbmm(target, feedback[:, span, :start], errors[:, :start])
-        values[:, span] = grid.nearest(target * inverse_scales, importance[:, span])
-        errors[:, span].addcmul_(values[:, span], scales, value=-1)
-
-    weighted_errors = errors if factor is None else factor.mT @ errors
-    losses = weighted_errors.square_().sum(1, keepdim=True)
-    winners = losses.unflatten(2, (-1, rows)).min(2, keepdim=True).indices
-
-    def of_winners(tried: torch.Tensor) -> torch.Tensor:
-        return tried.unflatten(2, (-1, rows)).gather(2, winners.expand(-1, tried.shape[1], -1, -1))[:, :, 0]
-
-    return of_winners(values), Affine(of_winners(scales), of_winners(offsets))
-
-
-def _candidates(fitted: Affine, block: Affine, block_type: BlockType, reach: int) -> list[Affine]:
-    """Return the scales and offsets near the fitted ones that the type can store."""
-    nudges = sorted(range(reach, -reach - 1, -1), key=abs)
-    levels = block_type.levels
-    if not levels:
-        factors = [1 + nudge * FLOAT_LEVEL for nudge in nudges]
-        return [Affine(_half(fitted.scale * factor), _half(fitted.offset * factor)) for factor in factors]
-
-    level = (fitted.scale * safe_inverse(block.scale) - levels.start) / levels.step
-    level = level.round_().clamp_(reach, len(levels) - 1 - reach)
-    scales = [block.scale * (levels.start + levels.step * (level + nudge)) for nudge in nudges]
-    grid = block_type.grid
-    if isinstance(grid, Lattice) or grid.lowest:
-        return [Affine(scale, fitted.offset) for scale in scales]
-
-    candidates = []
-    for scale in scales:
-        offset = fitted.offset + (fitted.scale - scale) * grid.highest / 2  # which keeps the middle of the range
-        sub_min = (offset * safe_inverse(block.offset)).round_().clamp_(0, levels[-1])
-        candidates.append(Affine(scale, block.offset * sub_min))
-    return candidates
+    return Affine(as_half(torch.cat(block_scales, 1), block_type.stored_times), as_half(torch.cat(block_mins, 1)))
 
 
 def _as_stored(values: torch.Tensor, sub_blocks: Affine, blocks: Affine, block_type: BlockType) -> QuantizedBlocks:
@@ -208,23 +154,13 @@ def _refit_block_scales(
         span = slice(index * block_type.block, (index + 1) * block_type.block)
         scale = quantized.block_scale[:, index : index + 1]
         integers = all_integers[:, span]
-        slope = (integers * (hessian[:, span] @ errors)).sum(1, keepdim=True)
-        curvature = (integers * (hessian[:, span, span] @ integers)).sum(1, keepdim=True)
-        better = _half(scale + slope * safe_inverse(curvature), block_type.stored_times)
+        slope = (integers * matmul(hessian[:, span], errors)).sum(1, keepdim=True)
+        curvature = (integers * matmul(hessian[:, span, span], integers)).sum(1, keepdim=True)
+        better = as_half(scale + slope * safe_inverse(curvature), block_type.stored_times)
         errors[:, span].addcmul_(integers, scale - better)
         scale.copy_(better)
     return quantized
 
 
-def _half(x: torch.Tensor, times: int = 1) -> torch.Tensor:
-    """Round to what half precision holds of `times x`, which is never infinite."""
-    return (x * times).clamp_(-LARGEST_HALF, LARGEST_HALF).half().float() / times
-
-
 def _inverse(upper: torch.Tensor) -> torch.Tensor:
     return torch.linalg.solve_triangular(upper, torch.eye(upper.shape[-1], device=upper.device), upper=True)
-
-
-def _take(x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Return each matrix's entries along the second axis at its own `places`, [matrices, count]."""
-    return x[torch.arange(len(x), device=x.device)[:, None], places]

@@ -83,8 +83,8 @@ class LayerQuantizer:
         inner = [path for path in self._left if path != writer and path.split(".")[0] == block]
         self._quantize_modules(inner, states, weights.reading)
 
-        self._quantize_writer(writer, teacher, states, weights.writing)
-        return self._forward.attend(corrector.loaded, states)
+        inputs = self._quantize_writer(writer, teacher, states, weights.writing)
+        return self._forward.attend_from(corrector.loaded, states, writer, inputs)
 
     def quantize_beside_mlp(
         self, attention: AttentionOutput, states: ChunkedTensor, weights: TokenWeights
@@ -105,17 +105,18 @@ class LayerQuantizer:
 
     def _quantize_writer(
         self, path: str, teacher: TeacherStates, states: ChunkedTensor, weights: ChunkedTensor
-    ) -> None:
-        """Refit attention's output projection to close the gap to the original's stream, and quantize it."""
+    ) -> ChunkedTensor:
+        """Refit attention's output projection to close the gap to the original, and quantize it. Return its inputs."""
         corrector = self._corrector
         rest, [inputs] = self._forward.attend_watching(corrector.loaded, states, [path])
         hessian = Hessian(inputs.width, self._device, teacher.mlp_inputs.width)
         for chunk, weight, true, drifted in zip(inputs, weights, teacher.rest, rest, strict=True):
             gap = corrector.gap(true, drifted) if corrector.layer.family.adds_mlp else None
             hessian.add(chunk, weight, gap)
-        del rest, inputs
+        del rest
         hessian.all_reduce()
         self._quantize_module(path, hessian.damped(), hessian.regression())
+        return inputs
 
     def _fold_scales(self, attention: AttentionOutput, weights: ChunkedTensor) -> None:
         """Enlarge down's columns where they are small or their neuron is loud, as AWQ does (Lin et al., 2024).

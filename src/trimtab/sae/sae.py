@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
-from trimtab.layerwise.devices import packed_linear
+from trimtab.layerwise.products import packed_linear
 
 BLOCK = 256  # tokens whose features are dense at once
 GROUP = 8

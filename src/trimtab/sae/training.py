@@ -11,8 +11,8 @@ from torch.nn.functional import embedding_bag, normalize
 from trimtab.errors import InputError
 from trimtab.evaluate.features import Reconstruction
 from trimtab.formats.safetensors.skeleton import path_of
-from trimtab.layerwise.devices import linear
 from trimtab.layerwise.loading import Model
+from trimtab.layerwise.products import linear
 from trimtab.sae.cache import write_tensors
 from trimtab.sae.examples import LabelledText, LabelledTexts, rows_of, users_tokens
 from trimtab.sae.formats import SaeFile, saelens

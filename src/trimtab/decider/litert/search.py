@@ -30,7 +30,7 @@ from trimtab.decider.litert.weights import BITS, embedding, matrices_of, rounded
 from trimtab.decider.parity import MOST_ERROR, MOST_MEAN_ERROR, DecisionGateResult
 from trimtab.decider.schema import DecisionRequest
 from trimtab.layerwise.batches import similar_lengths
-from trimtab.layerwise.devices import linear
+from trimtab.layerwise.products import linear
 from trimtab.system.progress import progress
 from trimtab.system.terminal import note
 

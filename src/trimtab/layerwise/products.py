@@ -1,0 +1,56 @@
+"""Large float32 matrix products, through oneDNN where that is quicker: MKL leaves AVX-512 unused on AMD's CPUs."""
+
+from collections.abc import Callable
+
+import torch
+
+FEWEST_PRODUCTS = 1 << 25  # for which it pays that oneDNN compiles a kernel for each new shape
+GRAM_BLOCK = 256
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Do as torch's `linear`."""
+    is_large = inputs.numel() * len(weight) >= FEWEST_PRODUCTS
+    if is_large and _suits_onednn(inputs) and not weight.requires_grad and _has_avx512():
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return `left @ right`, of two matrices or two stacks of as many."""
+    if left.ndim == 2:
+        return linear(left, right.T)
+    if left.is_cpu and left[0].numel() * right.shape[2] >= FEWEST_PRODUCTS:
+        return torch.stack(list(map(matmul, left, right)))
+    return left @ right
+
+
+def gram(rows: torch.Tensor) -> torch.Tensor:
+    """Return X^T X for X = `rows`, [tokens, width]. It is symmetric, so only half of it is multiplied."""
+    width = rows.shape[1]
+    columns = rows.T.contiguous()
+    result = rows.new_empty(width, width)
+    step = max(GRAM_BLOCK, width // 8)
+    for start in range(0, width, step):
+        stop = start + step
+        strip = linear(columns[start:stop], columns[:stop])
+        result[start:stop, :stop] = strip
+        result[:start, start:stop] = strip[:, :start].T
+    return result
+
+
+def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return `linear` for many blocks of about `rows` inputs, with the matrix rearranged once for all of them."""
+    if not rows or not _suits_onednn(weight):
+        return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _suits_onednn(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and not tensor.requires_grad
+    return is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()

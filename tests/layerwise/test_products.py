@@ -1,0 +1,33 @@
+"""The large matrix products, against float64."""
+
+import pytest
+import torch
+
+from trimtab.layerwise import products
+
+
+@pytest.fixture(autouse=True, params=[0, products.FEWEST_PRODUCTS], ids=["onednn", "plain"])
+def either_library(request, monkeypatch):
+    monkeypatch.setattr(products, "FEWEST_PRODUCTS", request.param)
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 8), (1, 1), (33, 255), (40, 256), (70, 600)])
+def test_half_a_product_gives_the_whole_gram_matrix(tokens, width):
+    rows = torch.randn(tokens, width)
+    torch.testing.assert_close(products.gram(rows), (rows.double().T @ rows.double()).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("inner", [0, 1, 50])
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_strided_and_empty_matrices_multiply(stack, inner):
+    left = torch.randn(*stack, 60, 40)[..., 5 : 5 + inner, 3:30].mT
+    right = torch.randn(*stack, 70, 90)[..., :inner, ::2]
+    torch.testing.assert_close(products.matmul(left, right), (left.double() @ right.double()).float())
+
+
+def test_a_gradient_flows_through_either_side():
+    inputs = torch.randn(4, 8)
+    weight = torch.randn(3, 8, requires_grad=True)
+    products.linear(inputs, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, inputs.sum(0).expand(3, -1))
