@@ -26,7 +26,10 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.model import LayerwiseModel
+from trimtab.pipeline import plan
 from trimtab.pipeline.limit import Judgement, smallest_size
+from trimtab.pipeline.trials import Trials
+from trimtab.prune import losses
 from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, loss_curve, smallest_bytes
 
 SHALLOW = {"num_hidden_layers": 3}
@@ -44,6 +47,12 @@ def idle(tmp_path_factory):
     write_tensors(folder, tensors)
     (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_size_is_generous(monkeypatch):
+    """Random models lose almost nothing at any size."""
+    monkeypatch.setattr(plan, "GENEROUS_KL", 0)
 
 
 @pytest.fixture
@@ -87,7 +96,9 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     assert result.kl < alone.kl
     assert result.types == {name: tensor.type for name, tensor in read_gguf(Path(result.out)).tensors.items()}
 
-    [chosen] = [point for point in result.frontier if not point.estimated]
+    [chosen] = [point for point in result.frontier if point.chosen]
+    [beaten] = [point for point in result.frontier if not (point.estimated or point.chosen)]
+    assert beaten.experts == 8
     assert (chosen.chosen, chosen.bytes, chosen.kl) == (True, result.bytes, result.kl)
     estimates = [point.kl for point in result.frontier if point.estimated]
     assert len(estimates) > 3
@@ -99,7 +110,7 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     assert "license: apache-2.0" in card
     assert "a small sample of prose, code and other languages" in card
     unscaled = to_gguf(idle, "again", size="165KB", dry_run=True).frontier
-    assert [point.kl for point in result.frontier] == pytest.approx(
+    assert [point.kl for point in result.frontier if point != beaten] == pytest.approx(
         [point.kl * result.kl / result.estimated_kl for point in unscaled]
     )
     fields = gguf.GGUFReader(result.out).fields
@@ -107,6 +118,40 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
         "apache-2.0",
         idle.name,
     ]
+
+
+def test_pruning_that_only_its_trials_favour_loses_to_quantizing_alone(to_gguf, tmp_path, monkeypatch):
+    folder = save_model("llama", tmp_path / "model", changes=SHALLOW)
+    monkeypatch.setattr(Trials, "estimate_kl", lambda *_: 1e-9)
+    monkeypatch.setattr(losses, "OPTIMISM", dict.fromkeys(losses.OPTIMISM, 1e-6))
+    assert to_gguf(folder, size="80KB", dry_run=True).plan.cuts
+
+    result = to_gguf(folder, size="80KB")
+    [beaten] = [point for point in result.frontier if not (point.estimated or point.chosen)]
+    assert not result.plan.cuts
+    assert beaten.kl > result.kl
+    assert result.kl == pytest.approx(to_gguf(folder, "alone", size="80KB", no_prune=True).kl)
+
+
+def test_no_pruning_is_tried_where_calibration_takes_every_record(idle, data, to_gguf, tmp_path, capsys):
+    few = tmp_path / "few.jsonl"
+    few.write_text("".join(data.read_text().splitlines(keepends=True)[:30]))
+    result = to_gguf(idle, data=few, size="165KB", tokens=8192, force=True)
+    assert (result.plan.cuts, result.plan.trials) == ({}, [])
+    assert "too few records to measure whether pruning would pay" in capsys.readouterr().err
+
+
+def test_no_pruning_is_tried_where_quantizing_alone_loses_little(idle, to_gguf, monkeypatch):
+    monkeypatch.undo()
+    result = to_gguf(idle, size="165KB", dry_run=True)
+    assert result.estimated_kl < plan.GENEROUS_KL
+    assert (result.plan.cuts, result.plan.trials) == ({}, [])
+
+
+def test_no_prune_quantizes_alone_where_pruning_would_pay(idle, to_gguf):
+    result = to_gguf(idle, size="165KB", no_prune=True, dry_run=True)
+    assert (result.plan.cuts, result.plan.trials) == ({}, [])
+    assert {point.experts for point in result.frontier} == {8}
 
 
 def test_a_generous_size_is_quantized_alone_with_no_trial(data, to_gguf, tmp_path):
@@ -204,8 +249,9 @@ def test_chats_are_partly_cut_into_fragments_that_open_with_other_tokens(model, 
     assert cut.train[: len(whole.train) * 3 // 4] == whole.train[: len(whole.train) * 3 // 4]
 
 
-def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_gguf, tmp_path, monkeypatch):
-    options = {"size": "120KB", "vocabulary": 290, "effort": "quick"}
+@pytest.mark.parametrize("target", [{"size": "120KB", "vocabulary": 290}, {"size": "165KB"}], ids=["pruned", "runoff"])
+def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_gguf, tmp_path, monkeypatch, target):
+    options = target | {"effort": "quick"}
     finish = LayerLoop.finish
     steps = []
     straight = to_gguf(idle, **options)
@@ -256,6 +302,8 @@ def test_less_effort_takes_fewer_tokens(model, shrink):
         ("llama", "--keep 50%", "leave --keep out"),
         ("llama", "--size 1MB --no-repair", "leave --no-repair out"),
         ("llama", "--size 1KB", "the smallest shape takes"),
+        ("llama", "--size 1KB --no-prune", "leave --no-prune out"),
+        ("llama", "--size 1MB --no-prune --layers 2", "leave --layers out"),
         ("llama", "--size 1MB --effort slow", "--effort"),
         ("gemma3_text", "--size 1MB --layers 5", "would misread that shape; keep 6"),
     ],

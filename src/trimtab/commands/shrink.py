@@ -19,7 +19,7 @@ from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names,
 
 # `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
-NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", *TASK_FLAGS}
+NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", *TASK_FLAGS}
 
 
 class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
@@ -47,6 +47,7 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         default=None,
         description="Tokens to keep, the likeliest on the data: a count (20000), a percentage (40%) or auto.",
     )
+    no_prune: bool = Field(default=False, description="Reach a GGUF's target by quantizing alone.")
     effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
         default="normal", description="More effort takes longer and loses less. best also distils a GGUF."
     )
@@ -104,7 +105,11 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     @model_validator(mode="after")
     def _check_gguf(self) -> Self:
         if not self.writes_gguf:
+            self.reject_if_set("no_prune", because="A checkpoint gets smaller only by pruning")
             return self
+        if self.no_prune:
+            for_pruning = ("experts", "neurons", "layers", "protect", "score", "observations", "balance_groups")
+            self.reject_if_set(*for_pruning, because="--no-prune keeps every expert, neuron and layer")
         self.reject_if_set("keep", because="A GGUF's target is its --size, --max-kl or --max-drop")
         for_checkpoints = ("no_repair", "pad_to", "reference", "keep_mtp")
         self.reject_if_set(*for_checkpoints, because="A GGUF is always repaired, and has no padding and no draft head")
@@ -200,6 +205,7 @@ def _job(options: ShrinkOptions) -> Job:
         experts=options.experts,
         neurons=options.neurons,
         vocabulary=options.vocabulary,
+        searches=not options.no_prune,
         protect=options.protect,
         scores=options.score,
         repair=not options.no_repair,

@@ -14,7 +14,6 @@ from trimtab.pipeline.target import CompressedModel, Target
 from trimtab.prune.plan import Plan
 from trimtab.prune.removal import KeptLayer
 from trimtab.system.machine import return_freed_memory
-from trimtab.system.terminal import note
 
 COPYING_THREADS = 4  # one thread cannot keep a fast disk busy
 
@@ -28,8 +27,6 @@ def compress(inputs: Inputs, target: Target, measurements: Measurements, recipe:
         journal.forget(writer.name)
     loop = journal.loop(writer.name, plan.kept_layers, _label(plan, bool(writer.quantizer)))
     if loop.is_new:
-        if inputs.job.pruning and not inputs.search_gate:
-            note(f"Plan: {recipe.describe()}")
         writer.start()
     compressor = compressor_for(inputs, measurements, plan, inputs.calibration, loop, writer.quantizer)
 

@@ -37,7 +37,8 @@ def resolve_constraints(job: Job, checkpoint: Checkpoint, saved: Observations | 
     # A layer that is partly inside the protected share is protected.
     space = SearchSpace(checkpoint, protected=count_of(pruning.protect, len(checkpoint.layers), math.ceil))
     named = _named_counts(pruning, space, is_from_reap)
-    choices = space.choices(named, others_are_free=bool(job.pruning) and job.goal.needs_search)
+    searches = bool(job.pruning) and pruning.searches and job.goal.needs_search
+    choices = space.choices(named, others_are_free=searches)
 
     if pruning.pad_to:
         space.check_padding(pruning.pad_to, choices["experts"][-1])

@@ -33,6 +33,7 @@ class Inputs:
     holdout: Sequence[Dataset]
     calibration: Calibration  # it has no rows where nothing is calibrated
     vocabulary_rows: Sequence[Row]  # more of the data, which only tells what tokens occur
+    spare_records: Sequence[Record]  # that neither calibration nor the gate reads
     distillation: DistillationText | None
     seen_records: set[str]  # the keys of all that the output or its source is fitted to
     gate: Gate | None

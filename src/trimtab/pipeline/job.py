@@ -63,6 +63,7 @@ class Pruning:
     experts: str | None = None
     neurons: str | None = None
     vocabulary: str | None = None
+    searches: bool = True  # or else every axis that is None stays whole
     protect: str = "0"
     scores: Sequence[str] = ()
     repair: bool = True

@@ -1,10 +1,13 @@
 """Step 3: spends the bytes where they buy most. A size and a limit are two small planners over one search."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from trimtab.errors import InputError
+from trimtab.evaluate.gate import Gate
 from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period
 from trimtab.formats.safetensors.reader import DRAFT
 from trimtab.layerwise import ranks
@@ -17,16 +20,18 @@ from trimtab.pipeline.job import Recipe
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.measure import Measurements
 from trimtab.pipeline.reap import check_reference
+from trimtab.pipeline.runoff import Entry, open_runoff, score_entry
 from trimtab.pipeline.search import Candidate, Search
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.trials import Trials
 from trimtab.prune.losses import PruningLosses
-from trimtab.prune.plan import FrontierPoint, Plan, largest
+from trimtab.prune.plan import FrontierPoint, Plan, largest, smallest
 from trimtab.prune.scores import check_balance
 from trimtab.system.progress import numbered
 from trimtab.system.terminal import note
 
 FIRST_AIM = 0.04  # the KL at which a search for --max-drop alone starts
+GENEROUS_KL = 0.05  # of quantizing alone, under which pruning could gain too little to pay for its trials
 FRONTIER_SIZES = (0.7, 0.8, 0.9, 1.1, 1.25, 1.5, 1.8)  # times the chosen one
 
 
@@ -42,6 +47,8 @@ def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path)
     _check_selection(inputs, measurements, recipe.plan)
     if recipe.plan.repair and recipe.plan.cuts and not inputs.checkpoint.family.adds_mlp:
         note("In this family repair can refit each MLP's own output, but not undo drift or the loss of whole layers.")
+    if inputs.job.pruning and inputs.job.out:
+        note(f"Plan: {recipe.describe()}")
     if target.quantizes:
         return recipe, planner.frontier(recipe)
     if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):
@@ -56,7 +63,7 @@ class _Planner:
         self._measurements = measurements
         self._work = work
         self._trials = Trials(inputs, measurements, work)
-        self._attempts: dict[int, tuple[Recipe, float]] = {}  # of a search for a limit, by size, with their KL
+        self._attempts: dict[int, tuple[Recipe, float]] = {}  # the files that were measured, by size, with their KL
 
         priors = measurements.fisher.priors if measurements.fisher else {}
         full = inputs.constraints.space.full
@@ -72,7 +79,11 @@ class _Planner:
     def for_size(self, size: int) -> Recipe:
         if size < self._search.least:  # `--vocabulary auto` kept more tokens than the fewest
             raise InputError("The size is out of reach beside the tokens that the data needs; ask for more.")
-        recipe = self._best_recipe(size)
+        may_prune = smallest(self._target.choices) != largest(self._target.choices)
+        if self._target.quantizes and may_prune and math.isfinite(self._search.unpruned(size).kl):
+            recipe = self._pruned_only_if_better(size)
+        else:
+            recipe = self._best_recipe(size)
         if recipe.bytes > size:
             excess = recipe.bytes - size
             raise InputError(f"--size is out of reach by {excess:,} bytes of these tokens; ask for that much more.")
@@ -120,11 +131,44 @@ class _Planner:
             bytes=recipe.bytes, kl=kl, estimated=estimated, chosen=chosen, vocabulary=vocabulary, **plan.shape._asdict()
         )
 
+    def _pruned_only_if_better(self, size: int) -> Recipe:
+        """Plan for a size that quantizing alone can reach."""
+        whole = self._fitting(self._search.unpruned, size)
+        if whole.bytes > size:
+            return self._best_recipe(size)
+        if self._search.unpruned(size).kl - self._pruning.estimate(whole.plan.shape) < GENEROUS_KL:
+            return whole
+        runoff = open_runoff(self._inputs)
+        if not runoff:
+            note("Calibration leaves too few records to measure whether pruning would pay, so none is tried.")
+            return whole
+
+        pruned = self._best_recipe(size)
+        if pruned.plan.shape == whole.plan.shape or self._inputs.job.out is None:
+            return pruned
+        note("Pruning may beat quantizing alone here, so both files are made and measured.")
+        whole_entry = self._enter(runoff, whole)
+        pruned_entry = self._enter(runoff, pruned)
+        if pruned_entry.loss < whole_entry.loss:
+            self._attempts[size] = whole, whole_entry.kl
+            return pruned
+        self._attempts[size] = pruned, pruned_entry.kl
+        return replace(whole, plan=whole.plan.model_copy(update={"trials": self._trials.done}))
+
+    def _enter(self, runoff: Gate, recipe: Recipe) -> Entry:
+        note(f"Candidate: {recipe.describe()}")
+        model = compress(self._inputs, self._target, self._measurements, recipe, self._work)
+        entry = score_entry(runoff, self._target.open(model.path), model) if ranks.is_main() else None
+        return cast(Entry, ranks.broadcast(entry))
+
     def _best_recipe(self, size: int) -> Recipe:
-        """The kept tokens may be longer than was estimated. Then the search gets that much less."""
+        return self._fitting(self._search.best, size)
+
+    def _fitting(self, choose: Callable[[int], Candidate], size: int) -> Recipe:
+        """The kept tokens may be longer than was estimated. Then the choice gets that much less."""
         budget = size
         while True:
-            recipe = self._recipe(self._search.best(budget), size)
+            recipe = self._recipe(choose(budget), size)
             budget -= recipe.bytes - size
             if recipe.bytes <= size or budget < self._search.least:
                 return recipe

@@ -6,7 +6,7 @@ from dataclasses import replace
 from trimtab.data.calibration import Calibration, calibration_rows, keys_of, with_fragments
 from trimtab.data.files import read_data
 from trimtab.data.records import Record
-from trimtab.data.splits import Splits, set_aside, split_records
+from trimtab.data.splits import Splits, set_aside, split_records, without_seen
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
@@ -81,6 +81,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         holdout=holdout,
         calibration=calibration,
         vocabulary_rows=vocabulary_rows,
+        spare_records=without_seen(splits.validation + splits.train, calibration.keys),
         distillation=distillation,
         seen_records=seen,
         gate=gate,

@@ -77,10 +77,14 @@ class Search:
 
     def estimate(self, size: int) -> Candidate:
         """Return the best candidate by what is known so far."""
-        whole = self._candidate(largest(self._choices), size)
+        whole = self.unpruned(size)
         best = min(self._candidate(shape, size) for shape in self._shapes(size))
         named = self._pruning.estimate(whole.shape)  # what the user asked to prune, which both lose
         return best if best.kl - named < PRUNING_MARGIN * (whole.kl - named) else whole
+
+    def unpruned(self, size: int) -> Candidate:
+        """Return the candidate that prunes only what the user named. Its KL is infinite if it does not fit."""
+        return self._candidate(largest(self._choices), size)
 
     def _shapes_worth_weighing(self, size: int) -> list[Shape]:
         """A smaller shape leaves more bits for each weight. Unless it is quantized, it only loses more."""

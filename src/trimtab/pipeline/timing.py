@@ -11,6 +11,7 @@ import torch
 from trimtab.data.rows import count_tokens, first_rows
 from trimtab.evaluate.gate import Gate
 from trimtab.layerwise import ranks
+from trimtab.pipeline.budget import gate_tokens
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job
 from trimtab.pipeline.measure import FISHER_TOKENS, needs_of
@@ -101,6 +102,8 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
         most["compress"] = longest_pass
     if may_prune and job.goal.needs_search:
         most["plan"] = job.effort.trials * (repairing + SCORING_A_TRIAL) * per_token * min(tokens, TRIAL_TOKENS)
+    if may_prune and job.out and target.size_limit and target.quantizes:
+        most["plan"] += least["compress"] + 2 * SCORING * per_token * gate_tokens(inputs.calibration.tokens)
     if inputs.search_gate:  # the winner's file is then made already
         attempt = per_token * _gate_work(inputs.search_gate)
         least["plan"] += least.pop("compress") + attempt

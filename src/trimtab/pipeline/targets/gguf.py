@@ -37,7 +37,7 @@ from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, op
 from trimtab.pipeline.target import CompressedModel
 from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes
 from trimtab.pipeline.targets.pruned_config import changed_files
-from trimtab.prune.plan import Plan, smallest
+from trimtab.prune.plan import Plan, largest, smallest
 from trimtab.prune.removal import KeptLayer
 from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, smallest_bytes
 from trimtab.quantize.block_types import check_half_range
@@ -90,7 +90,8 @@ class GgufTarget:
     def disk_bytes(self) -> int:
         if self._job.goal.within_limits:
             return file_bytes(self._preset_header()) * self._job.effort.attempts // 2
-        return self._expected_bytes()
+        may_prune = smallest(self.choices) != largest(self.choices)  # and then an unpruned file may be made too
+        return self._expected_bytes() * (2 if may_prune else 1)
 
     def choose_types(self, recipe: Recipe, sensitivity: Sensitivity | None, size: int | None) -> Recipe:
         conversion, keys = self._layout(recipe)
@@ -114,10 +115,10 @@ class GgufTarget:
         conversion, keys = self._layout(recipe)
         header = conversion.header(recipe.types, keys, self._job.goal.preset)
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
-        name = f"file-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
-        if not self._job.goal.within_limits:
-            for superseded in set(work.glob("file-*.gguf")) - {work / f"{name}.gguf"}:  # of another --size
-                superseded.unlink()
+        stem = f"file-{self.size_limit or 0}"
+        name = f"{stem}-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
+        for superseded in set(work.glob("file-*.gguf")) - set(work.glob(f"{stem}-*.gguf")):  # of another --size
+            superseded.unlink()
         reach = self._job.effort.scale_reach
         return GgufModelWriter(work / f"{name}.gguf", header, conversion, sensitivity, reach, self._model.device)
 
@@ -156,9 +157,8 @@ class GgufTarget:
         asked = f"--size {goal.size}" if goal.size else f"--bits {goal.bits:g}"
         megabytes = math.ceil((self._least + RECORD_BYTES) / 1e4) / 100
         if self._job.pruning:
-            raise InputError(
-                f"{asked} is out of reach: the smallest shape takes about {megabytes:.2f}MB; ask for more."
-            )
+            cure = "ask for more" if self._job.pruning.searches else "ask for more, or leave --no-prune out"
+            raise InputError(f"{asked} is out of reach: the smallest shape takes about {megabytes:.2f}MB; {cure}.")
         bits = math.ceil(800 * (self._least - overhead) / self._weights) / 100
         raise InputError(
             f"{asked} is out of reach: the smallest types that this model's rows allow take about {megabytes:.2f}MB, "
