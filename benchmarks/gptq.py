@@ -29,7 +29,7 @@ def main():
     hessian = (inputs.T @ inputs + 10 * torch.eye(args.inputs))[None]
     for name, block_type in BLOCK_TYPES.items():
         seconds, loss = timed(weights, block_type, hessian)
-        with mock.patch.object(gptq, "native", sub_blocks):
+        with mock.patch.object(gptq, "backend", return_value=sub_blocks):
             torch_seconds, torch_loss = timed(weights, block_type, hessian)
         nanoseconds = round(1e9 * seconds / weights.numel(), 1)
         report(type=name, ns_per_weight=nanoseconds, time=round(seconds / torch_seconds, 2), loss=loss / torch_loss)

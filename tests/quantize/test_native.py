@@ -24,7 +24,7 @@ def loss_of(decoded, weights, hessian):
 def test_the_kernels_lose_what_the_reference_does(name, calibrated, monkeypatch):
     weights, hessian = problem(37, calibrated)
     found = gptq.quantize(weights, BLOCK_TYPES[name], hessian).decode()
-    monkeypatch.setattr(gptq, "native", sub_blocks)
+    monkeypatch.setattr(gptq, "backend", lambda *_: sub_blocks)
     expected = gptq.quantize(weights, BLOCK_TYPES[name], hessian).decode()
 
     assert loss_of(found, weights, hessian) == pytest.approx(loss_of(expected, weights, hessian), rel=0.02)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
+from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing, SortedTokens
 from trimtab.layerwise.products import matmul
 
 
@@ -56,12 +56,13 @@ def run_mlps_with_gradient(
 ) -> torch.Tensor:
     """Do as `run_mlps` for one batch, differentiably."""
     total = torch.zeros_like(inputs)
-    for number in experts.unique().tolist():
-        tokens, slots = torch.where(experts == number)
+    by_expert = SortedTokens(experts, gates)
+    for number in dict.fromkeys(by_expert.experts):
+        tokens, _, own_gates = by_expert.of(number)
         activations = _differentiable(layer, number, inputs[tokens])
         for tap in taps:
             tap(activations)
-        total.index_add_(0, tokens, (activations.outputs * gates[tokens, slots, None]).to(total.dtype))
+        total.index_add_(0, tokens, (activations.outputs * own_gates).to(total.dtype))
     return total
 
 

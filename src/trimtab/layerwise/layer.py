@@ -4,6 +4,7 @@ The stub's outputs are computed one expert at a time, so that a layer's experts 
 """
 
 import copy
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,6 +34,22 @@ class ExpertTokens(NamedTuple):
     gates: torch.Tensor  # [tokens, 1]
 
 
+class SortedTokens:
+    """Some tokens' choices, sorted by expert once, so that finding an expert's waits for no GPU."""
+
+    def __init__(self, experts: torch.Tensor, gates: torch.Tensor) -> None:
+        ascending, order = experts.flatten().sort(stable=True)
+        self.experts: list[int] = ascending.tolist()
+        self._tokens = order // experts.shape[1]
+        self._slots = order % experts.shape[1]
+        self._gates = gates.flatten()[order, None]
+
+    def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return the expert's tokens, slots and gates."""
+        own = slice(bisect_left(self.experts, expert), bisect_right(self.experts, expert))
+        return self._tokens[own], self._slots[own], self._gates[own]
+
+
 @dataclass(frozen=True)
 class Routing:
     """Each token's experts and their gates. Every token of a dense MLP goes to expert 0, with a gate of 1."""
@@ -46,9 +63,12 @@ class Routing:
         return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
 
     def tokens_of(self, expert: int) -> Iterator[ExpertTokens]:
-        for chunk, (experts, gates) in enumerate(zip(self.experts, self.gates, strict=True)):
-            tokens, slots = torch.where(experts == expert)
-            yield ExpertTokens(chunk, tokens.contiguous(), slots, gates[tokens, slots, None])
+        for chunk, by_expert in enumerate(self._sorted):
+            yield ExpertTokens(chunk, *by_expert.of(expert))
+
+    @cached_property
+    def _sorted(self) -> list[SortedTokens]:
+        return [SortedTokens(experts, gates) for experts, gates in zip(self.experts, self.gates, strict=True)]
 
 
 @dataclass

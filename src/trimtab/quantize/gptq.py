@@ -10,17 +10,14 @@ fits the corrected weights. Several scales are tried side by side, and each row 
 of all matrices in a batch share every step. Inside, weights are [matrices, inputs, rows].
 """
 
-from types import ModuleType
-
 import torch
 
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.products import matmul
-from trimtab.quantize import native
-from trimtab.quantize import sub_blocks as reference
+from trimtab.quantize.backends import backend
 from trimtab.quantize.block_types import BlockType, QuantizedBlocks, spread
 from trimtab.quantize.grids import safe_inverse
-from trimtab.quantize.sub_blocks import Affine, Metric, as_half, take
+from trimtab.quantize.sub_blocks import Affine, Metric, as_half, take, upper_inverse
 
 PANEL = 128  # inputs, which get the errors of all before them in one large product
 HEADROOM = 1.08  # of a block's scale, because error feedback makes the later weights a little larger
@@ -47,6 +44,11 @@ def quantize(
     blocks = _fit_blocks(weights, importance, block_type)
     enclosing = blocks.take(sub_block_order // (block_type.block // size))
 
+    diagonal_blocks = _diagonal_blocks(factor, size)
+    inverses = upper_inverse(diagonal_blocks)
+    metrics = Metric.of(diagonal_blocks, block_type).unstacked()
+    kernels = backend(weights.device, block_type)
+
     errors = take(weights, order)  # an input's weights, and once they are quantized their error
     values = torch.empty_like(errors)
     sub_blocks = Affine(torch.empty_like(enclosing.scale), torch.empty_like(enclosing.scale))
@@ -58,10 +60,8 @@ def quantize(
         within_panel = factor[:, panel : span.start, span].mT @ errors[:, panel : span.start]
         earlier_errors = within_panel.add_(from_earlier_panels[:, span.start - panel : span.stop - panel])
 
-        diagonal_block = factor[:, span, span]
-        target = errors[:, span] + _inverse(diagonal_block).mT @ earlier_errors
-        metric = _metric(diagonal_block, block_type)
-        values[:, span], chosen = _kernels(weights).quantize(target, metric, enclosing.at(index), block_type, reach)
+        target = errors[:, span] + inverses[index].mT @ earlier_errors
+        values[:, span], chosen = kernels.quantize(target, metrics[index], enclosing.at(index), block_type, reach)
         errors[:, span] -= values[:, span] * chosen.scale + chosen.offset
         sub_blocks.at(index).scale.copy_(chosen.scale)
         sub_blocks.at(index).offset.copy_(chosen.offset)
@@ -89,22 +89,17 @@ def _quantize_without_feedback(weights: torch.Tensor, block_type: BlockType, rea
     enclosing = Affine(for_each_sub_block(blocks.scale), for_each_sub_block(blocks.offset))
     side_by_side = weights.unflatten(1, (count, size)).transpose(1, 2).flatten(2)
     metric = Metric(torch.ones_like(side_by_side[..., :1]))
-    values, chosen = _kernels(weights).quantize(side_by_side, metric, enclosing, block_type, reach)
+    values, chosen = backend(weights.device, block_type).quantize(side_by_side, metric, enclosing, block_type, reach)
 
     values = values.unflatten(2, (count, -1)).transpose(1, 2).flatten(1, 2)
     sub_blocks = Affine(chosen.scale.view(matrices, count, -1), chosen.offset.view(matrices, count, -1))
     return _as_stored(values, sub_blocks, blocks, block_type)
 
 
-def _kernels(weights: torch.Tensor) -> ModuleType:
-    return native if weights.is_cpu else reference
-
-
-def _metric(factor: torch.Tensor, block_type: BlockType) -> Metric:
-    """The inputs of a group are quantized together, so they cannot make up for each other."""
-    groups = torch.arange(factor.shape[1], device=factor.device) // block_type.grid.width
-    within_groups = factor * (groups[:, None] == groups)
-    return Metric(within_groups.square().sum(2, keepdim=True), factor, (factor @ _inverse(within_groups)).mT)
+def _diagonal_blocks(factor: torch.Tensor, size: int) -> torch.Tensor:
+    """Return [sub-blocks, matrices, size, size]."""
+    tiles = factor.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+    return tiles.diagonal(dim1=1, dim2=3).movedim(3, 0).contiguous()
 
 
 def _input_order(energy: torch.Tensor, block_type: BlockType) -> torch.Tensor:
@@ -131,7 +126,7 @@ def _fit_blocks(weights: torch.Tensor, importance: torch.Tensor, block_type: Blo
         span = slice(start, start + block_type.block)
         sub_blocks = weights[:, span].reshape(-1, block_type.sub_block, rows)
         costs = importance[:, span].reshape(-1, block_type.sub_block, 1)
-        scales, offsets = _kernels(weights).fit(sub_blocks, costs, block_type)
+        scales, offsets = backend(weights.device, block_type).fit(sub_blocks, costs, block_type)
         block_scales.append(scales.view(matrices, -1, rows).abs().amax(1, keepdim=True) / top)
         block_mins.append(offsets.view(matrices, -1, rows).amin(1, keepdim=True).clamp_(max=0) / top)
     return Affine(as_half(torch.cat(block_scales, 1), block_type.stored_times), as_half(torch.cat(block_mins, 1)))
@@ -160,7 +155,3 @@ def _refit_block_scales(
         errors[:, span].addcmul_(integers, scale - better)
         scale.copy_(better)
     return quantized
-
-
-def _inverse(upper: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.solve_triangular(upper, torch.eye(upper.shape[-1], device=upper.device), upper=True)

@@ -26,6 +26,12 @@ class Integers:
     step: int = 1  # between values, near the ends
     width = 1  # the inputs that are quantized together
 
+    @property
+    def ends(self) -> list[float]:
+        """Return the places at which a symmetric fit tries the largest weight."""
+        below = [self.lowest - self.step * stretch for stretch in STRETCHES]
+        return [*below, self.highest, self.highest + self.step / 2]
+
     def nearest(self, x: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
         return x.round().clamp_(self.lowest, self.highest)
 
@@ -33,8 +39,6 @@ class Integers:
         """Return the scale and the offset, each [matrices, 1, rows], that leave one sub-block the least error."""
         if not self.lowest:
             return self._fit_affine(x, importance)
-        ends = [self.lowest - self.step * stretch for stretch in STRETCHES]
-        ends += [self.highest, self.highest + self.step / 2]
         low = x.amin(1, keepdim=True)
         high = x.amax(1, keepdim=True)
         peak = torch.where(-low > high, low, high)
@@ -43,7 +47,7 @@ class Integers:
         weighted = unit * importance
         scales = []
         gains = []
-        for end in ends:
+        for end in self.ends:
             values = self.nearest(unit * end, importance)
             overlap = (values * weighted).sum(1, keepdim=True)
             scales.append(overlap * safe_inverse(costs @ values.square_()))  # the least-squares one for these values

@@ -1,4 +1,4 @@
-"""Quantizes one sub-block of many rows at once, in torch. It runs on any device, and is the reference of `native.py`.
+"""Quantizes one sub-block of many rows at once, in torch. It is the reference of `native.py` and `gpu.py`.
 
 Weights are [matrices, inputs, rows].
 """
@@ -32,6 +32,19 @@ class Metric(NamedTuple):
     importance: torch.Tensor  # [matrices, inputs, 1], of a squared error once the later inputs have made up for it
     factor: torch.Tensor | None = None  # [matrices, inputs, inputs], upper triangular
     feedback: torch.Tensor | None = None  # likewise: how much of each earlier error an input is aimed to cancel
+
+    @classmethod
+    def of(cls, factor: torch.Tensor, block_type: BlockType) -> "Metric":
+        """The inputs of a group are quantized together, so they cannot make up for each other."""
+        groups = torch.arange(factor.shape[-1], device=factor.device) // block_type.grid.width
+        within_groups = factor * (groups[:, None] == groups)
+        importance = within_groups.square().sum(-1, keepdim=True)
+        return cls(importance, factor, (factor @ upper_inverse(within_groups)).mT)
+
+    def unstacked(self) -> list["Metric"]:
+        """Return a metric for each entry along a further first axis."""
+        parts = [part.contiguous() for part in self if part is not None]
+        return [Metric(*entry) for entry in zip(*parts, strict=True)]
 
 
 def fit(weights: torch.Tensor, importance: torch.Tensor, block_type: BlockType) -> Affine:
@@ -94,6 +107,10 @@ def _candidates(fitted: Affine, block: Affine, block_type: BlockType, reach: int
         sub_min = (offset * safe_inverse(block.offset)).round_().clamp_(0, levels[-1])
         candidates.append(Affine(scale, block.offset * sub_min))
     return candidates
+
+
+def upper_inverse(upper: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.solve_triangular(upper, torch.eye(upper.shape[-1], device=upper.device), upper=True)
 
 
 def as_half(x: torch.Tensor, times: int = 1) -> torch.Tensor:
