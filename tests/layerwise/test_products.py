@@ -26,6 +26,13 @@ def test_strided_and_empty_matrices_multiply(stack, inner):
     torch.testing.assert_close(products.matmul(left, right), (left.double() @ right.double()).float())
 
 
+def test_a_strided_bias_is_added():
+    inputs = torch.randn(4, 8)
+    weight = torch.randn(3, 8)
+    bias = torch.randn(6)[::2]
+    torch.testing.assert_close(products.linear(inputs, weight, bias), inputs @ weight.T + bias)
+
+
 def test_a_gradient_flows_through_either_side():
     inputs = torch.randn(4, 8)
     weight = torch.randn(3, 8, requires_grad=True)

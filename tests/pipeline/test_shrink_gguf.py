@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import random
 import re
 import sys
 from pathlib import Path
@@ -96,9 +97,7 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     assert result.kl < alone.kl
     assert result.types == {name: tensor.type for name, tensor in read_gguf(Path(result.out)).tensors.items()}
 
-    [chosen] = [point for point in result.frontier if point.chosen]
-    [beaten] = [point for point in result.frontier if not (point.estimated or point.chosen)]
-    assert beaten.experts == 8
+    [chosen] = [point for point in result.frontier if not point.estimated]
     assert (chosen.chosen, chosen.bytes, chosen.kl) == (True, result.bytes, result.kl)
     estimates = [point.kl for point in result.frontier if point.estimated]
     assert len(estimates) > 3
@@ -110,7 +109,7 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     assert "license: apache-2.0" in card
     assert "a small sample of prose, code and other languages" in card
     unscaled = to_gguf(idle, "again", size="165KB", dry_run=True).frontier
-    assert [point.kl for point in result.frontier if point != beaten] == pytest.approx(
+    assert [point.kl for point in result.frontier] == pytest.approx(
         [point.kl * result.kl / result.estimated_kl for point in unscaled]
     )
     fields = gguf.GGUFReader(result.out).fields
@@ -120,17 +119,27 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     ]
 
 
-def test_pruning_that_only_its_trials_favour_loses_to_quantizing_alone(to_gguf, tmp_path, monkeypatch):
+def test_pruning_that_only_its_trials_favour_loses_to_quantizing_alone(to_gguf, tmp_path, monkeypatch, capsys):
     folder = save_model("llama", tmp_path / "model", changes=SHALLOW)
     monkeypatch.setattr(Trials, "estimate_kl", lambda *_: 1e-9)
     monkeypatch.setattr(losses, "OPTIMISM", dict.fromkeys(losses.OPTIMISM, 1e-6))
     assert to_gguf(folder, size="80KB", dry_run=True).plan.cuts
 
     result = to_gguf(folder, size="80KB")
-    [beaten] = [point for point in result.frontier if not (point.estimated or point.chosen)]
+    whole_kl, pruned_kl = map(float, re.findall(r"KL (\S+) on records that calibration", capsys.readouterr().err))
+    assert whole_kl < pruned_kl
     assert not result.plan.cuts
-    assert beaten.kl > result.kl
+    assert {point.neurons for point in result.frontier if point.bytes > result.bytes} == {result.plan.neurons.original}
     assert result.kl == pytest.approx(to_gguf(folder, "alone", size="80KB", no_prune=True).kl)
+
+
+def test_one_long_document_leaves_passages_on_which_to_measure_pruning(idle, data, to_gguf, tmp_path, capsys):
+    document = tmp_path / "book.txt"
+    words = data.read_text().split()
+    paragraphs = (" ".join(random.Random(seed).choices(words, k=60)) for seed in range(800))
+    document.write_text("\n\n".join(paragraphs))
+    to_gguf(idle, data=document, size="165KB", tokens=4096, dry_run=True)
+    assert "Trial 1" in capsys.readouterr().err
 
 
 def test_no_pruning_is_tried_where_calibration_takes_every_record(idle, data, to_gguf, tmp_path, capsys):

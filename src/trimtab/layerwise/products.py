@@ -12,6 +12,9 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     """Do as torch's `linear`."""
     is_large = inputs.numel() * len(weight) >= FEWEST_PRODUCTS
     if is_large and _suits_onednn(inputs) and not weight.requires_grad and _has_avx512():
+        # oneDNN takes a transpose as it is, is a thousand times slower on other strides, and ignores a bias's.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)
 

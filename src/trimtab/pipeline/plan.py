@@ -20,7 +20,7 @@ from trimtab.pipeline.job import Recipe
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.measure import Measurements
 from trimtab.pipeline.reap import check_reference
-from trimtab.pipeline.runoff import Entry, open_runoff, score_entry
+from trimtab.pipeline.runoff import open_runoff, runoff_loss
 from trimtab.pipeline.search import Candidate, Search
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.trials import Trials
@@ -63,7 +63,7 @@ class _Planner:
         self._measurements = measurements
         self._work = work
         self._trials = Trials(inputs, measurements, work)
-        self._attempts: dict[int, tuple[Recipe, float]] = {}  # the files that were measured, by size, with their KL
+        self._attempts: dict[int, tuple[Recipe, float]] = {}  # of a search for a limit, by size, with their KL
 
         priors = measurements.fisher.priors if measurements.fisher else {}
         full = inputs.constraints.space.full
@@ -115,10 +115,13 @@ class _Planner:
             return []
         points = [self._point_of(chosen, chosen.estimated_kl, estimated=True, chosen=True)]
         points += [self._point_of(recipe, kl, estimated=False, chosen=False) for recipe, kl in self._attempts.values()]
+        pruning_paid = chosen.plan.shape != largest(self._target.choices)
         for factor in FRONTIER_SIZES:
             size = round(chosen.bytes * factor)
             if self._search.least <= size <= self._search.most:
-                kl, shape, vocabulary = self._search.estimate(size)
+                kl, shape, vocabulary = self._search.unpruned(size)
+                if pruning_paid or math.isinf(kl):
+                    kl, shape, vocabulary = self._search.estimate(size)
                 points.append(
                     FrontierPoint(bytes=size, kl=kl, estimated=True, vocabulary=vocabulary, **shape._asdict())
                 )
@@ -140,26 +143,20 @@ class _Planner:
             return whole
         runoff = open_runoff(self._inputs)
         if not runoff:
-            note("Calibration leaves too few records to measure whether pruning would pay, so none is tried.")
             return whole
 
         pruned = self._best_recipe(size)
         if pruned.plan.shape == whole.plan.shape or self._inputs.job.out is None:
             return pruned
         note("Pruning may beat quantizing alone here, so both files are made and measured.")
-        whole_entry = self._enter(runoff, whole)
-        pruned_entry = self._enter(runoff, pruned)
-        if pruned_entry.loss < whole_entry.loss:
-            self._attempts[size] = whole, whole_entry.kl
-            return pruned
-        self._attempts[size] = pruned, pruned_entry.kl
-        return replace(whole, plan=whole.plan.model_copy(update={"trials": self._trials.done}))
+        whole = self._fitting(self._search.unpruned, size)  # again, with what the trials found
+        return min(whole, pruned, key=lambda recipe: self._measured_loss(runoff, recipe))
 
-    def _enter(self, runoff: Gate, recipe: Recipe) -> Entry:
+    def _measured_loss(self, runoff: Gate, recipe: Recipe) -> float:
         note(f"Candidate: {recipe.describe()}")
         model = compress(self._inputs, self._target, self._measurements, recipe, self._work)
-        entry = score_entry(runoff, self._target.open(model.path), model) if ranks.is_main() else None
-        return cast(Entry, ranks.broadcast(entry))
+        loss = runoff_loss(runoff, self._target.open(model.path), model) if ranks.is_main() else None
+        return cast(float, ranks.broadcast(loss))
 
     def _best_recipe(self, size: int) -> Recipe:
         return self._fitting(self._search.best, size)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from trimtab.data.calibration import Calibration, calibration_rows, keys_of, with_fragments
 from trimtab.data.files import read_data
 from trimtab.data.records import Record
-from trimtab.data.splits import Splits, set_aside, split_records, without_seen
+from trimtab.data.splits import Splits, set_aside, split_records
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
@@ -19,6 +19,7 @@ from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job
 from trimtab.pipeline.reap import open_observations
 from trimtab.pipeline.refine import distillation_text
+from trimtab.pipeline.runoff import spare_records
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.targets.checkpoint import CheckpointTarget
 from trimtab.pipeline.targets.gguf import GgufTarget
@@ -81,7 +82,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         holdout=holdout,
         calibration=calibration,
         vocabulary_rows=vocabulary_rows,
-        spare_records=without_seen(splits.validation + splits.train, calibration.keys),
+        spare_records=spare_records(splits, calibration),
         distillation=distillation,
         seen_records=seen,
         gate=gate,
