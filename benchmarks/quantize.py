@@ -7,8 +7,9 @@ Files that are already in the work folder are not made again. The referee scores
 """
 
 import argparse
+import json
+import resource
 import subprocess
-import time
 from pathlib import Path
 
 from runs import python, referee, report
@@ -31,16 +32,28 @@ def calibration_text(args):
 
 
 def llama_cpp(args, tool, *arguments):
-    started = time.monotonic()
+    """Run one of llama.cpp's programs, and return its CPU seconds."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run([args.llama_cpp / tool, *map(str, arguments)], check=True, capture_output=True)
-    return time.monotonic() - started
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def keep_figures(file, **figures):
+    file.with_suffix(".json").write_text(json.dumps(figures))
+    report(made=file.name, **figures)
+
+
+def figures_of(file):
+    """Return what was measured when the file was made."""
+    return json.loads(file.with_suffix(".json").read_text())
 
 
 def add_flags(parser):
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--heldout", type=Path, nargs="*", default=[])
     parser.add_argument("--tokens", type=int, default=16_384)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-imatrix and llama-quantize")
+    parser.add_argument("--llama-cpp", type=Path, default=".tools/llama.cpp/bin", help="the folder of its programs")
     parser.add_argument("--work", type=Path, required=True)
 
 
@@ -59,22 +72,26 @@ def rival(args, preset):
         text = imatrix.with_suffix(".txt")
         text.write_text(calibration_text(args))
         flags = ("--process-output", "--parse-special", "--no-ppl", "-t", cores())
-        report(imatrix_seconds=llama_cpp(args, "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, *flags))
+        seconds = llama_cpp(args, "llama-imatrix", "-m", exact, "-f", text, "-o", imatrix, *flags)
+        keep_figures(imatrix, cpu_seconds=seconds)
     theirs = path_for(args, f"{preset}-theirs")
     if not theirs.exists():
         seconds = llama_cpp(args, "llama-quantize", "--imatrix", imatrix, exact, theirs, preset, cores())
-        report(preset=preset, bytes=theirs.stat().st_size, llama_quantize_seconds=seconds)
+        keep_figures(theirs, bytes=theirs.stat().st_size, cpu_seconds=seconds + figures_of(imatrix)["cpu_seconds"])
     return theirs
 
 
-def make(args, name, command, *flags):
-    """Return the file that a command of trimtab's makes from the calibration."""
+def make(args, name, command, *flags, source=None):
+    """Return the file that a command of trimtab's makes from the calibration. `source` is that of version 0.1.0."""
     out = path_for(args, f"{name}-ours")
     if not out.exists():
-        data = ("--data", args.calibration, "--tokens", args.tokens, "--task", "none", "--force")
-        run = python("-m", "trimtab", command, args.model, *flags, *data, "--json", "--out", out)
+        data = ("--data", args.calibration, "--tokens", args.tokens)
+        gating = () if source else ("--task", "none", "--force")  # as 0.1.0 does by default
+        run = python(
+            "-m", "trimtab", command, args.model, *flags, *data, *gating, "--json", "--out", out, source=source
+        )
         figures = {key: run.lines[0].get(key) for key in ("bytes", "estimated_kl", "kl", "plan")}
-        report(made=name, seconds=run.seconds, peak_bytes=run.peak_bytes, **figures)
+        keep_figures(out, cpu_seconds=run.cpu_seconds, peak_bytes=run.peak_bytes, **figures)
     return out
 
 
@@ -87,6 +104,7 @@ def main():
     for preset in args.presets:
         theirs = rival(args, preset)
         ours = make(args, preset, "export", "--size", f"{theirs.stat().st_size}B")
+        report(preset=preset, cpu_time_ratio=figures_of(ours)["cpu_seconds"] / figures_of(theirs)["cpu_seconds"])
         for heldout in args.heldout:
             our_kl, their_kl = (line["kl"] for line in referee(args.model, [ours, theirs], heldout))
             report(preset=preset, heldout=heldout.name, ours=our_kl, theirs=their_kl, ratio=our_kl / their_kl)

@@ -13,13 +13,16 @@ from pathlib import Path
 class Run:
     lines: list[dict]
     seconds: float
+    cpu_seconds: float  # of all its threads, the kernel's share too
     first_seconds: float  # until it printed
     peak_bytes: int
 
 
-def python(*arguments: object) -> Run:
+def python(*arguments: object, source: Path | None = None) -> Run:
+    """`source` is the `src` folder of another version of trimtab, with its C core built."""
+    environment = os.environ | ({"PYTHONPATH": f"{source}:{os.environ.get('PYTHONPATH', '')}"} if source else {})
     started = time.monotonic()
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, env=environment) as process:
         process.stdout.peek(1)
         printed = time.monotonic()
         lines = [json.loads(line) for line in process.stdout]
@@ -29,6 +32,7 @@ def python(*arguments: object) -> Run:
     return Run(
         lines,
         time.monotonic() - started,
+        usage.ru_utime + usage.ru_stime,
         printed - started,
         usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
     )
