@@ -140,9 +140,12 @@ class TextOptions(EncodingOptions):
 
 
 class DeviceOptions(Options):
-    device: Device = Field(default="cpu", description="Where torch computes: cpu, cuda or cuda:N.")
+    device: Device = Field(
+        default="auto", description="Where torch computes: cpu, cuda, cuda:N, or auto for a GPU if one has room."
+    )
     state_memory: Size | None = Field(
-        default=None, description="Memory for hidden states, past which they go to disk. By default 500MB on a CPU."
+        default=None,
+        description="The device's memory for hidden states. By default 500MB on a CPU, or a third of a GPU's.",
     )
 
 

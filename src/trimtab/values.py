@@ -62,8 +62,8 @@ def _size(size: str) -> str:
 
 
 def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise ValueError(f"{name!r} is not a device; use cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
     return name
 
 

@@ -52,7 +52,7 @@ ROWS = branching_rows()
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("trimtab.layerwise.packed_attention.BLOCK_QUERIES", 50)
+    monkeypatch.setattr("trimtab.layerwise.packed_attention.BLOCK_QUERIES", {"cpu": 50})
     monkeypatch.setattr("trimtab.layerwise.packed_attention.MOST_KEPT_KEYS", 90)
 
 

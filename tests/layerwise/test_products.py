@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from trimtab.layerwise import products
+from trimtab.layerwise.hessian import Hessian
 
 
 @pytest.fixture(autouse=True, params=[0, products.FEWEST_PRODUCTS], ids=["onednn", "plain"])
 def either_library(request, monkeypatch):
     monkeypatch.setattr(products, "FEWEST_PRODUCTS", request.param)
+    monkeypatch.setattr(products, "compute_dtype", lambda *_: torch.float32)
     torch.manual_seed(0)
 
 
@@ -24,6 +26,18 @@ def test_strided_and_empty_matrices_multiply(stack, inner):
     left = torch.randn(*stack, 60, 40)[..., 5 : 5 + inner, 3:30].mT
     right = torch.randn(*stack, 70, 90)[..., :inner, ::2]
     torch.testing.assert_close(products.matmul(left, right), (left.double() @ right.double()).float())
+
+
+def test_where_the_device_has_bfloat16_a_hessian_keeps_three_digits(monkeypatch):
+    monkeypatch.setattr(products, "compute_dtype", lambda *_: torch.bfloat16)
+    inputs = torch.randn(300, 64) * torch.logspace(-2, 2, 64)
+    residuals = inputs[:, :8] + torch.randn(300, 8)
+    weights = torch.rand(300, 1)
+    hessian = Hessian(64, inputs.device, 8)
+    hessian.add(inputs, weights, residuals)
+    for found, left in ((hessian.gram, inputs), (hessian.cross, residuals)):
+        scales = (weights * left**2).sum(0).sqrt().outer((weights * inputs**2).sum(0).sqrt())
+        assert ((found - (weights * left).T @ inputs) / scales).abs().max() < 0.005
 
 
 def test_a_strided_bias_is_added():

@@ -183,6 +183,19 @@ def test_a_run_that_is_stopped_at_every_step_or_spills_gives_the_same_bytes(shal
     assert not list(tmp_path.glob(".*"))
 
 
+def test_states_that_are_computed_again_for_the_backward_pass_give_the_same_bytes(model, data, tmp_path, monkeypatch):
+    options = {"bits": 6, "data": data, "tokens": 256, "force": True}
+    kept = []
+    keep = LayerLoop.keep
+    expected = run(model("llama"), tmp_path / "all.gguf", **options)
+    monkeypatch.setattr("trimtab.layerwise.saved_states.MOST_BYTES", 1)
+    monkeypatch.setattr(LayerLoop, "keep", lambda *arguments: kept.append(keep(*arguments)))
+    assert (
+        Path(run(model("llama"), tmp_path / "some.gguf", **options).out).read_bytes() == Path(expected.out).read_bytes()
+    )
+    assert len(kept) == 3
+
+
 @pytest.mark.exhaustive
 def test_two_ranks_give_what_one_gives(shallow, data, tmp_path):
     one = run(shallow, tmp_path / "one.gguf", quant="q4_0", data=data, tokens=1024)

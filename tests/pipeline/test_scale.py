@@ -22,8 +22,10 @@ from tests.support.cli import run_cli
 from tests.support.tiny import kept_of, read_tensors, same_bytes, save_model
 from trimtab.formats.safetensors import spill, writer
 from trimtab.formats.safetensors.stored import DTYPES, Stored
-from trimtab.layerwise.journal import LayerLoop
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.journal import Journal, LayerLoop
 from trimtab.models.shards import read_headers
+from trimtab.pipeline.compressor import Compressor
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def test_spilling_changes_no_byte_and_chunks_only_the_rounding(shallow, shrink, 
 
 
 def test_what_is_in_memory_stays_within_the_budget_and_is_given_back(tmp_path):
-    with spill.spilling(tmp_path, 1000):
+    with spill.spilling(tmp_path, spill.Budget(host=1000)):
         tensors = [spill.Spillable(torch.full((100,), float(number))) for number in range(5)]
         assert len(list(tmp_path.glob("*/*"))) == 3
         tensors[4].in_place().add_(1)
@@ -117,7 +119,7 @@ def test_a_killed_process_resumes(model, data, tmp_path):
         stderr=subprocess.DEVNULL,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
     ) as process:
-        while process.poll() is None and not list(tmp_path.glob(".killed.*/model/1.result")):
+        while process.poll() is None and not list(tmp_path.glob(".killed.*/model/1.states")):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -142,6 +144,40 @@ def test_other_settings_do_not_resume_and_two_runs_do_not_share_a_folder(
     assert "resuming" not in notes
     assert "a run with other settings" in notes
     assert not list(tmp_path.glob(".*"))
+
+
+def test_states_are_saved_at_times_and_when_the_loop_is_stopped(tmp_path):
+    def states(step):
+        return ChunkedTensor([spill.Spillable(torch.full((2, 2), step))], 1, shared=False)
+
+    def saved():
+        return sorted(path.name for path in tmp_path.glob("loop/*.states"))
+
+    loop = Journal(tmp_path).loop("loop", range(6), "Looping")
+    for step in loop:
+        if step == 4:
+            assert saved() in ([], ["1.states"])
+            break
+        loop.finish(step, states=states(step))
+    assert saved() == ["1.states", "4.states"]
+    resumed = Journal(tmp_path).loop("loop", range(6), "Looping")
+    assert list(resumed.remaining) == [4, 5]
+    assert next(iter(resumed.carried("states", states(0)))).tolist() == [[3, 3], [3, 3]]
+    assert [resumed.result(step) for step in range(4)] == [0, 1, 2, 3]
+
+
+def test_full_memory_is_a_clear_error_and_loses_nothing(shallow, shrink, monkeypatch, tmp_path, capsys):
+    target = {"experts": 4, "tokens": 256, "out": tmp_path / "small"}
+    compress_layer = Compressor.compress_layer
+
+    def greedy(compressor, index):
+        return torch.empty(1 << 50) if index == 2 else compress_layer(compressor, index)
+
+    with monkeypatch.context() as patch, pytest.raises(trimtab.InputError, match=r"memory is full.*same command"):
+        patch.setattr(Compressor, "compress_layer", greedy)
+        shrink(shallow("mixtral"), **target)
+    shrink(shallow("mixtral"), **target)
+    assert "Pruning and repairing: resuming after 2 of 3" in capsys.readouterr().err
 
 
 def test_too_little_disk_is_refused_first(shallow, shrink, monkeypatch, tmp_path):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import trimtab
 from tests.support.cli import assert_refused, run_cli
-from tests.support.ggufs import IDS, engine_logits, error, kl, stock_logits
+from tests.support.ggufs import IDS, engine_logits, error
 from tests.support.oracles import call
 from tests.support.tiny import TEMPLATE, read_tensors, save_model, write_tensors
 from trimtab.data.calibration import calibration_rows, with_fragments
@@ -27,7 +27,7 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.pipeline import plan
+from trimtab.pipeline import plan, trials
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.trials import Trials
 from trimtab.prune import losses
@@ -108,15 +108,29 @@ def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, t
     assert "Where the bytes went" in report
     assert "license: apache-2.0" in card
     assert "a small sample of prose, code and other languages" in card
-    unscaled = to_gguf(idle, "again", size="165KB", dry_run=True).frontier
-    assert [point.kl for point in result.frontier] == pytest.approx(
-        [point.kl * result.kl / result.estimated_kl for point in unscaled]
-    )
     fields = gguf.GGUFReader(result.out).fields
     assert [fields[f"general.{key}"].contents() for key in ("license", "base_model.0.name")] == [
         "apache-2.0",
         idle.name,
     ]
+
+
+def test_the_frontier_is_scaled_to_pass_through_the_measured_file(idle, to_gguf):
+    result = to_gguf(idle, size="165KB", no_prune=True)
+    unscaled = to_gguf(idle, "again", size="165KB", no_prune=True, dry_run=True).frontier
+    expected = [point.kl * result.kl / result.estimated_kl for point in unscaled]
+    assert [point.kl for point in result.frontier] == pytest.approx(expected)
+
+
+def test_a_trial_on_a_few_layers_estimates_what_one_on_all_of_them_measures(to_gguf, tmp_path, monkeypatch, capsys):
+    folder = save_model("llama", tmp_path / "model", changes={"num_hidden_layers": 8})
+    kls = []
+    for sampled in (4, 8):
+        monkeypatch.setattr(trials, "SAMPLED_LAYERS", sampled)
+        result = to_gguf(folder, size="70KB", layers=8, dry_run=True)
+        kls.append(result.plan.trials[0].kl)
+    assert capsys.readouterr().err.count("as estimated from 4 layers") == 1
+    assert 0.6 < kls[0] / kls[1] < 1.6
 
 
 def test_pruning_that_only_its_trials_favour_loses_to_quantizing_alone(to_gguf, tmp_path, monkeypatch, capsys):
@@ -168,12 +182,8 @@ def test_a_generous_size_is_quantized_alone_with_no_trial(data, to_gguf, tmp_pat
     result = to_gguf(folder, size="60KB")
     assert not result.plan.cuts
     assert not result.plan.trials
-    alone = trimtab.export(
-        trimtab.ExportOptions(model=folder, data=data, tokens=512, size="60KB", out=tmp_path / "e.gguf")
-    )
-    assert kl(stock_logits(folder), engine_logits(Path(result.out))) < 1.2 * kl(
-        stock_logits(folder), engine_logits(Path(alone.out))
-    )
+    alone = to_gguf(folder, "alone", size="60KB", no_prune=True)
+    assert Path(result.out).read_bytes() == Path(alone.out).read_bytes()
 
 
 def test_max_kl_finds_a_smaller_file_when_it_is_looser(to_gguf, tmp_path, monkeypatch):
@@ -293,6 +303,17 @@ def test_a_dry_run_estimates_its_time_counts_its_trials_and_writes_nothing(idle,
     assert re.search(r"should take about [\d to]+ min.*\n(.*\n)*Trial 1 of at most 4", done.stderr)
     assert "estimate, chosen" in done.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_says_the_time_memory_and_disk_before_it_downloads_the_weights(model, data, hub, shrink, monkeypatch):
+    hub.publish("owner/tiny", model("mixtral"))
+    said = []
+    monkeypatch.setattr("trimtab.pipeline.forecast.note", lambda text: said.append((text, list(hub.downloads))))
+    shrink("owner/tiny", size="1MB", to="gguf", tokens=256, dry_run=True)
+    [(text, downloaded)] = said
+    assert re.fullmatch(r"The real run should take .* min on cpu, with .* GB of its memory and .* GB of disk .*", text)
+    assert "config.json" in downloaded
+    assert "model.safetensors" in set(hub.downloads) - set(downloaded)
 
 
 def test_less_effort_takes_fewer_tokens(model, shrink):

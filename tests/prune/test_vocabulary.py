@@ -101,7 +101,7 @@ def test_auto_drops_only_what_the_model_never_predicts(target, shrink, narrow, t
     assert shrink(folder, data=narrow, vocabulary="auto", tokens=256, dry_run=True, **target).plan.vocabulary is None
     silent = torch.arange(320) >= 290
     load_head = LayerwiseModel.load_head
-    monkeypatch.setattr(LayerwiseModel, "load_head", lambda self: lambda x: load_head(self)(x) - 50 * silent)
+    monkeypatch.setattr(LayerwiseModel, "load_head", lambda *given: lambda x: load_head(*given)(x) - 50 * silent)
     kept = shrink(folder, data=narrow, vocabulary="auto", tokens=256, dry_run=True, **target).plan.vocabulary
     assert kept is None if target else 290 <= kept.kept < 300
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.ggufs import export
+from trimtab.formats.safetensors.spill import Budget
 from trimtab.layerwise.workspace import scratch
 from trimtab.system.locks import exclusive, folder_in_use
 from trimtab.system.outputs import check_room, publish_text
@@ -54,10 +55,10 @@ def test_scratch_goes_whatever_its_output_and_before_room_is_counted(tmp_path, r
 
 def test_work_with_no_output_clears_the_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with scratch(0) as killed:
+    with scratch(Budget(host=0)) as killed:
         pass
     folder_with(killed, "states")
-    with scratch(0) as work:
+    with scratch(Budget(host=0)) as work:
         assert hidden(tmp_path) == [work]
 
 

@@ -26,6 +26,8 @@ from trimtab.values import Location, Name, Names
 if TYPE_CHECKING:
     from trimtab.sae.audit import Auditor
 
+ON_THE_ENGINE = "GGUFs run on the engine, on the CPU"
+
 
 class GateOptions(ModelOptions, SaeOptions, GatingOptions):
     sae: Names = Field(default=[], description=f"{SAE} The features that faded are then reported.")
@@ -85,9 +87,10 @@ def _gate_language_models(options: GateOptions, steps: Steps) -> GateResult:
     if options.out:
         check_free(options.out, *filter(Path.is_dir, map(expanded, names)))
     records = for_gate(read_data(options.data, options.columns))
-    original, candidate, *rivals = open_predictors(names, options.device)
-    auditor = _open_auditor(options) if options.sae else None
-    scratch = _scratch(options, names)
+    device = _device(options, names)
+    original, candidate, *rivals = open_predictors(names, device)
+    auditor = _open_auditor(options, device) if options.sae else None
+    scratch = _scratch(options, names, device)
     criteria = options.criteria(default_limits=False)
     task = criteria.open_task(records)
     gating = Gate(original, records, criteria, task, options.tokens or DEFAULT_TOKENS, [candidate, *rivals])
@@ -109,23 +112,35 @@ def _gate_language_models(options: GateOptions, steps: Steps) -> GateResult:
     return result
 
 
-def _open_auditor(options: GateOptions) -> "Auditor":
+def _device(options: GateOptions, names: list[str]) -> str:
+    """Return the one device of all the models, which the first checkpoint decides."""
+    checkpoints = [name for name in names if not is_gguf(name)]
+    if not checkpoints:
+        if options.device != "cpu":
+            options.reject_if_set("device", because=ON_THE_ENGINE)
+        return "cpu"
+    from trimtab.layerwise.loading import open_model
+
+    return str(open_model(checkpoints[0], options.device).device)
+
+
+def _open_auditor(options: GateOptions, device: str) -> "Auditor":
     if is_gguf(options.original) or is_gguf(options.candidate):
         raise InputError("--sae reads each layer's states, which a GGUF does not give; name both checkpoints.")
     from trimtab.layerwise.loading import check_vocabulary, open_model
     from trimtab.sae.inputs import open_auditor, selection_of
 
-    models = [open_model(name, options.device) for name in (options.original, options.candidate)]
+    models = [open_model(name, device) for name in (options.original, options.candidate)]
     check_vocabulary(*models)
     return open_auditor(selection_of(options), *models)
 
 
-def _scratch(options: GateOptions, names: list[str]) -> AbstractContextManager[str | Path]:
+def _scratch(options: GateOptions, names: list[str], device: str) -> AbstractContextManager[str | Path]:
     """Return a folder to work in, into which checkpoints' states spill."""
     if all(map(is_gguf, names)):
-        options.reject_if_set("device", "state_memory", because="GGUFs run on the engine, on the CPU")
+        options.reject_if_set("state_memory", because=ON_THE_ENGINE)
         return TemporaryDirectory(prefix="trimtab-")
     from trimtab.layerwise.devices import find_device
     from trimtab.layerwise.workspace import scratch, state_budget
 
-    return scratch(state_budget(options.state_memory, find_device(options.device)))
+    return scratch(state_budget(options.state_memory, find_device(device)))

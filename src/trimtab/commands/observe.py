@@ -27,9 +27,10 @@ def observe(options: ObserveOptions) -> ObserveResult:
     from trimtab.layerwise.loading import open_model
     from trimtab.layerwise.workspace import state_budget, workspace
     from trimtab.pipeline import measure
-    from trimtab.pipeline.budget import observing_bytes, token_budget
+    from trimtab.pipeline.budget import token_budget
     from trimtab.pipeline.observations_file import save_observations
     from trimtab.pipeline.predictors import checkpoint_predictor
+    from trimtab.pipeline.room import observing_bytes
 
     with overall("prepare", "measure") as steps:
         out = options.out
@@ -41,9 +42,9 @@ def observe(options: ObserveOptions) -> ObserveResult:
         calibration = calibration_rows(splits, maker, token_budget(options.tokens, model))
 
         steps.begin("measure")
-        job = ["observe", calibration.digest, str(model.layerwise.dtype)]
+        job = ["observe", calibration.digest, model.layerwise.layout]
         budget = state_budget(options.state_memory, model.device)
-        needed = observing_bytes(model.checkpoint, calibration.tokens)
+        needed = observing_bytes(model, calibration.tokens, budget)
         with ranks.joined(model.device), workspace(out, model.checkpoint.source, job, budget, needed) as work:
             observations = measure.observe(model.layerwise, calibration, work)
             if ranks.is_main():

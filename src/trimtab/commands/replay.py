@@ -11,7 +11,7 @@ from trimtab.evaluate.predictor import BLOCK
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.outer import load_final_norm
-from trimtab.layerwise.workspace import CPU_STATE_BYTES, scratch
+from trimtab.layerwise.workspace import scratch, state_budget
 from trimtab.proofs.receipt import Receipt
 from trimtab.proofs.replay import Replay, Replayer
 
@@ -30,7 +30,7 @@ class LayerwiseReplayer(Replayer):
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         layerwise = self._model.layerwise
         layerwise.dtype = torch.float32
-        with scratch(CPU_STATE_BYTES) as work:
+        with scratch(state_budget(None, self._model.device)) as work:
             forward = layerwise.over(
                 [Row(tuple(receipt.run_ids), (False,) * len(receipt.run_ids)) for receipt in receipts]
             )

@@ -35,16 +35,17 @@ from trimtab.system.progress import counted
 def decide_train(options: DecideTrainOptions) -> DecideTrainResult:
     """Train a pointer head and a LoRA, fit the temperature, and save the merged model with its head."""
     from trimtab.decider import training
+    from trimtab.formats.safetensors.spill import Budget
     from trimtab.layerwise.loading import open_model
     from trimtab.layerwise.workspace import scratch_beside
 
     started = time.monotonic()
     check_free(options.out)
     train, validation = training.read_splits(options.data, options.holdout, options.encoding)
-    model = open_model(options.model, options.device)
+    model = open_model(options.model, options.device, loaded_whole=True)
     checkpoint = model.checkpoint
     check_free(options.out, checkpoint.source.folder)
-    with scratch_beside(options.out, 0, checkpoint.parameters * checkpoint.dtype.itemsize) as work:
+    with scratch_beside(options.out, Budget(host=0), checkpoint.parameters * checkpoint.dtype.itemsize) as work:
         decider = training.untrained_decider(model)
         train_rows = decider.checked(decider.layout.all_rows(train))
         validation_rows = decider.checked(decider.layout.all_rows(validation))

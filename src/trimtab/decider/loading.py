@@ -63,7 +63,7 @@ def open_decider(name: str, device: str = "cpu", threads: int | None = None, con
         raise InputError(f"{name} is not a model with a pointer head; name what `trimtab decide train` wrote.")
     if form == "checkpoint":
         return open_checkpoint(find_checkpoint(name), device, threads)
-    if device != "cpu":
+    if device not in ("cpu", "auto"):
         raise InputError(f"--device is for a checkpoint, and {name} runs on the CPU; leave it out.")
     if form == "gguf":
         return _open_gguf(find_gguf(name), threads, context)

@@ -23,13 +23,13 @@ class DecideTrainOptions(EncodingOptions, ModelOptions):
     rank: int = Field(default=16, ge=1, le=1024, description="LoRA rank.")
     learning_rate: float = Field(default=5e-4, gt=0, description="Peak learning rate.")
     seed: int = Field(default=0, ge=0, lt=2**63, description="Seeds the first weights and the order of the data.")
-    device: Device = Field(default="cpu", description="Where torch computes: cpu, cuda or cuda:N.")
+    device: Device = Field(default="cpu", description="Where torch computes: auto, cpu, cuda or cuda:N.")
     out: Location = Field(description="The folder to write.")
 
 
 class DeciderOptions(RevisionOptions):
     decider: Name = Field(description="A checkpoint with a head, a GGUF of one, or a LiteRT bundle.")
-    device: Device = Field(default="cpu", description="Where a checkpoint runs: cpu, cuda or cuda:N.")
+    device: Device = Field(default="cpu", description="Where a checkpoint runs: auto, cpu, cuda or cuda:N.")
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS, description=THREADS)
 
 
@@ -53,7 +53,7 @@ class DeviceRowsOptions(EncodingOptions, RevisionOptions):
     results: Location | None = Field(
         default=None, description="The results of an fp16 run, whose broken rows join the precision subset."
     )
-    device: Device = Field(default="cpu", description="Where the checkpoint runs: cpu, cuda or cuda:N.")
+    device: Device = Field(default="cpu", description="Where the checkpoint runs: auto, cpu, cuda or cuda:N.")
     out: Location = Field(description="The folder to write.")
 
 

@@ -32,11 +32,12 @@ class Batch:
 
     def pad(self, values: torch.Tensor) -> torch.Tensor:
         """Gather the chunk's [tokens, ...] into the batch's [rows, length, ...]."""
-        return values[self.places]
+        return values[None] if self.packing else values[self.places]
 
     def unpad(self, values: torch.Tensor) -> torch.Tensor:
         """Turn [rows, length, ...] or [rows x length, ...] into [own tokens, features]."""
-        return values.reshape(self.own.numel(), -1)[self.own.flatten()]
+        flat = values.reshape(self.own.numel(), -1)
+        return flat if self.packing else flat[self.own.flatten()]
 
 
 class Chunk:

@@ -1,4 +1,4 @@
-"""Runs a layer's MLP or routed experts, one expert at a time. It is the only forward pass that is written here."""
+"""Runs a layer's MLP or routed experts, one expert at a time. The rest of the forward pass is transformers'."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.grouped import run_grouped, takes_grouped_products
 from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing, SortedTokens
 from trimtab.layerwise.products import matmul
 
@@ -35,6 +36,8 @@ GradientTap = Callable[[Activations], None]  # it registers hooks on the activat
 
 def run_mlps(layer: LoadedLayer, attention: AttentionOutput, tap: ForwardTap | None = None) -> ChunkedTensor:
     """Return the sum of gate x output over each token's experts."""
+    if not tap and takes_grouped_products(layer):
+        return run_grouped(layer, attention.inputs, attention.routing)
     total = attention.inputs.map(torch.zeros_like)
     for number, mlp in enumerate(layer.layer.mlps):
         expert = layer.decoded(mlp)
@@ -51,28 +54,30 @@ def run_mlps(layer: LoadedLayer, attention: AttentionOutput, tap: ForwardTap | N
     return total
 
 
-def run_mlps_with_gradient(
+def run_mlps_on(
     layer: LoadedLayer, taps: Sequence[GradientTap], inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor
 ) -> torch.Tensor:
     """Do as `run_mlps` for one batch, differentiably."""
+    if not layer.layer.experts:
+        return _differentiable(layer, 0, inputs, taps).to(inputs.dtype)
     total = torch.zeros_like(inputs)
     by_expert = SortedTokens(experts, gates)
     for number in dict.fromkeys(by_expert.experts):
         tokens, _, own_gates = by_expert.of(number)
-        activations = _differentiable(layer, number, inputs[tokens])
-        for tap in taps:
-            tap(activations)
-        total.index_add_(0, tokens, (activations.outputs * own_gates).to(total.dtype))
+        outputs = _differentiable(layer, number, inputs.index_select(0, tokens), taps)
+        total.index_add_(0, tokens, (outputs * own_gates).to(total.dtype))
     return total
 
 
-def _differentiable(layer: LoadedLayer, number: int, inputs: torch.Tensor) -> Activations:
+def _differentiable(layer: LoadedLayer, number: int, inputs: torch.Tensor, taps: Sequence[GradientTap]) -> torch.Tensor:
     mlp = layer.layer.mlps[number]
     expert = layer.decoded(mlp)
     projected = _FrozenLinear.apply(inputs.to(layer.dtype), expert.project, lambda: layer.decoded(mlp).up)
     neurons = expert.activate(projected)
     outputs = _FrozenLinear.apply(neurons, expert.write, lambda: layer.decoded(mlp).down)
-    return Activations(number, expert, inputs, projected, neurons, outputs)
+    for tap in taps:
+        tap(Activations(number, expert, inputs, projected, neurons, outputs))
+    return outputs
 
 
 class _FrozenLinear(torch.autograd.Function):

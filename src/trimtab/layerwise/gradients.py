@@ -21,8 +21,15 @@ def head_gradient(
 
     `tap` is shown each block of scored states, [tokens, hidden], and their probabilities, [tokens, vocabulary].
     """
-    head = forward.layerwise.load_head()
-    generator = torch.Generator().manual_seed(0)
+    layerwise = forward.layerwise
+    head = layerwise.load_head(layerwise.dtype)
+    generator = torch.Generator(layerwise.device).manual_seed(0)
+
+    def random_signs(*shape: int) -> torch.Tensor:
+        return torch.randint(2, shape, generator=generator, device=layerwise.device).float().mul_(2).sub_(1)
+
+    # Flipping whole columns makes these as good as new for each block, at far less cost than drawing them.
+    signs = random_signs(BLOCK, layerwise.checkpoint.config.vocab_size)
 
     def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
         gradient = torch.zeros_like(states)
@@ -31,8 +38,8 @@ def head_gradient(
             with torch.enable_grad():
                 logits = head(block)
             probabilities = logits.detach().softmax(-1)
-            noise = probabilities.sqrt() * torch.randn(logits.shape, generator=generator).to(logits.device)
-            noise -= probabilities * noise.sum(-1, keepdim=True)
+            noise = probabilities.sqrt().mul_(signs.mul_(random_signs(signs.shape[1]))[: len(tokens)])
+            noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
             [found] = torch.autograd.grad(logits, block, noise)
             gradient.index_add_(0, tokens, found)  # several rows may predict from one token of a prefix
             if tap:

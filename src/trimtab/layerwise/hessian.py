@@ -3,11 +3,10 @@
 from typing import Self
 
 import torch
-from torch import nn
 
 from trimtab.layerwise import ranks
 from trimtab.layerwise.cholesky import cholesky
-from trimtab.layerwise.products import gram, matmul
+from trimtab.layerwise.products import gram, matmul, rough_dtype
 
 LEAST_DAMPING = 0.01
 DAMPING_PER_DIMENSION = 0.3
@@ -27,10 +26,11 @@ class Hessian:
     def add(self, inputs: torch.Tensor, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
         """Add inputs, [tokens, in], with their weights, [tokens, 1], and residuals, [tokens, out]."""
         roots = weights.sqrt()
-        weighted = _weighted(inputs, roots)
+        dtype = rough_dtype(inputs.device, inputs.numel() * inputs.shape[1])
+        weighted = _weighted(inputs, roots, dtype)
         self.gram += gram(weighted)
         if residuals is not None:
-            self.cross += matmul(_weighted(residuals, roots).T, weighted)
+            self.cross += matmul(_weighted(residuals, roots, dtype).T, weighted)
         self._powers += torch.cat([weights, weights], 1).double().cumprod(1).sum(0)
 
     def all_reduce(self) -> Self:
@@ -66,6 +66,10 @@ class Hessian:
         return torch.cholesky_solve(self.cross.T, cholesky(self.damped(strength=RIDGE))).T
 
 
-def _weighted(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+def _weighted(rows: torch.Tensor, factors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return `rows x factors`, padded with zeros so that few shapes occur: oneDNN compiles each anew."""
-    return nn.functional.pad(rows * factors, (0, 0, 0, PADDING - len(rows) % PADDING))
+    count = len(rows)
+    padded = rows.new_empty(count + PADDING - count % PADDING, rows.shape[1], dtype=dtype)
+    torch.mul(rows, factors, out=padded[:count])
+    padded[count:] = 0
+    return padded

@@ -1,8 +1,12 @@
-"""Saves each loop over the layers as it goes, so that a killed run resumes from its last finished layer."""
+"""Saves each loop over the layers as it goes, so that a stopped run resumes."""
 
+import math
 import pickle
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +20,8 @@ from trimtab.system.progress import progress
 from trimtab.system.terminal import note
 
 T = TypeVar("T")
+
+SAVING_SECONDS = 60  # between saves of a loop's states, which is about the most that a kill loses, besides a layer
 
 
 @dataclass(frozen=True)
@@ -47,23 +53,37 @@ class Journal:
 
 
 class LayerLoop:
-    """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each."""
+    """A loop over layers that can resume. Iterate over it for the steps that remain, and `finish` each.
+
+    Every step's result is saved. The states that it hands on are large, so they are saved in the background, at times,
+    and when an error or Ctrl-C stops the loop.
+    """
 
     def __init__(self, folder: Path, steps: Sequence[int], label: str, all_gather: Callable[[Any], list[Any]]) -> None:
         self._folder = folder
         self._steps = steps
         self._label = label
         self._all_gather = all_gather
+        self._saver = ThreadPoolExecutor(1)
+        self._saving: Future[int] | None = None
+        self._saved_at = -math.inf
+        self._unsaved: Mapping[str, ChunkedTensor] | None = None
+
         folder.mkdir(exist_ok=True)
-        finished = [number for number in range(len(steps)) if self._result_file(number).exists()]
-        self._done = min(self._all_gather(len(finished)))
-        for number in reversed(finished[self._done :]):  # this rank was ahead of another
-            self._result_file(number).unlink()
+        saved = {done for done in range(1, len(steps) + 1) if self._states_folder(done).exists()}
+        self._done = max(saved.intersection(*self._all_gather(saved)), default=0)
+        self._drop_states(but=self._done)
 
     def __iter__(self) -> Iterator[int]:
         if self._done:
             note(f"{self._label}: resuming after {self._done} of {len(self._steps)} layers")
-        return progress(self.remaining, self._label) if self.remaining else iter(())
+        try:
+            yield from progress(self.remaining, self._label) if self.remaining else ()
+        finally:
+            self._saver.shutdown()
+            if self._unsaved is not None:
+                with suppress(OSError, RuntimeError, MemoryError):  # the error that stopped the loop is the one to show
+                    self._save_states(self._done, self._unsaved)
 
     @property
     def remaining(self) -> Sequence[int]:
@@ -74,34 +94,66 @@ class LayerLoop:
         return not self._done
 
     def finish(self, result: Any = None, **carried: ChunkedTensor) -> None:
-        """Store a step's result, made of tensors and plain data, and the states that the next step starts from."""
-        folder = self._folder / str(self._done)
-        folder.mkdir(exist_ok=True)
-        for name, tensor in carried.items():
-            for number, chunk in enumerate(tensor):
-                _save(chunk, folder / f"{name}.{number}")
-        _save(result, folder / "result")
-        (folder / "result").replace(self._result_file(self._done))
-        self._all_gather(None)  # no rank lets the step before go until all have this one
-        shutil.rmtree(self._folder / str(self._done - 1), ignore_errors=True)
+        """Take a step's result, made of tensors and plain data, and the states that the next step starts from."""
+        staged = self._folder / "staged"
+        _save(result, staged)
+        staged.replace(self._result_file(self._done))
         self._done += 1
+        self._unsaved = carried
+
+        is_due = not (carried and self.remaining) or time.monotonic() - self._saved_at > SAVING_SECONDS
+        if not any(self._all_gather(is_due)):
+            return
+        self._wait_for_save()
+        self._saving = self._saver.submit(self._save_states, self._done, carried)
+        self._saved_at = time.monotonic()
+        self._unsaved = None
+        if not self.remaining:
+            self._wait_for_save()
 
     def carried(self, name: str, like: ChunkedTensor) -> ChunkedTensor | None:
-        """Return the tensor that the last finished step stored under this name, if any."""
-        files = [self._folder / str(self._done - 1) / f"{name}.{number}" for number in range(len(like.chunks))]
+        """Return the tensor that the step before the first that remains stored under this name, if any."""
+        files = [self._states_folder(self._done) / f"{name}.{number}" for number in range(len(like.chunks))]
         return like.like(_load(file).to(like.chunks[0].device) for file in files) if files[0].exists() else None
 
     def keep(self, tensor: ChunkedTensor) -> None:
         """Store states of the step that is under way, to outlive the steps after it."""
-        for number, chunk in enumerate(tensor):
-            _save(chunk, self._folder / f"{self._done}.kept.{number}")
+        for number, chunk in enumerate(tensor.chunks):
+            _save(chunk.in_place(), self._folder / f"{self._done}.kept.{number}")
 
     def kept(self, step: int, like: ChunkedTensor) -> ChunkedTensor:
         files = (self._folder / f"{self._steps.index(step)}.kept.{number}" for number in range(len(like.chunks)))
         return like.like(_load(file).to(like.chunks[0].device) for file in files)
 
+    def drop_kept(self) -> None:
+        for file in self._folder.glob("*.kept.*"):
+            file.unlink()
+
     def result(self, step: int) -> Any:
         return _load(self._result_file(self._steps.index(step)))
+
+    def _save_states(self, done: int, carried: Mapping[str, ChunkedTensor]) -> int:
+        staged = self._folder / "staged-states"
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir()
+        for name, tensor in carried.items():
+            for number, chunk in enumerate(tensor.chunks):
+                _save(chunk.in_place(), staged / f"{name}.{number}")
+        staged.replace(self._states_folder(done))
+        return done
+
+    def _wait_for_save(self) -> None:
+        if self._saving:
+            done = self._saving.result()
+            self._all_gather(None)  # no rank lets the states before go until all have these
+            self._drop_states(but=done)
+
+    def _drop_states(self, but: int) -> None:
+        for folder in set(self._folder.glob("*.states")) - {self._states_folder(but)}:
+            shutil.rmtree(folder)
+
+    def _states_folder(self, done: int) -> Path:
+        return self._folder / f"{done}.states"
 
     def _result_file(self, number: int) -> Path:
         return self._folder / f"{number}.result"

@@ -93,9 +93,13 @@ class DecodedMlp:
     def down_bias(self) -> torch.Tensor | None:
         return self.mlp.down_bias.decode(self.dtype, self.device) if self.mlp.down_bias else None
 
-    def project(self, inputs: torch.Tensor) -> torch.Tensor:
+    @cached_property
+    def up_bias(self) -> torch.Tensor | None:
         biases = [bias.decode(self.dtype, self.device) for bias in self.mlp.up_biases]
-        return linear(inputs.to(self.dtype), self.up, torch.cat(biases) if biases else None)
+        return torch.cat(biases) if biases else None
+
+    def project(self, inputs: torch.Tensor) -> torch.Tensor:
+        return linear(inputs.to(self.dtype), self.up, self.up_bias)
 
     def values(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.activate(self.project(inputs))

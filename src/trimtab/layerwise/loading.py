@@ -8,11 +8,15 @@ import torch
 from trimtab.data.rows import RowMaker
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.layerwise.devices import find_device
+from trimtab.layerwise.devices import compute_dtype, find_device
+from trimtab.layerwise.footprint import Footprint
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.models.source import find_model
 from trimtab.text.tokenizer import Tokenizer
 
+DTYPE_KEYS = ("dtype", "torch_dtype")
+LAYER_HEADROOM = 2  # times a layer's working memory, for the states and the next layer beside it
+WHOLE_BYTES = 2  # for each parameter
 OTHER_VOCABULARY = (
     "The two models have different vocabularies; name a candidate that was made from the original, with all its tokens."
 )
@@ -32,14 +36,28 @@ class Model:
         config = self.checkpoint.config
         return RowMaker(self.tokenizer, config.max_position_embeddings, config.vocab_size)
 
+    @property
+    def expected_dtype(self) -> torch.dtype:
+        """Return the precision that the layers will run in, going by the config, so with no download."""
+        config = self.checkpoint.source.config
+        declared = (part.get(key) for part in (config, config.get("text_config", {})) for key in DTYPE_KEYS)
+        return compute_dtype(self.device, torch.bfloat16 if "bfloat16" in declared else torch.float32)
+
     @cached_property
     def layerwise(self) -> LayerwiseModel:
         """Return the model ready to run, which for a hub name can need a long download."""
         return LayerwiseModel(self.checkpoint, self.device)
 
 
-def open_model(name: str, device: str) -> Model:
-    return Model(device=find_device(device), checkpoint=Checkpoint(find_model(name)))
+def open_model(name: str, device: str, *, loaded_whole: bool = False) -> Model:
+    """`device` may be "auto", which takes a GPU with room to work on a layer, or for a model that is `loaded_whole`."""
+    checkpoint = Checkpoint(find_model(name))
+    if device != "auto" or not torch.cuda.is_available():
+        return Model(checkpoint, find_device(device))
+    needed = LAYER_HEADROOM * Footprint.of(checkpoint).working_bytes()
+    if loaded_whole:
+        needed += WHOLE_BYTES * checkpoint.parameters
+    return Model(checkpoint, find_device(device, needed))
 
 
 def check_vocabulary(original: Model, candidate: Model) -> None:

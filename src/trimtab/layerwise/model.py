@@ -20,11 +20,13 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.batches import Batch, Chunk, chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
-from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_with_gradient
+from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_on
+from trimtab.layerwise.footprint import chunk_tokens
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import LoadedLayer, MlpFunction, Routing
 from trimtab.layerwise.outer import Entrance, Head, load_head
 from trimtab.layerwise.packed_attention import can_pack
+from trimtab.layerwise.prefetch import Prefetcher
 from trimtab.layerwise.shared_kv import SharedKV
 
 
@@ -34,9 +36,16 @@ class LayerwiseModel:
         self.device = device
         self.dtype = compute_dtype(device, checkpoint.dtype)
         self.packs = can_pack(checkpoint)
+        self.chunk_tokens = chunk_tokens(checkpoint, device)
         key = checkpoint.family.residual_scale_key
         self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
         self.shared_kv = SharedKV(checkpoint.config) if getattr(checkpoint.config, "num_kv_shared_layers", 0) else None
+        self._prefetcher = Prefetcher(checkpoint, device) if device.type == "cuda" else None
+
+    @property
+    def layout(self) -> str:
+        """Return what saved states depend on, besides the model and the rows."""
+        return f"{self.dtype} in chunks of {self.chunk_tokens}"
 
     @cached_property
     def entrance(self) -> Entrance:
@@ -52,19 +61,27 @@ class LayerwiseModel:
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
         """Return a pass over the rows, in order. With `shared`, this rank takes only its part of them."""
         own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
-        train = chunk_rows(rows[own], self.device, self.packs)
-        rest = [] if validation is None else chunk_rows(validation[own], self.device, self.packs)
+        train = chunk_rows(rows[own], self.device, self.packs, self.chunk_tokens)
+        rest = [] if validation is None else chunk_rows(validation[own], self.device, self.packs, self.chunk_tokens)
         return Pass(self, train + rest, len(train), shared)
 
-    def load(self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None) -> LoadedLayer:
-        """Load the checkpoint's layer, or one that was made from it."""
-        checkpoint = self.checkpoint
-        layer = layer or checkpoint.layer(index)
-        skeleton = skeleton or checkpoint.layers[index]
-        return LoadedLayer.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, self.packs)
+    def stored(self, index: int) -> Layer:
+        """Return the checkpoint's layer, which a GPU then holds."""
+        return self._prefetcher.layer(index) if self._prefetcher else self.checkpoint.layer(index)
 
-    def load_head(self) -> Head:
-        return load_head(self.checkpoint, self.device, self.state_shape)
+    def load(
+        self, index: int, layer: Layer | None = None, skeleton: nn.Module | None = None, *, packs: bool = True
+    ) -> LoadedLayer:
+        """Load the checkpoint's layer, or one that was made from it. It takes packed rows if it `packs` and can."""
+        checkpoint = self.checkpoint
+        layer = layer or self.stored(index)
+        skeleton = skeleton or checkpoint.layers[index]
+        packs = packs and self.packs
+        return LoadedLayer.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, packs)
+
+    def load_head(self, dtype: torch.dtype = torch.float32) -> Head:
+        """Scoring needs float32, because bfloat16 logits tie."""
+        return load_head(self.checkpoint, self.device, self.state_shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -181,12 +198,12 @@ class Pass:
         self, layer: LoadedLayer, states: ChunkedTensor, gradient: ChunkedTensor, taps: Sequence[GradientTap] = ()
     ) -> ChunkedTensor:
         """Return the gradient at the `states` that enter the layer, given the gradient at its output."""
-        mlp = partial(run_mlps_with_gradient, layer, taps)
+        mlp = partial(run_mlps_on, layer, taps)
 
         def back(chunk: Chunk, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
             total = torch.zeros_like(before)
             for batch in chunk.batches:
-                inputs = batch.pad(before).requires_grad_()
+                inputs = batch.pad(before).detach().requires_grad_()
                 with torch.enable_grad():
                     outputs = self._call(layer, batch, inputs, partial(_at_own_tokens, mlp, batch))
                     outputs = batch.unpad(outputs)
@@ -240,6 +257,8 @@ class Pass:
 
 def _at_own_tokens(mlp: MlpFunction, batch: Batch, *arguments: torch.Tensor) -> torch.Tensor:
     """Run an MLP without the batch's padding and repeated prefixes, whose outputs are never used."""
+    if batch.packing:
+        return mlp(*arguments)
     outputs = torch.zeros_like(arguments[0])
     outputs[batch.own.flatten()] = mlp(*map(batch.unpad, arguments))
     return outputs

@@ -18,6 +18,7 @@ from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
+from trimtab.layerwise.products import linear
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
 
@@ -54,12 +55,20 @@ class Entrance:
         raise RuntimeError(f"The model never called layer {index}")
 
 
-def load_head(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
-    """Return a function from final states to logits. It works in float32, because bfloat16 logits tie."""
-    model, stand_ins = _outer_model(checkpoint, device, torch.float32)
-    path = path_of(model, model.get_output_embeddings())
-    model.set_submodule(path, _Slabs(checkpoint.outer_weight(f"{path}.weight"), device))
+def load_head(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...], dtype: torch.dtype) -> Head:
+    """Return a function from final states to float32 logits, whose matrix product is in `dtype`."""
+    model, stand_ins = model_without_layers(checkpoint, device, torch.float32, dtype)
     return lambda states: _finish(model, stand_ins[-1], states, state_shape).logits[:, 0]
+
+
+def model_without_layers(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, head_dtype: torch.dtype
+) -> tuple[Any, list["_StandIn"]]:
+    """Return the model with its head, and the stand-ins for its layers."""
+    model, stand_ins = _outer_model(checkpoint, device, dtype)
+    path = path_of(model, model.get_output_embeddings())
+    model.set_submodule(path, _Slabs(checkpoint.outer_weight(f"{path}.weight"), device, head_dtype))
+    return model, stand_ins
 
 
 def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
@@ -133,9 +142,11 @@ class _StandIn(nn.Module):
 class _Slabs(nn.Module):
     """A linear map whose matrix is in pieces that can spill."""
 
-    def __init__(self, weight: Weight, device: torch.device) -> None:
+    def __init__(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.slabs = [Spillable(slab) for _, slab in weight.slabs(device)]
+        self.slabs = [Spillable(slab.to(dtype)) for _, slab in weight.slabs(device)]
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.cat([states @ slab.get().T for slab in self.slabs], -1)
+        rows = states.flatten(0, -2).to(self.slabs[0].dtype)
+        logits = torch.cat([linear(rows, slab.get()) for slab in self.slabs], -1)
+        return logits.float().unflatten(0, states.shape[:-1])

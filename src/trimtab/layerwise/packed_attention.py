@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trimtab.formats.safetensors.reader import Checkpoint
 
 NAME = "trimtab_packed"
-BLOCK_QUERIES = 256
+BLOCK_QUERIES = {"cpu": 256, "cuda": 1024}
 MOST_KEPT_KEYS = 2048  # a block with more is computed again on the way back
 
 
@@ -64,8 +64,9 @@ def pack(places: Sequence[torch.Tensor], device: torch.device) -> Packing:
         owners[row] = number
 
     blocks = []
-    for start in range(0, size, BLOCK_QUERIES):
-        queries = slice(start, min(start + BLOCK_QUERIES, size))
+    step = BLOCK_QUERIES[device.type]
+    for start in range(0, size, step):
+        queries = slice(start, min(start + step, size))
         numbers, rows = owners[queries].unique(return_inverse=True)
         in_row = torch.zeros(len(numbers), queries.stop, dtype=torch.bool)
         for mask, number in zip(in_row, numbers.tolist(), strict=True):

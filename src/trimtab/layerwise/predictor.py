@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
@@ -15,19 +16,22 @@ from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Pro
 from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.footprint import Footprint
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import Model
 from trimtab.layerwise.model import Pass
 from trimtab.layerwise.outer import Head
+from trimtab.layerwise.streamed import streamed_model
 from trimtab.models.provenance import seen_records
 from trimtab.system.terminal import note
 
-SEQUENCES = {"cpu": 16, "cuda": 64}  # answered together
+MOST_SEQUENCES = {"cpu": 16, "cuda": 256}  # answered together
+SEQUENCES_SHARE = 1 / 2  # of a GPU's memory that the weights leave
 HEADROOM = 1.5  # loading a model and caching its keys take more than its weights
 
 
 class TransformersGenerator:
-    """Answers with transformers, which loads the model whole."""
+    """Answers with transformers, which loads the model whole. On a GPU, one that cannot be is streamed instead."""
 
     def __init__(self, model: Model, stop_ids: set[int] | None = None) -> None:
         self._stop_ids = model.tokenizer.stop_ids if stop_ids is None else stop_ids
@@ -40,26 +44,21 @@ class TransformersGenerator:
         return repr((_identity(self._model), sorted(self._stop_ids)))
 
     def check(self) -> None:
-        checkpoint = self._model.checkpoint
-        dtype = self._model.layerwise.dtype
-        problem = f"{checkpoint.source.name} would have to answer in transformers, which"
-        if checkpoint.quantization.method:
-            raise InputError(f"{problem} needs kernels of their own for quantized weights; use its 16-bit checkpoint.")
-        if checkpoint.parameters * dtype.itemsize * HEADROOM > free_bytes(self._model.device):
-            raise InputError(f"{problem} loads it whole, and there is not enough memory; use a device with more.")
+        obstacle = self._obstacle_to_loading()
+        if obstacle and self._model.device.type == "cpu":
+            raise InputError(f"{self._model.checkpoint.source.name} would have to answer in transformers, {obstacle}.")
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
-        note(f"{self._model.checkpoint.source.public_name} answers in transformers, and not on the engine.")
         device = self._model.device
         stop_ids = self._stop_ids
-        hf_model = load_whole_model(self._model.checkpoint, self._model.layerwise.dtype)
+        hf_model = self._load()
         # The model's own config could add sampling, or a penalty that hides loops.
         hf_model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
-        hf_model.to(device)
         ordered = sorted(prompts, key=lambda prompt: (prompt.max_tokens, len(prompt.ids)))
+        sequences = self._sequences(max((len(prompt.ids) + prompt.max_tokens for prompt in prompts), default=1))
         for limit, group in itertools.groupby(ordered, lambda prompt: prompt.max_tokens):
-            while batch := list(itertools.islice(group, SEQUENCES[device.type])):
+            while batch := list(itertools.islice(group, sequences)):
                 length = len(batch[-1].ids)
                 ids = torch.tensor([(-1,) * (length - len(prompt.ids)) + prompt.ids for prompt in batch], device=device)
                 output = hf_model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
@@ -69,6 +68,31 @@ class TransformersGenerator:
 
     def decode_speed(self) -> None:
         return None
+
+    def _obstacle_to_loading(self) -> str | None:
+        checkpoint = self._model.checkpoint
+        if checkpoint.quantization.method:
+            return "which needs kernels of their own for quantized weights; use its 16-bit checkpoint, or a GPU"
+        if checkpoint.parameters * self._model.layerwise.dtype.itemsize * HEADROOM > free_bytes(self._model.device):
+            return "which loads it whole, and there is not enough memory; use a GPU, or a machine with more"
+        return None
+
+    def _load(self) -> Any:
+        layerwise = self._model.layerwise
+        name = layerwise.checkpoint.source.public_name
+        if self._obstacle_to_loading():
+            note(f"{name} answers in transformers, a layer at a time.")
+            return streamed_model(layerwise)
+        note(f"{name} answers in transformers, and not on the engine.")
+        return load_whole_model(layerwise.checkpoint, layerwise.dtype).to(layerwise.device)
+
+    def _sequences(self, length: int) -> int:
+        """Return how many sequences of this length are answered together."""
+        device = self._model.device
+        if device.type == "cpu":
+            return MOST_SEQUENCES["cpu"]
+        each = length * Footprint.of(self._model.checkpoint).generating_bytes_per_token
+        return max(1, min(int(SEQUENCES_SHARE * free_bytes(device) / each), MOST_SEQUENCES["cuda"]))
 
 
 class CheckpointPredictor:

@@ -1,8 +1,13 @@
-"""Large float32 matrix products, through oneDNN where that is quicker: MKL leaves AVX-512 unused on AMD's CPUs."""
+"""Large matrix products. Those in float32 go through oneDNN, since MKL leaves AVX-512 unused on AMD's CPUs.
+
+Statistics and corrections need only three digits, so their products are in bfloat16 where the device has it.
+"""
 
 from collections.abc import Callable
 
 import torch
+
+from trimtab.layerwise.devices import compute_dtype
 
 FEWEST_PRODUCTS = 1 << 25  # for which it pays that oneDNN compiles a kernel for each new shape
 GRAM_BLOCK = 256
@@ -19,18 +24,28 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
+def rough_dtype(device: torch.device, products: int) -> torch.dtype:
+    """Return the precision of a statistic's or a correction's matrix product, of so many multiplications."""
+    return compute_dtype(device, torch.bfloat16) if products >= FEWEST_PRODUCTS else torch.float32
+
+
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Return `left @ right`, of two matrices or two stacks of as many."""
+    """Return `left @ right` roughly, in `left`'s type, of two matrices or two stacks of as many."""
+    products = left.numel() * right.shape[-1]
+    if left.dtype == torch.bfloat16 or rough_dtype(left.device, products) == torch.bfloat16:
+        return (left.bfloat16() @ right.bfloat16()).to(left.dtype)
     if left.ndim == 2:
         return linear(left, right.T)
-    if left.is_cpu and left[0].numel() * right.shape[2] >= FEWEST_PRODUCTS:
+    if left.is_cpu and products // len(left) >= FEWEST_PRODUCTS:
         return torch.stack(list(map(matmul, left, right)))
     return left @ right
 
 
 def gram(rows: torch.Tensor) -> torch.Tensor:
-    """Return X^T X for X = `rows`, [tokens, width]. It is symmetric, so only half of it is multiplied."""
+    """Return X^T X in the type of X = `rows`, [tokens, width]. It is symmetric, so a CPU multiplies half of it."""
     width = rows.shape[1]
+    if not rows.is_cpu:  # a GPU would gain less than the launches cost
+        return rows.T @ rows
     columns = rows.T.contiguous()
     result = rows.new_empty(width, width)
     step = max(GRAM_BLOCK, width // 8)

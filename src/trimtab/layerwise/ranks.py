@@ -18,7 +18,7 @@ PATIENCE = timedelta(days=7)  # the others wait while the first rank runs the ga
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+    if launched() == 1 or dist.is_initialized():
         yield
         return
     if device.type == "cuda":
@@ -47,12 +47,36 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def launched() -> int:
+    """Return what `count` will be, once the ranks have joined."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Return the sum over ranks, which may overwrite the tensor."""
     if dist.is_initialized():
         tensor = tensor.contiguous()
         dist.all_reduce(tensor)
     return tensor
+
+
+def own_part(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    return tensor.tensor_split(count(), axis)[rank()]
+
+
+def joined_parts(part: torch.Tensor, axis: int, length: int) -> torch.Tensor:
+    """Undo `own_part`, for a tensor of this `length` along the axis."""
+    if count() == 1:
+        return part
+    shape = list(part.shape)
+    shape[axis] = length
+    whole = part.new_zeros(shape)
+    own_part(whole, axis).copy_(part)
+    return all_reduce(whole)
 
 
 def all_gather(value: T) -> list[T]:

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from trimtab.errors import CheckFailed, InputError
-from trimtab.formats.safetensors.spill import spilling
+from trimtab.formats.safetensors.spill import Budget, spilling
 from trimtab.layerwise import ranks
-from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.devices import free_bytes, is_out_of_memory
 from trimtab.models.source import COMPANIONS, RECORD, Source
 from trimtab.system.locks import exclusive, folder_in_use
+from trimtab.system.machine import free_memory
 from trimtab.system.outputs import check_room
 from trimtab.system.partials import (
     KEEP,
@@ -37,23 +38,26 @@ from trimtab.values import bytes_of
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 CPU_STATE_BYTES = 500_000_000
 GPU_STATE_SHARE = 1 / 3  # of its free memory
+HOST_STATE_SHARE = 1 / 2  # of the host's, for what overflows a GPU
 
 
-def state_budget(state_memory: str | None, device: torch.device) -> int:
-    if state_memory:
-        return bytes_of(state_memory)
-    return int(free_bytes(device) * GPU_STATE_SHARE) if device.type == "cuda" else CPU_STATE_BYTES
+def state_budget(state_memory: str | None, device: torch.device) -> Budget:
+    """`state_memory` is for the device that computes."""
+    if device.type == "cpu":
+        return Budget(host=bytes_of(state_memory) if state_memory else CPU_STATE_BYTES)
+    gpu = bytes_of(state_memory) if state_memory else int(free_bytes(device) * GPU_STATE_SHARE)
+    return Budget(host=int(free_memory() * HOST_STATE_SHARE / ranks.on_this_machine()), gpu=gpu)
 
 
 @contextmanager
-def scratch(budget: int) -> Iterator[Path]:
+def scratch(budget: Budget) -> Iterator[Path]:
     """Yield a temporary folder, for work that has no output to stand beside."""
     with scratch_folder(Path(tempfile.gettempdir(), "work")) as folder, spilling(folder, budget):
         yield folder
 
 
 @contextmanager
-def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
+def scratch_beside(out: Path, budget: Budget, bytes_needed: int) -> Iterator[Path]:
     """Yield a hidden folder on the output's disk, for work that does not resume."""
     check_room(out, bytes_needed)
     with scratch_folder(out) as folder, spilling(folder, budget):
@@ -66,7 +70,7 @@ def scratch_beside(out: Path, budget: int, bytes_needed: int) -> Iterator[Path]:
 
 
 @contextmanager
-def workspace(out: Path, source: Source, job: list[Any], budget: int, bytes_needed: int) -> Iterator[Path]:
+def workspace(out: Path, source: Source, job: list[Any], budget: Budget, bytes_needed: int) -> Iterator[Path]:
     """Yield a folder that only the same job finds again. `job` is all, besides the source, that decides the output."""
     key = _key(source, job)
     folder = resumable_folder(out, key, ranks.rank())
@@ -93,7 +97,7 @@ def _key(source: Source, job: list[Any]) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
-def _work_in(folder: Path, budget: int) -> Iterator[Path]:
+def _work_in(folder: Path, budget: Budget) -> Iterator[Path]:
     """Yield the folder, and then give it up unless a later run can use what it holds."""
     (folder / KEEP).unlink(missing_ok=True)
     for spill in folder.glob("spill-*"):
@@ -107,6 +111,11 @@ def _work_in(folder: Path, budget: int) -> Iterator[Path]:
             _discard(folder)
             raise
         raise InputError(f"{error} The work so far is in {folder}; remove that to start afresh.") from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        cure = "free some or lower --state-memory, and run the same command to resume"
+        raise InputError(f"The memory is full. The finished work is safe in {folder}; {cure}.") from None
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise

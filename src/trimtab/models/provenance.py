@@ -13,6 +13,7 @@ from trimtab.system.private import signed
 
 FORMAT_VERSION = 2  # in 1, the records' keys were not signed
 GGUF_PREFIX = "trimtab."
+FINGERPRINT_KEY = f"{GGUF_PREFIX}source_fingerprint"
 
 
 def checkpoint_record(source: Source) -> dict[str, Any]:
@@ -24,12 +25,12 @@ def identified(source: Source) -> dict[str, Any]:
     return {"name": source.public_name, "revision": source.revision, "fingerprint": source.fingerprint}
 
 
-def gguf_record(source: Source, tokens: int, seen: Set[str]) -> dict[str, Any]:
+def gguf_record(fingerprint: str, tokens: int, seen: Set[str]) -> dict[str, Any]:
     """Return the keys that a GGUF carries of its origin. `seen` includes what its checkpoint was shrunk on."""
     record = {
         "format_version": FORMAT_VERSION,
         "trimtab_version": version("trimtab"),
-        "source_fingerprint": source.fingerprint,
+        "source_fingerprint": fingerprint,
         "calibration_tokens": tokens,
         "calibration_records": signed(seen),
     }

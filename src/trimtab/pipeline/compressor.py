@@ -16,6 +16,7 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.correction import LayerCorrector, TeacherStates, run_teacher
 from trimtab.layerwise.experts import AttentionOutput, run_mlps
 from trimtab.layerwise.journal import LayerLoop
+from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.token_weights import calibration_pass, relative_weights
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.measure import Measurements
@@ -52,6 +53,7 @@ class PlainPruner:
     """Removes what the plan prunes. Every weight that stays keeps its value."""
 
     def __init__(self, inputs: Inputs, measurements: Measurements, plan: Plan) -> None:
+        self._model = inputs.model
         self._checkpoint = inputs.checkpoint
         self._groups = inputs.constraints.space.groups
         self._measurements = measurements
@@ -62,6 +64,10 @@ class PlainPruner:
         """Return the layer as it is to be stored, and what it keeps."""
         kept = self._select(index)
         return prune_layer(self._checkpoint.layer(index), kept), kept
+
+    def leave_whole(self, index: int) -> LoadedLayer:
+        """Go past a layer that is neither pruned nor repaired, and return it."""
+        return self._model.layerwise.load(index)
 
     def streams(self, index: int) -> dict[str, ChunkedTensor]:
         """Return what the loop must save for a new compressor to go on after this layer."""
@@ -99,6 +105,13 @@ class Compressor(PlainPruner):
         else:
             self._compressed = self._original  # until the first layer that is pruned
 
+    def leave_whole(self, index: int) -> LoadedLayer:
+        layer = super().leave_whole(index)
+        has_drifted = self._compressed is not self._original
+        self._original = self._forward.run(layer, self._original)
+        self._compressed = self._forward.run(layer, self._compressed) if has_drifted else self._original
+        return layer
+
     def streams(self, index: int) -> dict[str, ChunkedTensor]:
         if index == self._plan.kept_layers[-1]:
             return {}
@@ -107,14 +120,13 @@ class Compressor(PlainPruner):
         return {"original": self._original, "compressed": self._compressed}
 
     def compress_layer(self, index: int) -> tuple[Layer, KeptLayer]:
-        source = self._checkpoint.layer(index)
+        source = self._forward.layerwise.stored(index)
         kept = self._select(index)
         if self._quantizer:
             return self._quantize_layer(source.widened(), kept, self._quantizer)
         if self._is_pruned(kept) or self._compressed is not self._original:
             return self._repair_layer(source, kept)
-        self._original = self._forward.run(self._forward.layerwise.load(index), self._original)
-        self._compressed = self._original
+        self.leave_whole(index)
         return source, kept
 
     def _repair_layer(self, source: Layer, kept: KeptLayer) -> tuple[Layer, KeptLayer]:

@@ -1,4 +1,4 @@
-"""Gates a GGUF that the engine does not run: its weights are decoded into a checkpoint, which transformers runs.
+"""Gates a GGUF on a GPU, or where the engine does not run it: it is decoded into a checkpoint for transformers.
 
 That measures what pruning and quantizing the weights lost. llama.cpp also quantizes activations, which it does not see.
 """
@@ -7,6 +7,7 @@ import json
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -29,16 +30,32 @@ from trimtab.formats.safetensors.skeleton import path_of
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import CPU
 from trimtab.formats.safetensors.writer import Shards, write_json
+from trimtab.layerwise.footprint import HALF_BYTES
 from trimtab.layerwise.loading import Model
 from trimtab.layerwise.predictor import CheckpointPredictor, TransformersGenerator
 from trimtab.models.provenance import seen_records
 from trimtab.models.shards import Header
 from trimtab.models.source import Source
 from trimtab.system.caches import swept_cache
+from trimtab.system.machine import cores
 from trimtab.system.outputs import check_room
 from trimtab.system.partials import scratch_folder
 from trimtab.system.progress import progress
 from trimtab.text.gguf_tokenizer import GgufTokenizer
+
+DECODING_THREADS = 4  # each of which holds a layer in float32
+
+
+def decodes_faithfully(file: Gguf, original: Model) -> bool:
+    """Say whether the file's tensors and settings are those of the config that transformers would run it with."""
+    try:
+        return _conversion_of(file, original, file.path).agrees_with(file)
+    except InputError:
+        return False
+
+
+def check_room_to_decode(checkpoint: Checkpoint) -> None:
+    check_room(swept_cache() / "decoded", HALF_BYTES * checkpoint.parameters, cure="or set TRIMTAB_CACHE")
 
 
 class DecodedPredictor(CheckpointPredictor):
@@ -50,13 +67,8 @@ class DecodedPredictor(CheckpointPredictor):
         weakref.finalize(self, cleanup.close)
         folder = self._scratch / "model"
         folder.mkdir()
-        write_json(
-            _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}, folder / "config.json"
-        )
-        export = Conversion(Checkpoint(Source(str(file.path), folder)))
-        for wanted, shape in export.shapes.items():
-            if math.prod(file.tensors[wanted].shape if wanted in file.tensors else [0]) != math.prod(shape):
-                raise InputError(f"{file.path} has no {wanted} of {list(shape)}; gate it against its own checkpoint.")
+        export = _conversion_of(file, original, folder)
+        write_json(export.checkpoint.source.config, folder / "config.json")
         model = Model(
             Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
             original.device if original else CPU,
@@ -90,18 +102,22 @@ class _DecodedSource(Source):
     def headers(self) -> dict[str, Header]:
         export = self.export
         checkpoint = self.export.checkpoint
-        size = 2 * checkpoint.parameters
-        check_room(self.folder, size)
-        shards = Shards(self.folder, len(checkpoint.layers) + 1, size)
+        layers = len(checkpoint.layers)
+        check_room_to_decode(checkpoint)
+        shards = Shards(self.folder, layers + 1, HALF_BYTES * checkpoint.parameters)
         prefix = path_of(checkpoint.skeleton, checkpoint.layers)
-        for index in progress(range(len(checkpoint.layers)), f"Decoding {self.file.path.name}"):
+
+        def write_layer(index: int) -> None:
             pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
             shards.write(index, {f"{prefix}.{index}.{name}": tensor for name, tensor in self._restored(pieces).items()})
+
+        with ThreadPoolExecutor(min(cores(), DECODING_THREADS)) as pool:
+            list(progress(pool.map(write_layer, range(layers)), f"Decoding {self.file.path.name}", layers))
         outer = {
             path: _stored(self.file.tensors[name], restored(self.file, export.converter, export.outer_piece(name)))
             for name, path in export.outer.items()
         }
-        shards.write(len(checkpoint.layers), outer)
+        shards.write(layers, outer)
         shards.finish()
         return Source(self.name, self.folder).headers
 
@@ -125,6 +141,16 @@ class _DecodedSource(Source):
             members = [_stored(self.file.tensors[own[0].name], values) for values in assembled(own, values_of)]
             tensors[name] = Stored.stack(members) if is_stacked(own[0]) else members[0]
         return tensors
+
+
+def _conversion_of(file: Gguf, original: Model | None, folder: Path) -> Conversion:
+    """Return the conversion that would give the file's tensors, from a checkpoint in `folder`."""
+    config = _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}
+    export = Conversion(Checkpoint(Source(str(file.path), folder, changed={"config.json": config})))
+    for wanted, shape in export.shapes.items():
+        if math.prod(file.tensors[wanted].shape if wanted in file.tensors else [0]) != math.prod(shape):
+            raise InputError(f"{file.path} has no {wanted} of {list(shape)}; gate it against its own checkpoint.")
+    return export
 
 
 def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:

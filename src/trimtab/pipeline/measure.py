@@ -16,10 +16,11 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.gradients import head_gradient
 from trimtab.layerwise.journal import Journal, LayerLoop
 from trimtab.layerwise.model import LayerwiseModel, Pass
+from trimtab.layerwise.saved_states import SavedStates
 from trimtab.layerwise.token_weights import calibration_pass, token_weights
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.target import Target
-from trimtab.prune.fisher import Fisher, RemovalMeter, fisher_metric, needs_metric, removal_priors
+from trimtab.prune.fisher import Fisher, RemovalMeter, fisher_metric, needs_metric, removal_costs
 from trimtab.prune.observations import Observations, Origin, observe_layer
 from trimtab.prune.scores import SCORES
 from trimtab.prune.space import SearchSpace
@@ -50,7 +51,7 @@ class ForwardResult(NamedTuple):
     rows: Pass
     weights: ChunkedTensor  # of the tokens
     final_states: ChunkedTensor
-    loop: LayerLoop  # has each layer's statistics, and the states that entered it
+    saved: SavedStates
 
 
 def needs_of(inputs: Inputs, target: Target) -> Needs:
@@ -124,9 +125,10 @@ def _forward(
 ) -> ForwardResult:
     layerwise = rows.layerwise
     states = loop.carried("states", weights) or rows.embed()
+    saved = SavedStates(rows, loop, weights)
     for index in loop:
         if keeps_states:
-            loop.keep(states)
+            saved.offer(index, states)
         statistics = None
         if observes:
             states, statistics = observe_layer(rows, layerwise.load(index), states, weights)
@@ -136,7 +138,7 @@ def _forward(
             name = layerwise.checkpoint.source.name
             raise InputError(f"{name} gives states that are not finite at layer {index}; restore its weights.")
         loop.finish(statistics, states=states)
-    return ForwardResult(rows, weights, states, loop)
+    return ForwardResult(rows, weights, states, saved)
 
 
 def _observations(layerwise: LayerwiseModel, calibration: Calibration, loop: LayerLoop) -> Observations:
@@ -175,17 +177,18 @@ def _backward(
         if "metric" in found:
             journal.save(f"metric-{index}", found.pop("metric"))
         loop.finish(found, gradient=gradient)
+    forward.saved.discard()
     by_layer = [loop.result(index) for index in layers]
 
     fisher = None
     if space:
-        priors = removal_priors([found["removal"] for found in by_layer], space, scored_tokens)
-        fisher = Fisher(priors, lambda index: journal.load(f"metric-{index}").to(layerwise.device))
+        removals = removal_costs([found["removal"] for found in by_layer], space, scored_tokens)
+        fisher = Fisher(removals, lambda index: journal.load(f"metric-{index}").to(layerwise.device))
     if not tables:
         return fisher, None
 
     hessians = tables.hessians(gradient)
-    costs = Counter(tables.costs(hessians, forward.loop.kept(0, gradient)))
+    costs = Counter(tables.costs(hessians, rows.embed()))
     for found in by_layer:
         costs.update(found["matrices"])
     by_name = ranks.broadcast({name: cost / (2 * scored_tokens) for name, cost in costs.items()})
@@ -204,8 +207,10 @@ def _backward_layer(
     """Return the gradient at the layer's inputs, and what the meters found on the way."""
     rows = forward.rows
     checkpoint = rows.layerwise.checkpoint
+    is_last = index == len(checkpoint.layers) - 1
+    after = forward.final_states if is_last else forward.saved.entering(index + 1)
+    before = forward.saved.entering(index)
     layer = rows.layerwise.load(index)
-    before = forward.loop.kept(index, output_gradient)
 
     removals = RemovalMeter(rows, layer) if for_pruning else None
     matrices = MatrixMeter(layer, conversion.converter, checkpoint.active_experts) if conversion else None
@@ -218,8 +223,6 @@ def _backward_layer(
         found["matrices"] = matrices.costs(calibration_tokens)
         found["energy"] = gradient_energy(rows, gradient)
     if removals:
-        is_last = index == len(checkpoint.layers) - 1
-        after = forward.final_states if is_last else forward.loop.kept(index + 1, gradient)
         found["removal"] = removals.costs(output_gradient, before, after)
         if checkpoint.family.adds_mlp:
             found["metric"] = fisher_metric(rows, output_gradient, after, forward.weights)

@@ -20,7 +20,7 @@ from trimtab.pipeline.job import Recipe
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.measure import Measurements
 from trimtab.pipeline.reap import check_reference
-from trimtab.pipeline.runoff import open_runoff, runoff_loss
+from trimtab.pipeline.runoff import RunoffScore, open_runoff, runoff_score
 from trimtab.pipeline.search import Candidate, Search
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.trials import Trials
@@ -62,15 +62,15 @@ class _Planner:
         self._target = target
         self._measurements = measurements
         self._work = work
-        self._trials = Trials(inputs, measurements, work)
+        self._trials = Trials(inputs, measurements, work, samples_layers=target.quantizes)
         self._attempts: dict[int, tuple[Recipe, float]] = {}  # of a search for a limit, by size, with their KL
 
-        priors = measurements.fisher.priors if measurements.fisher else {}
         full = inputs.constraints.space.full
+        priors = measurements.fisher.priors(full) if measurements.fisher else {}
         self._pruning = PruningLosses(full, priors, self._trials.estimate_kl, inputs.job.effort.trials)
         self._vocabularies = self._vocabulary_losses()
-        sensitivities = measurements.sensitivity.by_name if measurements.sensitivity else None
-        self._search = Search(target.choices, target.sizes, self._pruning, self._vocabularies, sensitivities)
+        self._sensitivity = measurements.sensitivity
+        self._search = self._new_search()
 
     def as_named(self) -> Recipe:
         [vocabulary] = self._vocabularies
@@ -108,7 +108,7 @@ class _Planner:
         recipe, _ = self._attempts.pop(smallest_size(self._search.size_for, attempt, aim, job.effort.attempts))
         if not (self._target.quantizes or recipe.plan.cuts):
             note(f"No pruning stays within --max-kl {aim:g}, so the model is kept whole.")
-        return replace(recipe, plan=recipe.plan.model_copy(update={"trials": self._trials.done}))
+        return self._with_trials(recipe)
 
     def frontier(self, chosen: Recipe) -> list[FrontierPoint]:
         if chosen.estimated_kl is None or not self._inputs.job.goal.needs_search:
@@ -135,28 +135,49 @@ class _Planner:
         )
 
     def _pruned_only_if_better(self, size: int) -> Recipe:
-        """Plan for a size that quantizing alone can reach."""
+        """Plan for a size that quantizing alone can reach. That file is made first, and any pruned one must beat it."""
         whole = self._fitting(self._search.unpruned, size)
         if whole.bytes > size:
             return self._best_recipe(size)
-        if self._search.unpruned(size).kl - self._pruning.estimate(whole.plan.shape) < GENEROUS_KL:
-            return whole
-        runoff = open_runoff(self._inputs)
+        named = self._pruning.estimate(whole.plan.shape)  # the loss of what the user asked to prune
+        estimate = self._search.unpruned(size).kl - named
+        runoff = open_runoff(self._inputs) if estimate >= GENEROUS_KL else None
         if not runoff:
             return whole
+        if self._inputs.job.out is None:
+            return self._best_recipe(size)
 
+        note("Pruning might beat quantizing alone here, so that file is made and measured first.")
+        whole_score = self._runoff_score(runoff, whole)
+        if whole_score.kl < GENEROUS_KL:
+            return whole
+        if not named and math.isfinite(whole_score.kl):
+            self._rescale_quantizing(whole_score.kl / estimate)
+            whole = replace(whole, estimated_kl=whole_score.kl)
         pruned = self._best_recipe(size)
-        if pruned.plan.shape == whole.plan.shape or self._inputs.job.out is None:
+        if pruned.plan.shape != whole.plan.shape and self._runoff_score(runoff, pruned).loss < whole_score.loss:
             return pruned
-        note("Pruning may beat quantizing alone here, so both files are made and measured.")
-        whole = self._fitting(self._search.unpruned, size)  # again, with what the trials found
-        return min(whole, pruned, key=lambda recipe: self._measured_loss(runoff, recipe))
+        return self._with_trials(whole)
 
-    def _measured_loss(self, runoff: Gate, recipe: Recipe) -> float:
+    def _runoff_score(self, runoff: Gate, recipe: Recipe) -> RunoffScore:
         note(f"Candidate: {recipe.describe()}")
         model = compress(self._inputs, self._target, self._measurements, recipe, self._work)
-        loss = runoff_loss(runoff, self._target.open(model.path), model) if ranks.is_main() else None
-        return cast(float, ranks.broadcast(loss))
+        score = runoff_score(runoff, self._target.open(model.path), model) if ranks.is_main() else None
+        return cast(RunoffScore, ranks.broadcast(score))
+
+    def _rescale_quantizing(self, factor: float) -> None:
+        """Correct the estimates of what quantizing loses, which are often twice too high and so favour pruning."""
+        if self._sensitivity:
+            by_name = {name: factor * cost for name, cost in self._sensitivity.by_name.items()}
+            self._sensitivity = replace(self._sensitivity, by_name=by_name)
+            self._search = self._new_search()
+
+    def _new_search(self) -> Search:
+        sensitivities = self._sensitivity.by_name if self._sensitivity else None
+        return Search(self._target.choices, self._target.sizes, self._pruning, self._vocabularies, sensitivities)
+
+    def _with_trials(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, plan=recipe.plan.model_copy(update={"trials": self._trials.done}))
 
     def _best_recipe(self, size: int) -> Recipe:
         return self._fitting(self._search.best, size)
@@ -174,7 +195,7 @@ class _Planner:
         plan = self._trials.plan_for(candidate.shape, candidate.vocabulary)
         ranking = self._measurements.token_ranking
         tokens = ranking.kept(plan.vocabulary.kept) if ranking and plan.vocabulary else None
-        recipe = self._target.choose_types(Recipe(plan, tokens), self._measurements.sensitivity, size)
+        recipe = self._target.choose_types(Recipe(plan, tokens), self._sensitivity, size)
         if recipe.estimated_kl is None:
             return recipe
         besides_types = self._pruning.estimate(candidate.shape) + self._vocabularies[candidate.vocabulary]

@@ -46,7 +46,7 @@ def quant_beside(bits: float) -> Quant:
 
 
 def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = None) -> Predictor:
-    """Open a GGUF on the engine. One that the engine does not run is decoded, onto the `original`'s device."""
+    """Open a GGUF on the engine. It is decoded if the engine does not run it, or if the `original` is on a GPU."""
     file = read_gguf(path)
     check_digest(file)
     lacking = engine_lacks(file.metadata)
@@ -57,7 +57,14 @@ def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = N
         return DecodedPredictor(file, original, name)
     if TUNING in file.metadata:
         note(f"The gate runs {path.name} exactly; what its tuning loses besides is in the report of `trimtab tune`.")
-    return GgufPredictor(GgufModel(file), name)
+    on_engine = GgufModel(file)  # which checks the file either way
+    if original and original.device.type != "cpu":
+        from trimtab.pipeline.decoded import DecodedPredictor, decodes_faithfully
+
+        if decodes_faithfully(file, original):
+            return DecodedPredictor(file, original, name)
+        note(f"{name or path.name} differs from the original's conversion in more than weights, so it runs on the CPU.")
+    return GgufPredictor(on_engine, name)
 
 
 def _check_gateable(file: Gguf) -> None:
@@ -65,10 +72,13 @@ def _check_gateable(file: Gguf) -> None:
         GgufModel(file)
 
 
-def check_gateable(header: Gguf, size: int | None = None) -> None:
+def check_gateable(header: Gguf, original: "Model", size: int | None = None) -> None:
     """Refuse a planned GGUF that the gate could not run here. Give its `size` if its types are yet to be chosen."""
     GgufTokenizer(header)
-    if engine_lacks(header.metadata):
+    if engine_lacks(header.metadata) or original.device.type != "cpu":
+        from trimtab.pipeline.decoded import check_room_to_decode
+
+        check_room_to_decode(original.checkpoint)
         return
     model = GgufModel(header)
     if size is None:

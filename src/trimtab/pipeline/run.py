@@ -5,6 +5,7 @@ import time
 from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.layerwise import ranks
 from trimtab.pipeline.compress import compress
+from trimtab.pipeline.forecast import forecast
 from trimtab.pipeline.gate import gate, reasons_none_could_pass
 from trimtab.pipeline.job import Job, Outcome
 from trimtab.pipeline.measure import measure
@@ -12,7 +13,7 @@ from trimtab.pipeline.plan import plan
 from trimtab.pipeline.prepare import prepare
 from trimtab.pipeline.publish import publish
 from trimtab.pipeline.refine import refine
-from trimtab.pipeline.timing import announce_time, step_names
+from trimtab.pipeline.timing import step_names
 from trimtab.pipeline.work import work_folder
 from trimtab.system.progress import overall
 
@@ -21,13 +22,12 @@ def run_pipeline(job: Job) -> Outcome | InconclusiveResult:
     started = time.monotonic()
     with overall(*step_names(job)) as steps:
         inputs, target = prepare(job)
+        steps.expect(forecast(inputs, target))
         doubts = reasons_none_could_pass(inputs)
         if doubts and not job.force:
             return InconclusiveResult.of(doubts)
 
         with work_folder(inputs, target) as work:
-            steps.expect(announce_time(inputs, target, work))
-
             steps.begin("measure")
             measurements = measure(inputs, target, work)
 

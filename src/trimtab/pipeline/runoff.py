@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from trimtab.data.calibration import Calibration
 from trimtab.data.records import Record
@@ -17,6 +18,11 @@ from trimtab.system.terminal import note
 
 FEWEST_RECORDS = 8
 GENERAL_WEIGHT = 0.1  # as a power: twice the KL on general text counts as 7% more on the user's
+
+
+class RunoffScore(NamedTuple):
+    loss: float  # by which the lesser file wins
+    kl: float
 
 
 def spare_records(splits: Splits, calibration: Calibration) -> list[Record]:
@@ -40,9 +46,9 @@ def open_runoff(inputs: Inputs) -> Gate | None:
     return gate if all(ranks.all_gather(gate is not None)) else None
 
 
-def runoff_loss(runoff: Gate, predictor: Predictor, model: CompressedModel) -> float:
+def runoff_score(runoff: Gate, predictor: Predictor, model: CompressedModel) -> RunoffScore:
     measured = runoff.measure_staged(predictor, model.path, timed=False)
     kl = measured.result.kl
     general_kl = measured.result.general.kl if measured.result.general else 1
     note(f"KL {kl:.4f} on records that calibration never saw, and {general_kl:.3f} on general text")
-    return math.inf if measured.faults else kl * general_kl**GENERAL_WEIGHT
+    return RunoffScore(math.inf if measured.faults else kl * general_kl**GENERAL_WEIGHT, kl)

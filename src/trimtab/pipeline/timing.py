@@ -1,16 +1,16 @@
-"""Estimates how long each step will take, from the time of one layer and of one small matrix on this machine."""
+"""Estimates how long each step will take, from the time to multiply and to quantize one matrix on this machine."""
 
-import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
 
-from trimtab.data.rows import count_tokens, first_rows
+from trimtab.data.rows import count_tokens
 from trimtab.evaluate.gate import Gate
 from trimtab.layerwise import ranks
+from trimtab.layerwise.footprint import Footprint
+from trimtab.layerwise.products import linear
 from trimtab.pipeline.budget import gate_tokens
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job
@@ -20,9 +20,8 @@ from trimtab.pipeline.trials import TRIAL_TOKENS
 from trimtab.prune.plan import largest, smallest
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.gptq import quantize
-from trimtab.system.terminal import note
 
-SAMPLE_TOKENS = 2048
+SAMPLE_TOKENS = {"cpu": 512, "cuda": 8192}
 SAMPLE_ROWS = 8192
 # Each piece of work, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
 FORWARD = 1.3
@@ -48,29 +47,13 @@ def step_names(job: Job) -> list[str]:
     return names
 
 
-def announce_time(inputs: Inputs, target: Target, work: Path) -> Mapping[str, float]:
-    """Return each step's estimated seconds. Say what they come to, unless some of the work is done already."""
-    writes_calibrated = inputs.job.out and inputs.calibration.rows and inputs.corrects_layers
-    if not (writes_calibrated or any(needs_of(inputs, target))):
-        return {}
-    if any(ranks.all_gather(any(work.glob("gate-*.json")))) and not inputs.job.goal.within_limits:
-        return {}  # the work was kept for another limit or --force, and is probably all done
-    least, most = _estimate(inputs, target)
-    if not any(ranks.all_gather(any(work.glob("*/*.result")))):
-        low = math.ceil(sum(least.values()) / 60)
-        high = math.ceil(sum(most.values()) / 60)
-        span = f"{low:,} to {high:,}" if high > low else f"{low:,}"
-        note(f"This should take about {span} min (an estimate).")
-    return {step: (least[step] + most[step]) / 2 for step in most}
-
-
-def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[str, float]]:
+def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[str, float]]:
     """Return each step's seconds at the least and at the most, since a search may prune or not."""
     job = inputs.job
     needs = needs_of(inputs, target)
     full = inputs.constraints.space.full
     per_token = _seconds_per_token(inputs)
-    tokens = inputs.calibration.tokens / ranks.count()
+    tokens = inputs.calibration.tokens / ranks.launched()
     forward = per_token * tokens
     repairing = REPAIRING if inputs.corrects_layers else 0
 
@@ -86,7 +69,9 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
 
     quantizing = 0.0
     if needs.sensitivity:
-        quantizing = CORRECTING * forward + inputs.checkpoint.parameters * _seconds_per_weight(inputs)
+        quantizing = (
+            CORRECTING * forward + inputs.checkpoint.parameters * _seconds_per_weight(inputs) / ranks.launched()
+        )
     may_prune = smallest(target.choices) != full
     must_prune = largest(target.choices) != full or (may_prune and not target.quantizes)
     if job.out:
@@ -95,6 +80,8 @@ def _estimate(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[st
         least["refine"] = DISTILLING * per_token * inputs.distillation.tokens
     if inputs.gate:
         least["gate"] = per_token * _gate_work(inputs.gate)
+    else:
+        least["gate"] = per_token * SCORING * gate_tokens(inputs.calibration.tokens)
 
     most = least.copy()
     longest_pass = quantizing + (repairing * forward if may_prune else 0)
@@ -121,14 +108,13 @@ def _gate_work(gate: Gate) -> float:
 
 
 def _seconds_per_token(inputs: Inputs) -> float:
-    space = inputs.constraints.space
-    layerwise = inputs.model.layerwise
-    rows = first_rows(inputs.calibration.train, SAMPLE_TOKENS)
-    forward = layerwise.over(rows)
-    layer = layerwise.load(space.narrowable[0])
-    states = forward.embed()
-    seconds = _timed(lambda: forward.run(layer, states).chunks[-1].get())
-    return seconds * space.full.layers / count_tokens(rows)
+    """Return the time of a forward pass's products, going by one of an MLP's shape."""
+    model = inputs.model
+    footprint = Footprint.of(model.checkpoint)
+    tokens = min(inputs.calibration.tokens, SAMPLE_TOKENS[model.device.type])
+    states = torch.ones(tokens, footprint.hidden, dtype=model.expected_dtype, device=model.device)
+    matrix = states.new_ones(min(footprint.width, SAMPLE_ROWS), footprint.hidden)
+    return _timed(lambda: linear(states, matrix)) * footprint.active_parameters / (tokens * matrix.numel())
 
 
 def _seconds_per_weight(inputs: Inputs) -> float:
@@ -142,7 +128,7 @@ def _seconds_per_weight(inputs: Inputs) -> float:
 
 
 def _timed(work: Callable[[], torch.Tensor]) -> float:
-    """Return the seconds of a second run, since the first also reads weights and compiles kernels."""
+    """Return the seconds of a second run, since the first also compiles kernels."""
     for _ in range(2):
         started = time.monotonic()
         work().sum().item()  # which waits for a GPU

@@ -1,6 +1,5 @@
 """The folder that a job works in. Only the same job finds it again, and resumes from it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,8 +8,8 @@ from pathlib import Path
 from trimtab.data.rows import digest
 from trimtab.layerwise import ranks
 from trimtab.layerwise.workspace import scratch, scratch_beside, state_budget, workspace
-from trimtab.pipeline.budget import backward_bytes, correcting_bytes, observing_bytes
 from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.room import room_for
 from trimtab.pipeline.target import Target
 from trimtab.system.paths import file_sha256
 
@@ -30,7 +29,8 @@ def _folder(inputs: Inputs, target: Target) -> AbstractContextManager[Path]:
         return scratch(budget)
     if not (inputs.calibration.rows or inputs.gate or job.pruning):  # a plain export is too short to resume
         return scratch_beside(job.out, budget, target.disk_bytes())
-    return workspace(job.out, inputs.checkpoint.source, _identity(inputs), budget, _disk_bytes(inputs, target))
+    needed = room_for(inputs, target, budget).work + (target.disk_bytes() if ranks.is_main() else 0)
+    return workspace(job.out, inputs.checkpoint.source, _identity(inputs), budget, needed)
 
 
 def _identity(inputs: Inputs) -> list[object]:
@@ -44,24 +44,9 @@ def _identity(inputs: Inputs) -> list[object]:
     pruning = job.pruning and replace(job.pruning, observations=None, reference=None)
     observations = inputs.constraints.pruning.observations
     return [
-        repr((job.format, goal, limit, pruning, job.effort, inputs.model.layerwise.dtype)),
+        repr((job.format, goal, limit, pruning, job.effort, inputs.model.layerwise.layout)),
         inputs.calibration.digest,
         digest(inputs.vocabulary_rows),
         inputs.distillation and digest(inputs.distillation.rows.each()),
         observations and file_sha256(observations),
     ]
-
-
-def _disk_bytes(inputs: Inputs, target: Target) -> int:
-    """Estimate the states of all of this machine's ranks, and on the first rank the outputs too."""
-    tokens = inputs.calibration.tokens // ranks.count()
-    if not inputs.calibration.rows:
-        states = 0
-    elif inputs.corrects_layers:
-        states = correcting_bytes(inputs.checkpoint, tokens)
-    else:
-        states = observing_bytes(inputs.checkpoint, tokens)
-    if target.quantizes:
-        states += backward_bytes(inputs.checkpoint, tokens)
-    states *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return states + target.disk_bytes() if ranks.is_main() else states

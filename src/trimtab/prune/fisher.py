@@ -1,6 +1,6 @@
 """Measures, during a backward pass, what the predictions depend on: directions, experts, neurons and layers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +11,10 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.experts import Activations
 from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import Pass
+from trimtab.layerwise.products import gram
 from trimtab.models.families import Family
 from trimtab.prune.losses import Priors
+from trimtab.prune.plan import Shape
 from trimtab.prune.space import SearchSpace
 
 FLOOR = 0.05  # of the mean eigenvalue: a direction that the calibration did not show still matters
@@ -23,8 +25,22 @@ RemovalCosts = dict[str, torch.Tensor]  # one layer's, by axis, in ascending ord
 
 @dataclass(frozen=True)
 class Fisher:
-    priors: Priors
+    costs: Mapping[str, Mapping[int, torch.Tensor]]  # as `removal_costs` gives them
     read_metric: Callable[[int], torch.Tensor]  # of a layer's output. All of them together may not fit in memory
+
+    def priors(self, full: Shape) -> Priors:
+        """Return, for each axis and each count that it may keep, the KL of removing the cheapest rest."""
+        priors = {}
+        for axis, count in full._asdict().items():
+            by_layer = torch.stack(list(self.costs[axis].values())) if self.costs[axis] else torch.empty(0, 1)
+            ascending = by_layer.flatten().sort().values if axis == "layers" else by_layer.sum(0)
+            losses = [0.0, *ascending.cumsum(0).tolist()]
+            priors[axis] = {count - removed: loss for removed, loss in enumerate(losses)}
+        return priors
+
+    def losses_by_layer(self, axis: str, kept: int) -> dict[int, float]:
+        """Return the KL that each layer adds by keeping only so many experts or neurons."""
+        return {index: float(costs[:-kept].sum()) for index, costs in self.costs[axis].items()}
 
 
 def needs_metric(pruned_axes: Collection[str], family: Family) -> bool:
@@ -57,18 +73,20 @@ class RemovalMeter:
         self._neurons[number] += effects.square().sum(0)
 
 
-def removal_priors(by_layer: Sequence[RemovalCosts], space: SearchSpace, scored_tokens: int) -> Priors:
-    """Return, for each axis and each count that it may keep, the second-order KL of removing the cheapest rest."""
-    priors = {}
-    for axis, full in space.full._asdict().items():
-        if axis == "layers":
-            costs = torch.tensor(sorted(float(by_layer[index][axis]) for index in space.removable))
-        else:
-            # An MLP that is twice as wide loses two neurons for each of the others'.
-            costs = torch.stack([by_layer[index][axis].view(full, -1).sum(1) for index in space.narrowable]).sum(0)
-        losses = costs.double().nan_to_num().clamp(min=1e-12).cumsum(0) / (2 * scored_tokens)
-        priors[axis] = {full - removed: loss for removed, loss in enumerate([0.0, *losses.tolist()])}
-    return ranks.broadcast(priors)
+def removal_costs(
+    by_layer: Sequence[RemovalCosts], space: SearchSpace, scored_tokens: int
+) -> dict[str, dict[int, torch.Tensor]]:
+    """Return by axis and layer the second-order KL of removing each expert or neuron, cheapest first, or the layer."""
+
+    def kl(index: int, axis: str, count: int) -> torch.Tensor:
+        # An MLP that is twice as wide loses two neurons for each of the others'.
+        costs = by_layer[index][axis].view(count, -1).sum(1)
+        return costs.double().nan_to_num().clamp(min=1e-12) / (2 * scored_tokens)
+
+    costs = {"layers": {index: kl(index, "layers", 1) for index in space.removable}}
+    for axis in ("experts", "neurons"):
+        costs[axis] = {index: kl(index, axis, getattr(space.full, axis)) for index in space.narrowable}
+    return ranks.broadcast(costs)
 
 
 def fisher_metric(
@@ -83,7 +101,7 @@ def fisher_metric(
 
     def information(chunk: torch.Tensor) -> torch.Tensor:
         clipped = chunk * (ceiling / (chunk.norm(dim=-1, keepdim=True) + 1e-30)).clamp(max=1)
-        return clipped.T @ clipped
+        return gram(clipped)
 
     eigenvalues, directions = torch.linalg.eigh(relative.total(information))
     importance = eigenvalues.clamp(min=0) / (eigenvalues.mean() + 1e-30) + FLOOR

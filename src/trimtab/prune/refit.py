@@ -12,7 +12,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.layerwise.products import linear, matmul
+from trimtab.layerwise.products import matmul
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge, train_mean
 
@@ -58,14 +58,14 @@ class Refit:
         for number, mlp in enumerate(self.mlps):
             by_chunk = list(self.routing.tokens_of(number))
             self.blocks[number] = _activations_of(
-                self._decoded(mlp), self.inputs, by_chunk, objective, self.blocks[number]
+                self.loaded.decoded(mlp), self.inputs, by_chunk, objective, self.blocks[number]
             )
 
     def narrow(self, count: int) -> list[list[int]]:
         """Keep the `count` neurons of each MLP that are hardest to replace, and return them."""
         kept = []
         for number, mlp in enumerate(self.mlps):
-            down = self.objective.metric.T @ self._decoded(mlp).down
+            down = matmul(self.objective.metric.T, self._decoded(mlp).down)
             kept.append(ranks.broadcast(obs_select(self.blocks[number].hessian(), down, count).tolist()))
             block = self.blocks[number]
             self.mlps[number] = mlp.with_neurons(kept[-1])
@@ -74,11 +74,12 @@ class Refit:
 
     def refit_up(self) -> None:
         """Fit a dense MLP's gate and up projections against what a refit of its down projection would leave."""
-        mlp = self._decoded(self.mlps[0])
+        [mlp] = self.mlps
         residual = self._residual()
         [change] = ridge(self.blocks, residual, self.objective, start=0.1)
         self.blocks = []
-        self.mlps = [_step_up(mlp, mlp.down + change.get(), self.inputs, residual, self.objective)]
+        down = self._decoded(mlp).down + change.get()
+        self.mlps = [_step_up(self.loaded.decoded(mlp), down, self.inputs, residual, self.objective)]
         self.blocks = self._activations(self.mlps, self.routing)
 
     def refit_down(self) -> Layer:
@@ -100,7 +101,7 @@ class Refit:
 
     def _activations(self, mlps: Sequence[Mlp], routing: Routing) -> list[FeatureBlock]:
         return [
-            _activations_of(self._decoded(mlp), self.inputs, list(routing.tokens_of(number)), self.objective)
+            _activations_of(self.loaded.decoded(mlp), self.inputs, list(routing.tokens_of(number)), self.objective)
             for number, mlp in enumerate(mlps)
         ]
 
@@ -136,13 +137,13 @@ def _activations_of(
 
     def values(routed: ExpertTokens) -> torch.Tensor:
         if known is None or not known.tokens.chunks[routed.chunk].shape[0]:
-            return mlp.values(inputs.rows(routed.chunk, routed.tokens))
+            return mlp.values(inputs.rows(routed.chunk, routed.tokens)).float()
         old_tokens = known.tokens.chunks[routed.chunk].get()
         places = torch.searchsorted(old_tokens, routed.tokens).clamp_(max=len(old_tokens) - 1)
         old_weights = known.weights.rows(routed.chunk, places)
         fresh = (old_tokens[places] != routed.tokens) | (old_weights[:, 0] < 1e-20)
         result = known.features.rows(routed.chunk, places).div_(old_weights)
-        result[fresh] = mlp.values(inputs.rows(routed.chunk, routed.tokens[fresh]))
+        result[fresh] = mlp.values(inputs.rows(routed.chunk, routed.tokens[fresh])).float()
         return result
 
     features = weights.map(lambda factors, routed: values(routed).mul_(factors), by_chunk)
@@ -150,27 +151,27 @@ def _activations_of(
 
 
 def _step_up(
-    mlp: DecodedMlp, down: torch.Tensor, inputs: ChunkedTensor, residual: ChunkedTensor, objective: Objective
+    running: DecodedMlp, down: torch.Tensor, inputs: ChunkedTensor, residual: ChunkedTensor, objective: Objective
 ) -> Mlp:
     """Return the dense MLP after one Gauss-Newton step of its gate and up projections against the scaled residual."""
 
     def slopes_of(chunk: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         """Return the activations' derivatives, [tokens, gate and up, width]."""
-        projected = mlp.project(chunk).requires_grad_()
+        projected = running.project(chunk).float().requires_grad_()
         with torch.enable_grad():
-            [slopes] = torch.autograd.grad(mlp.activate(projected).sum(), projected)
+            [slopes] = torch.autograd.grad(running.activate(projected).sum(), projected)
         return slopes.mul_(scale).unflatten(1, (-1, down.shape[1]))
 
     slopes = inputs.map(slopes_of, objective.scale)
-    weighted = objective.metric.T @ down
+    weighted = matmul(objective.metric.T, down)
     jacobian = Jacobian(
-        jvp=lambda units, slopes: linear(units.view_as(slopes).mul_(slopes).sum(1), weighted),
+        jvp=lambda units, slopes: matmul(units.view_as(slopes).mul_(slopes).sum(1), weighted.T),
         vjp=lambda errors, slopes: (slopes * matmul(errors, weighted)[:, None]).flatten(1),
         context=[slopes],
         curvature=(train_mean(slopes, torch.square) * weighted.square().sum(0)).flatten(),
     )
     change = gauss_newton(inputs, residual.map(lambda chunk: matmul(chunk, objective.metric)), jacobian, UP_STEPS)
-    return mlp.mlp.with_up(mlp.up + change)
+    return running.mlp.with_up(replace(running, dtype=torch.float32).up + change)
 
 
 def _sketch_parts(

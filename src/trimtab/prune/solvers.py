@@ -9,7 +9,7 @@ import torch
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.products import gram, linear, matmul
+from trimtab.layerwise.products import gram, matmul
 from trimtab.prune.objective import Objective
 
 STRENGTHS = (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
@@ -41,7 +41,7 @@ class FeatureBlock:
     def subtract_from(self, residual: ChunkedTensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         """Subtract the weighted `features @ matrix.T + bias` from the residual, in place."""
         for chunk, (tokens, weights, features) in enumerate(zip(self.tokens, self.weights, self.features, strict=True)):
-            given = linear(features, matrix)
+            given = matmul(features, matrix.T)
             residual.add_rows(chunk, tokens, given if bias is None else given.addcmul_(weights, bias), alpha=-1)
 
 
@@ -119,7 +119,7 @@ def gauss_newton(inputs: ChunkedTensor, residual: ChunkedTensor, jacobian: Jacob
     curvature = (jacobian.curvature + 1e-3 * jacobian.curvature.mean() + 1e-30)[:, None]
 
     def jvp(direction: torch.Tensor, x: torch.Tensor, *context: torch.Tensor) -> torch.Tensor:
-        return jacobian.jvp(linear(x, direction), *context)
+        return jacobian.jvp(matmul(x, direction.T), *context)
 
     change = hessian.new_zeros(len(curvature), len(hessian))
     direction = torch.zeros_like(change)

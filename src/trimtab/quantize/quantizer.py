@@ -32,7 +32,7 @@ class Quantizer:
         rows_by_chunk = self._embedding_rows(forward)
         for name, hessian in self.sensitivity.table_hessians.items():
             for first_row, slab in self.conversion.outer_weight(name).slabs(forward.layerwise.device):
-                [quantized] = self.store(name, slab[None], hessian[None], first_row)
+                [quantized] = self.store({name: slab[None]}, hessian[None], first_row)[name]
                 if name != EMBEDDING:
                     continue
                 errors = quantized - slab

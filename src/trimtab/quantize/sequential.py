@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from trimtab.formats.gguf.convert.tensors import Converter, Piece
+from trimtab.formats.gguf.convert.tensors import ALL, Converter, Piece
 from trimtab.formats.safetensors.layer import WRITER
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.weight import Weight
@@ -21,9 +21,10 @@ PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an exp
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
 NUMBERS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
-# Takes a tensor's name, matrices [matrices, rows, inputs], their Hessians and the first one's first row in the tensor.
+Matrices = dict[str, torch.Tensor]  # each [matrices, rows, inputs], by its tensor's name
+# Takes tensors that read the same inputs, their Hessians, and the first matrix's first row in its tensor.
 # It quantizes and writes them, and returns them as the file has them.
-Store = Callable[[str, torch.Tensor, torch.Tensor, int], torch.Tensor]
+Store = Callable[[Matrices, torch.Tensor, int], Matrices]
 
 
 class TokenWeights(NamedTuple):
@@ -75,8 +76,7 @@ class LayerQuantizer:
             return self._forward.attend(corrector.loaded, states)
 
         hessian = corrector.undo_attention_drift(teacher.before, states, weights.reading).damped()
-        for path in readers:
-            self._quantize_module(path, hessian)
+        self._quantize_together(readers, hessian)
 
         [writer] = filter(WRITER.fullmatch, self._left)
         block = writer.split(".")[0]
@@ -115,7 +115,7 @@ class LayerQuantizer:
             hessian.add(chunk, weight, gap)
         del rest
         hessian.all_reduce()
-        self._quantize_module(path, hessian.damped(), hessian.regression())
+        self._quantize_together([path], hessian.damped(), hessian.regression())
         return inputs
 
     def _fold_scales(self, attention: AttentionOutput, weights: ChunkedTensor) -> None:
@@ -159,9 +159,10 @@ class LayerQuantizer:
         for experts in self._batches():
             hessians = torch.stack([self._input_hessian(number, attention, weights, pooled) for number in experts])
             ups = torch.stack([replace(expert, dtype=torch.float32).up for expert in experts.values()])
-            for name, rows in rows_by_name.items():
-                first_row = min(experts) * len(ups[0, rows])
-                ups[:, rows] = self._store(name, ups[:, rows], hessians, first_row)
+            tensors = {name: ups[:, rows] for name, rows in rows_by_name.items()}
+            first_row = min(experts) * ups.shape[1] // len(tensors)
+            for name, values in self._store(tensors, hessians, first_row).items():
+                ups[:, rows_by_name[name]] = values
             for (number, expert), quantized in zip(experts.items(), ups, strict=True):
                 expert.up = quantized.to(expert.dtype)
                 by_chunk = list(attention.routing.tokens_of(number))
@@ -203,7 +204,7 @@ class LayerQuantizer:
                 downs.append(down)
                 hessians.append(own.damped())
                 del own
-            quantized = self._store(name, torch.stack(downs), torch.stack(hessians), min(experts) * gap.width)
+            quantized = self._store({name: torch.stack(downs)}, torch.stack(hessians), min(experts) * gap.width)[name]
             for (number, expert), down in zip(experts.items(), quantized, strict=True):
                 expert.down = down.to(expert.dtype)
                 for (chunk, tokens, _, gates), values in zip(routing.tokens_of(number), neurons[number], strict=True):
@@ -227,17 +228,28 @@ class LayerQuantizer:
             hessian = Hessian(inputs.width, self._device)
             for chunk, weight in zip(inputs, weights, strict=True):
                 hessian.add(chunk, weight)
-            self._quantize_module(path, hessian.all_reduce().damped())
+            self._quantize_together([path], hessian.all_reduce().damped())
 
-    def _quantize_module(self, path: str, hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
-        """Quantize and store a module's matrix, which the layer then runs with."""
-        weight = self._corrector.layer.weights[f"{path}.weight"]
-        matrix = weight.decode(torch.float32, self._device) + change
-        for piece in self._left.pop(path):
-            [quantized] = self._store(piece.name, piece.take(matrix)[None], _hessian_of(piece, hessian)[None], 0)
-            piece.put(matrix, quantized)
-        self.stored.append(weight.with_values(matrix))
-        self._corrector.use(self._corrector.layer.with_weights(self.stored[-1]))
+    def _quantize_together(self, paths: list[str], hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:
+        """Quantize and store the matrices of modules that read the same inputs. The layer then runs with them."""
+        weights = {path: self._corrector.layer.weights[f"{path}.weight"] for path in paths}
+        matrices = {path: weight.decode(torch.float32, self._device) + change for path, weight in weights.items()}
+        pieces = [(piece, matrices[path]) for path in paths for piece in self._left.pop(path)]
+
+        whole_rows = {piece.name: piece.take(matrix)[None] for piece, matrix in pieces if _reads_all(piece)}
+        quantized = self._store(whole_rows, hessian[None], 0) if whole_rows else {}
+        for piece, matrix in pieces:
+            if piece.name not in quantized:
+                quantized |= self._store({piece.name: piece.take(matrix)[None]}, _hessian_of(piece, hessian)[None], 0)
+            piece.put(matrix, quantized[piece.name][0])
+
+        changed = [weights[path].with_values(matrices[path]) for path in paths]
+        self.stored += changed
+        self._corrector.use(self._corrector.layer.with_weights(*changed))
+
+
+def _reads_all(piece: Piece) -> bool:
+    return piece.keeps_inputs and piece.columns is ALL
 
 
 def _hessian_of(piece: Piece, hessian: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,7 @@ def features_train(options: FeaturesTrainOptions) -> FeaturesTrainResult:
     train, validation = training.sample_splits(examples, options.tokens, options.top_k)
     tokens = sum(len(example.ids) for example in train)
     job: list[object] = [options.model_dump(mode="json", exclude={"out", "state_memory", "revision"}), examples.digest]
-    job.append(str(model.layerwise.dtype))
+    job += [model.device.type, str(model.layerwise.dtype)]
     budget = state_budget(options.state_memory, model.device)
     with workspace(options.out, model.checkpoint.source, job, budget, trainer.disk_bytes(tokens)) as work:
         fits = trainer.run(train, validation, work / "unfinished")
@@ -119,7 +119,7 @@ def features_audit(options: FeaturesAuditOptions) -> FeaturesAuditResult:
     if options.out:
         check_free(options.out)
     original = open_model(options.original, options.device)
-    candidate = open_model(options.candidate, options.device)
+    candidate = open_model(options.candidate, str(original.device))
     check_vocabulary(original, candidate)
     examples = inputs.open_examples(original, options, options.topics)
     rows, topics = audit.held_out_rows(examples, options.tokens, candidate.checkpoint.source)

@@ -22,14 +22,14 @@ def check_free(out: Path, *sources: Path) -> None:
         raise InputError(f"{parent} is not a folder that you can write to; name another --out.")
 
 
-def check_room(out: Path, needed: int) -> None:
+def check_room(out: Path, needed: int, cure: str = "or name another --out") -> None:
     """Refuse an output that its disk has no room for, once the scratch of killed runs is cleared from beside it."""
     clear_scratch(out.parent)
     free = shutil.disk_usage(next(parent for parent in out.absolute().parents if parent.exists())).free
     if free < needed:
         raise InputError(
             f"{out} needs an estimated {needed / 1e9:.2f} GB while it is made, and its disk has "
-            f"{free / 1e9:.2f} GB free; make room, or name another --out."
+            f"{free / 1e9:.2f} GB free; make room, {cure}."
         )
 
 

@@ -1,6 +1,5 @@
 """Estimates the memory that training takes, and trades time for it."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from trimtab.data.rows import Row
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import layers_of
+from trimtab.layerwise import ranks
 from trimtab.layerwise.devices import free_bytes
 from trimtab.training.examples import MICRO_BATCH_TOKENS
 from trimtab.training.loop import LONGEST_EAGER
@@ -70,7 +70,7 @@ def estimate(
     fixed = checkpoint.parameters * (weight_bytes or dtype.itemsize) + trained * TRAINED_BYTES
     fixed += max(MICRO_BATCH_TOKENS, longest.scored) * config.vocab_size * LOGIT_BYTES
     fixed += tokens * 4 * config.hidden_size * len(layers)
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+    sharing = ranks.on_this_machine() if device.type == "cpu" else 1
     return Memory(fixed + layer, fixed + layer * len(layers), free_bytes(device) // sharing)
 
 

@@ -17,6 +17,7 @@ from trimtab.decider.loading import find_checkpoint, fingerprint, open_bundle, o
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.decider.results import BundleSummary
 from trimtab.errors import CheckFailed, InputError
+from trimtab.formats.safetensors.spill import Budget
 from trimtab.layerwise.workspace import scratch_beside
 from trimtab.models.card import card_metadata, markdown_text
 from trimtab.models.source import LICENCES, Source
@@ -40,7 +41,7 @@ def export_bundle(
     bundle = BundleWriter(source, device, lengths)
     search = PrecisionSearch(bundle.decider, requests, holdout, bundle.lengths[-1], data.tokens) if requests else None
 
-    with scratch_beside(out, 0, bundle.half_bytes) as work:
+    with scratch_beside(out, Budget(host=0), bundle.half_bytes) as work:
         folder = work / "unfinished"
         gate = bundle.write_graphs(folder, search or type)
         size = (folder / GRAPHS).stat().st_size

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+import torch
+
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import Weight
@@ -93,6 +95,14 @@ class Layer:
     @property
     def all_weights(self) -> list[Weight]:
         return [*self.weights.values(), *(weight for expert in self.experts for weight in expert.weights)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.all_weights)
+
+    def on(self, device: torch.device) -> Self:
+        weights = {name: weight.on(device) for name, weight in self.weights.items()}
+        return replace(self, weights=weights, experts=[expert.on(device) for expert in self.experts])
 
     def with_weights(self, *changed: Weight) -> Self:
         by_stem = {weight.stem: weight for weight in changed}

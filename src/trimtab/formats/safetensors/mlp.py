@@ -56,6 +56,15 @@ class Mlp:
         straddles = len(self.ups) == 1 and self.width % step  # one block holds the gate's end and the up's start
         return self.width if straddles else step
 
+    def on(self, device: torch.device) -> Self:
+        return replace(
+            self,
+            ups=tuple(up.on(device) for up in self.ups),
+            up_biases=tuple(bias.on(device) for bias in self.up_biases),
+            down=self.down.on(device),
+            down_bias=self.down_bias.on(device) if self.down_bias else None,
+        )
+
     def with_neurons(self, kept: Sequence[int]) -> Self:
         neurons = torch.tensor(kept)
 

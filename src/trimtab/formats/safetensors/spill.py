@@ -1,4 +1,4 @@
-"""Large tensors stay in memory up to a budget, and wait in files past it. Which of the two never changes a result."""
+"""Large tensors stay on a GPU up to a budget, then in the host's memory, then in files. No result depends on which."""
 
 import itertools
 import math
@@ -9,33 +9,54 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 
-@dataclass
-class _Budget:
-    folder: Path
-    left: int
-    numbers: Iterator[int] = field(default_factory=itertools.count)
+class Budget(NamedTuple):
+    """The bytes that `Spillable` tensors may take in each kind of memory."""
 
-    def give_back(self, size: int) -> None:
+    host: int
+    gpu: int = 0
+
+
+@dataclass
+class _Memory:
+    left: int
+
+    def lends(self, size: int, borrower: object) -> bool:
+        if size > self.left:
+            return False
+        self.left -= size
+        weakref.finalize(borrower, self._give_back, size)
+        return True
+
+    def _give_back(self, size: int) -> None:
         self.left += size
 
 
-_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+@dataclass
+class _Tiers:
+    gpu: _Memory
+    host: _Memory
+    folder: Path
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+
+_tiers: ContextVar[_Tiers | None] = ContextVar("tiers", default=None)
 
 
 @contextmanager
-def spilling(folder: Path, budget: int) -> Iterator[None]:
-    """Let `Spillable` tensors take at most `budget` bytes of memory. Outside this context, nothing spills."""
+def spilling(folder: Path, budget: Budget) -> Iterator[None]:
+    """Hold `Spillable` tensors to the budget. Outside this context, and in other threads, nothing spills."""
     with tempfile.TemporaryDirectory(prefix="spill-", dir=folder) as inner:
-        token = _budget.set(_Budget(Path(inner), budget))
+        token = _tiers.set(_Tiers(_Memory(budget.gpu), _Memory(budget.host), Path(inner)))
         try:
             yield
         finally:
-            _budget.reset(token)
+            _tiers.reset(token)
 
 
 class Spillable:
@@ -46,15 +67,13 @@ class Spillable:
         self.dtype = tensor.dtype
         self.shape = tuple(tensor.shape)
         self._place: torch.Tensor | Path = tensor.contiguous()
-        budget = _budget.get()
-        if budget is None:
+        tiers = _tiers.get()
+        if tiers is None or (tensor.is_cuda and tiers.gpu.lends(tensor.nbytes, self)):
             return
-        size = tensor.nbytes
-        if size <= budget.left:
-            budget.left -= size
-            weakref.finalize(self, budget.give_back, size)
+        if tiers.host.lends(tensor.nbytes, self):
+            self._place = self._place.cpu()
         else:
-            self._place = budget.folder / str(next(budget.numbers))
+            self._place = tiers.folder / str(next(tiers.numbers))
             weakref.finalize(self, self._place.unlink, missing_ok=True)
             self._place.write_bytes(raw_bytes(tensor))
 

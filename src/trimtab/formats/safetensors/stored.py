@@ -36,7 +36,7 @@ class Stored:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        return cls(tensor.dtype, tuple(tensor.shape), (Spillable(tensor.cpu()),))
+        return cls(tensor.dtype, tuple(tensor.shape), (Spillable(tensor),))
 
     @classmethod
     def at(cls, header: Header) -> Self:
@@ -65,6 +65,10 @@ class Stored:
         )
         return Stored(self.dtype, self.shape[1:], tuple(extents))
 
+    def on(self, device: torch.device) -> "Stored":
+        return Stored.of(self.read().to(device))
+
     def read(self) -> torch.Tensor:
+        """Return the tensor on the device that it was made on, which for a file's is the CPU."""
         [piece] = self.pieces
         return mapped(piece.file, piece.start, self.dtype, self.shape) if isinstance(piece, Extent) else piece.get()

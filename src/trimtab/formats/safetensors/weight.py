@@ -69,6 +69,10 @@ class Weight:
             tensor = self.codes.read().to(device, dtype, copy=True)
         return tensor.T if self.transposed else tensor
 
+    def on(self, device: torch.device) -> Self:
+        """Return the weight with its stored bytes on the device, where decoding it again uploads nothing."""
+        return replace(self, parts={ending: part.on(device) for ending, part in self.parts.items()})
+
     def slabs(self, device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield runs of rows in float32, each with the number of its first row."""
         for rows in torch.arange(self.shape[0], device=CPU).split(SLAB_ROWS):
@@ -79,7 +83,8 @@ class Weight:
         step = self.step(axis)
         stored_axis = 1 - axis if self.transposed else axis
         if not self.quantized:
-            return self._with({self._codes: self.codes.read().index_select(stored_axis, indices)})
+            codes = self.codes.read()
+            return self._with({self._codes: codes.index_select(stored_axis, indices.to(codes.device))})
         taken = self._pack(self._unpack(CPU).take(indices, stored_axis))
         if torch.equal(indices // step, (indices[::step] // step).repeat_interleave(step)[: len(indices)]):
             return taken

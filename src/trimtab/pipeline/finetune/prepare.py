@@ -102,13 +102,13 @@ def prepare(job: TrainingJob) -> TrainingInputs:
 
 
 def _open_models(job: TrainingJob) -> tuple[Model, Model | None]:
-    model = open_model(job.model, job.device)
+    model = open_model(job.model, job.device, loaded_whole=True)
     check_free(job.out, model.checkpoint.source.folder)
     if job.writes_adapter and isinstance(model.checkpoint.source, AdaptedSource):
         raise InputError(f"{job.model} is an adapter itself, and cannot be another's base; leave --adapter out.")
     if not job.teacher:
         return model, None
-    teacher = open_model(job.teacher, job.device)
+    teacher = open_model(job.teacher, str(model.device))
     check_free(job.out, teacher.checkpoint.source.folder)
     return model, teacher
 

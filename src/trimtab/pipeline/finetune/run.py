@@ -101,7 +101,7 @@ def _save(inputs: TrainingInputs, work: Path) -> Path:
 
 
 def _gate(inputs: TrainingInputs, work: Path) -> Measured:
-    model = open_model(str(work / MERGED), inputs.job.device)
+    model = open_model(str(work / MERGED), str(inputs.model.device))
     trained = checkpoint_predictor(model, name="The trained model", work=work)
     measured = inputs.gate.measure_staged(trained, work / MERGED)
     measured.result.calibration_records = inputs.records

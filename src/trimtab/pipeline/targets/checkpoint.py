@@ -95,7 +95,8 @@ class CheckpointTarget:
         return CheckpointWriter(self._model.checkpoint, self._constraints, recipe, work, self.disk_bytes())
 
     def open(self, path: Path, name: str = "") -> Predictor:
-        return checkpoint_predictor(open_model(str(path), self._job.device), name="The shrunk model", work=path.parent)
+        model = open_model(str(path), str(self._model.device))
+        return checkpoint_predictor(model, name="The shrunk model", work=path.parent)
 
     def describe(self, recipe: Recipe, inputs: Inputs) -> str:
         return recipe.plan.describe()

@@ -1,53 +1,46 @@
 """A GGUF for llama.cpp, in which each tensor has a type of its own."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError
 from trimtab.evaluate.card import gate_section, gguf_card
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.result import GateResult
-from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.conversion import CONFIG_KEY, Conversion, plain_config
 from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
-from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import Gguf
-from trimtab.formats.gguf.names import is_matrix, split_name
+from trimtab.formats.gguf.names import split_name
 from trimtab.formats.gguf.presets import FLOATS, preset_types
 from trimtab.formats.gguf.types import EMBEDDING
-from trimtab.formats.gguf.write.encoding import MXFP4, encode_calibrated
-from trimtab.formats.gguf.write.plain import write_outer, write_pieces
-from trimtab.formats.gguf.write.writer import GgufWriter, file_bytes, header_bytes
-from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.gguf.write.writer import file_bytes, header_bytes
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.layerwise import ranks
 from trimtab.layerwise.loading import Model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.models.card import gguf_origin
-from trimtab.models.provenance import gguf_record
+from trimtab.models.provenance import FINGERPRINT_KEY, gguf_record
 from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job, Recipe
 from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, open_gguf_predictor, quant_beside
 from trimtab.pipeline.target import CompressedModel
 from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes
+from trimtab.pipeline.targets.gguf_writer import GgufModelWriter
 from trimtab.pipeline.targets.pruned_config import changed_files
 from trimtab.prune.plan import Plan, largest, smallest
-from trimtab.prune.removal import KeptLayer
 from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, smallest_bytes
-from trimtab.quantize.block_types import check_half_range
-from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.system.terminal import note
 from trimtab.values import bytes_of
 
 DESCRIPTION = "general.description"
 DESCRIPTION_BYTES = 400  # set aside for it until the plan is known
+FINGERPRINT_BYTES = 64  # likewise, until the weights are downloaded
 RECORD_BYTES = 54_000  # of the keys of 1,000 calibration records, which a suggested size leaves room for
 NOT_GATED = "Inconclusive: the gate could not run. It was published all the same, with --force."
 
@@ -78,14 +71,15 @@ class GgufTarget:
     def note_calibration(self, calibration: Calibration, seen_records: Set[str]) -> None:
         source = self._model.checkpoint.source
         origin = gguf_origin(source) if calibration.rows else {}
-        self._set_keys({**self._job.metadata, **gguf_record(source, calibration.tokens, seen_records), **origin})
+        record = gguf_record(" " * FINGERPRINT_BYTES, calibration.tokens, seen_records)
+        self._set_keys({**self._job.metadata, **record, **origin})
         if self._job.out:
             self._model.checkpoint.check_last_norms()
         self._whole.note_losses()
 
     def check_gateable(self) -> None:
         preset = self._job.goal.preset
-        check_gateable(self._preset_header(), None if preset else self._expected_bytes())
+        check_gateable(self._preset_header(), self._model, None if preset else self._expected_bytes())
 
     def disk_bytes(self) -> int:
         if self._job.goal.within_limits:
@@ -111,7 +105,7 @@ class GgufTarget:
         size = file_bytes(conversion.header(types, keys, preset))
         return replace(recipe, types=types, bytes=size, estimated_kl=estimated_kl(types, costs) if costs else None)
 
-    def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> "GgufModelWriter":
+    def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> GgufModelWriter:
         conversion, keys = self._layout(recipe)
         header = conversion.header(recipe.types, keys, self._job.goal.preset)
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
@@ -141,7 +135,10 @@ class GgufTarget:
     def _set_keys(self, keys: Keys) -> None:
         """Take the header's further keys, and refuse a size that leaves too little room beside them."""
         goal = self._job.goal
-        self._keys = {**keys, DESCRIPTION: " " * DESCRIPTION_BYTES} if self._job.pruning else keys
+        self._keys = keys
+        if self._job.pruning:  # room for what a pruned file says of itself
+            config = json.dumps(plain_config(self._model.checkpoint))
+            self._keys = {**keys, DESCRIPTION: " " * DESCRIPTION_BYTES, CONFIG_KEY: config}
         self.sizes = gguf_sizes(self._whole, self._constraints.space, self._vocabulary_keys, self._keys)
         vocabulary = self._constraints.vocabulary_sizes[0]
         overhead = self.sizes.overhead(vocabulary)
@@ -184,9 +181,10 @@ class GgufTarget:
             conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe)
         if recipe.tokens:
             vocabulary = vocabulary_keys(conversion.checkpoint.source, conversion.shapes[EMBEDDING][0])
-        keys = {**vocabulary, **self._keys}
+        keys = {**vocabulary, **self._keys, FINGERPRINT_KEY: self._model.checkpoint.source.fingerprint}
         if self._job.pruning:
             keys[DESCRIPTION] = f"Fitted to one kind of work with trimtab. {recipe.plan.describe()}"
+            keys[CONFIG_KEY] = json.dumps(plain_config(conversion.checkpoint))
         return conversion, keys
 
 
@@ -206,55 +204,3 @@ def _renumbered(by_name: Mapping[str, float], plan: Plan) -> dict[str, float]:
         elif layer in places:
             renumbered[name.replace(f"blk.{layer}.", f"blk.{places[layer]}.")] = sensitivity
     return renumbered
-
-
-class GgufModelWriter:
-    copies_bytes = False
-    quantizer: Quantizer | None
-
-    def __init__(
-        self,
-        path: Path,
-        header: Gguf,
-        conversion: Conversion,
-        sensitivity: Sensitivity | None,
-        scale_reach: int,
-        device: torch.device,
-    ) -> None:
-        self._path = path
-        self._conversion = conversion
-        self._scale_reach = scale_reach
-        self._device = device
-        self._file = GgufWriter(path, header, discards=not ranks.is_main())
-        self.name = path.stem
-        self.is_new = self._file.is_new
-        self.quantizer = None
-        if sensitivity:
-            mxfp4_layers = (split_name(name).layer for name, type in self._file.types.items() if type == MXFP4)
-            keeps_codes = {layer for layer in mxfp4_layers if layer is not None}
-            self.quantizer = Quantizer(conversion, sensitivity, self._store, keeps_codes)
-
-    def start(self) -> None:
-        calibrated = self.quantizer.sensitivity.table_hessians if self.quantizer else ()
-        write_outer(self._file, self._conversion, self._device, skip=calibrated)
-
-    def write_layer(self, place: int, layer: Layer) -> None:
-        pieces = self._conversion.converter.pieces(place, layer)
-        if self.quantizer:
-            pieces = (piece for piece in pieces if not is_matrix(piece.name, piece.shape))
-        write_pieces(self._file, self._conversion, pieces, self._device)
-
-    def finish(self, kept: list[KeptLayer]) -> Path:
-        if ranks.is_main():
-            seal(self._path)
-        return self._path
-
-    def _store(self, name: str, matrices: torch.Tensor, hessians: torch.Tensor, first_row: int) -> torch.Tensor:
-        check_half_range(name, matrices)
-        if not hessians.sum().isfinite():
-            raise InputError(f"The inputs of {name} are not finite; restore the model.")
-        values, data = encode_calibrated(matrices, self._file.types[name], hessians, self._scale_reach)
-        if not values.sum().isfinite():
-            raise InputError(f"Quantizing {name} gave values that are not finite; calibrate on more text.")
-        self._file.put(name, data.flatten(0, 1), first_row)
-        return values

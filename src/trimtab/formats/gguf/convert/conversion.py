@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
 
 from trimtab.errors import InputError
@@ -35,7 +36,7 @@ OUTER_ROLES = {
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
 }
-CONFIG_KEY = "trimtab.transformers_config"  # of a file that only transformers can gate
+CONFIG_KEY = "trimtab.transformers_config"  # of a file that is pruned, or that only transformers can gate
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
 
@@ -124,6 +125,16 @@ class Conversion:
 
     def preset_header(self, preset: Preset, more_keys: Mapping[str, Any]) -> Gguf:
         return self.header(preset_types(preset, self.shapes, self.mxfp4), more_keys, preset)
+
+    def agrees_with(self, file: Gguf) -> bool:
+        """Say whether a file has these settings, as far as float32 holds them."""
+
+        def is_same(wanted: Any, found: Any) -> bool:
+            if isinstance(wanted, float) and isinstance(found, float):
+                return math.isclose(wanted, found, rel_tol=1e-6)
+            return bool(np.array_equal(wanted, found))
+
+        return all(is_same(value, file.metadata.get(key)) for key, value in self._metadata.items() if value != [])
 
     def note_losses(self) -> None:
         """Tell the user where the file falls short of the checkpoint."""

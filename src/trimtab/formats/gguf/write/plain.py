@@ -22,7 +22,8 @@ def write_plain_gguf(checkpoint: Checkpoint, preset: Preset, path: Path, device:
     source = checkpoint.source
     conversion = Conversion(checkpoint)
     checkpoint.check_last_norms()
-    keys = vocabulary_keys(source, checkpoint.config.vocab_size) | gguf_record(source, 0, seen_records(source))
+    keys = vocabulary_keys(source, checkpoint.config.vocab_size)
+    keys |= gguf_record(source.fingerprint, 0, seen_records(source))
     writer = GgufWriter(path, conversion.preset_header(preset, keys))
     write_outer(writer, conversion, device)
     for index in progress(range(len(checkpoint.layers)), "Writing"):

@@ -1,0 +1,73 @@
+"""Runs all of a layer's experts in two grouped products, where a GPU would idle between one expert's and the next."""
+
+from functools import cache
+
+import torch
+from torch.nn.functional import grouped_mm
+
+from trimtab.layerwise.chunked import ChunkedTensor
+from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.layer import LoadedLayer, Routing
+from trimtab.system.terminal import note
+
+ALIGNMENT = 8  # numbers, which are the 16 bytes that the kernel's strides come in
+LARGEST_SHARE = 1 / 4  # of the GPU's free memory, for the decoded experts
+
+
+def takes_grouped_products(layer: LoadedLayer) -> bool:
+    experts = layer.layer.experts
+    if layer.device.type != "cuda" or layer.dtype != torch.bfloat16 or not experts:
+        return False
+    hidden, width = experts[0].down.shape
+    if hidden % ALIGNMENT or width % ALIGNMENT:
+        return False
+    decoded_bytes = 3 * len(experts) * hidden * width * layer.dtype.itemsize
+    return decoded_bytes < LARGEST_SHARE * free_bytes(layer.device) and _kernel_works(layer.device)
+
+
+def run_grouped(layer: LoadedLayer, inputs: ChunkedTensor, routing: Routing) -> ChunkedTensor:
+    """Return the sum of gate x output over each token's experts."""
+    mlps = layer.layer.experts
+    ups = torch.stack([layer.decoded(mlp).up for mlp in mlps]).mT  # [experts, hidden, gate and up rows]
+    downs = torch.stack([layer.decoded(mlp).down for mlp in mlps]).mT
+    up_biases = _stacked([layer.decoded(mlp).up_bias for mlp in mlps])
+    down_biases = _stacked([layer.decoded(mlp).down_bias for mlp in mlps])
+    numbers = torch.arange(len(mlps), device=layer.device)
+
+    def outputs_of(inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        if not len(inputs):
+            return torch.zeros_like(inputs)
+        ascending, order = experts.flatten().sort(stable=True)
+        ends = torch.searchsorted(ascending, numbers, right=True, out_int32=True)
+        projected = grouped_mm(inputs[order // experts.shape[1]], ups, offs=ends)
+        if up_biases is not None:
+            projected += up_biases[ascending]
+        outputs = grouped_mm(layer.activate(projected).contiguous(), downs, offs=ends)
+        if down_biases is not None:
+            outputs += down_biases[ascending]
+        by_token = outputs[order.argsort()].unflatten(0, experts.shape)
+        return by_token.mul_(gates[..., None]).sum(1)
+
+    return inputs.map(outputs_of, routing.experts, routing.gates)
+
+
+def _stacked(biases: list[torch.Tensor | None]) -> torch.Tensor | None:
+    present = [bias for bias in biases if bias is not None]
+    return torch.stack(present) if present else None
+
+
+@cache
+def _kernel_works(device: torch.device) -> bool:
+    """Check it against plain products, with an expert that has no tokens between two that have some."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(21, 64, generator=generator).to(device, torch.bfloat16)
+    matrices = torch.randn(3, 32, 64, generator=generator).to(device, torch.bfloat16).mT
+    expected = torch.cat([inputs[:5] @ matrices[0], inputs[5:] @ matrices[2]])
+    try:
+        found = grouped_mm(inputs, matrices, offs=torch.tensor([5, 5, 21], dtype=torch.int32, device=device))
+        works = torch.allclose(found, expected, rtol=0.02, atol=0.1)
+    except RuntimeError:
+        works = False
+    if not works:
+        note("Running one expert at a time, which is slower, because torch's grouped product fails on this GPU.")
+    return works

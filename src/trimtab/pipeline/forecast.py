@@ -1,0 +1,41 @@
+"""Says what a job will take in time, memory and disk, before any weights are downloaded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.workspace import state_budget
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.measure import needs_of
+from trimtab.pipeline.room import room_for
+from trimtab.pipeline.target import Target
+from trimtab.pipeline.timing import estimate_seconds
+from trimtab.system.partials import resumable_folders
+from trimtab.system.terminal import note
+
+
+def forecast(inputs: Inputs, target: Target) -> Mapping[str, float]:
+    """Return each step's estimated seconds. A dry run tells of the real one, and a resumed run of nothing."""
+    job = inputs.job
+    if job.out and resumable_folders(job.out):
+        return {}
+    real = inputs if job.out else replace(inputs, job=replace(job, out=Path()))
+    if not (any(needs_of(real, target)) or (inputs.calibration.rows and inputs.corrects_layers)):
+        return {}
+
+    least, most = estimate_seconds(real, target)
+    low = math.ceil(sum(least.values()) / 60)
+    high = math.ceil(sum(most.values()) / 60)
+    minutes = f"{low:,} to {high:,}" if high > low else f"{low:,}"
+    device = inputs.model.device
+    room = room_for(inputs, target, state_budget(job.state_memory, device))
+    note(
+        f"{'This' if job.out else 'The real run'} should take about {minutes} min on {device}, with "
+        f"{room.memory / 1e9:.1f} GB of its memory and {(room.disk + target.disk_bytes()) / 1e9:.1f} GB of disk "
+        "besides the original (estimates)."
+    )
+    if room.memory > free_bytes(device):
+        note(f"Only {free_bytes(device) / 1e9:.1f} GB is free. If it runs out, the same command resumes the work.")
+    return {step: (least[step] + most[step]) / 2 for step in most}

@@ -1,0 +1,94 @@
+"""Quantizes and writes one GGUF, as the pass over the layers hands it each matrix."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from trimtab.errors import InputError
+from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.digest import seal
+from trimtab.formats.gguf.header import Gguf
+from trimtab.formats.gguf.names import is_matrix, split_name
+from trimtab.formats.gguf.write.encoding import MXFP4, encode_calibrated
+from trimtab.formats.gguf.write.plain import write_outer, write_pieces
+from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.safetensors.layer import Layer
+from trimtab.layerwise import ranks
+from trimtab.prune.removal import KeptLayer
+from trimtab.quantize.block_types import check_half_range
+from trimtab.quantize.quantizer import Quantizer
+from trimtab.quantize.sensitivity import Sensitivity
+from trimtab.quantize.sequential import Matrices
+
+
+class GgufModelWriter:
+    copies_bytes = False
+    quantizer: Quantizer | None
+
+    def __init__(
+        self,
+        path: Path,
+        header: Gguf,
+        conversion: Conversion,
+        sensitivity: Sensitivity | None,
+        scale_reach: int,
+        device: torch.device,
+    ) -> None:
+        self._path = path
+        self._conversion = conversion
+        self._scale_reach = scale_reach
+        self._device = device
+        self._file = GgufWriter(path, header, discards=not ranks.is_main())
+        self.name = path.stem
+        self.is_new = self._file.is_new
+        self.quantizer = None
+        if sensitivity:
+            mxfp4_layers = (split_name(name).layer for name, type in self._file.types.items() if type == MXFP4)
+            keeps_codes = {layer for layer in mxfp4_layers if layer is not None}
+            self.quantizer = Quantizer(conversion, sensitivity, self._store, keeps_codes)
+
+    def start(self) -> None:
+        calibrated = self.quantizer.sensitivity.table_hessians if self.quantizer else ()
+        write_outer(self._file, self._conversion, self._device, skip=calibrated)
+
+    def write_layer(self, place: int, layer: Layer) -> None:
+        pieces = self._conversion.converter.pieces(place, layer)
+        if self.quantizer:
+            pieces = (piece for piece in pieces if not is_matrix(piece.name, piece.shape))
+        write_pieces(self._file, self._conversion, pieces, self._device)
+
+    def finish(self, kept: list[KeptLayer]) -> Path:
+        if ranks.is_main():
+            seal(self._path)
+        return self._path
+
+    def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int) -> Matrices:
+        """Tensors of one type are quantized together, as one of more rows."""
+        if not hessians.sum().isfinite():
+            raise InputError(f"The inputs of {next(iter(tensors))} are not finite; restore the model.")
+        names_by_type = defaultdict(list)
+        for name, matrices in tensors.items():
+            check_half_range(name, matrices)
+            names_by_type[self._file.types[name]].append(name)
+
+        stored = {}
+        for type, names in names_by_type.items():
+            values, data = self._encode(torch.cat([tensors[name] for name in names], 1), type, hessians)
+            if not values.sum().isfinite():
+                raise InputError(f"Quantizing {names[0]} gave values that are not finite; calibrate on more text.")
+            rows = [tensors[name].shape[1] for name in names]
+            for name, own_values, own_data in zip(names, values.split(rows, 1), data.split(rows, 1), strict=True):
+                self._file.put(name, own_data.flatten(0, 1), first_row)
+                stored[name] = own_values
+        return stored
+
+    def _encode(self, matrices: torch.Tensor, type: str, hessians: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each rank takes some of the matrices, or if they are too few, some rows of each."""
+        axis = 0 if len(matrices) >= ranks.count() else 1
+        length = matrices.shape[axis]
+        if length < ranks.count():
+            return encode_calibrated(matrices, type, hessians, self._scale_reach)
+        own_hessians = hessians if axis else ranks.own_part(hessians, 0)
+        values, data = encode_calibrated(ranks.own_part(matrices, axis), type, own_hessians, self._scale_reach)
+        return ranks.joined_parts(values, axis, length), ranks.joined_parts(data, axis, length)
