@@ -25,6 +25,13 @@ def cholesky(hessians: torch.Tensor) -> torch.Tensor:
     return lower
 
 
+def plus_diagonal(matrix: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor:
+    """Return the sum in the diagonal's type, with one copy of the matrix where `+ diagonal.diag()` makes two."""
+    total = matrix.to(diagonal.dtype, copy=True)
+    total.diagonal().add_(diagonal)
+    return total
+
+
 @contextmanager
 def repairing(layer: int) -> Iterator[None]:
     """Turn a failed solve into an error, so that no model is called repaired when it is not."""

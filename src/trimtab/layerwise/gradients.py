@@ -4,7 +4,7 @@ With g the gradient of a sampled token's log-probability with respect to a state
 Fisher information F, and a small error e there costs about e^T F e / 2 of KL.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -23,22 +23,16 @@ def head_gradient(
     """
     layerwise = forward.layerwise
     head = layerwise.load_head(layerwise.dtype)
-    generator = torch.Generator(layerwise.device).manual_seed(0)
-
-    def random_signs(*shape: int) -> torch.Tensor:
-        return torch.randint(2, shape, generator=generator, device=layerwise.device).float().mul_(2).sub_(1)
-
-    # Flipping whole columns makes these as good as new for each block, at far less cost than drawing them.
-    signs = random_signs(BLOCK, layerwise.checkpoint.config.vocab_size)
+    signs = _RandomSigns(layerwise.checkpoint.config.vocab_size, layerwise.device)
 
     def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
         gradient = torch.zeros_like(states)
-        for tokens in filter(len, chunk.predicting.split(BLOCK)):
+        for tokens, own_signs in signs.deal(chunk.predicting):
             block = states[tokens].requires_grad_()
             with torch.enable_grad():
                 logits = head(block)
             probabilities = logits.detach().softmax(-1)
-            noise = probabilities.sqrt().mul_(signs.mul_(random_signs(signs.shape[1]))[: len(tokens)])
+            noise = probabilities.sqrt().mul_(own_signs)
             noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
             [found] = torch.autograd.grad(logits, block, noise)
             gradient.index_add_(0, tokens, found)  # several rows may predict from one token of a prefix
@@ -47,3 +41,27 @@ def head_gradient(
         return gradient
 
     return states.map(gradient_of, forward.chunks)
+
+
+class _RandomSigns:
+    """A row of signs for each token in turn, however the tokens are chunked."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._device = device
+        self._rows = self._draw(BLOCK, width)
+        self._used = 0
+
+    def deal(self, tokens: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield the tokens in blocks, each with its signs, [tokens, width], which last until the next."""
+        while len(tokens):
+            if self._used == BLOCK:  # flipping whole columns makes the rows as good as new, at far less cost
+                self._rows *= self._draw(self._rows.shape[1])
+                self._used = 0
+            rows = self._rows[self._used : self._used + len(tokens)]
+            self._used += len(rows)
+            yield tokens[: len(rows)], rows
+            tokens = tokens[len(rows) :]
+
+    def _draw(self, *shape: int) -> torch.Tensor:
+        return torch.randint(2, shape, generator=self._generator, device=self._device).float().mul_(2).sub_(1)

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 
 from trimtab.layerwise import ranks
-from trimtab.layerwise.cholesky import cholesky
+from trimtab.layerwise.cholesky import cholesky, plus_diagonal
 from trimtab.layerwise.products import gram, matmul, rough_dtype
 
 LEAST_DAMPING = 0.01
@@ -59,7 +59,7 @@ class Hessian:
         energy = self.gram.diagonal()
         count = tokens or self.effective_tokens.clamp(min=1)
         damping = (LEAST_DAMPING + DAMPING_PER_DIMENSION * len(energy) / count) * energy + ISOTROPIC * energy.median()
-        return self.gram + (strength * damping + 1e-5 * energy.mean() + 1e-30).diag()
+        return plus_diagonal(self.gram, strength * damping + 1e-5 * energy.mean() + 1e-30)
 
     def regression(self) -> torch.Tensor:
         """Return the ridge solution C, [out, in], for which X C^T is nearest R."""

@@ -6,7 +6,7 @@ run on a block of queries at a time, each against its own row's tokens. So no ma
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,9 +64,7 @@ def pack(places: Sequence[torch.Tensor], device: torch.device) -> Packing:
         owners[row] = number
 
     blocks = []
-    step = BLOCK_QUERIES[device.type]
-    for start in range(0, size, step):
-        queries = slice(start, min(start + step, size))
+    for queries in _query_spans(sorted(int(row[-1]) + 1 for row in places), BLOCK_QUERIES[device.type]):
         numbers, rows = owners[queries].unique(return_inverse=True)
         in_row = torch.zeros(len(numbers), queries.stop, dtype=torch.bool)
         for mask, number in zip(in_row, numbers.tolist(), strict=True):
@@ -74,6 +72,16 @@ def pack(places: Sequence[torch.Tensor], device: torch.device) -> Packing:
         keys = in_row.any(0).nonzero()[:, 0]
         blocks.append(QueryBlock(queries, keys.to(device), rows.to(device), in_row[:, keys].to(device)))
     return Packing(positions.to(device), blocks)
+
+
+def _query_spans(row_ends: Sequence[int], most: int) -> Iterator[slice]:
+    """End each span with a row if it can, since the next would otherwise need that row's keys too."""
+    start = 0
+    while start < row_ends[-1]:
+        near_ends = (end for end in row_ends if start + most // 4 < end <= start + most)
+        stop = max(near_ends, default=min(start + most, row_ends[-1]))
+        yield slice(start, stop)
+        start = stop
 
 
 def with_packed_attention(config: Any) -> Any:

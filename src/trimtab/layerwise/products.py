@@ -57,6 +57,16 @@ def gram(rows: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def transposed(matrices: torch.Tensor) -> torch.Tensor:
+    """Return `matrices.mT`, contiguous. On a CPU, torch transposes three times as fast if it is given one at a time."""
+    if not matrices.is_cpu:
+        return matrices.mT.contiguous()
+    result = matrices.new_empty(matrices.mT.shape)
+    for target, matrix in zip(result, matrices, strict=True):
+        target.copy_(matrix.T)
+    return result
+
+
 def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return `linear` for many blocks of about `rows` inputs, with the matrix rearranged once for all of them."""
     if not rows or not _suits_onednn(weight):

@@ -19,15 +19,16 @@ class Effort(NamedTuple):
     name: str
     tokens: float  # times the default calibration budget
     trials: int  # the most shapes that a search measures
+    pruning_margin: float  # of a GGUF's KL with no pruning, that a pruned one must promise to get under
     attempts: int  # the most models that a search for a limit judges, once one of them is within it
     scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
     distillation: int  # the tokens that a GGUF is then distilled on, in times the calibration's
 
 
 EFFORTS = {
-    "quick": Effort("quick", tokens=0.25, trials=2, attempts=2, scale_reach=0, distillation=0),
-    "normal": Effort("normal", tokens=1, trials=4, attempts=4, scale_reach=1, distillation=0),
-    "best": Effort("best", tokens=2, trials=8, attempts=6, scale_reach=2, distillation=4),
+    "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.8, attempts=2, scale_reach=0, distillation=0),
+    "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.8, attempts=4, scale_reach=1, distillation=0),
+    "best": Effort("best", tokens=2, trials=8, pruning_margin=0.9, attempts=6, scale_reach=2, distillation=4),
 }
 
 

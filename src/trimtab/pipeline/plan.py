@@ -174,7 +174,9 @@ class _Planner:
 
     def _new_search(self) -> Search:
         sensitivities = self._sensitivity.by_name if self._sensitivity else None
-        return Search(self._target.choices, self._target.sizes, self._pruning, self._vocabularies, sensitivities)
+        target = self._target
+        margin = self._inputs.job.effort.pruning_margin
+        return Search(target.choices, target.sizes, self._pruning, self._vocabularies, sensitivities, margin)
 
     def _with_trials(self, recipe: Recipe) -> Recipe:
         return replace(recipe, plan=recipe.plan.model_copy(update={"trials": self._trials.done}))

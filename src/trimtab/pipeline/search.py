@@ -19,8 +19,6 @@ from trimtab.prune.plan import Choices, Shape, largest, smallest
 from trimtab.prune.space import ROUND_WIDTH
 from trimtab.quantize.allocation import LossCurve, loss_curve
 
-# Of the KL with no pruning, that a pruned model must get under. Estimates err, and a whole model is more general.
-PRUNING_MARGIN = 0.9
 ROUND_WIDTH_WORTH = 1.05  # the rise in a checkpoint's loss that a width of whole blocks is worth
 SIZE_STEPS = 2000
 
@@ -39,8 +37,13 @@ class Search:
         pruning: PruningLosses,
         vocabulary_losses: Mapping[int, float],
         sensitivities: Mapping[str, float] | None,
+        pruning_margin: float = 1,
     ) -> None:
-        """`vocabulary_losses` has the sizes that it may keep. Without `sensitivities` nothing is quantized."""
+        """`vocabulary_losses` has the sizes that it may keep. Without `sensitivities` nothing is quantized.
+
+        Pruning needs a margin, since estimates err, a whole model is more general, and a pruned one takes long to make.
+        """
+        self._pruning_margin = pruning_margin
         self._choices = choices
         self._sizes = sizes
         self._pruning = pruning
@@ -80,7 +83,7 @@ class Search:
         whole = self.unpruned(size)
         best = min(self._candidate(shape, size) for shape in self._shapes(size))
         named = self._pruning.estimate(whole.shape)  # what the user asked to prune, which both lose
-        return best if best.kl - named < PRUNING_MARGIN * (whole.kl - named) else whole
+        return best if best.kl - named < self._pruning_margin * (whole.kl - named) else whole
 
     def unpruned(self, size: int) -> Candidate:
         """Return the candidate that prunes only what the user named. Its KL is infinite if it does not fit."""

@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 
 from trimtab.formats.safetensors.spill import Spillable
-from trimtab.layerwise.cholesky import cholesky
+from trimtab.layerwise.cholesky import cholesky, plus_diagonal
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.products import gram, matmul
 from trimtab.prune.objective import Objective
@@ -62,7 +62,8 @@ def ridge(
         """Fit the blocks in turn against what the others leave (Gauss-Seidel). One block is solved exactly."""
         penalties = [strength * (energy + floor) for energy in energies]
         factors = [
-            Spillable(cholesky(hessian.get() + row.diag())) for hessian, row in zip(hessians, penalties, strict=True)
+            Spillable(cholesky(plus_diagonal(hessian.get(), row)))
+            for hessian, row in zip(hessians, penalties, strict=True)
         ]
         changes: dict[int, Spillable] = {}
         loss = float(remaining.validation.total(_energy))
@@ -150,7 +151,7 @@ def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.T
     kept = torch.arange(len(hessian), device=hessian.device)
     energy = hessian.diagonal().double()
     damping = OBS_DAMPING * energy.median() + 1e-4 * energy + 1e-8 * energy.mean() + 1e-30
-    inverse = torch.cholesky_inverse(cholesky(hessian.double() + damping.diag())).contiguous()
+    inverse = torch.cholesky_inverse(cholesky(plus_diagonal(hessian, damping))).mT  # symmetric, and now by rows
     down = down.double()
     while len(kept) > count:
         excess = len(kept) - count
@@ -161,7 +162,8 @@ def obs_select(hessian: torch.Tensor, down: torch.Tensor, count: int) -> torch.T
         shared = inverse[gone].index_select(1, rest)
         transfer = torch.linalg.solve(inverse[gone[:, None], gone], shared)
         down = down.index_select(1, rest).addmm_(down[:, gone], transfer, alpha=-1)
-        inverse = inverse.index_select(0, rest).index_select(1, rest).addmm_(shared.T, transfer, alpha=-1)
+        inverse = inverse.index_select(0, rest)
+        inverse = inverse.index_select(1, rest).addmm_(shared.T, transfer, alpha=-1)
         kept = kept[rest]
     return kept
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from trimtab.errors import InputError
+from trimtab.layerwise.products import transposed
 from trimtab.quantize.grids import Integers, Lattice, NonLinear
 
 ODD = range(1, 32, 2)
@@ -64,7 +65,7 @@ class QuantizedBlocks(NamedTuple):
         scales = spread(self.block_scale, self.sub_scales)
         offsets = spread(self.block_min, self.sub_mins)
         by_sub_block = self.values.unflatten(1, (scales.shape[1], -1))
-        return torch.addcmul(offsets[:, :, None], by_sub_block, scales[:, :, None]).flatten(1, 2).mT
+        return transposed(torch.addcmul(offsets[:, :, None], by_sub_block, scales[:, :, None]).flatten(1, 2))
 
 
 def spread(outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:

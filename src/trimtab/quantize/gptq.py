@@ -13,7 +13,7 @@ of all matrices in a batch share every step. Inside, weights are [matrices, inpu
 import torch
 
 from trimtab.layerwise.cholesky import cholesky
-from trimtab.layerwise.products import matmul
+from trimtab.layerwise.products import matmul, transposed
 from trimtab.quantize.backends import backend
 from trimtab.quantize.block_types import BlockType, QuantizedBlocks, spread
 from trimtab.quantize.grids import safe_inverse
@@ -30,7 +30,7 @@ def quantize(
 
     Each sub-block tries the stored scales up to `reach` levels from its fitted one.
     """
-    weights = weights.mT.contiguous()
+    weights = transposed(weights)
     if hessian is None:
         return _quantize_without_feedback(weights, block_type, reach)
     size = block_type.sub_block
@@ -38,7 +38,7 @@ def quantize(
     order = _input_order(hessian.diagonal(dim1=1, dim2=2), block_type)
     inverse_order = order.argsort(1)
     sub_block_order = order[:, ::size] // size
-    factor = upper_factor(take(take(hessian, order).mT, order))
+    factor = upper_factor(hessian, order)
 
     importance = take(factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
     blocks = _fit_blocks(weights, importance, block_type)
@@ -71,9 +71,13 @@ def quantize(
     return _refit_block_scales(quantized, take(errors, inverse_order), hessian, block_type)
 
 
-def upper_factor(hessian: torch.Tensor) -> torch.Tensor:
-    """Return the upper triangular R with H = R R^T, which is Cholesky's factor of H reversed, reversed."""
-    return cholesky(hessian.flip(-2, -1)).flip(-2, -1)
+def upper_factor(hessian: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Return the upper triangular R with R R^T = H in this `order`: Cholesky's factor of H reversed, reversed."""
+    backwards = order.flip(1)
+    reversed_hessian = take(hessian, backwards).gather(2, backwards[:, None].expand(hessian.shape))
+    lower = cholesky(reversed_hessian)
+    del reversed_hessian
+    return lower.flip(1, 2)
 
 
 def _quantize_without_feedback(weights: torch.Tensor, block_type: BlockType, reach: int) -> QuantizedBlocks:

@@ -157,4 +157,4 @@ def _energy(rows: torch.Tensor) -> torch.Tensor:
 def _left_by_feedback(hessian: torch.Tensor) -> torch.Tensor:
     """Return the loss that errors of unit variance leave after error feedback, with the largest inputs first."""
     order = hessian.diagonal().argsort(descending=True)
-    return upper_factor(hessian[order][:, order]).diagonal().square().sum()
+    return upper_factor(hessian[None], order[None])[0].diagonal().square().sum()

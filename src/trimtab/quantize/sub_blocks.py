@@ -120,4 +120,5 @@ def as_half(x: torch.Tensor, times: int = 1) -> torch.Tensor:
 
 def take(x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """Return each matrix's entries along the second axis at its own `places`, [matrices, count]."""
-    return x[torch.arange(len(x), device=x.device)[:, None], places]
+    starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    return x.flatten(0, 1).index_select(0, (starts + places).flatten()).unflatten(0, places.shape)

@@ -1,8 +1,11 @@
 """Lays quantized weights out as ggml's blocks. The `gguf` package's decoders are the specification."""
 
+from functools import cache
+
 import gguf
 import torch
 
+from trimtab.layerwise.products import transposed
 from trimtab.quantize.block_types import BLOCK_TYPES, QuantizedBlocks
 from trimtab.quantize.grids import codebook
 
@@ -12,7 +15,7 @@ def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
     matrices, blocks, rows = quantized.block_scale.shape
 
     def integers(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.mT.reshape(matrices * rows * blocks, -1).int()
+        return transposed(tensor).view(matrices * rows * blocks, -1).int()
 
     def half_bytes(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.mT.flatten().half().view(torch.uint8).view(-1, 2)
@@ -56,12 +59,12 @@ def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
         case "IQ4_XS":
             fields = [d, _bits(scales + 32 >> 4, 2), _bits(scales + 32, 4), _bits(_table_places(q), 4, 16)]
         case _:
-            fields = [d, *_lattice_fields(q, scales >> 1, type)]
+            words = integers(_word_numbers(quantized.values, type))
+            fields = [d, *_lattice_fields(q, words, scales >> 1, type)]
     return torch.cat([field.to(torch.uint8) for field in fields], 1).view(matrices, rows, -1)
 
 
-def _lattice_fields(q: torch.Tensor, scales: torch.Tensor, type: str) -> list[torch.Tensor]:
-    words = _word_numbers(q, type)
+def _lattice_fields(q: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, type: str) -> list[torch.Tensor]:
     signs = _bits((q < 0).int(), 1)  # a byte of signs for each 8 weights
     if type == "IQ2_XS":
         return [_bytes(words | (signs & 127) << 9, 2), _bits(scales, 4)]
@@ -106,8 +109,24 @@ def _table_places(values: torch.Tensor) -> torch.Tensor:
 
 
 def _word_numbers(values: torch.Tensor, type: str) -> torch.Tensor:
-    """Find each run of magnitudes in the codebook, by reading both as numbers in base 64."""
-    words = codebook(type, values.device).long()
-    powers = 64 ** torch.arange(words.shape[1], device=values.device)
-    keys, numbers = (words * powers).sum(1).sort()
-    return numbers[torch.bucketize((values.abs().view(len(values), -1, len(powers)) * powers).sum(2), keys)].int()
+    """Find each run of magnitudes in the codebook, for `values` that are [matrices, inputs, rows]."""
+    spacing, powers, numbers = _word_table(type, values.device)
+    digits = values.abs().div_(spacing).floor_().unflatten(1, (-1, len(powers)))
+    keys = digits.mul_(powers[:, None]).sum(2).int()
+    return numbers.index_select(0, keys.flatten()).view(keys.shape)
+
+
+@cache
+def _word_table(type: str, device: torch.device) -> tuple[int, torch.Tensor, torch.Tensor]:
+    """Read a codeword as a number, whose digits are its magnitudes over their least spacing.
+
+    Return that spacing, the digits' powers, and each such number's place in the codebook.
+    """
+    words = codebook(type, torch.device("cpu")).long()
+    spacing = int(words.unique().diff().min())
+    digits = words // spacing
+    powers = (digits.max() + 1) ** torch.arange(words.shape[1])
+    keys = digits @ powers
+    numbers = torch.zeros(int(keys.max()) + 1, dtype=torch.int32)
+    numbers[keys] = torch.arange(len(words), dtype=torch.int32)
+    return spacing, powers.float().to(device), numbers.to(device)
