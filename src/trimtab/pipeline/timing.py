@@ -1,4 +1,4 @@
-"""Estimates how long each step will take, from the time to multiply and to quantize one matrix on this machine."""
+"""Estimates how long each step will take, from the time to multiply, factorize and quantize one matrix here."""
 
 import time
 from collections import defaultdict
@@ -9,6 +9,7 @@ import torch
 from trimtab.data.rows import count_tokens
 from trimtab.evaluate.gate import Gate
 from trimtab.layerwise import ranks
+from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.footprint import Footprint
 from trimtab.layerwise.products import linear
 from trimtab.pipeline.budget import gate_tokens
@@ -16,23 +17,28 @@ from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job
 from trimtab.pipeline.measure import FISHER_TOKENS, needs_of
 from trimtab.pipeline.target import Target
-from trimtab.pipeline.trials import TRIAL_TOKENS
+from trimtab.pipeline.trials import SAMPLED_LAYERS, TRIAL_TOKENS
 from trimtab.prune.plan import largest, smallest
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.gptq import quantize
 
 SAMPLE_TOKENS = {"cpu": 512, "cuda": 8192}
 SAMPLE_ROWS = 8192
+SAMPLE_WIDTH = {"cpu": 2048, "cuda": 8192}
 # Each piece of work, in forward passes over its tokens. They were fitted to runs of Granite and SmolLM2.
 FORWARD = 1.3
-BACKWARD = 3
+BACKWARD = 2.5
+HEAD_AND_BACK = 3  # in passes of the head alone
 RANKING_TOKENS = 0.5
 REPAIRING = 6
 SCORING_A_TRIAL = 3
-CORRECTING = 5  # for quantization, besides GPTQ itself
+CORRECTING = 4  # for quantization, besides GPTQ itself
 DISTILLING = 6
 SCORING = 4  # both models, with their heads
 ANSWERING = 2  # for each token that an answer may have
+# What does not grow with the tokens, in factorizations of each MLP's Hessian. It rules in wide models.
+FACTORIZATIONS_TO_QUANTIZE = 3
+FACTORIZATIONS_TO_REPAIR = 10
 
 
 def step_names(job: Job) -> list[str]:
@@ -55,7 +61,12 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
     per_token = _seconds_per_token(inputs)
     tokens = inputs.calibration.tokens / ranks.launched()
     forward = per_token * tokens
-    repairing = REPAIRING if inputs.corrects_layers else 0
+    factorizing = _seconds_to_factorize(inputs)
+
+    def repairing(tokens: float) -> float:
+        if not inputs.corrects_layers:
+            return 0
+        return REPAIRING * per_token * tokens + FACTORIZATIONS_TO_REPAIR * factorizing
 
     least: dict[str, float] = defaultdict(float)
     if needs.observations or needs.token_ranking or needs.sensitivity:
@@ -63,19 +74,18 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
     if needs.token_ranking:
         least["measure"] += RANKING_TOKENS * forward
     if needs.sensitivity:
-        least["measure"] += BACKWARD * forward
+        least["measure"] += (BACKWARD + HEAD_AND_BACK * _head_share(inputs)) * forward + factorizing
     elif needs.fisher:
         least["measure"] += (FORWARD + BACKWARD) * per_token * min(tokens, 2 * FISHER_TOKENS)
 
     quantizing = 0.0
     if needs.sensitivity:
-        quantizing = (
-            CORRECTING * forward + inputs.checkpoint.parameters * _seconds_per_weight(inputs) / ranks.launched()
-        )
+        quantizing = CORRECTING * forward + FACTORIZATIONS_TO_QUANTIZE * factorizing
+        quantizing += inputs.checkpoint.parameters * _seconds_per_weight(inputs) / ranks.launched()
     may_prune = smallest(target.choices) != full
     must_prune = largest(target.choices) != full or (may_prune and not target.quantizes)
     if job.out:
-        least["compress"] = quantizing + (repairing * forward if must_prune else 0)
+        least["compress"] = quantizing + (repairing(tokens) if must_prune else 0)
     if job.out and inputs.distillation:
         least["refine"] = DISTILLING * per_token * inputs.distillation.tokens
     if inputs.gate:
@@ -84,12 +94,16 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
         least["gate"] = per_token * SCORING * gate_tokens(inputs.calibration.tokens)
 
     most = least.copy()
-    longest_pass = quantizing + (repairing * forward if may_prune else 0)
+    longest_pass = quantizing + (repairing(tokens) if may_prune else 0)
     if job.out:
         most["compress"] = longest_pass
-    if may_prune and job.goal.needs_search:
-        most["plan"] = job.effort.trials * (repairing + SCORING_A_TRIAL) * per_token * min(tokens, TRIAL_TOKENS)
-    if may_prune and job.out and target.size_limit and target.quantizes:
+    has_choice = smallest(target.choices) != largest(target.choices)
+    if has_choice and job.goal.needs_search:
+        trial_tokens = min(tokens, TRIAL_TOKENS)
+        share = min(1, SAMPLED_LAYERS / full.layers) if target.quantizes else 1
+        trial = share * repairing(trial_tokens) + SCORING_A_TRIAL * per_token * trial_tokens
+        most["plan"] = job.effort.trials * trial
+    if has_choice and job.out and target.size_limit and target.quantizes:
         most["plan"] += least["compress"] + 2 * SCORING * per_token * gate_tokens(inputs.calibration.tokens)
     if inputs.search_gate:  # the winner's file is then made already
         attempt = per_token * _gate_work(inputs.search_gate)
@@ -115,6 +129,21 @@ def _seconds_per_token(inputs: Inputs) -> float:
     states = torch.ones(tokens, footprint.hidden, dtype=model.expected_dtype, device=model.device)
     matrix = states.new_ones(min(footprint.width, SAMPLE_ROWS), footprint.hidden)
     return _timed(lambda: linear(states, matrix)) * footprint.active_parameters / (tokens * matrix.numel())
+
+
+def _head_share(inputs: Inputs) -> float:
+    """Return the head's work for a token, over that of all the layers."""
+    config = inputs.checkpoint.config
+    return float(config.vocab_size * config.hidden_size / Footprint.of(inputs.checkpoint).active_parameters)
+
+
+def _seconds_to_factorize(inputs: Inputs) -> float:
+    """Return the time of one Cholesky factorization for each MLP or expert in the model."""
+    device = inputs.model.device
+    full = inputs.constraints.space.full
+    width = max(full.neurons, inputs.checkpoint.config.hidden_size)
+    hessian = torch.eye(min(width, SAMPLE_WIDTH[device.type]), device=device)
+    return float(_timed(lambda: cholesky(hessian)) * (width / len(hessian)) ** 3 * full.experts * full.layers)
 
 
 def _seconds_per_weight(inputs: Inputs) -> float:
