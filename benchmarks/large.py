@@ -21,7 +21,7 @@ from random_layers import SHAPES, write_config
 from runs import python, report
 
 HERE = Path(__file__).parent
-EMULATOR = HERE.parent / "tests/support/emulated_gpu.py"
+EMULATOR = ("-P", HERE.parent / "tests/support/emulated_gpu.py")  # its folder would hide `tokenizers`
 H100_GIGABYTES = 85
 LAYERS = 2
 BITS = 3.2
@@ -62,7 +62,7 @@ def launches(args, shape, scratch):
     def counts(name, *flags, source=None):
         output = ("--device", "cuda", "--json", "--out", scratch / f"{name}.gguf")
         command = list(map(str, ("export", model, "--bits", BITS, *data_flags(args), *flags, *output)))
-        found = python(EMULATOR, H100_GIGABYTES, json.dumps([command]), source=source).lines[-1]
+        found = python(*EMULATOR, H100_GIGABYTES, json.dumps([command]), source=source).lines[-1]
         report(shape=shape, version=name, **found)
         return found
 
@@ -76,7 +76,7 @@ def forecast(args, shape, scratch):
     """The dry run then stops, since there are no weights."""
     write_config(scratch, shape)
     command = list(map(str, ("shrink", scratch, "--to", "gguf", "--size", args.size, *data_flags(args), "--dry-run")))
-    subprocess.run([sys.executable, EMULATOR, str(H100_GIGABYTES), json.dumps([command])], check=True)
+    subprocess.run([sys.executable, *EMULATOR, str(H100_GIGABYTES), json.dumps([command])], check=True)
 
 
 def main():
