@@ -27,7 +27,7 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.layerwise.journal import LayerLoop
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.pipeline import plan, trials
+from trimtab.pipeline import plan, timing, trials
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.trials import Trials
 from trimtab.prune import losses
@@ -314,6 +314,16 @@ def test_a_dry_run_says_the_time_memory_and_disk_before_it_downloads_the_weights
     assert re.fullmatch(r"The real run should take .* min on cpu, with .* GB of its memory and .* GB of disk .*", text)
     assert "config.json" in downloaded
     assert "model.safetensors" in set(hub.downloads) - set(downloaded)
+
+
+def test_a_dry_run_of_a_search_for_a_limit_counts_every_attempt(idle, to_gguf, monkeypatch):
+    estimates = []
+    monkeypatch.setattr(timing, "_timed", lambda _: 1.0)
+    monkeypatch.setattr("trimtab.system.progress.Steps.expect", lambda _, seconds: estimates.append(seconds))
+    to_gguf(idle, size="165KB", no_prune=True, dry_run=True)
+    to_gguf(idle, max_kl=0.05, no_prune=True, dry_run=True)
+    one_file, search = estimates
+    assert search["plan"] > 2 * one_file["compress"]
 
 
 def test_less_effort_takes_fewer_tokens(model, shrink):

@@ -17,6 +17,8 @@ from trimtab.system.private import signed
 CASES = {"67c696f": cases_67c696f.CASES, "3238f32": cases_3238f32.CASES}
 # 67c696f had kernels for all but Q5_K, which it widened at load.
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q5_K")
+# What has changed on purpose, with its upgrade step in the changelog.
+ANNOUNCED = {f"{name}Options.device: defaults to 'cpu'" for name in ("Shrink", "Export", "Train", "Gate", "Observe")}
 
 
 @pytest.fixture
@@ -85,7 +87,8 @@ def test_what_the_docs_showed_is_still_there(release, todays_surface):
         for subject in subjects.split(", ")
         for fact in surface.broken(set(facts), todays_surface[subject])
     ]
-    assert not broken, "\n".join(broken)
+    unannounced = sorted(set(broken) - ANNOUNCED)
+    assert not unannounced, "\n".join(unannounced)
 
 
 @pytest.mark.parametrize(("release", "name"), [(release, name) for release in CASES for name in CASES[release]])

@@ -29,8 +29,14 @@ def find_device(name: str, needed_bytes: int = 0) -> torch.device:
 
 def _has_gpus(needed_bytes: int) -> bool:
     """Every rank must answer alike, so they go by the GPUs' whole memory. A lone process goes by what is free."""
-    count = ranks.on_this_machine()
-    if not torch.cuda.is_available() or torch.cuda.device_count() < count:
+    if not torch.cuda.is_available():
+        return False
+    count = ranks.launched()
+    if count > ranks.on_this_machine():
+        _note_once("Using the CPUs, since the other machines' GPUs are not known; --device cuda takes them.")
+        return False
+    if count > torch.cuda.device_count():
+        _note_once(f"Using the CPU: there are {count} processes, and only {torch.cuda.device_count()} GPUs.")
         return False
     gpus = [torch.device("cuda", index) for index in range(count)]
     memory = min(map(total_bytes, gpus)) if ranks.launched() > 1 else free_bytes(gpus[0])

@@ -6,12 +6,12 @@ import torch
 from torch.nn.functional import grouped_mm
 
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.devices import free_bytes
+from trimtab.layerwise.devices import total_bytes
 from trimtab.layerwise.layer import LoadedLayer, Routing
 from trimtab.system.terminal import note
 
 ALIGNMENT = 8  # numbers, which are the 16 bytes that the kernel's strides come in
-LARGEST_SHARE = 1 / 4  # of the GPU's free memory, for the decoded experts
+LARGEST_SHARE = 1 / 8  # of the GPU's memory, for the decoded experts
 
 
 def takes_grouped_products(layer: LoadedLayer) -> bool:
@@ -22,7 +22,7 @@ def takes_grouped_products(layer: LoadedLayer) -> bool:
     if hidden % ALIGNMENT or width % ALIGNMENT:
         return False
     decoded_bytes = 3 * len(experts) * hidden * width * layer.dtype.itemsize
-    return decoded_bytes < LARGEST_SHARE * free_bytes(layer.device) and _kernel_works(layer.device)
+    return decoded_bytes < LARGEST_SHARE * total_bytes(layer.device) and _kernel_works(layer.device)
 
 
 def run_grouped(layer: LoadedLayer, inputs: ChunkedTensor, routing: Routing) -> ChunkedTensor:

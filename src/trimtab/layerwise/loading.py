@@ -16,7 +16,6 @@ from trimtab.text.tokenizer import Tokenizer
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
 LAYER_HEADROOM = 2  # times a layer's working memory, for the states and the next layer beside it
-WHOLE_BYTES = 2  # for each parameter
 OTHER_VOCABULARY = (
     "The two models have different vocabularies; name a candidate that was made from the original, with all its tokens."
 )
@@ -56,7 +55,7 @@ def open_model(name: str, device: str, *, loaded_whole: bool = False) -> Model:
         return Model(checkpoint, find_device(device))
     needed = LAYER_HEADROOM * Footprint.of(checkpoint).working_bytes()
     if loaded_whole:
-        needed += WHOLE_BYTES * checkpoint.parameters
+        needed += checkpoint.parameters * Model(checkpoint, torch.device("cuda")).expected_dtype.itemsize
     return Model(checkpoint, find_device(device, needed))
 
 

@@ -1,4 +1,4 @@
-"""Says what a job will take in time, memory and disk, before any weights are downloaded."""
+"""Says what a job will take in time, memory and disk. A dry run has downloaded no weights by then."""
 
 import math
 from collections.abc import Mapping
@@ -17,10 +17,8 @@ from trimtab.system.terminal import note
 
 
 def forecast(inputs: Inputs, target: Target) -> Mapping[str, float]:
-    """Return each step's estimated seconds. A dry run tells of the real one, and a resumed run of nothing."""
+    """Return each step's estimated seconds. A dry run tells of the real one."""
     job = inputs.job
-    if job.out and resumable_folders(job.out):
-        return {}
     real = inputs if job.out else replace(inputs, job=replace(job, out=Path()))
     if not (any(needs_of(real, target)) or (inputs.calibration.rows and inputs.corrects_layers)):
         return {}
@@ -36,6 +34,8 @@ def forecast(inputs: Inputs, target: Target) -> Mapping[str, float]:
         f"{room.memory / 1e9:.1f} GB of its memory and {(room.disk + target.disk_bytes()) / 1e9:.1f} GB of disk "
         "besides the original (estimates)."
     )
+    if job.out and resumable_folders(job.out):
+        note("It takes less if it can resume the earlier run's work.")
     if room.memory > free_bytes(device):
         note(f"Only {free_bytes(device) / 1e9:.1f} GB is free. If it runs out, the same command resumes the work.")
     return {step: (least[step] + most[step]) / 2 for step in most}

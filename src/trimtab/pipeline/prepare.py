@@ -37,7 +37,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     holdout = read_data(job.data.holdout, job.data.format)
     splits = split_records(data, holdout)
 
-    model = open_model(job.model, job.device, loaded_whole=bool(job.effort.distillation) and job.format == "gguf")
+    model = open_model(job.model, job.device)
     if job.out:
         check_free(job.out, model.checkpoint.source.folder)
     saved = None

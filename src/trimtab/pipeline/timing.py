@@ -88,10 +88,7 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
         least["compress"] = quantizing + (repairing(tokens) if must_prune else 0)
     if job.out and inputs.distillation:
         least["refine"] = DISTILLING * per_token * inputs.distillation.tokens
-    if inputs.gate:
-        least["gate"] = per_token * _gate_work(inputs.gate)
-    else:
-        least["gate"] = per_token * SCORING * gate_tokens(inputs.calibration.tokens)
+    least["gate"] = per_token * _gate_work(inputs, inputs.gate)
 
     most = least.copy()
     longest_pass = quantizing + (repairing(tokens) if may_prune else 0)
@@ -104,18 +101,20 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
         trial = share * repairing(trial_tokens) + SCORING_A_TRIAL * per_token * trial_tokens
         most["plan"] = job.effort.trials * trial
     if has_choice and job.out and target.size_limit and target.quantizes:
-        most["plan"] += least["compress"] + 2 * SCORING * per_token * gate_tokens(inputs.calibration.tokens)
-    if inputs.search_gate:  # the winner's file is then made already
-        attempt = per_token * _gate_work(inputs.search_gate)
+        most["plan"] += least["compress"] + 2 * per_token * _gate_work(inputs, None)
+    if job.goal.within_limits and target.quantizes:  # the winner's file is then made already
+        attempt = per_token * _gate_work(inputs, inputs.search_gate)
         least["plan"] += least.pop("compress") + attempt
         most["plan"] += job.effort.attempts * (most.pop("compress") + attempt)
-    elif job.goal.within_limits and not target.quantizes:
+    elif job.goal.within_limits:
         most["plan"] += job.effort.attempts * (longest_pass + forward)
     return least, most
 
 
-def _gate_work(gate: Gate) -> float:
-    """Return the gate's work, in tokens of a forward pass."""
+def _gate_work(inputs: Inputs, gate: Gate | None) -> float:
+    """Return a gate's work, in tokens of a forward pass. One that is not open is taken to mark no answers."""
+    if not gate:
+        return SCORING * gate_tokens(inputs.calibration.tokens)
     prompts = [problem.prompt for problem in gate.problems]
     answering = sum(prompt.max_tokens for prompt in prompts)
     return SCORING * count_tokens(gate.rows + gate.general) + ANSWERING * answering

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trimtab.errors import InputError
-from trimtab.options import DATA, FIELDS, MODEL, DataOptions, DeviceOptions, ModelOptions, Options, TextOptions
+from trimtab.options import DATA, FIELDS, MODEL, DeviceOptions, ModelOptions, Options, TextOptions
 from trimtab.sae.tags import NAME
-from trimtab.values import Layers, Location, Name, Names, listed
+from trimtab.values import Device, Layers, Location, Name, Names, listed
 
 
 def _topics(value: Any) -> list[str]:
@@ -44,7 +44,11 @@ class SaeOptions(Options):
         return self
 
 
-class TaggedOptions(DataOptions):
+class CpuFirstOptions(DeviceOptions):
+    device: Device = Field(default="cpu", description="Where torch computes: auto, cpu, cuda or cuda:N.")
+
+
+class TaggedOptions(CpuFirstOptions, TextOptions):
     topics: Topics = Field(default=[], description="The tags that are topics, like math,code. By default all.")
 
 
@@ -53,7 +57,7 @@ class SplitOptions(ModelOptions, TaggedOptions):
     seed: int = Field(default=0, description="Seeds the split of the records that name none.")
 
 
-class MovedOptions(ModelOptions, DeviceOptions):
+class MovedOptions(ModelOptions, CpuFirstOptions):
     model: Name | None = Field(default=None, description="Where the model is, if it has moved since it was cached.")
     sae: Names = Field(default=[], description="Where the SAEs are, if they have moved since they were cached.")
 
