@@ -29,6 +29,7 @@ from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.pipeline import plan, timing, trials
 from trimtab.pipeline.limit import Judgement, smallest_size
+from trimtab.pipeline.runoff import RunoffScore
 from trimtab.pipeline.trials import Trials
 from trimtab.prune import losses
 from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, loss_curve, smallest_bytes
@@ -169,6 +170,15 @@ def test_no_pruning_is_tried_where_quantizing_alone_loses_little(idle, to_gguf, 
     result = to_gguf(idle, size="165KB", dry_run=True)
     assert result.estimated_kl < plan.GENEROUS_KL
     assert (result.plan.cuts, result.plan.trials) == ({}, [])
+
+
+def test_a_file_that_measures_far_under_its_estimate_gets_no_trial_and_says_what_it_measured(
+    idle, to_gguf, monkeypatch
+):
+    monkeypatch.setattr(plan, "GENEROUS_KL", 1e-8)
+    monkeypatch.setattr(plan, "runoff_score", lambda *_: RunoffScore(loss=1e-9, kl=1e-9))
+    result = to_gguf(idle, size="165KB")
+    assert (result.plan.cuts, result.plan.trials, result.estimated_kl) == ({}, [], 1e-9)
 
 
 def test_no_prune_quantizes_alone_where_pruning_would_pay(idle, to_gguf):

@@ -149,11 +149,11 @@ class _Planner:
 
         note("Pruning might beat quantizing alone here, so that file is made and measured first.")
         whole_score = self._runoff_score(runoff, whole)
-        if whole_score.kl < GENEROUS_KL:
-            return whole
         if not named and math.isfinite(whole_score.kl):
             self._rescale_quantizing(whole_score.kl / estimate)
             whole = replace(whole, estimated_kl=whole_score.kl)
+        if whole_score.kl < GENEROUS_KL:
+            return whole
         pruned = self._best_recipe(size)
         if pruned.plan.shape != whole.plan.shape and self._runoff_score(runoff, pruned).loss < whole_score.loss:
             return pruned
