@@ -141,7 +141,7 @@ class _Planner:
             return self._best_recipe(size)
         named = self._pruning.estimate(whole.plan.shape)  # the loss of what the user asked to prune
         estimate = self._search.unpruned(size).kl - named
-        runoff = open_runoff(self._inputs) if estimate >= GENEROUS_KL else None
+        runoff = open_runoff(self._inputs) if estimate > GENEROUS_KL else None
         if not runoff:
             return whole
         if self._inputs.job.out is None:
