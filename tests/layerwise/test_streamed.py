@@ -28,7 +28,9 @@ def test_a_streamed_model_generates_as_a_whole_one(name, tmp_path, monkeypatch):
     one_layer = layerwise.checkpoint.layer(0).nbytes / streamed.RESIDENT_SHARE
     monkeypatch.setattr(streamed, "free_bytes", lambda _: one_layer + 1)
     found = logits_of(streamed.streamed_model(layerwise))
-    torch.testing.assert_close(found, logits_of(load_stock(folder)), atol=1e-3, rtol=0)
+    whole = load_stock(folder)
+    whole.config.output_router_logits = False  # with which transformers cannot generate
+    torch.testing.assert_close(found, logits_of(whole), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "format"), [("qwen3_moe", "fp8-block"), ("gpt_oss", "mxfp4-gpt-oss")])

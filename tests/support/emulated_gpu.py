@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -199,6 +200,8 @@ def install(memory):
     torch.Generator = HostGenerator
     torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda *_: None
+    # Tensors are saved for recomputation inside an operation, where the emulation is off and their device is the CPU.
+    torch.utils.checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: tensor.shape
     autocast = torch.autocast
     torch.autocast = lambda device_type, *rest, **more: autocast("cpu", *rest, **more)
 
