@@ -53,7 +53,7 @@ class MatrixMeter:
         # Of the matrices that read the same inputs, the first keeps the Hessian for all.
         readers = [piece.name for path in layer.layer.readers for piece in self._modules.get(path, ())]
         self._reads_as = {name: name for name in widths}
-        for names in (readers, list(self._ups)):
+        for names in filter(None, (readers, list(self._ups))):  # a layer may lack attention or an MLP
             self._reads_as |= dict.fromkeys(names, names[0])
         self._hessians = {name: Hessian(widths[name], layer.device) for name in dict.fromkeys(self._reads_as.values())}
         self._sums = {name: torch.zeros((), device=layer.device) for name in widths}

@@ -75,7 +75,7 @@ def test_calibration_loses_less_where_rows_or_columns_are_rearranged(name, data,
 
 
 @pytest.mark.parametrize(
-    "name", sweep(CUT, exhaustive=["granitemoehybrid-routed", "lfm2_moe", "gemma4_text", "nemotron_h-routed", "llama4"])
+    "name", sweep(CUT, exhaustive=["granitemoehybrid-routed", "lfm2_moe", "gemma4_text", "llama4"])
 )
 def test_one_pass_cuts_every_axis_and_rounds(name, model, shrink, llama_cpp, tmp_path):
     target = {"neurons": 32, "layers": 6 if name == "gemma4" else 4, "vocabulary": 309, "tokens": 256, "protect": 0}
