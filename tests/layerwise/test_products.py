@@ -40,6 +40,15 @@ def test_where_the_device_has_bfloat16_a_hessian_keeps_three_digits(monkeypatch)
         assert ((found - (weights * left).T @ inputs) / scales).abs().max() < 0.005
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [0, 1, 32, 33, 1025])
+def test_padding_leaves_no_trace_in_a_product(tokens, dtype):
+    inputs = torch.randint(-3, 4, (tokens, 8)).to(dtype)
+    weight = torch.randint(-3, 4, (5, 8)).to(dtype)
+    bias = torch.ones(5, dtype=dtype)
+    assert torch.equal(products.linear(inputs, weight, bias), inputs @ weight.T + bias)
+
+
 def test_a_strided_bias_is_added():
     inputs = torch.randn(4, 8)
     weight = torch.randn(3, 8)

@@ -12,7 +12,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or NumPy's idle threads spin while a model loads
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # torch keeps a kernel for every shape
-        os.environ.setdefault(cache, "64")
+        os.environ.setdefault(cache, "256")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that spilled states are removed
     # torch and transformers make a million objects that live to the end. Scanning them for garbage takes seconds.
     gc.set_threshold(100_000)

@@ -11,6 +11,8 @@ from trimtab.layerwise.devices import compute_dtype
 
 FEWEST_PRODUCTS = 1 << 25  # for which it pays that oneDNN compiles a kernel for each new shape
 GRAM_BLOCK = 256
+FEWEST_PADDED = 32  # the rows of a product are a multiple of so many
+SHAPE_BITS = 5  # and their count has only so many significant bits, which wastes 2% on average
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -20,7 +22,9 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         # oneDNN takes a transpose as it is, is a thousand times slower on other strides, and ignores a bias's.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(_padded(inputs), weight, bias, "none", [], "")[: len(inputs)]
+    if inputs.is_cpu and inputs.dtype == torch.bfloat16:
+        return torch.nn.functional.linear(_padded(inputs), weight, bias)[: len(inputs)]
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
@@ -32,13 +36,13 @@ def rough_dtype(device: torch.device, products: int) -> torch.dtype:
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Return `left @ right` roughly, in `left`'s type, of two matrices or two stacks of as many."""
     products = left.numel() * right.shape[-1]
-    if left.dtype == torch.bfloat16 or rough_dtype(left.device, products) == torch.bfloat16:
-        return (left.bfloat16() @ right.bfloat16()).to(left.dtype)
+    is_rough = left.dtype == torch.bfloat16 or rough_dtype(left.device, products) == torch.bfloat16
+    dtype = torch.bfloat16 if is_rough else left.dtype
     if left.ndim == 2:
-        return linear(left, right.T)
-    if left.is_cpu and products // len(left) >= FEWEST_PRODUCTS:
+        return linear(left.to(dtype), right.to(dtype).T).to(left.dtype)
+    if left.is_cpu and not is_rough and products // len(left) >= FEWEST_PRODUCTS:
         return torch.stack(list(map(matmul, left, right)))
-    return left @ right
+    return (left.to(dtype) @ right.to(dtype)).to(left.dtype)
 
 
 def gram(rows: torch.Tensor) -> torch.Tensor:
@@ -73,6 +77,15 @@ def packed_linear(weight: torch.Tensor, bias: torch.Tensor, rows: int) -> Callab
         return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def _padded(rows: torch.Tensor) -> torch.Tensor:
+    """Add rows of zeros, so that few shapes occur. Compiling for each expert's count of tokens takes a third longer."""
+    step = max(FEWEST_PADDED, 1 << len(rows).bit_length() >> SHAPE_BITS)
+    missing = -len(rows) % step
+    if rows.ndim != 2 or not missing or not rows.is_contiguous():
+        return rows
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
 
 
 def _has_avx512() -> bool:

@@ -19,7 +19,7 @@ from trimtab.layerwise.layer import DecodedMlp, Routing
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
-NUMBERS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}  # in the Hessians of a batch of experts
+NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
 Matrices = dict[str, torch.Tensor]  # each [matrices, rows, inputs], by its tensor's name
 # Takes tensors that read the same inputs, their Hessians, and the first matrix's first row in its tensor.
