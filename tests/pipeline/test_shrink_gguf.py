@@ -187,13 +187,15 @@ def test_no_prune_quantizes_alone_where_pruning_would_pay(idle, to_gguf):
     assert {point.experts for point in result.frontier} == {8}
 
 
-def test_a_generous_size_is_quantized_alone_with_no_trial(data, to_gguf, tmp_path):
+def test_a_generous_size_gets_no_trial_and_the_very_file_that_export_makes(data, to_gguf, tmp_path):
     folder = save_model("llama", tmp_path / "model", changes=SHALLOW)
     result = to_gguf(folder, size="60KB")
     assert not result.plan.cuts
     assert not result.plan.trials
     alone = to_gguf(folder, "alone", size="60KB", no_prune=True)
-    assert Path(result.out).read_bytes() == Path(alone.out).read_bytes()
+    options = {"model": folder, "data": data, "size": "60KB", "tokens": 512, "force": True}
+    exported = trimtab.export(trimtab.ExportOptions(**options, out=tmp_path / "exported.gguf"))
+    assert Path(result.out).read_bytes() == Path(alone.out).read_bytes() == Path(exported.out).read_bytes()
 
 
 def test_max_kl_finds_a_smaller_file_when_it_is_looser(to_gguf, tmp_path, monkeypatch):

@@ -137,9 +137,8 @@ class GgufTarget:
         goal = self._job.goal
         self._keys = keys
         if self._job.pruning:  # room for what a pruned file says of itself
-            config = json.dumps(plain_config(self._model.checkpoint))
-            self._keys = {**keys, DESCRIPTION: " " * DESCRIPTION_BYTES, CONFIG_KEY: config}
-        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._vocabulary_keys, self._keys)
+            keys = {**keys, **_pruned_keys(" " * DESCRIPTION_BYTES, self._whole)}
+        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._vocabulary_keys, keys)
         vocabulary = self._constraints.vocabulary_sizes[0]
         overhead = self.sizes.overhead(vocabulary)
         self._least = self.sizes.least(smallest(self.choices), vocabulary)
@@ -174,23 +173,28 @@ class GgufTarget:
         return min(self.size_limit or most, most)
 
     def _layout(self, recipe: Recipe) -> tuple[Conversion, Keys]:
-        """Return the tensors of the recipe's file, and all of its keys but the model's own."""
-        conversion = self._whole
+        """Return the tensors of the recipe's file, and all of its keys but the model's own.
+
+        An unpruned file is `export`'s to the byte. With a larger header it would get other types, and could lose more.
+        """
+        keys = {**self._keys, FINGERPRINT_KEY: self._model.checkpoint.source.fingerprint}
         vocabulary = self._vocabulary_keys
-        if not recipe.plan.changes_nothing:
-            conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe)
+        if recipe.plan.changes_nothing:
+            return self._whole, {**vocabulary, **keys}
+        conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe)
         if recipe.tokens:
             vocabulary = vocabulary_keys(conversion.checkpoint.source, conversion.shapes[EMBEDDING][0])
-        keys = {**vocabulary, **self._keys, FINGERPRINT_KEY: self._model.checkpoint.source.fingerprint}
-        if self._job.pruning:
-            keys[DESCRIPTION] = f"Fitted to one kind of work with trimtab. {recipe.plan.describe()}"
-            keys[CONFIG_KEY] = json.dumps(plain_config(conversion.checkpoint))
-        return conversion, keys
+        description = f"Fitted to one kind of work with trimtab. {recipe.plan.describe()}"
+        return conversion, {**vocabulary, **keys, **_pruned_keys(description, conversion)}
 
 
 def pruned_conversion(original: Checkpoint, constraints: Constraints, recipe: Recipe) -> Conversion:
     source = replace(original.source, changed=changed_files(original, constraints, recipe, []))
     return Conversion(Checkpoint(source), original, recipe.tokens)
+
+
+def _pruned_keys(description: str, conversion: Conversion) -> Keys:
+    return {DESCRIPTION: description, CONFIG_KEY: json.dumps(plain_config(conversion.checkpoint))}
 
 
 def _renumbered(by_name: Mapping[str, float], plan: Plan) -> dict[str, float]:
