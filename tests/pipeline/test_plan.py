@@ -76,6 +76,27 @@ def test_the_search_comes_near_the_best_mix_though_the_priors_are_up_to_ten_time
     assert ratios[0.75, 2, 1, 1] < 1.1  # the experts look too dear to try, and are not
 
 
+@pytest.mark.parametrize("trials", [1, 2, 4])
+def test_where_the_whole_model_fits_no_count_is_chosen_on_a_trial_far_from_it(trials):
+    """The prior is far too steep, so one trial of a deep cut makes every mild one look free."""
+    choices = {"layers": [30], "experts": range(2, 17), "neurons": [1536]}
+    full = largest(choices)
+    tensors = [SizedTensor("mlp", full[1:], 0, 0, 1)]
+
+    def types(_, shape):
+        return tuple(TypeOption(str(bits), bits * math.prod(shape), 4.0**-bits) for bits in range(1, 9))
+
+    def loss(shape):
+        return 0.3 * (1 - shape.experts / 16) ** 0.8
+
+    priors = {"experts": {n: 3 * (1 - n / 16) ** 3 for n in range(1, 17)}}
+    pruning = PruningLosses(full, priors, loss, trials)
+    pruning.run_trials(lambda: full._replace(experts=4), ["experts"], doubted=[])
+    sizes = SizeModel(tensors, SimpleNamespace(full=full, removable=[]), types)
+    found = Search(choices, sizes, pruning, {1: 0}, {"mlp": 1}).best(2 * 16 * 1536)
+    assert found.shape == full
+
+
 @pytest.mark.parametrize("axis", ["layers", "experts"])
 @pytest.mark.parametrize("step", [1, 2, 4])
 def test_no_shape_on_the_frontier_could_grow_where_counts_come_in_groups(axis, step):

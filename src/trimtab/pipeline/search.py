@@ -59,10 +59,15 @@ class Search:
         )
 
     def best(self, size: int) -> Candidate:
-        """Return the best candidate of at most `size`, after the trials that this needs."""
+        """Return the best candidate of at most `size`, after the trials that this needs.
+
+        Ranking the layers doubles the cost of a trial, so where nothing has to be pruned their prior is not doubted.
+        """
         if len(self._shapes(size)) > 1:
             free_axes = [axis for axis, counts in self._choices.items() if len(counts) > 1]
-            self._pruning.run_trials(lambda: self.estimate(size).shape, free_axes)
+            must_prune = math.isinf(self.unpruned(size).kl)
+            doubted = [axis for axis in free_axes if must_prune or axis != "layers"]
+            self._pruning.run_trials(lambda: self.estimate(size).shape, free_axes, doubted)
         return self._with_round_width(self.estimate(size), size)
 
     def size_for(self, kl: float) -> int:
@@ -75,13 +80,16 @@ class Search:
         def first() -> int:
             return sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
 
-        self._pruning.run_trials(lambda: self.estimate(first()).shape, Shape._fields)
+        self._pruning.run_trials(lambda: self.estimate(first()).shape, Shape._fields, Shape._fields)
         return first()
 
     def estimate(self, size: int) -> Candidate:
-        """Return the best candidate by what is known so far."""
+        """Return the best candidate by what is known so far. If the whole model fits, no mere guess beats it."""
         whole = self.unpruned(size)
-        best = min(self._candidate(shape, size) for shape in self._shapes(size))
+        shapes = self._shapes(size)
+        if math.isfinite(whole.kl):
+            shapes = [shape for shape in shapes if self._pruning.can_vouch_for(shape, whole.shape)]
+        best = min(self._candidate(shape, size) for shape in shapes)
         named = self._pruning.estimate(whole.shape)  # what the user asked to prune, which both lose
         return best if best.kl - named < self._pruning_margin * (whole.kl - named) else whole
 

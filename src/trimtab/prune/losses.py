@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from itertools import starmap
 
 import numpy as np
 
@@ -25,18 +26,23 @@ class PruningLosses:
         self._run_trial = run_trial
         self._trials_left = trials
         self._log_ratios: dict[str, dict[int, float]] = {axis: {} for axis in Shape._fields}  # of trial over prior
-        self._untried_factor = 1.0
+        self._explored: Collection[str] = ()
 
     def estimate(self, shape: Shape) -> float:
         return sum(self._along(axis, count) for axis, count in shape._asdict().items())
 
-    def run_trials(self, best: Callable[[], Shape], axes: Collection[str]) -> None:
+    def can_vouch_for(self, shape: Shape, whole: Shape) -> bool:
+        """Say whether trials speak for all that the shape prunes from `whole`, or are left to do so."""
+        pruned = [(axis, count) for axis, count in shape._asdict().items() if count != getattr(whole, axis)]
+        return self._trials_left > 0 or all(starmap(self._is_known, pruned))
+
+    def run_trials(self, best: Callable[[], Shape], axes: Collection[str], doubted: Collection[str]) -> None:
         """Measure the estimates along these axes that the `best` shape relies on, until it stays the best.
 
-        Of more than two trials, one is kept for an axis that was never tried, in case its prior is far too high.
+        Of more than two trials, one is kept for a `doubted` axis that was never tried, in case its prior is too high.
         """
         self._refine(best, axes, reserve=1 if self._trials_left > 2 else 0)
-        self._explore_untried_axes(best, axes)
+        self._explore_untried_axes(best, doubted)
         self._refine(best, axes, reserve=0)
 
     def _refine(self, best: Callable[[], Shape], axes: Collection[str], reserve: int) -> None:
@@ -47,14 +53,14 @@ class PruningLosses:
             self._try(*axis_and_count)
 
     def _explore_untried_axes(self, best: Callable[[], Shape], axes: Collection[str]) -> None:
-        self._untried_factor = EXPLORING
+        self._explored = axes
         while self._trials_left:
             untried = [axis for axis in axes if not self._log_ratios[axis]]
             axis_and_count = self._least_certain(best(), untried)
             if not axis_and_count:
                 break
             self._try(*axis_and_count)
-        self._untried_factor = 1
+        self._explored = ()
 
     def _least_certain(self, shape: Shape, axes: Collection[str]) -> tuple[str, int] | None:
         """Return the axis and count to try next: an untried axis first, and then the largest unmeasured loss."""
@@ -83,6 +89,7 @@ class PruningLosses:
             return 0
         prior = self._priors[axis][count]
         if not self._log_ratios[axis]:
-            return prior * OPTIMISM[axis] * (self._untried_factor if self._trials_left else PESSIMISM)
+            doubt = EXPLORING if axis in self._explored else 1
+            return prior * OPTIMISM[axis] * (doubt if self._trials_left else PESSIMISM)
         counts, log_ratios = zip(*sorted(self._log_ratios[axis].items()), strict=True)
         return prior * math.exp(np.interp(count, counts, log_ratios))
