@@ -31,9 +31,10 @@ PRUNING = {"llama-3-8b": ("--neurons", "75%"), "qwen3-30b-a3b": ("--experts", "7
 
 
 def random_model(args, shape, layers, vocabulary):
-    folder = args.work / f"{shape}-{layers}-{vocabulary}"
+    narrow = ["--narrow"] if args.narrow else []
+    folder = args.work / "".join((f"{shape}-{layers}-{vocabulary}", *narrow))
     if not (folder / "model.safetensors").exists():
-        python(HERE / "random_layers.py", shape, folder, "--layers", layers, "--vocabulary", vocabulary)
+        python(HERE / "random_layers.py", shape, folder, "--layers", layers, "--vocabulary", vocabulary, *narrow)
     return folder
 
 
@@ -88,6 +89,7 @@ def main():
     parser.add_argument("--tokens", type=int, help="by default trimtab's own budget")
     parser.add_argument("--device", default="cpu", help="for cost")
     parser.add_argument("--layers", type=int, default=LAYERS, help="for launches")
+    parser.add_argument("--narrow", action="store_true", help="small widths, to count the syncs of many tokens")
     parser.add_argument("--old", type=Path, help="for launches: the src folder of 3238f32")
     parser.add_argument("--size", default="3.2GB", help="for forecast")
     args = parser.parse_args()

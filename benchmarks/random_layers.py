@@ -23,6 +23,8 @@ SHAPES = {
     },
 }
 SHARED = {"max_position_embeddings": 8192, "bos_token_id": 0, "eos_token_id": 0, "dtype": "bfloat16"}
+NARROW = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
+NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 SPREAD = 0.02
 
 
@@ -55,9 +57,11 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--vocabulary", type=int, help="by default the real model's")
+    parser.add_argument("--narrow", action="store_true", help="small widths, with all the experts")
     args = parser.parse_args()
+    widths = NARROW if args.narrow else {}
     vocabulary = args.vocabulary or SHAPES[args.shape]["vocab_size"]
-    config = write_config(args.folder, args.shape, num_hidden_layers=args.layers, vocab_size=vocabulary)
+    config = write_config(args.folder, args.shape, num_hidden_layers=args.layers, vocab_size=vocabulary, **widths)
     write_weights(args.folder, config)
 
 

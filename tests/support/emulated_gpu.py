@@ -53,10 +53,16 @@ def put_on_gpu(tensor):
         weakref.finalize(storage, counts.subtract, held_bytes=storage.nbytes())
 
 
-def count_transfer(tensor, to_gpu):
-    """A copy from or to memory that is not pinned waits for the GPU."""
+def pinned(tensor):
+    copy = tensor.clone()
+    copy.untyped_storage().pinned = True
+    return copy
+
+
+def count_transfer(tensor, to_gpu, non_blocking=False):
+    """A copy waits for the GPU, unless it is from pinned memory and is told not to."""
     counts["uploaded_bytes" if to_gpu else "downloaded_bytes"] += tensor.nbytes
-    counts["syncs"] += 1
+    counts["syncs"] += not (non_blocking and hasattr(tensor.untyped_storage(), "pinned"))
 
 
 @contextmanager
@@ -104,6 +110,8 @@ class Devices(TorchFunctionMode):
         if function is Tensor.backward:
             with self:  # which is otherwise off inside this call
                 return torch.autograd.backward(args[0], kwargs.get("gradient"))
+        if function is Tensor.pin_memory:
+            return pinned(args[0])
         if function in MOVES and not args[0].is_meta:
             return self.move(function, *args, **kwargs)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
@@ -136,7 +144,7 @@ class Devices(TorchFunctionMode):
             to_gpu = is_gpu(device) if device else on_gpu(tensor)
         crosses = to_gpu != on_gpu(tensor)
         if crosses:
-            count_transfer(tensor, to_gpu)
+            count_transfer(tensor, to_gpu, kwargs.get("non_blocking", False))
         with placed(to_gpu):
             return tensor.to(dtype or tensor.dtype, copy=copy or crosses)
 

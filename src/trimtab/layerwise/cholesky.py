@@ -28,7 +28,7 @@ def cholesky(hessians: torch.Tensor) -> torch.Tensor:
 def plus_diagonal(matrix: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor:
     """Return the sum in the diagonal's type, with one copy of the matrix where `+ diagonal.diag()` makes two."""
     total = matrix.to(diagonal.dtype, copy=True)
-    total.diagonal().add_(diagonal)
+    total.diagonal(dim1=-2, dim2=-1).add_(diagonal)
     return total
 
 

@@ -49,9 +49,11 @@ class ChunkedTensor:
         return ranks.all_reduce(result) if self.shared else result
 
     def rows(self, chunk: int, tokens: torch.Tensor) -> torch.Tensor:
+        """Return a row for each of the `tokens`, which may have any shape."""
         stored = self.chunks[chunk].in_place()
-        return stored.index_select(0, tokens.to(stored.device)).to(tokens.device)
+        return stored.index_select(0, tokens.flatten().to(stored.device)).to(tokens.device).unflatten(0, tokens.shape)
 
     def add_rows(self, chunk: int, tokens: torch.Tensor, values: torch.Tensor, alpha: float = 1) -> None:
         stored = self.chunks[chunk].in_place()
-        stored.index_add_(0, tokens.to(stored.device), values.to(stored), alpha=alpha)
+        rows = values.flatten(0, tokens.ndim - 1).to(stored)
+        stored.index_add_(0, tokens.flatten().to(stored.device), rows, alpha=alpha)

@@ -1,4 +1,4 @@
-"""Runs a layer's MLP or routed experts, one expert at a time. The rest of the forward pass is transformers'."""
+"""Runs a layer's MLP or routed experts. The rest of the forward pass is transformers'."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ import torch
 
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.grouped import run_grouped, takes_grouped_products
-from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing, SortedTokens
+from trimtab.layerwise.layer import DecodedExperts, DecodedMlp, LoadedLayer
 from trimtab.layerwise.products import matmul
+from trimtab.layerwise.routing import EVERY, ExpertTokens, Places, Routing, SortedTokens
 
 
 class AttentionOutput(NamedTuple):
@@ -30,8 +31,20 @@ class Activations(NamedTuple):
     outputs: torch.Tensor  # [tokens, hidden], before the router's gate
 
 
+class TileActivations(NamedTuple):
+    """The same for the experts of a tile, each tensor being [experts, tokens, ...]."""
+
+    places: Places  # of the experts, in the layer
+    experts: DecodedExperts
+    gates: torch.Tensor
+    inputs: torch.Tensor
+    projected: torch.Tensor
+    neurons: torch.Tensor
+    outputs: torch.Tensor
+
+
 ForwardTap = Callable[[Activations, ExpertTokens], None]
-GradientTap = Callable[[Activations], None]  # it registers hooks on the activations
+GradientTap = Callable[[TileActivations], None]  # it registers hooks on the activations
 
 
 def run_mlps(layer: LoadedLayer, attention: AttentionOutput, tap: ForwardTap | None = None) -> ChunkedTensor:
@@ -59,24 +72,30 @@ def run_mlps_on(
 ) -> torch.Tensor:
     """Do as `run_mlps` for one batch, differentiably."""
     if not layer.layer.experts:
-        return _differentiable(layer, 0, inputs, taps).to(inputs.dtype)
+        return _differentiable(layer, [0], EVERY, inputs[None], gates[None], taps)[0].to(inputs.dtype)
     total = torch.zeros_like(inputs)
-    by_expert = SortedTokens(experts, gates)
-    for number in dict.fromkeys(by_expert.experts):
-        tokens, _, own_gates = by_expert.of(number)
-        outputs = _differentiable(layer, number, inputs.index_select(0, tokens), taps)
-        total.index_add_(0, tokens, (outputs * own_gates).to(total.dtype))
+    for tile in SortedTokens(0, experts, gates).tiles(range(len(layer.layer.experts))):
+        tokens = tile.tokens.flatten()
+        own_inputs = inputs.index_select(0, tokens).unflatten(0, tile.tokens.shape)
+        outputs = _differentiable(layer, tile.numbers, tile.places, own_inputs, tile.gates, taps)
+        total.index_add_(0, tokens, (outputs * tile.gates).flatten(0, 1).to(total.dtype))
     return total
 
 
-def _differentiable(layer: LoadedLayer, number: int, inputs: torch.Tensor, taps: Sequence[GradientTap]) -> torch.Tensor:
-    mlp = layer.layer.mlps[number]
-    expert = layer.decoded(mlp)
-    projected = _FrozenLinear.apply(inputs.to(layer.dtype), expert.project, lambda: layer.decoded(mlp).up)
-    neurons = expert.activate(projected)
-    outputs = _FrozenLinear.apply(neurons, expert.write, lambda: layer.decoded(mlp).down)
+def _differentiable(
+    layer: LoadedLayer,
+    numbers: list[int],
+    places: Places,
+    inputs: torch.Tensor,
+    gates: torch.Tensor,
+    taps: Sequence[GradientTap],
+) -> torch.Tensor:
+    experts = layer.stacked(numbers)
+    projected = _FrozenLinear.apply(inputs.to(layer.dtype), experts.project, lambda: layer.stacked(numbers).up)
+    neurons = experts.activate(projected)
+    outputs = _FrozenLinear.apply(neurons, experts.write, lambda: layer.stacked(numbers).down)
     for tap in taps:
-        tap(Activations(number, expert, inputs, projected, neurons, outputs))
+        tap(TileActivations(places, experts, gates, inputs, projected, neurons, outputs))
     return outputs
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from trimtab.evaluate.predictor import BLOCK
 from trimtab.layerwise.batches import Chunk
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.model import Pass
@@ -23,7 +22,7 @@ def head_gradient(
     """
     layerwise = forward.layerwise
     head = layerwise.load_head(layerwise.dtype)
-    signs = _RandomSigns(layerwise.checkpoint.config.vocab_size, layerwise.device)
+    signs = _RandomSigns(layerwise.head_tokens, layerwise.checkpoint.config.vocab_size, layerwise.device)
 
     def gradient_of(states: torch.Tensor, chunk: Chunk) -> torch.Tensor:
         gradient = torch.zeros_like(states)
@@ -46,16 +45,16 @@ def head_gradient(
 class _RandomSigns:
     """A row of signs for each token in turn, however the tokens are chunked."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, block: int, width: int, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
         self._device = device
-        self._rows = self._draw(BLOCK, width)
+        self._rows = self._draw(block, width)
         self._used = 0
 
     def deal(self, tokens: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield the tokens in blocks, each with its signs, [tokens, width], which last until the next."""
         while len(tokens):
-            if self._used == BLOCK:  # flipping whole columns makes the rows as good as new, at far less cost
+            if self._used == len(self._rows):  # flipping whole columns makes the rows as good as new, at far less cost
                 self._rows *= self._draw(self._rows.shape[1])
                 self._used = 0
             rows = self._rows[self._used : self._used + len(tokens)]

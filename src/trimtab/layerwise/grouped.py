@@ -7,7 +7,8 @@ from torch.nn.functional import grouped_mm
 
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import total_bytes
-from trimtab.layerwise.layer import LoadedLayer, Routing
+from trimtab.layerwise.layer import LoadedLayer
+from trimtab.layerwise.routing import Routing
 from trimtab.system.terminal import note
 
 ALIGNMENT = 8  # numbers, which are the 16 bytes that the kernel's strides come in
@@ -27,33 +28,25 @@ def takes_grouped_products(layer: LoadedLayer) -> bool:
 
 def run_grouped(layer: LoadedLayer, inputs: ChunkedTensor, routing: Routing) -> ChunkedTensor:
     """Return the sum of gate x output over each token's experts."""
-    mlps = layer.layer.experts
-    ups = torch.stack([layer.decoded(mlp).up for mlp in mlps]).mT  # [experts, hidden, gate and up rows]
-    downs = torch.stack([layer.decoded(mlp).down for mlp in mlps]).mT
-    up_biases = _stacked([layer.decoded(mlp).up_bias for mlp in mlps])
-    down_biases = _stacked([layer.decoded(mlp).down_bias for mlp in mlps])
-    numbers = torch.arange(len(mlps), device=layer.device)
+    count = len(layer.layer.experts)
+    decoded = layer.stacked(range(count))
+    numbers = torch.arange(count, device=layer.device)
 
     def outputs_of(inputs: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         if not len(inputs):
             return torch.zeros_like(inputs)
         ascending, order = experts.flatten().sort(stable=True)
         ends = torch.searchsorted(ascending, numbers, right=True, out_int32=True)
-        projected = grouped_mm(inputs[order // experts.shape[1]], ups, offs=ends)
-        if up_biases is not None:
-            projected += up_biases[ascending]
-        outputs = grouped_mm(layer.activate(projected).contiguous(), downs, offs=ends)
-        if down_biases is not None:
-            outputs += down_biases[ascending]
+        projected = grouped_mm(inputs[order // experts.shape[1]], decoded.up.mT, offs=ends)
+        if decoded.up_bias is not None:
+            projected += decoded.up_bias[ascending]
+        outputs = grouped_mm(layer.activate(projected).contiguous(), decoded.down.mT, offs=ends)
+        if decoded.down_bias is not None:
+            outputs += decoded.down_bias[ascending]
         by_token = outputs[order.argsort()].unflatten(0, experts.shape)
         return by_token.mul_(gates[..., None]).sum(1)
 
     return inputs.map(outputs_of, routing.experts, routing.gates)
-
-
-def _stacked(biases: list[torch.Tensor | None]) -> torch.Tensor | None:
-    present = [bias for bias in biases if bias is not None]
-    return torch.stack(present) if present else None
 
 
 @cache

@@ -4,11 +4,10 @@ The stub's outputs are computed one expert at a time, so that a layer's experts 
 """
 
 import copy
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -16,59 +15,15 @@ from torch import nn
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.skeleton import decoder_of
+from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import compute_buffers
 from trimtab.layerwise.packed_attention import with_packed_attention
-from trimtab.layerwise.products import linear
+from trimtab.layerwise.products import linear, linear_each
+from trimtab.layerwise.routing import EVERY, Places, Routing
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 MlpFunction = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # inputs, experts and gates to outputs
-
-
-class ExpertTokens(NamedTuple):
-    """The tokens of one chunk that go to one expert."""
-
-    chunk: int
-    tokens: torch.Tensor  # ascending
-    slots: torch.Tensor  # which of its k choices this expert is, for each token
-    gates: torch.Tensor  # [tokens, 1]
-
-
-class SortedTokens:
-    """Some tokens' choices, sorted by expert once, so that finding an expert's waits for no GPU."""
-
-    def __init__(self, experts: torch.Tensor, gates: torch.Tensor) -> None:
-        ascending, order = experts.flatten().sort(stable=True)
-        self.experts: list[int] = ascending.tolist()
-        self._tokens = order // experts.shape[1]
-        self._slots = order % experts.shape[1]
-        self._gates = gates.flatten()[order, None]
-
-    def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return the expert's tokens, slots and gates."""
-        own = slice(bisect_left(self.experts, expert), bisect_right(self.experts, expert))
-        return self._tokens[own], self._slots[own], self._gates[own]
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Each token's experts and their gates. Every token of a dense MLP goes to expert 0, with a gate of 1."""
-
-    experts: ChunkedTensor  # [tokens, k]
-    gates: ChunkedTensor  # [tokens, k], float32
-
-    @classmethod
-    def dense(cls, inputs: ChunkedTensor) -> Self:
-        gates = inputs.like(torch.ones(chunk.shape[0], 1, device=chunk.device) for chunk in inputs.chunks)
-        return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
-
-    def tokens_of(self, expert: int) -> Iterator[ExpertTokens]:
-        for chunk, by_expert in enumerate(self._sorted):
-            yield ExpertTokens(chunk, *by_expert.of(expert))
-
-    @cached_property
-    def _sorted(self) -> list[SortedTokens]:
-        return [SortedTokens(experts, gates) for experts, gates in zip(self.experts, self.gates, strict=True)]
 
 
 @dataclass
@@ -109,6 +64,52 @@ class DecodedMlp:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.write(self.values(inputs))
+
+
+@dataclass
+class DecodedExperts:
+    """Several MLPs, whose matrices are decoded into stacks. Tokens come in tiles, [experts, tokens, features]."""
+
+    mlps: Sequence[Mlp]
+    activation: Activation
+    dtype: torch.dtype
+    device: torch.device
+
+    @cached_property
+    def up(self) -> torch.Tensor:  # [experts, gate and up rows, hidden]
+        return self._stack([up for mlp in self.mlps for up in mlp.ups])
+
+    @cached_property
+    def down(self) -> torch.Tensor:  # [experts, hidden, width]
+        return self._stack([mlp.down for mlp in self.mlps])
+
+    @cached_property
+    def up_bias(self) -> torch.Tensor | None:
+        biases = [bias for mlp in self.mlps for bias in mlp.up_biases]
+        return self._stack(biases) if biases else None
+
+    @cached_property
+    def down_bias(self) -> torch.Tensor | None:
+        biases = [mlp.down_bias for mlp in self.mlps if mlp.down_bias]
+        return self._stack(biases) if biases else None
+
+    def project(self, inputs: torch.Tensor, places: Places = EVERY) -> torch.Tensor:
+        bias = None if self.up_bias is None else self.up_bias[places]
+        return linear_each(inputs.to(self.dtype), self.up[places], bias)
+
+    def activate(self, projected: torch.Tensor) -> torch.Tensor:
+        return self.activation(projected.flatten(0, 1)).unflatten(0, projected.shape[:2])
+
+    def values(self, inputs: torch.Tensor, places: Places) -> torch.Tensor:
+        return self.activate(self.project(inputs, places))
+
+    def write(self, values: torch.Tensor, places: Places = EVERY) -> torch.Tensor:
+        bias = None if self.down_bias is None else self.down_bias[places]
+        return linear_each(values, self.down[places], bias)
+
+    def _stack(self, weights: Sequence[Weight]) -> torch.Tensor:
+        joined = torch.cat([weight.read(self.dtype, self.device) for weight in weights])
+        return joined.to(self.dtype).unflatten(0, (len(self.mlps), -1))
 
 
 class MlpStub(nn.Module):
@@ -186,6 +187,10 @@ class LoadedLayer:
 
     def decoded(self, mlp: Mlp, dtype: torch.dtype | None = None) -> DecodedMlp:
         return DecodedMlp(mlp, self.activate, dtype or self.dtype, self.device)
+
+    def stacked(self, numbers: Sequence[int]) -> DecodedExperts:
+        mlps = self.layer.mlps
+        return DecodedExperts([mlps[number] for number in numbers], self.activate, self.dtype, self.device)
 
     def with_mlps(self, mlps: list[Mlp]) -> Self:
         return replace(self, layer=self.layer.with_mlps(mlps))

@@ -13,20 +13,22 @@ import torch
 from torch import nn
 
 from trimtab.data.rows import Row
+from trimtab.evaluate.predictor import BLOCK
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.layerwise import ranks
-from trimtab.layerwise.batches import Batch, Chunk, chunk_rows
+from trimtab.layerwise.batches import CHUNK_TOKENS, Batch, Chunk, chunk_rows
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_on
 from trimtab.layerwise.footprint import chunk_tokens
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import LoadedLayer, MlpFunction, Routing
+from trimtab.layerwise.layer import LoadedLayer, MlpFunction
 from trimtab.layerwise.outer import Entrance, Head, load_head
 from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.prefetch import Prefetcher
+from trimtab.layerwise.routing import Routing
 from trimtab.layerwise.shared_kv import SharedKV
 
 
@@ -37,6 +39,7 @@ class LayerwiseModel:
         self.dtype = compute_dtype(device, checkpoint.dtype)
         self.packs = can_pack(checkpoint)
         self.chunk_tokens = chunk_tokens(checkpoint, device)
+        self.head_tokens = BLOCK * max(1, self.chunk_tokens // CHUNK_TOKENS)  # whose logits are held at once
         key = checkpoint.family.residual_scale_key
         self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
         self.shared_kv = SharedKV(checkpoint.config) if getattr(checkpoint.config, "num_kv_shared_layers", 0) else None

@@ -16,6 +16,7 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.upload import upload
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
 from trimtab.layerwise.products import linear
@@ -57,15 +58,15 @@ class Entrance:
 
 def load_head(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...], dtype: torch.dtype) -> Head:
     """Return a function from final states to float32 logits, whose matrix product is in `dtype`."""
-    model, stand_ins = model_without_layers(checkpoint, device, torch.float32, dtype)
+    model, stand_ins = model_without_layers(checkpoint, device, torch.float32, dtype, embeds=False)
     return lambda states: _finish(model, stand_ins[-1], states, state_shape).logits[:, 0]
 
 
 def model_without_layers(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, head_dtype: torch.dtype
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, head_dtype: torch.dtype, embeds: bool = True
 ) -> tuple[Any, list["_StandIn"]]:
     """Return the model with its head, and the stand-ins for its layers."""
-    model, stand_ins = _outer_model(checkpoint, device, dtype)
+    model, stand_ins = _outer_model(checkpoint, device, dtype, embeds)
     path = path_of(model, model.get_output_embeddings())
     model.set_submodule(path, _Slabs(checkpoint.outer_weight(f"{path}.weight"), device, head_dtype))
     return model, stand_ins
@@ -73,7 +74,7 @@ def model_without_layers(
 
 def load_final_norm(checkpoint: Checkpoint, device: torch.device, state_shape: tuple[int, ...]) -> Head:
     """Return a function from final states to what the head's matrix takes."""
-    model, stand_ins = _outer_model(checkpoint, device, torch.float32)
+    model, stand_ins = _outer_model(checkpoint, device, torch.float32, embeds=False)
     return lambda states: _finish(decoder_of(model), stand_ins[-1], states, state_shape).last_hidden_state[:, 0]
 
 
@@ -82,7 +83,11 @@ def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tup
     decoder = decoder_of(model)
     config.hidden_size_per_layer_input = decoder.hidden_size_per_layer_input = 0  # no layer runs to use Gemma 4's
     last.reply = states.float().view(len(states), 1, *state_shape)[..., : config.hidden_size]
-    return model(input_ids=torch.zeros(len(states), 1, dtype=torch.long, device=states.device), use_cache=False)
+    ids = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
+    config._attn_implementation_internal = (
+        "eager"  # whose mask, when it is given one, is made without waiting for a GPU
+    )
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
 
 def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
@@ -94,8 +99,13 @@ def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
             model._init_weights(module)
 
 
-def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> tuple[Any, list["_StandIn"]]:
-    """Return the model with only its decoder's small weights, and its stand-ins. A vision tower stays empty."""
+def _outer_model(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, embeds: bool = True
+) -> tuple[Any, list["_StandIn"]]:
+    """Return the model with only its decoder's small weights, and its stand-ins. A vision tower stays empty.
+
+    Unless it `embeds`, it takes only token 0, whose embedding is zeros.
+    """
     stand_ins = list(map(_StandIn, checkpoint.layers))
     model = copy.deepcopy(checkpoint.skeleton, memo={id(checkpoint.layers): nn.ModuleList(stand_ins)})
     decoder = decoder_of(model)
@@ -103,8 +113,11 @@ def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
     compute_buffers(decoder, decoder, device)
     for path, module in decoder.named_modules(prefix=path_of(model, decoder)):
         if f"{path}.weight" in tables:
-            module.weight = nn.Parameter(torch.empty(0, device=device, dtype=dtype), requires_grad=False)
-            module.register_forward_pre_hook(partial(_look_up, checkpoint.outer_weight(f"{path}.weight").codes))
+            zeros = torch.zeros(1, module.embedding_dim, device=device, dtype=dtype)
+            module.weight = nn.Parameter(zeros, requires_grad=False)
+            module.padding_idx = None
+            if embeds:
+                module.register_forward_pre_hook(partial(_look_up, checkpoint.outer_weight(f"{path}.weight").codes))
             continue
         for name, _ in list(module.named_parameters(recurse=False)):
             tensor = checkpoint.outer_weight(f"{path}.{name}").decode(dtype, device)
@@ -114,11 +127,11 @@ def _outer_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
 
 def _look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Tensor]) -> torch.Tensor:
     """Give an embedding only the rows that these ids need, and return the ids' places among those."""
-    used, places = arguments[0].unique(return_inverse=True)
-    rows = stored.read()[used.cpu()].to(embedding.weight)
+    [ids] = arguments
+    used, places = ids.cpu().unique(return_inverse=True)
+    rows = upload(stored.read()[used], ids.device).to(embedding.weight.dtype)
     embedding.weight = nn.Parameter(rows, requires_grad=False)
-    embedding.padding_idx = None
-    return places
+    return upload(places, ids.device)
 
 
 class _Reached(Exception):

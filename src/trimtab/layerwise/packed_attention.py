@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.upload import upload
 
 NAME = "trimtab_packed"
 BLOCK_QUERIES = {"cpu": 256, "cuda": 1024}
@@ -70,8 +71,8 @@ def pack(places: Sequence[torch.Tensor], device: torch.device) -> Packing:
         for mask, number in zip(in_row, numbers.tolist(), strict=True):
             mask[places[number][places[number] < queries.stop]] = True
         keys = in_row.any(0).nonzero()[:, 0]
-        blocks.append(QueryBlock(queries, keys.to(device), rows.to(device), in_row[:, keys].to(device)))
-    return Packing(positions.to(device), blocks)
+        blocks.append(QueryBlock(queries, upload(keys, device), upload(rows, device), upload(in_row[:, keys], device)))
+    return Packing(upload(positions, device), blocks)
 
 
 def _query_spans(row_ends: Sequence[int], most: int) -> Iterator[slice]:

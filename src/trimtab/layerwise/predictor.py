@@ -138,7 +138,8 @@ class CheckpointPredictor:
             final = forward.final_states(Journal(work, together=False), name, f"Scoring {label}")
             yield from predictions(layerwise.load_head(), scored_blocks(forward, final))
         else:
-            yield from predictions(layerwise.load_head(), torch.from_numpy(states).to(layerwise.device).split(BLOCK))
+            blocks = torch.from_numpy(states).to(layerwise.device).split(layerwise.head_tokens)
+            yield from predictions(layerwise.load_head(), blocks)
 
 
 def _identity(model: Model) -> str:
@@ -148,16 +149,19 @@ def _identity(model: Model) -> str:
 
 
 def predictions(head: Head, blocks: Iterable[torch.Tensor]) -> Iterator[Prediction]:
-    """Yield what each block of the last layer's states, [tokens, hidden], predicts."""
+    """Yield what blocks of the last layer's states, [tokens, hidden], predict, `BLOCK` tokens at a time."""
     for block in blocks:
-        yield Prediction(head(block).log_softmax(-1).cpu().numpy(), block.float().cpu().numpy())
+        log_probs = head(block).log_softmax(-1).cpu().numpy()
+        states = block.float().cpu().numpy()
+        for start in range(0, len(block), BLOCK):
+            yield Prediction(log_probs[start : start + BLOCK], states[start : start + BLOCK])
 
 
 def scored_blocks(forward: Pass, states: ChunkedTensor) -> Iterator[torch.Tensor]:
-    """Yield the states whose predictions are scored, `BLOCK` at a time whatever the chunks."""
+    """Yield the states whose predictions are scored, as many at a time as the head takes, whatever the chunks."""
     left: list[torch.Tensor] = []
     for chunk, whole in zip(forward.chunks, states, strict=True):
-        *full, last = torch.cat([*left, whole[chunk.predicting]]).split(BLOCK)
+        *full, last = torch.cat([*left, whole[chunk.predicting]]).split(forward.layerwise.head_tokens)
         yield from full
         left = [last]
     yield from filter(len, left)

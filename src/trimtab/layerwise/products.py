@@ -28,6 +28,13 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
+def linear_each(inputs: torch.Tensor, weights: torch.Tensor, biases: torch.Tensor | None) -> torch.Tensor:
+    """Do as `linear` for stacks: [count, tokens, in], [count, out, in] and [count, out]."""
+    if len(inputs) == 1:
+        return linear(inputs[0], weights[0], None if biases is None else biases[0])[None]
+    return inputs @ weights.mT if biases is None else torch.baddbmm(biases[:, None], inputs, weights.mT)
+
+
 def rough_dtype(device: torch.device, products: int) -> torch.dtype:
     """Return the precision of a statistic's or a correction's matrix product, of so many multiplications."""
     return compute_dtype(device, torch.bfloat16) if products >= FEWEST_PRODUCTS else torch.float32
@@ -35,6 +42,8 @@ def rough_dtype(device: torch.device, products: int) -> torch.dtype:
 
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Return `left @ right` roughly, in `left`'s type, of two matrices or two stacks of as many."""
+    if left.shape[:-2] == (1,):
+        return matmul(left[0], right[0])[None]
     products = left.numel() * right.shape[-1]
     is_rough = left.dtype == torch.bfloat16 or rough_dtype(left.device, products) == torch.bfloat16
     dtype = torch.bfloat16 if is_rough else left.dtype
@@ -46,10 +55,12 @@ def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def gram(rows: torch.Tensor) -> torch.Tensor:
-    """Return X^T X in the type of X = `rows`, [tokens, width]. It is symmetric, so a CPU multiplies half of it."""
+    """Return X^T X in the type of X = `rows`, [..., tokens, width]. It is symmetric: a CPU multiplies half of it."""
+    if rows.shape[:-2] == (1,):
+        return gram(rows[0])[None]
+    if rows.ndim > 2 or not rows.is_cpu:  # a GPU would gain less than the launches cost
+        return rows.mT @ rows
     width = rows.shape[1]
-    if not rows.is_cpu:  # a GPU would gain less than the launches cost
-        return rows.T @ rows
     columns = rows.T.contiguous()
     result = rows.new_empty(width, width)
     step = max(GRAM_BLOCK, width // 8)

@@ -214,7 +214,7 @@ def _backward_layer(
 
     removals = RemovalMeter(rows, layer) if for_pruning else None
     matrices = MatrixMeter(layer, conversion.converter, checkpoint.active_experts) if conversion else None
-    taps = [meter.watch_expert for meter in (removals, matrices) if meter]
+    taps = [meter.watch_experts for meter in (removals, matrices) if meter]
     with matrices.watching_modules() if matrices else nullcontext():
         gradient = rows.backward(layer, before, output_gradient, taps)
 

@@ -8,10 +8,11 @@ import torch
 
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.experts import Activations
+from trimtab.layerwise.experts import TileActivations
 from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import Pass
 from trimtab.layerwise.products import gram
+from trimtab.layerwise.routing import Places
 from trimtab.models.families import Family
 from trimtab.prune.losses import Priors
 from trimtab.prune.plan import Shape
@@ -56,8 +57,8 @@ class RemovalMeter:
         self._experts = torch.zeros(len(layer.layer.mlps), device=layer.device)
         self._neurons = torch.zeros(len(layer.layer.mlps), layer.layer.width, device=layer.device)
 
-    def watch_expert(self, activations: Activations) -> None:
-        activations.neurons.register_hook(partial(self._add, activations.number, activations.neurons.detach()))
+    def watch_experts(self, activations: TileActivations) -> None:
+        activations.neurons.register_hook(partial(self._add, activations.places, activations.neurons.detach()))
 
     def costs(self, output_gradient: ChunkedTensor, before: ChunkedTensor, after: ChunkedTensor) -> RemovalCosts:
         """A neuron's cost is summed over the neurons of the same rank in every expert."""
@@ -67,10 +68,10 @@ class RemovalMeter:
             "neurons": self._forward.all_reduce(self._neurons).sort().values.sum(0).cpu(),
         }
 
-    def _add(self, number: int, neurons: torch.Tensor, gradient: torch.Tensor) -> None:
+    def _add(self, places: Places, neurons: torch.Tensor, gradient: torch.Tensor) -> None:
         effects = gradient.float() * neurons
-        self._experts[number] += effects.sum(1).square().sum()
-        self._neurons[number] += effects.square().sum(0)
+        self._experts[places] += effects.sum(2).square().sum(1)
+        self._neurons[places] += effects.square().sum(1)
 
 
 def removal_costs(

@@ -9,8 +9,9 @@ from torch import Tensor
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.experts import Activations, run_mlps
-from trimtab.layerwise.layer import ExpertTokens, LoadedLayer, Routing
+from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import Pass
+from trimtab.layerwise.routing import ExpertTokens, Routing
 from trimtab.layerwise.token_weights import relative_weights
 
 FORMAT_VERSION = 2  # in 1, the records' keys were not signed

@@ -10,9 +10,10 @@ from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.layer import DecodedMlp, ExpertTokens, LoadedLayer, Routing
+from trimtab.layerwise.layer import DecodedMlp, LoadedLayer
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.products import matmul
+from trimtab.layerwise.routing import ExpertTokens, Routing
 from trimtab.prune.objective import Objective
 from trimtab.prune.solvers import FeatureBlock, Jacobian, gauss_newton, obs_select, ridge, train_mean
 

@@ -9,7 +9,8 @@ import torch
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.correction import LayerCorrector, TeacherStates
 from trimtab.layerwise.experts import AttentionOutput
-from trimtab.layerwise.layer import LoadedLayer, Routing
+from trimtab.layerwise.layer import LoadedLayer
+from trimtab.layerwise.routing import Routing
 from trimtab.prune.objective import Objective
 from trimtab.prune.refit import Refit
 from trimtab.prune.removal import KeptLayer

@@ -74,5 +74,5 @@ def spread(outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
 
 
 def check_half_range(name: str, values: torch.Tensor) -> None:
-    if not all(abs(extreme) <= LARGEST_HALF for extreme in values.aminmax()):
+    if not torch.stack(values.aminmax()).abs().max() <= LARGEST_HALF:
         raise InputError(f"{name} has values that are not finite in half precision; restore the model.")

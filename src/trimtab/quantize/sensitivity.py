@@ -19,7 +19,7 @@ from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.experts import Activations
+from trimtab.layerwise.experts import TileActivations
 from trimtab.layerwise.hessian import Hessian
 from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import LayerwiseModel, Pass
@@ -61,11 +61,13 @@ class MatrixMeter:
 
     @contextmanager
     def watching_modules(self) -> Iterator[None]:
-        """Watch the matrices that transformers' module runs. `watch_expert` takes the rest."""
+        """Watch the matrices that transformers' module runs. `watch_experts` takes the rest."""
 
         def watch(path: str, module: nn.Linear, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
+            inputs = arguments[0].flatten(0, -2)
             for piece in self._modules[path]:
-                self._watch(piece.name, module.weight, arguments[0].flatten(0, -2), outputs, piece.rows)
+                self._sample(piece.name, inputs)
+                self._watch(piece.name, module.weight, inputs, outputs, piece.rows)
 
         def count(module: nn.Module, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
             self._sampled += outputs.shape[:2].numel() * self._experts_per_token
@@ -77,10 +79,14 @@ class MatrixMeter:
                 hooks.enter_context(module.get_submodule(path).register_forward_hook(partial(watch, path)))
             yield
 
-    def watch_expert(self, activations: Activations) -> None:
+    def watch_experts(self, activations: TileActivations) -> None:
+        _, experts, gates, inputs, projected, neurons, outputs = activations
+        is_routed = (gates != 0).flatten(0, 1)
         for name, rows in self._ups.items():
-            self._watch(name, activations.expert.up, activations.inputs, activations.projected, rows)
-        self._watch(self._down, activations.expert.down, activations.neurons, activations.outputs)
+            self._sample(name, inputs.flatten(0, 1), is_routed)
+            self._watch(name, experts.up, inputs, projected, rows)
+        self._sample(self._down, neurons.flatten(0, 1), is_routed)
+        self._watch(self._down, experts.down, neurons, outputs)
 
     def costs(self, tokens: int) -> dict[str, float]:
         """Return the sums by GGUF's names, less the share that error feedback on so many tokens will take back."""
@@ -96,17 +102,20 @@ class MatrixMeter:
             costs[PER_LAYER_EMBEDDING] = sums[projection]
         return costs
 
+    def _sample(self, name: str, inputs: torch.Tensor, counts: torch.Tensor | int = 1) -> None:
+        if name in self._hessians and self._sampled < SAMPLE_TOKENS:
+            self._hessians[name].add(inputs.detach(), counts / (_energy(inputs.detach()) + 1e-20))
+
     def _watch(
         self, name: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: Index = ALL
     ) -> None:
-        """Count some `rows` of a matrix that made `outputs` from `inputs`, [tokens, in], once their gradient comes."""
+        """Count some `rows` of a matrix or a stack that made `outputs` from `inputs`, once their gradient comes."""
         energy = _energy(inputs.detach())
-        variances = _energy(weight[rows]) / weight.shape[1]
-        if name in self._hessians and self._sampled < SAMPLE_TOKENS:
-            self._hessians[name].add(inputs.detach(), 1 / (energy + 1e-20))
+        variances = _energy(weight[..., rows, :]) / weight.shape[-1]
 
         def add(gradient: torch.Tensor) -> None:
-            self._sums[name] += (gradient.flatten(0, -2)[:, rows].float().square() @ variances * energy).sum()
+            by_token = gradient.reshape(*energy.shape[:-1], gradient.shape[-1])
+            self._sums[name] += (by_token[..., rows].float().square() @ variances * energy).sum()
 
         outputs.register_hook(add)
 
@@ -151,7 +160,7 @@ def gradient_energy(forward: Pass, gradient: ChunkedTensor) -> list[torch.Tensor
 
 
 def _energy(rows: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square_()
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32).square_()
 
 
 def _left_by_feedback(hessian: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Quantizes one layer's matrices in the order in which they run, each corrected for the error of all before it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -8,19 +8,20 @@ import torch
 
 from trimtab.formats.gguf.convert.tensors import ALL, Converter, Piece
 from trimtab.formats.safetensors.layer import WRITER
-from trimtab.formats.safetensors.mlp import Mlp
+from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.correction import LayerCorrector, TeacherStates
 from trimtab.layerwise.experts import AttentionOutput
 from trimtab.layerwise.hessian import ISOTROPIC, Hessian
-from trimtab.layerwise.layer import DecodedMlp, Routing
+from trimtab.layerwise.routing import Routing, Tile
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
 NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # in the Hessians of a batch of experts
 
+Neurons = list[tuple[Tile, Spillable]]  # the activations of a batch of experts
 Matrices = dict[str, torch.Tensor]  # each [matrices, rows, inputs], by its tensor's name
 # Takes tensors that read the same inputs, their Hessians, and the first matrix's first row in its tensor.
 # It quantizes and writes them, and returns them as the file has them.
@@ -128,96 +129,93 @@ class LayerQuantizer:
         if not corrector.changes_mlps or mlps[0].up_biases or not mlps[0].gated:
             return
         folded = []
-        for number, mlp in enumerate(mlps):
-            energy = self._neuron_energy(number, mlp, attention, weights)
-            exact = corrector.loaded.decoded(mlp, torch.float32)
-            loudness = energy + ISOTROPIC * energy.median() + 1e-30
-            scales = loudness**0.1 / (exact.down.norm(dim=0) + 1e-30) ** 0.5
-            scales = (scales / scales.median()).clamp_(1 / 4, 4)
-            exact.up[-mlp.width :] /= scales[:, None]
-            down = mlp.down.with_values(exact.down * scales)
-            folded.append(replace(mlp.with_up(exact.up), down=down))
+        for numbers in self._batches():
+            energy = self._neuron_energy(numbers, attention, weights)
+            exact = replace(corrector.loaded.stacked(numbers), dtype=torch.float32)
+            loudness = energy + ISOTROPIC * _medians(energy) + 1e-30
+            scales = loudness**0.1 / (exact.down.norm(dim=1) + 1e-30) ** 0.5
+            scales = (scales / _medians(scales)).clamp_(1 / 4, 4)
+            exact.up[:, -mlps[0].width :] /= scales[:, :, None]
+            exact.down *= scales[:, None]
+            for mlp, up, down in zip(exact.mlps, exact.up, exact.down, strict=True):
+                folded.append(replace(mlp.with_up(up), down=mlp.down.with_values(down)))
         corrector.use(corrector.layer.with_mlps(folded))
 
-    def _neuron_energy(self, number: int, mlp: Mlp, attention: AttentionOutput, weights: ChunkedTensor) -> torch.Tensor:
-        expert = self._corrector.loaded.decoded(mlp)
-        energy = torch.zeros(mlp.width, device=self._device)
-        for routed in attention.routing.tokens_of(number):
-            tokens = routed.tokens[::FOLDING_STRIDE]
-            gates = routed.gates[::FOLDING_STRIDE]
-            neurons = expert.values(attention.inputs.rows(routed.chunk, tokens)).float() * gates
-            energy += weights.rows(routed.chunk, tokens)[:, 0] @ neurons.square_()
+    def _neuron_energy(self, numbers: range, attention: AttentionOutput, weights: ChunkedTensor) -> torch.Tensor:
+        """Return [experts, width]."""
+        experts = self._corrector.loaded.stacked(numbers)
+        energy = torch.zeros(len(numbers), self._corrector.layer.width, device=self._device)
+        for tile in attention.routing.tiles(numbers):
+            tokens = tile.tokens[:, ::FOLDING_STRIDE]
+            gates = tile.gates[:, ::FOLDING_STRIDE]
+            neurons = experts.values(attention.inputs.rows(tile.chunk, tokens), tile.places).float() * gates
+            energy[tile.places] += (weights.rows(tile.chunk, tokens).mT @ neurons.square_())[:, 0]
         return ranks.all_reduce(energy)
 
     def _quantize_ups(
         self, attention: AttentionOutput, weights: ChunkedTensor, pooled: Hessian, gap: ChunkedTensor
-    ) -> list[ChunkedTensor]:
-        """Quantize gate and up, and return each expert's activations. What down makes of them is taken off `gap`."""
-        inputs = attention.inputs
+    ) -> dict[range, Neurons]:
+        """Quantize gate and up, and return each batch's activations. What down makes of them is taken off `gap`."""
         rows_by_name, _ = self._converter.mlp_matrices(self._place, self._corrector.layer)
-        neurons = []
-        for experts in self._batches():
-            hessians = torch.stack([self._input_hessian(number, attention, weights, pooled) for number in experts])
-            ups = torch.stack([replace(expert, dtype=torch.float32).up for expert in experts.values()])
+        neurons: dict[range, Neurons] = {}
+        for numbers in self._batches():
+            experts = self._corrector.loaded.stacked(numbers)
+            ups = replace(experts, dtype=torch.float32).up
             tensors = {name: ups[:, rows] for name, rows in rows_by_name.items()}
-            first_row = min(experts) * ups.shape[1] // len(tensors)
+            first_row = numbers.start * ups.shape[1] // len(tensors)
+            hessians = self._input_hessians(numbers, attention, weights, pooled)
             for name, values in self._store(tensors, hessians, first_row).items():
                 ups[:, rows_by_name[name]] = values
-            for (number, expert), quantized in zip(experts.items(), ups, strict=True):
-                expert.up = quantized.to(expert.dtype)
-                by_chunk = list(attention.routing.tokens_of(number))
-                own = inputs.like(expert.values(inputs.rows(routed.chunk, routed.tokens)) for routed in by_chunk)
-                for routed, values in zip(by_chunk, own, strict=True):
-                    gap.add_rows(routed.chunk, routed.tokens, expert.write(values) * routed.gates, alpha=-1)
-                neurons.append(own)
+            experts.up = ups.to(experts.dtype)
+
+            neurons[numbers] = []
+            for tile in attention.routing.tiles(numbers):
+                values = experts.values(attention.inputs.rows(tile.chunk, tile.tokens), tile.places)
+                gap.add_rows(tile.chunk, tile.tokens, experts.write(values, tile.places) * tile.gates, alpha=-1)
+                neurons[numbers].append((tile, Spillable(values)))
         return neurons
 
-    def _input_hessian(
-        self, number: int, attention: AttentionOutput, weights: ChunkedTensor, pooled: Hessian
+    def _input_hessians(
+        self, numbers: range, attention: AttentionOutput, weights: ChunkedTensor, pooled: Hessian
     ) -> torch.Tensor:
         if not self._corrector.layer.experts:
-            return pooled.damped()
-        own = Hessian(attention.inputs.width, self._device)
-        for chunk, tokens, _, gates in attention.routing.tokens_of(number):
-            own.add(attention.inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2)
+            return pooled.damped()[None]
+        own = Hessian(attention.inputs.width, self._device, stack=(len(numbers),))
+        for chunk, _, places, tokens, gates in attention.routing.tiles(numbers):
+            own.add(attention.inputs.rows(chunk, tokens), weights.rows(chunk, tokens) * gates**2, at=places)
         return own.all_reduce().with_prior(pooled, PRIOR_TOKENS).damped()
 
     def _quantize_downs(
-        self, neurons: list[ChunkedTensor], routing: Routing, weights: ChunkedTensor, gap: ChunkedTensor
+        self, neurons: dict[range, Neurons], routing: Routing, weights: ChunkedTensor, gap: ChunkedTensor
     ) -> ChunkedTensor:
         """Refit and quantize down, and return the MLP's outputs."""
+        corrector = self._corrector
         # A token's experts share its gap in proportion to their gates, which is the smallest change that closes it.
         gap = gap.map(lambda gap, gates: gap / gates.square().sum(1, keepdim=True), routing.gates)
-        outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=self._corrector.loaded.dtype))
-        _, name = self._converter.mlp_matrices(self._place, self._corrector.layer)
-        for experts in self._batches():
-            downs = []
-            hessians = []
-            for number, expert in experts.items():
-                own = Hessian(expert.mlp.width, self._device, gap.width)
-                for (chunk, tokens, _, gates), values in zip(routing.tokens_of(number), neurons[number], strict=True):
-                    own.add(values, weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates)
-                own.all_reduce()
-                down = expert.down.float()
-                if self._corrector.changes_mlps:
-                    down = down + own.regression()
-                downs.append(down)
-                hessians.append(own.damped())
-                del own
-            quantized = self._store({name: torch.stack(downs)}, torch.stack(hessians), min(experts) * gap.width)[name]
-            for (number, expert), down in zip(experts.items(), quantized, strict=True):
-                expert.down = down.to(expert.dtype)
-                for (chunk, tokens, _, gates), values in zip(routing.tokens_of(number), neurons[number], strict=True):
-                    outputs.add_rows(chunk, tokens, expert.write(values) * gates)
+        outputs = gap.map(lambda chunk: torch.zeros_like(chunk, dtype=corrector.loaded.dtype))
+        _, name = self._converter.mlp_matrices(self._place, corrector.layer)
+        for numbers, by_tile in neurons.items():
+            own = Hessian(corrector.layer.width, self._device, gap.width, stack=(len(numbers),))
+            for (chunk, _, places, tokens, gates), values in by_tile:
+                own.add(values.get(), weights.rows(chunk, tokens) * gates**2, gap.rows(chunk, tokens) * gates, places)
+            own.all_reduce()
+            experts = corrector.loaded.stacked(numbers)
+            downs = experts.down.float()
+            if corrector.changes_mlps:
+                downs = downs + own.regression()
+            hessians = own.damped()
+            del own
+
+            experts.down = self._store({name: downs}, hessians, numbers.start * gap.width)[name].to(experts.dtype)
+            for tile, values in by_tile:
+                outputs.add_rows(tile.chunk, tile.tokens, experts.write(values.get(), tile.places) * tile.gates)
         return outputs
 
-    def _batches(self) -> Iterator[dict[int, DecodedMlp]]:
-        """Yield the experts that are quantized together, by their numbers. A dense MLP is one expert."""
+    def _batches(self) -> list[range]:
+        """Return the numbers of the experts that are quantized together. A dense MLP is one expert."""
         mlps = self._corrector.layer.mlps
         size = max(1, NUMBERS_AT_ONCE[self._device.type] // max(mlps[0].down.shape) ** 2)
-        for start in range(0, len(mlps), size):
-            numbers = range(start, min(start + size, len(mlps)))
-            yield {number: self._corrector.loaded.decoded(mlps[number]) for number in numbers}
+        return [range(start, min(start + size, len(mlps))) for start in range(0, len(mlps), size)]
 
     def _quantize_modules(self, paths: list[str], states: ChunkedTensor, weights: ChunkedTensor) -> None:
         """Quantize some modules' matrices, for the inputs that one pass shows each."""
@@ -246,6 +244,10 @@ class LayerQuantizer:
         changed = [weights[path].with_values(matrices[path]) for path in paths]
         self.stored += changed
         self._corrector.use(self._corrector.layer.with_weights(*changed))
+
+
+def _medians(rows: torch.Tensor) -> torch.Tensor:
+    return rows.median(1, keepdim=True).values
 
 
 def _reads_all(piece: Piece) -> bool:

@@ -11,6 +11,7 @@ import torch
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.merging import Merged
 from trimtab.formats.safetensors.spill import Spillable, mapped
+from trimtab.formats.safetensors.upload import upload
 from trimtab.models.adapter import Adapted
 from trimtab.models.shards import Header
 
@@ -66,7 +67,7 @@ class Stored:
         return Stored(self.dtype, self.shape[1:], tuple(extents))
 
     def on(self, device: torch.device) -> "Stored":
-        return Stored.of(self.read().to(device))
+        return Stored.of(upload(self.read(), device))
 
     def read(self) -> torch.Tensor:
         """Return the tensor on the device that it was made on, which for a file's is the CPU."""

@@ -69,6 +69,13 @@ class Weight:
             tensor = self.codes.read().to(device, dtype, copy=True)
         return tensor.T if self.transposed else tensor
 
+    def read(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Do as `decode`, but neither copy nor convert a plain tensor. The result must not be changed."""
+        if self.quantized:
+            return self.decode(dtype, device)
+        tensor = self.codes.read().to(device)
+        return tensor.T if self.transposed else tensor
+
     def on(self, device: torch.device) -> Self:
         """Return the weight with its stored bytes on the device, where decoding it again uploads nothing."""
         return replace(self, parts={ending: part.on(device) for ending, part in self.parts.items()})
