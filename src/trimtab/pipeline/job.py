@@ -26,8 +26,8 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.8, attempts=2, scale_reach=0, distillation=0),
-    "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.8, attempts=4, scale_reach=1, distillation=0),
+    "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.7, attempts=2, scale_reach=0, distillation=0),
+    "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.7, attempts=4, scale_reach=1, distillation=0),
     "best": Effort("best", tokens=2, trials=8, pruning_margin=0.9, attempts=6, scale_reach=2, distillation=4),
 }
 
