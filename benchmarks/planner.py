@@ -3,13 +3,15 @@
     python benchmarks/tool_chats.py 300 > tool-chats.jsonl
     python benchmarks/planner.py MODEL 125MB 170MB --calibration tool-chats.jsonl --work FOLDER
 
-Both gates hold out the same records. The referee, which reads no tool calls, also scores both files on any `--heldout`.
+It says whether the files are the same, and the referee scores both on any `--heldout`. That reads no tool calls, so
+compare those with `trimtab gate`: the two commands' own gates score different numbers of tokens.
 Files that are already in the work folder are not made again.
 """
 
 import argparse
+import filecmp
 
-from quantize import add_flags, figures_of, make
+from quantize import add_flags, make
 from runs import referee, report
 
 
@@ -22,7 +24,7 @@ def main():
     for size in args.sizes:
         planned = make(args, size, "shrink", "--size", size)
         alone = make(args, f"{size}-alone", "export", "--size", size)
-        report(size=size, gate_ratio=figures_of(planned)["kl"] / figures_of(alone)["kl"])
+        report(size=size, same_file=filecmp.cmp(planned, alone, shallow=False))
         for heldout in args.heldout:
             planned_kl, alone_kl = (line["kl"] for line in referee(args.model, [planned, alone], heldout))
             report(size=size, heldout=heldout.name, planned=planned_kl, alone=alone_kl, ratio=planned_kl / alone_kl)
