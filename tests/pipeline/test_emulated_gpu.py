@@ -62,6 +62,14 @@ def test_a_gpu_is_taken_by_default_and_loses_what_the_cpu_does(batch, data, tmp_
 
 
 @pytest.mark.exhaustive
+def test_a_dense_model_waits_for_the_gpu_only_for_results(data, tmp_path):
+    source = two_layers("llama", tmp_path / "model", torch.bfloat16)
+    flags = ["--bits", "6", "--tokens", "256", "--task", "none", "--force", "--json", "--out", str(tmp_path / "o.gguf")]
+    [(_, counts)], _ = on_emulated_gpu(80, ["export", str(source), "--data", str(data), *flags])
+    assert counts["syncs"] < 110
+
+
+@pytest.mark.exhaustive
 def test_a_gpu_without_room_for_a_layer_is_left_alone(data, tmp_path):
     [(result, counts)], said = on_emulated_gpu(
         0.001, [*command_for("checkpoint", data, tmp_path), "--out", str(tmp_path / "small")]

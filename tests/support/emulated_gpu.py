@@ -60,9 +60,9 @@ def pinned(tensor):
 
 
 def count_transfer(tensor, to_gpu, non_blocking=False):
-    """A copy waits for the GPU, unless it is from pinned memory and is told not to."""
+    """A copy waits for the GPU, unless it is told not to and the host's side is pinned. torch pins a download's."""
     counts["uploaded_bytes" if to_gpu else "downloaded_bytes"] += tensor.nbytes
-    counts["syncs"] += not (non_blocking and hasattr(tensor.untyped_storage(), "pinned"))
+    counts["syncs"] += not (non_blocking and (not to_gpu or hasattr(tensor.untyped_storage(), "pinned")))
 
 
 @contextmanager
@@ -202,6 +202,7 @@ def install(memory):
     torch.cuda.mem_get_info = lambda *_: (memory - counts["held_bytes"], memory)
     torch.cuda.get_device_properties = lambda *_: SimpleNamespace(total_memory=memory, **H100)
     torch.cuda.get_device_capability = lambda *_: (H100["major"], H100["minor"])
+    torch.cuda.synchronize = lambda *_: counts.update(syncs=1)
     torch.cuda.memory_reserved = lambda *_: 0
     torch.cuda.memory_allocated = lambda *_: 0
     torch.autograd.has_torch_function = lambda _: False  # so that the modes stay on in a backward pass's hooks

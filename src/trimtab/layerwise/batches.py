@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trimtab.data.prefixes import FEWEST_SHARED, Prefixes, lay_out
 from trimtab.data.rows import Row
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.packed_attention import Packing, pack
 
 CHUNK_TOKENS = 4096  # besides a shared prefix
@@ -24,7 +25,7 @@ UNSHARED = 1 << 62  # a prefix so long that no rows share one
 
 @dataclass(frozen=True)
 class Batch:
-    ids: torch.Tensor  # [rows, length]
+    ids: torch.Tensor  # [rows, length], on the host, as the embedding is
     places: torch.Tensor  # [rows, length], where each position's token stands in the chunk. Padding names the first
     own: torch.Tensor  # [rows, length], false at padding, and at a prefix that an earlier row has
     tokens: torch.Tensor  # [own tokens], their places
@@ -45,13 +46,12 @@ class Chunk:
         self.rows = rows
         self.places = [torch.from_numpy(places) for places in lay_out((row.ids for row in rows), fewest_shared)]
         every_place = torch.cat([torch.empty(0, dtype=torch.long), *self.places])
-        self.repeats = every_place.bincount().to(device)  # [tokens], how many rows have each
+        self.repeats = upload(every_place.bincount(), device)  # [tokens], how many rows have each
         self.size = len(self.repeats)
-        ids = torch.zeros(self.size, dtype=torch.long)
-        ids[every_place] = torch.from_numpy(np.fromiter((token for row in rows for token in row.ids), np.int64))
-        self.ids = ids.to(device)
+        self.ids = torch.zeros(self.size, dtype=torch.long)
+        self.ids[every_place] = torch.from_numpy(np.fromiter((token for row in rows for token in row.ids), np.int64))
         predicting = torch.tensor([flag for row in rows for flag in row.predicting], dtype=torch.bool)
-        self.predicting = every_place[predicting].to(device)  # row by row, the tokens whose predictions are scored
+        self.predicting = upload(every_place[predicting], device)  # row by row, the tokens that are scored
 
         self.batches: list[Batch] = []
         if packs and self.size:
@@ -69,9 +69,9 @@ class Chunk:
                 rows.append((places, places >= size))
                 size = int(places[-1]) + 1
         for members in similar_lengths([len(places) for places, _ in rows]):
-            places = pad_sequence([rows[member][0] for member in members], batch_first=True).to(device)
-            own = pad_sequence([rows[member][1] for member in members], batch_first=True).to(device)
-            yield Batch(self.ids[places], places, own, places[own])
+            places = pad_sequence([rows[member][0] for member in members], batch_first=True)
+            own = pad_sequence([rows[member][1] for member in members], batch_first=True)
+            yield Batch(self.ids[places], upload(places, device), upload(own, device), upload(places[own], device))
 
 
 def chunk_rows(

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.system.progress import progress
@@ -114,7 +115,7 @@ class LayerLoop:
     def carried(self, name: str, like: ChunkedTensor) -> ChunkedTensor | None:
         """Return the tensor that the step before the first that remains stored under this name, if any."""
         files = [self._states_folder(self._done) / f"{name}.{number}" for number in range(len(like.chunks))]
-        return like.like(_load(file).to(like.chunks[0].device) for file in files) if files[0].exists() else None
+        return like.like(upload(_load(file), like.chunks[0].device) for file in files) if files[0].exists() else None
 
     def keep(self, tensor: ChunkedTensor) -> None:
         """Store states of the step that is under way, to outlive the steps after it."""
@@ -123,7 +124,7 @@ class LayerLoop:
 
     def kept(self, step: int, like: ChunkedTensor) -> ChunkedTensor:
         files = (self._folder / f"{self._steps.index(step)}.kept.{number}" for number in range(len(like.chunks)))
-        return like.like(_load(file).to(like.chunks[0].device) for file in files)
+        return like.like(upload(_load(file), like.chunks[0].device) for file in files)
 
     def drop_kept(self) -> None:
         for file in self._folder.glob("*.kept.*"):

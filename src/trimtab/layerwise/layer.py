@@ -210,7 +210,8 @@ class LoadedLayer:
         for chunk in inputs:
             # Transformers' block cannot take no tokens, so each chunk gets one more.
             block(nn.functional.pad(chunk.to(self.dtype), (0, 0, 0, 1))[None])
-        return Routing(*(inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True)))
+        experts, gates = (inputs.like(part[:-1] for part in parts) for parts in zip(*found, strict=True))
+        return Routing(experts, gates)
 
 
 def _activation(site: Any, layer: Layer) -> Activation:

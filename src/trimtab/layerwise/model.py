@@ -59,7 +59,7 @@ class LayerwiseModel:
         """Return the shape of one token's state inside the model. Between layers, it is flat."""
         if self.shared_kv:
             return (self.shared_kv.width,)
-        return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long, device=self.device), 0)[0][0].shape[2:])
+        return tuple(self.entrance.call(torch.zeros(1, 1, dtype=torch.long), 0)[0][0].shape[2:])
 
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
         """Return a pass over the rows, in order. With `shared`, this rank takes only its part of them."""
@@ -145,7 +145,7 @@ class Pass:
         """Run the layer's first half, with its MLP silent. What it returns has no padding."""
         by_chunk = [list(map(Spillable, self._attend(layer, *pair))) for pair in zip(self.chunks, states, strict=True)]
         rest, inputs, experts, gates = (replace(states, chunks=parts) for parts in zip(*by_chunk, strict=True))
-        return AttentionOutput(rest, inputs, Routing(experts, gates))
+        return AttentionOutput(rest, inputs, Routing(experts, gates, is_dense=not layer.layer.experts))
 
     def attend_watching(
         self, layer: LoadedLayer, states: ChunkedTensor, paths: Sequence[str]

@@ -16,7 +16,7 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.stored import Stored
-from trimtab.formats.safetensors.upload import upload
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
 from trimtab.layerwise.products import linear
@@ -37,14 +37,17 @@ class Entrance:
     def call(
         self, ids: torch.Tensor, index: int, packing: Packing | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return layer `index`'s arguments for a batch of ids. The first is the input of the model's first layer."""
+        """Return layer `index`'s arguments for ids on the host. The first is the input of the model's first layer."""
 
         def completed(argument: Any) -> Any:
             is_mask = isinstance(argument, PackedMask)
             return PackedMask(argument.allows, packing, self._implementation) if is_mask else argument
 
         # With a mask of ones, transformers does not look for packed rows of its own kind in the positions.
-        packed = {"position_ids": packing.positions[None], "attention_mask": torch.ones_like(ids)} if packing else {}
+        packed = {}
+        if packing:
+            positions = packing.positions[None]
+            packed = {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
         self._stand_ins[index].stops = True
         try:
             self._decoder(input_ids=ids, use_cache=False, **packed)
@@ -84,19 +87,21 @@ def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tup
     config.hidden_size_per_layer_input = decoder.hidden_size_per_layer_input = 0  # no layer runs to use Gemma 4's
     last.reply = states.float().view(len(states), 1, *state_shape)[..., : config.hidden_size]
     ids = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
-    config._attn_implementation_internal = (
-        "eager"  # whose mask, when it is given one, is made without waiting for a GPU
-    )
+    # Eager attention's mask, when it is given one, is made without waiting for a GPU.
+    config._attn_implementation_internal = "eager"
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
 
 def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
     """Give a skeleton the tensors that are computed and never stored, such as rotary frequencies."""
     for module in root.modules():
-        for name in module._non_persistent_buffers_set:
-            setattr(module, name, torch.empty_like(module.get_buffer(name), device=device, dtype=torch.float32))
-        if module._non_persistent_buffers_set:
+        names = module._non_persistent_buffers_set
+        for name in names:
+            setattr(module, name, torch.empty_like(module.get_buffer(name), device="cpu", dtype=torch.float32))
+        if names:
             model._init_weights(module)
+        for name in names:
+            setattr(module, name, upload(module.get_buffer(name), device))
 
 
 def _outer_model(
@@ -129,9 +134,10 @@ def _look_up(stored: Stored, embedding: nn.Embedding, arguments: tuple[torch.Ten
     """Give an embedding only the rows that these ids need, and return the ids' places among those."""
     [ids] = arguments
     used, places = ids.cpu().unique(return_inverse=True)
-    rows = upload(stored.read()[used], ids.device).to(embedding.weight.dtype)
+    device = embedding.weight.device
+    rows = upload(stored.read()[used], device).to(embedding.weight.dtype)
     embedding.weight = nn.Parameter(rows, requires_grad=False)
-    return upload(places, ids.device)
+    return upload(places, device)
 
 
 class _Reached(Exception):

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.upload import upload
+from trimtab.formats.safetensors.transfers import upload
 
 NAME = "trimtab_packed"
 BLOCK_QUERIES = {"cpu": 256, "cuda": 1024}

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
+from trimtab.formats.safetensors.transfers import download
 from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import free_bytes
@@ -151,8 +152,7 @@ def _identity(model: Model) -> str:
 def predictions(head: Head, blocks: Iterable[torch.Tensor]) -> Iterator[Prediction]:
     """Yield what blocks of the last layer's states, [tokens, hidden], predict, `BLOCK` tokens at a time."""
     for block in blocks:
-        log_probs = head(block).log_softmax(-1).cpu().numpy()
-        states = block.float().cpu().numpy()
+        log_probs, states = map(torch.Tensor.numpy, download(head(block).log_softmax(-1), block.float()))
         for start in range(0, len(block), BLOCK):
             yield Prediction(log_probs[start : start + BLOCK], states[start : start + BLOCK])
 

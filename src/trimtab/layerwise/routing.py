@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from trimtab.formats.safetensors.upload import upload
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.chunked import ChunkedTensor
 
 PADDING_DEVICES = ("cuda",)  # a GPU spends its time on launches, where a CPU would spend it on the padding
@@ -40,10 +40,10 @@ class Tile(NamedTuple):
 class SortedTokens:
     """A chunk's choices, sorted by expert once, so that finding an expert's waits for no GPU."""
 
-    def __init__(self, chunk: int, experts: torch.Tensor, gates: torch.Tensor) -> None:
+    def __init__(self, chunk: int, experts: torch.Tensor, gates: torch.Tensor, is_dense: bool = False) -> None:
         ascending, order = experts.flatten().sort(stable=True)
         self._chunk = chunk
-        self._experts: list[int] = ascending.tolist()
+        self._experts: list[int] = [0] * len(experts) if is_dense else ascending.tolist()
         self._tokens = order // experts.shape[1]
         self._slots = order % experts.shape[1]
         self._gates = gates.flatten()[order, None]
@@ -97,11 +97,12 @@ class Routing:
 
     experts: ChunkedTensor  # [tokens, k]
     gates: ChunkedTensor  # [tokens, k], float32
+    is_dense: bool = False
 
     @classmethod
     def dense(cls, inputs: ChunkedTensor) -> Self:
         gates = inputs.like(torch.ones(chunk.shape[0], 1, device=chunk.device) for chunk in inputs.chunks)
-        return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates)
+        return cls(gates.map(lambda ones: torch.zeros_like(ones, dtype=torch.long)), gates, is_dense=True)
 
     def tokens_of(self, expert: int) -> Iterator[ExpertTokens]:
         return (by_expert.of(expert) for by_expert in self._sorted)
@@ -112,4 +113,4 @@ class Routing:
     @cached_property
     def _sorted(self) -> list[SortedTokens]:
         pairs = zip(self.experts, self.gates, strict=True)
-        return [SortedTokens(chunk, experts, gates) for chunk, (experts, gates) in enumerate(pairs)]
+        return [SortedTokens(chunk, experts, gates, self.is_dense) for chunk, (experts, gates) in enumerate(pairs)]

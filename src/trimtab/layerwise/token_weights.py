@@ -8,6 +8,7 @@ import torch
 from trimtab.data.calibration import Calibration
 from trimtab.data.prefixes import lay_out
 from trimtab.data.rows import Row
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.batches import Chunk
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.model import LayerwiseModel, Pass
@@ -33,7 +34,7 @@ def token_weights(forward: Pass, all_rows: Sequence[Row]) -> ChunkedTensor:
         total = np.zeros(chunk.size, np.float32)
         for row, places in zip(chunk.rows, chunk.places, strict=True):
             total[places.numpy()] += np.where(row.predicting, 1, PROMPT_WEIGHT) / np.sqrt(repeats[places_of[row.ids]])
-        return torch.from_numpy(total).to(forward.layerwise.device)[:, None]
+        return upload(torch.from_numpy(total), forward.layerwise.device)[:, None]
 
     return forward.chunked(map(weights, forward.chunks))
 

@@ -8,6 +8,7 @@ import torch
 
 from trimtab.data.rows import count_tokens
 from trimtab.evaluate.gate import Gate
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise import ranks
 from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.footprint import Footprint
@@ -149,7 +150,7 @@ def _seconds_per_weight(inputs: Inputs) -> float:
     full = inputs.constraints.space.full
     device = inputs.model.device
     rows = min(full.experts * full.neurons, SAMPLE_ROWS)
-    weights = torch.randn(1, rows, 256, generator=torch.Generator()).to(device)
+    weights = upload(torch.randn(1, rows, 256, generator=torch.Generator()), device)
     hessian = torch.eye(256, device=device)[None]
     reach = inputs.job.effort.scale_reach
     return _timed(lambda: quantize(weights, BLOCK_TYPES["IQ3_XXS"], hessian, reach).values) / weights.numel()

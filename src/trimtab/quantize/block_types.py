@@ -73,6 +73,10 @@ def spread(outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
     return (inner.unflatten(1, (outer.shape[1], -1)) * outer[:, :, None]).flatten(1, 2)
 
 
+def extremes(values: torch.Tensor) -> torch.Tensor:
+    return torch.stack(values.aminmax())
+
+
 def check_half_range(name: str, values: torch.Tensor) -> None:
-    if not torch.stack(values.aminmax()).abs().max() <= LARGEST_HALF:
+    if not extremes(values).abs().max() <= LARGEST_HALF:
         raise InputError(f"{name} has values that are not finite in half precision; restore the model.")

@@ -8,6 +8,7 @@ import torch
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.metadata import embedding_scale
 from trimtab.formats.gguf.types import EMBEDDING
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.correction import LayerCorrector
 from trimtab.layerwise.model import Pass
@@ -38,9 +39,9 @@ class Quantizer:
                 errors = quantized - slab
                 for chunk, rows in enumerate(rows_by_chunk):
                     [tokens] = torch.where((rows >= first_row) & (rows < first_row + len(slab)))
-                    own = errors[rows[tokens] - first_row]
+                    own = errors[upload(rows[tokens] - first_row, errors.device)]
                     padded = torch.nn.functional.pad(own, (0, states.width - own.shape[1]))
-                    states.add_rows(chunk, tokens, padded, scale)
+                    states.add_rows(chunk, upload(tokens, errors.device), padded, scale)
         return states
 
     def _embedding_rows(self, forward: Pass) -> list[torch.Tensor]:

@@ -14,9 +14,10 @@ from torch import nn
 
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.metadata import embedding_scale
-from trimtab.formats.gguf.convert.tensors import ALL, Converter, Index
+from trimtab.formats.gguf.convert.tensors import ALL, Converter, Index, beside
 from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
+from trimtab.formats.safetensors.transfers import download
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.experts import TileActivations
@@ -93,14 +94,14 @@ class MatrixMeter:
         shares = {}
         for name, hessian in self._hessians.items():
             damped = hessian.all_reduce().damped(tokens)
-            shares[name] = float(_left_by_feedback(damped) / damped.trace())
-        sums = {name: float(ranks.all_reduce(total)) for name, total in self._sums.items()}
-        costs = {name: total * shares[self._reads_as[name]] for name, total in sums.items()}
+            shares[name] = _left_by_feedback(damped) / damped.trace()
+        sums = {name: ranks.all_reduce(total) for name, total in self._sums.items()}
+        costs = {name: total.double() * shares[self._reads_as[name]] for name, total in sums.items()}
         # Gemma 4's embedding for this layer multiplies the inputs of `proj`, so noise costs as much in either.
         projection = f"blk.{self._layer.index}.proj.weight"
         if projection in sums:
             costs[PER_LAYER_EMBEDDING] = sums[projection]
-        return costs
+        return _floats(costs)
 
     def _sample(self, name: str, inputs: torch.Tensor, counts: torch.Tensor | int = 1) -> None:
         if name in self._hessians and self._sampled < SAMPLE_TOKENS:
@@ -110,6 +111,7 @@ class MatrixMeter:
         self, name: str, weight: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor, rows: Index = ALL
     ) -> None:
         """Count some `rows` of a matrix or a stack that made `outputs` from `inputs`, once their gradient comes."""
+        rows = beside(rows, weight)
         energy = _energy(inputs.detach())
         variances = _energy(weight[..., rows, :]) / weight.shape[-1]
 
@@ -148,15 +150,19 @@ class TableMeter:
         return {EMBEDDING: embedding + head} if self._tied else {EMBEDDING: embedding, HEAD: head}
 
     def costs(self, hessians: dict[str, torch.Tensor], embedded: ChunkedTensor) -> dict[str, float]:
-        tokens = embedded.total(lambda chunk: torch.tensor(len(chunk), device=chunk.device))
+        tokens = embedded.total(lambda chunk: torch.full((), len(chunk), device=chunk.device))
         energy = embedded.total(lambda chunk: _energy(chunk).sum())
         variance = energy / (tokens * self._hidden * self._embedding_scale**2)
-        return {name: float(variance * _left_by_feedback(hessian)) for name, hessian in hessians.items()}
+        return _floats({name: variance * _left_by_feedback(hessian) for name, hessian in hessians.items()})
 
 
 def gradient_energy(forward: Pass, gradient: ChunkedTensor) -> list[torch.Tensor]:
     """Return |g|^2 for each token, as one sequence has it. A shared prefix's gradient is a sum over its sequences."""
     return [_energy(values) / chunk.repeats[:, None] for chunk, values in zip(forward.chunks, gradient, strict=True)]
+
+
+def _floats(by_name: dict[str, torch.Tensor]) -> dict[str, float]:
+    return dict(zip(by_name, map(float, download(*by_name.values())), strict=True))
 
 
 def _energy(rows: torch.Tensor) -> torch.Tensor:

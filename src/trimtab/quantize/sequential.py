@@ -9,6 +9,7 @@ import torch
 from trimtab.formats.gguf.convert.tensors import ALL, Converter, Piece
 from trimtab.formats.safetensors.layer import WRITER
 from trimtab.formats.safetensors.spill import Spillable
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -44,7 +45,7 @@ class TokenWeights(NamedTuple):
             return (before.float().norm(dim=1) * after.float().norm(dim=1))[:, None] + 1e-12
 
         def weight(base: torch.Tensor, size: torch.Tensor, energy: torch.Tensor) -> torch.Tensor:
-            return base * (size * energy.to(size.device) + 1e-20).sqrt()
+            return base * (size * upload(energy, size.device) + 1e-20).sqrt()
 
         sizes = before.map(state_size, after)
         reading = base.map(weight, sizes, gradient_energy)

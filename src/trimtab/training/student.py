@@ -87,7 +87,7 @@ class _Scaled(torch.autograd.Function):
 
 
 class Shift(nn.Module):
-    """Moves each number by its `change`, in units attention between its own magnitude and the tensor's mean."""
+    """Moves each number by its `change`, in units halfway between its own magnitude and the tensor's mean."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()

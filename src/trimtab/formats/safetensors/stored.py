@@ -11,7 +11,7 @@ import torch
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.merging import Merged
 from trimtab.formats.safetensors.spill import Spillable, mapped
-from trimtab.formats.safetensors.upload import upload
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.models.adapter import Adapted
 from trimtab.models.shards import Header
 

@@ -12,6 +12,7 @@ from trimtab.errors import InputError
 from trimtab.formats.safetensors.quantization import Quantization
 from trimtab.formats.safetensors.quantized import BitPacking, QuantizedMatrix, fp4, one_byte, packed_integers
 from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.transfers import upload
 
 # The endings of the names on disk, by what the tensor is to its parameter.
 CODES = (".weight", ".weight_packed", "_blocks", "")
@@ -66,14 +67,14 @@ class Weight:
         if self.quantized:
             tensor = self._unpack(device).decode().to(dtype)
         else:
-            tensor = self.codes.read().to(device, dtype, copy=True)
+            tensor = upload(self.codes.read(), device).to(dtype=dtype, copy=True)
         return tensor.T if self.transposed else tensor
 
     def read(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Do as `decode`, but neither copy nor convert a plain tensor. The result must not be changed."""
         if self.quantized:
             return self.decode(dtype, device)
-        tensor = self.codes.read().to(device)
+        tensor = upload(self.codes.read(), device)
         return tensor.T if self.transposed else tensor
 
     def on(self, device: torch.device) -> Self:
@@ -91,7 +92,7 @@ class Weight:
         stored_axis = 1 - axis if self.transposed else axis
         if not self.quantized:
             codes = self.codes.read()
-            return self._with({self._codes: codes.index_select(stored_axis, indices.to(codes.device))})
+            return self._with({self._codes: codes.index_select(stored_axis, upload(indices, codes.device))})
         taken = self._pack(self._unpack(CPU).take(indices, stored_axis))
         if torch.equal(indices // step, (indices[::step] // step).repeat_interleave(step)[: len(indices)]):
             return taken
@@ -167,7 +168,7 @@ class Weight:
 
     def _unpack(self, device: torch.device) -> QuantizedMatrix:
         packing = self._packing
-        parts = {ending: part.read().to(device) for ending, part in self.parts.items()}
+        parts = {ending: upload(part.read(), device) for ending, part in self.parts.items()}
         zeros = parts.get(ZEROS, torch.zeros(self._grid, device=device))
         if zeros.dtype == torch.int32:  # packed down the rows
             zeros = packing.values(packing.unpack(zeros.T.contiguous(), self._grid[0]).T)

@@ -14,9 +14,10 @@ from trimtab.formats.gguf.write.encoding import MXFP4, encode_calibrated
 from trimtab.formats.gguf.write.plain import write_outer, write_pieces
 from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.layer import Layer
+from trimtab.formats.safetensors.transfers import download
 from trimtab.layerwise import ranks
 from trimtab.prune.removal import KeptLayer
-from trimtab.quantize.block_types import check_half_range
+from trimtab.quantize.block_types import check_half_range, extremes
 from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.quantize.sequential import Matrices
@@ -65,17 +66,16 @@ class GgufModelWriter:
 
     def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int) -> Matrices:
         """Tensors of one type are quantized together, as one of more rows."""
-        if not hessians.sum().isfinite():
-            raise InputError(f"The inputs of {next(iter(tensors))} are not finite; restore the model.")
+        _check_finite(tensors, hessians)
         names_by_type = defaultdict(list)
-        for name, matrices in tensors.items():
-            check_half_range(name, matrices)
+        for name in tensors:
             names_by_type[self._file.types[name]].append(name)
 
         stored = {}
         for type, names in names_by_type.items():
             values, data = self._encode(torch.cat([tensors[name] for name in names], 1), type, hessians)
-            if not values.sum().isfinite():
+            total, data = download(values.sum(), data)
+            if not total.isfinite():
                 raise InputError(f"Quantizing {names[0]} gave values that are not finite; calibrate on more text.")
             rows = [tensors[name].shape[1] for name in names]
             for name, own_values, own_data in zip(names, values.split(rows, 1), data.split(rows, 1), strict=True):
@@ -92,3 +92,11 @@ class GgufModelWriter:
         own_hessians = hessians if axis else ranks.own_part(hessians, 0)
         values, data = encode_calibrated(ranks.own_part(matrices, axis), type, own_hessians, self._scale_reach)
         return ranks.joined_parts(values, axis, length), ranks.joined_parts(data, axis, length)
+
+
+def _check_finite(tensors: Matrices, hessians: torch.Tensor) -> None:
+    total, *ranges = download(hessians.sum(), *map(extremes, tensors.values()))
+    if not total.isfinite():
+        raise InputError(f"The inputs of {next(iter(tensors))} are not finite; restore the model.")
+    for name, own_range in zip(tensors, ranges, strict=True):
+        check_half_range(name, own_range)

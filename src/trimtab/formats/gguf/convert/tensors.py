@@ -13,6 +13,7 @@ from trimtab.formats.gguf.names import is_matrix, split_name
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.formats.safetensors.weight import CPU, Weight
 from trimtab.models.architectures import Architecture
 
@@ -76,16 +77,18 @@ class Piece(NamedTuple):
 
     def take(self, values: torch.Tensor) -> torch.Tensor:
         """Return this piece of the weight's values as the file has it, [rows, the tensor's last axis]."""
-        values = values[self.rows][..., self.columns]
+        values = values[beside(self.rows, values)][..., beside(self.columns, values)]
         if not self.keeps_inputs:
             values = values.unflatten(0, (self.shape[0], -1)).mT
         return values.reshape(-1, self.shape[-1])
 
     def put(self, values: torch.Tensor, taken: torch.Tensor) -> None:
         """Undo `take`: write what it gave into the weight's values."""
-        own = values[self.rows]
-        own[..., self.columns] = (taken if self.keeps_inputs else taken.view(self.shape).mT).reshape(own.shape)
-        values[self.rows] = own
+        rows = beside(self.rows, values)
+        columns = beside(self.columns, values)
+        own = values[rows]
+        own[..., columns] = (taken if self.keeps_inputs else taken.view(self.shape).mT).reshape(own.shape)
+        values[rows] = own
 
 
 class Converter(NamedTuple):
@@ -203,6 +206,11 @@ class Converter(NamedTuple):
         for kind, down in (("weight", mlp.down), ("bias", mlp.down_bias)):
             if down:
                 yield Piece(f"blk.{place}.ffn_down_exps.{kind}", (count, *down.shape), down, expert=number)
+
+
+def beside(index: Index, tensor: torch.Tensor) -> Index:
+    """Return the index on the tensor's device. With one on the host, indexing would wait for a GPU."""
+    return index if isinstance(index, slice) else upload(index, tensor.device)
 
 
 def _numbers(count: int) -> torch.Tensor:

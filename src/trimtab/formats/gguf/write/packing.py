@@ -5,6 +5,7 @@ from functools import cache
 import gguf
 import torch
 
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.products import transposed
 from trimtab.quantize.block_types import BLOCK_TYPES, QuantizedBlocks
 from trimtab.quantize.grids import codebook
@@ -104,7 +105,7 @@ def _six_bit_pairs(scales: torch.Tensor, mins: torch.Tensor) -> list[torch.Tenso
 
 
 def _table_places(values: torch.Tensor) -> torch.Tensor:
-    table = torch.tensor(gguf.quants.IQ4_NL.kvalues, device=values.device, dtype=torch.int32)
+    table = upload(torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=torch.int32), values.device)
     return torch.bucketize(values.contiguous(), table, out_int32=True)
 
 
@@ -129,4 +130,4 @@ def _word_table(type: str, device: torch.device) -> tuple[int, torch.Tensor, tor
     keys = digits @ powers
     numbers = torch.zeros(int(keys.max()) + 1, dtype=torch.int32)
     numbers[keys] = torch.arange(len(words), dtype=torch.int32)
-    return spacing, powers.float().to(device), numbers.to(device)
+    return spacing, upload(powers.float(), device), upload(numbers, device)

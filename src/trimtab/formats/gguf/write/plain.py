@@ -12,8 +12,10 @@ from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
 from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.names import TABLES
 from trimtab.formats.gguf.presets import Preset
+from trimtab.formats.gguf.write.encoding import FLOATS
 from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.weight import CPU
 from trimtab.models.provenance import gguf_record, seen_records
 from trimtab.system.progress import progress
 
@@ -46,5 +48,6 @@ def write_outer(writer: GgufWriter, conversion: Conversion, device: torch.device
 
 def write_pieces(writer: GgufWriter, conversion: Conversion, pieces: Iterable[Piece], device: torch.device) -> None:
     for piece in pieces:
-        values = conversion.converter.values(piece, device)
+        is_quantized = writer.types[piece.name] not in FLOATS
+        values = conversion.converter.values(piece, device if is_quantized else CPU)
         writer.put_plain(piece.name, values, piece.expert * len(values))
