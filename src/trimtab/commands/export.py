@@ -109,6 +109,7 @@ class ExportPlan(BaseModel):
     quant: str  # "mixed" under --size or --bits
     bytes: int
     calibration_tokens: int
+    written_tokens: int = 0  # that the original wrote, besides those
     types: dict[str, str] = {}  # by tensor
     estimated_kl: float | None = None  # what the allocator expects of these types, with --data
 
@@ -152,6 +153,7 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
         quant=job.goal.preset or "mixed",
         bytes=outcome.recipe.bytes,
         calibration_tokens=outcome.calibration_tokens,
+        written_tokens=outcome.written_tokens,
         types=outcome.recipe.types,
         estimated_kl=outcome.recipe.estimated_kl,
     )

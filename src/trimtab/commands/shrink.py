@@ -147,6 +147,7 @@ class PlanResult(BaseModel):
     plan: Plan
     parameters_kept: float  # as a share of the original's
     calibration_tokens: int
+    written_tokens: int = 0  # that the original wrote, besides those
 
 
 class CutResult(PlanResult):
@@ -235,7 +236,10 @@ def _job(options: ShrinkOptions) -> Job:
 def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanResult:
     recipe = outcome.recipe
     planned = PlanResult(
-        plan=recipe.plan, parameters_kept=recipe.plan.share_kept, calibration_tokens=outcome.calibration_tokens
+        plan=recipe.plan,
+        parameters_kept=recipe.plan.share_kept,
+        calibration_tokens=outcome.calibration_tokens,
+        written_tokens=outcome.written_tokens,
     )
     if is_gguf:
         planned = GgufPlanResult(

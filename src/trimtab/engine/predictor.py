@@ -16,6 +16,7 @@ from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.kv_cache import UNDOABLE, sequence_bytes
 from trimtab.engine.model import Engine, Floats, check_memory
 from trimtab.engine.request import GenerationRequest
+from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.scheduler import Scheduler
 from trimtab.engine.sequence import Sequence as Generated
 from trimtab.engine.structs import CoreModel
@@ -43,6 +44,11 @@ def completion_of(sequence: Generated) -> tuple[list[int], bool]:
     ids = sequence.output.token_ids
     stopped = sequence.output.ending == "end"
     return ids[:-1] if stopped else ids, stopped
+
+
+def _request_of(prompt: Prompt) -> GenerationRequest:
+    sampler = SamplingParams() if prompt.seed is None else SamplingParams(temperature=1, seed=prompt.seed)
+    return GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens, sampler=sampler)
 
 
 def _scored_states(engine: Engine, row: Row) -> Floats:
@@ -98,16 +104,14 @@ class EngineGenerator:
     def sequences(
         self, prompts: Sequence[Prompt], keeps_confidences: bool = False
     ) -> Iterator[tuple[Prompt, Generated]]:
-        """Yield each prompt as it finishes, with its greedy answer."""
+        """Yield each prompt as it finishes, with its answer."""
         context = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
         engine = Engine(self._model, self._threads, min(context, self._model.hparams.trained_context))
         affordable = int(KV_SHARE * free_memory() / sequence_bytes(CoreModel(self._model), context))
         slots = max(1, min(affordable, MOST_SEQUENCES, len(prompts)))
         scheduler = Scheduler(Decoder(engine), GgufTokenizer(self._model.file), slots)
-        asked = {  # in sorted order, neighbours share the longest prefixes
-            scheduler.new_sequence(GenerationRequest(prompt_ids=list(prompt.ids), max_tokens=prompt.max_tokens)): prompt
-            for prompt in sorted(prompts)
-        }
+        ordered = sorted(prompts, key=lambda prompt: prompt[:2])  # so that neighbours share the longest prefixes
+        asked = {scheduler.new_sequence(_request_of(prompt)): prompt for prompt in ordered}
         for sequence in asked if keeps_confidences else ():
             sequence.is_kept = None  # and with no rule, it stays undecided
         scheduler.waiting += asked

@@ -27,7 +27,7 @@ class Completion(BaseModel):
     """One line of a file of answers."""
 
     format_version: Literal[1] = 1
-    prompt: str  # the hash of its ids
+    prompt: str  # the hash of its ids, and of any seed
     ids: list[int]
     stopped: bool
 
@@ -39,7 +39,7 @@ class Completion(BaseModel):
 
 
 def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) -> list[Completion]:
-    """Return each prompt's greedy answer. Each is stored as it finishes, so a stopped run goes on where it was."""
+    """Return each prompt's answer. Each is stored as it finishes, so a stopped run goes on where it was."""
     key = _hash(generator.identity)  # which may cache an export first
     with locked_entry("answers", key, f"Waiting for another run to answer with {label}") as file:
         known = dict[str, Completion]()
@@ -49,7 +49,7 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
             known[new.prompt] = max(old, new, key=lambda stored: (stored.stopped, len(stored.ids)))
 
         def lookup(prompt: Prompt) -> Completion | None:
-            found = known.get(_hash(prompt.ids))
+            found = known.get(_prompt_hash(prompt))
             return found and found.within(prompt.max_tokens)
 
         for line in file:
@@ -61,7 +61,7 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
             note(f"Reusing {reused:,} cached answers of {label}")
         finishing = progress(generator.generate(missing), f"Answering with {label}", len(missing)) if missing else ()
         for prompt, ids, stopped in finishing:
-            new = Completion(prompt=_hash(prompt.ids), ids=ids, stopped=stopped)
+            new = Completion(prompt=_prompt_hash(prompt), ids=ids, stopped=stopped)
             remember(new)
             file.write(b"\n" + new.model_dump_json().encode())  # a line that a kill tore off stays on its own
             file.flush()
@@ -91,6 +91,10 @@ def cached_predictions(model: Predictor, rows: Sequence[Row], label: str, work: 
     with suppress(OSError, SafetensorError), scratch_folder(path) as folder:
         save_file(tensors, folder / path.name, metadata)
         (folder / path.name).replace(path)
+
+
+def _prompt_hash(prompt: Prompt) -> str:
+    return _hash(prompt.ids if prompt.seed is None else (prompt.ids, prompt.seed))
 
 
 def _hash(value: object) -> str:

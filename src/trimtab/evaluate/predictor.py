@@ -24,6 +24,7 @@ class Prediction:
 class Prompt(NamedTuple):
     ids: tuple[int, ...]
     max_tokens: int  # of its answer
+    seed: int | None = None  # with one, the answer is sampled at a temperature of 1, and not greedy
 
 
 class Generator(Protocol):
@@ -38,7 +39,7 @@ class Generator(Protocol):
         """Raise if it cannot answer, without loading the weights."""
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
-        """Yield each prompt as it finishes, with its greedy answer less any end token, and whether that stopped."""
+        """Yield each prompt as it finishes, with its answer less any end token, and whether that stopped."""
 
     def decode_speed(self) -> float | None:
         """Measure the tokens per second of one sequence on the engine, or return None if that does not run it."""

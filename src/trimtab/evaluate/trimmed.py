@@ -126,7 +126,7 @@ class _Respelling:
             ids = self._model.respell(prompt.ids)
             room = self.context - len(ids)
             if room > 0:
-                asked.setdefault(Prompt(ids, min(prompt.max_tokens, room)), []).append(prompt)
+                asked.setdefault(Prompt(ids, min(prompt.max_tokens, room), prompt.seed), []).append(prompt)
             else:
                 yield prompt, [], True
         for own, answer, stopped in self._generator.generate(list(asked)) if asked else ():

@@ -51,19 +51,15 @@ class TransformersGenerator:
 
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
-        device = self._model.device
         stop_ids = self._stop_ids
         hf_model = self._load()
         # The model's own config could add sampling, or a penalty that hides loops.
         hf_model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
-        ordered = sorted(prompts, key=lambda prompt: (prompt.max_tokens, len(prompt.ids)))
+        ordered = sorted(prompts, key=lambda prompt: (_kind(prompt), len(prompt.ids)))
         sequences = self._sequences(max((len(prompt.ids) + prompt.max_tokens for prompt in prompts), default=1))
-        for limit, group in itertools.groupby(ordered, lambda prompt: prompt.max_tokens):
+        for _, group in itertools.groupby(ordered, _kind):
             while batch := list(itertools.islice(group, sequences)):
-                length = len(batch[-1].ids)
-                ids = torch.tensor([(-1,) * (length - len(prompt.ids)) + prompt.ids for prompt in batch], device=device)
-                output = hf_model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=limit)
-                for prompt, padded in zip(batch, output[:, length:].tolist(), strict=True):
+                for prompt, padded in zip(batch, _answers(hf_model, batch, self._model.device), strict=True):
                     answer = list(itertools.takewhile(lambda token: token not in stop_ids, padded))
                     yield prompt, answer, len(answer) < len(padded)
 
@@ -94,6 +90,26 @@ class TransformersGenerator:
             return MOST_SEQUENCES["cpu"]
         each = length * Footprint.of(self._model.checkpoint).generating_bytes_per_token
         return max(1, min(int(SEQUENCES_SHARE * free_bytes(device) / each), MOST_SEQUENCES["cuda"]))
+
+
+def _kind(prompt: Prompt) -> tuple[int, bool]:
+    """Return what the prompts of a batch must have in common."""
+    return prompt.max_tokens, prompt.seed is None
+
+
+def _answers(hf_model: Any, batch: Sequence[Prompt], device: torch.device) -> list[list[int]]:
+    """Return padded answers. A batch is sampled from one seed, which is that of its longest prompt, the last."""
+    longest, max_tokens, seed = batch[-1]
+    ids = torch.tensor([(-1,) * (len(longest) - len(prompt.ids)) + prompt.ids for prompt in batch], device=device)
+    inputs = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+    if seed is None:
+        output = hf_model.generate(**inputs, max_new_tokens=max_tokens)
+    else:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            output = hf_model.generate(**inputs, max_new_tokens=max_tokens, do_sample=True, top_k=0)
+    answers: list[list[int]] = output[:, len(longest) :].tolist()
+    return answers
 
 
 class CheckpointPredictor:

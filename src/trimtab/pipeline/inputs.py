@@ -24,6 +24,19 @@ class DistillationText:
 
 
 @dataclass(frozen=True)
+class Unwritten:
+    """The calibration tokens that the original is yet to write."""
+
+    alike: int  # like the records
+    general: int
+    records: Sequence[Record]
+
+    @property
+    def tokens(self) -> int:
+        return self.alike + self.general
+
+
+@dataclass(frozen=True)
 class Inputs:
     job: Job
     model: Model
@@ -40,6 +53,8 @@ class Inputs:
     search_gate: Gate | None  # judges the files of a search for a limit, on records of its own
     saved_observations: Observations | None
     reference: Checkpoint | None  # which REAP pruned
+    unwritten: Unwritten | None = None
+    written_tokens: int = 0  # of the calibration's
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -52,7 +67,12 @@ class Inputs:
 
     @property
     def calibration_tokens(self) -> int:
-        """Return the tokens that the output depends on."""
+        """Return the tokens of the user's that the output depends on."""
         if self.saved_observations and not self.constraints.pruning.repair:
             return self.saved_observations.origin.calibration_tokens
-        return self.calibration.tokens
+        return self.calibration.tokens - self.written_tokens
+
+    @property
+    def expected_tokens(self) -> int:
+        """Return the tokens that the calibration will have once all are written."""
+        return self.calibration.tokens + (self.unwritten.tokens if self.unwritten else 0)

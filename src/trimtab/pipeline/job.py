@@ -23,6 +23,7 @@ class Effort(NamedTuple):
     attempts: int  # the most models that a search for a limit judges, once one of them is within it
     scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
     distillation: int  # the tokens that a GGUF is then distilled on, in times the calibration's
+    general_share: float = 0  # of a GGUF's calibration, that is general text
 
 
 EFFORTS = {
@@ -121,6 +122,7 @@ class Outcome:
     recipe: Recipe
     frontier: list[FrontierPoint]  # by size
     calibration_tokens: int
+    written_tokens: int  # that the original wrote, besides those
     training: Training | None = None
     seconds_before_gate: float = 0
     gated: GatedModel | None = None

@@ -15,7 +15,7 @@ from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.budget import gate_tokens, token_budget
 from trimtab.pipeline.constraints import Constraints, resolve_constraints
-from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.inputs import Inputs, Unwritten
 from trimtab.pipeline.job import Job
 from trimtab.pipeline.reap import open_observations
 from trimtab.pipeline.refine import distillation_text
@@ -27,6 +27,7 @@ from trimtab.system.outputs import check_free
 from trimtab.system.terminal import note
 
 TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
+LEAST_WRITTEN = 1 / 8  # of the budget. Less is not worth loading the original for
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 
@@ -57,7 +58,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         splits, judged = set_aside(splits)
     budget = token_budget(job.data.tokens, model, job.effort)
     gate = _open_gate(job, original, splits.test, budget) if job.out and (data or holdout) else None
-    calibration = job.data.calibration or _calibration(job, original, splits, budget, target)
+    calibration, unwritten = _calibration(job, original, splits, budget, target)
     seen = original.seen | calibration.keys
 
     search_gate = None
@@ -89,16 +90,28 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         search_gate=search_gate,
         saved_observations=saved,
         reference=reference,
+        unwritten=unwritten,
     )
     return inputs, target
 
 
-def _calibration(job: Job, original: CheckpointPredictor, splits: Splits, budget: int, target: Target) -> Calibration:
+def _calibration(
+    job: Job, original: CheckpointPredictor, splits: Splits, budget: int, target: Target
+) -> tuple[Calibration, Unwritten | None]:
+    """Return the rows of the user's records, and what they leave of a GGUF's budget for the original to write."""
+    if job.data.calibration:
+        return job.data.calibration, None
     if not job.data.files or job.goal.preset in FLOATS:
-        return Calibration([], [])
+        return Calibration([], []), None
     maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
-    calibration = calibration_rows(splits, maker, budget)
-    return with_fragments(calibration, maker) if target.quantizes else calibration
+    if not target.quantizes:
+        return calibration_rows(splits, maker, budget), None
+    general = int(job.effort.general_share * budget)
+    calibration = calibration_rows(splits, maker, budget - general)
+    alike = max(0, budget - general - calibration.tokens)
+    if general or alike > LEAST_WRITTEN * budget:
+        return calibration, Unwritten(alike, general, splits.train)
+    return with_fragments(calibration, maker), None
 
 
 def _open_gate(job: Job, original: CheckpointPredictor, records: Sequence[Record], budget: int) -> Gate:

@@ -35,7 +35,7 @@ def room_for(inputs: Inputs, target: Target, budget: Budget) -> Room:
     checkpoint = model.checkpoint
     footprint = Footprint.of(checkpoint)
     layers = len(checkpoint.layers)
-    tokens = inputs.calibration.tokens // ranks.launched()
+    tokens = inputs.expected_tokens // ranks.launched()
     if not tokens:
         return Room(PROCESS_BYTES, 0, 0)
     states = _state_bytes(model, tokens)

@@ -15,6 +15,7 @@ from trimtab.pipeline.publish import publish
 from trimtab.pipeline.refine import refine
 from trimtab.pipeline.timing import step_names
 from trimtab.pipeline.work import work_folder
+from trimtab.pipeline.written_text import with_written_text
 from trimtab.system.progress import overall
 
 
@@ -28,12 +29,14 @@ def run_pipeline(job: Job) -> Outcome | InconclusiveResult:
             return InconclusiveResult.of(doubts)
 
         with work_folder(inputs, target) as work:
+            inputs = with_written_text(inputs, work)
+
             steps.begin("measure")
             measurements = measure(inputs, target, work)
 
             steps.begin("plan")
             recipe, frontier = plan(inputs, target, measurements, work)
-            outcome = Outcome(recipe, frontier, inputs.calibration_tokens)
+            outcome = Outcome(recipe, frontier, inputs.calibration_tokens, inputs.written_tokens)
             if job.out is None:
                 return outcome
 

@@ -36,6 +36,7 @@ SCORING_A_TRIAL = 3
 CORRECTING = 4  # for quantization, besides GPTQ itself
 DISTILLING = 6
 SCORING = 4  # both models, with their heads
+WRITING = 3
 ANSWERING = 2  # for each token that an answer may have
 # What does not grow with the tokens, in factorizations of each MLP's Hessian. It rules in wide models.
 FACTORIZATIONS_TO_QUANTIZE = 3
@@ -60,7 +61,7 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
     needs = needs_of(inputs, target)
     full = inputs.constraints.space.full
     per_token = _seconds_per_token(inputs)
-    tokens = inputs.calibration.tokens / ranks.launched()
+    tokens = inputs.expected_tokens / ranks.launched()
     forward = per_token * tokens
     factorizing = _seconds_to_factorize(inputs)
 
@@ -70,6 +71,8 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
         return REPAIRING * per_token * tokens + FACTORIZATIONS_TO_REPAIR * factorizing
 
     least: dict[str, float] = defaultdict(float)
+    if inputs.unwritten:
+        least["prepare"] = WRITING * per_token * inputs.unwritten.tokens
     if needs.observations or needs.token_ranking or needs.sensitivity:
         least["measure"] += FORWARD * forward
     if needs.token_ranking:
@@ -115,7 +118,7 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
 def _gate_work(inputs: Inputs, gate: Gate | None) -> float:
     """Return a gate's work, in tokens of a forward pass. One that is not open is taken to mark no answers."""
     if not gate:
-        return SCORING * gate_tokens(inputs.calibration.tokens)
+        return SCORING * gate_tokens(inputs.expected_tokens)
     prompts = [problem.prompt for problem in gate.problems]
     answering = sum(prompt.max_tokens for prompt in prompts)
     return SCORING * count_tokens(gate.rows + gate.general) + ANSWERING * answering
@@ -125,7 +128,7 @@ def _seconds_per_token(inputs: Inputs) -> float:
     """Return the time of a forward pass's products, going by one of an MLP's shape."""
     model = inputs.model
     footprint = Footprint.of(model.checkpoint)
-    tokens = min(inputs.calibration.tokens, SAMPLE_TOKENS[model.device.type])
+    tokens = min(inputs.expected_tokens, SAMPLE_TOKENS[model.device.type])
     states = torch.ones(tokens, footprint.hidden, dtype=model.expected_dtype, device=model.device)
     matrix = states.new_ones(min(footprint.width, SAMPLE_ROWS), footprint.hidden)
     return _timed(lambda: linear(states, matrix)) * footprint.active_parameters / (tokens * matrix.numel())

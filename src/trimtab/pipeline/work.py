@@ -46,6 +46,7 @@ def _identity(inputs: Inputs) -> list[object]:
     return [
         repr((job.format, goal, limit, pruning, job.effort, inputs.model.layerwise.layout)),
         inputs.calibration.digest,
+        inputs.expected_tokens,
         digest(inputs.vocabulary_rows),
         inputs.distillation and digest(inputs.distillation.rows.each()),
         observations and file_sha256(observations),

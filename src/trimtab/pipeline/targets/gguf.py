@@ -121,6 +121,8 @@ class GgufTarget:
 
     def describe(self, recipe: Recipe, inputs: Inputs) -> str:
         tokens = f"{inputs.calibration_tokens:,} tokens"
+        if inputs.written_tokens:
+            tokens += f", and on {inputs.written_tokens:,} that the original wrote"
         if self._job.pruning:
             return f"{recipe.plan.describe()} It was calibrated on {tokens}."
         return f"Its types are {self._job.goal.preset or 'mixed'}, and it was calibrated on {tokens}."

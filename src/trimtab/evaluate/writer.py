@@ -1,0 +1,137 @@
+"""Lets a model write more text of the user's kind: a record is cut at a random place, and the rest is sampled.
+
+Draft n follows from n alone, so a larger budget finds the drafts of a smaller one in the cache.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from trimtab.data.prefixes import Prefixes
+from trimtab.data.records import Record
+from trimtab.data.rows import MOST_TOKENS_PER_SCORED, Row, RowMaker
+from trimtab.evaluate.cache import cached_answers
+from trimtab.evaluate.predictor import Generator, Prompt
+from trimtab.text.spans import common_prefix_length
+
+SAMPLED_TOKENS = 256  # the most that follow a cut
+NEW_QUESTIONS = 1 / 2  # of the chats, that are cut in the user's last turn and not in an answer
+FEWEST_DRAFTS = 16  # in a wave
+# General text starts from one of these alone.
+OPENINGS = (
+    *("The", "A", "In", "It", "I", "We", "When", "If", "This", "How", "Why", "After", "Once", "Dear", "Chapter"),
+    *("#", "def", "import", "//", "Le", "El", "Die", "Il", "我", "Это"),
+)
+
+
+class Draft(NamedTuple):
+    """The tokens that are kept of a row, and the seed from which the rest is sampled."""
+
+    head: Row
+    seed: int
+    question_start: int | None = None  # in the head, if that ends inside the user's turn
+
+
+@dataclass(frozen=True)
+class Writer:
+    generator: Generator
+    maker: RowMaker
+
+    def write_like(self, records: Sequence[Record], rows: Sequence[Row], tokens: int) -> list[Row]:
+        """Return rows with about `tokens` new tokens, that are made from each of the records' `rows` in turn."""
+        by_key = {record.key: record for record in records}
+
+        def draft(number: int) -> Draft:
+            row = rows[number % len(rows)]
+            return self._cut(by_key[row.record], row, random.Random(number))
+
+        def write(numbers: range) -> list[Row]:
+            return self._continued(self._with_new_questions(list(map(draft, numbers)), by_key))
+
+        return _in_waves(write, rows, tokens)
+
+    def write_general(self, tokens: int) -> list[Row]:
+        def draft(number: int) -> Draft:
+            ids = self.maker.tokenizer.encode_document(OPENINGS[number % len(OPENINGS)])
+            return Draft(Row(tuple(ids), (False,) * len(ids)), number)
+
+        return _in_waves(lambda numbers: self._continued(list(map(draft, numbers))), (), tokens)
+
+    def _cut(self, record: Record, row: Row, chance: random.Random) -> Draft:
+        seed = chance.getrandbits(32)
+        share = chance.random() ** 2  # an early cut leaves more that is new
+        ends_in_question = bool(record.prompt) and record.prompt[-1]["role"] == "user"
+        if ends_in_question and chance.random() < NEW_QUESTIONS:
+            ids, question = self._question(record)
+            kept = question.start + math.ceil(share * len(question))
+            return Draft(replace(row, ids=ids[:kept]), seed, question.start)
+        scored = [place for place, is_scored in enumerate(row.scored) if is_scored]
+        return Draft(row.head(scored[int(share * len(scored))]), seed)
+
+    def _question(self, record: Record) -> tuple[tuple[int, ...], range]:
+        """Return the ids of a chat's prompt, and where its last turn's text stands among them."""
+        ids = self.maker.prompt_ids(record, record.prompt)
+        other = self._asking(record, "…")
+        closing = common_prefix_length(ids[::-1], other[::-1])
+        return ids, range(common_prefix_length(ids, other), len(ids) - closing)
+
+    def _asking(self, record: Record, question: str) -> tuple[int, ...]:
+        *earlier, last = record.prompt
+        return self.maker.prompt_ids(record, [*earlier, last | {"content": question}])
+
+    def _with_new_questions(self, drafts: list[Draft], by_key: dict[str, Record]) -> list[Draft]:
+        """Finish the questions that were cut. Their drafts then end where an answer starts."""
+        tokenizer = self.maker.tokenizer
+        asking = [draft for draft in drafts if draft.question_start is not None]
+        finished = {}
+        for draft, (rest, _) in self._sampled(asking).items():
+            text = takewhile(lambda token: not tokenizer.has_control_tokens(tokenizer.decode([token])), rest)
+            question = tokenizer.decode([*draft.head.ids[draft.question_start :], *text])
+            ids = self._asking(by_key[draft.head.record], question)
+            finished[draft] = Draft(replace(draft.head, ids=ids), draft.seed)
+        return [finished.get(draft, draft) for draft in drafts]
+
+    def _continued(self, drafts: Sequence[Draft]) -> list[Row]:
+        """Return rows in which only what is sampled is scored, and the choice to stop."""
+        end = sorted(self.maker.tokenizer.stop_ids)[:1]
+        rows = []
+        for (head, _, _), (rest, stopped) in self._sampled(drafts).items():
+            new = (*rest, *end) if stopped else tuple(rest)
+            rows.append(replace(head, ids=head.ids + new, scored=(False,) * len(head.ids) + (True,) * len(new)))
+        return rows
+
+    def _sampled(self, drafts: Sequence[Draft]) -> dict[Draft, tuple[list[int], bool]]:
+        """Return the tokens that follow each draft that leaves room for any, and whether they came to an end."""
+        context = min(self.maker.context, self.generator.context)
+        prompts = {
+            draft: Prompt(draft.head.ids, min(SAMPLED_TOKENS, context - len(draft.head.ids)), draft.seed)
+            for draft in drafts
+            if 0 < len(draft.head.ids) < context
+        }
+        completions = cached_answers(self.generator, list(prompts.values()), "the original")
+        return {draft: (found.ids, found.stopped) for draft, found in zip(prompts, completions, strict=True)}
+
+
+def _in_waves(write: Callable[[range], list[Row]], after: Sequence[Row], tokens: int) -> list[Row]:
+    """Write until the budget is spent. A row that adds little is charged for its length, so that time is bounded."""
+    prefixes = Prefixes(row.ids for row in after)
+    rows = []
+    spent = 0
+    wave = range(0)
+    while spent < tokens:
+        each = spent / wave.stop if spent else SAMPLED_TOKENS
+        wave = range(wave.stop, wave.stop + max(FEWEST_DRAFTS, math.ceil((tokens - spent) / each)))
+        written = write(wave)
+        if not written:
+            break
+        for row in written:
+            if spent >= tokens:
+                break
+            new = len(row.ids) - prefixes.add(row.ids)
+            spent += max(new, math.ceil(len(row.ids) / MOST_TOKENS_PER_SCORED))
+            if new:
+                rows.append(row)
+    return rows
