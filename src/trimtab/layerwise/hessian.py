@@ -53,7 +53,7 @@ class Hessian:
         self._powers = (own + tokens).double()[..., None].expand_as(self._powers)
         return self
 
-    def damped(self, tokens: int | None = None, strength: float = 1) -> torch.Tensor:
+    def damped(self, tokens: int | None = None, strength: float = 1, least: float = LEAST_DAMPING) -> torch.Tensor:
         """Return H with a heavier diagonal.
 
         Correlations from few tokens are mostly noise, so they shrink with `in / tokens`. And an input that is quiet on
@@ -61,7 +61,7 @@ class Hessian:
         """
         energy = self.gram.diagonal(dim1=-2, dim2=-1)
         count = tokens or self._effective_tokens.clamp(min=1)
-        shrinkage = LEAST_DAMPING + DAMPING_PER_DIMENSION * energy.shape[-1] / count
+        shrinkage = least + DAMPING_PER_DIMENSION * energy.shape[-1] / count
         damping = shrinkage * energy + ISOTROPIC * energy.median(-1, keepdim=True).values
         return plus_diagonal(self.gram, strength * damping + 1e-5 * energy.mean(-1, keepdim=True) + 1e-30)
 

@@ -64,6 +64,14 @@ def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def as_on_main(tensor: torch.Tensor) -> torch.Tensor:
+    """Do as `broadcast`, for a tensor, which it may overwrite."""
+    if dist.is_initialized():
+        tensor = tensor.contiguous()
+        dist.broadcast(tensor, 0)
+    return tensor
+
+
 def own_part(tensor: torch.Tensor, axis: int) -> torch.Tensor:
     return tensor.tensor_split(count(), axis)[rank()]
 

@@ -66,6 +66,10 @@ class Inputs:
         return self.constraints.pruning.repair
 
     @property
+    def uses_output_side(self) -> bool:
+        return self.model.device.type in self.job.effort.output_side
+
+    @property
     def calibration_tokens(self) -> int:
         """Return the tokens of the user's that the output depends on."""
         if self.saved_observations and not self.constraints.pruning.repair:

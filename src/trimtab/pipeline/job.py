@@ -23,13 +23,24 @@ class Effort(NamedTuple):
     attempts: int  # the most models that a search for a limit judges, once one of them is within it
     scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
     distillation: int  # the tokens that a GGUF is then distilled on, in times the calibration's
+    output_side: tuple[str, ...] = ("cpu",)  # where errors pass between rows too, which multiplies a GPU's launches
     general_share: float = 0  # of a GGUF's calibration, that is general text
 
 
 EFFORTS = {
     "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.7, attempts=2, scale_reach=0, distillation=0),
     "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.7, attempts=4, scale_reach=1, distillation=0),
-    "best": Effort("best", tokens=2, trials=8, pruning_margin=0.9, attempts=6, scale_reach=2, distillation=4),
+    "best": Effort(
+        "best",
+        tokens=2,
+        trials=8,
+        pruning_margin=0.9,
+        attempts=6,
+        scale_reach=2,
+        distillation=4,
+        output_side=("cpu", "cuda"),
+        general_share=1 / 8,
+    ),
 }
 
 

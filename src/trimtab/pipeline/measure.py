@@ -47,6 +47,13 @@ class Needs(NamedTuple):
     sensitivity: bool
 
 
+class Quantizing(NamedTuple):
+    """What the backward pass measures for."""
+
+    conversion: Conversion
+    output_side: bool
+
+
 class ForwardResult(NamedTuple):
     rows: Pass
     weights: ChunkedTensor  # of the tokens
@@ -97,7 +104,8 @@ def measure(inputs: Inputs, target: Target, work: Path) -> Measurements:
             del head
         if needs.sensitivity:
             prunable = space if needs.fisher else None
-            fisher, sensitivity = _backward(forward, calibration.rows, journal, prunable, target.conversion)
+            quantizing = Quantizing(target.conversion, inputs.uses_output_side) if target.conversion else None
+            fisher, sensitivity = _backward(forward, calibration.rows, journal, prunable, quantizing)
 
     if needs.fisher and not needs.sensitivity:
         few = first_rows(calibration.train, FISHER_TOKENS, scored_only=True)
@@ -158,24 +166,24 @@ def _backward(
     all_rows: Sequence[Row],
     journal: Journal,
     space: SearchSpace | None,
-    conversion: Conversion | None,
+    quantizing: Quantizing | None,
 ) -> tuple[Fisher | None, Sensitivity | None]:
-    """Measure for pruning if there is a `space` to prune in, and for quantization if there is a `conversion`."""
+    """Measure for pruning if there is a `space` to prune in, and for quantization if `quantizing`."""
     rows = forward.rows
     layerwise = rows.layerwise
     layers = range(len(layerwise.checkpoint.layers))
     calibration_tokens = count_tokens(all_rows)
     scored_tokens = sum(sum(row.scored) for row in all_rows)
 
-    tables = TableMeter(layerwise, conversion) if conversion else None
+    tables = TableMeter(layerwise, quantizing.conversion) if quantizing else None
     gradient = head_gradient(rows, forward.final_states, tables.watch_head if tables else None)
     last_energy = gradient_energy(rows, gradient)
     loop = journal.loop("backward", layers[::-1], "Backward pass")
     gradient = loop.carried("gradient", gradient) or gradient
     for index in loop:
-        gradient, found = _backward_layer(forward, index, gradient, bool(space), conversion, calibration_tokens)
-        if "metric" in found:
-            journal.save(f"metric-{index}", found.pop("metric"))
+        gradient, found = _backward_layer(forward, index, gradient, bool(space), quantizing, calibration_tokens)
+        for large in found.keys() & {"metric", "outputs"}:
+            journal.save(f"{large}-{index}", found.pop(large))
         loop.finish(found, gradient=gradient)
     forward.saved.discard()
     by_layer = [loop.result(index) for index in layers]
@@ -193,7 +201,7 @@ def _backward(
         costs.update(found["matrices"])
     by_name = ranks.broadcast({name: cost / (2 * scored_tokens) for name, cost in costs.items()})
     energies = [*(found["energy"] for found in by_layer), last_energy]
-    return fisher, Sensitivity(by_name, hessians, energies)
+    return fisher, Sensitivity(by_name, hessians, energies, lambda index: journal.load(f"outputs-{index}"))
 
 
 def _backward_layer(
@@ -201,7 +209,7 @@ def _backward_layer(
     index: int,
     output_gradient: ChunkedTensor,
     for_pruning: bool,
-    conversion: Conversion | None,
+    quantizing: Quantizing | None,
     calibration_tokens: int,
 ) -> tuple[ChunkedTensor, dict[str, Any]]:
     """Return the gradient at the layer's inputs, and what the meters found on the way."""
@@ -213,7 +221,10 @@ def _backward_layer(
     layer = rows.layerwise.load(index)
 
     removals = RemovalMeter(rows, layer) if for_pruning else None
-    matrices = MatrixMeter(layer, conversion.converter, checkpoint.active_experts) if conversion else None
+    matrices = None
+    if quantizing:
+        converter = quantizing.conversion.converter
+        matrices = MatrixMeter(layer, converter, checkpoint.active_experts, quantizing.output_side)
     taps = [meter.watch_experts for meter in (removals, matrices) if meter]
     with matrices.watching_modules() if matrices else nullcontext():
         gradient = rows.backward(layer, before, output_gradient, taps)
@@ -221,6 +232,8 @@ def _backward_layer(
     found: dict[str, Any] = {}
     if matrices:
         found["matrices"] = matrices.costs(calibration_tokens)
+        by_name = matrices.output_hessians.items()
+        found["outputs"] = {name.removeprefix(f"blk.{index}."): bands.bfloat16() for name, bands in by_name}
         found["energy"] = gradient_energy(rows, gradient)
     if removals:
         found["removal"] = removals.costs(output_gradient, before, after)

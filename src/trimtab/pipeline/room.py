@@ -11,6 +11,7 @@ from trimtab.layerwise.saved_states import saving_stride
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.target import Target
 from trimtab.prune.plan import smallest
+from trimtab.quantize.output_side import WIDEST_BAND
 
 # How many copies of the states are alive at once.
 OBSERVING_COPIES = 4
@@ -49,6 +50,9 @@ def room_for(inputs: Inputs, target: Target, budget: Budget) -> Room:
     lasting = _overflow(spillable, budget) + SAVED_COPIES * states
     if prunes and inputs.corrects_layers:
         lasting += FLOAT_BYTES * layers * footprint.hidden**2  # each layer's metric
+    if target.quantizes and inputs.uses_output_side:
+        rows = footprint.resident_parameters // footprint.hidden  # about, since most matrices read the stream
+        lasting += HALF_BYTES * layers * rows * min(WIDEST_BAND, footprint.hidden)
     for_backward = math.ceil(layers / saving_stride(layers, states)) * states if target.quantizes else 0
 
     on_gpu = model.device.type != "cpu"

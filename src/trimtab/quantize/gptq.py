@@ -30,45 +30,63 @@ def quantize(
 
     Each sub-block tries the stored scales up to `reach` levels from its fitted one.
     """
-    weights = transposed(weights)
     if hessian is None:
-        return _quantize_without_feedback(weights, block_type, reach)
-    size = block_type.sub_block
-    hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
-    order = _input_order(hessian.diagonal(dim1=1, dim2=2), block_type)
-    inverse_order = order.argsort(1)
-    sub_block_order = order[:, ::size] // size
-    factor = upper_factor(hessian, order)
+        return _quantize_without_feedback(transposed(weights), block_type, reach)
+    return Gptq(hessian, block_type, reach).quantize(weights)
 
-    importance = take(factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
-    blocks = _fit_blocks(weights, importance, block_type)
-    enclosing = blocks.take(sub_block_order // (block_type.block // size))
 
-    diagonal_blocks = _diagonal_blocks(factor, size)
-    inverses = upper_inverse(diagonal_blocks)
-    metrics = Metric.of(diagonal_blocks, block_type).unstacked()
-    kernels = backend(weights.device, block_type)
+class Gptq:
+    """Factorizes Hessians once, for any number of rows."""
 
-    errors = take(weights, order)  # an input's weights, and once they are quantized their error
-    values = torch.empty_like(errors)
-    sub_blocks = Affine(torch.empty_like(enclosing.scale), torch.empty_like(enclosing.scale))
-    for index in range(weights.shape[1] // size):
-        span = slice(index * size, (index + 1) * size)
-        if span.start % PANEL == 0:
-            panel = span.start
-            from_earlier_panels = matmul(factor[:, :panel, panel : panel + PANEL].mT, errors[:, :panel])
-        within_panel = factor[:, panel : span.start, span].mT @ errors[:, panel : span.start]
-        earlier_errors = within_panel.add_(from_earlier_panels[:, span.start - panel : span.stop - panel])
+    def __init__(self, hessian: torch.Tensor, block_type: BlockType, reach: int) -> None:
+        self._block_type = block_type
+        self._reach = reach
+        self._hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
+        self._order = _input_order(self._hessian.diagonal(dim1=1, dim2=2), block_type)
+        self._factor = upper_factor(self._hessian, self._order)
+        diagonal_blocks = _diagonal_blocks(self._factor, block_type.sub_block)
+        self._inverses = upper_inverse(diagonal_blocks)
+        self._metrics = Metric.of(diagonal_blocks, block_type).unstacked()
 
-        target = errors[:, span] + inverses[index].mT @ earlier_errors
-        values[:, span], chosen = kernels.quantize(target, metrics[index], enclosing.at(index), block_type, reach)
-        errors[:, span] -= values[:, span] * chosen.scale + chosen.offset
-        sub_blocks.at(index).scale.copy_(chosen.scale)
-        sub_blocks.at(index).offset.copy_(chosen.offset)
+    def quantize(self, weights: torch.Tensor) -> QuantizedBlocks:
+        block_type = self._block_type
+        size = block_type.sub_block
+        weights = transposed(weights)
+        inverse_order = self._order.argsort(1)
+        sub_block_order = self._order[:, ::size] // size
 
-    sub_blocks = sub_blocks.take(sub_block_order.argsort(1))
-    quantized = _as_stored(take(values, inverse_order), sub_blocks, blocks, block_type)
-    return _refit_block_scales(quantized, take(errors, inverse_order), hessian, block_type)
+        importance = take(self._factor.diagonal(dim1=1, dim2=2).square()[..., None], inverse_order)
+        blocks = _fit_blocks(weights, importance, block_type)
+        enclosing = blocks.take(sub_block_order // (block_type.block // size))
+
+        errors = take(weights, self._order)
+        values, sub_blocks = self._sweep(errors, enclosing)
+        sub_blocks = sub_blocks.take(sub_block_order.argsort(1))
+        quantized = _as_stored(take(values, inverse_order), sub_blocks, blocks, block_type)
+        return _refit_block_scales(quantized, take(errors, inverse_order), self._hessian, block_type)
+
+    def _sweep(self, errors: torch.Tensor, enclosing: Affine) -> tuple[torch.Tensor, Affine]:
+        """Return the values and the sub-blocks' scales. `errors` starts as the ordered weights."""
+        block_type = self._block_type
+        size = block_type.sub_block
+        factor = self._factor
+        kernels = backend(errors.device, block_type)
+        values = torch.empty_like(errors)
+        sub_blocks = Affine(torch.empty_like(enclosing.scale), torch.empty_like(enclosing.scale))
+        for index, (inverse, metric) in enumerate(zip(self._inverses, self._metrics, strict=True)):
+            span = slice(index * size, (index + 1) * size)
+            if span.start % PANEL == 0:
+                panel = span.start
+                from_earlier_panels = matmul(factor[:, :panel, panel : panel + PANEL].mT, errors[:, :panel])
+            within_panel = factor[:, panel : span.start, span].mT @ errors[:, panel : span.start]
+            earlier_errors = within_panel.add_(from_earlier_panels[:, span.start - panel : span.stop - panel])
+
+            target = errors[:, span] + inverse.mT @ earlier_errors
+            values[:, span], chosen = kernels.quantize(target, metric, enclosing.at(index), block_type, self._reach)
+            errors[:, span] -= values[:, span] * chosen.scale + chosen.offset
+            sub_blocks.at(index).scale.copy_(chosen.scale)
+            sub_blocks.at(index).offset.copy_(chosen.offset)
+        return values, sub_blocks
 
 
 def upper_factor(hessian: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

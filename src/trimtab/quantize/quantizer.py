@@ -24,7 +24,12 @@ class Quantizer:
     keeps_codes: Container[int]  # the file's layers whose experts stay in the MXFP4 that they came in
 
     def for_layer(self, corrector: LayerCorrector, place: int) -> LayerQuantizer:
-        return LayerQuantizer(corrector, self.conversion.converter, place, self.store)
+        by_ending = self.sensitivity.read_output_hessians(corrector.index)
+        device = corrector.loaded.device
+        output_hessians = {
+            f"blk.{place}.{ending}": upload(bands, device).float() for ending, bands in by_ending.items()
+        }
+        return LayerQuantizer(corrector, self.conversion.converter, place, self.store, output_hessians)
 
     def quantize_tables(self, forward: Pass) -> ChunkedTensor:
         """Quantize the embedding and the head, and return the states that the quantized embedding gives."""
@@ -33,7 +38,7 @@ class Quantizer:
         rows_by_chunk = self._embedding_rows(forward)
         for name, hessian in self.sensitivity.table_hessians.items():
             for first_row, slab in self.conversion.outer_weight(name).slabs(forward.layerwise.device):
-                [quantized] = self.store({name: slab[None]}, hessian[None], first_row)[name]
+                [quantized] = self.store({name: slab[None]}, hessian[None], first_row, {})[name]
                 if name != EMBEDDING:
                     continue
                 errors = quantized - slab

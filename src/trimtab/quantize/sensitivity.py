@@ -4,10 +4,11 @@ Quantization adds noise to a matrix in proportion to each row's variance. At a t
 that costs |x|^2 sum_r g_r^2 var_r / 2 of KL for each unit of relative error, and error feedback takes a share back.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ from trimtab.layerwise.layer import LoadedLayer
 from trimtab.layerwise.model import LayerwiseModel, Pass
 from trimtab.layerwise.outer import load_final_norm
 from trimtab.quantize.gptq import upper_factor
+from trimtab.quantize.output_side import STAGES, OutputHessian
 
 SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
 
@@ -35,12 +37,15 @@ class Sensitivity:
     by_name: dict[str, float]  # each matrix's KL, in nats, for each unit of squared error over variance
     table_hessians: dict[str, torch.Tensor]  # of the embedding and the head, [hidden, hidden], damped
     gradient_energies: list[list[torch.Tensor]]  # |g|^2 before each layer and after the last, as chunks of [tokens, 1]
+    read_output_hessians: Callable[[int], dict[str, torch.Tensor]]  # one layer's, by what follows `blk.N.` in a name
 
 
 class MatrixMeter:
     """Sums, over one layer's backward pass, what noise in each of its matrices would cost."""
 
-    def __init__(self, layer: LoadedLayer, converter: Converter, experts_per_token: int) -> None:
+    def __init__(
+        self, layer: LoadedLayer, converter: Converter, experts_per_token: int, measures_outputs: bool
+    ) -> None:
         self._layer = layer
         self._experts_per_token = experts_per_token if layer.layer.experts else 1
         self._modules = converter.matrices_beside_mlp(layer.index, layer.layer)
@@ -59,6 +64,26 @@ class MatrixMeter:
         self._hessians = {name: Hessian(widths[name], layer.device) for name in dict.fromkeys(self._reads_as.values())}
         self._sums = {name: torch.zeros((), device=layer.device) for name in widths}
         self._sampled = 0
+        rows_by_name = self._rows_by_name() if measures_outputs else {}
+        self._outputs = {
+            name: OutputHessian(rows, layer.device) for name, rows in rows_by_name.items() if rows % STAGES == 0
+        }
+
+    def _rows_by_name(self) -> dict[str, int]:
+        """Return the matrices whose rows can pass errors on. Experts share down's outputs, but not gate's and up's."""
+        layer = self._layer.layer
+        pieces = (piece for pieces in self._modules.values() for piece in pieces if piece.keeps_inputs)
+        rows = {piece.name: math.prod(piece.shape[:-1]) for piece in pieces}
+        if layer.mlps:
+            rows[self._down] = layer.mlps[0].down.shape[0]
+        if layer.mlps and not layer.experts:
+            stacked = range(sum(up.shape[0] for up in layer.mlps[0].ups))
+            rows |= {name: len(stacked[own]) for name, own in self._ups.items()}
+        return rows
+
+    @cached_property
+    def output_hessians(self) -> dict[str, torch.Tensor]:
+        return {name: hessian.damped() for name, hessian in self._outputs.items()}
 
     @contextmanager
     def watching_modules(self) -> Iterator[None]:
@@ -116,8 +141,10 @@ class MatrixMeter:
         variances = _energy(weight[..., rows, :]) / weight.shape[-1]
 
         def add(gradient: torch.Tensor) -> None:
-            by_token = gradient.reshape(*energy.shape[:-1], gradient.shape[-1])
-            self._sums[name] += (by_token[..., rows].float().square() @ variances * energy).sum()
+            by_token = gradient.reshape(*energy.shape[:-1], gradient.shape[-1])[..., rows]
+            if name in self._outputs:
+                self._outputs[name].add(by_token.flatten(0, -2), energy.flatten(0, -2))
+            self._sums[name] += (by_token.float().square() @ variances * energy).sum()
 
         outputs.register_hook(add)
 

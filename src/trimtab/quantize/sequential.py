@@ -17,6 +17,7 @@ from trimtab.layerwise.correction import LayerCorrector, TeacherStates
 from trimtab.layerwise.experts import AttentionOutput
 from trimtab.layerwise.hessian import ISOTROPIC, Hessian
 from trimtab.layerwise.routing import Routing, Tile
+from trimtab.quantize.output_side import for_scaled_rows
 
 PRIOR_TOKENS = 256  # the weight that all of a layer's tokens have beside an expert's own
 FOLDING_STRIDE = 4  # one token in so many tells how loud a neuron is
@@ -24,9 +25,9 @@ NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # in the Hessians of a batc
 
 Neurons = list[tuple[Tile, Spillable]]  # the activations of a batch of experts
 Matrices = dict[str, torch.Tensor]  # each [matrices, rows, inputs], by its tensor's name
-# Takes tensors that read the same inputs, their Hessians, and the first matrix's first row in its tensor.
-# It quantizes and writes them, and returns them as the file has them.
-Store = Callable[[Matrices, torch.Tensor, int], Matrices]
+# Takes tensors that read the same inputs, their Hessians, the first matrix's first row in its tensor, and any Hessians
+# of their outputs. It quantizes and writes them, and returns them as the file has them.
+Store = Callable[[Matrices, torch.Tensor, int, Matrices], Matrices]
 
 
 class TokenWeights(NamedTuple):
@@ -55,11 +56,14 @@ class TokenWeights(NamedTuple):
 class LayerQuantizer:
     """Quantizes and stores the corrector's layer, as the file's layer `place`."""
 
-    def __init__(self, corrector: LayerCorrector, converter: Converter, place: int, store: Store) -> None:
+    def __init__(
+        self, corrector: LayerCorrector, converter: Converter, place: int, store: Store, output_hessians: Matrices
+    ) -> None:
         self._corrector = corrector
         self._converter = converter
         self._place = place
-        self._store = store
+        self._write = store
+        self._output_hessians = output_hessians
         self._forward = corrector.forward
         self._device = corrector.loaded.device
         self._left = converter.matrices_beside_mlp(place, corrector.layer)  # all but the MLP's, by their modules' paths
@@ -101,9 +105,13 @@ class LayerQuantizer:
         self, attention: AttentionOutput, target: ChunkedTensor, weights: TokenWeights, pooled: Hessian
     ) -> ChunkedTensor:
         """Return the quantized MLP's outputs, fitted to `target`. `pooled` is the Hessian of all its inputs."""
+        self._forget_pruned_outputs()
         self._fold_scales(attention, weights.writing)
         neurons = self._quantize_ups(attention, weights.reading, pooled, target)
         return self._quantize_downs(neurons, attention.routing, weights.writing, target)
+
+    def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int) -> Matrices:
+        return self._write(tensors, hessians, first_row, self._output_hessians)
 
     def _quantize_writer(
         self, path: str, teacher: TeacherStates, states: ChunkedTensor, weights: ChunkedTensor
@@ -119,6 +127,13 @@ class LayerQuantizer:
         hessian.all_reduce()
         self._quantize_together([path], hessian.damped(), hessian.regression())
         return inputs
+
+    def _forget_pruned_outputs(self) -> None:
+        """What was measured of gate's and up's outputs does not fit fewer neurons."""
+        layer = self._corrector.layer
+        if layer.width != self._forward.layerwise.checkpoint.meta_layer(self._corrector.index).width:
+            for name in self._converter.mlp_matrices(self._place, layer)[0]:
+                self._output_hessians.pop(name, None)
 
     def _fold_scales(self, attention: AttentionOutput, weights: ChunkedTensor) -> None:
         """Enlarge down's columns where they are small or their neuron is loud, as AWQ does (Lin et al., 2024).
@@ -138,9 +153,16 @@ class LayerQuantizer:
             scales = (scales / _medians(scales)).clamp_(1 / 4, 4)
             exact.up[:, -mlps[0].width :] /= scales[:, :, None]
             exact.down *= scales[:, None]
+            self._scale_output_hessians(torch.cat([torch.ones_like(scales[0]), scales[0]]))
             for mlp, up, down in zip(exact.mlps, exact.up, exact.down, strict=True):
                 folded.append(replace(mlp.with_up(up), down=mlp.down.with_values(down)))
         corrector.use(corrector.layer.with_mlps(folded))
+
+    def _scale_output_hessians(self, scales: torch.Tensor) -> None:
+        """Follow the folding of gate's and up's rows. Only a dense MLP has these Hessians."""
+        rows_by_name, _ = self._converter.mlp_matrices(self._place, self._corrector.layer)
+        for name in rows_by_name.keys() & self._output_hessians.keys():
+            self._output_hessians[name] = for_scaled_rows(self._output_hessians[name], scales[rows_by_name[name]])
 
     def _neuron_energy(self, numbers: range, attention: AttentionOutput, weights: ChunkedTensor) -> torch.Tensor:
         """Return [experts, width]."""

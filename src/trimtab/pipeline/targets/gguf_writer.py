@@ -10,14 +10,15 @@ from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import Gguf
 from trimtab.formats.gguf.names import is_matrix, split_name
-from trimtab.formats.gguf.write.encoding import MXFP4, encode_calibrated
+from trimtab.formats.gguf.write.encoding import MXFP4, calibrated_encoder
 from trimtab.formats.gguf.write.plain import write_outer, write_pieces
 from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.transfers import download
 from trimtab.layerwise import ranks
 from trimtab.prune.removal import KeptLayer
-from trimtab.quantize.block_types import check_half_range, extremes
+from trimtab.quantize.block_types import BLOCK_TYPES, check_half_range, extremes
+from trimtab.quantize.output_side import Encoder, encode_in_stages
 from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.quantize.sequential import Matrices
@@ -64,7 +65,7 @@ class GgufModelWriter:
             seal(self._path)
         return self._path
 
-    def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int) -> Matrices:
+    def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int, output_hessians: Matrices) -> Matrices:
         """Tensors of one type are quantized together, as one of more rows."""
         _check_finite(tensors, hessians)
         names_by_type = defaultdict(list)
@@ -73,7 +74,13 @@ class GgufModelWriter:
 
         stored = {}
         for type, names in names_by_type.items():
-            values, data = self._encode(torch.cat([tensors[name] for name in names], 1), type, hessians)
+            encode = self._encoder(type, hessians)
+            matrices = [tensors[name] for name in names]
+            if type in BLOCK_TYPES and output_hessians.keys() >= set(names):
+                values, data = encode_in_stages(matrices, [output_hessians[name] for name in names], encode)
+            else:
+                values, data = encode(torch.cat(matrices, 1))
+            del encode  # which holds a factorization
             total, data = download(values.sum(), data)
             if not total.isfinite():
                 raise InputError(f"Quantizing {names[0]} gave values that are not finite; calibrate on more text.")
@@ -83,15 +90,19 @@ class GgufModelWriter:
                 stored[name] = own_values
         return stored
 
-    def _encode(self, matrices: torch.Tensor, type: str, hessians: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _encoder(self, type: str, hessians: torch.Tensor) -> Encoder:
         """Each rank takes some of the matrices, or if they are too few, some rows of each."""
-        axis = 0 if len(matrices) >= ranks.count() else 1
-        length = matrices.shape[axis]
-        if length < ranks.count():
-            return encode_calibrated(matrices, type, hessians, self._scale_reach)
-        own_hessians = hessians if axis else ranks.own_part(hessians, 0)
-        values, data = encode_calibrated(ranks.own_part(matrices, axis), type, own_hessians, self._scale_reach)
-        return ranks.joined_parts(values, axis, length), ranks.joined_parts(data, axis, length)
+        axis = 0 if len(hessians) >= ranks.count() else 1
+        encode = calibrated_encoder(type, hessians if axis else ranks.own_part(hessians, 0), self._scale_reach)
+
+        def encode_together(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            length = matrices.shape[axis]
+            if length < ranks.count():
+                return encode(matrices)
+            values, data = encode(ranks.own_part(matrices, axis))
+            return ranks.joined_parts(values, axis, length), ranks.joined_parts(data, axis, length)
+
+        return encode_together
 
 
 def _check_finite(tensors: Matrices, hessians: torch.Tensor) -> None:

@@ -1,12 +1,15 @@
 """Encodes float matrices as GGUF stores them."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import torch
 
 from trimtab.formats.gguf.write.packing import pack
 from trimtab.quantize.block_types import BLOCK_TYPES, check_half_range
-from trimtab.quantize.gptq import quantize
+from trimtab.quantize.gptq import Gptq, quantize
+from trimtab.quantize.output_side import Encoder
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WEIGHTS_AT_ONCE = 1 << 19
@@ -30,17 +33,24 @@ def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
     return torch.cat([pack(quantize(part[None], BLOCK_TYPES[type]), type)[0] for part in parts])
 
 
-def encode_calibrated(
-    matrices: torch.Tensor, type: str, hessians: torch.Tensor, scale_reach: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantize [matrices, rows, inputs] for their damped Hessians. Return the values that result, and their bytes."""
+def calibrated_encoder(type: str, hessians: torch.Tensor, scale_reach: int) -> Encoder:
+    """Return what quantizes any rows of matrices that have these damped Hessians."""
     if type in FLOATS:
-        values = matrices.to(FLOATS[type]).contiguous()
-        return values.float(), values.view(torch.uint8)
+        return partial(_as_floats, FLOATS[type])
     if type == MXFP4:
-        return mxfp4(matrices)
-    quantized = quantize(matrices, BLOCK_TYPES[type], hessians, scale_reach)
-    return quantized.decode(), pack(quantized, type)
+        return mxfp4
+    gptq = Gptq(hessians, BLOCK_TYPES[type], scale_reach)
+
+    def encode_rows(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        quantized = gptq.quantize(matrices)
+        return quantized.decode(), pack(quantized, type)
+
+    return encode_rows
+
+
+def _as_floats(dtype: torch.dtype, matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values = matrices.to(dtype).contiguous()
+    return values.float(), values.view(torch.uint8)
 
 
 def mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
