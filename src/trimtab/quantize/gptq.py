@@ -44,9 +44,9 @@ class Gptq:
         self._hessian = hessian / hessian.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]  # so that no loss underflows
         self._order = _input_order(self._hessian.diagonal(dim1=1, dim2=2), block_type)
         self._factor = upper_factor(self._hessian, self._order)
-        diagonal_blocks = _diagonal_blocks(self._factor, block_type.sub_block)
-        self._inverses = upper_inverse(diagonal_blocks)
-        self._metrics = Metric.of(diagonal_blocks, block_type).unstacked()
+        triangles = diagonal_blocks(self._factor, block_type.sub_block)
+        self._inverses = upper_inverse(triangles)
+        self._metrics = Metric.of(triangles, block_type).unstacked()
 
     def quantize(self, weights: torch.Tensor) -> QuantizedBlocks:
         block_type = self._block_type
@@ -118,8 +118,8 @@ def _quantize_without_feedback(weights: torch.Tensor, block_type: BlockType, rea
     return _as_stored(values, sub_blocks, blocks, block_type)
 
 
-def _diagonal_blocks(factor: torch.Tensor, size: int) -> torch.Tensor:
-    """Return [sub-blocks, matrices, size, size]."""
+def diagonal_blocks(factor: torch.Tensor, size: int) -> torch.Tensor:
+    """Return [blocks, matrices, size, size]."""
     tiles = factor.unflatten(2, (-1, size)).unflatten(1, (-1, size))
     return tiles.diagonal(dim1=1, dim2=3).movedim(3, 0).contiguous()
 

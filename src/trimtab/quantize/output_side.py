@@ -12,7 +12,7 @@ import torch
 from trimtab.layerwise import ranks
 from trimtab.layerwise.hessian import Hessian
 from trimtab.layerwise.products import matmul
-from trimtab.quantize.gptq import upper_factor
+from trimtab.quantize.gptq import diagonal_blocks, upper_factor
 
 STAGES = 8
 WIDEST_BAND = 1024
@@ -51,16 +51,17 @@ class _StagedTensor:
 
     def __init__(self, matrices: torch.Tensor, bands: torch.Tensor) -> None:
         count, band, _ = bands.shape
+        self._size = band // STAGES
         energy = bands.diagonal(dim1=1, dim2=2)
         costs = energy * matrices.square().mean((0, 2)).view(count, band)
         order = ranks.as_on_main(costs.argsort(dim=1, descending=True, stable=True))  # ranks share each stage's rows
         factor = upper_factor(bands / energy.mean(1)[:, None, None], order)
         # Each stage's columns of the factor, over its own triangle: how it makes up for each earlier row's error.
         columns = factor.unflatten(2, (STAGES, -1)).transpose(1, 2)
-        self._shares = torch.linalg.solve_triangular(_within_stages(factor), columns, upper=True, left=False)
+        triangles = diagonal_blocks(factor, self._size).transpose(0, 1)
+        self._shares = torch.linalg.solve_triangular(triangles, columns, upper=True, left=False)
 
         self._rows = (order + band * torch.arange(count, device=order.device)[:, None]).flatten()
-        self._size = band // STAGES
         # [bands, band, matrices x inputs]: a row's weights, and once they are quantized their error
         self._errors = matrices.transpose(0, 1)[self._rows].reshape(count, band, -1)
         self._inputs = matrices.shape[2]
@@ -99,9 +100,3 @@ def encode_in_stages(
             tensor.finish(stage, own_values, own_data)
     values, data = (torch.cat(parts, 1) for parts in zip(*(tensor.results() for tensor in staged), strict=True))
     return values, data
-
-
-def _within_stages(factor: torch.Tensor) -> torch.Tensor:
-    """Return the diagonal blocks of [bands, band, band], as [bands, stages, rows, rows]."""
-    tiles = factor.unflatten(2, (STAGES, -1)).unflatten(1, (STAGES, -1))
-    return tiles.diagonal(dim1=1, dim2=3).movedim(3, 1)
