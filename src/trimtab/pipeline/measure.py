@@ -25,7 +25,7 @@ from trimtab.prune.observations import Observations, Origin, observe_layer
 from trimtab.prune.scores import SCORES
 from trimtab.prune.space import SearchSpace
 from trimtab.prune.vocabulary import TokenRanking, rank_tokens
-from trimtab.quantize.sensitivity import MatrixMeter, Sensitivity, TableMeter, gradient_energy
+from trimtab.quantize.sensitivity import MatrixMeter, Sensitivity, TableMeter, gradient_energy, lasting_share
 
 FISHER_TOKENS = 1024  # the scored tokens of the backward pass, where only pruning needs one
 
@@ -231,7 +231,8 @@ def _backward_layer(
 
     found: dict[str, Any] = {}
     if matrices:
-        found["matrices"] = matrices.costs(calibration_tokens)
+        lasting = lasting_share(checkpoint, layers_after=len(checkpoint.layers) - 1 - index)
+        found["matrices"] = matrices.costs(calibration_tokens, lasting)
         by_name = matrices.output_hessians.items()
         found["outputs"] = {name.removeprefix(f"blk.{index}."): bands.bfloat16() for name, bands in by_name}
         found["energy"] = gradient_energy(rows, gradient)

@@ -2,6 +2,7 @@
 
 Quantization adds noise to a matrix in proportion to each row's variance. At a token with input x and output gradient g
 that costs |x|^2 sum_r g_r^2 var_r / 2 of KL for each unit of relative error, and error feedback takes a share back.
+Later layers are then refitted to undo the drift, which takes back another share: the more, the more of them there are.
 """
 
 import math
@@ -18,6 +19,7 @@ from trimtab.formats.gguf.convert.metadata import embedding_scale
 from trimtab.formats.gguf.convert.tensors import ALL, Converter, Index, beside
 from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.transfers import download
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -30,6 +32,9 @@ from trimtab.quantize.gptq import upper_factor
 from trimtab.quantize.output_side import STAGES, OutputHessian
 
 SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
+# Of a first layer's loss, so much outlasts the refits. `benchmarks/shares.py` measures this and the next.
+LEAST_LASTING = 0.3
+FADING = 4  # what else there is of it falls by e so many times, over the model's depth
 
 
 @dataclass(frozen=True)
@@ -114,18 +119,20 @@ class MatrixMeter:
         self._sample(self._down, neurons.flatten(0, 1), is_routed)
         self._watch(self._down, experts.down, neurons, outputs)
 
-    def costs(self, tokens: int) -> dict[str, float]:
-        """Return the sums by GGUF's names, less the share that error feedback on so many tokens will take back."""
+    def costs(self, tokens: int, lasting: float) -> dict[str, float]:
+        """Return the `lasting` share of the sums, by GGUF's names, less what feedback on so many tokens takes back."""
         shares = {}
         for name, hessian in self._hessians.items():
             damped = hessian.all_reduce().damped(tokens)
-            shares[name] = _left_by_feedback(damped) / damped.trace()
+            shares[name] = _left_by_feedback(damped[None]) / damped.trace()
         sums = {name: ranks.all_reduce(total) for name, total in self._sums.items()}
-        costs = {name: total.double() * shares[self._reads_as[name]] for name, total in sums.items()}
+        costs = {name: total.double() * shares[self._reads_as[name]] * lasting for name, total in sums.items()}
+        for name, bands in self.output_hessians.items():
+            costs[name] *= _left_by_feedback(bands) / bands.diagonal(dim1=1, dim2=2).sum()
         # Gemma 4's embedding for this layer multiplies the inputs of `proj`, so noise costs as much in either.
         projection = f"blk.{self._layer.index}.proj.weight"
         if projection in sums:
-            costs[PER_LAYER_EMBEDDING] = sums[projection]
+            costs[PER_LAYER_EMBEDDING] = sums[projection] * lasting
         return _floats(costs)
 
     def _sample(self, name: str, inputs: torch.Tensor, counts: torch.Tensor | int = 1) -> None:
@@ -155,6 +162,7 @@ class TableMeter:
     def __init__(self, layerwise: LayerwiseModel, conversion: Conversion) -> None:
         checkpoint = layerwise.checkpoint
         self._tied = conversion.tied
+        self._lasting = lasting_share(checkpoint, layers_after=len(checkpoint.layers))
         self._device = layerwise.device
         self._hidden = checkpoint.config.hidden_size
         self._embedding_scale = embedding_scale(checkpoint)
@@ -172,7 +180,7 @@ class TableMeter:
         fisher = Hessian(self._hidden, self._device)
         for chunk in embedding_gradient:
             fisher.add(chunk[:, : self._hidden] * self._embedding_scale, torch.ones_like(_energy(chunk)))
-        embedding = fisher.all_reduce().damped()
+        embedding = fisher.all_reduce().damped() * self._lasting
         head = self._head.all_reduce().damped()
         return {EMBEDDING: embedding + head} if self._tied else {EMBEDDING: embedding, HEAD: head}
 
@@ -180,7 +188,14 @@ class TableMeter:
         tokens = embedded.total(lambda chunk: torch.full((), len(chunk), device=chunk.device))
         energy = embedded.total(lambda chunk: _energy(chunk).sum())
         variance = energy / (tokens * self._hidden * self._embedding_scale**2)
-        return _floats({name: variance * _left_by_feedback(hessian) for name, hessian in hessians.items()})
+        return _floats({name: variance * _left_by_feedback(hessian[None]) for name, hessian in hessians.items()})
+
+
+def lasting_share(checkpoint: Checkpoint, layers_after: int) -> float:
+    """Return how much of an error's loss is left once the layers after it are refitted."""
+    if not checkpoint.family.adds_mlp:  # behind a norm of its own, an MLP cannot close the gap
+        return 1
+    return LEAST_LASTING + (1 - LEAST_LASTING) * math.exp(-FADING * layers_after / len(checkpoint.layers))
 
 
 def gradient_energy(forward: Pass, gradient: ChunkedTensor) -> list[torch.Tensor]:
@@ -196,7 +211,7 @@ def _energy(rows: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32).square_()
 
 
-def _left_by_feedback(hessian: torch.Tensor) -> torch.Tensor:
-    """Return the loss that errors of unit variance leave after error feedback, with the largest inputs first."""
-    order = hessian.diagonal().argsort(descending=True)
-    return upper_factor(hessian[None], order[None])[0].diagonal().square().sum()
+def _left_by_feedback(hessians: torch.Tensor) -> torch.Tensor:
+    """Return the loss, over a stack, that errors of unit variance leave after error feedback with the largest first."""
+    order = hessians.diagonal(dim1=1, dim2=2).argsort(descending=True)
+    return upper_factor(hessians, order).diagonal(dim1=1, dim2=2).square().sum()
