@@ -85,13 +85,15 @@ def make(args, name, command, *flags, source=None):
     """Return the file that a command of trimtab's makes from the calibration. `source` is that of version 0.1.0."""
     out = path_for(args, f"{name}-ours")
     if not out.exists():
-        data = ("--data", args.calibration, "--tokens", args.tokens)
+        data = ["--data", args.calibration]
+        if args.tokens:
+            data += ["--tokens", args.tokens]
         gating = () if source else ("--task", "none", "--force")  # as 0.1.0 does by default
         run = python(
             "-m", "trimtab", command, args.model, *flags, *data, *gating, "--json", "--out", out, source=source
         )
         figures = {key: run.lines[0].get(key) for key in ("bytes", "estimated_kl", "kl", "plan")}
-        keep_figures(out, cpu_seconds=run.cpu_seconds, peak_bytes=run.peak_bytes, **figures)
+        keep_figures(out, seconds=run.seconds, cpu_seconds=run.cpu_seconds, peak_bytes=run.peak_bytes, **figures)
     return out
 
 

@@ -1,6 +1,7 @@
 """`shrink --effort best`: a GGUF's scales, norms and routers are trained, and nothing else changes."""
 
 import shutil
+from itertools import count
 from pathlib import Path
 
 import gguf
@@ -10,18 +11,22 @@ import torch
 
 from tests.support.ggufs import IDS, error, tensors_of
 from tests.support.tiny import load_stock, random_rows, save_model, stock_log_probs
+from trimtab.data.calibration import keys_of
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.restoring import decoded
+from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import Tensor, read_gguf
 from trimtab.formats.gguf.types import block_of
 from trimtab.formats.gguf.write.encoding import encode
 from trimtab.formats.gguf.write.rescaling import count_scales, rescale
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
-from trimtab.pipeline import refine
+from trimtab.pipeline import baseline, refine
+from trimtab.pipeline.compress import compress
 from trimtab.pipeline.predictors import checkpoint_predictor
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.training import memory
+from trimtab.training.loop import Trainer
 from trimtab.training.next_token import NextTokenLoss, supervised
 from trimtab.training.student import Student
 from trimtab.training.teacher import StudentVocabulary, student_vocabulary, teach
@@ -125,15 +130,35 @@ def lively(tmp_path_factory):
 
 @pytest.fixture
 def best(lively, shrink, tmp_path, monkeypatch):
-    monkeypatch.setattr(refine, "STEP_TOKENS", 128)
+    monkeypatch.setattr(refine, "FEWEST_STEP_TOKENS", 128)
     monkeypatch.setattr(refine, "RATE_PER_KL", 1)  # for so few steps and weights
     options = {"tokens": 512, "size": "95KB", "experts": 3, "neurons": "100%", "layers": "100%", "max_tokens": 16}
-    return lambda name, **more: shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
+
+    def run(name, compared=False, **more):
+        with monkeypatch.context() as patch:
+            if not compared:
+                patch.setattr("trimtab.pipeline.run.prepare_baseline", lambda _: None)
+            return shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
+
+    return run
+
+
+def watch_scores(module, monkeypatch):
+    """Return a list that gets the bytes of each file that the module has scored."""
+    scored = []
+    score = module.runoff_score
+
+    def watching(judge, target, model, label):
+        scored.append(model.path.read_bytes())
+        return score(judge, target, model, label)
+
+    monkeypatch.setattr(module, "runoff_score", watching)
+    return scored
 
 
 def test_distillation_lowers_the_kl_and_changes_no_code(best, monkeypatch, capsys):
     distilled = best("distilled")
-    assert "answers some of the prompts too" in capsys.readouterr().err
+    assert "more tokens to distil on" in capsys.readouterr().err
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1000)
     plain = best("plain")
     assert "Distillation is left out" in capsys.readouterr().err
@@ -153,16 +178,58 @@ def test_distillation_lowers_the_kl_and_changes_no_code(best, monkeypatch, capsy
 
 
 def test_a_distilled_file_that_measures_worse_is_not_published(best, monkeypatch):
-    measured = []
-    measure = refine._validation_kl
-
-    def watching(model, *rest):
-        measured.append(model.model.file.path.read_bytes())
-        return measure(model, *rest)
-
-    monkeypatch.setattr(refine, "_validation_kl", watching)
+    scored = watch_scores(refine, monkeypatch)
     monkeypatch.setattr("trimtab.training.student.rescale", lambda tensor, gains: rescale(tensor, 2 * gains))
     result = best("spoilt", vocabulary=305)
     assert min(result.training.validation_loss.values()) < result.training.validation_loss[0]
     assert result.training.kept_step == 0
-    assert Path(result.out).read_bytes() == measured[0] != measured[1]
+    assert Path(result.out).read_bytes() == scored[0] != scored[1]
+
+
+@pytest.mark.parametrize("spoilt", ["normal", "best"])
+def test_the_file_is_no_worse_on_validation_than_that_of_normal_effort(spoilt, best, monkeypatch):
+    def spoiling(*arguments):
+        model = compress(*arguments)
+        tensor = read_gguf(model.path).tensors["token_embd.weight"]
+        rescale(tensor, torch.full([count_scales(tensor.type, tensor.shape)], 2))
+        seal(model.path)
+        return model
+
+    scored = watch_scores(baseline, monkeypatch)
+    monkeypatch.setattr(f"trimtab.pipeline.{'baseline' if spoilt == 'normal' else 'run'}.compress", spoiling)
+    result = best("compared", compared=True)
+    normal, distilled = scored
+    assert Path(result.out).read_bytes() == (distilled if spoilt == "normal" else normal)
+    assert bool(result.training) == bool(result.written_tokens) == (spoilt == "normal")
+
+
+def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
+    compared = []
+    monkeypatch.setattr("trimtab.pipeline.run.forecast", lambda *jobs: compared.extend(jobs) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        best("never", compared=True)
+    inputs, _, (normal, _) = compared
+    fitted = inputs.calibration.keys | normal.calibration.keys | keys_of(inputs.distillation.rows.train)
+    judged = keys_of(inputs.validation_gate.rows)
+    assert judged.isdisjoint(fitted)
+    assert judged.isdisjoint(record.key for record in inputs.distillation.unwritten.records)
+    assert judged <= inputs.seen_records & normal.seen_records
+
+
+def test_a_streamed_model_and_a_stopped_run_give_the_same_file(best, monkeypatch, capsys):
+    straight = best("straight")
+    step = Trainer._step
+    steps = count()
+
+    def stopping(*arguments):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(Trainer, "_step", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        best("stopped", state_memory="0B")
+    resumed = best("stopped", state_memory="0B")
+    assert "Resuming after" in capsys.readouterr().err
+    assert resumed.training.kept_step
+    assert Path(resumed.out).read_bytes() == Path(straight.out).read_bytes()

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import get_args
 
+import gguf
 import pytest
 import torch
 
@@ -48,13 +49,15 @@ def shallow(tmp_path_factory):
 def test_llama_cpp_runs_every_type_as_the_gguf_package_decodes_it(calibrated, data, tmp_path, monkeypatch, llama_cpp):
     folder = save_model("llama", tmp_path / "model", changes=WIDE | {"num_hidden_layers": 3})
 
+    known = [type for type in BLOCK_TYPES if hasattr(gguf.quants, type)]
+
     def one_of_each(_, shapes, mxfp4):
-        types = iter(["BF16", *["Q6_K"] * 4, *reversed(BLOCK_TYPES)])
+        types = iter(["BF16", *["Q6_K"] * 4, *reversed(known)])
         return {name: next(types) if is_matrix(name, shape) else "F32" for name, shape in shapes.items()}
 
     monkeypatch.setattr("trimtab.pipeline.targets.gguf.preset_types", one_of_each)
     file = export(folder, tmp_path / "m.gguf", "q4_0", **{"data": data, "tokens": 1024} if calibrated else {})
-    assert {one.type for one in read_gguf(file).tensors.values()} == {*BLOCK_TYPES, "BF16", "F32"}
+    assert {one.type for one in read_gguf(file).tensors.values()} == {*known, "BF16", "F32"}
     logits = llama_cpp.logits(file, IDS)
     assert error(logits, engine_logits(rewrite(file, tmp_path / "floats.gguf", widen=True))) < 0.03
     assert error(logits, stock_logits(folder)) < 0.5
@@ -229,3 +232,14 @@ def test_cuda_loses_what_the_cpu_does(shallow, data, tmp_path):
         run(shallow, tmp_path / name, bits=5.5, data=data, tokens=2048, device=name) for name in ("cpu", "cuda")
     )
     assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.3)
+
+
+def test_q2_0_reaches_a_size_that_rows_of_64_cannot_without_it(data, tmp_path):
+    narrow = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
+    folder = save_model("llama", tmp_path / "narrow", torch.float32, narrow)
+    options = {"model": folder, "data": data, "tokens": 512, "bits": 3.5, "out": tmp_path / "m.gguf"}
+    with pytest.raises(trimtab.InputError, match="out of reach"):
+        trimtab.export(trimtab.ExportOptions(**options))
+    result = trimtab.export(trimtab.ExportOptions(**options, q2_0=True))
+    assert result.passed
+    assert {tensor.type for tensor in read_gguf(Path(result.out)).tensors.values()} >= {"Q2_0", "F32"}

@@ -224,6 +224,9 @@ def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path):
     for name, target in jobs.items():
         flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
         commands.append(["shrink", str(shallow(name)), *flags, "--force", "--json"])
+    best = {"size": "1MB", "effort": "best", "tokens": 400, "task": "none"}
+    flags = [f"--{flag}={value}" for flag, value in (best | {"data": data, "out": tmp_path / "best.gguf"}).items()]
+    commands.append(["shrink", str(shallow("llama")), *flags, "--force", "--json"])
     training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
     flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in training.items()]
     commands.append(["train", str(shallow("gpt_oss")), *flags, f"--out={tmp_path / 'trained'}", "--force", "--json"])
@@ -231,7 +234,10 @@ def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path):
     command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(commands)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    *shrunk, trained = done.stdout.splitlines()
+    *shrunk, distilled, trained = done.stdout.splitlines()
+    assert done.stderr.count("Distilling") and json.loads(distilled)["kl"] == pytest.approx(
+        shrink(shallow("llama"), **best, out=tmp_path / "alone.gguf").kl, rel=0.5
+    )
     alone = trimtab.train(
         trimtab.TrainOptions(model=shallow("gpt_oss"), **training, force=True, out=tmp_path / "alone")
     )

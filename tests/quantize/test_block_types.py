@@ -3,13 +3,13 @@
 import itertools
 import math
 
-import gguf
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trimtab.formats.gguf.dequantize import dequantize
 from trimtab.formats.gguf.header import padded_bytes
 from trimtab.formats.gguf.write.packing import pack
 from trimtab.layerwise.hessian import Hessian
@@ -31,7 +31,7 @@ def correlated(matrices, width):
 
 
 def decoded(quantized, type):
-    return torch.from_numpy(gguf.dequantize(pack(quantized, type).numpy(), gguf.GGMLQuantizationType[type]))
+    return torch.from_numpy(dequantize(pack(quantized, type).numpy(), type))
 
 
 @pytest.mark.parametrize("type", BLOCK_TYPES)
@@ -45,6 +45,20 @@ def test_the_gguf_package_decodes_what_was_meant_and_error_feedback_lowers_the_l
     before, after = (one.decode() - weights for one in (plain, calibrated))
     assert before.square().sum() / weights.square().sum() == pytest.approx(BLOCK_TYPES[type].error, rel=0.06)
     assert (after @ hessian * after).sum() < 0.75 * (before @ hessian * before).sum()
+
+
+def test_q2_0_decodes_as_llama_cpp_does():
+    """The values are from its `dequantize_row_q2_0`. The `gguf` package, which decodes the other types, lacks it."""
+    block = np.array([0x00, 0xB8, 0b11100100, 0b00011011, *[0b01010101] * 13, 0b11000001], np.uint8)
+    assert dequantize(block, "Q2_0").tolist() == [0.5, 0, -0.5, -1, -1, -0.5, 0, 0.5, *[0] * 52, 0, 0.5, 0.5, -1]
+
+
+@pytest.mark.parametrize(
+    ("width", "asked", "offered"), [(576, True, True), (576, False, False), (512, True, False), (96, True, False)]
+)
+def test_q2_0_is_offered_only_when_asked_and_where_nothing_else_is_as_small(width, asked, offered):
+    options = gguf_types("blk.0.attn_q.weight", (8, width), q2_0=asked)
+    assert any(option.type == "Q2_0" for option in options) == offered
 
 
 @pytest.mark.parametrize("type", BLOCK_TYPES)
@@ -110,7 +124,7 @@ def test_cuda_rounds_as_well_as_the_cpu(type):
     for device in "cpu", "cuda":
         quantized = quantize(weights.to(device), BLOCK_TYPES[type], hessian.to(device))
         stored = pack(quantized, type).cpu().numpy()
-        errors = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[type])) - weights
+        errors = torch.from_numpy(dequantize(stored, type)) - weights
         losses.append((errors @ hessian * errors).sum())
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 

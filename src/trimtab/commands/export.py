@@ -16,7 +16,7 @@ from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.formats.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.formats.gguf.types import DEFAULT_QUANT
 from trimtab.models.source import find_model
-from trimtab.options import DATA, FIELDS, NO_DATA, CalibrationOptions
+from trimtab.options import DATA, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import Data, Goal, Job
 from trimtab.system.outputs import check_free
 from trimtab.values import Location, Names, Size
@@ -54,6 +54,7 @@ class ExportOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         gt=0,
         description="The size as mean bits for each weight, like 3.2. trimtab chooses each tensor's type.",
     )
+    q2_0: bool = Field(default=False, description=Q2_0)
     dry_run: bool = Field(default=False, description="Print each tensor's type, and write nothing.")
     lengths: Lengths = Field(
         default=[], description="For litert: the sequence lengths to build graphs for. By default 512,1024,2048."
@@ -76,6 +77,8 @@ class ExportOptions(PublishingOptions, GatingOptions, CalibrationOptions):
                 self.reject_if_set("quant", because="--data chooses each matrix's precision")
         if sum(map(bool, (self.quant, self.size, self.bits))) > 1:
             raise InputError("--quant, --size and --bits each set the size; give one of them.")
+        if not (self.size or self.bits):
+            self.reject_if_set("q2_0", because="Only --size and --bits choose each tensor's type")
         if self.data and self.quant in FLOATS and not _asks_for_gate(self):
             raise InputError(
                 f"--data guides quantization, and {self.quant} needs none; leave it out, or use q8_0 or less."
@@ -185,6 +188,7 @@ def _job(options: ExportOptions, model_name: str) -> Job:
         device=options.device,
         state_memory=options.state_memory,
         out=None if options.dry_run else out,
+        q2_0=options.q2_0,
         gate_tokens=DEFAULT_TOKENS,
         force=options.force,
         quotes_records=options.examples,

@@ -10,7 +10,7 @@ from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.models.source import find_source
-from trimtab.options import DATA, FIELDS, NO_DATA, CalibrationOptions
+from trimtab.options import DATA, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, Pruning
 from trimtab.prune.plan import FrontierPoint, Plan
 from trimtab.system.outputs import check_free
@@ -19,7 +19,7 @@ from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names,
 
 # `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
-NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", *TASK_FLAGS}
+NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", *TASK_FLAGS}
 
 
 class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
@@ -48,6 +48,7 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         description="Tokens to keep, the likeliest on the data: a count (20000), a percentage (40%) or auto.",
     )
     no_prune: bool = Field(default=False, description="Reach a GGUF's target by quantizing alone.")
+    q2_0: bool = Field(default=False, description=Q2_0)
     effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
         default="normal", description="More effort takes longer and loses less. best also distils a GGUF."
     )
@@ -106,6 +107,7 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     def _check_gguf(self) -> Self:
         if not self.writes_gguf:
             self.reject_if_set("no_prune", because="A checkpoint gets smaller only by pruning")
+            self.reject_if_set("q2_0", because="Q2_0 is a type of GGUF's")
             return self
         if self.no_prune:
             for_pruning = ("experts", "neurons", "layers", "protect", "score", "observations", "balance_groups")
@@ -227,6 +229,7 @@ def _job(options: ShrinkOptions) -> Job:
         state_memory=options.state_memory,
         out=None if options.dry_run else options.out,
         effort=EFFORTS[options.effort],
+        q2_0=options.q2_0,
         force=options.force,
         quotes_records=options.examples,
         metadata={} if options.writes_gguf else options.model_dump(mode="json", exclude=NOT_SETTINGS),

@@ -18,7 +18,7 @@ from trimtab.text.spans import common_prefix_length
 
 FRAGMENT_SHARE = 1 / 8
 FRAGMENT_TOKENS = 17
-FRAGMENT_SCORED = 5  # its last tokens. The sink's own prediction is so unsteady that it would draw bits from all else
+FRAGMENT_SCORED = 5  # its last tokens
 FEWEST_TOKENS = 128
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
 PREFIX_SAMPLE = 64  # records
@@ -145,6 +145,7 @@ def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
 
     A model makes its attention sink from whatever token comes first. Rounded on a few long rows, or on chats that all
     open alike, it can forget how to make one from other tokens, and then a text that opens with one gives nonsense.
+    The sink's own prediction is so unsteady that it would draw bits from all else, so no row scores it.
     """
     if maker.tokenizer.opening:
         return calibration
@@ -156,7 +157,20 @@ def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
         for start in range(prefixes.add(row.ids), len(row.ids), FRAGMENT_TOKENS):
             ids = row.ids[start : start + FRAGMENT_TOKENS]
             fragments.append(replace(row, ids=ids, scored=scored[: len(ids)]))
-    return Calibration(whole + fragments, calibration.validation)
+    train = list(map(past_the_sink, whole)) + fragments
+    return Calibration(train, list(map(past_the_sink, calibration.validation)))
+
+
+def lightly_scored(row: Row) -> Row:
+    """Return the row with only those tokens scored that its fragments would score."""
+    unscored = FRAGMENT_TOKENS - FRAGMENT_SCORED
+    scored = (is_scored and place % FRAGMENT_TOKENS >= unscored for place, is_scored in enumerate(row.scored))
+    return replace(row, scored=tuple(scored))
+
+
+def past_the_sink(row: Row) -> Row:
+    """Return the row without the prediction that its first token makes."""
+    return replace(row, scored=tuple(is_scored and place > 1 for place, is_scored in enumerate(row.scored)))
 
 
 def heldout_rows(unseen: Sequence[Record], maker: RowMaker, tokens: int) -> list[Row]:

@@ -131,6 +131,10 @@ def for_gate(datasets: Sequence[Dataset]) -> list[Record]:
     return unfitted
 
 
+def can_set_aside(splits: Splits) -> bool:
+    return min(len(groups_of(splits.train)), len(groups_of(splits.validation))) >= 2
+
+
 def set_aside(splits: Splits) -> tuple[Splits, list[Record]]:
     """Return splits that do without the validation records, and those records, on which whole files can be judged."""
     drawn = draw(splits.train, "second validation", VALIDATION_SHARE)

@@ -147,10 +147,10 @@ class Packer:
         return stored
 
     def _decode(self, stored: NDArray[np.uint8], tensor: Tensor) -> NDArray[np.float32]:
-        import gguf
+        from trimtab.formats.gguf.dequantize import dequantize
 
         try:
-            return gguf.dequantize(stored.reshape(*tensor.shape[:-1], -1), gguf.GGMLQuantizationType[tensor.type])
+            return dequantize(stored.reshape(*tensor.shape[:-1], -1), tensor.type)
         except NotImplementedError:
             raise _unreadable(tensor) from None
 

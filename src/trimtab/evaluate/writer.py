@@ -18,7 +18,8 @@ from trimtab.evaluate.predictor import Generator, Prompt
 from trimtab.text.spans import common_prefix_length
 
 SAMPLED_TOKENS = 256  # the most that follow a cut
-NEW_QUESTIONS = 1 / 2  # of the chats, that are cut in the user's last turn and not in an answer
+NEW_QUESTIONS = 1 / 3  # of the chats, that are cut in the user's last turn and not in an answer
+NEW_ANSWERS = 1 / 2  # of the other chats, that keep nothing of the answer, and so get one in the model's own style
 FEWEST_DRAFTS = 16  # in a wave
 # General text starts from one of these alone.
 OPENINGS = (
@@ -39,6 +40,7 @@ class Draft(NamedTuple):
 class Writer:
     generator: Generator
     maker: RowMaker
+    first_draft: int = 0
 
     def write_like(self, records: Sequence[Record], rows: Sequence[Row], tokens: int) -> list[Row]:
         """Return rows with about `tokens` new tokens, that are made from each of the records' `rows` in turn."""
@@ -51,14 +53,41 @@ class Writer:
         def write(numbers: range) -> list[Row]:
             return self._continued(self._with_new_questions(list(map(draft, numbers)), by_key))
 
-        return _in_waves(write, rows, tokens)
+        return self._in_waves(write, rows, tokens)
 
     def write_general(self, tokens: int) -> list[Row]:
         def draft(number: int) -> Draft:
             ids = self.maker.tokenizer.encode_document(OPENINGS[number % len(OPENINGS)])
             return Draft(Row(tuple(ids), (False,) * len(ids)), number)
 
-        return _in_waves(lambda numbers: self._continued(list(map(draft, numbers))), (), tokens)
+        return self._in_waves(lambda numbers: self._continued(list(map(draft, numbers))), (), tokens)
+
+    def _in_waves(self, write: Callable[[range], list[Row]], after: Sequence[Row], tokens: int) -> list[Row]:
+        prefixes = Prefixes(row.ids for row in after)
+        rows = []
+        spent = 0
+        drafts = 0
+        while spent < tokens:
+            each = spent / drafts if spent else SAMPLED_TOKENS
+            wave = max(FEWEST_DRAFTS, math.ceil((tokens - spent) / each))
+            written = write(range(self.first_draft + drafts, self.first_draft + drafts + wave))
+            drafts += wave
+            if not written:
+                break
+            for row in written:
+                if spent >= tokens:
+                    break
+                new = len(row.ids) - prefixes.add(row.ids)
+                spent += self._cost(row, new)
+                if new:
+                    rows.append(row)
+        return rows
+
+    def _cost(self, row: Row, new: int) -> int:
+        """Training reads a row whole. Else one that adds little is charged for its length, so that time is bounded."""
+        if self.maker.for_training:
+            return len(row.ids)
+        return max(new, math.ceil(len(row.ids) / MOST_TOKENS_PER_SCORED))
 
     def _cut(self, record: Record, row: Row, chance: random.Random) -> Draft:
         seed = chance.getrandbits(32)
@@ -68,6 +97,8 @@ class Writer:
             ids, question = self._question(record)
             kept = question.start + math.ceil(share * len(question))
             return Draft(replace(row, ids=ids[:kept]), seed, question.start)
+        if ends_in_question and chance.random() < NEW_ANSWERS:
+            return Draft(replace(row, ids=self.maker.prompt_ids(record, record.prompt)), seed)
         scored = [place for place, is_scored in enumerate(row.scored) if is_scored]
         return Draft(row.head(scored[int(share * len(scored))]), seed)
 
@@ -113,25 +144,3 @@ class Writer:
         }
         completions = cached_answers(self.generator, list(prompts.values()), "the original")
         return {draft: (found.ids, found.stopped) for draft, found in zip(prompts, completions, strict=True)}
-
-
-def _in_waves(write: Callable[[range], list[Row]], after: Sequence[Row], tokens: int) -> list[Row]:
-    """Write until the budget is spent. A row that adds little is charged for its length, so that time is bounded."""
-    prefixes = Prefixes(row.ids for row in after)
-    rows = []
-    spent = 0
-    wave = range(0)
-    while spent < tokens:
-        each = spent / wave.stop if spent else SAMPLED_TOKENS
-        wave = range(wave.stop, wave.stop + max(FEWEST_DRAFTS, math.ceil((tokens - spent) / each)))
-        written = write(wave)
-        if not written:
-            break
-        for row in written:
-            if spent >= tokens:
-                break
-            new = len(row.ids) - prefixes.add(row.ids)
-            spent += max(new, math.ceil(len(row.ids) / MOST_TOKENS_PER_SCORED))
-            if new:
-                rows.append(row)
-    return rows

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from trimtab.errors import InputError
 T = TypeVar("T")
 
 PATIENCE = timedelta(days=7)  # the others wait while the first rank runs the gate; torchrun notices one that dies
+COPIED_BYTES = 1 << 26  # of a file, at a time
 
 
 @contextmanager
@@ -98,3 +100,16 @@ def all_gather(value: T) -> list[T]:
 def broadcast(value: T) -> T:
     """Return the first rank's value. Machines may round differently, and must still make the same choice."""
     return all_gather(value)[0]
+
+
+def readable_here(file: Path, copy: Path) -> Path:
+    """Return the first rank's `file`, or on any other a `copy` of it, since machines need not share a disk."""
+    if is_main():
+        with file.open("rb") as source:
+            while count() > 1 and broadcast(source.read(COPIED_BYTES)):
+                pass
+        return file
+    with copy.open("wb") as target:
+        while piece := broadcast(b""):
+            target.write(piece)
+    return copy

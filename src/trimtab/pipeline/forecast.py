@@ -16,14 +16,20 @@ from trimtab.system.partials import resumable_folders
 from trimtab.system.terminal import note
 
 
-def forecast(inputs: Inputs, target: Target) -> Mapping[str, float]:
+def forecast(inputs: Inputs, target: Target, baseline: tuple[Inputs, Target] | None) -> Mapping[str, float]:
     """Return each step's estimated seconds. A dry run tells of the real one."""
     job = inputs.job
-    real = inputs if job.out else replace(inputs, job=replace(job, out=Path()))
+    real = _for_real(inputs)
     if not (any(needs_of(real, target)) or (inputs.calibration.rows and inputs.corrects_layers)):
         return {}
 
     least, most = estimate_seconds(real, target)
+    if baseline:
+        baseline_inputs, baseline_target = baseline
+        judged = replace(_for_real(baseline_inputs), gate=inputs.validation_gate)
+        baseline_least, baseline_most = estimate_seconds(judged, baseline_target)
+        least["compare"] = sum(baseline_least.values())
+        most["compare"] = sum(baseline_most.values())
     low = math.ceil(sum(least.values()) / 60)
     high = math.ceil(sum(most.values()) / 60)
     minutes = f"{low:,} to {high:,}" if high > low else f"{low:,}"
@@ -39,3 +45,7 @@ def forecast(inputs: Inputs, target: Target) -> Mapping[str, float]:
     if room.memory > free_bytes(device):
         note(f"Only {free_bytes(device) / 1e9:.1f} GB is free. If it runs out, the same command resumes the work.")
     return {step: (least[step] + most[step]) / 2 for step in most}
+
+
+def _for_real(inputs: Inputs) -> Inputs:
+    return inputs if inputs.job.out else replace(inputs, job=replace(inputs.job, out=Path()))

@@ -7,6 +7,7 @@ from trimtab.data.calibration import Calibration, TrainingRows
 from trimtab.data.files import Dataset
 from trimtab.data.records import Record
 from trimtab.data.rows import Row
+from trimtab.data.splits import Splits
 from trimtab.evaluate.gate import Gate
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.loading import Model
@@ -17,15 +18,8 @@ from trimtab.prune.observations import Observations
 
 
 @dataclass(frozen=True)
-class DistillationText:
-    rows: TrainingRows
-    answered: Sequence[Record]  # those of their records whose prompts the original can answer too
-    tokens: int  # to train on
-
-
-@dataclass(frozen=True)
 class Unwritten:
-    """The calibration tokens that the original is yet to write."""
+    """The tokens that the original is yet to write."""
 
     alike: int  # like the records
     general: int
@@ -37,6 +31,13 @@ class Unwritten:
 
 
 @dataclass(frozen=True)
+class DistillationText:
+    rows: TrainingRows  # of the user's records
+    unwritten: Unwritten
+    tokens: int  # to train on
+
+
+@dataclass(frozen=True)
 class Inputs:
     job: Job
     model: Model
@@ -44,13 +45,14 @@ class Inputs:
     constraints: Constraints
     data: Sequence[Dataset]
     holdout: Sequence[Dataset]
+    splits: Splits
     calibration: Calibration  # it has no rows where nothing is calibrated
     vocabulary_rows: Sequence[Row]  # more of the data, which only tells what tokens occur
-    spare_records: Sequence[Record]  # that neither calibration nor the gate reads
     distillation: DistillationText | None
     seen_records: set[str]  # the keys of all that the output or its source is fitted to
     gate: Gate | None
     search_gate: Gate | None  # judges the files of a search for a limit, on records of its own
+    validation_gate: Gate | None  # judges on those records whether distillation and effort paid
     saved_observations: Observations | None
     reference: Checkpoint | None  # which REAP pruned
     unwritten: Unwritten | None = None

@@ -22,24 +22,25 @@ class Effort(NamedTuple):
     pruning_margin: float  # of a GGUF's KL with no pruning, that a pruned one must promise to get under
     attempts: int  # the most models that a search for a limit judges, once one of them is within it
     scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
-    distillation: int  # the tokens that a GGUF is then distilled on, in times the calibration's
+    # The rest is for a GGUF.
     output_side: tuple[str, ...] = ("cpu",)  # where errors pass between rows too, which multiplies a GPU's launches
-    general_share: float = 0  # of a GGUF's calibration, that is general text
+    general_share: float = 0  # of the text, that the original writes about anything
+    distillation: int = 0  # the tokens that the file is then distilled on, in times the calibration's
 
 
 EFFORTS = {
-    "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.7, attempts=2, scale_reach=0, distillation=0),
-    "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.7, attempts=4, scale_reach=1, distillation=0),
+    "quick": Effort("quick", tokens=0.25, trials=2, pruning_margin=0.7, attempts=2, scale_reach=0),
+    "normal": Effort("normal", tokens=1, trials=4, pruning_margin=0.7, attempts=4, scale_reach=1),
     "best": Effort(
         "best",
-        tokens=2,
+        tokens=4,
         trials=8,
         pruning_margin=0.9,
         attempts=6,
         scale_reach=2,
-        distillation=4,
         output_side=("cpu", "cuda"),
         general_share=1 / 8,
+        distillation=2,
     ),
 }
 
@@ -99,6 +100,7 @@ class Job:
     state_memory: str | None
     out: Path | None  # None for a dry run
     effort: Effort = EFFORTS["normal"]
+    q2_0: bool = False  # whether a GGUF may have that type
     gate_tokens: int | None = None  # to score. By default a share of the calibration budget
     force: bool = False
     quotes_records: bool = False  # in the report

@@ -162,8 +162,7 @@ class _Planner:
     def _runoff_score(self, runoff: Gate, recipe: Recipe) -> RunoffScore:
         note(f"Candidate: {recipe.describe()}")
         model = compress(self._inputs, self._target, self._measurements, recipe, self._work)
-        score = runoff_score(runoff, self._target.open(model.path), model) if ranks.is_main() else None
-        return cast(RunoffScore, ranks.broadcast(score))
+        return runoff_score(runoff, self._target, model, "The candidate")
 
     def _rescale_quantizing(self, factor: float) -> None:
         """Correct the estimates of what quantizing loses, which are often twice too high and so favour pruning."""

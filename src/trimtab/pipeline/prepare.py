@@ -1,12 +1,13 @@
 """Step 1: opens the model, splits the records and tokenizes them. Bad input is refused here, before any long work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
-from trimtab.data.calibration import Calibration, calibration_rows, keys_of, with_fragments
+from trimtab.data.calibration import Calibration, calibration_rows, keys_of, training_rows, with_fragments
 from trimtab.data.files import read_data
 from trimtab.data.records import Record
-from trimtab.data.splits import Splits, set_aside, split_records
+from trimtab.data.rows import total_length
+from trimtab.data.splits import Splits, can_set_aside, set_aside, split_records
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
@@ -15,11 +16,10 @@ from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.budget import gate_tokens, token_budget
 from trimtab.pipeline.constraints import Constraints, resolve_constraints
-from trimtab.pipeline.inputs import Inputs, Unwritten
-from trimtab.pipeline.job import Job
+from trimtab.pipeline.inputs import DistillationText, Inputs, Unwritten
+from trimtab.pipeline.job import EFFORTS, Effort, Job
 from trimtab.pipeline.reap import open_observations
-from trimtab.pipeline.refine import distillation_text
-from trimtab.pipeline.runoff import spare_records
+from trimtab.pipeline.runoff import runoff_gate
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.targets.checkpoint import CheckpointTarget
 from trimtab.pipeline.targets.gguf import GgufTarget
@@ -28,6 +28,7 @@ from trimtab.system.terminal import note
 
 TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
 LEAST_WRITTEN = 1 / 8  # of the budget. Less is not worth loading the original for
+OWN_STYLE = 1 / 4  # the least of the distilled text that the original writes, since in use it reads its own
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 
@@ -53,8 +54,10 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     original = target.open_original()
     if saved:
         original.seen.update(saved.origin.calibration_records)
+    searches = job.goal.within_limits and target.quantizes
+    distils = bool(job.effort.distillation) and target.quantizes
     judged: list[Record] = []
-    if job.goal.within_limits and target.quantizes:
+    if searches or (distils and can_set_aside(splits)):
         splits, judged = set_aside(splits)
     budget = token_budget(job.data.tokens, model, job.effort)
     gate = _open_gate(job, original, splits.test, budget) if job.out and (data or holdout) else None
@@ -62,13 +65,15 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     seen = original.seen | calibration.keys
 
     search_gate = None
-    if gate and judged:
+    if gate and searches:
         search_gate = _search_gate(gate, judged, budget)
         seen |= keys_of(search_gate.rows)
     distillation = None
-    if job.effort.distillation and target.quantizes:
-        distillation = distillation_text(original, job.criteria, splits, seen, job.effort.distillation * budget)
-        seen |= keys_of(distillation.rows.each())
+    validation_gate = None
+    if distils:
+        distillation = _distillation_text(job, original, splits, judged, seen, job.effort.distillation * budget)
+        validation_gate = runoff_gate(original, judged or splits.validation + splits.train, job.criteria, budget)
+        seen |= keys_of(distillation.rows.each()) | keys_of(validation_gate.rows)
     vocabulary_rows = model.row_maker.take(splits.train, VOCABULARY_TOKENS) if constraints.vocabulary else []
 
     target.note_calibration(calibration, seen)
@@ -81,18 +86,41 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         constraints=constraints,
         data=data,
         holdout=holdout,
+        splits=splits,
         calibration=calibration,
         vocabulary_rows=vocabulary_rows,
-        spare_records=spare_records(splits, calibration),
         distillation=distillation,
         seen_records=seen,
         gate=gate,
         search_gate=search_gate,
+        validation_gate=validation_gate,
         saved_observations=saved,
         reference=reference,
         unwritten=unwritten,
     )
     return inputs, target
+
+
+def prepare_baseline(inputs: Inputs) -> tuple[Inputs, Target] | None:
+    """Return the job at `normal` effort, if it has to beat that. A search for a limit would end at another size."""
+    if not inputs.validation_gate or inputs.job.goal.within_limits:
+        return None
+    note("To be sure of beating --effort normal, its file is made too, from the same records.")
+    job = replace(inputs.job, effort=EFFORTS["normal"])
+    target = TARGETS[job.format](job, inputs.model, inputs.constraints)
+    budget = token_budget(job.data.tokens, inputs.model)
+    calibration, unwritten = _calibration(job, inputs.original, inputs.splits, budget, target)
+    seen = inputs.original.seen | calibration.keys | keys_of(inputs.validation_gate.rows)
+    target.note_calibration(calibration, seen)
+    baseline = replace(
+        inputs,
+        job=job,
+        calibration=calibration,
+        unwritten=unwritten,
+        distillation=None,
+        seen_records=seen,
+    )
+    return baseline, target
 
 
 def _calibration(
@@ -106,12 +134,28 @@ def _calibration(
     maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
     if not target.quantizes:
         return calibration_rows(splits, maker, budget), None
-    general = int(job.effort.general_share * budget)
-    calibration = calibration_rows(splits, maker, budget - general)
-    alike = max(0, budget - general - calibration.tokens)
-    if general or alike > LEAST_WRITTEN * budget:
-        return calibration, Unwritten(alike, general, splits.train)
+    calibration = calibration_rows(splits, maker, int(budget * (1 - job.effort.general_share)))
+    unwritten = _unwritten(job.effort, splits, budget, calibration.tokens)
+    if unwritten.general or unwritten.alike > LEAST_WRITTEN * budget:
+        return calibration, unwritten
     return with_fragments(calibration, maker), None
+
+
+def _distillation_text(
+    job: Job, original: CheckpointPredictor, splits: Splits, judged: list[Record], seen: Set[str], budget: int
+) -> DistillationText:
+    """Choose the records before the file is begun, since its header lists them."""
+    maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
+    maker = replace(maker.within(original.context), for_training=True)
+    if judged:
+        splits = Splits(splits.train + splits.validation, judged, splits.test)
+    rows = training_rows(splits, maker, int(budget * (1 - job.effort.general_share - OWN_STYLE)), seen)
+    return DistillationText(rows, _unwritten(job.effort, splits, budget, total_length(rows.train)), budget)
+
+
+def _unwritten(effort: Effort, splits: Splits, budget: int, from_records: int) -> Unwritten:
+    general = int(effort.general_share * budget)
+    return Unwritten(max(0, budget - general - from_records), general, splits.train)
 
 
 def _open_gate(job: Job, original: CheckpointPredictor, records: Sequence[Record], budget: int) -> Gate:

@@ -34,9 +34,9 @@ RANKING_TOKENS = 0.5
 REPAIRING = 6
 SCORING_A_TRIAL = 3
 CORRECTING = 4  # for quantization, besides GPTQ itself
-DISTILLING = 6
+DISTILLING = 6  # with the teacher's pass
 SCORING = 4  # both models, with their heads
-WRITING = 3
+WRITING = 4
 ANSWERING = 2  # for each token that an answer may have
 # What does not grow with the tokens, in factorizations of each MLP's Hessian. It rules in wide models.
 FACTORIZATIONS_TO_QUANTIZE = 3
@@ -50,6 +50,8 @@ def step_names(job: Job) -> list[str]:
     names.append("compress")
     if job.effort.distillation and job.format == "gguf":
         names.append("refine")
+        if not job.goal.within_limits:
+            names.append("compare")
     if job.data.files or job.data.holdout:
         names.append("gate")
     return names
@@ -91,7 +93,9 @@ def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], 
     if job.out:
         least["compress"] = quantizing + (repairing(tokens) if must_prune else 0)
     if job.out and inputs.distillation:
-        least["refine"] = DISTILLING * per_token * inputs.distillation.tokens
+        distilling = DISTILLING * (1 + _head_share(inputs)) * inputs.distillation.tokens / ranks.launched()
+        writing = WRITING * inputs.distillation.unwritten.tokens
+        least["refine"] = per_token * (distilling + writing + _gate_work(inputs, inputs.validation_gate))
     least["gate"] = per_token * _gate_work(inputs, inputs.gate)
 
     most = least.copy()

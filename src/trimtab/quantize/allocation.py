@@ -27,6 +27,7 @@ ERRORS |= dict.fromkeys(("BF16", "F16", "F32", "MXFP4"), 0.0)  # MXFP4 is only f
 SPEEDS = {"IQ2_XXS": 17, "IQ2_XS": 14, "IQ2_S": 13, "IQ3_XXS": 11, "IQ3_S": 10, "IQ4_XS": 29, "IQ4_NL": 33}
 SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10, "BF16": 10, "F32": 4}
 SPEEDS |= {"Q4_0": 32, "Q4_1": 27, "Q5_0": 25, "Q5_1": 24, "Q8_0": 18, "MXFP4": 33}
+SPEEDS["Q2_0"] = SPEEDS["Q8_0"]  # which the engine widens it to
 TIME_WORTH = 0.1  # so a tenth less time is worth a hundredth more KL
 STEPS = 1 << 16  # into which the spare bytes are divided. Sizes round up to a step, so the budget always holds
 
@@ -44,14 +45,17 @@ TypeTable = Callable[[str, tuple[int, ...]], Options]  # a format's options for 
 
 
 @cache
-def gguf_types(name: str, shape: tuple[int, ...], mxfp4: bool = False) -> Options:
+def gguf_types(name: str, shape: tuple[int, ...], mxfp4: bool = False, q2_0: bool = False) -> Options:
     """Return the types that a tensor can take and that no other beats on size, error and speed.
 
-    With `mxfp4`, the routed experts come in that type, and lose nothing in it.
+    With `mxfp4`, the routed experts come in that type, and lose nothing in it. With `q2_0`, rows that take no
+    blocks of 256 may have that type. Where they do take them, IQ2_XXS is both smaller and better.
     """
     if is_matrix(name, shape):
         lossless = "MXFP4" if mxfp4 and is_routed(name) else "F16"
         usable = [type for type in (*BLOCK_TYPES, lossless) if fits(type, shape)]
+        if not q2_0 or "IQ2_XXS" in usable:
+            usable = [type for type in usable if type != "Q2_0"]
     else:
         usable = [float_type(name)]
     options = [TypeOption(type, padded_bytes(type, shape), ERRORS[type]) for type in usable]

@@ -1,7 +1,7 @@
 """ggml's block types as arithmetic: a weight is `block_scale x sub_scale x value + block_min x sub_min`.
 
-A block's scale and min are in half precision, and its sub-blocks' are small integers. In the types with blocks of 32
-there is one sub-block, whose scale and min are 1. `formats/gguf/write/packing.py` has the bytes.
+A block's scale and min are in half precision, and its sub-blocks' are small integers. In the types with blocks of 32 or
+64 there is one sub-block, whose scale and min are 1. `formats/gguf/write/packing.py` has the bytes.
 """
 
 from dataclasses import dataclass
@@ -22,18 +22,19 @@ class BlockType:
     grid: Integers | Lattice
     error: float  # the squared error over the variance of Gaussian weights, which the allocator weighs types by
     sub_block: int = 32
-    levels: range | None = None  # of a sub-block's scale, and of any min. None for blocks of 32
+    levels: range | None = None  # of a sub-block's scale, and of any min. None where a block is one sub-block
     stored_times: int = 1  # the file holds a block's scale times this
 
     @property
     def block(self) -> int:
-        return 256 if self.levels else 32
+        return 256 if self.levels else self.sub_block
 
 
 BLOCK_TYPES = {
     "IQ2_XXS": BlockType(Lattice("IQ2_XXS", parity=True, rms=25.5), 0.110, 32, ODD, stored_times=8),
     "IQ2_XS": BlockType(Lattice("IQ2_XS", parity=True, rms=25.5), 0.084, 16, ODD, stored_times=8),
     "IQ2_S": BlockType(Lattice("IQ2_S", parity=False, rms=25.5), 0.058, 16, ODD, stored_times=8),
+    "Q2_0": BlockType(Integers(-1, 2), 0.125, 64),
     "Q2_K": BlockType(Integers(0, 3), 0.068, 16, range(16)),
     "IQ3_XXS": BlockType(Lattice("IQ3_XXS", parity=True, rms=29.5), 0.033, 32, ODD, stored_times=4),
     "IQ3_S": BlockType(Lattice("IQ3_S", parity=False, rms=6.8), 0.0177, 32, ODD),

@@ -32,9 +32,9 @@ from trimtab.quantize.gptq import upper_factor
 from trimtab.quantize.output_side import STAGES, OutputHessian
 
 SAMPLE_TOKENS = 2048  # whose inputs show how much error feedback will take back
-# Of a first layer's loss, so much outlasts the refits. `benchmarks/shares.py` measures this and the next.
+# How much of an error's loss outlasts the later layers' refits. `benchmarks/shares.py` measures it.
 LEAST_LASTING = 0.3
-FADING = 4  # what else there is of it falls by e so many times, over the model's depth
+FADING_LAYERS = 7  # over which the rest falls by a factor of e
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ def lasting_share(checkpoint: Checkpoint, layers_after: int) -> float:
     """Return how much of an error's loss is left once the layers after it are refitted."""
     if not checkpoint.family.adds_mlp:  # behind a norm of its own, an MLP cannot close the gap
         return 1
-    return LEAST_LASTING + (1 - LEAST_LASTING) * math.exp(-FADING * layers_after / len(checkpoint.layers))
+    return LEAST_LASTING + (1 - LEAST_LASTING) * math.exp(-layers_after / FADING_LAYERS)
 
 
 def gradient_energy(forward: Pass, gradient: ChunkedTensor) -> list[torch.Tensor]:

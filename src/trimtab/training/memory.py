@@ -17,6 +17,7 @@ from trimtab.training.loop import LONGEST_EAGER
 
 TRAINED_BYTES = 24  # for each trained number: itself, its gradient, AdamW's two moments, and two saved copies
 LOGIT_BYTES = 14
+TABLE_COPIES = 4  # of a streamed model's embedding or head: as it is held, as it is scaled, and their gradients
 # The copies of each token's state and activations that a layer keeps for the backward pass.
 HIDDEN_COPIES = 24
 NEURON_COPIES = 6
@@ -51,9 +52,9 @@ def estimate(
     dtype: torch.dtype,
     trained: int,
     longest: Lengths,
-    weight_bytes: int = 0,
+    streamed_bytes: int | None = None,
 ) -> Memory:
-    """`trained` counts the numbers that are trained. A weight is held in `weight_bytes`, or else in `dtype`."""
+    """`trained` counts the numbers that are trained. Of weights that are streamed, `streamed_bytes` stay."""
     config = checkpoint.config
     layers = range(len(checkpoint.layers))
     tokens = max(MICRO_BATCH_TOKENS, longest.tokens)
@@ -67,7 +68,11 @@ def estimate(
         * max(sum(parameter.numel() for parameter in layer.parameters()) for layer in checkpoint.layers)
     )
     layer = tokens * (dtype.itemsize * states + attention) + copies
-    fixed = checkpoint.parameters * (weight_bytes or dtype.itemsize) + trained * TRAINED_BYTES
+    fixed = trained * TRAINED_BYTES
+    if streamed_bytes is None:
+        fixed += checkpoint.parameters * dtype.itemsize
+    else:
+        fixed += streamed_bytes + TABLE_COPIES * config.vocab_size * config.hidden_size * dtype.itemsize
     fixed += max(MICRO_BATCH_TOKENS, longest.scored) * config.vocab_size * LOGIT_BYTES
     fixed += tokens * 4 * config.hidden_size * len(layers)
     sharing = ranks.on_this_machine() if device.type == "cpu" else 1

@@ -1,6 +1,7 @@
 """A GGUF as a torch model, in which what is still continuous can be trained: block scales, norms, routers and biases.
 
-Each is trained as a relative change, so that one learning rate suits them all.
+Each is trained as a relative change, so that one learning rate suits them all. The matrices are `Spillable`, so those
+that do not fit are streamed from the host's memory or the disk as each layer runs.
 """
 
 import copy
@@ -25,7 +26,9 @@ from trimtab.formats.gguf.names import is_matrix
 from trimtab.formats.gguf.types import block_of
 from trimtab.formats.gguf.write.rescaling import count_scales, rescale
 from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
+from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.weight import CPU
 from trimtab.layerwise.outer import compute_buffers
 from trimtab.system.progress import progress
@@ -34,12 +37,11 @@ RUN = 32  # weights in a row that share a scale, in every type
 
 
 class BlockGains(nn.Module):
-    """Multiplies each block of a parameter by 1 + its `change`. A parameter can hold several of the file's tensors."""
+    """Gives a parameter with each block multiplied by 1 + its `change`. It can hold several of the file's tensors."""
 
-    blocks: torch.Tensor
-
-    def __init__(self, pieces: Sequence[Piece], file: Gguf, dtype: torch.dtype) -> None:
+    def __init__(self, values: torch.Tensor, pieces: Sequence[Piece], file: Gguf, dtype: torch.dtype) -> None:
         super().__init__()
+        self._values = Spillable(values)
         self._dtype = dtype
         counts = {piece.name: count_scales(file.tensors[piece.name].type, piece.shape) for piece in pieces}
         self.spans = dict[str, slice]()
@@ -61,13 +63,14 @@ class BlockGains(nn.Module):
         # Which block each run of weights is in. Where the file has a matrix transposed, a run is one weight.
         blocks = _whole(pieces, numbers, torch.int32)
         runs = blocks.unflatten(-1, (-1, math.gcd(RUN, blocks.shape[-1])))
-        self.register_buffer("blocks", runs[..., :1].clone() if (runs == runs[..., :1]).all() else blocks[..., None])
+        blocks = runs[..., :1].clone() if (runs == runs[..., :1]).all() else blocks[..., None]
+        self._blocks = Spillable(blocks.to(values.device))
 
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        change = nn.functional.pad(self.change, (0, 1)).index_select(0, self.blocks.flatten())  # 0 for no scale
-        return _Scaled.apply(
-            weight.view(*self.blocks.shape[:-1], -1), change.view_as(self.blocks), self._dtype
-        ).view_as(weight)
+    def forward(self, placeholder: torch.Tensor) -> torch.Tensor:
+        blocks = self._blocks.get()
+        runs = self._values.get().view(*blocks.shape[:-1], -1)
+        change = nn.functional.pad(self.change, (0, 1)).index_select(0, blocks.flatten())  # 0 for no scale
+        return _Scaled.apply(runs, change.view_as(blocks), self._dtype).view(self._values.shape)
 
 
 class _Scaled(torch.autograd.Function):
@@ -75,15 +78,17 @@ class _Scaled(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, runs: torch.Tensor, change: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        context.save_for_backward(runs)
         if dtype == torch.float32:
-            return runs.float().mul_(1 + change)
-        return runs.addcmul(runs, change.to(runs.dtype)).to(dtype)
+            scaled = runs.float().mul_(1 + change)
+        else:
+            scaled = runs.addcmul(runs, change.to(runs.dtype)).to(dtype)
+        context.save_for_backward(scaled, change)  # which the product that reads it holds anyway
+        return scaled
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
-        [runs] = context.saved_tensors
-        return None, runs.to(gradient.dtype).mul_(gradient).sum(-1, keepdim=True).float(), None
+        scaled, change = context.saved_tensors
+        return None, (scaled * gradient).sum(-1, keepdim=True) / (1 + change), None
 
 
 class Shift(nn.Module):
@@ -103,6 +108,7 @@ class Student:
         checkpoint = export.checkpoint
         self._converter = export.converter
         self._file = file
+        self._device = device
         self._dtype = dtype
         self.model: Any = copy.deepcopy(checkpoint.skeleton)
         self._pieces = _pieces(export)
@@ -142,8 +148,9 @@ class Student:
         values_of = partial(restored, self._file, self._converter)
         if is_matrix(pieces[0].name, pieces[0].shape):
             # Weights that were already rounded to bfloat16 would round back to themselves after any small gain.
-            values = _whole(pieces, values_of, torch.float16)
-            gains = BlockGains(pieces, self._file, self._dtype)
+            matrix = _whole(pieces, values_of, torch.float16).to(self._device)
+            gains = BlockGains(matrix, pieces, self._file, self._dtype)
+            values = torch.empty(0, dtype=self._dtype)
             self._gains.append(gains)
             change: nn.Module = gains
         else:
@@ -154,6 +161,12 @@ class Student:
             parametrize.register_parametrization(module, name, change, unsafe=True)
         else:  # a buffer, such as a router's selection bias, which has no gradient
             setattr(module, name, values)
+
+
+def held_bytes(checkpoint: Checkpoint) -> int:
+    """Return what a student's matrices take, with their blocks' numbers. A transposed one has one for each weight."""
+    run = 1 if checkpoint.family.transposed else RUN
+    return checkpoint.parameters * torch.float16.itemsize + checkpoint.parameters // run * torch.int32.itemsize
 
 
 def _pieces(export: Conversion) -> dict[str, list[Piece]]:

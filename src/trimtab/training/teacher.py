@@ -20,6 +20,7 @@ from trimtab.training.examples import Example, OnDemand
 from trimtab.training.next_token import NextTokens, example
 
 TOP_TOKENS = 64
+STORED_BYTES = 8 * TOP_TOKENS  # for each scored token
 PART_TOKENS = 65_536  # go through the teacher together, and are stored together
 
 
@@ -54,7 +55,7 @@ def student_vocabulary(teacher: Predictor, student: Predictor) -> StudentVocabul
 
 
 def stored_bytes(rows: Iterable[Row]) -> int:
-    return 8 * TOP_TOKENS * sum(sum(row.scored) for row in rows)
+    return STORED_BYTES * sum(sum(row.scored) for row in rows)
 
 
 def teach(

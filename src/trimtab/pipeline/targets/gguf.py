@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trimtab.data.calibration import Calibration
@@ -55,6 +56,7 @@ class GgufTarget:
         self._model = model
         self._constraints = constraints
         self._whole = Conversion(model.checkpoint)
+        self._types = partial(gguf_types, mxfp4=self._whole.mxfp4, q2_0=job.q2_0)
         self._weights = sum(map(math.prod, self._whole.shapes.values()))
         self._vocabulary_keys = vocabulary_keys(model.checkpoint.source, model.checkpoint.config.vocab_size)
         self.conversion = self._whole
@@ -94,7 +96,7 @@ class GgufTarget:
         if preset:
             types = preset_types(preset, conversion.shapes, conversion.mxfp4)
         else:
-            options = {name: gguf_types(name, shape, conversion.mxfp4) for name, shape in conversion.shapes.items()}
+            options = {name: self._types(name, shape) for name, shape in conversion.shapes.items()}
             budget = (size or 0) - header_bytes(conversion.preset_header("f16", keys))
             types = allocate(options, costs, max(budget, smallest_bytes(options)), conversion.weights_read)
 
@@ -140,7 +142,7 @@ class GgufTarget:
         self._keys = keys
         if self._job.pruning:  # room for what a pruned file says of itself
             keys = {**keys, **_pruned_keys(" " * DESCRIPTION_BYTES, self._whole)}
-        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._vocabulary_keys, keys)
+        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._types, self._vocabulary_keys, keys)
         vocabulary = self._constraints.vocabulary_sizes[0]
         overhead = self.sizes.overhead(vocabulary)
         self._least = self.sizes.least(smallest(self.choices), vocabulary)

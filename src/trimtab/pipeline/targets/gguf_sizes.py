@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from trimtab.errors import InputError
@@ -16,7 +15,7 @@ from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.sizes import SizedTensor, SizeModel
 from trimtab.prune.plan import Choices
 from trimtab.prune.space import ROUND_WIDTH, SearchSpace
-from trimtab.quantize.allocation import gguf_types
+from trimtab.quantize.allocation import TypeTable
 
 MOST_CHOICES = {"layers": 6, "experts": 25, "neurons": 8}
 MOST_ROUND_WIDTHS = 16  # multiples of 256, besides those
@@ -46,7 +45,9 @@ def gguf_choices(checkpoint: Checkpoint, constraints: Constraints) -> Choices:
     return choices
 
 
-def gguf_sizes(conversion: Conversion, space: SearchSpace, vocabulary_keys: Keys, other_keys: Keys) -> SizeModel:
+def gguf_sizes(
+    conversion: Conversion, space: SearchSpace, types: TypeTable, vocabulary_keys: Keys, other_keys: Keys
+) -> SizeModel:
     no_tokens = {key: value[:1] if isinstance(value, list) else value for key, value in vocabulary_keys.items()}
     fixed = header_bytes(conversion.preset_header("f16", {**no_tokens, **other_keys}))
     whole = header_bytes(conversion.preset_header("f16", {**vocabulary_keys, **other_keys}))
@@ -60,7 +61,7 @@ def gguf_sizes(conversion: Conversion, space: SearchSpace, vocabulary_keys: Keys
     if space.has_experts and conversion.checkpoint.meta_layer(space.narrowable[0]).shared:
         narrowed_endings.append("_shexp")
     tensors = [_sized(name, shape, narrowed_endings) for name, shape in conversion.shapes.items()]
-    return SizeModel(tensors, space, partial(gguf_types, mxfp4=conversion.mxfp4), overhead)
+    return SizeModel(tensors, space, types, overhead)
 
 
 def _sized(name: str, shape: tuple[int, ...], narrowed_endings: Sequence[str]) -> SizedTensor:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import torch
 
 from trimtab.formats.gguf.convert.tensors import Converter, Piece
+from trimtab.formats.gguf.dequantize import dequantize
 from trimtab.formats.gguf.header import Gguf, Tensor
 
 
@@ -50,4 +50,4 @@ def restored(file: Gguf, converter: Converter, piece: Piece) -> torch.Tensor:
 
 def decoded(tensor: Tensor) -> torch.Tensor:
     stored = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start).reshape(*tensor.shape[:-1], -1)
-    return torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor.type]))
+    return torch.from_numpy(dequantize(stored, tensor.type))

@@ -29,6 +29,8 @@ def pack(quantized: QuantizedBlocks, type: str) -> torch.Tensor:
     m = half_bytes(quantized.block_min)
     dmin = half_bytes(-quantized.block_min)
     match type:
+        case "Q2_0":
+            fields = [d, _bits(q + 1, 2)]
         case "Q4_0":
             fields = [d, _bits(q + 8, 4, 16)]
         case "Q4_1":

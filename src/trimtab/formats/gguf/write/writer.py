@@ -2,12 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
 import torch
 
 from trimtab.formats.gguf.header import ALIGNMENT, Gguf, padded_bytes, read_gguf
+from trimtab.formats.gguf.types import block_of
 from trimtab.formats.gguf.write.encoding import encode
 
 
@@ -58,7 +60,7 @@ def _write_header(path: Path, header: Gguf) -> int:
         if value != []:  # the library refuses an empty array
             writer.add_key_value(key, value, kind)
     for tensor in header.tensors.values():
-        stored = gguf.GGMLQuantizationType[tensor.type]
+        stored = cast(gguf.GGMLQuantizationType, block_of(tensor.type).number)  # which the package may not know
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
