@@ -7,7 +7,7 @@ import pytest
 from tests.support.tiny import chats, two_layers, write_lines
 from trimtab import ExportOptions, export
 from trimtab.data.records import Record
-from trimtab.data.rows import count_tokens
+from trimtab.data.rows import count_tokens, total_length
 from trimtab.evaluate.cache import cached_answers
 from trimtab.evaluate.predictor import Prompt
 from trimtab.evaluate.writer import Writer
@@ -98,6 +98,23 @@ def test_rows_fit_the_context_and_a_larger_budget_reuses_a_smaller_ones(maker):
     assert many[: len(few)] == few
     assert len(set(generator.asked)) == len(generator.asked)
     assert {len(row.ids) for row in many} == {100}
+
+
+def test_a_chat_also_gets_whole_new_answers_to_its_own_prompt(maker):
+    asked = Saying(list(range(10, 20)))
+    written(asked, maker, CHAT, 400)
+    whole = sum(prompt.ids == maker.prompt_ids(CHAT, CHAT.prompt) for prompt in asked.asked)
+    assert whole > len(asked.asked) / 8
+
+
+def test_text_to_train_on_is_charged_whole_and_is_not_that_of_the_calibration(maker):
+    calibrating, training = (Saying(list(range(10, 60))) for _ in range(2))
+    Writer(calibrating, maker).write_general(400)
+    writer = Writer(training, replace(maker, for_training=True), first_draft=written_text.FIRST_DISTILLED_DRAFT)
+    rows = writer.write_like([CHAT], maker.take([CHAT], 512), 1000)
+    assert total_length(rows[:-1]) < 1000
+    writer.write_general(400)
+    assert set(calibrating.asked).isdisjoint(training.asked)
 
 
 def test_general_text_has_nothing_of_a_record(maker):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.ggufs import IDS, error, tensors_of
-from tests.support.tiny import load_stock, random_rows, save_model, stock_log_probs
+from tests.support.tiny import chats, load_stock, random_rows, save_model, stock_log_probs, write_lines
 from trimtab.data.calibration import keys_of
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.restoring import decoded
@@ -214,6 +214,14 @@ def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
     assert judged.isdisjoint(fitted)
     assert judged.isdisjoint(record.key for record in inputs.distillation.unwritten.records)
     assert judged <= inputs.seen_records & normal.seen_records
+
+
+def test_with_too_few_records_to_validate_on_the_file_is_only_calibrated(best, tmp_path, capsys):
+    few = write_lines(tmp_path / "few.jsonl", chats(5))
+    result = best("few", compared=True, data=few, force=True)
+    assert "not distilled" in capsys.readouterr().err
+    assert result.training is None
+    assert result.written_tokens
 
 
 def test_a_streamed_model_and_a_stopped_run_give_the_same_file(best, monkeypatch, capsys):

@@ -19,8 +19,9 @@ from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import IDS, engine_logits, error
 from tests.support.oracles import call
 from tests.support.tiny import TEMPLATE, read_tensors, save_model, write_tensors
-from trimtab.data.calibration import calibration_rows, with_fragments
+from trimtab.data.calibration import Calibration, calibration_rows, lightly_scored, with_fragments
 from trimtab.data.files import read_data
+from trimtab.data.rows import Row
 from trimtab.data.splits import split_records
 from trimtab.evaluate.gate import Gate
 from trimtab.formats.gguf.header import read_gguf
@@ -278,6 +279,28 @@ def test_chats_are_partly_cut_into_fragments_that_open_with_other_tokens(model, 
     assert [token for row in cut.rows for token in row.ids] == [token for row in whole.rows for token in row.ids]
     assert len({row.ids[0] for row in cut.rows}) > 8
     assert cut.train[: len(whole.train) * 3 // 4] == whole.train[: len(whole.train) * 3 // 4]
+
+
+def test_the_first_tokens_prediction_is_never_scored_and_general_text_only_lightly(model):
+    maker = open_model(str(model("llama")), "cpu").row_maker
+    rows = [Row(tuple(range(first, first + 171)), (False, *[True] * 170)) for first in range(10, 30)]
+    cut = with_fragments(Calibration(rows[1:], rows[:1]), maker)
+    assert not any(any(row.scored[:2]) for row in cut.rows)
+    assert all(cut.train[0].scored[2:])
+    assert sum(lightly_scored(rows[0]).scored) == 50
+
+
+def test_noise_costs_less_where_a_later_layer_can_undo_it(idle, to_gguf, monkeypatch):
+    costs = []
+    monkeypatch.setattr("trimtab.pipeline.targets.gguf.estimated_kl", lambda _, by_name: costs.append(by_name) or 0)
+    options = {"size": "1MB", "no_prune": True, "dry_run": True, "force": False}
+    to_gguf(idle, **options)
+    fading = costs[-1]
+    monkeypatch.setattr("trimtab.quantize.sensitivity.LEAST_LASTING", 1)
+    to_gguf(idle, **options)
+    names = sorted(name for name in fading if "attn_v" in name and costs[-1][name])
+    lasting = [fading[name] / costs[-1][name] for name in names]
+    assert lasting == pytest.approx([0.826, 0.907, 1], abs=1e-3)
 
 
 @pytest.mark.parametrize("target", [{"size": "120KB", "vocabulary": 290}, {"size": "165KB"}], ids=["pruned", "runoff"])

@@ -165,7 +165,7 @@ class _Planner:
         return runoff_score(runoff, self._target, model, "The candidate")
 
     def _rescale_quantizing(self, factor: float) -> None:
-        """Correct the estimates of what quantizing loses, which are often twice too high and so favour pruning."""
+        """Correct the estimates of what quantizing loses, so that pruning is weighed against what it really does."""
         if self._sensitivity:
             by_name = {name: factor * cost for name, cost in self._sensitivity.by_name.items()}
             self._sensitivity = replace(self._sensitivity, by_name=by_name)

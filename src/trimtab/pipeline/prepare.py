@@ -1,23 +1,22 @@
 """Step 1: opens the model, splits the records and tokenizes them. Bad input is refused here, before any long work."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from trimtab.data.calibration import Calibration, calibration_rows, keys_of, training_rows, with_fragments
+from trimtab.data.calibration import keys_of
 from trimtab.data.files import read_data
 from trimtab.data.records import Record
-from trimtab.data.rows import total_length
-from trimtab.data.splits import Splits, can_set_aside, set_aside, split_records
+from trimtab.data.splits import can_set_aside, set_aside, split_records
 from trimtab.errors import InputError
-from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.gate import Gate
-from trimtab.formats.gguf.presets import FLOATS
 from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.budget import gate_tokens, token_budget
+from trimtab.pipeline.chosen_text import calibration_text, distillation_text
 from trimtab.pipeline.constraints import Constraints, resolve_constraints
-from trimtab.pipeline.inputs import DistillationText, Inputs, Unwritten
-from trimtab.pipeline.job import EFFORTS, Effort, Job
+from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import EFFORTS, Job
 from trimtab.pipeline.reap import open_observations
 from trimtab.pipeline.runoff import runoff_gate
 from trimtab.pipeline.target import Target
@@ -27,8 +26,6 @@ from trimtab.system.outputs import check_free
 from trimtab.system.terminal import note
 
 TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
-LEAST_WRITTEN = 1 / 8  # of the budget. Less is not worth loading the original for
-OWN_STYLE = 1 / 4  # the least of the distilled text that the original writes, since in use it reads its own
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 
@@ -61,18 +58,17 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         splits, judged = set_aside(splits)
     budget = token_budget(job.data.tokens, model, job.effort)
     gate = _open_gate(job, original, splits.test, budget) if job.out and (data or holdout) else None
-    calibration, unwritten = _calibration(job, original, splits, budget, target)
+    calibration, unwritten = calibration_text(job, original, splits, budget, target.quantizes)
     seen = original.seen | calibration.keys
 
     search_gate = None
     if gate and searches:
         search_gate = _search_gate(gate, judged, budget)
         seen |= keys_of(search_gate.rows)
+    validation_gate = _validation_gate(job, original, judged, budget) if distils else None
     distillation = None
-    validation_gate = None
-    if distils:
-        distillation = _distillation_text(job, original, splits, judged, seen, job.effort.distillation * budget)
-        validation_gate = runoff_gate(original, judged or splits.validation + splits.train, job.criteria, budget)
+    if validation_gate:
+        distillation = distillation_text(job, original, splits, judged, seen, job.effort.distillation * budget)
         seen |= keys_of(distillation.rows.each()) | keys_of(validation_gate.rows)
     vocabulary_rows = model.row_maker.take(splits.train, VOCABULARY_TOKENS) if constraints.vocabulary else []
 
@@ -109,53 +105,21 @@ def prepare_baseline(inputs: Inputs) -> tuple[Inputs, Target] | None:
     job = replace(inputs.job, effort=EFFORTS["normal"])
     target = TARGETS[job.format](job, inputs.model, inputs.constraints)
     budget = token_budget(job.data.tokens, inputs.model)
-    calibration, unwritten = _calibration(job, inputs.original, inputs.splits, budget, target)
+    calibration, unwritten = calibration_text(job, inputs.original, inputs.splits, budget, target.quantizes)
     seen = inputs.original.seen | calibration.keys | keys_of(inputs.validation_gate.rows)
     target.note_calibration(calibration, seen)
     baseline = replace(
-        inputs,
-        job=job,
-        calibration=calibration,
-        unwritten=unwritten,
-        distillation=None,
-        seen_records=seen,
+        inputs, job=job, calibration=calibration, unwritten=unwritten, distillation=None, seen_records=seen
     )
     return baseline, target
 
 
-def _calibration(
-    job: Job, original: CheckpointPredictor, splits: Splits, budget: int, target: Target
-) -> tuple[Calibration, Unwritten | None]:
-    """Return the rows of the user's records, and what they leave of a GGUF's budget for the original to write."""
-    if job.data.calibration:
-        return job.data.calibration, None
-    if not job.data.files or job.goal.preset in FLOATS:
-        return Calibration([], []), None
-    maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
-    if not target.quantizes:
-        return calibration_rows(splits, maker, budget), None
-    calibration = calibration_rows(splits, maker, int(budget * (1 - job.effort.general_share)))
-    unwritten = _unwritten(job.effort, splits, budget, calibration.tokens)
-    if unwritten.general or unwritten.alike > LEAST_WRITTEN * budget:
-        return calibration, unwritten
-    return with_fragments(calibration, maker), None
-
-
-def _distillation_text(
-    job: Job, original: CheckpointPredictor, splits: Splits, judged: list[Record], seen: Set[str], budget: int
-) -> DistillationText:
-    """Choose the records before the file is begun, since its header lists them."""
-    maker = answering_maker(original, job.criteria.sequence_length, job.criteria.max_tokens)
-    maker = replace(maker.within(original.context), for_training=True)
+def _validation_gate(job: Job, original: CheckpointPredictor, judged: Sequence[Record], budget: int) -> Gate | None:
     if judged:
-        splits = Splits(splits.train + splits.validation, judged, splits.test)
-    rows = training_rows(splits, maker, int(budget * (1 - job.effort.general_share - OWN_STYLE)), seen)
-    return DistillationText(rows, _unwritten(job.effort, splits, budget, total_length(rows.train)), budget)
-
-
-def _unwritten(effort: Effort, splits: Splits, budget: int, from_records: int) -> Unwritten:
-    general = int(effort.general_share * budget)
-    return Unwritten(max(0, budget - general - from_records), general, splits.train)
+        with suppress(InputError):  # the original may have seen them
+            return runoff_gate(original, judged, job.criteria, budget)
+    note("Too few unseen records are left to validate on, so the file is not distilled, nor compared with normal's.")
+    return None
 
 
 def _open_gate(job: Job, original: CheckpointPredictor, records: Sequence[Record], budget: int) -> Gate:

@@ -60,7 +60,7 @@ def refine(
     return_freed_memory()
 
     student = Student(conversion, read_gguf(file), teacher.device, teacher.dtype)
-    if needs.most > needs.free:
+    if not needs.keeps_activations:
         memory.recompute_layers(student.model)
     trainer = Trainer(NextTokenLoss(student.model, teacher.device, teacher.dtype), validation, journal)
     learning_rate = min(RATE_PER_KL * max(kl_before, 0), HIGHEST_RATE)

@@ -54,20 +54,24 @@ def room_for(inputs: Inputs, target: Target, budget: Budget) -> Room:
     if inputs.distillation:
         spillable = max(spillable, held_bytes(checkpoint))
     lasting = _overflow(spillable, budget) + SAVED_COPIES * states
+    measured = 0
     if prunes and inputs.corrects_layers:
-        lasting += FLOAT_BYTES * layers * footprint.hidden**2  # each layer's metric
+        measured += FLOAT_BYTES * layers * footprint.hidden**2  # each layer's metric
     if target.quantizes and inputs.uses_output_side:
         rows = footprint.resident_parameters // footprint.hidden  # about, since most matrices read the stream
-        lasting += HALF_BYTES * layers * rows * min(WIDEST_BAND, footprint.hidden)
-    if inputs.distillation:  # a distilled copy of the file, the baseline's, and the teacher's predictions
-        lasting += 2 * target.disk_bytes() + STORED_BYTES * inputs.distillation.tokens
+        measured += HALF_BYTES * layers * rows * min(WIDEST_BAND, footprint.hidden)
+    lasting += measured
+    if inputs.distillation:
+        lasting += target.disk_bytes() + STORED_BYTES * inputs.distillation.tokens  # a copy, and what the teacher says
+        lasting += target.disk_bytes() + measured  # the baseline's
     for_backward = math.ceil(layers / saving_stride(layers, states)) * states if target.quantizes else 0
 
     on_gpu = model.device.type != "cpu"
     memory = footprint.working_bytes(min(tokens, chunk_tokens(checkpoint, model.device)))
     memory += min(spillable, budget.gpu) if on_gpu else min(spillable, budget.host) + PROCESS_BYTES
     if inputs.distillation:
-        memory = max(memory, distilling_memory(inputs, inputs.distillation, budget).least)
+        needs = distilling_memory(inputs, inputs.distillation, budget)
+        memory = max(memory, needs.most if needs.keeps_activations else needs.least)
     # A GPU gates a GGUF from a decoded copy. On a CPU, the original answers from an export.
     cache = int(checkpoint.parameters * (HALF_BYTES * target.quantizes if on_gpu else Q8_0_BYTES))
     lasting *= ranks.on_this_machine()

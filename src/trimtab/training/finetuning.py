@@ -69,7 +69,7 @@ class FineTuning:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
             self._adapted = add_lora(hf_model, *self._ranks, self._markers).to(device)
-        if self._memory.most > self._memory.free:
+        if not self._memory.keeps_activations:
             memory.recompute_layers(hf_model)
         batches = batches_of(train, settings.batch_size, rng, settings.epochs)
         return Trainer(NextTokenLoss(hf_model, device, dtype), validation, journal).fit(batches, settings.learning_rate)

@@ -42,6 +42,11 @@ class Memory(NamedTuple):
     most: int
     free: int
 
+    @property
+    def keeps_activations(self) -> bool:
+        """Whether there is room to keep all layers' activations, and so to compute none again."""
+        return self.most <= self.free
+
     def describe(self) -> str:
         return f"an estimated {self.least / 1e9:.1f} GB, and {self.free / 1e9:.1f} GB is free"
 

@@ -43,6 +43,7 @@ DESCRIPTION = "general.description"
 DESCRIPTION_BYTES = 400  # set aside for it until the plan is known
 FINGERPRINT_BYTES = 64  # likewise, until the weights are downloaded
 RECORD_BYTES = 54_000  # of the keys of 1,000 calibration records, which a suggested size leaves room for
+HAS_Q2_0 = "It has tensors in Q2_0, which only the newest llama.cpp loads."
 NOT_GATED = "Inconclusive: the gate could not run. It was published all the same, with --force."
 
 
@@ -131,6 +132,8 @@ class GgufTarget:
 
     def card(self, recipe: Recipe, inputs: Inputs, gate: GateResult | None) -> str:
         measurements = gate_section(gate) if gate else NOT_GATED
+        if "Q2_0" in recipe.types.values():
+            measurements += f"\n\n{HAS_Q2_0}"
         return gguf_card(inputs.checkpoint.source, recipe.bytes, self.describe(recipe, inputs), measurements)
 
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
