@@ -142,7 +142,7 @@ def test_pruning_that_only_its_trials_favour_loses_to_quantizing_alone(to_gguf, 
     assert to_gguf(folder, size="80KB", dry_run=True).plan.cuts
 
     result = to_gguf(folder, size="80KB")
-    whole_kl, pruned_kl = map(float, re.findall(r"KL (\S+) on records that calibration", capsys.readouterr().err))
+    whole_kl, pruned_kl = map(float, re.findall(r"KL (\S+) on validation records", capsys.readouterr().err))
     assert whole_kl < pruned_kl
     assert not result.plan.cuts
     assert {point.neurons for point in result.frontier if point.bytes > result.bytes} == {result.plan.neurons.original}
