@@ -211,6 +211,8 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(shallow, shrink, monkeyp
 RANK = """
 import json, sys, torch.distributed
 from trimtab.cli.app import app
+from trimtab.pipeline import refine
+refine.RATE_PER_KL = 10
 leave, torch.distributed.destroy_process_group = torch.distributed.destroy_process_group, lambda: None
 for command in json.loads(sys.argv[1]):
     assert not app(command, standalone_mode=False)
@@ -218,14 +220,14 @@ leave()
 """
 
 
-def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path, capsys):
+def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path, capsys, monkeypatch):
     """With 160 tokens there is one validation row, so a rank has none."""
     jobs = {"gpt_oss": {"experts": 4, "neurons": 64, "tokens": 2048}, "llama": {"keep": "85%", "tokens": 160}}
     commands = []
     for name, target in jobs.items():
         flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
         commands.append(["shrink", str(shallow(name)), *flags, "--force", "--json"])
-    best = {"size": "1MB", "effort": "best", "tokens": 400, "task": "none"}
+    best = {"size": "45KB", "neurons": "100%", "layers": "100%", "effort": "best", "tokens": 400, "task": "none"}
     flags = [f"--{flag}={value}" for flag, value in (best | {"data": data, "out": tmp_path / "best.gguf"}).items()]
     commands.append(["shrink", str(shallow("llama")), *flags, "--force", "--json"])
     training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
@@ -236,12 +238,14 @@ def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path, capsys):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     *shrunk, distilled, trained = done.stdout.splitlines()
+    monkeypatch.setattr("trimtab.pipeline.refine.RATE_PER_KL", 10)  # since random weights lose so little
     shrink(shallow("llama"), **best, out=tmp_path / "alone.gguf")
-    assert json.loads(distilled)["verdict"]
+    assert json.loads(distilled)["bytes"] <= 45_000
     together, by_one = (
         re.findall(r"loss after (\d+) steps: (\S+)", said) for said in (done.stderr, capsys.readouterr().err)
     )
-    assert len(by_one) > 1
+    assert len({loss for _, loss in by_one}) > 1
+    assert len(together) > len(by_one)  # and then come those of `train`
     for (step, loss), (own_step, own_loss) in zip(together, by_one, strict=False):
         assert (step, float(loss)) == (own_step, pytest.approx(float(own_loss), rel=0.5))
     alone = trimtab.train(
