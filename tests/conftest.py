@@ -14,6 +14,7 @@ from tests.support.ggufs import export, rewrite
 from tests.support.hubs import serve_hub
 from tests.support.oracles import LlamaCpp
 from tests.support.tiny import chats, save_model, write_lines
+from trimtab.system.terminal import note_once
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -77,6 +78,11 @@ def llama_cpp(tmp_path_factory):
     return LlamaCpp(tmp_path_factory.mktemp("oracle"))
 
 
+@pytest.fixture(scope="session")
+def newer_llama_cpp(tmp_path_factory):
+    return LlamaCpp.newer(tmp_path_factory.mktemp("oracle"))
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     yield from serve_hub(tmp_path, monkeypatch)
@@ -85,6 +91,11 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_notes():
+    note_once.cache_clear()
 
 
 @pytest.fixture(autouse=True)

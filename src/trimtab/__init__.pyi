@@ -15,6 +15,7 @@ from .commands.shrink import (
     PlanResult,
     ShrinkOptions,
     ShrinkResult,
+    SizesResult,
     shrink,
 )
 from .commands.train import TrainingResult, TrainOptions, TrainResult, train
@@ -114,6 +115,7 @@ __all__ = [
     "ServeResult",
     "ShrinkOptions",
     "ShrinkResult",
+    "SizesResult",
     "TrainOptions",
     "TrainResult",
     "TrainingResult",

@@ -22,6 +22,8 @@ MOST_THREADS = 1024
 FEWEST_SEQUENCE_TOKENS = 32
 THREADS = "CPU threads. By default one for each core."
 DATA = "A sample of your work: a file or a folder of chats, tables or text, hf:DATASET, or sample:python."
+DROP_MTP = "Leave a multi-token prediction head out of a GGUF. By default it is kept, for llama.cpp to draft from."
+DROP_VISION = "Write no mmproj beside the GGUF of a model that sees images."
 Q2_0 = "Allow 2-bit Q2_0 where rows are no multiple of 256. Only the newest llama.cpp loads such a file."
 NO_DATA = (
     "--data is missing; give a sample of your work (chats, a table or text), or --data sample:python to try it out. "

@@ -61,6 +61,13 @@ def _size(size: str) -> str:
     return size
 
 
+def _sizes(value: Any) -> str:
+    sizes = [size.strip() for size in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    if len(set(map(bytes_of, sizes))) < len(sizes):
+        raise ValueError(f"{value!r} names one size twice; give each once")
+    return ",".join(sorted(sizes, key=bytes_of))
+
+
 def _device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
         raise ValueError(f"{name!r} is not a device; use auto, cpu, cuda or cuda:N")
@@ -90,5 +97,6 @@ Lowered = BeforeValidator(lambda value: str(value).strip().lower())
 Layers = Annotated[list[int], BeforeValidator(lambda value: [] if value == [] else _layers(value))]
 Share = Annotated[str, BeforeValidator(_share)]
 Size = Annotated[str, AfterValidator(_size)]
+Sizes = Annotated[str, BeforeValidator(_sizes)]  # ascending, with commas between
 Location = Annotated[Path, AfterValidator(expanded)]
 Device = Annotated[str, AfterValidator(_device)]

@@ -14,7 +14,6 @@ from markdown_it import MarkdownIt
 from tests.support.tiny import save_model
 from trimtab.decider.litert.export import BundleWriter
 from trimtab.decider.training import write_companions
-from trimtab.evaluate.card import gate_section, gguf_card
 from trimtab.models.card import card_metadata, gguf_origin, markdown_text
 from trimtab.models.source import Source
 
@@ -99,12 +98,11 @@ def test_a_folder_name_that_is_not_utf8_can_be_stored(tmp_path):
     assert Source("m", tmp_path / os.fsdecode(b"caf\xe9")).public_name == "caf\ufffd"
 
 
-def test_the_cards_of_a_checkpoint_and_a_gguf(source, shrink):
+def test_the_cards_of_a_checkpoint_and_a_gguf(source, shrink, tmp_path):
     checkpoint = shrink(source.folder, neurons=64, tokens=256, no_repair=True)
     assert_is_text(Path(checkpoint.out, "README.md").read_text(), NAME)
-    assert_is_text(
-        gguf_card(source, 1, "", gate_section(checkpoint.model_copy(update={"name": "<i>m|"}))), NAME, "<i>m|"
-    )
+    gguf = shrink(source.folder, size="9MB", tokens=256, out=tmp_path / "<i>m|.gguf")
+    assert_is_text(Path(gguf.card).read_text(), NAME, "<i>m|")
 
 
 def test_the_cards_of_a_decider_and_a_bundle(source, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 NEAR_KIN = [
     *("llama-biased", "mistral", "qwen2", "qwen3", "gemma2", "smollm3", "mistral3", "granitemoehybrid", "lfm2"),
     *("nemotron_h", "gemma4_unified", "granite", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "qwen3_5"),
-    *("deepseek_v2-grouped", "glm4_moe", "minimax_m2", "ernie4_5_moe"),
+    *("deepseek_v2-grouped", "glm4_moe", "minimax_m2", "ernie4_5_moe", "qwen3_vl_moe"),
 ]
 
 

@@ -34,6 +34,9 @@ LINEAR = {
 }
 VISION = {"hidden_size": 16, "intermediate_size": 96}
 QWEN_VISION = VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+DEEPSTACK = QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}
+MROPE = {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}}
+SIGLIP = VISION | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 ROUTED = SIZES | {"num_experts_per_tok": 2}
 LOCAL = ROUTED | {"num_local_experts": 8, "head_dim": 8}
 QWEN_MOE = ROUTED | {"num_experts": 8, "moe_intermediate_size": 64}
@@ -48,6 +51,7 @@ HYBRID = GRANITE_4 | {"layer_types": ["linear_attention", "full_attention", "lin
 NEMOTRON = {key: value for key, value in SIZES.items() if key != "num_hidden_layers"} | {"head_dim": 16}
 NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+OLMO_YARN = YARN | {"attention_factor": 1.2079441541679836, "beta_fast": 32, "beta_slow": 1}
 MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL = SIZES | {"head_dim": 16, "rope_parameters": YARN | MSCALE | {"llama_4_scaling_beta": 0.5}}
 GEMMA_4 = SIZES | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 5.0}
@@ -89,6 +93,16 @@ DENSE_MODELS = {
     },
     "gemma4_unified_text": GEMMA_4 | K_AS_V,
     "gemma4_unified": {"text_config": GEMMA_4 | K_AS_V},
+    "olmo3": SIZES
+    | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    | {
+        "rope_parameters": {
+            "full_attention": OLMO_YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        }
+    },
+    "idefics3": {"text_config": SIZES | {"model_type": "llama"}, "vision_config": SIGLIP, "scale_factor": 2},
+    "qwen3_vl": {"text_config": SIZES | MROPE, "vision_config": DEEPSTACK},
     "granite": SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
     "gpt2": {"n_embd": 32, "n_layer": 6, "n_head": 4, "n_positions": 256},
 }
@@ -101,6 +115,7 @@ ROUTED_MODELS = {
     "qwen3_next": SHARING | LINEAR,
     "qwen3_5_moe_text": SHARING | LINEAR,
     "qwen3_5_moe": {"text_config": SHARING | LINEAR, "vision_config": QWEN_VISION},
+    "qwen3_vl_moe": {"text_config": QWEN_MOE | MROPE, "vision_config": DEEPSTACK},
     "olmoe": ROUTED | {"num_experts": 8, "num_key_value_heads": 4},
     "granitemoe": ROUTED
     | {"num_local_experts": 8, "residual_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
@@ -109,12 +124,12 @@ ROUTED_MODELS = {
     "deepseek_v3": GROUPED | LATENT | {"rope_parameters": YARN | MSCALE},
     "glm4_moe_lite": DEEPSEEK | LATENT | {"q_lora_rank": None},
     "deepseek_v4": {key: value for key, value in DEEPSEEK.items() if key != "intermediate_size"}
-    | {"num_key_value_heads": 1, "head_dim": 16, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "hc_mult": 2}
+    | {"num_key_value_heads": 1, "head_dim": 16, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "hc_mult": 4}
     | {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 64, "sliding_window": 8, "swiglu_limit": 1.0}
     | {"num_hash_layers": 2, "compress_ratios": [0, 0, 4, 128, 4, 128], "hc_sinkhorn_iters": 2},
     "glm4_moe": DEEPSEEK | {"head_dim": 8, "first_k_dense_replace": 1},
     "gpt_oss": LOCAL | {"sliding_window": 8, "rope_parameters": YARN},
-    "minimax_m2": LOCAL,
+    "minimax_m2": LOCAL | {"rotary_dim": 4},
     "ernie4_5_moe": SIZES | {"moe_k": 2, "moe_num_experts": 8, "moe_intermediate_size": 64, "moe_layer_start_index": 2},
     "lfm2_moe": QWEN_MOE | CONVOLVING,
     "granitemoehybrid-routed": HYBRID | {"num_local_experts": 8, "num_experts_per_tok": 2},
@@ -135,8 +150,9 @@ ROUTED_MODELS = {
 MODELS = DENSE_MODELS | ROUTED_MODELS
 # Each of these is another's model with or without a wrapper, or with a trait that a third has too.
 ALIKE = {"qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "ministral3", "gemma4_unified_text", "llama4_text"}
-ALIKE |= {"glm4_moe_lite", "deepseek_v2", "granitemoehybrid-mamba"}
+ALIKE |= {"glm4_moe_lite", "deepseek_v2", "granitemoehybrid-mamba", "idefics3", "qwen3_vl"}
 UNLIKE = [name for name in MODELS if name not in ALIKE]
+SEE_ONLY = ("mistral3", "llama4", "idefics3", "qwen3_vl", "qwen3_vl_moe")  # which have no class for text alone
 TOKENS = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
 
 
@@ -181,8 +197,8 @@ def save_tokenizer(folder):
     )
 
 
-def make_model(name, **changes):
-    settings = copy.deepcopy(MODELS[name])
+def make_model(name, settings=None, **changes):
+    settings = copy.deepcopy(settings or MODELS[name])
     text = settings.get("text_config", settings)
     text.update(TOKENS | text | changes)
     torch.manual_seed(0)
@@ -191,6 +207,8 @@ def make_model(name, **changes):
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif not tensor.ndim:  # Gemma 4's limits on a vision tower's values
+            tensor.fill_(-3 if key.endswith("min") else 3)
         elif tensor.ndim == 1 or "bias" in key:  # norms and biases start as constants, which would hide a mix-up
             tensor += 0.1 * torch.randn_like(tensor)
         elif not tensor.any():
@@ -205,8 +223,8 @@ def make_model(name, **changes):
     return model
 
 
-def save_model(name, folder, dtype=torch.float32, changes=(), **saving):
-    model = make_model(name, **dict(changes))
+def save_model(name, folder, dtype=torch.float32, changes=(), settings=None, **saving):
+    model = make_model(name, settings, **dict(changes))
     (model if dtype == torch.float32 else model.to(dtype)).save_pretrained(folder, **saving)
     save_tokenizer(folder)
     (folder / "LICENSE").write_text("A licence.\n")
@@ -214,7 +232,7 @@ def save_model(name, folder, dtype=torch.float32, changes=(), **saving):
 
 
 def load_stock(folder, auto=None):
-    sees_images = AutoConfig.from_pretrained(folder).model_type in ("mistral3", "llama4")
+    sees_images = AutoConfig.from_pretrained(folder).model_type in SEE_ONLY
     auto = auto or (AutoModelForImageTextToText if sees_images else AutoModelForCausalLM)
     model, loading = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading

@@ -52,7 +52,8 @@ Sections = dict[str, str]  # under each heading, its options' names with spaces 
 FIRST: dict[str, Sections] = {
     "shrink": {
         "Essentials": "data size out effort",
-        "Other targets": "keep experts neurons layers vocabulary no_prune q2_0 to dry_run",
+        "Other targets": "memory context keep experts neurons layers vocabulary no_prune q2_0 to dry_run",
+        "What else a GGUF holds": "drop_vision drop_mtp",
     },
     "export": {"Essentials": "quant size data out"},
     "gate": {"Essentials": "data task against out", "Features that faded": "sae layers width l0"},

@@ -4,19 +4,20 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
-from trimtab.cli.show_gate import gate_lines
+from trimtab.cli.show_gate import comparison_table, gate_lines
 from trimtab.commands.bench import BenchResult
 from trimtab.commands.cache import CacheResult
 from trimtab.commands.export import BundleResult, ExportPlan, ExportResult
 from trimtab.commands.fit import FitResult
 from trimtab.commands.observe import ObserveResult
 from trimtab.commands.run import RunResult
-from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult
+from trimtab.commands.shrink import CutResult, GgufPlanResult, GgufShrinkResult, PlanResult, SizesResult
 from trimtab.commands.train import TrainResult
 from trimtab.commands.tune import TuneResult
 from trimtab.commands.verify import VerifyResult
 from trimtab.decider.show import decision_lines
 from trimtab.evaluate.result import GateResult
+from trimtab.evaluate.sizes import sizes_table, smallest_passing
 from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
 from trimtab.formats.gguf.presets import types_by_layer
 from trimtab.prune.plan import UNMEASURED, Plan
@@ -27,6 +28,9 @@ from trimtab.system.terminal import note, printable
 
 
 def show(result: BaseModel, details: bool = False) -> None:
+    for file in result.files if isinstance(result, SizesResult) else ():
+        show(file, details)
+        print()
     lines = feature_lines(result) + decision_lines(result)
     if isinstance(result, ObserveResult):
         lines.append(f"Observed {result.calibration_tokens:,} tokens: {result.out}")
@@ -45,12 +49,16 @@ def show(result: BaseModel, details: bool = False) -> None:
         lines += gate_lines(result, details, should_match=not isinstance(result, TrainResult) or result.has_teacher)
     if isinstance(result, RouteResult):
         lines += [*result.describe(), result.headline()]
-    if isinstance(result, Judged):
+    if isinstance(result, SizesResult):
+        lines += _sizes(result)
+    elif isinstance(result, Judged):
         lines += _verdict(result)
     if isinstance(result, BundleResult):
         lines += [result.describe(), *(decision_lines(result.gate) if result.gate else ())]
     if isinstance(result, ExportResult) and not isinstance(result, Judged):
         lines.append(f"Wrote {result.bytes / 1e6:,.1f} MB of {result.quant} weights: {result.out}")
+    if isinstance(result, ExportResult | GgufShrinkResult):
+        lines += _companions(result)
     if isinstance(result, RunResult) and result.ending == "context":
         note("The answer ends here because the context is full.")
     if isinstance(result, BenchResult):
@@ -83,6 +91,18 @@ def _verdict(result: Judged) -> list[str]:
     if isinstance(result, Published) and result.card:
         lines.append(f"Card: {result.card}")
     return lines
+
+
+def _companions(result: ExportResult | GgufShrinkResult) -> list[str]:
+    labels = {"For Ollama": result.modelfile, "For images": result.mmproj}
+    return [f"{label}: {path}" for label, path in labels.items() if path]
+
+
+def _sizes(result: SizesResult) -> list[Line]:
+    gated = [file for file in result.files if isinstance(file, GateResult)]
+    if not gated:
+        return []
+    return [comparison_table(sizes_table(gated)), smallest_passing(gated), f"Report: {result.report}"]
 
 
 def _bench(result: BenchResult) -> list[str]:

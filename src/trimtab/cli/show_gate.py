@@ -7,7 +7,7 @@ from trimtab.evaluate.accuracy import PartAccuracy
 from trimtab.evaluate.answers import Answer, Generation
 from trimtab.evaluate.figures import Figures
 from trimtab.evaluate.result import GateResult
-from trimtab.evaluate.summary import comparison, kl_in_words, negative_control_line, plain_findings
+from trimtab.evaluate.summary import Comparison, comparison, kl_in_words, negative_control_line, plain_findings
 from trimtab.sae.show import audit_lines
 from trimtab.system.tables import Line, new_table
 from trimtab.system.terminal import printable
@@ -23,7 +23,7 @@ def gate_lines(result: GateResult, details: bool, should_match: bool) -> list[Li
         lines += [_figures(result), kl_in_words(result)]
         lines += [f"{rival.name} has a KL of {rival.kl:.4f}." for rival in result.rivals]
         lines.append(negative_control_line(result.red_arm))
-    lines.append(_comparison(result))
+    lines.append(comparison_table(comparison(result)))
     if result.task and result.task.keys:
         lines.append(_by_part("JSON key", result.task.keys))
     if result.task and result.task.tools:
@@ -31,8 +31,8 @@ def gate_lines(result: GateResult, details: bool, should_match: bool) -> list[Li
     return [*lines, *plain_findings(result, should_match)]
 
 
-def _comparison(result: GateResult) -> Table:
-    headings, rows = comparison(result)
+def comparison_table(compared: Comparison) -> Table:
+    headings, rows = compared
     table = new_table(*headings)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))

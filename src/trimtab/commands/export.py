@@ -16,7 +16,7 @@ from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.formats.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.formats.gguf.types import DEFAULT_QUANT
 from trimtab.models.source import find_model
-from trimtab.options import DATA, FIELDS, NO_DATA, Q2_0, CalibrationOptions
+from trimtab.options import DATA, DROP_MTP, DROP_VISION, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import Data, Goal, Job
 from trimtab.system.outputs import check_free
 from trimtab.values import Location, Names, Size
@@ -55,6 +55,8 @@ class ExportOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         description="The size as mean bits for each weight, like 3.2. trimtab chooses each tensor's type.",
     )
     q2_0: bool = Field(default=False, description=Q2_0)
+    drop_mtp: bool = Field(default=False, description=DROP_MTP)
+    drop_vision: bool = Field(default=False, description=DROP_VISION)
     dry_run: bool = Field(default=False, description="Print each tensor's type, and write nothing.")
     lengths: Lengths = Field(
         default=[], description="For litert: the sequence lengths to build graphs for. By default 512,1024,2048."
@@ -71,7 +73,7 @@ class ExportOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         if self.to == "gguf":
             self.reject_if_set("lengths", because="A GGUF takes any length")
         else:
-            unused = (*FOR_TEXT, "state_memory", "size", "bits", "dry_run")
+            unused = (*FOR_TEXT, "state_memory", "size", "bits", "dry_run", "drop_mtp", "drop_vision")
             self.reject_if_set(*unused, because="--to litert reads requests, and loads the model whole")
             if self.data:
                 self.reject_if_set("quant", because="--data chooses each matrix's precision")
@@ -119,6 +121,8 @@ class ExportPlan(BaseModel):
 
 class ExportResult(ExportPlan):
     out: str
+    modelfile: str | None = None  # for Ollama
+    mmproj: str | None = None  # if the model sees images
 
 
 class GatedExportResult(ExportResult, GateResult, Published):
@@ -149,9 +153,10 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
         options.reject_if_set("holdout", *FOR_TEXT, because="A decider is calibrated on requests alone")
         job = as_decider_job(job, head)
 
-    outcome = run_pipeline(job)
-    if isinstance(outcome, InconclusiveResult):
-        return outcome
+    outcomes = run_pipeline(job)
+    if isinstance(outcomes, InconclusiveResult):
+        return outcomes
+    [outcome] = outcomes
     plan = ExportPlan(
         quant=job.goal.preset or "mixed",
         bytes=outcome.recipe.bytes,
@@ -160,9 +165,10 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
         types=outcome.recipe.types,
         estimated_kl=outcome.recipe.estimated_kl,
     )
+    written = dict(plan) | outcome.companions.as_text()
     if outcome.gated:
-        return GatedExportResult(**dict(outcome.gated) | dict(plan))
-    return ExportResult(**dict(plan), out=str(outcome.out)) if outcome.out else plan
+        return GatedExportResult(**dict(outcome.gated) | written)
+    return ExportResult(**written, out=str(outcome.out)) if outcome.out else plan
 
 
 def _job(options: ExportOptions, model_name: str) -> Job:
@@ -189,6 +195,8 @@ def _job(options: ExportOptions, model_name: str) -> Job:
         state_memory=options.state_memory,
         out=None if options.dry_run else out,
         q2_0=options.q2_0,
+        keeps_draft=not options.drop_mtp,
+        keeps_vision=not options.drop_vision,
         gate_tokens=DEFAULT_TOKENS,
         force=options.force,
         quotes_records=options.examples,

@@ -74,7 +74,7 @@ def fit(options: FitOptions) -> FitResult:
     speeds = measure_types({type for model in models.values() for type in model.types}, threads)
     estimates = {
         name: FitEstimate(
-            file_bytes=sum(tensor.size for tensor in model.file.tensors.values()),
+            file_bytes=costs.tensor_bytes(model),
             bytes_needed=needed[name],
             fits=needed[name] <= memory,
             decode_tokens_per_second=costs.expected_speed(model, 0, kv_cache, bandwidth, speeds),
@@ -83,7 +83,11 @@ def fit(options: FitOptions) -> FitResult:
         for name, model in models.items()
     }
     source = "ITS_CHECKPOINT" if STORED in models else shlex.quote(options.model)
-    advice = [] if estimates[asked].fits else costs.advise(source, models, needed, memory)
+    advice = []
+    if not estimates[asked].fits:
+        size = costs.largest_file(models[asked], context, kv_cache, memory)
+        fitting = [name for name, estimate in estimates.items() if estimate.fits]
+        advice = costs.advise(source, size, estimates[costs.SMALLEST].file_bytes, fitting)
     machine = Machine(threads=threads, memory_bytes=memory, kernels=kernel_sets(), bandwidth_bytes_per_second=bandwidth)
     return FitResult(
         **dict(estimates[asked]), quant=asked, context=context, machine=machine, quants=estimates, advice=advice

@@ -1,6 +1,7 @@
 """Replays receipts on a checkpoint, layer by layer in torch, for `verify --tolerant`."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 import torch
 
@@ -12,8 +13,10 @@ from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.outer import load_final_norm
 from trimtab.layerwise.workspace import scratch, state_budget
+from trimtab.proofs import legacy
 from trimtab.proofs.receipt import Receipt
 from trimtab.proofs.replay import Replay, Replayer
+from trimtab.text.chat import BaseTokenizer
 
 
 class LayerwiseReplayer(Replayer):
@@ -22,10 +25,13 @@ class LayerwiseReplayer(Replayer):
             torch.set_num_threads(threads)
         self._model = open_model(name, "cpu")
         config = self._model.checkpoint.config
-        self.vocabulary = self._model.tokenizer
+        self._tokenizer_for = cache(partial(legacy.without_defaults, self._model.tokenizer))
         self.sha256 = None
         self.size = config.vocab_size
-        self.context = config.max_position_embeddings
+        self.context = self._model.checkpoint.context
+
+    def vocabulary_for(self, receipt: Receipt) -> BaseTokenizer:
+        return self._tokenizer_for(receipt.format_version)
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         layerwise = self._model.layerwise

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 Listener = Callable[[str], object]
+FALLBACKS = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.05, "repetition_penalty": 1.0}
 THINKING_FLAGS = ("reasoning_effort", "reasoning_budget", "inline_reasoning")
 
 
@@ -40,18 +41,29 @@ class SamplingOptions(DecodingOptions):
     max_tokens: int | None = Field(
         default=None, ge=1, description="The most tokens in an answer. By default until the context is full."
     )
-    temperature: float = Field(
-        default=0.7, ge=0, description="Sampling temperature. 0 always takes the likeliest token."
+    temperature: float | None = Field(
+        default=None,
+        ge=0,
+        description="Sampling temperature. 0 always takes the likeliest token. By default the model's own, or 0.7.",
     )
-    top_k: int = Field(default=0, ge=0, description="Sample from this many of the likeliest tokens. 0 allows all.")
-    top_p: float = Field(
-        default=1, gt=0, le=1, description="Sample from the likeliest tokens that together have this probability."
+    top_k: int | None = Field(
+        default=None,
+        ge=0,
+        description="Sample from this many of the likeliest tokens. 0 allows all. By default the model's own, or 0.",
     )
-    min_p: float = Field(
-        default=0.05,
+    top_p: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Sample from the likeliest tokens that together have this probability. "
+        "By default the model's own, or 1.",
+    )
+    min_p: float | None = Field(
+        default=None,
         ge=0,
         le=1,
-        description="Sample from the tokens with at least this share of the likeliest one's probability.",
+        description="Sample from the tokens with at least this share of the likeliest one's probability. "
+        "By default the model's own, or 0.05.",
     )
     seed: int | None = Field(
         default=None, description="The sampling seed. By default a new one, which the result states."
@@ -59,8 +71,12 @@ class SamplingOptions(DecodingOptions):
     stop: Annotated[list[Annotated[str, StringConstraints(min_length=1)]], OneOrMore] = Field(
         default=[], description="End an answer before this text."
     )
-    repetition_penalty: float = Field(
-        default=1, ge=0.01, le=100, description="Above 1, tokens of the prompt and the answer become less likely."
+    repetition_penalty: float | None = Field(
+        default=None,
+        ge=0.01,
+        le=100,
+        description="Above 1, tokens of the prompt and the answer become less likely. "
+        "By default the model's own, or 1.",
     )
     reasoning_effort: Effort | None = Field(
         default=None,
@@ -174,7 +190,7 @@ def chat(
 
 def _open_stages(options: SamplingOptions) -> list["Stage"]:
     stages = open_stages(options)
-    if len(stages) > 1 and options.temperature:
+    if len(stages) > 1 and options.temperature != 0:
         note("The route was measured on greedy answers, so its figures hold at --temperature 0.")
     return stages
 
@@ -192,9 +208,9 @@ def _run_request(options: RunOptions, tokenizer: "GgufTokenizer") -> "Generation
         if not options.raw:
             note("The model has no chat template, so it continues the prompt as text.")
             options.reject_if_set(*THINKING_FLAGS, because="Without a chat template there is no reasoning")
-        return _request(options, tokenizer.encode(options.prompt), options.seed, None)
+        return _request(options, tokenizer, tokenizer.encode(options.prompt), options.seed, is_chat=False)
     messages = [*_system(options), Message(role="user", content=options.prompt)]
-    return _request(options, tokenizer.encode_prompt(messages, None, date.today()), options.seed, tokenizer)
+    return _request(options, tokenizer, tokenizer.encode_prompt(messages, None, date.today()), options.seed)
 
 
 def _chat_attempts(
@@ -208,7 +224,7 @@ def _chat_attempts(
     for stage, scheduler, tokenizer in loaded:
         with sending_on_if_too_long(stage.rule):
             kept, prompt = trim(messages, tokenizer, scheduler.engine, options.max_tokens, date.today())
-            request = _request(options, prompt, seed, tokenizer)
+            request = _request(options, tokenizer, prompt, seed)
             attempts.append(_Attempt(stage.name, scheduler, scheduler.new_sequence(request, rule=stage.rule)))
     return kept, attempts
 
@@ -218,20 +234,22 @@ def _system(options: SamplingOptions) -> list[Message]:
 
 
 def _request(
-    options: SamplingOptions, prompt: list[int], seed: int | None, chat_tokenizer: "BaseTokenizer | None"
+    options: SamplingOptions, tokenizer: "BaseTokenizer", prompt: list[int], seed: int | None, is_chat: bool = True
 ) -> "GenerationRequest":
     from trimtab.engine.request import GenerationRequest
     from trimtab.engine.sampling import SamplingParams, new_seed
     from trimtab.text.chat_format import ChatFormat
 
     seed = new_seed() if seed is None else seed
-    sampler = SamplingParams(options.temperature, options.top_k, options.top_p, options.min_p, seed)
+    sampling = tokenizer.generation_defaults.sampling(options.model_dump(include=set(FALLBACKS)), FALLBACKS)
     budget = 0 if options.reasoning_effort == "none" else options.reasoning_budget  # some templates have no switch
     request = GenerationRequest(
         prompt_ids=prompt,
-        sampler=sampler,
-        chat_format=ChatFormat.of(chat_tokenizer, prompt, reasoning_budget=budget) if chat_tokenizer else None,
-        **options.model_dump(include={"max_tokens", "stop", "repetition_penalty"}),
+        repetition_penalty=sampling.pop("repetition_penalty"),
+        sampler=SamplingParams(**sampling, seed=seed),
+        chat_format=ChatFormat.of(tokenizer, prompt, reasoning_budget=budget) if is_chat else None,
+        max_tokens=options.max_tokens,
+        stop=options.stop,
     )
     return request.with_inline_reasoning() if options.inline_reasoning else request
 

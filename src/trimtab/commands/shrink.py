@@ -1,25 +1,27 @@
 """`trimtab shrink`: fit a model to a target, as a GGUF or a checkpoint, and gate it on held-out records."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, SerializeAsAny, model_validator
 
 from trimtab.commands.gating import TASK_FLAGS, GatingOptions, PublishingOptions
 from trimtab.errors import InputError
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
-from trimtab.evaluate.verdict import InconclusiveResult, Published
+from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
 from trimtab.models.source import find_source
-from trimtab.options import DATA, FIELDS, NO_DATA, Q2_0, CalibrationOptions
+from trimtab.options import DATA, DROP_MTP, DROP_VISION, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, Pruning
 from trimtab.prune.plan import FrontierPoint, Plan
-from trimtab.system.outputs import check_free
+from trimtab.system.outputs import beside, check_free, publish_text
 from trimtab.system.terminal import note
-from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Size
+from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Size, Sizes
 
 # `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
 NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", *TASK_FLAGS}
+NOT_SETTINGS |= {"drop_mtp", "drop_vision", "memory", "context"}
 
 
 class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
@@ -32,9 +34,18 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         default=None,
         description="Parameters that a checkpoint keeps: a count or a percentage (70%). trimtab chooses what to prune.",
     )
-    size: Size | None = Field(
+    size: Sizes | None = Field(
         default=None,
-        description="The most that the model may take on disk, like 1.5GB. trimtab chooses how to get there.",
+        description="The most that the model may take on disk, like 1.5GB. trimtab chooses how to get there. "
+        "Several, like 3GB,4GB, each give a GGUF.",
+    )
+    memory: Size | None = Field(
+        default=None, description="The most memory that a GGUF may take when it runs, like 8GB, in place of --size."
+    )
+    context: int | None = Field(
+        default=None,
+        ge=1,
+        description="The tokens whose KV cache --memory must hold too. By default the model's own, up to 8192.",
     )
     experts: Amount | None = Field(
         default=None, description="Experts to keep in each layer: a count (16) or a percentage (50%)."
@@ -49,6 +60,8 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     )
     no_prune: bool = Field(default=False, description="Reach a GGUF's target by quantizing alone.")
     q2_0: bool = Field(default=False, description=Q2_0)
+    drop_mtp: bool = Field(default=False, description=DROP_MTP)
+    drop_vision: bool = Field(default=False, description=DROP_VISION)
     effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
         default="normal", description="More effort takes longer and loses less. best also distils a GGUF."
     )
@@ -77,7 +90,7 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         description="Add unreachable experts up to this count, for kernels that take only some counts.",
     )
     keep_mtp: bool = Field(
-        default=False, description="Prune the multi-token prediction head too. By default it is dropped."
+        default=False, description="Prune a checkpoint's multi-token prediction head too. By default it is dropped."
     )
     dry_run: bool = Field(default=False, description="Print the plan and write nothing.")
 
@@ -86,15 +99,19 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         return self.to == "gguf" if self.to else bool(self.out and self.out.suffix.lower() == ".gguf")
 
     @property
+    def sizes(self) -> list[str]:
+        return self.size.split(",") if self.size else []
+
+    @property
     def searches(self) -> bool:
         """Return whether trimtab chooses the shape."""
-        return bool(self.keep or self.size) or self.finds_size
+        return bool(self.keep or self.size or self.memory) or self.finds_size
 
     @property
     def finds_size(self) -> bool:
         """Return whether the target is the smallest model within a limit."""
         named = self.experts or self.neurons or self.layers or self.vocabulary
-        return not (self.keep or self.size) and (self.writes_gguf or not named)
+        return not (self.keep or self.size or self.memory) and (self.writes_gguf or not named)
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
@@ -108,23 +125,35 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         if not self.writes_gguf:
             self.reject_if_set("no_prune", because="A checkpoint gets smaller only by pruning")
             self.reject_if_set("q2_0", because="Q2_0 is a type of GGUF's")
+            self.reject_if_set("drop_mtp", because="A pruned checkpoint keeps a draft head only under --keep-mtp")
+            self.reject_if_set("drop_vision", because="A checkpoint keeps its vision tower")
+            self.reject_if_set("memory", "context", because="Only a GGUF's memory is estimated")
+            if len(self.sizes) > 1:
+                raise InputError("Several sizes are for GGUFs; name a .gguf file with --out, or give one size.")
             return self
         if self.no_prune:
             for_pruning = ("experts", "neurons", "layers", "protect", "score", "observations", "balance_groups")
             self.reject_if_set(*for_pruning, because="--no-prune keeps every expert, neuron and layer")
         self.reject_if_set("keep", because="A GGUF's target is its --size, --max-kl or --max-drop")
-        for_checkpoints = ("no_repair", "pad_to", "reference", "keep_mtp")
-        self.reject_if_set(*for_checkpoints, because="A GGUF is always repaired, and has no padding and no draft head")
+        for_checkpoints = ("no_repair", "pad_to", "reference")
+        self.reject_if_set(*for_checkpoints, because="A GGUF is always repaired, and has no padding")
+        self.reject_if_set("keep_mtp", because="A GGUF keeps its draft head, unless --drop-mtp is given")
         if self.finds_size:
             self.reject_if_set("observations", because="Files are judged on records that saved observations saw")
         if self.finds_size and self.max_kl is None and (self.dry_run or not self.max_drop):
-            raise InputError("A GGUF needs a target; give --size, --max-kl or, outside a dry run, --max-drop.")
+            raise InputError(
+                "A GGUF needs a target; give --size, --memory, --max-kl or, outside a dry run, --max-drop."
+            )
         return self
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
         if self.keep and self.size:
             raise InputError("--keep and --size both set the size; give one of them.")
+        if self.memory and self.size:
+            raise InputError("--memory and --size both set the size; give one of them.")
+        if not self.memory:
+            self.reject_if_set("context", because="Only --memory depends on the context")
         if self.finds_size and self.max_kl is None and not self.writes_gguf:
             raise InputError("There is no target; give --size, --keep, --experts, --neurons, --layers or --max-kl.")
         if self.tokens and not self.searches:
@@ -177,29 +206,52 @@ class GgufPlanResult(PlanResult):
 
 class GgufShrinkResult(GgufPlanResult, ShrinkResult):
     training: Training | None = None  # the distillation of --effort best
+    modelfile: str | None = None  # for Ollama
+    mmproj: str | None = None  # if the model sees images
 
 
-def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | InconclusiveResult:
+class SizesResult(Judged):
+    """The result of several sizes. Its verdict is the worst of theirs, and its report compares them."""
+
+    files: list[SerializeAsAny[PlanResult]]  # the smallest first
+
+
+def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | SizesResult | InconclusiveResult:
     """Fit a model to the target, measure it on held-out records, and publish it if it passes.
 
     A dry run returns a `PlanResult`, as does every rank of a `torchrun` but the first. Pruning with no data has no
     gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`. Data on which no model
-    could pass gives an `InconclusiveResult`, before the long work.
+    could pass gives an `InconclusiveResult`, before the long work. Several sizes give a `SizesResult`.
     """
     from trimtab.decider.head import HEAD
     from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
     from trimtab.pipeline.run import run_pipeline
 
-    if options.out:
+    if options.out and len(options.sizes) < 2:
         check_free(options.out)
     if options.writes_gguf:
         check_is_checkpoint(options.model)
     if (find_source(options.model).folder / HEAD).exists():
         note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
-    outcome = run_pipeline(_job(options))
-    if isinstance(outcome, InconclusiveResult):
-        return outcome
-    return _result(outcome, options.writes_gguf)
+    outcomes = run_pipeline(_job(options))
+    if isinstance(outcomes, InconclusiveResult):
+        return outcomes
+    files = [_result(outcome, options.writes_gguf) for outcome in outcomes]
+    return files[0] if len(files) == 1 else _compared(files, options)
+
+
+def _compared(files: Sequence[PlanResult], options: ShrinkOptions) -> SizesResult:
+    from trimtab.evaluate.report import render_sizes
+    from trimtab.evaluate.sizes import sizes_findings
+
+    result = SizesResult(files=list(files))
+    gated = [file for file in files if isinstance(file, ShrinkResult)]
+    if gated and options.out:
+        result.decide(sizes_findings(gated))
+        result.forced = any(file.forced for file in gated)
+        report = render_sizes(gated, f"{find_source(options.model).public_name}, at {len(gated)} sizes")
+        result.report = str(publish_text(report, beside(options.out, "report.html")))
+    return result
 
 
 def _job(options: ShrinkOptions) -> Job:
@@ -221,7 +273,12 @@ def _job(options: ShrinkOptions) -> Job:
     return Job(
         model=options.model,
         format="gguf" if options.writes_gguf else "checkpoint",
-        goal=Goal(size=options.size, keep=options.keep, within_limits=options.finds_size),
+        goal=Goal(
+            size=options.sizes[-1] if options.size else None,
+            keep=options.keep,
+            within_limits=options.finds_size,
+            memory=options.memory,
+        ),
         pruning=pruning,
         data=Data(options.data, options.holdout, options.columns, options.tokens),
         criteria=options.criteria(default_limits=True),
@@ -230,6 +287,10 @@ def _job(options: ShrinkOptions) -> Job:
         out=None if options.dry_run else options.out,
         effort=EFFORTS[options.effort],
         q2_0=options.q2_0,
+        keeps_draft=not options.drop_mtp,
+        keeps_vision=not options.drop_vision,
+        context=options.context,
+        sizes=options.sizes if len(options.sizes) > 1 else (),
         force=options.force,
         quotes_records=options.examples,
         metadata={} if options.writes_gguf else options.model_dump(mode="json", exclude=NOT_SETTINGS),
@@ -258,6 +319,5 @@ def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanR
     finished: dict[str, Any] = dict(planned) | {"seconds_before_gate": outcome.seconds_before_gate}
     if not outcome.gated:
         return CutResult(**finished, out=str(outcome.out))
-    if is_gguf:
-        return GgufShrinkResult(**finished | dict(outcome.gated), training=outcome.training)
-    return ShrinkResult(**finished | dict(outcome.gated))
+    finished |= dict(outcome.gated) | outcome.companions.as_text()
+    return GgufShrinkResult(**finished, training=outcome.training) if is_gguf else ShrinkResult(**finished)

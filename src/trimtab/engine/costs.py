@@ -1,7 +1,7 @@
 """Estimates a model's memory and speed from its header alone, and says what would make it fit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from trimtab.engine.core import ffi, lib
@@ -24,7 +24,7 @@ KERNEL_SHARE = 0.93  # of a token's time, which the products and attention take
 # The presets that are advised to a user with no text, the finest first.
 ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m")
 SMALLEST: Preset = "iq2_xxs"
-LEAST_KEPT = 0.3  # of the smallest preset's bytes. Below this there is no model left to advise
+LEAST_KEPT = 0.6  # of the smallest preset's bytes. SmolLM2-135M is damaged at 0.75, and writes nonsense at 0.45
 MARGIN = 1.05  # for a mix of types that the engine packs less tightly than any preset
 
 
@@ -80,22 +80,37 @@ def requantized(model: GgufModel, preset: Preset) -> GgufModel:
     )
 
 
-def advise(source: str, models: dict[str, GgufModel], needed: dict[str, int], memory: int) -> list[str]:
-    """Return the commands that would fit `source` into `memory` bytes. Both dictionaries are by quantization."""
-    files = {name: sum(tensor.size for tensor in variant.file.tensors.values()) for name, variant in models.items()}
-    rest = needed[SMALLEST] - weight_bytes(models[SMALLEST])
-    packing = max(weight_bytes(models[preset]) / files[preset] for preset in (*ADVISED[1:], SMALLEST))
-    size = (memory - rest) / packing / MARGIN
-    if size < LEAST_KEPT * files[SMALLEST]:
-        return [
-            f"No cut would make it fit. {rest / 1e9:.2f} GB is not weights; lower --context, or use a smaller model."
-        ]
+def largest_file(model: GgufModel, context: int, kv_cache: KVType, memory: int) -> int:
+    """Estimate the most bytes that the model's file may take, in any mix of types. It is negative if none fits."""
+    variants = [requantized(model, preset) for preset in (*ADVISED[1:], SMALLEST)]
+    packing = max(weight_bytes(variant) / tensor_bytes(variant) for variant in variants)
+    rest = memory_needed(variants[-1], context, False, kv_cache) - weight_bytes(variants[-1])
+    return math.floor((memory - rest) / packing / MARGIN)
+
+
+def tensor_bytes(model: GgufModel) -> int:
+    return sum(tensor.size for tensor in model.file.tensors.values())
+
+
+def advise(source: str, size: int, smallest: int, fitting: Container[str]) -> list[str]:
+    """Say how `source` gets within `size`. `smallest` is its size in `SMALLEST`, and `fitting` has presets."""
     megabytes = math.floor(size / 1e6) if size > 1e8 else math.floor(size / 1e4) / 100
+    if size <= 0:
+        return [
+            "Nothing would make it fit, since the context alone takes more; lower --context, or use a smaller model."
+        ]
+    if size < LEAST_KEPT * smallest:
+        return [
+            f"There is room for only {megabytes} MB of weights, and the smallest types take {smallest / 1e6:,.0f} MB. "
+            "Pruning that much would ruin the model; lower --context, or use a smaller model."
+        ]
     advice = [
         "Shrink it to this machine, on your own text:",
         f"  trimtab shrink {source} --data YOUR_TEXT --size {megabytes}MB --out small.gguf",
     ]
-    quant = next((quant for quant in ADVISED if needed[quant] <= memory), None)
+    if size < smallest:
+        advice.append("That needs pruning, which only narrow work may survive; a smaller model may lose less.")
+    quant = next((quant for quant in ADVISED if quant in fitting), None)
     if quant:
         advice += ["Or, with no text and more loss:", f"  trimtab export {source} --to gguf --quant {quant}"]
     return advice

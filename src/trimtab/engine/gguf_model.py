@@ -111,7 +111,7 @@ class GgufModel:
             mlp,
             shared,
             layer_input,
-            attention_norm=self._norm("attn_norm"),
+            attention_norm=self._pre_norm("attn_norm"),
             post_attention_norm=after_attention,
             post_mlp_norm=after_mlp,
             output_scale=self._particular(names.OUTPUT_SCALE, 1),
@@ -144,7 +144,10 @@ class GgufModel:
     def _delta_net(self, sizes: Recurrence) -> tuple[Recurrence, Fused, Linear]:
         values = sizes.heads * sizes.head_size
         qkv, gate = self._merged("attn_qkv_gate", {"attn_qkv": sizes.channels, "attn_gate": values})
-        by_head = self._merged("ssm_beta_alpha", {"ssm_beta": sizes.heads, "ssm_alpha": sizes.heads})
+        if sizes.grouped:
+            by_head: Fused = (self._linear("ssm_ba", 2 * sizes.heads),)
+        else:
+            by_head = self._merged("ssm_beta_alpha", {"ssm_beta": sizes.heads, "ssm_alpha": sizes.heads})
         recurrence = sizes._replace(
             conv=self._take("ssm_conv1d.weight", sizes.channels, sizes.taps),
             decay_rates=self._take("ssm_a", sizes.heads),
@@ -156,7 +159,7 @@ class GgufModel:
     def _mlps(self, neurons: int) -> tuple[MlpTensors, MlpTensors | None]:
         """Return the layer's experts or dense MLP, and any MLP that every token takes besides."""
         hparams = self.hparams
-        norm = self._norm(self.hparams.traits.mlp_norm)
+        norm = self._pre_norm(self.hparams.traits.mlp_norm)
         if not (hparams.experts and self._has("ffn_gate_inp.weight")):
             return self._dense(neurons, norm), None
         routed = self._routed(norm)
@@ -173,7 +176,7 @@ class GgufModel:
         shared = self._dense(self._width(names.SHARED_EXPERT), norm, "_shexp")
         return routed, shared._replace(gate=self._particular(names.SHARED_GATE, hparams.hidden))
 
-    def _dense(self, neurons: int, norm: Tensor, suffix: str = "") -> MlpTensors:
+    def _dense(self, neurons: int, norm: Tensor | None, suffix: str = "") -> MlpTensors:
         if not neurons:
             raise self.file.damaged(f"{self._prefix}ffn_gate_inp.weight is missing, and no dense MLP has a width")
         if self._has(f"ffn_gate{suffix}.weight") or not self._has(f"ffn_up{suffix}.weight"):
@@ -184,7 +187,7 @@ class GgufModel:
             [Expert(gate_up, (self._linear(f"ffn_down{suffix}", self.hparams.hidden, neurons),))], neurons, norm
         )
 
-    def _routed(self, norm: Tensor) -> MlpTensors:
+    def _routed(self, norm: Tensor | None) -> MlpTensors:
         hparams = self.hparams
         neurons = self._width("ffn_down_exps.weight")
         if self._has("ffn_gate_up_exps.weight"):
@@ -243,6 +246,9 @@ class GgufModel:
 
     def _norm(self, stem: str, size: int | None = None) -> Tensor:
         return self._take(f"{stem}.weight", size or self.hparams.hidden)
+
+    def _pre_norm(self, stem: str) -> Tensor | None:
+        return self._norm(stem) if self.hparams.traits.pre_norms else None
 
     def _expects(self, name: str) -> bool:
         return name in self.hparams.traits.needs or (name in self.hparams.traits.allows and self._has(name))

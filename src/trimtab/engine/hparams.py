@@ -132,8 +132,10 @@ def _ropes(keys: Keys, sizes: tuple[int, int], rotated: int) -> list[Rope]:
         local = plain_rope(
             keys.count("rope.dimension_count_swa", rotated), keys.scale("rope.freq_base_swa", DEFAULT_BASE)
         )
-    else:
+    elif keys.traits.scales_local_rope:
         local = scaled_rope(keys, rotated, keys.scale("rope.freq_base_swa", base))
+    else:
+        local = plain_rope(rotated, base)
     return [scaled_rope(keys, rotated, base), local]
 
 
@@ -152,4 +154,6 @@ def _recurrence(keys: Keys, hidden: int, kv_heads: list[int]) -> tuple[Recurrenc
     if recurs is None:
         period = keys.count("full_attention_interval", 4)
         recurs = [(index + 1) % period != 0 for index in range(len(kv_heads))]
-    return Recurrence((2 * key_heads + heads) * size, keys.count("ssm.conv_kernel"), heads, key_heads, size), recurs
+    channels = (2 * key_heads + heads) * size
+    grouped = keys.traits.groups_value_heads
+    return Recurrence(channels, keys.count("ssm.conv_kernel"), heads, key_heads, size, grouped), recurs

@@ -35,7 +35,7 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 
 SAMPLE_TOKENS = 512
 LEAST_SHARED = 0.99  # of the tokens. Sizes of one family differ in their spare ones
-EXPORT_VERSION = 4  # raise it when an export's bytes change
+EXPORT_VERSION = 5  # raise it when an export's bytes change
 
 
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
@@ -168,6 +168,7 @@ def _write_export(source: Source, quant: Quant, path: Path, export: Callable[[st
 def _export_in_subprocess(model: str, quant: Quant, path: Path) -> None:
     """Run `trimtab export` in a process of its own, so that this one never holds torch."""
     command = [sys.executable, "-P", "-m", "trimtab", "export", "--quant", quant, "--out", str(path)]
+    command += ["--drop-mtp", "--drop-vision"]  # which the engine has no use for
     if isinstance(model, WithBase):
         command.append(f"--base={model.base}")
     command += ["--", model]

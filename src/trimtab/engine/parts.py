@@ -37,6 +37,7 @@ class Recurrence(NamedTuple):
     heads: int = 0
     key_heads: int = 0
     head_size: int = 0
+    grouped: bool = False
     conv: Tensor | None = None
     decay_rates: Tensor | None = None
     step_biases: Tensor | None = None
@@ -51,7 +52,7 @@ class Expert(NamedTuple):
 class MlpTensors(NamedTuple):
     experts: list[Expert]
     neurons: int
-    norm: Tensor
+    norm: Tensor | None
     active: int = 1
     post_norm: Tensor | None = None
     router: Fused = ()
@@ -87,7 +88,7 @@ class LayerTensors(NamedTuple):
     mlp: MlpTensors
     shared: MlpTensors | None
     input: PerLayerInput | None
-    attention_norm: Tensor
+    attention_norm: Tensor | None
     post_attention_norm: Tensor | None
     post_mlp_norm: Tensor | None
     output_scale: Tensor | None

@@ -80,13 +80,15 @@ def settled_of(request: GenerationRequest, output: Detokenizer) -> tuple[str, st
 
 
 class LogitsProcessor:
-    """Applies a request's logit bias, penalties and grammar to the logits of one answer, token by token."""
+    """Applies a request's logit bias, penalties and grammar, and the model's suppressed tokens, token by token."""
 
     def __init__(self, request: GenerationRequest, grammars: Grammars) -> None:
         if max([*request.prompt_ids, *request.logit_bias]) >= grammars.size:
             raise InputError(f"A token id is outside the model's {grammars.size:,}; use its own tokenizer.")
         self._request = request
         self._seen = set[int]()
+        suppressed = grammars.vocabulary.generation_defaults.suppress_tokens
+        self._suppressed = [token for token in suppressed if token < grammars.size]
         grammar = grammars.compile(request.grammar) if request.grammar else None
         format = request.chat_format
         self._constraint: Constraint | ThinkingConstraint | None = grammar
@@ -102,6 +104,9 @@ class LogitsProcessor:
             logits = self._repetition.process(logits)
         if self._bias is not None:
             logits = logits + self._bias
+        if self._suppressed:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
         return np.where(self._constraint.allowed(), logits, -np.inf) if self._constraint else logits
 
     def advance(self, token: int) -> None:

@@ -2,8 +2,7 @@
 
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.summary import comparison, kl_in_words, plain_findings
-from trimtab.models.card import card_metadata, markdown_text
-from trimtab.models.source import Source
+from trimtab.models.card import markdown_text
 
 
 def gate_section(gate: GateResult, should_match: bool = True) -> str:
@@ -11,17 +10,6 @@ def gate_section(gate: GateResult, should_match: bool = True) -> str:
     table = [_table_row(headings), "|" + "---|" * len(headings), *map(_table_row, rows)]
     findings = [*plain_findings(gate, should_match), kl_in_words(gate)]
     return "\n\n".join([markdown_text(gate.describe_verdict()), "\n".join(table), markdown_text(" ".join(findings))])
-
-
-def gguf_card(source: Source, size: int, description: str, measurements: str) -> str:
-    return f"""{card_metadata(source, "gguf", "text-generation", "quantized")}
-
-# {markdown_text(source.public_name)}, shrunk with trimtab
-
-A GGUF of {size / 1e6:,.1f} MB for llama.cpp. {description} The original's licence applies.
-
-{measurements}
-"""
 
 
 def _table_row(cells: list[str]) -> str:

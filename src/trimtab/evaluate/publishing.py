@@ -49,7 +49,7 @@ def publish_if_passed(draft: Draft[Result], out: Path, work: Path, *, force: boo
         (draft.path / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
     if draft.write_records:
         draft.write_records(result)
-    published, card = publish_with_card(draft.path, draft.card(result) if draft.card else None, out)
+    published, card = _publish_with_card(draft.path, draft.card(result) if draft.card else None, out)
 
     result.out = str(published)
     result.card = str(card) if card else None
@@ -57,7 +57,7 @@ def publish_if_passed(draft: Draft[Result], out: Path, work: Path, *, force: boo
     return result
 
 
-def publish_with_card(path: Path, card: str | None, out: Path) -> tuple[Path, Path | None]:
+def _publish_with_card(path: Path, card: str | None, out: Path) -> tuple[Path, Path | None]:
     """Return where the model went, and its card: inside a folder, or beside a file."""
     if card is None:
         return publish(path, out), None

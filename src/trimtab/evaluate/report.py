@@ -12,6 +12,7 @@ from trimtab.evaluate.accuracy import PartAccuracy
 from trimtab.evaluate.chart import LineChart, Series, line_chart
 from trimtab.evaluate.examples import Examples
 from trimtab.evaluate.result import GateResult, as_rival
+from trimtab.evaluate.sizes import sizes_table, smallest_passing
 from trimtab.evaluate.summary import comparison, kl_in_words, negative_control_line, plain_findings
 from trimtab.evaluate.training import Training
 from trimtab.formats.gguf.header import Gguf
@@ -88,6 +89,18 @@ def render_report(
         training=training,
         curves=training and _curves(training),
         darkest=DARKEST_KL,
+    )
+
+
+def render_sizes(results: Sequence[GateResult], title: str) -> str:
+    points = [(result.bytes / 1e6, result.kl) for result in results if math.isfinite(result.kl)]
+    return render_page(
+        "evaluate/templates/sizes.html.jinja",
+        title=title,
+        headline=smallest_passing(results),
+        table=sizes_table(results),
+        chart=line_chart([Series("Files", points or [(0, 0)])], "MB", "KL", y_format="{:.3g}"),
+        results=results,
     )
 
 

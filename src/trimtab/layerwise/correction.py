@@ -65,7 +65,8 @@ class LayerCorrector:
 
     def undo_attention_drift(self, true: ChunkedTensor, drifted: ChunkedTensor, weights: ChunkedTensor) -> Hessian:
         """Correct what reads the `drifted` states that enter the layer, and return the Hessian of its inputs."""
-        norm = self.loaded.module.get_submodule(self.layer.family.attention_norm)
+        path = self.layer.family.attention_norm
+        norm = self.loaded.module.get_submodule(path) if path else nn.Identity()
 
         def normed(states: torch.Tensor) -> torch.Tensor:
             return norm(states[:, : self._hidden])  # shared keys and values follow the residual stream
@@ -86,7 +87,7 @@ class LayerCorrector:
         if self.changes_mlps:
             mlps = [replace(mlp, ups=tuple(_corrected(up, drift) for up in mlp.ups)) for mlp in layer.mlps]
             layer = layer.with_mlps(mlps)
-        if not layer.experts or layer.family.router_reads_apart:
+        if not layer.experts or layer.family.router_reads_apart or layer.hash_table:
             self.use(layer)
             return attention, hessian
         self.use(layer.with_weights(_corrected(layer.router, drift)))

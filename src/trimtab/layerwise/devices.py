@@ -1,16 +1,13 @@
 """Chooses the device that layers run on, and their precision."""
 
 import os
-from functools import cache
 
 import torch
 
 from trimtab.errors import InputError
 from trimtab.layerwise import ranks
 from trimtab.system.machine import free_memory
-from trimtab.system.terminal import note
-
-_note_once = cache(note)
+from trimtab.system.terminal import note_once
 
 
 def find_device(name: str, needed_bytes: int = 0) -> torch.device:
@@ -33,15 +30,15 @@ def _has_gpus(needed_bytes: int) -> bool:
         return False
     count = ranks.launched()
     if count > ranks.on_this_machine():
-        _note_once("Using the CPUs, since the other machines' GPUs are not known; --device cuda takes them.")
+        note_once("Using the CPUs, since the other machines' GPUs are not known; --device cuda takes them.")
         return False
     if count > torch.cuda.device_count():
-        _note_once(f"Using the CPU: there are {count} processes, and only {torch.cuda.device_count()} GPUs.")
+        note_once(f"Using the CPU: there are {count} processes, and only {torch.cuda.device_count()} GPUs.")
         return False
     gpus = [torch.device("cuda", index) for index in range(count)]
     memory = min(map(total_bytes, gpus)) if ranks.launched() > 1 else free_bytes(gpus[0])
     if memory < needed_bytes:
-        _note_once(f"Using the CPU: the GPU has {memory / 1e9:.1f} GB, and this needs about {needed_bytes / 1e9:.1f}.")
+        note_once(f"Using the CPU: the GPU has {memory / 1e9:.1f} GB, and this needs about {needed_bytes / 1e9:.1f}.")
     return memory >= needed_bytes
 
 

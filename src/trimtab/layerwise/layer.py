@@ -214,6 +214,11 @@ class LoadedLayer:
         return Routing(experts, gates)
 
 
+def input_groups(linear: nn.Module) -> int:
+    """Return the runs of a token's inputs, each of which has its own rows, as in DeepSeek V4's output projection."""
+    return getattr(linear, "n_groups", 1)
+
+
 def _activation(site: Any, layer: Layer) -> Activation:
     """Return the activation of transformers' MLP or experts at `site`."""
     if not layer.mlps:

@@ -33,7 +33,7 @@ class Model:
     @property
     def row_maker(self) -> RowMaker:
         config = self.checkpoint.config
-        return RowMaker(self.tokenizer, config.max_position_embeddings, config.vocab_size)
+        return RowMaker(self.tokenizer, self.checkpoint.context, config.vocab_size)
 
     @property
     def expected_dtype(self) -> torch.dtype:

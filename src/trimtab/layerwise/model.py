@@ -24,7 +24,7 @@ from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_on
 from trimtab.layerwise.footprint import chunk_tokens
 from trimtab.layerwise.journal import Journal
-from trimtab.layerwise.layer import LoadedLayer, MlpFunction
+from trimtab.layerwise.layer import LoadedLayer, MlpFunction, input_groups
 from trimtab.layerwise.outer import Entrance, Head, load_head
 from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.prefetch import Prefetcher
@@ -42,6 +42,8 @@ class LayerwiseModel:
         self.head_tokens = BLOCK * max(1, self.chunk_tokens // CHUNK_TOKENS)  # whose logits are held at once
         key = checkpoint.family.residual_scale_key
         self.residual_scale: float = getattr(checkpoint.config, key) if key else 1.0
+        key = checkpoint.family.streams_key
+        self.streams: int = getattr(checkpoint.config, key) if key else 1  # each of which starts as the embedding
         self.shared_kv = SharedKV(checkpoint.config) if getattr(checkpoint.config, "num_kv_shared_layers", 0) else None
         self._prefetcher = Prefetcher(checkpoint, device) if device.type == "cuda" else None
 
@@ -161,7 +163,8 @@ class Pass:
                     hooks.enter_context(watch(lambda _, arguments, own=own: own.append(arguments[0])))
                 rest.append(Spillable(self._attend(layer, chunk, entering)[0]))
             for path, own in seen.items():
-                whole = entering.new_empty(chunk.size, layer.module.get_parameter(f"{path}.weight").shape[1])
+                module = layer.module.get_submodule(path)
+                whole = entering.new_empty(chunk.size, input_groups(module) * module.get_parameter("weight").shape[1])
                 for batch, padded in zip(chunk.batches, own, strict=True):
                     whole[batch.tokens] = batch.unpad(padded).to(whole.dtype)
                 inputs[path].append(Spillable(whole))

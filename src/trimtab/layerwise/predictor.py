@@ -25,6 +25,7 @@ from trimtab.layerwise.outer import Head
 from trimtab.layerwise.streamed import streamed_model
 from trimtab.models.provenance import seen_records
 from trimtab.system.terminal import note
+from trimtab.text.chat import BaseTokenizer
 
 MOST_SEQUENCES = {"cpu": 16, "cuda": 256}  # answered together
 SEQUENCES_SHARE = 1 / 2  # of a GPU's memory that the weights leave
@@ -34,15 +35,17 @@ HEADROOM = 1.5  # loading a model and caching its keys take more than its weight
 class TransformersGenerator:
     """Answers with transformers, which loads the model whole. On a GPU, one that cannot be is streamed instead."""
 
-    def __init__(self, model: Model, stop_ids: set[int] | None = None) -> None:
-        self._stop_ids = model.tokenizer.stop_ids if stop_ids is None else stop_ids
+    def __init__(self, model: Model, tokenizer: BaseTokenizer | None = None) -> None:
+        tokenizer = tokenizer or model.tokenizer
+        self._stop_ids = tokenizer.stop_ids
+        self._suppressed = tokenizer.generation_defaults.suppress_tokens
         self._model = model
         self.precision = f"{str(model.layerwise.dtype).removeprefix('torch.')} in transformers"
-        self.context: int = model.checkpoint.config.max_position_embeddings
+        self.context: int = model.checkpoint.context
 
     @property
     def identity(self) -> str:
-        return repr((_identity(self._model), sorted(self._stop_ids)))
+        return repr((_identity(self._model), sorted(self._stop_ids), *self._suppressed))
 
     def check(self) -> None:
         obstacle = self._obstacle_to_loading()
@@ -54,7 +57,9 @@ class TransformersGenerator:
         stop_ids = self._stop_ids
         hf_model = self._load()
         # The model's own config could add sampling, or a penalty that hides loops.
-        hf_model.generation_config = GenerationConfig(eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+        hf_model.generation_config = GenerationConfig(
+            eos_token_id=sorted(stop_ids) or None, pad_token_id=0, suppress_tokens=self._suppressed or None
+        )
         ordered = sorted(prompts, key=lambda prompt: (_kind(prompt), len(prompt.ids)))
         sequences = self._sequences(max((len(prompt.ids) + prompt.max_tokens for prompt in prompts), default=1))
         for _, group in itertools.groupby(ordered, _kind):
@@ -119,7 +124,7 @@ class CheckpointPredictor:
         source = model.checkpoint.source
         self.name = name or source.public_name
         self.seen = seen_records(source)
-        self.context: int = model.checkpoint.config.max_position_embeddings
+        self.context: int = model.checkpoint.context
 
     @property
     def bytes(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from trimtab.errors import InputError, reason
+from trimtab.models.mlx import reject_mlx_adapter
 
 UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -52,6 +53,7 @@ class AdapterConfig(BaseModel):
 
 def read_adapter_config(name: str, settings: Mapping[str, Any]) -> AdapterConfig:
     """Check an adapter's settings, and refuse the kinds that are not merged here."""
+    reject_mlx_adapter(name, settings)
     kind = settings.get("peft_type", "LORA")
     if kind != "LORA":
         raise InputError(f"{name} is an adapter of the kind {kind}, and only LoRA is read; {MERGE}.")

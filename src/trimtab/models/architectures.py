@@ -33,21 +33,35 @@ class Traits(NamedTuple):
     allows: tuple[str, ...] = ()  # those that a layer may lack
     keys: tuple[str, ...] = ()  # keys that mean nothing to an architecture that does not list them
     by_layer: tuple[str, ...] = ()  # the counts that may differ from layer to layer
+    pre_norms: bool = True  # attention and the MLP read a norm of the stream, and not the stream itself
     mlp_norm: str = "ffn_norm"
     final_norm: str = "output_norm"
     activation: Literal["SILU", "GELU", "CLAMPED_SILU"] = "SILU"
     recurrence: Literal["SHORT_CONV", "DELTA_NET"] | None = None  # in the layers that have no attention
+    groups_value_heads: bool = False  # a delta net's follow each other by key head, and do not take those in turn
     # Attention.
     window_period: int | None = None  # the last layer of each period is global. 0: all are local. None: none is
     nope_period: int = 0  # the last layer of each period has no rotation
     norms_heads_apart: bool = True  # the Q and K norms act on each head, and not on all heads together
     gates_attention: bool = False  # each query head is followed by a gate for its output
     norms_values: bool = False  # and then the scores are not scaled, and the keys stand in for missing values
+    scales_local_rope: bool = True  # as the global layers' is
     gemma: bool = False  # the embedding is scaled, and local layers have an unscaled RoPE of their own
     # Experts.
     sigmoid: bool = False  # the router's, unless the file names another function
     renormalizes: bool = True  # the chosen experts' gates are scaled to sum to 1
     beside_dense: bool = False  # the dense MLP stays, and it, the router and the experts each have their own norms
+
+
+class DraftLayout(NamedTuple):
+    """Where a checkpoint has a multi-token prediction head, by the ends of names. `{depth}` is the model's."""
+
+    blocks: tuple[tuple[str, str], ...]  # each with a module, by which a layer of the model's that is like it is found
+    # The rest is named as in GGUF.
+    eh_proj: str  # which joins a token's embedding to the model's last state
+    enorm: str
+    hnorm: str
+    shared_head_norm: str
 
 
 class Architecture(NamedTuple):
@@ -62,15 +76,29 @@ class Architecture(NamedTuple):
     roles: tuple[tuple[str, str], ...] = ()  # modules, and their names in GGUF where those are not the usual ones
     norm_offset: int = 0  # what transformers' RMSNorm adds to its weight, and llama.cpp's does not
     needs_head: bool = False  # llama.cpp does not fall back to the embedding
+    draft: DraftLayout | None = None  # if llama.cpp can draft from a head in the model's own file
     # What it can express.
     biases: tuple[str, ...] = ()  # the matrices whose biases llama.cpp loads
     rope: tuple[str, ...] = ()  # RoPE's parameters and types, besides the usual ones
     windows: bool = False  # local layers. Otherwise llama.cpp ignores a sliding window
+    compresses: bool = False  # every layer is local, and some attend to compressed earlier tokens too
     periodic: bool = False  # llama.cpp tells a layer's kind by its number
     leading_dense: bool = False  # dense layers before the routed ones
     assumes: tuple[tuple[str, object], ...] = (SILU,)  # config values for which GGUF has no key
     full_width: tuple[str, ...] = ()  # the head counts for which count x head_dim must be the hidden size
 
+
+QWEN_DRAFT = DraftLayout(
+    (("mtp.layers.0", "self_attn"),), "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"
+)
+DEEPSEEK_DRAFT = DraftLayout(
+    (("layers.{depth}", "self_attn"),),
+    *(f"layers.{{depth}}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")),
+)
+NEMOTRON_DRAFT = DraftLayout(
+    (("mtp.layers.0", "mixer.q_proj"), ("mtp.layers.1", "mixer.experts")),
+    *(f"mtp.layers.{name}" for name in ("0.eh_proj", "0.enorm", "0.hnorm", "1.final_layernorm")),
+)
 
 LLAMA = Architecture("llama", rotates_halves=False, permutes=True, biases=ALL_BIASES)
 GRANITE = LLAMA._replace(name="granite", traits=Traits(keys=("rope.scaling.finetuned",)))
@@ -89,6 +117,27 @@ OLMOE = Architecture(
     assumes=(SILU, ("norm_topk_prob", False), ("clip_qkv", None)),
     full_width=(HEADS, KV_HEADS),
 )
+OLMO2 = Architecture(
+    "olmo2",
+    Traits(
+        needs=(*QK_NORMS, *POST_NORMS),
+        pre_norms=False,
+        window_period=4,
+        norms_heads_apart=False,
+        scales_local_rope=False,
+    ),
+    roles=POST_NORM,
+    needs_head=True,
+    windows=True,
+    periodic=True,
+    full_width=(HEADS,),
+)
+MINIMAX_M2 = Architecture(
+    "minimax-m2",
+    Traits(needs=(*QK_NORMS, SELECTION_BIAS), keys=("expert_gating_func",), norms_heads_apart=False),
+    needs_head=True,
+    rope=(PARTIAL,),
+)
 QWEN2 = Architecture("qwen2", biases=QKV_BIASES, full_width=(HEADS,))
 QWEN2_MOE = QWEN2._replace(
     name="qwen2moe",
@@ -98,16 +147,24 @@ QWEN2_MOE = QWEN2._replace(
 )
 QWEN3 = Architecture("qwen3", Traits(needs=QK_NORMS))
 QWEN3_MOE = QWEN3._replace(name="qwen3moe", assumes=(SILU, ("norm_topk_prob", True)))
+QWEN3_VL = QWEN3._replace(name="qwen3vl")
+QWEN3_VL_MOE = QWEN3._replace(name="qwen3vlmoe")
 QWEN35 = Architecture(
     "qwen35",
     Traits(needs=QK_NORMS, mlp_norm="post_attention_norm", recurrence="DELTA_NET", gates_attention=True),
     roles=POST_NORM,
     norm_offset=1,
+    draft=QWEN_DRAFT,
     rope=(PARTIAL,),
     periodic=True,
 )
 QWEN35_MOE = QWEN35._replace(
     name="qwen35moe", traits=QWEN35.traits._replace(needs=(*QK_NORMS, SHARED_EXPERT, SHARED_GATE))
+)
+QWEN3_NEXT = QWEN35_MOE._replace(
+    name="qwen3next",
+    traits=QWEN35_MOE.traits._replace(groups_value_heads=True),
+    assumes=(SILU, ("norm_topk_prob", True)),
 )
 GLM4_MOE = Architecture(
     "glm4moe",
@@ -120,6 +177,7 @@ GLM4_MOE = Architecture(
         renormalizes=False,
     ),
     roles=POST_NORM,
+    draft=DEEPSEEK_DRAFT,
     biases=QKV_BIASES,
     rope=(PARTIAL,),
     leading_dense=True,
@@ -180,7 +238,34 @@ GPT_OSS = Architecture(
     assumes=(("swiglu_limit", 7), ("attention_bias", True)),
 )
 DEEPSEEK2 = Architecture(
-    "deepseek2", rotates_halves=False, engine_lacks="latent attention", rope=("mscale",), leading_dense=True
+    "deepseek2",
+    rotates_halves=False,
+    engine_lacks="latent attention",
+    draft=DEEPSEEK_DRAFT,
+    rope=("mscale",),
+    leading_dense=True,
+)
+DEEPSEEK4 = Architecture(
+    "deepseek4",
+    rotates_halves=False,
+    engine_lacks="compressed attention",
+    roles=(
+        *(("q_a_norm", "attn_q_a_norm"), ("kv_proj", "attn_kv"), ("kv_norm", "attn_kv_a_norm")),
+        *(("o_a_proj", "attn_output_a"), ("o_b_proj", "attn_output_b")),
+        *(("indexer.q_b_proj", "indexer.attn_q_b"), ("weights_proj", "indexer.proj")),
+        *(
+            (f"{module}.{part}", f"{stem}_compressor_{role}")
+            for module, stem in (("compressor", "attn"), ("indexer", "indexer"))
+            for part, role in (("kv_proj", "kv"), ("gate_proj", "gate"), ("kv_norm", "norm"))
+        ),
+    ),
+    needs_head=True,
+    rope=(PARTIAL, "attention_factor", "beta_fast", "beta_slow"),
+    compresses=True,
+    assumes=(
+        *(SILU, ("scoring_func", "sqrtsoftplus"), ("hc_mult", 4)),
+        ("compress_rates", {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}),
+    ),
 )
 GRANITE_HYBRID = LLAMA._replace(
     name="granitehybrid",
@@ -191,7 +276,7 @@ GRANITE_HYBRID = LLAMA._replace(
 NEMOTRON_H = GRANITE_HYBRID._replace(
     name="nemotron_h", assumes=(("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu"))
 )
-NEMOTRON_H_MOE = NEMOTRON_H._replace(name="nemotron_h_moe")
+NEMOTRON_H_MOE = NEMOTRON_H._replace(name="nemotron_h_moe", draft=NEMOTRON_DRAFT)
 LLAMA4 = Architecture(
     "llama4",
     rotates_halves=False,

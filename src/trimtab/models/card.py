@@ -27,9 +27,16 @@ def markdown_text(text: str) -> str:
     return re.sub(r"^\d+(?=[.)]( |$))", r"\g<0>\\", MARKUP.sub(r"\\\g<0>", line))  # and numbered lists
 
 
+def markdown_code(lines: list[str]) -> str:
+    """Return an indented block, which nothing inside it can end."""
+    return "\n".join("    " + printable(line).replace("\n", "\\n") for line in lines)
+
+
 def card_metadata(source: Source, library: str, task: str, tag: str) -> str:
     """Return a card's front matter, between its two lines of dashes."""
     base = {"base_model": source.name} if source.revision else {}
+    if base and library == "gguf":
+        base["base_model_relation"] = "quantized"
     own = {"library_name": library, "pipeline_tag": task, "tags": [tag, "trimtab"]}
     lines = []
     for key, value in (base | _inherited_metadata(source) | own).items():

@@ -22,7 +22,7 @@ class Family:
     gguf: Architecture | None = None  # None if it is neither exported nor run
     litert_norm_offset: int | None = None  # what RMSNorm adds to its weight. None if it has no LiteRT graph
     # Paths inside a layer.
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
     mlp: str = "mlp"  # or the block of experts, which is "" where the layer itself holds them
     norm_after_mlp: str | None = None
     # Paths inside the MLP.
@@ -35,8 +35,10 @@ class Family:
     # Config keys.
     width_key: str = "intermediate_size"  # of an expert, where there are experts
     residual_scale_key: str | None = None  # multiplies what attention and the MLP add to the stream
+    streams_key: str | None = None  # counts the residual streams, where there are several
     # Traits.
     transposed: bool = False  # the MLP's matrices are stored [inputs, outputs]
+    stores_either_way: bool = False  # its experts' may be, though transformers' module never has them so
     interleaved: bool = False  # gate and up alternate in one matrix
     plain_residual: bool = True  # the MLP's output, past `norm_after_mlp`, is added to one stream as the last step
     softmax_gates: bool = False  # gate weights are an unscaled softmax, through which repair can refit the router
@@ -109,7 +111,9 @@ LLAMA_4 = Family(
 FAMILIES = {
     "deepseek_v2": replace(DEEPSEEK, gguf=architectures.DEEPSEEK2, selection_bias=None),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), replace(DEEPSEEK, gguf=architectures.DEEPSEEK2)),
-    "deepseek_v4": replace(DEEPSEEK, plain_residual=False, packs_rows=False),
+    "deepseek_v4": replace(
+        DEEPSEEK, gguf=architectures.DEEPSEEK4, streams_key="hc_mult", plain_residual=False, packs_rows=False
+    ),
     # It has a bias, but adds it after a softmax over all experts, which one more expert would change.
     "ernie4_5_moe": QWEN_MOE,
     "gemma2": GEMMA,
@@ -147,17 +151,19 @@ FAMILIES = {
             ),
         ),
     ),
+    **dict.fromkeys(("idefics3", "smolvlm"), Family(architectures.LLAMA)),
     "lfm2": LFM,
     "lfm2_moe": replace(
         LFM, gguf=architectures.LFM2_MOE, width_key="moe_intermediate_size", selection_bias="expert_bias"
     ),
     "llama": Family(architectures.LLAMA, litert_norm_offset=0),
     **dict.fromkeys(("llama4", "llama4_text"), LLAMA_4),
-    "minimax_m2": Family(selection_bias="e_score_correction_bias"),
+    "minimax_m2": Family(architectures.MINIMAX_M2, selection_bias="e_score_correction_bias"),
     "mistral": Family(architectures.LLAMA, litert_norm_offset=0),
     **dict.fromkeys(("mistral3", "ministral3"), Family(architectures.MISTRAL3)),
     "mixtral": Family(architectures.LLAMA, softmax_gates=True),
     "nemotron_h": replace(NEMOTRON, variants=((_has_moe_layer, NEMOTRON_MOE),)),
+    "olmo3": replace(GEMMA, gguf=architectures.OLMO2, attention_norm=None),
     "olmoe": Family(architectures.OLMOE, softmax_gates=True),
     "phi3": Family(architectures.PHI3, mlp_in=("gate_up_proj",), activation="activation_fn"),
     "qwen2": Family(architectures.QWEN2, litert_norm_offset=0),
@@ -167,7 +173,12 @@ FAMILIES = {
     "qwen3_5_text": Family(architectures.QWEN35, litert_norm_offset=1),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), replace(QWEN_MOE, gguf=architectures.QWEN35_MOE)),
     "qwen3_moe": replace(QWEN_MOE, gguf=architectures.QWEN3_MOE),
-    "qwen3_next": QWEN_MOE,
+    "qwen3_next": replace(QWEN_MOE, gguf=architectures.QWEN3_NEXT),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_text"), Family(architectures.QWEN3_VL)),
+    **dict.fromkeys(
+        ("qwen3_vl_moe", "qwen3_vl_moe_text"),
+        replace(QWEN_MOE, gguf=architectures.QWEN3_VL_MOE, stores_either_way=True),
+    ),
     "smollm3": Family(architectures.SMOLLM3),
 }
 ARCHITECTURES = {
@@ -189,6 +200,8 @@ def family_of(source: Source) -> Family:
                 f"though llama.cpp's converter may. The types that work are {', '.join(FAMILIES)}."
             )
     family = FAMILIES[str(outer)]
+    if outer in ("idefics3", "smolvlm"):  # which can wrap any language model
+        family = FAMILIES[text.get("model_type", "llama")]
     return next((variant for applies, variant in family.variants if applies(text)), family)
 
 

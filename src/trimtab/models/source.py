@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,14 @@ from trimtab.errors import InputError, reason
 from trimtab.models.adapter import FLOAT_BYTES, NAME_THE_BASE, Adapted, Adapter
 from trimtab.models.adapter_config import MERGE, AdapterConfig, read_adapter_config
 from trimtab.models.hub import Repository, hub_name, open_repository
+from trimtab.models.mlx import reject_mlx_layout
 from trimtab.models.shards import Header, read_headers
 from trimtab.system.caches import cache_entry
 from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.system.locks import InUse, folder_in_use
 from trimtab.system.partials import scratch_folder
 from trimtab.system.paths import expanded
-from trimtab.system.terminal import note
+from trimtab.system.terminal import note, note_once
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -42,8 +43,6 @@ COMPANIONS = (
     "encoding/*.py",  # what DeepSeek V4 has in place of a chat template
     *LICENCES,
 )
-
-_note_once = cache(note)
 
 
 class WithBase(str):
@@ -117,7 +116,7 @@ class Source:
         if self.repository and self.has(WEIGHTS) and not (self.folder / WEIGHTS).exists():
             opening = self.repository.first_bytes(WEIGHTS, HEADER_BYTES)[0]
             return f'{ending}"'.encode() in opening or int.from_bytes(opening[:8], "little") > len(opening)
-        return self.has(WEIGHTS)
+        return self.has(WEIGHTS) and any(name.endswith(ending) for name in self.headers)
 
     @cached_property
     def headers(self) -> dict[str, Header]:
@@ -130,7 +129,9 @@ class Source:
             lack = InputError(f"{self.name} has no {WEIGHTS}; load it in transformers and save it as safetensors.")
             raise (self.repository and self.repository.failure) or lack
         self.fetch(*shards)
-        return {name: header for shard in shards for name, header in read_headers(self.folder / shard).items()}
+        headers = {name: header for shard in shards for name, header in read_headers(self.folder / shard).items()}
+        reject_mlx_layout(self.name, headers)
+        return headers
 
     @property
     def weight_files(self) -> list[Path]:
@@ -260,7 +261,7 @@ def _find_base(own: Source, config: AdapterConfig, named: str | None) -> Source:
     what = f"{own.name} is a LoRA adapter"
     name = named or config.base_model_name_or_path
     if _has_weights(own) and not named:
-        _note_once(
+        note_once(
             f"{own.name} holds whole weights and {ADAPTER}, which is merged into them, as in transformers. "
             "If they have it in them already, move the adapter's files out."
         )
@@ -280,7 +281,7 @@ def _find_base(own: Source, config: AdapterConfig, named: str | None) -> Source:
     if quantization.get("quant_method") == "bitsandbytes" or quantization.keys() & {"load_in_4bit", "load_in_8bit"}:
         raise InputError(f"{what} whose base, {name}, is quantized by bitsandbytes; {NAME_THE_BASE}.")
     if named:
-        _note_once(f"{own.name} is merged into {base.name}, which --base names.")
+        note_once(f"{own.name} is merged into {base.name}, which --base names.")
     return base
 
 

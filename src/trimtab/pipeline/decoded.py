@@ -73,7 +73,7 @@ class DecodedPredictor(CheckpointPredictor):
             Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
             original.device if original else CPU,
         )
-        super().__init__(model, partial(TransformersGenerator, model, self._tokenizer.stop_ids), name or file.path.name)
+        super().__init__(model, partial(TransformersGenerator, model, self._tokenizer), name or file.path.name)
         self.seen = seen_records(file)
 
     @property
@@ -146,7 +146,7 @@ class _DecodedSource(Source):
 def _conversion_of(file: Gguf, original: Model | None, folder: Path) -> Conversion:
     """Return the conversion that would give the file's tensors, from a checkpoint in `folder`."""
     config = _config_of(file, original) | {"tie_word_embeddings": HEAD not in file.tensors}
-    export = Conversion(Checkpoint(Source(str(file.path), folder, changed={"config.json": config})))
+    export = Conversion(Checkpoint(Source(str(file.path), folder, changed={"config.json": config})), keeps_draft=False)
     for wanted, shape in export.shapes.items():
         if math.prod(file.tensors[wanted].shape if wanted in file.tensors else [0]) != math.prod(shape):
             raise InputError(f"{file.path} has no {wanted} of {list(shape)}; gate it against its own checkpoint.")
@@ -166,4 +166,6 @@ def _config_of(file: Gguf, original: Model | None) -> dict[str, Any]:
 
 def _stored(tensor: Tensor, values: torch.Tensor) -> Stored:
     """Half precision adds a few thousandths to the squared error of Q8_0."""
+    if tensor.type == "I32":
+        return Stored.of(values.long())
     return Stored.of(values.to(torch.float16 if is_matrix(tensor.name, tensor.shape) else torch.float32).contiguous())

@@ -30,6 +30,9 @@ def forecast(inputs: Inputs, target: Target, baseline: tuple[Inputs, Target] | N
         baseline_least, baseline_most = estimate_seconds(judged, baseline_target)
         least["compare"] = sum(baseline_least.values())
         most["compare"] = sum(baseline_most.values())
+    files = len(job.by_size())
+    for seconds in (least, most):
+        seconds.update({step: files * seconds[step] for step in seconds.keys() - {"prepare", "measure"}})
     low = math.ceil(sum(least.values()) / 60)
     high = math.ceil(sum(most.values()) / 60)
     minutes = f"{low:,} to {high:,}" if high > low else f"{low:,}"

@@ -1,11 +1,9 @@
 """Step 6: measures the model on held-out records, for a verdict of passed, failed or inconclusive."""
 
-from pathlib import Path
-
 from trimtab.evaluate.gate import Gate, Measured
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.limit import Judgement
-from trimtab.pipeline.target import CompressedModel, Target
+from trimtab.pipeline.target import CompressedModel, Finished, Target
 from trimtab.system.terminal import note
 
 
@@ -14,8 +12,11 @@ def reasons_none_could_pass(inputs: Inputs) -> list[str]:
     return inputs.gate.examine_original() if inputs.gate else []
 
 
-def gate(held_out: Gate, inputs: Inputs, target: Target, model: CompressedModel, out: Path) -> Measured:
-    measured = held_out.measure_staged(target.open(model.path, out.name), model.path)
+def gate(finished: Finished) -> Measured | None:
+    inputs, target, model, _ = finished
+    if not (inputs.gate and inputs.job.out):
+        return None
+    measured = inputs.gate.measure_staged(target.open(model.path, inputs.job.out.name), model.path)
     measured.result.calibration_records = len(inputs.calibration.records)
     return measured
 

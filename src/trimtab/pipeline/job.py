@@ -1,7 +1,7 @@
 """What the pipeline is asked to do and what it hands back, as plain data. Commands translate their options to these."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -63,10 +63,11 @@ class Goal:
     bits: float | None = None  # for each weight
     preset: Preset | None = None
     within_limits: bool = False  # the smallest model that passes the gate
+    memory: str | None = None  # that a GGUF may take when it runs with `Job.context` tokens
 
     @property
     def needs_search(self) -> bool:
-        return bool(self.size or self.keep or self.bits or self.within_limits)
+        return bool(self.size or self.keep or self.bits or self.memory or self.within_limits)
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,22 @@ class Job:
     out: Path | None  # None for a dry run
     effort: Effort = EFFORTS["normal"]
     q2_0: bool = False  # whether a GGUF may have that type
+    keeps_draft: bool = True  # whether it has the multi-token prediction head
+    keeps_vision: bool = True  # whether it gets an mmproj
+    context: int | None = None  # that it is to run with
+    sizes: Sequence[str] = ()  # where there are several: each gets a GGUF, and `goal` has the largest
     gate_tokens: int | None = None  # to score. By default a share of the calibration budget
     force: bool = False
     quotes_records: bool = False  # in the report
     metadata: Mapping[str, Any] = field(default_factory=dict)  # a GGUF's further keys, or a checkpoint's settings
+
+    def by_size(self) -> list["Job"]:
+        """Return a job for each file. Several are named like `small-3GB.gguf`."""
+        jobs = []
+        for size in self.sizes:
+            out = self.out and self.out.with_stem(f"{self.out.stem}-{size.replace(' ', '')}")
+            jobs.append(replace(self, goal=replace(self.goal, size=size), out=out))
+        return jobs or [self]
 
 
 @dataclass(frozen=True)
@@ -124,6 +137,17 @@ class Recipe:
         return f"{self.plan.describe()} {self.bytes / 1e6:,.1f} MB, at an estimated KL of {self.estimated_kl:.3g}."
 
 
+class Companions(NamedTuple):
+    """The files that go with a published model."""
+
+    card: Path | None = None
+    modelfile: Path | None = None
+    mmproj: Path | None = None
+
+    def as_text(self) -> dict[str, Any]:
+        return {name: path and str(path) for name, path in self._asdict().items()}
+
+
 class GatedModel(GateResult, Published):
     """The gate's figures and verdict, and where the model went."""
 
@@ -140,3 +164,4 @@ class Outcome:
     seconds_before_gate: float = 0
     gated: GatedModel | None = None
     out: Path | None = None
+    companions: Companions = field(default_factory=Companions)

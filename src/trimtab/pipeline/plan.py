@@ -9,20 +9,20 @@ from typing import cast
 from trimtab.errors import InputError
 from trimtab.evaluate.gate import Gate
 from trimtab.formats.safetensors.config import BROKEN_PERIOD, breaks_period
-from trimtab.formats.safetensors.reader import DRAFT
 from trimtab.layerwise import ranks
+from trimtab.pipeline.advice import suggest_vocabulary
 from trimtab.pipeline.compress import compress
 from trimtab.pipeline.compressor import select_kept
 from trimtab.pipeline.constraints import rows_for
 from trimtab.pipeline.gate import judge_attempt
 from trimtab.pipeline.inputs import Inputs
-from trimtab.pipeline.job import Recipe
+from trimtab.pipeline.job import Outcome, Recipe
 from trimtab.pipeline.limit import Judgement, smallest_size
 from trimtab.pipeline.measure import Measurements
 from trimtab.pipeline.reap import check_reference
 from trimtab.pipeline.runoff import RunoffScore, open_runoff, runoff_score
 from trimtab.pipeline.search import Candidate, Search
-from trimtab.pipeline.target import Target
+from trimtab.pipeline.target import Planned, Target
 from trimtab.pipeline.trials import Trials
 from trimtab.prune.losses import PruningLosses
 from trimtab.prune.plan import FrontierPoint, Plan, largest, smallest
@@ -35,8 +35,8 @@ GENEROUS_KL = 0.05  # of quantizing alone, under which pruning could gain too li
 FRONTIER_SIZES = (0.7, 0.8, 0.9, 1.1, 1.25, 1.5, 1.8)  # times the chosen one
 
 
-def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path) -> tuple[Recipe, list[FrontierPoint]]:
-    """Return the recipe, and for a quantized model the best shape at each size nearby."""
+def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path) -> Planned:
+    """Find the recipe, and for a quantized model the best shape at each size nearby."""
     planner = _Planner(inputs, target, measurements, work)
     if inputs.job.goal.within_limits:
         recipe = planner.for_limit()
@@ -49,11 +49,15 @@ def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path)
         note("In this family repair can refit each MLP's own output, but not undo drift or the loss of whole layers.")
     if inputs.job.pruning and inputs.job.out:
         note(f"Plan: {recipe.describe()}")
+    frontier = []
     if target.quantizes:
-        return recipe, planner.frontier(recipe)
-    if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):
-        note(BROKEN_PERIOD)
-    return replace(recipe, plan=_with_draft_head(inputs, recipe.plan)), []
+        frontier = planner.frontier(recipe)
+        suggest_vocabulary(inputs, recipe)
+    else:
+        recipe = replace(recipe, plan=_with_draft_head(inputs, recipe.plan))
+        if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):
+            note(BROKEN_PERIOD)
+    return Planned(inputs, target, Outcome(recipe, frontier, inputs.calibration_tokens, inputs.written_tokens))
 
 
 class _Planner:
@@ -244,8 +248,7 @@ def _check_selection(inputs: Inputs, measurements: Measurements, plan: Plan) -> 
 
 def _with_draft_head(inputs: Inputs, plan: Plan) -> Plan:
     """Decide whether a checkpoint keeps its multi-token prediction head."""
-    checkpoint = inputs.checkpoint
-    if not (checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer))):
+    if not inputs.checkpoint.has_draft_head:
         return plan
     keeps = inputs.constraints.pruning.keep_mtp or plan.changes_nothing
     if not keeps:

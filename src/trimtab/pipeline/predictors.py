@@ -111,7 +111,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
         return TransformersGenerator(model)
     try:
         header = GgufModel(
-            Conversion(checkpoint).preset_header(
+            Conversion(checkpoint, keeps_draft=False).preset_header(
                 quant, vocabulary_keys(checkpoint.source, checkpoint.config.vocab_size)
             )
         )

@@ -23,15 +23,16 @@ from trimtab.pipeline.target import Target
 from trimtab.pipeline.targets.checkpoint import CheckpointTarget
 from trimtab.pipeline.targets.gguf import GgufTarget
 from trimtab.system.outputs import check_free
-from trimtab.system.terminal import note
+from trimtab.system.terminal import note, note_once
 
 TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 
 def prepare(job: Job) -> tuple[Inputs, Target]:
-    if job.out:
-        check_free(job.out)
+    for own in job.by_size():
+        if own.out:
+            check_free(own.out)
     data = read_data(job.data.files, job.data.format)
     holdout = read_data(job.data.holdout, job.data.format)
     splits = split_records(data, holdout)
@@ -97,11 +98,21 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     return inputs, target
 
 
+def prepare_sizes(inputs: Inputs, target: Target) -> list[tuple[Job, Target]]:
+    """Return a job and a target for each size, which refuses any that is out of reach."""
+    if not inputs.job.sizes:
+        return [(inputs.job, target)]
+    sizes = [(job, TARGETS[job.format](job, inputs.model, inputs.constraints)) for job in inputs.job.by_size()]
+    for _, own in sizes:
+        own.note_calibration(inputs.calibration, inputs.seen_records)
+    return sizes
+
+
 def prepare_baseline(inputs: Inputs) -> tuple[Inputs, Target] | None:
     """Return the job at `normal` effort, if it has to beat that. A search for a limit would end at another size."""
     if not inputs.validation_gate or inputs.job.goal.within_limits:
         return None
-    note("To be sure of beating --effort normal, its file is made too, from the same records.")
+    note_once("To be sure of beating --effort normal, its file is made too, from the same records.")
     job = replace(inputs.job, effort=EFFORTS["normal"])
     target = TARGETS[job.format](job, inputs.model, inputs.constraints)
     budget = token_budget(job.data.tokens, inputs.model)

@@ -5,29 +5,34 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.evaluate.gate import Measured
-from trimtab.evaluate.publishing import Draft, publish_if_passed, publish_with_card
+from trimtab.evaluate.publishing import Draft, publish_if_passed
 from trimtab.evaluate.report import LayerView, render_report
 from trimtab.formats.gguf.header import read_gguf
-from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import GatedModel, Outcome
-from trimtab.pipeline.target import CompressedModel, Target
+from trimtab.pipeline.target import Finished
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import FrontierPoint
 from trimtab.prune.removal import KeptLayer
+from trimtab.system import outputs
 
 
-def publish(
-    inputs: Inputs, target: Target, model: CompressedModel, measured: Measured | None, outcome: Outcome, out: Path
-) -> Outcome:
-    job = inputs.job
-    card = partial(target.card, outcome.recipe, inputs)
-    write_records = partial(target.write_records, outcome.recipe, inputs, model)
+def publish(finished: Finished, measured: Measured | None) -> Outcome:
+    inputs, target, model, outcome = finished
+    out = inputs.job.out
+    assert out
     if measured is None:
-        write_records(None)
-        is_plain_export = not (job.pruning or job.force)
-        published, _ = publish_with_card(model.path, None if is_plain_export else card(None), out)
-        return replace(outcome, out=published)
+        target.write_records(outcome.recipe, inputs, model, None)
+        outcome = replace(outcome, out=outputs.publish(model.path, out))
+    else:
+        outcome = _publish_if_passed(finished, measured, out)
+    if outcome.out:
+        outcome.companions = target.publish_companions(outcome.recipe, inputs, outcome.out, outcome.gated)
+    return outcome
 
+
+def _publish_if_passed(finished: Finished, measured: Measured, out: Path) -> Outcome:
+    inputs, target, model, outcome = finished
+    job = inputs.job
     frontier = _scaled_to_measured(outcome.frontier, measured.result.kl)
     report = partial(
         render_report,
@@ -39,7 +44,8 @@ def publish(
         frontier=frontier,
         estimated_kl=outcome.recipe.estimated_kl,
     )
-    draft = Draft(model.path, GatedModel(**dict(measured.result)), measured.examples, report, card, write_records)
+    write_records = partial(target.write_records, outcome.recipe, inputs, model)
+    draft = Draft(model.path, GatedModel(**dict(measured.result)), measured.examples, report, None, write_records)
     gated = publish_if_passed(draft, out, model.work, force=job.force, quotes_records=job.quotes_records)
     return replace(outcome, frontier=frontier, gated=gated, out=Path(gated.out) if gated.out else None)
 

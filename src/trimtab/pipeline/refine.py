@@ -17,7 +17,7 @@ from trimtab.pipeline.inputs import DistillationText, Inputs
 from trimtab.pipeline.job import Recipe
 from trimtab.pipeline.room import distilling_memory
 from trimtab.pipeline.runoff import runoff_score
-from trimtab.pipeline.target import CompressedModel, Target
+from trimtab.pipeline.target import CompressedModel, Finished, Target
 from trimtab.pipeline.targets.gguf import pruned_conversion
 from trimtab.pipeline.written_text import distillation_rows
 from trimtab.system.machine import return_freed_memory
@@ -36,12 +36,19 @@ MOST_STEPS = 128  # each of which reads all the weights
 MOST_EPOCHS = 4  # where the original cannot write
 
 
-def refine(
+def refine(finished: Finished) -> Finished:
+    inputs, target, model, outcome = finished
+    assert inputs.distillation and inputs.validation_gate
+    model, training = _distil(inputs, inputs.distillation, inputs.validation_gate, target, outcome.recipe, model)
+    return Finished(inputs, target, model, replace(outcome, training=training))
+
+
+def _distil(
     inputs: Inputs, text: DistillationText, judge: Gate, target: Target, recipe: Recipe, model: CompressedModel
 ) -> tuple[CompressedModel, Training | None]:
     """Train a copy of the file, and return whichever of the two the `judge` finds better."""
     teacher = inputs.model.layerwise
-    conversion = pruned_conversion(inputs.checkpoint, inputs.constraints, recipe)
+    conversion = pruned_conversion(inputs.checkpoint, inputs.constraints, recipe, keeps_draft=False)
     scales = sum(count_scales(recipe.types[name], shape) for name, shape in conversion.shapes.items())
     needs = distilling_memory(inputs, text, state_budget(inputs.job.state_memory, teacher.device), scales)
     if any(ranks.all_gather(needs.least > needs.free)):

@@ -1,31 +1,35 @@
 """The main path. `export` is this function with pruning off, and a checkpoint is it with quantization off."""
 
 import time
+from dataclasses import replace
 
 from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.layerwise import ranks
-from trimtab.pipeline.baseline import Finished, no_worse_than_baseline
+from trimtab.pipeline.baseline import no_worse_than_baseline
 from trimtab.pipeline.compress import compress
 from trimtab.pipeline.forecast import forecast
 from trimtab.pipeline.gate import gate, reasons_none_could_pass
 from trimtab.pipeline.job import Job, Outcome
 from trimtab.pipeline.measure import measure
 from trimtab.pipeline.plan import plan
-from trimtab.pipeline.prepare import prepare, prepare_baseline
+from trimtab.pipeline.prepare import prepare, prepare_baseline, prepare_sizes
 from trimtab.pipeline.publish import publish
 from trimtab.pipeline.refine import refine
+from trimtab.pipeline.target import Finished
 from trimtab.pipeline.timing import step_names
 from trimtab.pipeline.work import work_folder
 from trimtab.pipeline.written_text import with_written_text
 from trimtab.system.progress import overall
 
 
-def run_pipeline(job: Job) -> Outcome | InconclusiveResult:
+def run_pipeline(job: Job) -> list[Outcome] | InconclusiveResult:
+    """Return an outcome for each size. They share the text and the measurements."""
     started = time.monotonic()
     with overall(*step_names(job)) as steps:
         inputs, target = prepare(job)
-        baseline = prepare_baseline(inputs)
-        steps.expect(forecast(inputs, target, baseline))
+        sizes = prepare_sizes(inputs, target)
+        baselines = list(filter(None, (prepare_baseline(replace(inputs, job=own)) for own, _ in sizes)))
+        steps.expect(forecast(inputs, target, baselines[-1] if baselines else None))
         doubts = reasons_none_could_pass(inputs)
         if doubts and not job.force:
             return InconclusiveResult.of(doubts)
@@ -37,29 +41,27 @@ def run_pipeline(job: Job) -> Outcome | InconclusiveResult:
             measurements = measure(inputs, target, work)
 
             steps.begin("plan")
-            recipe, frontier = plan(inputs, target, measurements, work)
-            outcome = Outcome(recipe, frontier, inputs.calibration_tokens, inputs.written_tokens)
+            plans = [plan(replace(inputs, job=own), own_target, measurements, work) for own, own_target in sizes]
             if job.out is None:
-                return outcome
+                return [planned.outcome for planned in plans]
 
             steps.begin("compress")
-            model = compress(inputs, target, measurements, recipe, work)
+            models = [
+                Finished(own, own_target, compress(own, own_target, measurements, outcome.recipe, work), outcome)
+                for own, own_target, outcome in plans
+            ]
 
-            judge = inputs.validation_gate
-            if judge and inputs.distillation:
+            if inputs.distillation:
                 steps.begin("refine")
-                model, outcome.training = refine(inputs, inputs.distillation, judge, target, recipe, model)
-            if judge and baseline:
+                models = list(map(refine, models))
+            if baselines:
                 steps.begin("compare")
-                best = Finished(inputs, target, model, outcome)
-                inputs, target, model, outcome = no_worse_than_baseline(best, judge, *baseline)
+                models = list(map(no_worse_than_baseline, models, baselines))
             if not ranks.is_main():
-                return outcome
-            outcome.seconds_before_gate = time.monotonic() - started
+                return [model.outcome for model in models]
+            for model in models:
+                model.outcome.seconds_before_gate = time.monotonic() - started
 
-            measured = None
             if inputs.gate:
                 steps.begin("gate")
-                measured = gate(inputs.gate, inputs, target, model, job.out)
-
-            return publish(inputs, target, model, measured, outcome, job.out)
+            return [publish(model, gate(model)) for model in models]

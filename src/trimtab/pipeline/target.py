@@ -3,7 +3,7 @@
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trimtab.data.calibration import Calibration
 from trimtab.evaluate.predictor import Predictor
@@ -12,7 +12,7 @@ from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.inputs import Inputs
-from trimtab.pipeline.job import Recipe
+from trimtab.pipeline.job import Companions, Outcome, Recipe
 from trimtab.pipeline.sizes import SizeModel
 from trimtab.prune.observations import Observations
 from trimtab.prune.plan import Choices
@@ -76,7 +76,25 @@ class Target(Protocol):
 
     def describe(self, recipe: Recipe, inputs: Inputs) -> str: ...
 
-    def card(self, recipe: Recipe, inputs: Inputs, gate: GateResult | None) -> str: ...
-
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
         """Add what the output says of its origin and its gate, unless it has that already."""
+
+    def publish_companions(self, recipe: Recipe, inputs: Inputs, out: Path, gate: GateResult | None) -> Companions:
+        """Publish what goes with the model, which is at `out` by now."""
+
+
+class Planned(NamedTuple):
+    """One model that is yet to be made."""
+
+    inputs: Inputs
+    target: Target
+    outcome: Outcome
+
+
+class Finished(NamedTuple):
+    """A model, and what it was made from."""
+
+    inputs: Inputs
+    target: Target
+    model: CompressedModel
+    outcome: Outcome

@@ -39,7 +39,7 @@ def _identity(inputs: Inputs) -> list[object]:
     goal = job.goal
     limit = job.criteria.limits.max_kl if goal.within_limits else None
     if job.format == "gguf":  # each file has a name of its own, so another size or limit reuses the measurements
-        goal = replace(goal, size=None, bits=None)
+        goal = replace(goal, size=None, bits=None, memory=None)
         limit = None
     pruning = job.pruning and replace(job.pruning, observations=None, reference=None)
     observations = inputs.constraints.pruning.observations

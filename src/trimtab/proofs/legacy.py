@@ -2,8 +2,10 @@
 
 Formats 1 and 2 ran fewer types from their own bits, read a GGUF's tokenizer more plainly, and had no chat formats.
 In format 3 too, those servers joined a message's text parts with nothing, and left out a default chat format.
+They took no sampling defaults, suppressed tokens or normalization from a file, and ended words at combining marks.
 """
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -20,9 +22,12 @@ from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.chat_format import ChatFormat
 from trimtab.text.conventions import KEY, TEMPLATE, Conventions
 from trimtab.text.forms import fit_to_template, fit_tools
+from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.splitting import SplitRule
 from trimtab.text.template import Message
 
 FIRST_WITH_CHAT_FORMATS = 3
+FIRST_WITH_DEFAULTS = 4
 FORMAT_1_TYPES = {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"}
 FORMAT_2_TYPES = FORMAT_1_TYPES | {"Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"}
 FORMAT_2_TYPES |= {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
@@ -52,7 +57,9 @@ class SentChat(Protocol):
 
     def generation_request(self, index: int, vocabulary: BaseTokenizer, day: date, seed: int) -> GenerationRequest: ...
 
-    def request_for(self, prompt_ids: list[int], index: int, seed: int) -> GenerationRequest: ...
+    def request_for(
+        self, prompt_ids: list[int], vocabulary: BaseTokenizer, index: int, seed: int
+    ) -> GenerationRequest: ...
 
     def turns_and_replayed_text(self) -> tuple[list[Message], str]: ...
 
@@ -67,9 +74,16 @@ def native_types(format_version: int) -> set[str]:
     return {1: FORMAT_1_TYPES, 2: FORMAT_2_TYPES}.get(format_version, NATIVE_TYPES)
 
 
-def conventions_of(file: Gguf) -> Conventions:
+def conventions_of(file: Gguf, format_version: int) -> Conventions:
+    conventions = Conventions.of(file)
+    if format_version >= FIRST_WITH_DEFAULTS:
+        return conventions
+    rules = {name: _ending_at_marks(rule) for name, rule in conventions.rules.items()}
+    conventions = conventions._replace(composes=False, rules=rules, generation_defaults=GenerationDefaults())
+    if format_version >= FIRST_WITH_CHAT_FORMATS:
+        return conventions
     template = file.get(TEMPLATE, str, "")
-    return Conventions(
+    return conventions._replace(
         pre=file.get(KEY + "pre", str, "") or "default",
         endings=set(file.array(KEY + "tokens", str)).intersection(END_TOKENS),
         end_ids=[],
@@ -77,6 +91,19 @@ def conventions_of(file: Gguf) -> Conventions:
         markers=set(),
         strips=False,
     )
+
+
+def _ending_at_marks(rule: SplitRule) -> SplitRule:
+    return rule._replace(as_run=tuple(pattern.replace(r"\p{M}&&", "&&") for pattern in rule.as_run))
+
+
+def without_defaults(vocabulary: BaseTokenizer, format_version: int) -> BaseTokenizer:
+    """Return a checkpoint's tokenizer with the generation defaults that a server of that format knew."""
+    if format_version >= FIRST_WITH_DEFAULTS:
+        return vocabulary
+    view = copy.copy(vocabulary)
+    view.generation_defaults = GenerationDefaults()
+    return view
 
 
 def has_later_keys(receipt: Receipt) -> bool:
@@ -102,7 +129,7 @@ def chat_as_served(sent: SentChat, index: int, receipt: Receipt, vocabulary: Bas
 
 def _stated(sent: SentChat, index: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
     if predates_chat_formats(receipt):
-        return sent.request_for(prompt_ids_of(sent, vocabulary, receipt.day), index, receipt.sampler.seed)
+        return sent.request_for(prompt_ids_of(sent, vocabulary, receipt.day), vocabulary, index, receipt.sampler.seed)
     asked = sent.generation_request(index, vocabulary, receipt.day, receipt.sampler.seed)
     if receipt.chat_format is None and asked.chat_format == ChatFormat():
         return asked.model_copy(update={"chat_format": None})

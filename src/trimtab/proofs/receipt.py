@@ -17,7 +17,7 @@ from trimtab.engine.sequence import Sequence
 from trimtab.proofs.toploc import TOPK, Bits, check_encoded, encode_proof, to_bits
 from trimtab.system.terminal import note
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # A format version fixes the arithmetic: these types run from their own bits, and the others are widened to Q8_0.
 NATIVE_TYPES = {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"}
 NATIVE_TYPES |= {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}

@@ -27,14 +27,12 @@ class Replay(NamedTuple):
 
 
 class Replayer(Protocol):
-    vocabulary: BaseTokenizer
     sha256: str | None  # None for a checkpoint, which is not one file
     size: int  # of the logits
     context: int
 
     def vocabulary_for(self, receipt: Receipt) -> BaseTokenizer:
         """Return the tokenizer as the receipt's server read it."""
-        return self.vocabulary
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         """Yield each receipt's replay, or why it has none. Each must be used up before the next is taken."""
@@ -44,19 +42,17 @@ class EngineReplayer(Replayer):
     def __init__(self, model: GgufModel, threads: int | None) -> None:
         self._file = model.file
         self._threads = threads
-        self._tokenizer = GgufTokenizer(model.file)
-        self.vocabulary = self._tokenizer
+        self._tokenizer_for = functools.cache(self._read_tokenizer)
         self.sha256 = model.file.sha256()
         self.size = model.hparams.vocabulary
         self.context = model.hparams.trained_context
         self._short_context = model.hparams.short_context
 
     def vocabulary_for(self, receipt: Receipt) -> GgufTokenizer:
-        return self._legacy_tokenizer if legacy.predates_chat_formats(receipt) else self._tokenizer
+        return self._tokenizer_for(receipt.format_version)
 
-    @functools.cached_property
-    def _legacy_tokenizer(self) -> GgufTokenizer:
-        return GgufTokenizer(self._file, legacy.conventions_of(self._file))
+    def _read_tokenizer(self, format_version: int) -> GgufTokenizer:
+        return GgufTokenizer(self._file, legacy.conventions_of(self._file, format_version))
 
     def replay(self, receipts: Sequence[Receipt]) -> Iterator[Replay | InputError]:
         for (version, kv_cache, is_long), alike in itertools.groupby(receipts, self._arithmetic):

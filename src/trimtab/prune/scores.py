@@ -116,8 +116,12 @@ def check_balance(kept: KeptLayer, experts: int, groups: int) -> None:
         )
 
 
-def statistics_from_weights(layer: Layer, plan: Plan) -> Statistics:
-    """Return weight norms in place of any score, for a draft layer, which calibration never runs."""
+def select_draft(index: int, layer: Layer, plan: Plan, groups: int) -> KeptLayer:
+    """Return what a draft head's layer keeps. Calibration never runs it, so its weights' norms stand in for scores."""
+    return select(index, layer, _weight_norms(layer, plan), plan, groups)
+
+
+def _weight_norms(layer: Layer, plan: Plan) -> Statistics:
 
     def magnitude(mlp: Mlp) -> torch.Tensor:
         row_norms = torch.cat([up.decode(torch.float32).norm(dim=1) for up in mlp.ups])

@@ -21,11 +21,11 @@ from trimtab.formats.gguf.presets import fits
 from trimtab.quantize.block_types import BLOCK_TYPES
 
 ERRORS = {name: block_type.error for name, block_type in BLOCK_TYPES.items()}
-ERRORS |= dict.fromkeys(("BF16", "F16", "F32", "MXFP4"), 0.0)  # MXFP4 is only for weights that come in it
+ERRORS |= dict.fromkeys(("BF16", "F16", "F32", "I32", "MXFP4"), 0.0)  # MXFP4 is only for weights that come in it
 # Billions of weights that one thread decodes in a second, by `benchmarks/matmul.py` on a Zen 3. They are constants, so
 # that a file is the same wherever it is made.
 SPEEDS = {"IQ2_XXS": 17, "IQ2_XS": 14, "IQ2_S": 13, "IQ3_XXS": 11, "IQ3_S": 10, "IQ4_XS": 29, "IQ4_NL": 33}
-SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10, "BF16": 10, "F32": 4}
+SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10, "BF16": 10, "F32": 4, "I32": 4}
 SPEEDS |= {"Q4_0": 32, "Q4_1": 27, "Q5_0": 25, "Q5_1": 24, "Q8_0": 18, "MXFP4": 33}
 SPEEDS["Q2_0"] = SPEEDS["Q8_0"]  # which the engine widens it to
 TIME_WORTH = 0.1  # so a tenth less time is worth a hundredth more KL

@@ -44,7 +44,7 @@ class Quantizer:
                 errors = quantized - slab
                 for chunk, rows in enumerate(rows_by_chunk):
                     [tokens] = torch.where((rows >= first_row) & (rows < first_row + len(slab)))
-                    own = errors[upload(rows[tokens] - first_row, errors.device)]
+                    own = errors[upload(rows[tokens] - first_row, errors.device)].repeat(1, forward.layerwise.streams)
                     padded = torch.nn.functional.pad(own, (0, states.width - own.shape[1]))
                     states.add_rows(chunk, upload(tokens, errors.device), padded, scale)
         return states

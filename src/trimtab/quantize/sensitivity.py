@@ -25,7 +25,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.experts import TileActivations
 from trimtab.layerwise.hessian import Hessian
-from trimtab.layerwise.layer import LoadedLayer
+from trimtab.layerwise.layer import LoadedLayer, input_groups
 from trimtab.layerwise.model import LayerwiseModel, Pass
 from trimtab.layerwise.outer import load_final_norm
 from trimtab.quantize.gptq import upper_factor
@@ -96,9 +96,11 @@ class MatrixMeter:
 
         def watch(path: str, module: nn.Linear, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
             inputs = arguments[0].flatten(0, -2)
+            groups = input_groups(module)
+            by_token = inputs if groups == 1 else inputs.unflatten(0, (-1, groups)).flatten(1) / groups**0.5
             for piece in self._modules[path]:
                 self._sample(piece.name, inputs)
-                self._watch(piece.name, module.weight, inputs, outputs, piece.rows)
+                self._watch(piece.name, module.weight, by_token, outputs, piece.rows)
 
         def count(module: nn.Module, arguments: tuple[torch.Tensor], outputs: torch.Tensor) -> None:
             self._sampled += outputs.shape[:2].numel() * self._experts_per_token
@@ -145,10 +147,11 @@ class MatrixMeter:
         """Count some `rows` of a matrix or a stack that made `outputs` from `inputs`, once their gradient comes."""
         rows = beside(rows, weight)
         energy = _energy(inputs.detach())
+        outputs_of_token = weight.shape[-2]
         variances = _energy(weight[..., rows, :]) / weight.shape[-1]
 
         def add(gradient: torch.Tensor) -> None:
-            by_token = gradient.reshape(*energy.shape[:-1], gradient.shape[-1])[..., rows]
+            by_token = gradient.reshape(*energy.shape[:-1], outputs_of_token)[..., rows]
             if name in self._outputs:
                 self._outputs[name].add(by_token.flatten(0, -2), energy.flatten(0, -2))
             self._sums[name] += (by_token.float().square() @ variances * energy).sum()
@@ -165,6 +168,7 @@ class TableMeter:
         self._lasting = lasting_share(checkpoint, layers_after=len(checkpoint.layers))
         self._device = layerwise.device
         self._hidden = checkpoint.config.hidden_size
+        self._streams = layerwise.streams
         self._embedding_scale = embedding_scale(checkpoint)
         self._logit_scale = getattr(checkpoint.config, "logits_scaling", 1)
         self._final_norm = load_final_norm(checkpoint, layerwise.device, layerwise.state_shape)
@@ -179,7 +183,8 @@ class TableMeter:
         """An embedding's error goes straight into the stream, so its Hessian is the stream's Fisher information."""
         fisher = Hessian(self._hidden, self._device)
         for chunk in embedding_gradient:
-            fisher.add(chunk[:, : self._hidden] * self._embedding_scale, torch.ones_like(_energy(chunk)))
+            gradient = chunk[:, : self._streams * self._hidden].unflatten(1, (self._streams, -1)).sum(1)
+            fisher.add(gradient * self._embedding_scale, torch.ones_like(_energy(chunk)))
         embedding = fisher.all_reduce().damped() * self._lasting
         head = self._head.all_reduce().damped()
         return {EMBEDDING: embedding + head} if self._tied else {EMBEDDING: embedding, HEAD: head}
@@ -187,7 +192,7 @@ class TableMeter:
     def costs(self, hessians: dict[str, torch.Tensor], embedded: ChunkedTensor) -> dict[str, float]:
         tokens = embedded.total(lambda chunk: torch.full((), len(chunk), device=chunk.device))
         energy = embedded.total(lambda chunk: _energy(chunk).sum())
-        variance = energy / (tokens * self._hidden * self._embedding_scale**2)
+        variance = energy / (tokens * self._streams * self._hidden * self._embedding_scale**2)
         return _floats({name: variance * _left_by_feedback(hessian[None]) for name, hessian in hessians.items()})
 
 

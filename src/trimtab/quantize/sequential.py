@@ -16,6 +16,7 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.correction import LayerCorrector, TeacherStates
 from trimtab.layerwise.experts import AttentionOutput
 from trimtab.layerwise.hessian import ISOTROPIC, Hessian
+from trimtab.layerwise.layer import input_groups
 from trimtab.layerwise.routing import Routing, Tile
 from trimtab.quantize.output_side import for_scaled_rows
 
@@ -246,9 +247,11 @@ class LayerQuantizer:
             return
         _, watched = self._forward.attend_watching(self._corrector.loaded, states, paths)
         for path, inputs in zip(paths, watched, strict=True):
-            hessian = Hessian(inputs.width, self._device)
+            groups = input_groups(self._corrector.loaded.module.get_submodule(path))  # which share one Hessian
+            hessian = Hessian(inputs.width // groups, self._device)
             for chunk, weight in zip(inputs, weights, strict=True):
-                hessian.add(chunk, weight)
+                for group in chunk.chunk(groups, 1):
+                    hessian.add(group, weight)
             self._quantize_together([path], hessian.all_reduce().damped())
 
     def _quantize_together(self, paths: list[str], hessian: torch.Tensor, change: torch.Tensor | float = 0) -> None:

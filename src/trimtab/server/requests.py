@@ -17,11 +17,12 @@ from trimtab.errors import InputError
 from trimtab.server.fail_fast import FailsFast
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.chat_format import ChatFormat
-from trimtab.text.reasoning import Effort, effort_variables
+from trimtab.text.reasoning import Effort
 from trimtab.text.template import Message
 from trimtab.values import listed
 
 MOST_LOGPROBS = 20
+FALLBACKS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}  # OpenAI's
 SET_BY_SERVER = {"messages", "tools", "add_generation_prompt"}  # of a template's variables
 
 Prompt = str | list[TokenId]
@@ -42,10 +43,10 @@ class Sampling(Body):
     max_tokens: int | None = Field(
         default=None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_new_tokens", "max_tokens")
     )
-    temperature: float = Field(default=1, ge=0)
-    top_k: int = Field(default=0, ge=-1)
-    top_p: float = Field(default=1, ge=0, le=1)
-    min_p: float = Field(default=0, ge=0, le=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
     seed: int | None = Field(
         default=None, gt=-(2**64), lt=2**64, validation_alias=AliasChoices("seed", "sampling_seed")
     )
@@ -54,18 +55,26 @@ class Sampling(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: Bias = Field(default_factory=dict)
-    repetition_penalty: RepetitionPenalty = 1
+    repetition_penalty: RepetitionPenalty | None = None
 
     def _for_prompt(
-        self, prompt: list[int], number: int, seed: int, default_tokens: int | None, **more: Any
+        self,
+        vocabulary: BaseTokenizer,
+        prompt: list[int],
+        number: int,
+        seed: int,
+        default_tokens: int | None,
+        **more: Any,
     ) -> GenerationRequest:
         """Return the request for a prompt's answer `number`. Its answers take seeds in a row."""
         seed = seed if self.seed is None else self.seed + number
+        sampling = vocabulary.generation_defaults.sampling(self.model_dump(include=set(FALLBACKS)), FALLBACKS)
+        sampling["top_k"] = max(0, sampling["top_k"])
         return GenerationRequest(
             prompt_ids=prompt,
-            sampler=SamplingParams(self.temperature, max(0, self.top_k), self.top_p, self.min_p, seed),
+            repetition_penalty=sampling.pop("repetition_penalty"),
+            sampler=SamplingParams(**sampling, seed=seed),
             max_tokens=default_tokens if self.max_tokens is None else self.max_tokens,
-            repetition_penalty=self.repetition_penalty,
             **self.model_dump(include={"stop", "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias"}),
             **more,
         )
@@ -172,9 +181,9 @@ class ChatRequest(OpenAiRequest):
         taken = sorted(SET_BY_SERVER & self.chat_template_kwargs.keys())
         if taken:
             raise InputError(f"chat_template_kwargs has {taken[0]}, which the server sets itself; leave it out.")
-        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
+        variables = vocabulary.variables_for(self.reasoning_effort) | self.chat_template_kwargs
         vocabulary = vocabulary.with_variables(variables)
-        request = self.request_for(self._prompt(vocabulary, day), index, seed)
+        request = self.request_for(self._prompt(vocabulary, day), vocabulary, index, seed)
         budget = None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens
         if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
             budget = 0
@@ -185,7 +194,7 @@ class ChatRequest(OpenAiRequest):
     def as_chat(self) -> Self:
         return self
 
-    def request_for(self, prompt_ids: list[int], index: int, seed: int) -> GenerationRequest:
+    def request_for(self, prompt_ids: list[int], vocabulary: BaseTokenizer, index: int, seed: int) -> GenerationRequest:
         """Return the request for a prompt that is rendered already, with no chat format."""
         functions = self._functions()
         schema = self.response_format.wanted()
@@ -200,7 +209,7 @@ class ChatRequest(OpenAiRequest):
             "functions": {function.name: function.strings for function in functions},
             "most_calls": None if several else 1,
         }
-        return self._for_prompt(prompt_ids, index, seed, None, grammar=grammar, **calls)
+        return self._for_prompt(vocabulary, prompt_ids, index, seed, None, grammar=grammar, **calls)
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -252,7 +261,7 @@ class CompletionRequest(OpenAiRequest):
         prompt = _ids(_batch(self.prompt)[index // self.n], vocabulary)
         schema = self.response_format.wanted()
         grammar = None if schema is None else json_grammar(schema)
-        return self._for_prompt(prompt, index % self.n, seed, 16, grammar=grammar, echo=self.echo)
+        return self._for_prompt(vocabulary, prompt, index % self.n, seed, 16, grammar=grammar, echo=self.echo)
 
     def top_logprobs_wanted(self) -> int | None:
         return self.logprobs
@@ -303,7 +312,8 @@ class SglangRequest(ApiRequest):
         which, number = divmod(index, self.sampling_params[0].n)
         sampling = self.sampling_params[which % len(self.sampling_params)]
         grammar = None if sampling.json_schema is None else json_grammar(sampling.json_schema)
-        return sampling._for_prompt(_ids(_batch(self.prompt)[which], vocabulary), number, seed, 128, grammar=grammar)
+        prompt = _ids(_batch(self.prompt)[which], vocabulary)
+        return sampling._for_prompt(vocabulary, prompt, number, seed, 128, grammar=grammar)
 
     def fingerprint(self, index: int) -> str | None:
         given = self.toploc_verification_fingerprint_to_validate

@@ -1,5 +1,6 @@
 """Notes to the user, on stderr so that stdout holds only results."""
 
+import functools
 import os
 import re
 import sys
@@ -20,3 +21,6 @@ def is_first_rank() -> bool:
 def note(message: str, *, from_any_rank: bool = False) -> None:
     if sys.stderr and (from_any_rank or is_first_rank()):
         print(printable(message), file=sys.stderr, flush=True)
+
+
+note_once = functools.cache(note)  # for what a command may come upon several times

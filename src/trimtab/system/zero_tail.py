@@ -1,16 +1,23 @@
 """Refuses a file of tensors that ends in zeros, as a download leaves it that reserved its room and then stopped.
 
 Some tensors are rightly zero. Those are known by their names, and padding by being a few whole rows or experts.
+Where the hub left its checksum of the file, that has the last word.
 """
 
+import functools
 import math
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from trimtab.errors import InputError
+from trimtab.system.paths import file_sha256
+from trimtab.system.terminal import note
 
+ALLOW = "TRIMTAB_ALLOW_ZEROS"
+SHA256 = re.compile(r"\b[0-9a-f]{64}\b")
 FEW_BYTES = 64  # so many zeros can be chance
 LAST_VALUE_BYTES = 8  # of zeros, that may end the row before the padding
 FIRST_READ = 4096
@@ -46,12 +53,37 @@ def check_tail(path: Path, tensors: Mapping[str, Placed], offset_norms: bool = F
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].start):
             zeros = _trailing_zeros(file, tensor)
             if zeros >= FEW_BYTES and not _is_rightly_zero(name, tensor, zeros, offset_norms):
-                raise InputError(
-                    f"{path} is damaged: it ends in zeros, as an interrupted download does, and they cover "
-                    f"{'all' if zeros == tensor.size else 'the end'} of {name[:200]}; delete it, and download it again."
-                )
+                _refuse_unless_sound(path, f"{'all' if zeros == tensor.size else 'the end'} of {name[:200]}")
+                return
             if zeros < tensor.size:
                 return
+
+
+def _refuse_unless_sound(path: Path, zeroed: str) -> None:
+    if os.environ.get(ALLOW) == "1":
+        return
+    checksum = _hubs_checksum(path)
+    if checksum and checksum == _sha256(path, path.stat().st_mtime_ns):
+        return
+    cure = "delete it, and download it again."
+    if not checksum:
+        cure += f" If it is meant to be so, set {ALLOW}=1."
+    raise InputError(
+        f"{path} is damaged: it ends in zeros, as an interrupted download does, and they cover {zeroed}; {cure}"
+    )
+
+
+def _hubs_checksum(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256, and a download into a folder notes that beside it."""
+    noted = path.parent / ".cache/huggingface/download" / f"{path.name}.metadata"
+    found = SHA256.search(noted.read_text(errors="replace") if noted.is_file() else path.resolve().name)
+    return found[0] if found else None
+
+
+@functools.cache
+def _sha256(path: Path, modified: int) -> str:
+    note(f"{path.name} ends in zeros, so it is checked against the hub's checksum.")
+    return file_sha256(path)
 
 
 def _trailing_zeros(file: BinaryIO, tensor: Placed) -> int:

@@ -9,9 +9,11 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any, Self
 
+from trimtab.errors import InputError
 from trimtab.system.terminal import note
 from trimtab.text.forms import (
     QUESTION,
@@ -22,7 +24,8 @@ from trimtab.text.forms import (
     with_tagged_thoughts,
     with_tools_in_a_turn,
 )
-from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables
+from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables, nearest_first
 from trimtab.text.spans import GUARD, Span, SpanFinder
 from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools, is_learnt
 
@@ -31,6 +34,7 @@ class BaseTokenizer(ABC):
     tokens: list[str]  # by id
     stop_ids: set[int]
     opening: list[int]  # the BOS token, if llama.cpp starts every sequence with one: a text or a chat, and only once
+    generation_defaults: GenerationDefaults
     _plain = PLAIN  # stands in for a template
     _control: re.Pattern[str]  # matches any control token
 
@@ -64,11 +68,24 @@ class BaseTokenizer(ABC):
 
     def at_effort(self, effort: Effort | None) -> Self:
         """Return the view that `--reasoning-effort` asks for, with a note if the template does not follow it."""
-        view = self.with_variables(effort_variables(effort))
-        other = self.with_variables(effort_variables("high" if effort == "none" else "none"))
-        if effort and view._render(QUESTION, None, True) == other._render(QUESTION, None, True):
+        view = self.with_variables(self.variables_for(effort))
+        if not effort:
+            return view
+        other = self.with_variables(self.variables_for("high" if effort == "none" else "none"))
+        taken = view.variables.get("reasoning_effort", effort)
+        if view._render(QUESTION, None, True) == other._render(QUESTION, None, True):
             self._note_once("The chat template has no switch for reasoning, so --reasoning-effort changes no prompt.")
+        elif taken != effort:
+            self._note_once(f"The chat template has no reasoning effort of {effort}, so {taken} is used.")
         return view
+
+    def variables_for(self, effort: Effort | None) -> dict[str, Any]:
+        """Return the template's variables for the nearest effort that it takes."""
+        for level in nearest_first(effort) if effort else ():
+            with suppress(InputError):
+                self.with_variables(effort_variables(level))._render(QUESTION, None, True)
+                return effort_variables(level)
+        return effort_variables(effort)
 
     def thought_format(self, tools: Tools | None = None) -> ThoughtFormatName | None:
         """Return the format whose markers the template writes, or else the vocabulary has."""

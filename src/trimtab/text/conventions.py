@@ -1,14 +1,17 @@
 """What a GGUF leaves to its reader, who must tell it from the tokens' texts or from the model's name."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from enum import IntEnum
 from typing import NamedTuple, Self
 
 from trimtab.formats.gguf.header import Gguf
+from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.splitting import RULES, SplitRule
 
 KEY = "tokenizer.ggml."
 END_IDS = KEY + "eos_token_ids"  # any number of end tokens. llama.cpp does not read it
+NFC = KEY + "normalizer.nfc"  # llama.cpp reads it, and applies it to no tokenizer of these kinds
 TEMPLATE = "tokenizer.chat_template"
 
 # Files often name only one of a model's end tokens, so llama.cpp also knows them by their text.
@@ -45,6 +48,9 @@ class Conventions(NamedTuple):
     templates: dict[str, str]  # by name
     markers: set[str]  # user-defined tokens like `<|user|>` that a template writes, and so no message may
     strips: bool  # whitespace after a special token is dropped
+    composes: bool  # text is normalized to NFC
+    rules: Mapping[str, SplitRule]  # by the pre-tokenizers' names
+    generation_defaults: GenerationDefaults
 
     @classmethod
     def of(cls, file: Gguf) -> Self:
@@ -63,4 +69,7 @@ class Conventions(NamedTuple):
             templates=templates,
             markers=user_defined.intersection(MARKER.findall("".join(templates.values()))),
             strips=bool(PHI3_NAME.search(str(file.metadata.get("general.name")))),
+            composes=file.metadata.get(NFC) is True,
+            rules=RULES,
+            generation_defaults=GenerationDefaults.of_gguf(file.metadata),
         )

@@ -1,23 +1,20 @@
 """A GGUF's tokenizer, which gives llama.cpp's ids."""
 
-import functools
 import string
+import unicodedata
 from collections.abc import Sequence
 from datetime import date
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import Gguf
-from trimtab.system.terminal import note
+from trimtab.system.terminal import note_once
 from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.conventions import KEY, PHI3_UNSTRIPPED, Conventions, Kind
 from trimtab.text.pieces import BytePairs, CharacterPairs, SentencePieces
 from trimtab.text.spans import GUARD, Span, common_prefix_length
-from trimtab.text.splitting import RULES
 from trimtab.text.template import ChatTemplate, Message, Tools
 
 ROLES = ("bos", "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # all but the first end an answer
-
-_note_once = functools.cache(note)  # a command may open one file several times
 
 
 class GgufTokenizer(BaseTokenizer):
@@ -26,9 +23,11 @@ class GgufTokenizer(BaseTokenizer):
         self._file = file
         self.tokens = file.array(KEY + "tokens", str)
         self._strips = conventions.strips
+        self._composes = conventions.composes
+        self.generation_defaults = conventions.generation_defaults
         self._kinds = self._by_token("token_type", int, Kind.NORMAL.value)
         ids = {token: number for number, token in enumerate(self.tokens)}
-        self._pieces, opens = self._read_model(ids, conventions.pre)
+        self._pieces, opens = self._read_model(ids, conventions)
 
         usual = {"bos": 1, "eos": 2} if isinstance(self._pieces, SentencePieces) else {}
         named = {role: file.get(f"{KEY}{role}_token_id", int, usual.get(role, -1)) for role in ROLES}
@@ -50,7 +49,9 @@ class GgufTokenizer(BaseTokenizer):
         control = {self.tokens[number] for number in special if self._kinds[number] != Kind.USER_DEFINED}
         self._control = any_of(control | conventions.markers)
 
-    def _read_model(self, ids: dict[str, int], pre: str) -> tuple[BytePairs | CharacterPairs | SentencePieces, bool]:
+    def _read_model(
+        self, ids: dict[str, int], conventions: Conventions
+    ) -> tuple[BytePairs | CharacterPairs | SentencePieces, bool]:
         """Return what cuts plain text into tokens, and whether a text starts with BOS."""
         file = self._file
         model = self._file.get(KEY + "model", str)
@@ -60,15 +61,16 @@ class GgufTokenizer(BaseTokenizer):
             return SentencePieces(ids, scores, adds_space), file.get(KEY + "add_bos_token", bool, True)
         if model == "gemma4":
             return CharacterPairs(ids, file.array(KEY + "merges", str)), True  # whatever the file says
-        rule = RULES.get(pre)
+        pre = conventions.pre
+        rule = conventions.rules.get(pre)
         if model != "gpt2" or not rule:
             raise InputError(
                 f"{file.path} has the tokenizer {model!r}/{file.metadata.get(KEY + 'pre')!r}, which is not supported; "
-                f"use one that is SentencePiece, Gemma 4's, or byte-level with {', '.join(RULES)}."
+                f"use one that is SentencePiece, Gemma 4's, or byte-level with {', '.join(conventions.rules)}."
             )
         if not file.metadata.get(KEY + "pre"):
             effect = "text may be split wrongly" if pre == "default" else f"{pre}, which fits its tokens, is assumed"
-            _note_once(f"{file.path} does not name its pre-tokenizer, so {effect}; a newer conversion would name it.")
+            note_once(f"{file.path} does not name its pre-tokenizer, so {effect}; a newer conversion would name it.")
         return BytePairs(ids, file.array(KEY + "merges", str), rule), file.get(KEY + "add_bos_token", bool, rule.opens)
 
     @property
@@ -88,7 +90,7 @@ class GgufTokenizer(BaseTokenizer):
         return self.opening + self.encode_piece(text) + self._closing
 
     def encode_answer(self, text: str) -> list[int]:
-        return self._pieces.encode(text.encode(errors="replace").decode(), opens=False)
+        return self._pieces.encode(self._normalized(text.encode(errors="replace").decode()), opens=False)
 
     def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
         if not self._source_for(tools):
@@ -125,8 +127,11 @@ class GgufTokenizer(BaseTokenizer):
                 parts = [piece for part in parts for piece in _split(part, token, number, dropped)]
         ids = []
         for part in filter(lambda part: part != "", parts):
-            ids += [part] if isinstance(part, int) else self._pieces.encode(part.replace(GUARD, ""))
+            ids += [part] if isinstance(part, int) else self._pieces.encode(self._normalized(part.replace(GUARD, "")))
         return ids
+
+    def _normalized(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self._composes else text
 
     def _by_token(self, name: str, kind: type, default: float) -> list:  # type: ignore[type-arg]
         values = self._file.array(KEY + name, kind, [default] * len(self.tokens))

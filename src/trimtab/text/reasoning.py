@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ThoughtFormatName = Literal["think", "thinking", "mistral", "gemma4", "harmony", "granite"]
@@ -43,6 +43,13 @@ def effort_variables(effort: Effort | None) -> dict[str, Any]:
         return {}
     switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
     return switches if effort == "none" else switches | {"reasoning_effort": effort}
+
+
+def nearest_first(effort: Effort) -> list[Effort]:
+    """Return the efforts that may stand in for one, itself first. Of two that are as near, the higher comes first."""
+    levels = get_args(Effort)
+    others = (level for level in reversed(levels) if level not in (effort, "none"))
+    return [effort, *sorted(others, key=lambda level: abs(levels.index(level) - levels.index(effort)))]
 
 
 def settled(text: str, markers: Collection[str]) -> str:

@@ -10,6 +10,8 @@ _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"  # the one character that may come before a word's letters
 _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
+# LFM2.5's spelling of that, which llama.cpp runs as Llama 3's.
+LFM25 = rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}\p{{L}}+|{THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
 QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{DIGIT}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
 QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACE}"
 
@@ -34,11 +36,11 @@ class SplitRule(NamedTuple):
     patterns: tuple[str, ...]  # applied in turn, and written as tokenizer.json has them
     whole_words: bool = False  # a word that is a token is taken as it is, which tokenizer.json calls `ignore_merges`
     opens: bool = False  # a text starts with BOS, unless the file says otherwise
-    as_run: tuple[str, ...] = ()  # what llama.cpp b9222 runs instead, where that splits some texts otherwise
+    as_run: tuple[str, ...] = ()  # what llama.cpp runs instead, where that splits some texts otherwise
 
 
 def _by_case(digits: str, suffix: str = "") -> SplitRule:
-    """Return a rule under which a capital starts a new word. llama.cpp knows only ASCII's cases, and no marks."""
+    """Return a rule under which a capital starts a new word. llama.cpp knows only ASCII's cases."""
 
     def pattern(upper: str, lower: str) -> tuple[str]:
         words = (_LEAD + cases + suffix for cases in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
@@ -46,7 +48,7 @@ def _by_case(digits: str, suffix: str = "") -> SplitRule:
 
     return SplitRule(
         pattern(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
-        as_run=pattern(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"),
+        as_run=pattern(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"),
     )
 
 
@@ -80,13 +82,14 @@ DEEPSEEK_V3 = SplitRule(
 RULES = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), SplitRule((GPT2,))),
     **dict.fromkeys(("smollm", "refact", "starcoder", "command-r"), SplitRule((DIGIT, GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), SplitRule((LLAMA3,), whole_words=True, opens=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), SplitRule((LLAMA3,), whole_words=True, opens=True)),
+    "lfm2": SplitRule((LFM25,), whole_words=True, opens=True, as_run=(LLAMA3,)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), SplitRule((LLAMA3,))),
     "glm4": SplitRule((LLAMA3,), whole_words=True),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), SplitRule((QWEN2,))),
     "qwen35": SplitRule((QWEN35,)),
     **dict.fromkeys(("tekken", "pixtral"), _by_case(DIGIT)._replace(whole_words=True, opens=True)),
-    **dict.fromkeys(("gpt-4o", "llama4"), _by_case(THREE_DIGITS, _CONTRACTION + "?")),
+    **dict.fromkeys(("gpt-4o", "llama4", "minimax-m2"), _by_case(THREE_DIGITS, _CONTRACTION + "?")),
     "deepseek-llm": DEEPSEEK_LLM,
     "deepseek-coder": DEEPSEEK_CODER,
     "deepseek-v3": DEEPSEEK_V3,

@@ -14,6 +14,8 @@ from trimtab.errors import InputError, reason
 from trimtab.models.source import VOCABULARIES, Source
 from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.text.chat import BaseTokenizer, any_of
+from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.mistral_split import mended_description
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.spans import GUARD, Span, common_prefix_length, marked_turns
 from trimtab.text.template import PLAIN, Message, Tools
@@ -32,7 +34,7 @@ class Located(NamedTuple):
 
 class Tokenizer(BaseTokenizer):
     def __init__(self, source: Source) -> None:
-        changed = source.changed.get("tokenizer.json")
+        changed = mended_description(source) or source.changed.get("tokenizer.json")
         path = source.folder / "tokenizer.json"
         for file in [path] if path.exists() else source.files(VOCABULARIES).values():
             reject_lfs_pointer(file)
@@ -69,6 +71,7 @@ class Tokenizer(BaseTokenizer):
         self.template_for(None)  # a broken one is reported before any long work
         ends = [*_configured_ends(source), self._backend.token_to_id(named.get("eos_token", ""))]
         self.stop_ids = {token for token in ends if token is not None}
+        self.generation_defaults = GenerationDefaults.of_config(source.read_json("generation_config.json"))
 
     def _find_opening(self, source: Source) -> list[int]:
         """Return the BOS that the tokenizer adds. llama.cpp gives Gemma 4 one even where only its template does."""

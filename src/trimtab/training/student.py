@@ -160,7 +160,7 @@ class Student:
             setattr(module, name, nn.Parameter(values, requires_grad=False))
             parametrize.register_parametrization(module, name, change, unsafe=True)
         else:  # a buffer, such as a router's selection bias, which has no gradient
-            setattr(module, name, values)
+            setattr(module, name, values if getattr(module, name).is_floating_point() else values.long())
 
 
 def held_bytes(checkpoint: Checkpoint) -> int:

@@ -79,6 +79,9 @@ typedef struct {
     const float *conv;  // [taps][channels], the oldest first
     // A delta net's.
     int heads, key_heads, head_size;
+    // Value heads take the key heads in turn, unless they are grouped by key head. Then the strengths and the time
+    // steps are one part, in which each group's strengths come before its steps.
+    bool grouped;
     const float *decay_rates, *step_biases, *norm;  // [heads], [heads] and [head_size]
 } Recurrence;
 

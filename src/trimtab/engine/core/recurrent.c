@@ -18,7 +18,21 @@ static int second_part(const Layer *layer) { return padded(layer->recurrence.cha
 static int steps_start(const Layer *layer) { return second_part(layer) + padded(layer->recurrence.heads, STRIP); }
 static size_t remembered(const Layer *layer) {
     if (layer->mixer == SHORT_CONV) return 2 * second_part(layer);
+    if (layer->recurrence.grouped) return second_part(layer) + padded(2 * layer->recurrence.heads, STRIP);
     return steps_start(layer) + padded(layer->recurrence.heads, STRIP);
+}
+
+// Where a value head has its key head among those, and its two scalars in `qkv`.
+typedef struct {
+    int key_head, strength, time;
+} HeadPlaces;
+
+static HeadPlaces places_of(const Layer *layer, int head) {
+    const Recurrence *net = &layer->recurrence;
+    if (!net->grouped) return (HeadPlaces){head % net->key_heads, second_part(layer) + head, steps_start(layer) + head};
+    int group = net->heads / net->key_heads;
+    int strength = second_part(layer) + head / group * 2 * group + head % group;
+    return (HeadPlaces){head / group, strength, strength + group};
 }
 
 static int ring_size(const Layer *layer) { return UNDOABLE + layer->recurrence.taps; }
@@ -111,19 +125,20 @@ static void set_length(const Engine *engine, float *values, int size, float leng
     for (int i = 0; i < size; i++) values[i] *= scale;
 }
 
-// Value heads take the key heads in turn. The two scalars are made in doubles, so that any C library rounds them alike.
+// The two scalars are made in doubles, so that any C library rounds them alike.
 static void read_step(const Engine *engine, const Run *run, int position, int head, Step *step) {
     const Recurrence *net = &engine->layer->recurrence;
-    read_head(engine, run, position, head % net->key_heads, step->query);
-    read_head(engine, run, position, net->key_heads + head % net->key_heads, step->key);
+    HeadPlaces places = places_of(engine->layer, head);
+    read_head(engine, run, position, places.key_head, step->query);
+    read_head(engine, run, position, net->key_heads + places.key_head, step->key);
     read_head(engine, run, position, 2 * net->key_heads + head, step->value);
     set_length(engine, step->query, net->head_size, 1 / sqrtf(net->head_size));
     set_length(engine, step->key, net->head_size, 1);
     const float *qkv = qkv_at(engine, run, position);
-    double time = qkv[steps_start(engine->layer) + head] + net->step_biases[head];
+    double time = qkv[places.time] + net->step_biases[head];
     double power = net->decay_rates[head] * (time > 20 ? time : log1p(exp(time)));
     step->decay = exp(power < -60 ? -60 : power);  // a subnormal would be slow
-    step->strength = 1 / (1 + exp(-qkv[second_part(engine->layer) + head]));
+    step->strength = 1 / (1 + exp(-qkv[places.strength]));
 }
 
 // S' = decay S + k d, where d = strength (v - decay k S). The output, q S', is found from the old state as well, so

@@ -45,7 +45,7 @@ def preset_types(preset: Preset, shapes: Shapes, mxfp4: bool = False) -> dict[st
     """
     depth = 1 + max(split_name(name).layer or 0 for name in shapes)
     rows = {split_name(name).role: shape[0] for name, shape in shapes.items() if len(shape) == 2}
-    sharing = rows["attn_q"] // rows["attn_k"] if "attn_k" in rows else 1
+    sharing = rows["attn_q"] // rows["attn_k"] if "attn_k" in rows and "attn_q" in rows else 1
     has_experts = rows.get("ffn_gate_inp", 0) >= 4
     usual = MOSTLY.get(preset) or re.sub("(?<=_K)_[SML]$", "", preset.upper())
     types = {}
@@ -68,6 +68,14 @@ def preset_types(preset: Preset, shapes: Shapes, mxfp4: bool = False) -> dict[st
         if mxfp4 and is_routed(name):
             types[name] = min("MXFP4", types[name], key=lambda type: stored_bytes(type, math.prod(shape)))
     return types
+
+
+def uncalibrated_type(name: str, shape: tuple[int, ...]) -> str:
+    """Return the smallest type that a tensor bears with no calibration, where its errors only cost speed."""
+    if not is_matrix(name, shape):
+        return float_type(name)
+    wanted = "Q3_K" if is_routed(name) else "Q4_K"
+    return next(type for type in (wanted, "IQ4_NL", "F16") if fits(type, shape))
 
 
 def nearest_preset(types: Mapping[str, str], shapes: Shapes, mxfp4: bool) -> Preset:

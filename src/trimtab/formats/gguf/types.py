@@ -31,11 +31,13 @@ NATIVE = {
         *(BlockSize("IQ4_NL", 20, 32, 18), BlockSize("IQ4_XS", 23, 256, 136), BlockSize("MXFP4", 39, 32, 17)),
     )
 }
-Q2_0 = BlockSize("Q2_0", 42, 64, 18)  # newer than the `gguf` package
+# These are newer than the `gguf` package.
+Q2_0 = BlockSize("Q2_0", 42, 64, 18)
+F8_E4M3 = BlockSize("F8_E4M3", 43, 1, 1)
 
 
 def block_of(name_or_number: str | int) -> BlockSize:
-    for block in (*NATIVE.values(), Q2_0):
+    for block in (*NATIVE.values(), Q2_0, F8_E4M3):
         if name_or_number in (block.type, block.number):
             return block
     from gguf import GGML_QUANT_SIZES

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trimtab.formats.safetensors.reader import DRAFT, DRAFT_COUNT_KEYS, Checkpoint
+from trimtab.formats.safetensors.reader import DRAFT_COUNT_KEYS, Checkpoint
 
 # Where a config has several of these, runtimes disagree on which of them wins.
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -93,8 +93,11 @@ def draftless_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the keys that tell a runtime not to look for a draft head."""
     written = _written(checkpoint)
     settings = {key: value for key, value in WITHOUT_DRAFTS.items() if written.get(key)}
-    had_one = checkpoint.drafts or any(map(DRAFT.search, checkpoint.outer))
-    if had_one and not settings and any(getattr(checkpoint.config, key, None) for key in DRAFT_COUNT_KEYS):
+    if (
+        checkpoint.has_draft_head
+        and not settings
+        and any(getattr(checkpoint.config, key, None) for key in DRAFT_COUNT_KEYS)
+    ):
         settings[DRAFT_COUNT_KEYS[0]] = 0
     return settings
 

@@ -42,7 +42,11 @@ class Layer:
                 experts[int(number[0])][f"{SYNONYMS.get(module, module)}.{kind}"] = unnumbered
             elif fused := FUSED.search(name):
                 for index, member in enumerate(_unstack(weight)):
-                    experts[index][f"{fused[1]}.{'bias' if fused[2] else 'weight'}"] = _oriented(member, family)
+                    oriented = _oriented(member, family)
+                    if family.stores_either_way:
+                        [hidden] = stored[f"{family.attention_norm}.weight"].shape
+                        oriented = replace(member, transposed=member.shape[fused[1] != "down_proj"] != hidden)
+                    experts[index][f"{fused[1]}.{'bias' if fused[2] else 'weight'}"] = oriented
             else:
                 weights[name] = _oriented(weight, family) if re.search(r"\.c_\w+\.weight$", name) else weight
         is_fused = any("gate_up_proj.weight" in expert for expert in experts.values())
@@ -68,7 +72,9 @@ class Layer:
 
     @property
     def readers(self) -> list[str]:
-        """Return the paths of the matrices that read the output of the layer's first norm."""
+        """Return the paths of the matrices that read the output of the layer's first norm, if that norms the stream."""
+        if self.family.streams_key:
+            return []
         return [match[0] for match in map(READER.match, self.weights) if match]
 
     @property

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from trimtab.errors import InputError
+from trimtab.models.mlx import reject_mlx_config
 from trimtab.models.source import QUANTIZATION, Source
 
 METHODS = ("fp8", "mxfp4", "modelopt", "compressed-tensors")
@@ -24,6 +25,7 @@ class Quantization:
 
 
 def read_quantization(source: Source) -> Quantization:
+    reject_mlx_config(source.name, source.config)
     text = source.config.get("text_config")
     settings = source.config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
     if not isinstance(settings, dict):

@@ -10,7 +10,14 @@ import torch
 from trimtab.errors import InputError, reason
 from trimtab.formats.safetensors.layer import ONE_EXPERT, Layer
 from trimtab.formats.safetensors.quantization import read_quantization
-from trimtab.formats.safetensors.skeleton import TransformersNames, build_skeleton, decoder_of, layers_of, path_of
+from trimtab.formats.safetensors.skeleton import (
+    TransformersNames,
+    build_skeleton,
+    decoder_of,
+    global_rope,
+    layers_of,
+    path_of,
+)
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.weight import CPU, PLAIN, Weight, group
 from trimtab.models.families import family_of
@@ -19,6 +26,7 @@ from trimtab.system.zero_tail import check_tail
 
 NUMBERED = re.compile(r"(.*?\.\d+)\.(.+)")
 DRAFT = re.compile(r"(^|\.)mtp[._]")
+VISION = re.compile(r"(^|\.)(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector|connector)\.")
 DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 RESTORE = "restore the model or download it again."
 
@@ -42,6 +50,15 @@ class Checkpoint:
         self.parameters: int = self.skeleton.num_parameters()
         self._inner_names: dict[str, str] = {}
         self._parsed: dict[str, Layer] = {}
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model takes. YaRN is often added to a config with no change to its length."""
+        stretched = 0
+        rope = global_rope(self.config)
+        if rope.get("rope_type") == "yarn":
+            stretched = int((rope.get("factor") or 1) * rope["original_max_position_embeddings"])
+        return max(self.config.max_position_embeddings, stretched)
 
     def has_experts(self, index: int) -> bool:
         return hasattr(self.layers[index].get_submodule(self.family.mlp), "experts")
@@ -74,6 +91,22 @@ class Checkpoint:
         stored = [self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights]
         self._expect(name, stored[0].shape if stored else None, tuple(wanted.shape))
         return stored[0]
+
+    def weight_ending(self, ending: str) -> Weight | None:
+        """Return the weight of the module whose name on disk ends so."""
+        stored = {name: Stored.at(header) for name, header in self.source.headers.items() if f"{ending}." in name}
+        return next(
+            (weight for weight in group(stored, self.quantization) if weight.name.endswith(f"{ending}.weight")), None
+        )
+
+    @property
+    def vision_weights(self) -> list[Weight]:
+        """The vision tower's and its projector's, under their names on disk."""
+        return [weight for weight in group(self.outer, self.quantization) if VISION.search(weight.name)]
+
+    @property
+    def has_draft_head(self) -> bool:
+        return bool(self.drafts) or any(map(DRAFT.search, self.outer))
 
     @cached_property
     def has_own_head(self) -> bool:

@@ -19,9 +19,13 @@ from transformers.core_model_loading import WeightRenaming
 LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
 
 
+def parse_config(config: Mapping[str, Any]) -> Any:
+    return AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
+
+
 def build_skeleton(config: Mapping[str, Any]) -> Any:
     """Build the model on the meta device, in bfloat16, so that a tensor that comes out float32 has to stay so."""
-    hf_model = AutoConfig.for_model(**_plain(PreTrainedConfig._decode_special_floats(dict(config))))
+    hf_model = parse_config(config)
     with torch.device("meta"):
         model = auto_class(hf_model).from_config(hf_model, dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)
@@ -40,6 +44,12 @@ def decoder_of(model: Any) -> Any:
 
 def layers_of(skeleton: Any) -> nn.ModuleList:
     return next(child for child in decoder_of(skeleton).children() if isinstance(child, nn.ModuleList))
+
+
+def global_rope(config: Any) -> dict[str, Any]:
+    """Return RoPE's parameters in the layers that attend to all tokens, as they are or compressed."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("full_attention") or rope.get("compress") or rope
 
 
 def path_of(skeleton: nn.Module, module: nn.Module) -> str:

@@ -8,6 +8,7 @@ import torch
 from trimtab.data.calibration import Calibration
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.publishing import CARD
 from trimtab.evaluate.result import GateResult
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.safetensors.layer import Layer
@@ -19,7 +20,7 @@ from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.inputs import Inputs
-from trimtab.pipeline.job import Job, Recipe
+from trimtab.pipeline.job import Companions, Job, Recipe
 from trimtab.pipeline.predictors import checkpoint_predictor
 from trimtab.pipeline.search import largest_within
 from trimtab.pipeline.sizes import parameter_counts, stored_bytes
@@ -28,7 +29,7 @@ from trimtab.pipeline.targets.checkpoint_records import checkpoint_card, write_r
 from trimtab.pipeline.targets.pruned_config import changed_files
 from trimtab.prune.plan import largest, smallest
 from trimtab.prune.removal import KeptLayer, pad, prune_layer
-from trimtab.prune.scores import select, statistics_from_weights
+from trimtab.prune.scores import select_draft
 from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.values import bytes_of, count_of
@@ -101,12 +102,14 @@ class CheckpointTarget:
     def describe(self, recipe: Recipe, inputs: Inputs) -> str:
         return recipe.plan.describe()
 
-    def card(self, recipe: Recipe, inputs: Inputs, gate: GateResult | None) -> str:
-        return checkpoint_card(inputs.checkpoint, recipe.plan, inputs.calibration_tokens, gate)
-
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
         write_record(inputs, recipe.plan, model, gate)
         write_reap_selection(inputs, recipe.plan, model)
+        card = checkpoint_card(inputs.checkpoint, recipe.plan, inputs.calibration_tokens, gate)
+        (model.path / CARD).write_text(card, encoding="utf-8")
+
+    def publish_companions(self, recipe: Recipe, inputs: Inputs, out: Path, gate: GateResult | None) -> Companions:
+        return Companions(card=out / CARD)
 
 
 class CheckpointWriter:
@@ -168,7 +171,7 @@ class CheckpointWriter:
         for prefix in self._checkpoint.drafts if plan.keeps_mtp else ():
             start, _, number = prefix.rpartition(".")
             layer = self._checkpoint.block(prefix)
-            kept = select(int(number), layer, statistics_from_weights(layer, plan), plan, groups)
+            kept = select_draft(int(number), layer, plan, groups)
             if start == self._checkpoint.layer_prefix:
                 prefix = f"{start}.{kept.layer - len(plan.removed_layers)}"
                 numbered.append(kept)

@@ -9,17 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.data.calibration import Calibration
+from trimtab.engine.model import DEFAULT_CONTEXT
 from trimtab.errors import InputError
-from trimtab.evaluate.card import gate_section, gguf_card
+from trimtab.evaluate.card import gate_section
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.result import GateResult
 from trimtab.formats.gguf.convert.conversion import CONFIG_KEY, Conversion, plain_config
 from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
 from trimtab.formats.gguf.header import Gguf
 from trimtab.formats.gguf.names import split_name
-from trimtab.formats.gguf.presets import FLOATS, preset_types
+from trimtab.formats.gguf.presets import FLOATS
 from trimtab.formats.gguf.types import EMBEDDING
 from trimtab.formats.gguf.write.writer import file_bytes, header_bytes
+from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.loading import Model
 from trimtab.layerwise.predictor import CheckpointPredictor
@@ -27,23 +29,26 @@ from trimtab.models.card import gguf_origin
 from trimtab.models.provenance import FINGERPRINT_KEY, gguf_record
 from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.inputs import Inputs
-from trimtab.pipeline.job import Job, Recipe
+from trimtab.pipeline.job import Companions, Job, Recipe
 from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, open_gguf_predictor, quant_beside
 from trimtab.pipeline.target import CompressedModel
-from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes
+from trimtab.pipeline.targets.gguf_companions import open_projector, publish_companions
+from trimtab.pipeline.targets.gguf_memory import size_within
+from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes, type_table
 from trimtab.pipeline.targets.gguf_writer import GgufModelWriter
 from trimtab.pipeline.targets.pruned_config import changed_files
 from trimtab.prune.plan import Plan, largest, smallest
-from trimtab.quantize.allocation import allocate, estimated_kl, gguf_types, smallest_bytes
+from trimtab.prune.removal import prune_layer
+from trimtab.prune.scores import select_draft
+from trimtab.quantize.allocation import allocate, estimated_kl, smallest_bytes
 from trimtab.quantize.sensitivity import Sensitivity
-from trimtab.system.terminal import note
+from trimtab.system.terminal import note, note_once
 from trimtab.values import bytes_of
 
 DESCRIPTION = "general.description"
 DESCRIPTION_BYTES = 400  # set aside for it until the plan is known
 FINGERPRINT_BYTES = 64  # likewise, until the weights are downloaded
 RECORD_BYTES = 54_000  # of the keys of 1,000 calibration records, which a suggested size leaves room for
-HAS_Q2_0 = "It has tensors in Q2_0, which only the newest llama.cpp loads."
 NOT_GATED = "Inconclusive: the gate could not run. It was published all the same, with --force."
 
 
@@ -56,12 +61,15 @@ class GgufTarget:
         self._job = job
         self._model = model
         self._constraints = constraints
-        self._whole = Conversion(model.checkpoint)
-        self._types = partial(gguf_types, mxfp4=self._whole.mxfp4, q2_0=job.q2_0)
+        self._whole = Conversion(model.checkpoint, keeps_draft=job.keeps_draft)
         self._weights = sum(map(math.prod, self._whole.shapes.values()))
         self._vocabulary_keys = vocabulary_keys(model.checkpoint.source, model.checkpoint.config.vocab_size)
         self.conversion = self._whole
         self.choices = gguf_choices(model.checkpoint, constraints)
+        self._projector = (
+            open_projector(model.checkpoint) if job.keeps_vision and (job.out or job.goal.memory) else None
+        )
+        self._context = (job.context or min(self._whole.context, DEFAULT_CONTEXT)) if job.goal.memory else None
         self._set_keys(job.metadata)  # which checks the size once before tokenizing, since that can be long
 
     def open_original(self) -> CheckpointPredictor:
@@ -78,6 +86,7 @@ class GgufTarget:
         self._set_keys({**self._job.metadata, **record, **origin})
         if self._job.out:
             self._model.checkpoint.check_last_norms()
+            self._check_draft_head()
         self._whole.note_losses()
 
     def check_gateable(self) -> None:
@@ -88,16 +97,18 @@ class GgufTarget:
         if self._job.goal.within_limits:
             return file_bytes(self._preset_header()) * self._job.effort.attempts // 2
         may_prune = smallest(self.choices) != largest(self.choices)  # and then an unpruned file may be made too
-        return self._expected_bytes() * (2 if may_prune else 1)
+        size = sum(map(bytes_of, self._job.sizes)) or self._expected_bytes()
+        return size * (2 if may_prune else 1)
 
     def choose_types(self, recipe: Recipe, sensitivity: Sensitivity | None, size: int | None) -> Recipe:
         conversion, keys = self._layout(recipe)
         preset = self._job.goal.preset
         costs = _renumbered(sensitivity.by_name, recipe.plan) if sensitivity else {}
         if preset:
-            types = preset_types(preset, conversion.shapes, conversion.mxfp4)
+            types = conversion.preset_types(preset)
         else:
-            options = {name: self._types(name, shape) for name, shape in conversion.shapes.items()}
+            options_of = type_table(conversion, self._job.q2_0)
+            options = {name: options_of(name, shape) for name, shape in conversion.shapes.items()}
             budget = (size or 0) - header_bytes(conversion.preset_header("f16", keys))
             types = allocate(options, costs, max(budget, smallest_bytes(options)), conversion.weights_read)
 
@@ -114,10 +125,13 @@ class GgufTarget:
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
         stem = f"file-{self.size_limit or 0}"
         name = f"{stem}-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
-        for superseded in set(work.glob("file-*.gguf")) - set(work.glob(f"{stem}-*.gguf")):  # of another --size
-            superseded.unlink()
+        wanted = (f"{stem}-", *(f"file-{bytes_of(size)}-" for size in self._job.sizes))
+        for file in work.glob("file-*.gguf"):
+            if not file.name.startswith(wanted):  # it is of an earlier run's --size
+                file.unlink()
         reach = self._job.effort.scale_reach
-        return GgufModelWriter(work / f"{name}.gguf", header, conversion, sensitivity, reach, self._model.device)
+        draft = conversion.draft.pieces(partial(self._pruned_draft, recipe.plan)) if conversion.draft else []
+        return GgufModelWriter(work / f"{name}.gguf", header, conversion, draft, sensitivity, reach, self._model.device)
 
     def open(self, path: Path, name: str = "") -> Predictor:
         return open_gguf_predictor(path, name, self._model)
@@ -130,14 +144,28 @@ class GgufTarget:
             return f"{recipe.plan.describe()} It was calibrated on {tokens}."
         return f"Its types are {self._job.goal.preset or 'mixed'}, and it was calibrated on {tokens}."
 
-    def card(self, recipe: Recipe, inputs: Inputs, gate: GateResult | None) -> str:
-        measurements = gate_section(gate) if gate else NOT_GATED
-        if "Q2_0" in recipe.types.values():
-            measurements += f"\n\n{HAS_Q2_0}"
-        return gguf_card(inputs.checkpoint.source, recipe.bytes, self.describe(recipe, inputs), measurements)
-
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
         """The header has them."""
+
+    def publish_companions(self, recipe: Recipe, inputs: Inputs, out: Path, gate: GateResult | None) -> Companions:
+        job = self._job
+        if job.metadata:  # a decider, which no runtime for chats could use
+            return Companions()
+        about = None
+        if gate or job.pruning or job.force:
+            about = f"{self.describe(recipe, inputs)}\n\n{gate_section(gate) if gate else NOT_GATED}"
+        return publish_companions(out, inputs.checkpoint.source, self._projector, self._context, about)
+
+    def _check_draft_head(self) -> None:
+        if self._whole.draft:
+            self._whole.draft.pieces()
+        elif self._job.keeps_draft and self._model.checkpoint.has_draft_head:
+            note_once(
+                "The multi-token prediction head is left out, since llama.cpp reads none from such a model's file."
+            )
+
+    def _pruned_draft(self, plan: Plan, layer: Layer) -> Layer:
+        return prune_layer(layer, select_draft(plan.layers.kept, layer, plan, self._constraints.space.groups))
 
     def _set_keys(self, keys: Keys) -> None:
         """Take the header's further keys, and refuse a size that leaves too little room beside them."""
@@ -145,7 +173,9 @@ class GgufTarget:
         self._keys = keys
         if self._job.pruning:  # room for what a pruned file says of itself
             keys = {**keys, **_pruned_keys(" " * DESCRIPTION_BYTES, self._whole)}
-        self.sizes = gguf_sizes(self._whole, self._constraints.space, self._types, self._vocabulary_keys, keys)
+        self.sizes = gguf_sizes(
+            self._whole, self._constraints.space, type_table(self._whole, self._job.q2_0), self._vocabulary_keys, keys
+        )
         vocabulary = self._constraints.vocabulary_sizes[0]
         overhead = self.sizes.overhead(vocabulary)
         self._least = self.sizes.least(smallest(self.choices), vocabulary)
@@ -153,11 +183,15 @@ class GgufTarget:
         self.size_limit = None
         if goal.size:
             self.size_limit = bytes_of(goal.size)
+        if goal.memory:
+            self.size_limit = self._size_within(goal.memory)
         if goal.bits:
             self.size_limit = overhead + int(goal.bits * self._weights / 8)
         if self.size_limit is None or self.size_limit >= self._least:
             return
-        asked = f"--size {goal.size}" if goal.size else f"--bits {goal.bits:g}"
+        asked = f"--bits {goal.bits:g}" if goal.bits else f"--size {goal.size}"
+        if goal.memory:
+            asked = f"--memory {goal.memory} leaves {max(0, self.size_limit) / 1e6:,.1f} MB for the file, which"
         megabytes = math.ceil((self._least + RECORD_BYTES) / 1e4) / 100
         if self._job.pruning:
             cure = "ask for more" if self._job.pruning.searches else "ask for more, or leave --no-prune out"
@@ -167,6 +201,14 @@ class GgufTarget:
             f"{asked} is out of reach: the smallest types that this model's rows allow take about {megabytes:.2f}MB, "
             f"or {bits:g} bits for each weight; ask for more, or let `trimtab shrink` prune it too."
         )
+
+    def _size_within(self, memory: str) -> int:
+        assert self._context
+        header = self._whole.preset_header("f16", self._vocabulary_keys)
+        size = size_within(header, self._context, bytes_of(memory) - (self._projector.bytes if self._projector else 0))
+        if size > 0:
+            note_once(f"{memory} holds {self._context:,} tokens and a file of {size / 1e6:,.1f} MB (an estimate).")
+        return size
 
     def _preset_header(self) -> Gguf:
         """Return the whole model's header in the job's preset, or else at its largest."""
@@ -188,16 +230,16 @@ class GgufTarget:
         vocabulary = self._vocabulary_keys
         if recipe.plan.changes_nothing:
             return self._whole, {**vocabulary, **keys}
-        conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe)
+        conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe, self._job.keeps_draft)
         if recipe.tokens:
             vocabulary = vocabulary_keys(conversion.checkpoint.source, conversion.shapes[EMBEDDING][0])
         description = f"Fitted to one kind of work with trimtab. {recipe.plan.describe()}"
         return conversion, {**vocabulary, **keys, **_pruned_keys(description, conversion)}
 
 
-def pruned_conversion(original: Checkpoint, constraints: Constraints, recipe: Recipe) -> Conversion:
+def pruned_conversion(original: Checkpoint, constraints: Constraints, recipe: Recipe, keeps_draft: bool) -> Conversion:
     source = replace(original.source, changed=changed_files(original, constraints, recipe, []))
-    return Conversion(Checkpoint(source), original, recipe.tokens)
+    return Conversion(Checkpoint(source), original, recipe.tokens, keeps_draft)
 
 
 def _pruned_keys(description: str, conversion: Conversion) -> Keys:

@@ -7,7 +7,9 @@ from typing import Any
 from trimtab.errors import InputError
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.limits import misread
+from trimtab.formats.gguf.header import padded_bytes
 from trimtab.formats.gguf.names import TABLES, split_name
+from trimtab.formats.gguf.presets import uncalibrated_type
 from trimtab.formats.gguf.types import EMBEDDING
 from trimtab.formats.gguf.write.writer import header_bytes
 from trimtab.formats.safetensors.reader import Checkpoint
@@ -15,7 +17,7 @@ from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.sizes import SizedTensor, SizeModel
 from trimtab.prune.plan import Choices
 from trimtab.prune.space import ROUND_WIDTH, SearchSpace
-from trimtab.quantize.allocation import TypeTable
+from trimtab.quantize.allocation import Options, TypeOption, TypeTable, gguf_types
 
 MOST_CHOICES = {"layers": 6, "experts": 25, "neurons": 8}
 MOST_ROUND_WIDTHS = 16  # multiples of 256, besides those
@@ -45,6 +47,18 @@ def gguf_choices(checkpoint: Checkpoint, constraints: Constraints) -> Choices:
     return choices
 
 
+def type_table(conversion: Conversion, q2_0: bool) -> TypeTable:
+    """Return the types that each tensor may take. A draft head's take one, since no sensitivity could choose."""
+
+    def options(name: str, shape: tuple[int, ...]) -> Options:
+        if conversion.draft and name in conversion.draft.shapes:
+            type = uncalibrated_type(name, shape)
+            return (TypeOption(type, padded_bytes(type, shape), 0),)
+        return gguf_types(name, shape, conversion.mxfp4, q2_0)
+
+    return options
+
+
 def gguf_sizes(
     conversion: Conversion, space: SearchSpace, types: TypeTable, vocabulary_keys: Keys, other_keys: Keys
 ) -> SizeModel:
@@ -61,6 +75,10 @@ def gguf_sizes(
     if space.has_experts and conversion.checkpoint.meta_layer(space.narrowable[0]).shared:
         narrowed_endings.append("_shexp")
     tensors = [_sized(name, shape, narrowed_endings) for name, shape in conversion.shapes.items()]
+    if conversion.draft:  # which is no layer that could go
+        tensors = [
+            tensor._replace(layer=None) if tensor.name in conversion.draft.shapes else tensor for tensor in tensors
+        ]
     return SizeModel(tensors, space, types, overhead)
 
 

@@ -1,12 +1,14 @@
 """Quantizes and writes one GGUF, as the pass over the layers hands it each matrix."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.tensors import Piece
 from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import Gguf
 from trimtab.formats.gguf.names import is_matrix, split_name
@@ -33,12 +35,14 @@ class GgufModelWriter:
         path: Path,
         header: Gguf,
         conversion: Conversion,
+        draft: Sequence[Piece],
         sensitivity: Sensitivity | None,
         scale_reach: int,
         device: torch.device,
     ) -> None:
         self._path = path
         self._conversion = conversion
+        self._draft = draft
         self._scale_reach = scale_reach
         self._device = device
         self._file = GgufWriter(path, header, discards=not ranks.is_main())
@@ -53,6 +57,7 @@ class GgufModelWriter:
     def start(self) -> None:
         calibrated = self.quantizer.sensitivity.table_hessians if self.quantizer else ()
         write_outer(self._file, self._conversion, self._device, skip=calibrated)
+        write_pieces(self._file, self._conversion, self._draft, self._device)
 
     def write_layer(self, place: int, layer: Layer) -> None:
         pieces = self._conversion.converter.pieces(place, layer)

@@ -12,13 +12,14 @@ import torch
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf import digest
+from trimtab.formats.gguf.convert.draft import DraftHead
 from trimtab.formats.gguf.convert.limits import architecture_of
-from trimtab.formats.gguf.convert.metadata import model_keys, unexpressed_window
+from trimtab.formats.gguf.convert.metadata import model_keys, size_label, unexpressed_window
 from trimtab.formats.gguf.convert.rope import rope_tensors
 from trimtab.formats.gguf.convert.tensors import Converter, Piece
 from trimtab.formats.gguf.header import Gguf, Tensor
 from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_routed
-from trimtab.formats.gguf.presets import Preset, nearest_preset, preset_types
+from trimtab.formats.gguf.presets import NEED_DATA, Preset, nearest_preset, preset_types, uncalibrated_type
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import decoder_of, path_of
@@ -27,14 +28,16 @@ from trimtab.formats.safetensors.weight import Weight
 from trimtab.models.families import engine_lacks
 from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import KEV_HEAD, find_source
-from trimtab.system.terminal import note
+from trimtab.system.terminal import note_once
+from trimtab.text.tokenizer import Tokenizer
 
-# The modules around the layers, besides the embedding and the head, by their paths in the decoder.
+# The parameters around the layers, besides the embedding and the head, by their paths in the decoder.
 FINAL_NORMS = ("norm", "norm_f", "embedding_norm")
 OUTER_ROLES = {
-    "embed_tokens_per_layer": "per_layer_token_embd",
-    "per_layer_model_projection": "per_layer_model_proj",
-    "per_layer_projection_norm": "per_layer_proj_norm",
+    "embed_tokens_per_layer.weight": "per_layer_token_embd",
+    "per_layer_model_projection.weight": "per_layer_model_proj",
+    "per_layer_projection_norm.weight": "per_layer_proj_norm",
+    **{f"hc_head.hc_{part}": f"output_hc_{part}" for part in ("fn", "base", "scale")},
 }
 CONFIG_KEY = "trimtab.transformers_config"  # of a file that is pruned, or that only transformers can gate
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
@@ -56,7 +59,11 @@ class Conversion:
     """One checkpoint as a GGUF. Making it refuses, from the config alone, what cannot be converted."""
 
     def __init__(
-        self, checkpoint: Checkpoint, original: Checkpoint | None = None, tokens: list[int] | None = None
+        self,
+        checkpoint: Checkpoint,
+        original: Checkpoint | None = None,
+        tokens: list[int] | None = None,
+        keeps_draft: bool = True,
     ) -> None:
         """For a pruned model that is never stored, `checkpoint` has its config, and `original` all the weights."""
         self.checkpoint = checkpoint
@@ -64,28 +71,31 @@ class Conversion:
         self._original = original or checkpoint
         self.architecture = architecture_of(checkpoint)
         self.converter = Converter(checkpoint, self.architecture)
-        self.mxfp4 = checkpoint.quantization.method == MXFP4
+        self.mxfp4 = checkpoint.quantization.method == MXFP4 or checkpoint.source.config.get("expert_dtype") == "fp4"
+        self.draft = DraftHead.of(self.converter, self._original) if keeps_draft else None
 
-        modules = self._outer_modules()
-        self.outer = {name: f"{path_of(checkpoint.skeleton, module)}.weight" for name, module in modules.items()}
-        self.shapes = {name: tuple(module.weight.shape) for name, module in modules.items()}
+        self.outer = self._outer_parameters()
+        self.shapes = {name: tuple(checkpoint.skeleton.get_parameter(path).shape) for name, path in self.outer.items()}
         self.shapes |= {name: tuple(tensor.shape) for name, tensor in rope_tensors(checkpoint.config).items()}
         for index in range(len(checkpoint.layers)):
             pieces = self.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
             self.shapes |= {piece.name: piece.shape for piece in pieces}
+        if self.draft:
+            self.shapes |= self.draft.shapes
         self._metadata = model_keys(checkpoint, self.architecture, self.shapes)
 
-    def _outer_modules(self) -> dict[str, Any]:
-        """Return the modules around the layers, by their tensors' names in the file."""
+    def _outer_parameters(self) -> dict[str, str]:
+        """Return the paths of the parameters around the layers, by their tensors' names in the file."""
         skeleton = self.checkpoint.skeleton
-        modules = {EMBEDDING: skeleton.get_input_embeddings()}
-        roles = OUTER_ROLES | dict.fromkeys(FINAL_NORMS, self.architecture.traits.final_norm)
-        for path, module in decoder_of(skeleton).named_children():
-            if roles.get(path):
-                modules[f"{roles[path]}.weight"] = module
+        decoder = decoder_of(skeleton)
+        paths = {EMBEDDING: f"{path_of(skeleton, skeleton.get_input_embeddings())}.weight"}
+        roles = OUTER_ROLES | {f"{norm}.weight": self.architecture.traits.final_norm for norm in FINAL_NORMS}
+        for path, _ in decoder.named_parameters():
+            if path in roles:
+                paths[f"{roles[path]}.weight"] = f"{path_of(skeleton, decoder)}.{path}"
         if self.architecture.needs_head or self._original.has_own_head:
-            modules[HEAD] = skeleton.get_output_embeddings()
-        return modules
+            paths[HEAD] = f"{path_of(skeleton, skeleton.get_output_embeddings())}.weight"
+        return paths
 
     @property
     def tied(self) -> bool:
@@ -100,11 +110,13 @@ class Conversion:
     def weights_read(self) -> dict[str, float]:
         """How many of each tensor's weights are multiplied to decode a token."""
         active = self.checkpoint.active_experts
-        looked_up = [PER_LAYER_EMBEDDING]
+        unread = [PER_LAYER_EMBEDDING]
         if not self.tied:
-            looked_up.append(EMBEDDING)
+            unread.append(EMBEDDING)
+        if self.draft:
+            unread += self.draft.shapes
         return {
-            name: 0 if name in looked_up else math.prod((active, *shape[1:]) if is_routed(name) else shape)
+            name: 0 if name in unread else math.prod((active, *shape[1:]) if is_routed(name) else shape)
             for name, shape in self.shapes.items()
         }
 
@@ -113,7 +125,9 @@ class Conversion:
         preset = preset or nearest_preset(types, self.shapes, self.mxfp4)
         general = {
             "general.architecture": self.architecture.name,
+            "general.type": "model",
             "general.name": self.checkpoint.source.public_name,
+            "general.size_label": size_label(self.shapes),
             "general.file_type": gguf.LlamaFileType[f"MOSTLY_{preset.upper()}"].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
@@ -124,7 +138,17 @@ class Conversion:
         return Gguf(Path(self.checkpoint.source.name), keys, tensors)
 
     def preset_header(self, preset: Preset, more_keys: Mapping[str, Any]) -> Gguf:
-        return self.header(preset_types(preset, self.shapes, self.mxfp4), more_keys, preset)
+        return self.header(self.preset_types(preset), more_keys, preset)
+
+    def preset_types(self, preset: Preset) -> dict[str, str]:
+        types = preset_types(preset, self.shapes, self.mxfp4)
+        return types | self.draft_types() if preset in NEED_DATA else types
+
+    def draft_types(self) -> dict[str, str]:
+        """Return the draft head's types in a calibrated mix. Calibration never runs the head."""
+        if not self.draft:
+            return {}
+        return {name: uncalibrated_type(name, shape) for name, shape in self.draft.shapes.items()}
 
     def agrees_with(self, file: Gguf) -> bool:
         """Say whether a file has these settings, as far as float32 holds them."""
@@ -134,17 +158,23 @@ class Conversion:
                 return math.isclose(wanted, found, rel_tol=1e-6)
             return bool(np.array_equal(wanted, found))
 
-        return all(is_same(value, file.metadata.get(key)) for key, value in self._metadata.items() if value != [])
+        shapes = {name: tensor.shape for name, tensor in file.tensors.items()} | self.shapes  # with any draft head
+        keys = model_keys(self.checkpoint, self.architecture, shapes)
+        return all(is_same(value, file.metadata.get(key)) for key, value in keys.items() if value != [])
 
     def note_losses(self) -> None:
         """Tell the user where the file falls short of the checkpoint."""
-        span = None if self.architecture.windows else unexpressed_window(self.checkpoint.config)
+        span = unexpressed_window(self.checkpoint)
         if span:
-            note(f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens.")
+            note_once(
+                f"llama.cpp ignores this model's sliding window, so the file's context is limited to {span:,} tokens."
+            )
         if isinstance(self._metadata.get("gemma3.attention.sliding_window_pattern"), list):
-            note("Its local layers are out of period, which current llama.cpp reads; b9222 would run the file wrongly.")
-        if "vision_config" in self.checkpoint.source.config:
-            note("Only the text model is exported.")
+            note_once(
+                "Its local layers are out of period, which current llama.cpp reads; b9222 would run the file wrongly."
+            )
+        if self.architecture.compresses and not Tokenizer(self.checkpoint.source).chat_template:
+            note_once("The model has no chat template; put llama.cpp's for it in its folder, as chat_template.jinja.")
 
     def outer_weight(self, name: str) -> Weight:
         weight = self._original.outer_weight(self.outer[name])

@@ -85,7 +85,8 @@ def _misplaced_layers(checkpoint: Checkpoint, architecture: Architecture) -> str
     if not is_usual:
         return "dense layers among its routed ones"
     kinds = set(getattr(config, "layer_types", None) or ["full_attention"])
-    if "full_attention" not in kinds and (architecture.windows or kinds != {"sliding_attention"}):
+    needs_global = (architecture.windows or kinds != {"sliding_attention"}) and not architecture.compresses
+    if "full_attention" not in kinds and needs_global:
         return "no global layer"  # llama.cpp would abort
     is_listed = architecture.name == "gemma3"  # which a newer llama.cpp can read
     if architecture.periodic and not (is_listed or period_of(full_layers(config), PERIODS.get(architecture.name))):

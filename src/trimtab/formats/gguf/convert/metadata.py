@@ -1,11 +1,14 @@
 """Maps a checkpoint's config to llama.cpp's keys: those that every model has, and those of its own operations."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gguf
+
 from trimtab.formats.gguf.convert.limits import full_layers, head_size, period_of, refusal
 from trimtab.formats.gguf.convert.rope import rope_keys
-from trimtab.formats.gguf.names import split_name
+from trimtab.formats.gguf.names import is_routed, split_name
 from trimtab.formats.gguf.presets import Shapes
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.architectures import HEADS, KV_HEADS, PARTIAL, Architecture
@@ -14,6 +17,7 @@ GEMMA_27B_LAYERS = 62
 # llama.cpp's numbers for a router's function.
 SOFTMAX = 1
 SIGMOID = 2
+SQRT_SOFTPLUS = 4
 # llama.cpp's key, and transformers' name, for what a config may have.
 SCALES = {
     **{"final_logit_softcapping": "final_logit_softcapping", "attention.scale": "attention_multiplier"},
@@ -37,7 +41,9 @@ class _Model(NamedTuple):
 
 
 def model_keys(checkpoint: Checkpoint, architecture: Architecture, shapes: Shapes) -> Keys:
-    model = _Model(checkpoint, checkpoint.config, [{} for _ in checkpoint.layers])
+    """`shapes` may have a draft head, as one more layer."""
+    blocks = 1 + max(split_name(name).layer or 0 for name in shapes)
+    model = _Model(checkpoint, checkpoint.config, [{} for _ in range(blocks)])
     for name, shape in shapes.items():
         parts = split_name(name)
         if parts.layer is not None:
@@ -46,13 +52,22 @@ def model_keys(checkpoint: Checkpoint, architecture: Architecture, shapes: Shape
     keys |= rope_keys(checkpoint, architecture, keys["attention.key_length"])
     if architecture.windows:
         keys |= _window_keys(model)
-    elif unexpressed_window(model.config):
-        keys["context_length"] = unexpressed_window(model.config)
+    keys["context_length"] = unexpressed_window(checkpoint) or checkpoint.context
     if any("ffn_down_shexp" in layer for layer in model.layers):
         keys |= _shared_expert_keys(model)
     for keys_of in OWN_KEYS.get(architecture.name, ()):
         keys |= keys_of(model)
     return {f"{architecture.name}.{key}": value for key, value in keys.items() if value is not None}
+
+
+def size_label(shapes: Shapes) -> str:
+    """Return a label such as 8B, or for a mixture its experts times the size with one of them, such as 32x102M."""
+    routed = {name: shape for name, shape in shapes.items() if is_routed(name)}
+    total = sum(map(math.prod, shapes.values()))
+    shared = total - sum(map(math.prod, routed.values()))
+    of_one_expert = sum(math.prod(shape[1:]) for shape in routed.values())
+    experts = max((shape[0] for shape in routed.values()), default=0)
+    return gguf.size_label(total, shared, of_one_expert, experts)
 
 
 def mamba_groups(config: Any) -> int:
@@ -65,11 +80,15 @@ def embedding_scale(checkpoint: Checkpoint) -> float:
     return getattr(checkpoint.skeleton.get_input_embeddings(), "scalar_embed_scale", usual)
 
 
-def unexpressed_window(config: Any) -> int | None:
+def unexpressed_window(checkpoint: Checkpoint) -> int | None:
     """Return the sliding window that limits the file's context, in an architecture where llama.cpp ignores it."""
+    architecture = checkpoint.family.gguf
+    if architecture and (architecture.windows or architecture.compresses):
+        return None
+    config = checkpoint.config
     window = getattr(config, "sliding_window", None)
     used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return window if window and used and window < config.max_position_embeddings else None
+    return window if window and used and window < checkpoint.context else None
 
 
 def query_gain(config: Any) -> float:
@@ -83,7 +102,8 @@ def query_gain(config: Any) -> float:
 def _common_keys(model: _Model) -> Keys:
     config = model.config
     layers = model.layers
-    by_layer = [config.per_layer_config[index] for index in range(len(layers))]
+    depth = len(model.checkpoint.layers)
+    by_layer = [config.per_layer_config[min(index, depth - 1)] for index in range(len(layers))]
     experts = next((layer["ffn_down_exps"] for layer in layers if "ffn_down_exps" in layer), None)
     widths = [layer["ffn_down"][1] for layer in layers if "ffn_down" in layer]
     # No KV heads mark a convolution or a Mamba layer.
@@ -95,7 +115,7 @@ def _common_keys(model: _Model) -> Keys:
         "expert_feed_forward_length": model.first("moe_intermediate_size") if experts else None,
         **{"attention.head_count": getattr(config, HEADS), "attention.head_count_kv": _one_or_each(kv_heads)},
         "expert_used_count": model.checkpoint.active_experts if experts else None,
-        "context_length": config.max_position_embeddings,
+        "nextn_predict_layers": len(layers) - depth or None,
         "attention.layer_norm_rms_epsilon": float(model.first("rms_norm_eps", "norm_eps", "layer_norm_epsilon")),
     }
     keys |= {key: float(model.first(name)) for key, name in SCALES.items() if model.first(name)}
@@ -164,14 +184,56 @@ def _delta_net_keys(model: _Model) -> Keys:
     config = model.config
     if config.linear_key_head_dim != config.linear_value_head_dim:
         raise refusal(model.checkpoint, "linear attention whose keys and values differ in size")
-    pairs = int(head_size(config) * config.rope_parameters.get(PARTIAL, 1)) // 2
     return {
         **{"ssm.conv_kernel": config.linear_conv_kernel_dim, "ssm.state_size": config.linear_key_head_dim},
         **{"ssm.group_count": config.linear_num_key_heads, "ssm.time_step_rank": config.linear_num_value_heads},
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
         "full_attention_interval": period_of(full_layers(config)),
-        # An image's time, height and width share the pairs. Text gives all three the same position.
-        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+    }
+
+
+def _image_rope_keys(model: _Model) -> Keys:
+    """An image's time, height and width take the pairs in turn. Text gives all three the same position."""
+    rope = model.config.rope_parameters
+    pairs = int(head_size(model.config) * rope.get(PARTIAL, 1)) // 2
+    sections = rope.get("mrope_section") or [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3]
+    return {"rope.dimension_sections": [*sections, 0][:4]}
+
+
+def _deepstack_keys(model: _Model) -> Keys:
+    """The vision tower adds to the outputs of so many of the first layers."""
+    vision = getattr(model.checkpoint.skeleton.config, "vision_config", None)
+    return {"n_deepstack_layers": len(vision.deepstack_visual_indexes) if vision else 0}
+
+
+def _sigmoid_router_keys(model: _Model) -> Keys:
+    return {"expert_gating_func": SIGMOID}
+
+
+def _deepseek4_keys(model: _Model) -> Keys:
+    config = model.config
+    limits = [float(config.swiglu_limit)] * len(model.layers)
+    return {
+        "attention.q_lora_rank": config.q_lora_rank,
+        "attention.sliding_window": config.sliding_window,
+        "attention.output_group_count": config.o_groups,
+        "attention.output_lora_rank": config.o_lora_rank,
+        "attention.compress_ratios": [config.compress_rates.get(kind, 0) for kind in config.layer_types],
+        "attention.compress_rope_freq_base": float(config.rope_parameters["compress"]["rope_theta"]),
+        "attention.indexer.head_count": config.index_n_heads,
+        "attention.indexer.key_length": config.index_head_dim,
+        "attention.indexer.top_k": config.index_topk,
+        "rope.freq_base": float(config.rope_parameters["main"]["rope_theta"]),
+        "hyper_connection.count": config.hc_mult,
+        "hyper_connection.sinkhorn_iterations": config.hc_sinkhorn_iters,
+        "hyper_connection.epsilon": float(config.hc_eps),
+        "embedding_length_out": config.hc_mult * config.hidden_size,
+        "hash_layer_count": config.mlp_layer_types.count("hash_moe"),
+        "expert_gating_func": SQRT_SOFTPLUS,
+        "expert_weights_scale": float(config.routed_scaling_factor),
+        "expert_weights_norm": config.norm_topk_prob,
+        "swiglu_clamp_exp": limits,
+        "swiglu_clamp_shexp": limits,
     }
 
 
@@ -223,6 +285,7 @@ def _llama4_keys(model: _Model) -> Keys:
 
 OWN_KEYS: dict[str, tuple[Callable[[_Model], Keys], ...]] = {
     "deepseek2": (_latent_attention_keys, _routing_keys),
+    "deepseek4": (_deepseek4_keys,),
     "gemma4": (_gemma4_keys,),
     "glm4moe": (_routing_keys,),
     "gpt-oss": (_expert_width_keys,),
@@ -230,8 +293,12 @@ OWN_KEYS: dict[str, tuple[Callable[[_Model], Keys], ...]] = {
     "lfm2": (_convolution_keys,),
     "lfm2moe": (_convolution_keys, _routing_keys),
     "llama4": (_llama4_keys,),
+    "minimax-m2": (_expert_width_keys, _sigmoid_router_keys),
     "nemotron_h": (_mamba_keys, _mixer_keys),
     "nemotron_h_moe": (_mamba_keys, _mixer_keys, _routing_keys),
-    "qwen35": (_delta_net_keys,),
-    "qwen35moe": (_delta_net_keys,),
+    "qwen35": (_delta_net_keys, _image_rope_keys),
+    "qwen35moe": (_delta_net_keys, _image_rope_keys),
+    "qwen3next": (_delta_net_keys,),
+    "qwen3vl": (_image_rope_keys, _deepstack_keys),
+    "qwen3vlmoe": (_image_rope_keys, _deepstack_keys),
 }

@@ -8,6 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trimtab.formats.gguf.convert.limits import refusal
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import global_rope
 from trimtab.models.architectures import PARTIAL, Architecture
 
 USUAL = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "mscale": None, "truncate": True, PARTIAL: 1}
@@ -17,11 +18,13 @@ STILL = 1e30  # the divisor of a pair that does not turn
 
 def rope_keys(checkpoint: Checkpoint, architecture: Architecture, head_size: int) -> dict[str, Any]:
     config = checkpoint.config
-    rope = _global(checkpoint.config)
+    rope = global_rope(checkpoint.config)
     if not rope or getattr(config, "position_embedding_type", "rope") != "rope":
         return {"rope.dimension_count": head_size, "rope.scaling.finetuned": False}  # Granite's switch for any rotation
     kind = rope.get("rope_type", "default")
     unusual = [key for key, usual in USUAL.items() if rope.get(key) not in (None, usual)]
+    if kind == "yarn" and math.isclose(rope.get("attention_factor") or 0, 1 + 0.1 * math.log(rope["factor"])):
+        unusual.remove("attention_factor")  # which Olmo 3 spells out
     for what in (*unusual, kind):
         if what not in (*USUAL_TYPES, *architecture.rope):
             raise refusal(checkpoint, f"rotary scaling with {what}")
@@ -44,7 +47,7 @@ def rope_keys(checkpoint: Checkpoint, architecture: Architecture, head_size: int
 
 def rope_tensors(config: Any) -> dict[str, torch.Tensor]:
     """Return the scalings that GGUF stores as tensors: how much slower each pair turns, [rotated / 2]."""
-    rope = _global(config)
+    rope = global_rope(config)
     kind = rope.get("rope_type")
     if kind == "longrope":
         return {f"rope_factors_{key}.weight": torch.tensor(rope[f"{key}_factor"]).float() for key in ("long", "short")}
@@ -56,11 +59,6 @@ def rope_tensors(config: Any) -> dict[str, torch.Tensor]:
         return {}
     plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
     return {"rope_freqs.weight": (plain / scaled).clamp(max=STILL)}
-
-
-def _global(config: Any) -> dict[str, Any]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("full_attention", rope)
 
 
 def _yarn_gain(checkpoint: Checkpoint, architecture: Architecture, rope: dict[str, Any]) -> dict[str, float]:

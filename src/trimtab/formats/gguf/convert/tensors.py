@@ -2,14 +2,14 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from trimtab.formats.gguf.convert.limits import head_size, refusal
 from trimtab.formats.gguf.convert.metadata import mamba_groups, query_gain
-from trimtab.formats.gguf.names import is_matrix, split_name
+from trimtab.formats.gguf.names import HASH_TABLE, is_matrix, split_name
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.reader import Checkpoint
@@ -29,6 +29,7 @@ ROLES = {
     # The short convolution, the gated delta net and Mamba-2.
     **{f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")},
     **{"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "in_proj_a": "ssm_alpha", "in_proj_b": "ssm_beta"},
+    **{"in_proj_qkvz": "attn_qkvz", "in_proj_ba": "ssm_ba"},
     **{"in_proj": "ssm_in", "conv1d": "ssm_conv1d", "out_proj": "ssm_out"},
     **dict.fromkeys(("linear_attn.norm", "mamba.norm", "mixer.norm"), "ssm_norm"),
     # MLPs and routers.
@@ -42,12 +43,21 @@ ROLES = {
     **{"pre_feedforward_layernorm_2": "pre_ffw_norm_2", "post_per_layer_input_norm": "post_norm"},
     **{"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj"},
 }
-# The parameters that are no module's weight or bias.
+# The parameters that are no module's weight or bias, likewise.
 LONE = {
     **dict.fromkeys(("e_score_correction_bias", "expert_bias"), "exp_probs_b.bias"),
     **{"A_log": "ssm_a", "D": "ssm_d", "dt_bias": "ssm_dt.bias", "sinks": "attn_sinks.weight"},
     **{"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"},
     "layer_scalar": "layer_output_scale.weight",
+    # DeepSeek V4's.
+    **{
+        f"{block}_hc.{part}": f"hc_{block}_{part}.weight"
+        for block in ("attn", "ffn")
+        for part in ("fn", "base", "scale")
+    },
+    "compressor.position_bias": "attn_compressor_ape.weight",
+    "indexer.position_bias": "indexer_compressor_ape.weight",
+    "tid2eid": f"{HASH_TABLE}.weight",
 }
 KEY_UP = "attn_k_b"  # latent attention multiplies the queries by it, so each head's part is stored transposed
 
@@ -95,9 +105,9 @@ class Converter(NamedTuple):
     checkpoint: Checkpoint
     architecture: Architecture
 
-    def pieces(self, place: int, layer: Layer) -> Iterator[Piece]:
-        """Yield a layer's tensors, as the file's layer `place`."""
-        yield from self._unrouted(place, layer)
+    def pieces(self, place: int, layer: Layer, like: int | None = None) -> Iterator[Piece]:
+        """Yield a layer's tensors, as the file's layer `place`. A draft head's is `like` one of the model's."""
+        yield from self._unrouted(place, layer, like)
         for number, expert in enumerate(layer.experts):
             yield from self._expert(place, expert, number, len(layer.experts))
 
@@ -135,17 +145,16 @@ class Converter(NamedTuple):
         return self.architecture.norm_offset, query_gain(self.checkpoint.config) if role == "attn_q_norm" else 1
 
     def role_of(self, module: str) -> str | None:
-        roles = ROLES | dict(self.architecture.roles)
-        parts = module.split(".")
-        return next(filter(None, (roles.get(".".join(parts[start:])) for start in range(len(parts)))), None)
+        return by_longest_end(ROLES | dict(self.architecture.roles), module)
 
-    def _unrouted(self, place: int, layer: Layer) -> Iterator[Piece]:
+    def _unrouted(self, place: int, layer: Layer, like: int | None = None) -> Iterator[Piece]:
         """Yield the tensors that transformers loads. A checkpoint may store more, such as unused projections."""
-        loaded = self.checkpoint.layers[place].state_dict()
+        loaded = self.checkpoint.layers[place if like is None else like].state_dict()
         for name, weight in ((name, weight) for name, weight in layer.weights.items() if name in loaded):
             module, _, kind = name.rpartition(".")
-            if kind in LONE:
-                yield self._arranged(Piece(f"blk.{place}.{LONE[kind]}", weight.shape, weight, module))
+            lone = by_longest_end(LONE, name)
+            if lone:
+                yield self._arranged(Piece(f"blk.{place}.{lone}", weight.shape, weight, module))
                 continue
             role = self.role_of(module)
             if not role or kind not in ("weight", "bias"):
@@ -161,6 +170,14 @@ class Converter(NamedTuple):
         if role == "ffn_gate_up":
             half = (shape[0] // 2, *shape[1:])
             return [("ffn_gate", slice(half[0]), half), ("ffn_up", slice(half[0], None), half)]
+        if role == "attn_qkvz":  # each key head has its query, key, values and gates together
+            config = self.checkpoint.config
+            size = config.linear_key_head_dim
+            by_key_head = _numbers(shape[0]).view(config.linear_num_key_heads, -1)
+            values = by_key_head.shape[1] // 2 - size
+            *qkv, gates = (rows.flatten() for rows in by_key_head.split([size, size, values, values], 1))
+            split = {"attn_qkv": torch.cat(qkv), "attn_gate": gates}
+            return [(part, rows, (len(rows), shape[1])) for part, rows in split.items()]
         if role == "attn_kv_b":
             config = self.checkpoint.config
             heads = config.num_attention_heads
@@ -182,7 +199,9 @@ class Converter(NamedTuple):
             piece = piece._replace(shape=tuple(side for side in piece.shape if side > 1))
         if role in ("attn_q", "attn_k") and self.architecture.permutes:
             return piece._replace(rows=_numbers(count).view(-1, 2, head_size(config) // 2).mT.flatten())
-        if piece.module.startswith("linear_attn") and role != "ssm_norm":
+        if piece.module.startswith("linear_attn"):
+            if role == "ssm_norm" or self.architecture.traits.groups_value_heads:
+                return piece
             # The value heads go from grouped by key head to tiled. They come last, after any queries and keys.
             heads = config.linear_num_value_heads
             size = heads * (1 if role in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta") else config.linear_value_head_dim)
@@ -192,7 +211,7 @@ class Converter(NamedTuple):
             return piece._replace(rows=torch.cat([_numbers(count - size), count - size + tiled]))
         if role in ("ssm_a", "ssm_d"):
             return piece._replace(shape=(count, 1))
-        if role == "ssm_norm" and not piece.module.startswith("linear_attn"):
+        if role == "ssm_norm":
             return piece._replace(shape=(mamba_groups(config), count // mamba_groups(config)))
         return piece
 
@@ -206,6 +225,11 @@ class Converter(NamedTuple):
         for kind, down in (("weight", mlp.down), ("bias", mlp.down_bias)):
             if down:
                 yield Piece(f"blk.{place}.ffn_down_exps.{kind}", (count, *down.shape), down, expert=number)
+
+
+def by_longest_end(table: Mapping[str, str], path: str) -> str | None:
+    parts = path.split(".")
+    return next(filter(None, (table.get(".".join(parts[start:])) for start in range(len(parts)))), None)
 
 
 def beside(index: Index, tensor: torch.Tensor) -> Index:

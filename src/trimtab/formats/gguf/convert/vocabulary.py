@@ -7,12 +7,14 @@ from typing import Any
 
 from trimtab.errors import InputError
 from trimtab.models.source import Source
-from trimtab.text.conventions import END_IDS, KEY, PHI3_NAME, PHI3_UNSTRIPPED, TEMPLATE, Kind, endings_in
+from trimtab.text.conventions import END_IDS, KEY, NFC, PHI3_NAME, PHI3_UNSTRIPPED, TEMPLATE, Kind, endings_in
+from trimtab.text.mistral_split import mended_description
 from trimtab.text.pieces import BYTE_TOKEN, SPACE
 from trimtab.text.splitting import DIGIT, GPT2, RULES
 from trimtab.text.tokenizer import Tokenizer
 
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+MESSAGE_ENDS = ("<|eom|>", "<|observation|>")  # which end a tool call, and not a turn
 KEEP_MATCHES = (("Isolated", False), ("Removed", True))  # the ways to write a split in which each match is a word
 # llama.cpp makes control tokens of these whatever the file says, and calls the file faulty if it says otherwise.
 INFILL = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>")
@@ -23,7 +25,7 @@ GEMMA4_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<to
 def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
     """Return the keys for an embedding of `rows`. Spare rows get placeholders, and tokens with no row are dropped."""
     tokenizer = Tokenizer(source)
-    description = source.read_json("tokenizer.json")
+    description = mended_description(source) or source.read_json("tokenizer.json")
     model = description["model"]
     ids = {text: id_ for text, id_ in tokenizer.vocabulary.items() if id_ < rows}
     if model.get("type", "BPE") != "BPE":
@@ -51,13 +53,20 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
     else:
         keys = _sentence_piece(description, merges, tokens)
     keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
-    keys = {KEY + key: value for key, value in keys.items()} | _named_ids(tokenizer, ids, rows)
+    keys = {KEY + key: value for key, value in keys.items()} | _named_ids(source, tokenizer, ids, rows)
+    if any(step["type"] == "NFC" for step in _steps(description["normalizer"])):
+        keys[NFC] = True
+    keys |= tokenizer.generation_defaults.gguf_keys()
     return keys | _templates(tokenizer.chat_templates) | _name(source, tokenizer, ids)
 
 
-def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str, Any]:
+def _named_ids(source: Source, tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str, Any]:
     texts = {role: tokenizer.named.get(key, "") for key, role in ROLES.items()}
     named = {role: ids[text] for role, text in texts.items() if text in ids}
+    for role, key in (("bos", "bos_token_id"), ("padding", "pad_token_id")):
+        number = source.config.get(key, (source.config.get("text_config") or {}).get(key))
+        if type(number) is int and 0 <= number < rows:
+            named.setdefault(role, number)
     opening = tokenizer.opening
     if opening:
         named["bos"] = opening[0]
@@ -68,7 +77,9 @@ def _named_ids(tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str
     known = {named.get("eos"), *(ids[text] for text in endings_in(ids))}
     unusual = [number for number in stops if number not in known]
     # It also stops at three tokens of infill, whose keys are free in a model that cannot do that.
-    roles = ("eom", "eot") if ids.keys() & INFILL else ("eom", "eot", "fim_pad", "fim_rep", "fim_sep")
+    roles = ("eot", "eom") if ids.keys() & INFILL else ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+    message_ends = {ids.get(text) for text in MESSAGE_ENDS}
+    unusual.sort(key=lambda number: number in message_ends)
     named |= dict(zip(roles, unusual, strict=False))
     keys = {f"{KEY}{role}_token_id": number for role, number in named.items()} | {KEY + "add_bos_token": bool(opening)}
     return keys | ({END_IDS: stops} if len(unusual) > len(roles) else {})
@@ -124,7 +135,7 @@ def _byte_level(source: Source, description: dict[str, Any], merges: list[list[s
             raise _refusal(source)
     whole_words = bool(description["model"].get("ignore_merges"))
     names = [name for name, rule in RULES.items() if _canonical(rule.patterns) == _canonical(patterns)]
-    # llama.cpp has no normalizers. NFC changes only text that came decomposed.
+    # llama.cpp applies no normalizers. NFC changes only text that came decomposed.
     normalizers = {step["type"] for step in _steps(description["normalizer"])} - {"NFC"}
     if not names or normalizers or steps[-1]["type"] != "ByteLevel":
         raise _refusal(source)

@@ -19,6 +19,8 @@ FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
     """Return the bytes of `values`, [rows, inputs] or a vector. Q4_0 and Q8_0 have llama-quantize's own."""
+    if type == "I32":
+        return values.int().contiguous().view(torch.uint8)
     check_half_range(name, values)
     if type in FLOATS:
         return values.to(FLOATS[type]).contiguous().view(torch.uint8)

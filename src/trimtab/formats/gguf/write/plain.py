@@ -10,7 +10,7 @@ from trimtab.formats.gguf.convert.rope import rope_tensors
 from trimtab.formats.gguf.convert.tensors import Piece
 from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
 from trimtab.formats.gguf.digest import seal
-from trimtab.formats.gguf.names import TABLES
+from trimtab.formats.gguf.names import HASH_TABLE, TABLES
 from trimtab.formats.gguf.presets import Preset
 from trimtab.formats.gguf.write.encoding import FLOATS
 from trimtab.formats.gguf.write.writer import GgufWriter
@@ -22,7 +22,7 @@ from trimtab.system.progress import progress
 
 def write_plain_gguf(checkpoint: Checkpoint, preset: Preset, path: Path, device: torch.device) -> None:
     source = checkpoint.source
-    conversion = Conversion(checkpoint)
+    conversion = Conversion(checkpoint, keeps_draft=False)
     checkpoint.check_last_norms()
     keys = vocabulary_keys(source, checkpoint.config.vocab_size)
     keys |= gguf_record(source.fingerprint, 0, seen_records(source))
@@ -50,4 +50,6 @@ def write_pieces(writer: GgufWriter, conversion: Conversion, pieces: Iterable[Pi
     for piece in pieces:
         is_quantized = writer.types[piece.name] not in FLOATS
         values = conversion.converter.values(piece, device if is_quantized else CPU)
+        if piece.role == HASH_TABLE and conversion.tokens:
+            values = values[conversion.tokens]
         writer.put_plain(piece.name, values, piece.expert * len(values))

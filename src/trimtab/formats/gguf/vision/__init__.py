@@ -1,0 +1,1 @@
+"""llama.cpp's mmproj: a second GGUF, which holds a model's vision tower and its projector."""
