@@ -48,6 +48,11 @@ def tensors_of(file):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
 
 
+def same_tensors(first, second):
+    ours, theirs = tensors_of(first), tensors_of(second)
+    return ours.keys() == theirs.keys() and all(np.allclose(ours[name].data, theirs[name].data) for name in ours)
+
+
 def rewrite(file, out, metadata=(), tensors=(), widen=False):
     """Copy a GGUF through the format's own library. None removes a key or a tensor; `widen` makes all float32."""
     reader = gguf.GGUFReader(file)

@@ -24,7 +24,9 @@ class Ollama:
         assert done.returncode == 0, done.stderr[-1000:]
 
     def post(self, path, **body):
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
                 return json.load(response)

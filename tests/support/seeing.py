@@ -1,7 +1,11 @@
 """Tiny random models that see, with their image processors' settings and their tokens for images."""
 
+import base64
+import io
 import json
 
+import numpy as np
+from PIL import Image
 from tokenizers import Tokenizer
 
 from tests.support.tiny import GEMMA_4, K_AS_V, MODELS, SIGLIP, VISION, change_json, save_model
@@ -36,7 +40,7 @@ SEEING = {
         "<start_of_image>",
     ),
     "mistral3": (
-        {},
+        {"vision_config": MODELS["mistral3"]["vision_config"] | {"num_hidden_layers": 3}},
         {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 24}, "patch_size": 4},
         {"image_token_index": "[IMG]", "break": "[IMG_BREAK]", "end": "[IMG_END]"},
         "[IMG]",
@@ -49,6 +53,23 @@ SEEING = {
         "<|image|>",
     ),
 }
+
+
+def picture(seed, size=(70, 40)):
+    """Return a PNG's bytes."""
+    saved = io.BytesIO()
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)).save(saved, "PNG")
+    return saved.getvalue()
+
+
+def data_url(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+
+
+def image_chat(images, question, answer):
+    parts = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images]
+    asked = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
+    return {"messages": [asked, {"role": "assistant", "content": answer}]}
 
 
 def save_seeing(name, folder):

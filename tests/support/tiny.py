@@ -125,7 +125,7 @@ ROUTED_MODELS = {
     "glm4_moe_lite": DEEPSEEK | LATENT | {"q_lora_rank": None},
     "deepseek_v4": {key: value for key, value in DEEPSEEK.items() if key != "intermediate_size"}
     | {"num_key_value_heads": 1, "head_dim": 16, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8, "hc_mult": 4}
-    | {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 64, "sliding_window": 8, "swiglu_limit": 1.0}
+    | {"index_n_heads": 2, "index_head_dim": 64, "index_topk": 64, "sliding_window": 8, "swiglu_limit": 1.0}
     | {"num_hash_layers": 2, "compress_ratios": [0, 0, 4, 128, 4, 128], "hc_sinkhorn_iters": 2},
     "glm4_moe": DEEPSEEK | {"head_dim": 8, "first_k_dense_replace": 1},
     "gpt_oss": LOCAL | {"sliding_window": 8, "rope_parameters": YARN},

@@ -21,7 +21,7 @@ from trimtab.evaluate.cache import cached_answers, cached_predictions
 from trimtab.evaluate.predictor import Prediction, Prompt
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.layerwise.loading import open_model
-from trimtab.models.source import _linked
+from trimtab.models.source import _linked, find_model
 from trimtab.pipeline.decoded import DecodedPredictor
 
 PROMPTS = [Prompt((1, 2), 4), Prompt((3,), 4)]
@@ -46,7 +46,9 @@ def open_export(model, exported):
     exported("llama")  # before any threads ask for it
 
     def run(before=lambda: None):
-        return cached_export(str(model("llama")), "f16", lambda *to: (before(), shutil.copy(exported("llama"), to[2])))
+        return cached_export(
+            find_model(str(model("llama"))), "f16", lambda *to: (before(), shutil.copy(exported("llama"), to[2]))
+        )
 
     return run
 

@@ -15,7 +15,8 @@ from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.formats.gguf.presets import FLOATS, NEED_DATA, Preset, PresetName
 from trimtab.formats.gguf.types import DEFAULT_QUANT
-from trimtab.models.source import find_model
+from trimtab.models.gguf_source import is_gguf
+from trimtab.models.source import find_source
 from trimtab.options import DATA, DROP_MTP, DROP_VISION, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import Data, Goal, Job
 from trimtab.system.outputs import check_free
@@ -142,11 +143,13 @@ def export(options: ExportOptions) -> ExportResult | ExportPlan | InconclusiveRe
     if options.to == "litert":
         return _export_bundle(options)
     from trimtab.decider.export import as_decider_job, read_head
-    from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
+    from trimtab.formats.gguf.convert.conversion import reject_kev_layout
+    from trimtab.formats.gguf.source.opening import find_any_model
     from trimtab.pipeline.run import run_pipeline
 
-    check_is_checkpoint(options.model)
-    source = find_model(options.model)
+    if not is_gguf(options.model):
+        reject_kev_layout(find_source(options.model))
+    source = find_any_model(options.model)
     job = _job(options, Path(source.public_name).name)
     head = read_head(source)
     if head:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import Field, model_validator
 
 from trimtab.commands.gating import TASK_FLAGS, GatingOptions
-from trimtab.data.files import read_data
+from trimtab.data.files import Dataset, read_data
 from trimtab.data.splits import for_gate
 from trimtab.decider.parity import DecisionGateResult
 from trimtab.errors import InputError
@@ -24,6 +24,7 @@ from trimtab.system.terminal import note
 from trimtab.values import Location, Name, Names
 
 if TYPE_CHECKING:
+    from trimtab.layerwise.vision.sight import Sight
     from trimtab.sae.audit import Auditor
 
 ON_THE_ENGINE = "GGUFs run on the engine, on the CPU"
@@ -86,9 +87,10 @@ def _gate_language_models(options: GateOptions, steps: Steps) -> GateResult:
         raise InputError(f"--against {other} is not a GGUF; export it first, or gate it as the candidate.")
     if options.out:
         check_free(options.out, *filter(Path.is_dir, map(expanded, names)))
-    records = for_gate(read_data(options.data, options.columns))
     device = _device(options, names)
-    original, candidate, *rivals = open_predictors(names, device)
+    datasets, sight = _read_data(options, device)
+    records = for_gate(datasets)
+    original, candidate, *rivals = open_predictors(names, device, sight)
     auditor = _open_auditor(options, device) if options.sae else None
     scratch = _scratch(options, names, device)
     criteria = options.criteria(default_limits=False)
@@ -110,6 +112,17 @@ def _gate_language_models(options: GateOptions, steps: Steps) -> GateResult:
         report = render_report(result, measured.examples if options.examples else None, title, summary)
         result.report = str(publish_text(report, options.out, private=options.examples))
     return result
+
+
+def _read_data(options: GateOptions, device: str) -> tuple[list[Dataset], "Sight | None"]:
+    """Images are read if the original is a checkpoint that sees."""
+    if is_gguf(options.original) or options.sae:
+        return read_data(options.data, options.columns), None
+    from trimtab.layerwise.loading import open_model
+
+    model = open_model(options.original, device)
+    datasets = read_data(options.data, options.columns._replace(reads_images=model.sees))
+    return datasets, model.for_images_in(datasets).sight
 
 
 def _device(options: GateOptions, names: list[str]) -> str:

@@ -10,6 +10,7 @@ from trimtab.errors import InputError
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
+from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import find_source
 from trimtab.options import DATA, DROP_MTP, DROP_VISION, FIELDS, NO_DATA, Q2_0, CalibrationOptions
 from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, Pruning
@@ -224,14 +225,15 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | Si
     could pass gives an `InconclusiveResult`, before the long work. Several sizes give a `SizesResult`.
     """
     from trimtab.decider.head import HEAD
-    from trimtab.formats.gguf.convert.conversion import check_is_checkpoint
+    from trimtab.formats.gguf.convert.conversion import reject_kev_layout
     from trimtab.pipeline.run import run_pipeline
 
     if options.out and len(options.sizes) < 2:
         check_free(options.out)
-    if options.writes_gguf:
-        check_is_checkpoint(options.model)
-    if (find_source(options.model).folder / HEAD).exists():
+    source = None if is_gguf(options.model) else find_source(options.model)
+    if source and options.writes_gguf:
+        reject_kev_layout(source)
+    if source and (source.folder / HEAD).exists():
         note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
     outcomes = run_pipeline(_job(options))
     if isinstance(outcomes, InconclusiveResult):
@@ -243,13 +245,14 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | Si
 def _compared(files: Sequence[PlanResult], options: ShrinkOptions) -> SizesResult:
     from trimtab.evaluate.report import render_sizes
     from trimtab.evaluate.sizes import sizes_findings
+    from trimtab.formats.gguf.source.opening import find_any_model
 
     result = SizesResult(files=list(files))
     gated = [file for file in files if isinstance(file, ShrinkResult)]
     if gated and options.out:
         result.decide(sizes_findings(gated))
         result.forced = any(file.forced for file in gated)
-        report = render_sizes(gated, f"{find_source(options.model).public_name}, at {len(gated)} sizes")
+        report = render_sizes(gated, f"{find_any_model(options.model).public_name}, at {len(gated)} sizes")
         result.report = str(publish_text(report, beside(options.out, "report.html")))
     return result
 

@@ -14,6 +14,7 @@ from trimtab.data.splits import FEWEST_GATE_GROUPS, VALIDATION_SHARE, Splits
 from trimtab.errors import InputError
 from trimtab.system.private import SeenRecords
 from trimtab.system.terminal import note
+from trimtab.text.images import is_image_token
 from trimtab.text.spans import common_prefix_length
 
 FRAGMENT_SHARE = 1 / 8
@@ -156,7 +157,8 @@ def with_fragments(calibration: Calibration, maker: RowMaker) -> Calibration:
     for row in calibration.train[len(whole) :]:
         for start in range(prefixes.add(row.ids), len(row.ids), FRAGMENT_TOKENS):
             ids = row.ids[start : start + FRAGMENT_TOKENS]
-            fragments.append(replace(row, ids=ids, scored=scored[: len(ids)]))
+            if not any(map(is_image_token, ids)):
+                fragments.append(replace(row, ids=ids, scored=scored[: len(ids)]))
     train = list(map(past_the_sink, whole)) + fragments
     return Calibration(train, list(map(past_the_sink, calibration.validation)))
 

@@ -106,7 +106,7 @@ def text_of_parts(content: Any, name: str) -> str:
     for part in parts:
         kind = part.get("type", "text")
         if kind not in TEXT_PARTS:
-            raise InputError(f"a content part is of type {str(kind)[:40]!r}, and only text is read; remove it.")
+            raise InputError(f"a content part is of type {str(kind)[:40]!r}, and only text is read here; remove it.")
         texts.append(text_of(part.get("text", part.get("refusal")), "text"))
     is_cut_at_citations = any(part.get("citations") for part in parts)  # by Anthropic's API, in mid-sentence
     return ("" if is_cut_at_citations else "\n").join(filter(None, texts))

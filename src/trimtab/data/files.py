@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trimtab.data.api_logs import NotInTheLog
 from trimtab.data.columns import ANY_COLUMNS, Columns
 from trimtab.data.folders import list_files
+from trimtab.data.images import ImageReader
 from trimtab.data.json_files import Values, looks_like_json, read_json, read_json_lines
 from trimtab.data.lines import PACKED, NotText, read_lines
 from trimtab.data.parquet import read_parquet
@@ -52,6 +53,7 @@ class DataFormat(NamedTuple):
 
     columns: Columns = ANY_COLUMNS
     encoding: str | None = None
+    reads_images: bool = False  # for a model that sees
 
 
 ANY_FORMAT = DataFormat()
@@ -120,7 +122,7 @@ def _read(name: str, domain: str, data_format: DataFormat) -> Iterator[Record]:
         reject_lfs_pointer(path)
         yield from _read_file(path, domain, data_format)
     elif name.startswith("hf:"):
-        yield from _parse(read_hub(name), name, data_format.columns)
+        yield from _parse(read_hub(name), name, data_format, Path())
     else:
         raise InputError(f"{name} does not exist; name a file, a folder, a dataset as hf:OWNER/NAME, or sample:python.")
 
@@ -155,14 +157,14 @@ def _read_file(path: Path, domain: str, data_format: DataFormat) -> Iterator[Rec
     columns = data_format.columns
     read_binary = BINARY_READERS.get(_reader_suffix(path))
     if read_binary:
-        yield from _parse(read_binary(path, columns), domain, columns)
+        yield from _parse(read_binary(path, columns), domain, data_format, path.parent)
         return
     lines = read_lines(path, data_format.encoding)
     top = list(islice(lines, HEADER_LINES))
     lines = chain(top, lines)
     reader = _choose_reader(path, list(filter(str.strip, top)), columns)
     if reader:
-        yield from _parse(reader(path, lines, columns), domain, columns)
+        yield from _parse(reader(path, lines, columns), domain, data_format, path.parent)
     else:
         yield from _read_document(lines, domain, str(path))
 
@@ -193,7 +195,7 @@ def _reader_suffix(path: Path) -> str:
     return name.with_suffix("").suffix if name.suffix in PACKED else name.suffix
 
 
-def _parse(values: Values, domain: str, columns: Columns) -> Iterator[Record]:
+def _parse(values: Values, domain: str, data_format: DataFormat, folder: Path) -> Iterator[Record]:
     """Yield the records, and then say what was not read."""
     counts = Counter[str]()
     firsts: dict[str, str] = {}
@@ -203,8 +205,9 @@ def _parse(values: Values, domain: str, columns: Columns) -> Iterator[Record]:
         firsts.setdefault(message, origin)
 
     for origin, value in values:
+        images = ImageReader(folder) if data_format.reads_images else None
         try:
-            record = parse_record(value, domain, origin, columns)
+            record = parse_record(value, domain, origin, data_format.columns, images)
         except NotInTheLog:
             tally("Left out {} call(s) that continue turns which only the provider has, the first at {}.", origin)
             continue

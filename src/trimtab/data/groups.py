@@ -6,6 +6,7 @@ of one document. A template, which is text that many records fill with words of 
 
 import json
 import re
+import string
 import unicodedata
 import zlib
 from collections import Counter, defaultdict
@@ -19,6 +20,7 @@ import numpy as np
 
 from trimtab.data.near_duplicates import NO_SHINGLES, WORD, Shingles, shingles_of, similar_pairs, without_common
 from trimtab.data.records import Record, short_hash
+from trimtab.text.images import MARK
 from trimtab.text.template import Message
 
 MOST_SHARERS = 10  # text that more conversations share is a template, in those that have words of their own
@@ -31,6 +33,7 @@ SIMILAR_IF_ANSWERED_ALIKE = 0.5
 FEWEST_RUNS = 24  # that passages are cut into, so that enough groups can be held out
 LONGEST_RUN = 32  # passages
 
+DIGITS_AS_LETTERS = str.maketrans(string.digits, "ghijklmnop")
 DIGIT = re.compile(r"\d")
 
 Link = tuple[int, int]  # two records' places. Where one continues the other, that one comes second
@@ -106,7 +109,13 @@ def _parts_of(record: Record) -> Parts:
 
 def _turn_text(turn: Message) -> str:
     calls = [json.dumps(call["function"], sort_keys=True, ensure_ascii=False) for call in turn.get("tool_calls", [])]
-    return _folded(" ".join([turn["content"], *calls]))
+    return _folded(" ".join([MARK.sub(_image_words, turn["content"]), *calls]))
+
+
+def _image_words(mark: re.Match[str]) -> str:
+    """Spell an image as words of its own, so that one question about several images makes no near-duplicates."""
+    word = mark[1].translate(DIGITS_AS_LETTERS)
+    return "".join(f" {word}{ending} " for ending in string.ascii_lowercase[:LONG_WORDS])
 
 
 @lru_cache(maxsize=16)  # for the system prompts

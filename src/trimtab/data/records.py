@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from trimtab.data.chats import MOST_NESTING
+from trimtab.data.images import Image, held_bytes
 from trimtab.errors import InputError
 from trimtab.text.template import Message, Tools, is_learnt
 
 MOST_RECORD_CHARACTERS = 4_000_000
+IMAGE_BYTES_PER_CHARACTER = 32  # in the size of a sample, which then holds a gigabyte of images
 
 Content = str | list[Message]
 
@@ -31,6 +33,7 @@ class Record:
     group: str = ""  # the key that it shares with the records that it would give away; `groups.py` finds it
     unread: tuple[str, ...] = ()  # the names of its fields that look like a part of the prompt, and are none
     former_keys: tuple[str, ...] = ()  # where an earlier version read it otherwise
+    images: Mapping[str, Image] = field(default_factory=dict)  # by the keys in the turns' marks
 
     @property
     def prompt(self) -> list[Message]:
@@ -89,7 +92,10 @@ class Record:
 
     @property
     def characters(self) -> int:
-        return len(self.content) if isinstance(self.content, str) else len(str(self.content)) + len(str(self.tools))
+        if isinstance(self.content, str):
+            return len(self.content)
+        images = held_bytes(self.images.values()) // IMAGE_BYTES_PER_CHARACTER
+        return len(str(self.content)) + len(str(self.tools)) + images
 
 
 def _is_answer(turn: Message) -> bool:

@@ -5,14 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from trimtab.data.images import Image
 from trimtab.data.passages import passages
 from trimtab.data.prefixes import Prefixes
 from trimtab.data.records import Record
 from trimtab.errors import InputError
 from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
+from trimtab.text.images import ImageTexts, keys_in
 from trimtab.text.template import Message
 
 LONGEST_WINDOW = 2048  # of plain text
@@ -45,6 +47,13 @@ class Turn(NamedTuple):
     taken: int  # the tokens of it that the record's last turn gave
 
 
+class ImageEncoder(Protocol):
+    def texts(self, images: Iterable[Image]) -> ImageTexts: ...
+
+    def numbered(self, ids: Sequence[int], images: Iterable[Image]) -> list[int]:
+        """Return the ids with the images' own in place of the token that stands for any."""
+
+
 @dataclass(frozen=True)
 class RowMaker:
     tokenizer: BaseTokenizer
@@ -53,6 +62,7 @@ class RowMaker:
     complete: Callable[[Iterable[Record]], Iterable[Record]] = iter  # gives records their `own_answer` when needed
     window: int = LONGEST_WINDOW
     for_training: bool = False  # answers are shown as they are when they come last, and texts end with the end token
+    image_encoder: ImageEncoder | None = None
 
     def within(self, length: int | None) -> "RowMaker":
         return replace(self, context=min(self.context, length or self.context))
@@ -114,7 +124,8 @@ class RowMaker:
     def prompt_ids(self, record: Record, turns: Sequence[Message]) -> tuple[int, ...]:
         """Return the ids that ask for an answer to some of a record's turns. With no template, they are paragraphs."""
         with _naming(record):
-            ids = BaseTokenizer.encode_prompt(self.tokenizer, turns, record.tools)
+            ids = BaseTokenizer.encode_prompt(self._tokenizer_for(record), turns, record.tools)
+        ids = self._with_images(ids, record, turns)
         self._check_ids(record, ids)
         return tuple(ids)
 
@@ -154,10 +165,12 @@ class RowMaker:
         if record.own_answer is not None:
             turns = [*record.prompt, Message(role="assistant", content=record.own_answer)]
         with _naming(record):
+            tokenizer = self._tokenizer_for(record)
             if self.for_training:
-                encoded = self.tokenizer.encode_each_answer(turns, record.tools)
+                encoded = tokenizer.encode_each_answer(turns, record.tools)
             else:
-                encoded = [self.tokenizer.encode_chat(turns, record.tools)]
+                encoded = [tokenizer.encode_chat(turns, record.tools)]
+        encoded = [(self._with_images(ids, record, turns), scored) for ids, scored in encoded]
 
         # A row loses its end, and never its start, so that no answer is scored without its question.
         rows = []
@@ -185,6 +198,16 @@ class RowMaker:
         for number, part in enumerate(parts, 1):
             ids = self.tokenizer.encode_document(part, ends and number == len(parts))
             yield from self.windows(record, ids, [True] * len(ids))
+
+    def _tokenizer_for(self, record: Record) -> BaseTokenizer:
+        if record.images and self.image_encoder:
+            return self.tokenizer.showing(self.image_encoder.texts(record.images.values()))
+        return self.tokenizer
+
+    def _with_images(self, ids: list[int], record: Record, turns: Sequence[Message]) -> list[int]:
+        if record.images and self.image_encoder:
+            return self.image_encoder.numbered(ids, (record.images[key] for key in keys_in(turns, record.images)))
+        return ids
 
     def _note_overlong(self, overlong: Counter[str]) -> None:
         if overlong:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -29,16 +30,22 @@ from trimtab.data.columns import (
     known_names,
     plain,
 )
+from trimtab.data.images import COLUMNS as IMAGE_COLUMNS
+from trimtab.data.images import ImageReader
 from trimtab.data.multiple_choice import is_option_name, labelled_answer, options_text
 from trimtab.data.records import MOST_RECORD_CHARACTERS, Content, NotData, Record, too_deep, too_large
 from trimtab.errors import InputError
 from trimtab.text.template import Message
 
 
-def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_COLUMNS) -> Record:
+def parse_record(
+    value: Any, domain: str, origin: str, columns: Columns = ANY_COLUMNS, images: ImageReader | None = None
+) -> Record:
     """Return the record that a value holds. Names match in any case; a bare string is a text, a bare list a chat."""
     _check_limits(value, origin)
     try:
+        if images:
+            value = images.without_parts(value)
         if columns == ANY_COLUMNS and isinstance(value, str | list):
             value = {"text" if isinstance(value, str) else "messages": value}
         written = _fields(value, columns)
@@ -49,7 +56,7 @@ def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_CO
         tools = structured(fields.get("tools")) or None
         if not isinstance(content, str) and not isinstance(tools, list | None):
             raise InputError('"tools" is not a list; make it one.')
-        return Record(
+        record = Record(
             content,
             domain=text_of(fields.get("domain", ""), "domain").strip() or domain,
             origin=origin,
@@ -58,8 +65,21 @@ def parse_record(value: Any, domain: str, origin: str, columns: Columns = ANY_CO
             unread=_unread(fields, content),
             former_keys=_former_keys(written, columns, tools),
         )
+        return _with_images(record, images) if images else record
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None
+
+
+def _with_images(record: Record, reader: ImageReader) -> Record:
+    """A model may have been calibrated on the record without its column of images."""
+    if isinstance(record.content, str):
+        return record
+    turns = reader.with_listed(record.content)
+    if not reader.images:
+        return record
+    unread = tuple(name for name in record.unread if name not in IMAGE_COLUMNS)
+    former_keys = record.former_keys + record.keys
+    return replace(record, content=turns, images=reader.images, unread=unread, former_keys=former_keys)
 
 
 def _fields(value: Any, columns: Columns) -> Fields:

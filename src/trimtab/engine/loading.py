@@ -41,7 +41,7 @@ EXPORT_VERSION = 5  # raise it when an export's bytes change
 def open_gguf(name: str, quant: Quant | None = None) -> GgufModel:
     """Read the header of a GGUF, or of a checkpoint's export to `quant`, which is made if it is not cached."""
     if not is_gguf(name):
-        return GgufModel(cached_export(name, quant or DEFAULT_QUANT, _export_in_subprocess))
+        return GgufModel(cached_export(find_model(name), quant or DEFAULT_QUANT, _export_in_subprocess))
     if quant:
         raise InputError("--quant is for a checkpoint, and a GGUF runs as it is stored; leave --quant out.")
     return GgufModel(find_gguf(name, check=GgufModel))
@@ -117,17 +117,16 @@ def calibrated(
     return LossyThresholds(engine.hparams.depth, config, kept or calibration)
 
 
-def cached_export(model: str, quant: Quant, export: Callable[[str, Quant, Path], object]) -> Gguf:
+def cached_export(source: Source, quant: Quant, export: Callable[[str, Quant, Path], object]) -> Gguf:
     """Open a checkpoint's plain export in the cache, after calling `export` to write it if it is not there.
 
     Clearing the cache spares the file for as long as the returned header lives.
     """
-    source = find_model(model)
     architecture = family_of(source).gguf
     if architecture and architecture.engine_lacks:
         cure = "`trimtab export` it, and run that in llama.cpp"
         raise InputError(
-            f"{model} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
+            f"{source.name} is {architecture.name}, for which the engine lacks {architecture.engine_lacks}; {cure}."
         )
     path = swept_cache() / export_name(source, quant)
     mark = _mark_export(path) or _write_export(source, quant, path, export)

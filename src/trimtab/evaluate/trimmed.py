@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from trimtab.data.rows import Row, RowMaker, total_length, windows
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Floats, Generator, Prediction, Predictor, Prompt
+from trimtab.text.images import is_image_token
 from trimtab.text.pieces import SPACE
 
 DROPPED = math.log(1e-9)  # the log-probability at which a dropped token is charged
@@ -94,6 +95,8 @@ class Trimmed:
             yield Prediction(log_probs, own.states)
 
     def _spell_once(self, token: int) -> list[int]:
+        if is_image_token(token):
+            return [token]
         if token in self._own:
             return [self._own[token]]
         spelled = self._tokenizers[0].spell(token)

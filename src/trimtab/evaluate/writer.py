@@ -93,7 +93,7 @@ class Writer:
         seed = chance.getrandbits(32)
         share = chance.random() ** 2  # an early cut leaves more that is new
         ends_in_question = bool(record.prompt) and record.prompt[-1]["role"] == "user"
-        if ends_in_question and chance.random() < NEW_QUESTIONS:
+        if ends_in_question and not record.images and chance.random() < NEW_QUESTIONS:
             ids, question = self._question(record)
             kept = question.start + math.ceil(share * len(question))
             return Draft(replace(row, ids=ids[:kept]), seed, question.start)

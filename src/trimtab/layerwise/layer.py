@@ -14,10 +14,9 @@ from torch import nn
 
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
-from trimtab.formats.safetensors.skeleton import decoder_of
+from trimtab.formats.safetensors.skeleton import compute_buffers, decoder_of
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.chunked import ChunkedTensor
-from trimtab.layerwise.outer import compute_buffers
 from trimtab.layerwise.packed_attention import with_packed_attention
 from trimtab.layerwise.products import linear, linear_each
 from trimtab.layerwise.routing import EVERY, Places, Routing

@@ -1,17 +1,21 @@
 """Opens what a command was given. Everything that can be refused is refused here, before any long work."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from trimtab.data.files import Dataset
 from trimtab.data.rows import RowMaker
 from trimtab.errors import InputError
+from trimtab.formats.gguf.source.opening import find_any_model
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import has_empty_tower
 from trimtab.layerwise.devices import compute_dtype, find_device
 from trimtab.layerwise.footprint import Footprint
 from trimtab.layerwise.model import LayerwiseModel
-from trimtab.models.source import find_model
+from trimtab.layerwise.vision.sight import Sight
 from trimtab.text.tokenizer import Tokenizer
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -25,6 +29,7 @@ OTHER_VOCABULARY = (
 class Model:
     checkpoint: Checkpoint
     device: torch.device
+    sight: Sight | None = None  # where the data has images
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -33,7 +38,19 @@ class Model:
     @property
     def row_maker(self) -> RowMaker:
         config = self.checkpoint.config
-        return RowMaker(self.tokenizer, self.checkpoint.context, config.vocab_size)
+        return RowMaker(self.tokenizer, self.checkpoint.context, config.vocab_size, image_encoder=self.sight)
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.checkpoint.source.config.get("vision_config")) and not has_empty_tower(
+            self.checkpoint.skeleton
+        )
+
+    def for_images_in(self, datasets: Iterable[Dataset]) -> "Model":
+        """Return the model with its vision tower, if any record needs that."""
+        if not any(record.images for dataset in datasets for record in dataset.records):
+            return self
+        return replace(self, sight=Sight(self.checkpoint, self.tokenizer, self.device))
 
     @property
     def expected_dtype(self) -> torch.dtype:
@@ -45,12 +62,12 @@ class Model:
     @cached_property
     def layerwise(self) -> LayerwiseModel:
         """Return the model ready to run, which for a hub name can need a long download."""
-        return LayerwiseModel(self.checkpoint, self.device)
+        return LayerwiseModel(self.checkpoint, self.device, self.sight)
 
 
 def open_model(name: str, device: str, *, loaded_whole: bool = False) -> Model:
     """`device` may be "auto", which takes a GPU with room to work on a layer, or for a model that is `loaded_whole`."""
-    checkpoint = Checkpoint(find_model(name))
+    checkpoint = Checkpoint(find_any_model(name))
     if device != "auto" or not torch.cuda.is_available():
         return Model(checkpoint, find_device(device))
     needed = LAYER_HEADROOM * Footprint.of(checkpoint).working_bytes()

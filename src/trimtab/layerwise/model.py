@@ -30,14 +30,17 @@ from trimtab.layerwise.packed_attention import can_pack
 from trimtab.layerwise.prefetch import Prefetcher
 from trimtab.layerwise.routing import Routing
 from trimtab.layerwise.shared_kv import SharedKV
+from trimtab.layerwise.vision.showing import shown_in
+from trimtab.layerwise.vision.sight import Sight
 
 
 class LayerwiseModel:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, sight: Sight | None = None) -> None:
         self.checkpoint = checkpoint
+        self.sight = sight
         self.device = device
         self.dtype = compute_dtype(device, checkpoint.dtype)
-        self.packs = can_pack(checkpoint)
+        self.packs = can_pack(checkpoint) and not sight  # images have masks and positions of their own
         self.chunk_tokens = chunk_tokens(checkpoint, device)
         self.head_tokens = BLOCK * max(1, self.chunk_tokens // CHUNK_TOKENS)  # whose logits are held at once
         key = checkpoint.family.residual_scale_key
@@ -66,6 +69,8 @@ class LayerwiseModel:
     def over(self, rows: Sequence[Row], validation: Sequence[Row] | None = None, *, shared: bool = False) -> "Pass":
         """Return a pass over the rows, in order. With `shared`, this rank takes only its part of them."""
         own = slice(ranks.rank(), None, ranks.count()) if shared else slice(None)
+        if self.sight:
+            self.sight.look_at(row.ids for row in (*rows[own], *(validation or ())[own]))
         train = chunk_rows(rows[own], self.device, self.packs, self.chunk_tokens)
         rest = [] if validation is None else chunk_rows(validation[own], self.device, self.packs, self.chunk_tokens)
         return Pass(self, train + rest, len(train), shared)
@@ -115,7 +120,8 @@ class Pass:
 
     def embed(self) -> ChunkedTensor:
         def embedded(batch: Batch) -> torch.Tensor:
-            stream = self.layerwise.entrance.call(batch.ids, 0, batch.packing)[0][0]
+            shown = shown_in(self.layerwise.sight, batch.ids)
+            stream = self.layerwise.entrance.call(batch.ids, 0, batch.packing, shown)[0][0]
             return nn.functional.pad(stream, (0, self.layerwise.state_shape[-1] - stream.shape[-1]))
 
         return self._by_batch(embedded)
@@ -236,9 +242,12 @@ class Pass:
         return [rest, *given]
 
     def _call(self, layer: LoadedLayer, batch: Batch, states: torch.Tensor, mlp: MlpFunction) -> torch.Tensor:
-        (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index, batch.packing)
+        shown = shown_in(self.layerwise.sight, batch.ids)
+        (_, *args), kwargs = self.layerwise.entrance.call(batch.ids, layer.index, batch.packing, shown)
         layer.stub.mlp = mlp
         states = states.view(*batch.ids.shape, *self.layerwise.state_shape)
+        if shown:
+            states = shown.before_layer(layer.index, states)
         try:
             carrier = self.layerwise.shared_kv
             if carrier:

@@ -6,6 +6,7 @@ states for its head.
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,14 @@ import torch
 from torch import nn
 
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.skeleton import decoder_of, path_of
+from trimtab.formats.safetensors.skeleton import compute_buffers, decoder_of, path_of
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.transfers import upload
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.layerwise.packed_attention import PackedMask, Packing, with_packed_attention
 from trimtab.layerwise.products import linear
+from trimtab.layerwise.vision.showing import Shown
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # it takes the last layer's states, [n, features]
 
@@ -35,7 +37,7 @@ class Entrance:
             self._decoder.config = with_packed_attention(self._decoder.config)
 
     def call(
-        self, ids: torch.Tensor, index: int, packing: Packing | None = None
+        self, ids: torch.Tensor, index: int, packing: Packing | None = None, shown: Shown | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return layer `index`'s arguments for ids on the host. The first is the input of the model's first layer."""
 
@@ -50,7 +52,8 @@ class Entrance:
             packed = {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
         self._stand_ins[index].stops = True
         try:
-            self._decoder(input_ids=ids, use_cache=False, **packed)
+            with shown.to(self._decoder) if shown else nullcontext():
+                self._decoder(input_ids=ids, use_cache=False, **packed)
         except _Reached as reached:
             arguments, named = reached.args
             return tuple(map(completed, arguments)), {name: completed(value) for name, value in named.items()}
@@ -90,18 +93,6 @@ def _finish(model: Any, last: "_StandIn", states: torch.Tensor, state_shape: tup
     # Eager attention's mask, when it is given one, is made without waiting for a GPU.
     config._attn_implementation_internal = "eager"
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-
-
-def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
-    """Give a skeleton the tensors that are computed and never stored, such as rotary frequencies."""
-    for module in root.modules():
-        names = module._non_persistent_buffers_set
-        for name in names:
-            setattr(module, name, torch.empty_like(module.get_buffer(name), device="cpu", dtype=torch.float32))
-        if names:
-            model._init_weights(module)
-        for name in names:
-            setattr(module, name, upload(module.get_buffer(name), device))
 
 
 def _outer_model(

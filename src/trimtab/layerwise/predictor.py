@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import GenerationConfig
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
+from trimtab.formats.safetensors.skeleton import decoder_of
 from trimtab.formats.safetensors.transfers import download
 from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -23,6 +25,7 @@ from trimtab.layerwise.loading import Model
 from trimtab.layerwise.model import Pass
 from trimtab.layerwise.outer import Head
 from trimtab.layerwise.streamed import streamed_model
+from trimtab.layerwise.vision.showing import shown_in
 from trimtab.models.provenance import seen_records
 from trimtab.system.terminal import note
 from trimtab.text.chat import BaseTokenizer
@@ -55,6 +58,8 @@ class TransformersGenerator:
     def generate(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int], bool]]:
         self.check()
         stop_ids = self._stop_ids
+        if self._model.sight:
+            self._model.sight.look_at(prompt.ids for prompt in prompts)
         hf_model = self._load()
         # The model's own config could add sampling, or a penalty that hides loops.
         hf_model.generation_config = GenerationConfig(
@@ -64,7 +69,7 @@ class TransformersGenerator:
         sequences = self._sequences(max((len(prompt.ids) + prompt.max_tokens for prompt in prompts), default=1))
         for _, group in itertools.groupby(ordered, _kind):
             while batch := list(itertools.islice(group, sequences)):
-                for prompt, padded in zip(batch, _answers(hf_model, batch, self._model.device), strict=True):
+                for prompt, padded in zip(batch, _answers(hf_model, batch, self._model), strict=True):
                     answer = list(itertools.takewhile(lambda token: token not in stop_ids, padded))
                     yield prompt, answer, len(answer) < len(padded)
 
@@ -102,17 +107,22 @@ def _kind(prompt: Prompt) -> tuple[int, bool]:
     return prompt.max_tokens, prompt.seed is None
 
 
-def _answers(hf_model: Any, batch: Sequence[Prompt], device: torch.device) -> list[list[int]]:
+def _answers(hf_model: Any, batch: Sequence[Prompt], model: Model) -> list[list[int]]:
     """Return padded answers. A batch is sampled from one seed, which is that of its longest prompt, the last."""
+    device = model.device
     longest, max_tokens, seed = batch[-1]
-    ids = torch.tensor([(-1,) * (len(longest) - len(prompt.ids)) + prompt.ids for prompt in batch], device=device)
-    inputs = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
-    if seed is None:
-        output = hf_model.generate(**inputs, max_new_tokens=max_tokens)
-    else:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            output = hf_model.generate(**inputs, max_new_tokens=max_tokens, do_sample=True, top_k=0)
+    paddings = [len(longest) - len(prompt.ids) for prompt in batch]
+    ids = torch.tensor([(0,) * padding + prompt.ids for padding, prompt in zip(paddings, batch, strict=True)])
+    present = torch.arange(len(longest)) >= torch.tensor(paddings)[:, None]
+    inputs = {"input_ids": ids.clamp(min=0).to(device), "attention_mask": present.long().to(device)}
+    shown = shown_in(model.sight, ids, present)
+    with shown.to(decoder_of(hf_model)) if shown else nullcontext():
+        if seed is None:
+            output = hf_model.generate(**inputs, max_new_tokens=max_tokens)
+        else:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                torch.manual_seed(seed)
+                output = hf_model.generate(**inputs, max_new_tokens=max_tokens, do_sample=True, top_k=0)
     answers: list[list[int]] = output[:, len(longest) :].tolist()
     return answers
 
@@ -128,7 +138,7 @@ class CheckpointPredictor:
 
     @property
     def bytes(self) -> int:
-        return self.model.checkpoint.source.weight_bytes
+        return self.model.checkpoint.source.given_bytes
 
     @property
     def parameters(self) -> int:

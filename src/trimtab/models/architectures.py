@@ -77,6 +77,7 @@ class Architecture(NamedTuple):
     norm_offset: int = 0  # what transformers' RMSNorm adds to its weight, and llama.cpp's does not
     needs_head: bool = False  # llama.cpp does not fall back to the embedding
     draft: DraftLayout | None = None  # if llama.cpp can draft from a head in the model's own file
+    old_builds_skip_draft: bool = True  # b9222 does. Otherwise it refuses a file that has the head
     # What it can express.
     biases: tuple[str, ...] = ()  # the matrices whose biases llama.cpp loads
     rope: tuple[str, ...] = ()  # RoPE's parameters and types, besides the usual ones
@@ -164,6 +165,7 @@ QWEN35_MOE = QWEN35._replace(
 QWEN3_NEXT = QWEN35_MOE._replace(
     name="qwen3next",
     traits=QWEN35_MOE.traits._replace(groups_value_heads=True),
+    old_builds_skip_draft=False,
     assumes=(SILU, ("norm_topk_prob", True)),
 )
 GLM4_MOE = Architecture(
@@ -242,6 +244,7 @@ DEEPSEEK2 = Architecture(
     rotates_halves=False,
     engine_lacks="latent attention",
     draft=DEEPSEEK_DRAFT,
+    old_builds_skip_draft=False,
     rope=("mscale",),
     leading_dense=True,
 )
@@ -276,7 +279,7 @@ GRANITE_HYBRID = LLAMA._replace(
 NEMOTRON_H = GRANITE_HYBRID._replace(
     name="nemotron_h", assumes=(("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu"))
 )
-NEMOTRON_H_MOE = NEMOTRON_H._replace(name="nemotron_h_moe", draft=NEMOTRON_DRAFT)
+NEMOTRON_H_MOE = NEMOTRON_H._replace(name="nemotron_h_moe", draft=NEMOTRON_DRAFT, old_builds_skip_draft=False)
 LLAMA4 = Architecture(
     "llama4",
     rotates_halves=False,

@@ -1,7 +1,7 @@
 """Finds a GGUF by its path, or on the hub as OWNER/REPOSITORY:TAG, where it chooses the file that llama.cpp would."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from trimtab.errors import InputError
@@ -35,12 +35,17 @@ def is_gguf(model: str) -> bool:
     return bool(_models(files)) and not any(file.endswith(".safetensors") for file in files)
 
 
-def find_gguf(model: str, check: Callable[[Gguf], object] = lambda header: None) -> Gguf:
-    """Open a GGUF, downloading it if need be. `check` sees the header before a download, and may refuse it."""
+def find_gguf(
+    model: str, check: Callable[[Gguf], object] = lambda header: None, tags: Sequence[str] = DEFAULT_TAGS
+) -> Gguf:
+    """Open a GGUF, downloading it if need be. `check` sees the header before a download, and may refuse it.
+
+    A hub name with no tag takes the first of `tags` that it has.
+    """
     name = hub_name(model)
     if not name:
         return read_gguf(expanded(model), _read_downloaded)
-    repository, parts = _locate(name)
+    repository, parts = _locate(name, tags)
     if not all((repository.folder / part).exists() for part in parts):
         check(_header(repository, parts[0]))
         note(f"Downloading {parts[0]} of {repository.name}" + (f", in {len(parts)} parts" if parts[1:] else ""))
@@ -57,10 +62,22 @@ def peek_gguf(model: str) -> Gguf:
     return _header(repository, parts[0])
 
 
-def choose_file(files: Iterable[str], tag: str | None) -> str | None:
+def finer_sibling(model: str, tags: Sequence[str]) -> str | None:
+    """Return the name of the same model under one of these tags, in its repository or its folder."""
+    name = hub_name(model)
+    if name:
+        files = open_repository(name).files
+        return next((f"{name.repository}:{tag}" for tag in tags if choose_file(files, tag)), None)
+    path = expanded(model)
+    stem = re.split(r"[-.][^-.]*$", path.stem)[0]
+    beside = [file.name for file in path.parent.iterdir() if file.name.startswith(stem) and file != path]
+    return next((str(path.with_name(found)) for tag in tags if (found := choose_file(beside, tag))), None)
+
+
+def choose_file(files: Iterable[str], tag: str | None, usual: Sequence[str] = DEFAULT_TAGS) -> str | None:
     """Return the first model that has the tag as a whole word of its path. With no tag, a usual one, or any."""
     models = _models(files)
-    for wanted in [tag] if tag else DEFAULT_TAGS:
+    for wanted in [tag] if tag else usual:
         word = re.compile(rf"(^|[-./]){re.escape(wanted)}([-.]|$)", re.IGNORECASE)
         found = next(filter(word.search, models), None)
         if found:
@@ -86,9 +103,9 @@ def _models(files: Iterable[str]) -> list[str]:
     return models
 
 
-def _locate(name: HubName) -> tuple[Repository, list[str]]:
+def _locate(name: HubName, tags: Sequence[str] = DEFAULT_TAGS) -> tuple[Repository, list[str]]:
     repository = open_repository(name)
-    first = choose_file(repository.files, name.tag)
+    first = choose_file(repository.files, name.tag, tags)
     if first:
         parts = [part.as_posix() for part in part_paths(Path(first))]
         repository.require(parts)
@@ -98,8 +115,8 @@ def _locate(name: HubName) -> tuple[Repository, list[str]]:
     models = _models(repository.files)
     if not models:
         raise InputError(f"{name.repository} holds no GGUF; name it without :{name.tag}, or name one that does.")
-    tags = dict.fromkeys(re.split(r"[-./]", PART.sub(r"\g<stem>.gguf", file))[-2] for file in models)
-    raise InputError(f"{name.repository} has no GGUF for :{name.tag}; use {', '.join(list(tags)[:MOST_LISTED])}.")
+    offered = dict.fromkeys(re.split(r"[-./]", PART.sub(r"\g<stem>.gguf", file))[-2] for file in models)
+    raise InputError(f"{name.repository} has no GGUF for :{name.tag}; use {', '.join(list(offered)[:MOST_LISTED])}.")
 
 
 def _header(repository: Repository, first: str) -> Gguf:

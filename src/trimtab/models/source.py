@@ -77,6 +77,11 @@ class Source:
         """Return the name that finds these very files again."""
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
+    @property
+    def tokenizer_keys(self) -> dict[str, Any]:
+        """Return the keys that a GGUF of this model is to have, if it came as a GGUF itself."""
+        return {}
+
     def has(self, file: str) -> bool:
         """Say whether the model has a file, which may be still on the hub."""
         return (self.folder / file).exists() or bool(self.repository and file in self.repository.files)
@@ -152,6 +157,11 @@ class Source:
     @property
     def weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.weight_files)
+
+    @property
+    def given_bytes(self) -> int:
+        """Return the size that the user knows the model by."""
+        return self.weight_bytes
 
     @property
     def stamp(self) -> str | list[int]:

@@ -72,6 +72,7 @@ class DecodedPredictor(CheckpointPredictor):
         model = Model(
             Checkpoint(_DecodedSource(str(file.path), folder, file=file, export=export)),
             original.device if original else CPU,
+            original.sight if original else None,
         )
         super().__init__(model, partial(TransformersGenerator, model, self._tokenizer), name or file.path.name)
         self.seen = seen_records(file)

@@ -1,5 +1,6 @@
 """Opens the models that the gate compares, and chooses what each one answers on. Only a checkpoint needs torch."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,18 +24,19 @@ from trimtab.text.gguf_tokenizer import GgufTokenizer
 if TYPE_CHECKING:
     from trimtab.layerwise.loading import Model
     from trimtab.layerwise.predictor import CheckpointPredictor
+    from trimtab.layerwise.vision.sight import Sight
 
 FINE_BITS = 8  # a file with this many for each weight would lose nothing that shows beside the original's q8_0
 
 
-def open_predictors(names: list[str], device: str) -> list[Predictor]:
+def open_predictors(names: list[str], device: str, sight: "Sight | None" = None) -> list[Predictor]:
     """Open GGUFs and checkpoints. Checkpoints answer through q8_0, or f16 where a GGUF among them is as fine."""
     files = {name: find_gguf(name, check=_check_gateable) for name in names if is_gguf(name)}
     if files.keys() >= set(names):
         return [open_gguf_predictor(files[name].path) for name in names]
     from trimtab.layerwise.loading import open_model
 
-    models = {name: open_model(name, device) for name in names if name not in files}
+    models = {name: replace(open_model(name, device), sight=sight) for name in names if name not in files}
     opened = {name: open_gguf_predictor(file.path, original=models.get(names[0])) for name, file in files.items()}
     quant = quant_beside(max((8 * predictor.bytes / predictor.parameters for predictor in opened.values()), default=0))
     return [opened.get(name) or checkpoint_predictor(models[name], quant) for name in names]
@@ -49,7 +51,7 @@ def open_gguf_predictor(path: Path, name: str = "", original: "Model | None" = N
     """Open a GGUF on the engine. It is decoded if the engine does not run it, or if the `original` is on a GPU."""
     file = read_gguf(path)
     check_digest(file)
-    lacking = engine_lacks(file.metadata)
+    lacking = engine_lacks(file.metadata) or ("a vision tower" if original and original.sight else None)
     if lacking:
         from trimtab.pipeline.decoded import DecodedPredictor
 
@@ -75,7 +77,7 @@ def _check_gateable(file: Gguf) -> None:
 def check_gateable(header: Gguf, original: "Model", size: int | None = None) -> None:
     """Refuse a planned GGUF that the gate could not run here. Give its `size` if its types are yet to be chosen."""
     GgufTokenizer(header)
-    if engine_lacks(header.metadata) or original.device.type != "cpu":
+    if engine_lacks(header.metadata) or original.sight or original.device.type != "cpu":
         from trimtab.pipeline.decoded import check_room_to_decode
 
         check_room_to_decode(original.checkpoint)
@@ -107,7 +109,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
 
     checkpoint = model.checkpoint
     name = model.checkpoint.source.pinned_name
-    if model.device.type != "cpu":
+    if model.device.type != "cpu" or model.sight:
         return TransformersGenerator(model)
     try:
         header = GgufModel(
@@ -120,7 +122,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
 
     def open_export() -> GgufModel:
         if work is None:
-            file = cached_export(name, quant, _export)
+            file = cached_export(checkpoint.source, quant, _export)
             check_digest(file)
             return GgufModel(file)
         path = work / "candidate.gguf"

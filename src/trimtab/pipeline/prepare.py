@@ -33,11 +33,13 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     for own in job.by_size():
         if own.out:
             check_free(own.out)
-    data = read_data(job.data.files, job.data.format)
-    holdout = read_data(job.data.holdout, job.data.format)
-    splits = split_records(data, holdout)
-
     model = open_model(job.model, job.device)
+    data_format = job.data.format._replace(reads_images=model.sees)
+    data = read_data(job.data.files, data_format)
+    holdout = read_data(job.data.holdout, data_format)
+    splits = split_records(data, holdout)
+    model = model.for_images_in([*data, *holdout])
+
     if job.out:
         check_free(job.out, model.checkpoint.source.folder)
     saved = None
@@ -54,6 +56,9 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
         original.seen.update(saved.origin.calibration_records)
     searches = job.goal.within_limits and target.quantizes
     distils = bool(job.effort.distillation) and target.quantizes
+    if distils and model.sight:
+        note("Chats with images are not distilled on, so --effort best only calibrates on more and searches longer.")
+        distils = False
     judged: list[Record] = []
     if searches or (distils and can_set_aside(splits)):
         splits, judged = set_aside(splits)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from trimtab.errors import InputError
 from trimtab.formats.safetensors.config import fixed_depth, layer_kinds
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import deepstack_layers
 from trimtab.prune.plan import Choices, Shape
 
 WIDTH_STEP = 32  # the block size of the common quantized formats
@@ -31,7 +32,9 @@ class SearchSpace:
         last = protected
         if hasattr(config, "num_kv_shared_layers"):  # Gemma 4 must end with a global layer
             last = max(last, 1)
-        self.removable = range(0) if fixed_depth(checkpoint) else range(protected, depth - last)
+        deepstack = deepstack_layers(checkpoint.skeleton)  # an image's features are added between the first layers
+        first = max(protected, deepstack + 1) if deepstack else protected
+        self.removable = range(0) if fixed_depth(checkpoint) else range(first, depth - last)
         mlps = checkpoint.meta_layer(self.narrowable[0]).mlps
         self.full = Shape(depth, len(mlps), mlps[0].width)
 

@@ -18,6 +18,7 @@ from trimtab.formats.safetensors.vocabulary import Vocabulary
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.outer import Head
+from trimtab.text.images import is_image_token
 from trimtab.text.template import Message
 
 AUTO_KL = 0.005  # what `auto` may cost where there is no size to weigh it against
@@ -55,6 +56,7 @@ def rank_tokens(
     expected = ranks.broadcast(final_states.total(expected_counts).cpu().numpy()) / calibration.tokens
     prefixes = Prefixes()
     seen = [token for row in (*calibration.rows, *more) for token in row.ids[prefixes.add(row.ids) :]]
+    seen = [token for token in seen if not is_image_token(token)]
     if vocabulary.tokenizer.chat_template:
         with suppress(InputError):
             seen += vocabulary.tokenizer.encode_chat(CHAT)[0]

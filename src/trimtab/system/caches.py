@@ -16,7 +16,9 @@ from trimtab.system.private import make_private_folder
 KINDS = {
     "answers": "trimtab-{}.jsonl",
     "states": "trimtab-{}.safetensors",
+    "images": "trimtab-{}.safetensors",
     "adapters": "trimtab-{}",
+    "sources": "trimtab-{}",
     "confidences": "{}",
     "marks": "trimtab-{}.jsonl",
 }

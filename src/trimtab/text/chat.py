@@ -25,6 +25,7 @@ from trimtab.text.forms import (
     with_tools_in_a_turn,
 )
 from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.images import ImageTexts
 from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables, nearest_first
 from trimtab.text.spans import GUARD, Span, SpanFinder
 from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools, is_learnt
@@ -47,6 +48,7 @@ class BaseTokenizer(ABC):
         self._compile = functools.cache(lambda source, name: ChatTemplate(source, named, name, model))
         self._note_once = functools.cache(note)
         self._ids = functools.cache(lambda: {token: number for number, token in enumerate(self.tokens)})
+        self._images: ImageTexts | None = None
         self.variables: dict[str, Any] = {}  # that templates get besides the chat
 
     @property
@@ -57,6 +59,12 @@ class BaseTokenizer(ABC):
         """Return a view whose templates get these variables."""
         view = copy.copy(self)
         view.variables = dict(variables)
+        return view
+
+    def showing(self, images: ImageTexts) -> Self:
+        """Return a view that writes these images where a chat has their marks."""
+        view = copy.copy(self)
+        view._images = images
         return view
 
     def ending_answers(self) -> Self:
@@ -224,7 +232,8 @@ class BaseTokenizer(ABC):
         self, turns: Sequence[Message], tools: Tools | None, as_prompt: bool = False, day: date = FIXED_DAY
     ) -> str:
         variables = self.guarded(self.variables)
-        return self.template_for(tools).render(turns, tools, as_prompt=as_prompt, day=day, variables=variables)
+        template = self.template_for(tools)
+        return template.render(turns, tools, as_prompt=as_prompt, day=day, variables=variables, images=self._images)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

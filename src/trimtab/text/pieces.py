@@ -17,7 +17,7 @@ _TO_BYTE = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 class BytePairs:
     def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: SplitRule) -> None:
-        self._backend = Tokenizer(models.BPE(ids, _usable(merges, ids), ignore_merges=rule.whole_words))
+        self._backend = Tokenizer(models.BPE(ids, usable_merges(merges, ids), ignore_merges=rule.whole_words))
         splits = (pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.as_run or rule.patterns)
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
@@ -35,7 +35,7 @@ class CharacterPairs:
 
     def __init__(self, ids: dict[str, int], merges: Sequence[str]) -> None:
         self._ids = ids
-        self._backend = models.BPE(ids, _usable(merges, ids), byte_fallback=True)
+        self._backend = models.BPE(ids, usable_merges(merges, ids), byte_fallback=True)
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
         found = []
@@ -95,6 +95,6 @@ class SentencePieces:
         return [text[start:end] for start, end in ends.items()]
 
 
-def _usable(merges: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
+def usable_merges(merges: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
     pairs = ((left, right) for left, _, right in (merge.partition(" ") for merge in merges))
     return [(left, right) for left, right in pairs if left + right in ids and left in ids and right in ids]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cached_property
 from typing import Any, NoReturn, NotRequired, TypedDict
 
 import jinja2
@@ -11,10 +12,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trimtab.errors import InputError, reason
+from trimtab.text.images import ImageTexts, as_parts, keys_in
 
 FIXED_DAY = date(2026, 1, 1)
 # For a model that has no template: each turn is a paragraph.
 PLAIN = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
+PROBE = "Is this shown?"
 
 Tools = list[Any]  # the schemas of the functions that a chat may call
 
@@ -63,6 +66,45 @@ class ChatTemplate:
         as_prompt: bool = False,
         day: date = FIXED_DAY,
         variables: Mapping[str, Any] | None = None,
+        images: ImageTexts | None = None,
+    ) -> str:
+        known = images.by_key if images else {}
+        shown = [self._as_shown(turn, known) for turn in messages]
+        text = self._render(shown, tools, as_prompt, day, variables)
+        return self._with_images(text, keys_in(messages, known), images) if images else text
+
+    def _as_shown(self, turn: Message, images: Mapping[str, str]) -> Mapping[str, object]:
+        if self._needs_parts or (images and keys_in([turn], images)):
+            return {**turn, "content": as_parts(turn["content"], images)}
+        return turn
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Say whether a turn's text is shown only if it comes as a list of parts, as in SmolVLM."""
+
+        def shows(content: object) -> bool:
+            try:
+                return PROBE in self._render([{"role": "user", "content": content}], None, True, FIXED_DAY, None)
+            except InputError:
+                return False
+
+        return not shows(PROBE) and shows(as_parts(PROBE, {}))
+
+    def _with_images(self, text: str, keys: list[str], images: ImageTexts) -> str:
+        first, *others = text.split(images.placeholder)
+        if len(others) != len(keys):
+            raise InputError(
+                f"the model's chat template shows {len(others)} of {len(keys)} images; move or remove them."
+            )
+        return first + "".join(images.by_key[key] + other for key, other in zip(keys, others, strict=True))
+
+    def _render(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        tools: Tools | None,
+        as_prompt: bool,
+        day: date,
+        variables: Mapping[str, Any] | None,
     ) -> str:
         try:
             chat = {"documents": None, **(variables or {}), "messages": messages, "tools": tools}

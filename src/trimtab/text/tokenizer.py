@@ -15,6 +15,7 @@ from trimtab.models.source import VOCABULARIES, Source
 from trimtab.system.lfs import reject_lfs_pointer
 from trimtab.text.chat import BaseTokenizer, any_of
 from trimtab.text.generation_defaults import GenerationDefaults
+from trimtab.text.images import is_image_token
 from trimtab.text.mistral_split import mended_description
 from trimtab.text.pieces import BytePairs, SentencePieces
 from trimtab.text.spans import GUARD, Span, common_prefix_length, marked_turns
@@ -101,7 +102,7 @@ class Tokenizer(BaseTokenizer):
         return self._backend.get_vocab()
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
+        return self._backend.decode([token for token in ids if not is_image_token(token)], skip_special_tokens=False)
 
     def encode(self, text: str) -> list[int]:
         ids = self._backend.encode(text).ids

@@ -27,10 +27,9 @@ from trimtab.formats.gguf.types import block_of
 from trimtab.formats.gguf.write.rescaling import count_scales, rescale
 from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.skeleton import decoder_of, path_of
+from trimtab.formats.safetensors.skeleton import compute_buffers, decoder_of, path_of
 from trimtab.formats.safetensors.spill import Spillable
 from trimtab.formats.safetensors.weight import CPU
-from trimtab.layerwise.outer import compute_buffers
 from trimtab.system.progress import progress
 
 RUN = 32  # weights in a row that share a scale, in every type

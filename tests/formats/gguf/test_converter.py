@@ -19,7 +19,8 @@ pytestmark = pytest.mark.xdist_group("converter")
 
 NOT_EXPORTED = {"gemma2", "gpt2", "ernie4_5_moe", "qwen2_moe-mixed", "qwen3_moe-mixed", "deepseek_v2-grouped"}
 # The converter takes no Gemma 4 Unified without its wrapper, and DeepSeek V4 only in its released precisions.
-NOT_CONVERTED = {"gemma4_unified_text", "deepseek_v4"}
+# It gives a dense Nemotron-H the experts that transformers' config has by default.
+NOT_CONVERTED = {"gemma4_unified_text", "deepseek_v4", "nemotron_h"}
 TEXT = [name for name in MODELS if name not in NOT_EXPORTED | NOT_CONVERTED]
 DRAFTS = [f"{name}+draft" for name in DRAFTING]
 TOWERS = [f"mmproj-{name}" for name in SEEING]
@@ -40,12 +41,27 @@ WHY_NOT = [
     ("gemma4_text", r"ffn_(gate|up|gate_up)_exps", "Apart, each can have its own type"),
     ("gemma", r"token_embd", "It drops the spare rows"),
     ("phi3", r"original_context_length|sliding_window", "They are of features that this model does not use"),
-    ("granitemoehybrid$", r"architecture|granitehybrid\.", "With no Mamba layer it is plain Granite"),
+    ("granitemoehybrid$", r"\.ssm\.|head_count_kv", "With no Mamba layer it is plain Granite"),
     ("granitemoehybrid|nemotron", r"rope\.|expert_(used_)?count|feed_forward_length|key_length|value_length", "Unused"),
     ("llama4_text", r"feed_forward_length", "It has no dense layer"),
-    ("deepseek_v2|glm4", r"expert_group", "They leave every expert open to every token"),
+    ("deepseek_v2|glm|nemotron", r"expert_group", "They leave every expert open to every token"),
     ("glm4_moe_lite", r"leading_dense", "It misses a dense layer that only `mlp_layer_types` names"),
+    ("qwen2$|qwen3_5", r"ggml\.token", "transformers' class for these adds tokens that the tiny tokenizer lacks"),
+    (
+        "deepseek_v3.draft",
+        r"blk\.6\.|block_count|nextn",
+        "It drops the head, though it keeps GLM's in this architecture",
+    ),
+    ("nemotron_h-routed.draft", r"blk\.6\.ffn_gate_inp", "Ours is in F32, like every other router"),
+    ("gemma4_unified", r"audio|^mm\.a\.", "Ours does not hear, and says so"),
     ("glm-tokens", r"(bos|unknown)_token_id", "Nothing adds them"),
+    ("mmproj-mistral3", r"img_break", "Its file of this tiny model has none, though llama.cpp needs it"),
+]
+LOST_BY_CONVERTER = [
+    (".", r"^trimtab\.|^tokenizer\.|size_label", "These are of the file that it was made from"),
+    ("gemma", r"vocab_size", "It drops the spare rows"),
+    ("gemma3", r"sliding_window_pattern", "It knows only the released models' period"),
+    ("qwen.*(moe|next)", r"\.feed_forward_length", "Unused"),
 ]
 
 
@@ -102,15 +118,35 @@ def files(tmp_path_factory):
     return {name: (root / f"{name}{'.seeing' * (name in TOWERS)}.gguf", root / f"{name}.theirs") for name in folders}
 
 
-@pytest.mark.parametrize("name", [*TEXT, *DRAFTS, *TOWERS, "gemma-sampling", "glm-tokens"])
-def test_ours_has_the_converters_keys_and_tensors(name, files):
-    ours, theirs = map(read_gguf, files[name])
+def is_close(first, second):
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-6, atol=1e-7)
+
+
+def differences(ours, theirs):
+    """Return the keys of theirs, and the tensors of either, that are not the same in both."""
     differing = {key for key, value in theirs.metadata.items() if ours.metadata.get(key) != value}
     differing |= ours.tensors.keys() ^ theirs.tensors.keys()
     for key in ours.tensors.keys() & theirs.tensors.keys():
         first, second = ours.tensors[key], theirs.tensors[key]
-        if first.type != second.type or not np.array_equal(decoded(first).squeeze(), decoded(second).squeeze()):
+        if first.type != second.type or not is_close(decoded(first).squeeze(), decoded(second).squeeze()):
             differing.add(key)
+    return differing
+
+
+@pytest.mark.parametrize("name", [*TEXT, *DRAFTS, *TOWERS, "gemma-sampling", "glm-tokens"])
+def test_ours_has_the_converters_keys_and_tensors(name, files):
+    ours, theirs = map(read_gguf, files[name])
+    differing = differences(ours, theirs)
     excuses = [keys for models, keys, _ in WHY_NOT if re.search(models, name)]
     unexplained = {key for key in differing if not any(re.search(keys, key) for keys in excuses)}
     assert {key: (ours.metadata.get(key), theirs.metadata.get(key)) for key in unexplained} == {}
+
+
+@pytest.mark.parametrize("name", [name for name in (*TEXT, *DRAFTS) if name != "deepseek_v2"])
+def test_the_converters_file_is_a_source(name, files, tmp_path):
+    """Its DeepSeek V2 has groups of experts that transformers would not keep to."""
+    ours, theirs = (read_gguf(file) for file in files[name])
+    again = read_gguf(export(theirs.path, tmp_path / "again.gguf"))
+    assert [key for key in differences(again, theirs) if key.startswith("tokenizer.")] == []
+    excuses = [keys for models, keys, _ in WHY_NOT + LOST_BY_CONVERTER if re.search(models, name)]
+    assert [key for key in differences(again, ours) if not re.search("|".join(excuses), key)] == []

@@ -31,7 +31,11 @@ PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "desc
 TOOL = {"type": "function", "function": {"name": "f", "description": "Finds.", "parameters": PARAMETERS}}
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": mark("name"), "arguments": ARGUMENTS}}
 JSON_VALUES = {"tool": TOOL, "function": TOOL["function"], "arguments": ARGUMENTS}  # which come back as JSON
-JSON_STYLES: dict[str, dict[str, Any]] = {"compact": {"separators": (",", ":")}, "spaced": {}, "indented": {"indent": 4}}
+JSON_STYLES: dict[str, dict[str, Any]] = {
+    "compact": {"separators": (",", ":")},
+    "spaced": {},
+    "indented": {"indent": 4},
+}
 
 SYSTEM = Message(role="system", content=mark("system"))
 USER = Message(role="user", content=mark("user"))

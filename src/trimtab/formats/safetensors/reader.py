@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from trimtab.errors import InputError, reason
+from trimtab.formats.safetensors.computed import Computed
 from trimtab.formats.safetensors.layer import ONE_EXPERT, Layer
 from trimtab.formats.safetensors.quantization import read_quantization
 from trimtab.formats.safetensors.skeleton import (
@@ -15,6 +16,7 @@ from trimtab.formats.safetensors.skeleton import (
     build_skeleton,
     decoder_of,
     global_rope,
+    has_empty_tower,
     layers_of,
     path_of,
 )
@@ -180,7 +182,8 @@ class Checkpoint:
             for weight in layer.all_weights:
                 self._expect_readable(weight)
         for name, _ in self.skeleton.named_parameters():
-            if not name.startswith(f"{self._layers_path}."):
+            is_absent = has_empty_tower(self.skeleton) and VISION.search(name)
+            if not (name.startswith(f"{self._layers_path}.") or is_absent):
                 self.outer_weight(name)
         declared = any(getattr(self.config, key, None) for key in DRAFT_COUNT_KEYS)
         if not declared and f"{self.layer_prefix}.{len(self.layers)}" in self._blocks:
@@ -189,7 +192,7 @@ class Checkpoint:
     def check_last_norms(self) -> None:
         """Refuse a file that ends in a norm of zeros, unless the family's are offsets. The gate fails one by itself."""
         if self.family.gguf and not self.family.gguf.norm_offset:
-            for file in {header.file for header in self.source.headers.values()}:
+            for file in {header.file for header in self.source.headers.values() if not isinstance(header, Computed)}:
                 check_tail(file, {name: header for name, header in self.source.headers.items() if header.file == file})
 
     def _expect(self, name: str, found: tuple[int, ...] | None, wanted: tuple[int, ...] | None) -> None:

@@ -16,7 +16,10 @@ from transformers import (
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from trimtab.formats.safetensors.transfers import upload
+
 LEFT_OUT = {"quantization_config", "output_router_logits", "output_attentions", "output_hidden_states", "return_dict"}
+EMPTY_TOWER = {"depth": 0, "hidden_size": 4, "num_heads": 1, "out_hidden_size": 4, "num_position_embeddings": 1}
 
 
 def parse_config(config: Mapping[str, Any]) -> Any:
@@ -34,6 +37,41 @@ def build_skeleton(config: Mapping[str, Any]) -> Any:
 def auto_class(config: Any) -> Any:
     """Return the class that loads a model. Some that also see images have no class for text alone."""
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+
+
+def standing_alone(text_config: dict[str, Any], deepstack_layers: int) -> dict[str, Any]:
+    """Return a config that transformers can build. Qwen3-VL's language model needs a tower, so it gets an empty one."""
+    model_type = text_config["model_type"]
+    if not model_type.startswith("qwen3_vl"):
+        return text_config
+    return {
+        "model_type": model_type.removesuffix("_text"),
+        "text_config": text_config,
+        "vision_config": EMPTY_TOWER | {"deepstack_visual_indexes": list(range(deepstack_layers))},
+        "tie_word_embeddings": text_config.get("tie_word_embeddings", False),
+    }
+
+
+def has_empty_tower(skeleton: Any) -> bool:
+    return getattr(getattr(skeleton.config, "vision_config", None), "depth", None) == 0
+
+
+def deepstack_layers(skeleton: Any) -> int:
+    """Return how many of the first layers' outputs the vision tower adds to."""
+    return len(getattr(getattr(skeleton.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
+
+
+def compute_buffers(root: nn.Module, model: Any, device: torch.device) -> None:
+    """Give a skeleton the tensors that are computed and never stored, such as rotary frequencies."""
+    for module in root.modules():
+        names = module._non_persistent_buffers_set
+        for name in names:
+            empty = torch.empty_like(module.get_buffer(name), device="cpu")
+            setattr(module, name, empty.float() if empty.is_floating_point() else empty)
+        if names:
+            model._init_weights(module)
+        for name in names:
+            setattr(module, name, upload(module.get_buffer(name), device))
 
 
 def decoder_of(model: Any) -> Any:

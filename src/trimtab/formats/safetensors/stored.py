@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import torch
 
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.computed import Computed
 from trimtab.formats.safetensors.merging import Merged
 from trimtab.formats.safetensors.spill import Spillable, mapped
 from trimtab.formats.safetensors.transfers import upload
@@ -33,7 +34,7 @@ class Extent(NamedTuple):
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: tuple[Extent | Spillable | Merged, ...]  # end to end; only a stack, which is never read, has several
+    pieces: tuple[Extent | Spillable | Merged | Computed, ...]  # end to end. Only a stack, never read, has several
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
@@ -43,6 +44,8 @@ class Stored:
     def at(cls, header: Header) -> Self:
         if isinstance(header, Adapted):
             return cls(DTYPES[header.merged_dtype], header.shape, (Merged(header),))
+        if isinstance(header, Computed):
+            return cls(DTYPES[header.dtype], header.shape, (header,))
         if header.dtype not in DTYPES:
             raise InputError(f"{header.file} holds {header.dtype} tensors, which are not read; use another release.")
         return cls(DTYPES[header.dtype], header.shape, (Extent(header.file, header.start, header.size),))
@@ -60,6 +63,8 @@ class Stored:
         """Return `tensor[index]` of a tensor in a file, without reading it."""
         if self.pieces and isinstance(self.pieces[0], Merged):
             return Stored.at(self.pieces[0].header.member(index))
+        if self.pieces and isinstance(self.pieces[0], Computed):
+            return Stored.at(self.pieces[0].member(index))
         size = self.nbytes // self.shape[0]
         extents = (
             Extent(piece.file, piece.start + index * size, size) for piece in self.pieces if isinstance(piece, Extent)

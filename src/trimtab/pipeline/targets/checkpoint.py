@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, pruned and stored in its source's own types."""
 
 from collections.abc import Set
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from trimtab.evaluate.result import GateResult
 from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import DRAFT, Checkpoint
+from trimtab.formats.safetensors.skeleton import has_empty_tower
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.writer import Shards, write_companions
 from trimtab.layerwise import ranks
@@ -40,6 +42,8 @@ class CheckpointTarget:
     conversion: Conversion | None = None
 
     def __init__(self, job: Job, model: Model, constraints: Constraints) -> None:
+        if has_empty_tower(model.checkpoint.skeleton):
+            raise InputError("A checkpoint of Qwen3-VL needs its vision tower, which a GGUF lacks; use --to gguf.")
         self._job = job
         self._model = model
         self._constraints = constraints
@@ -96,7 +100,7 @@ class CheckpointTarget:
         return CheckpointWriter(self._model.checkpoint, self._constraints, recipe, work, self.disk_bytes())
 
     def open(self, path: Path, name: str = "") -> Predictor:
-        model = open_model(str(path), str(self._model.device))
+        model = replace(open_model(str(path), str(self._model.device)), sight=self._model.sight)
         return checkpoint_predictor(model, name="The shrunk model", work=path.parent)
 
     def describe(self, recipe: Recipe, inputs: Inputs) -> str:

@@ -16,18 +16,16 @@ from trimtab.formats.gguf.convert.draft import DraftHead
 from trimtab.formats.gguf.convert.limits import architecture_of
 from trimtab.formats.gguf.convert.metadata import model_keys, size_label, unexpressed_window
 from trimtab.formats.gguf.convert.rope import rope_tensors
-from trimtab.formats.gguf.convert.tensors import Converter, Piece
+from trimtab.formats.gguf.convert.tensors import Converter, Piece, empty_piece
 from trimtab.formats.gguf.header import Gguf, Tensor
 from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_routed
 from trimtab.formats.gguf.presets import NEED_DATA, Preset, nearest_preset, preset_types, uncalibrated_type
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.skeleton import decoder_of, path_of
-from trimtab.formats.safetensors.stored import Stored
+from trimtab.formats.safetensors.skeleton import decoder_of, deepstack_layers, path_of, standing_alone
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.models.families import engine_lacks
-from trimtab.models.gguf_source import is_gguf
-from trimtab.models.source import KEV_HEAD, find_source
+from trimtab.models.source import KEV_HEAD, Source
 from trimtab.system.terminal import note_once
 from trimtab.text.tokenizer import Tokenizer
 
@@ -43,16 +41,15 @@ CONFIG_KEY = "trimtab.transformers_config"  # of a file that is pruned, or that 
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
 
-def check_is_checkpoint(model: str) -> None:
-    if is_gguf(model):
-        raise InputError(f"{model} is not a checkpoint; name the folder or the hub name that it came from.")
-    if (find_source(model).folder / KEV_HEAD).exists():
-        raise InputError(f"{model} is in Kev's own layout, which makes no GGUF; use --to litert.")
+def reject_kev_layout(source: Source) -> None:
+    if (source.folder / KEV_HEAD).exists():
+        raise InputError(f"{source.name} is in Kev's own layout, which makes no GGUF; use --to litert.")
 
 
 def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the config of the language model alone, unquantized."""
-    return json.loads(checkpoint.config.to_json_string(use_diff=False))
+    config = json.loads(checkpoint.config.to_json_string(use_diff=False))
+    return standing_alone(config, deepstack_layers(checkpoint.skeleton))
 
 
 class Conversion:
@@ -173,6 +170,8 @@ class Conversion:
             note_once(
                 "Its local layers are out of period, which current llama.cpp reads; b9222 would run the file wrongly."
             )
+        if self.draft and not self.architecture.old_builds_skip_draft:
+            note_once("With its draft head the file needs a current llama.cpp; --drop-mtp makes one that b9222 loads.")
         if self.architecture.compresses and not Tokenizer(self.checkpoint.source).chat_template:
             note_once("The model has no chat template; put llama.cpp's for it in its folder, as chat_template.jinja.")
 
@@ -182,6 +181,4 @@ class Conversion:
 
     def outer_piece(self, name: str) -> Piece:
         """Return a tensor around the layers as a piece with a shape and no bytes."""
-        empty = {".weight": Stored(torch.float32, self.shapes[name], ())}
-        weight = Weight(self.outer[name].removesuffix(".weight"), empty, self.checkpoint.quantization)
-        return Piece(name, self.shapes[name], weight)
+        return empty_piece(name, self.shapes[name], self.outer[name].removesuffix(".weight"), self.checkpoint)

@@ -3,11 +3,12 @@
 The head reads the model's own embedding and output matrix, so any copies of those that it has are left out.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Self
 
 from trimtab.errors import InputError
-from trimtab.formats.gguf.convert.tensors import Converter, Piece
+from trimtab.formats.gguf.convert.tensors import Converter, Piece, empty_piece
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.models.architectures import DraftLayout
@@ -26,8 +27,8 @@ class DraftHead:
         hidden = model.config.hidden_size
         self.shapes: dict[str, tuple[int, ...]] = {self._name("eh_proj"): (hidden, 2 * hidden)}
         self.shapes |= {self._name(role): (hidden,) for role in NORMS}
-        pieces = self._block_pieces(lambda _, like: model.meta_layer(like, buffers=True))
-        self.shapes |= {piece.name: piece.shape for piece in pieces}
+        pieces = self._blocks(lambda _, like: model.meta_layer(like, buffers=True))
+        self.shapes |= {piece.name: piece.shape for _, piece in pieces}
 
     @classmethod
     def of(cls, converter: Converter, original: Checkpoint) -> Self | None:
@@ -38,7 +39,7 @@ class DraftHead:
 
     def pieces(self, prune: Callable[[Layer], Layer] = lambda layer: layer) -> list[Piece]:
         """Return the stored head's tensors. One that is not like the model's layers is refused."""
-        pieces = list(self._block_pieces(lambda ending, _: prune(self._stored_block(ending))))
+        pieces = [piece for _, piece in self._blocks(lambda ending, _: prune(self._stored_block(ending)))]
         for role in ("eh_proj", *NORMS):
             weight = self._original.weight_ending(self._spelled(getattr(self._layout, role)))
             pieces += [Piece(self._name(role), weight.shape, weight)] if weight else []
@@ -48,14 +49,31 @@ class DraftHead:
                 raise self._unlike(f"it gives no {name} of {list(shape)}")
         return pieces
 
-    def _block_pieces(self, layer_of: Callable[[str, int], Layer]) -> Iterator[Piece]:
-        """Nemotron's attention and experts are two blocks, so the second's first norm is the one between them."""
+    def by_stored_name(self, layer_prefix: str) -> dict[str, list[Piece]]:
+        """Return pieces with shapes and no bytes, by the names that a checkpoint would give their weights."""
+        model = self._converter.checkpoint
+        found = defaultdict(list)
+        for ending, piece in self._blocks(lambda _, like: model.meta_layer(like, buffers=True)):
+            found[f"{ending}.{piece.weight.name}"].append(piece)
+        for role in ("eh_proj", *NORMS):
+            name = self._name(role)
+            module = getattr(self._layout, role)
+            found[f"{module}.weight"].append(empty_piece(name, self.shapes[name], module, model))
+        inside = layer_prefix.removesuffix("layers")
+        return {self._spelled(inside + name if "{depth}" in name else name): own for name, own in found.items()}
+
+    def _blocks(self, layer_of: Callable[[str, int], Layer]) -> Iterator[tuple[str, Piece]]:
+        """Yield each piece with its block's name.
+
+        Nemotron's attention and experts are two blocks, so the second's first norm is the one between them.
+        """
         layers = self._converter.checkpoint.layers
         for number, (ending, module) in enumerate(self._layout.blocks):
             like = max(index for index, layer in enumerate(layers) if module in dict(layer.named_modules()))
             for piece in self._converter.pieces(self.place, layer_of(ending, like), like):
                 is_between = number > 0 and piece.role == "attn_norm"
-                yield piece._replace(name=f"blk.{self.place}.post_attention_norm.weight") if is_between else piece
+                name = f"blk.{self.place}.post_attention_norm.weight" if is_between else piece.name
+                yield ending, piece._replace(name=name)
 
     def _stored_block(self, ending: str) -> Layer:
         for prefix in self._original.drafts:

@@ -11,6 +11,7 @@ from trimtab.formats.gguf.convert.rope import rope_keys
 from trimtab.formats.gguf.names import is_routed, split_name
 from trimtab.formats.gguf.presets import Shapes
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import deepstack_layers
 from trimtab.models.architectures import HEADS, KV_HEADS, PARTIAL, Architecture
 
 GEMMA_27B_LAYERS = 62
@@ -201,9 +202,7 @@ def _image_rope_keys(model: _Model) -> Keys:
 
 
 def _deepstack_keys(model: _Model) -> Keys:
-    """The vision tower adds to the outputs of so many of the first layers."""
-    vision = getattr(model.checkpoint.skeleton.config, "vision_config", None)
-    return {"n_deepstack_layers": len(vision.deepstack_visual_indexes) if vision else 0}
+    return {"n_deepstack_layers": deepstack_layers(model.checkpoint.skeleton)}
 
 
 def _sigmoid_router_keys(model: _Model) -> Keys:

@@ -23,8 +23,10 @@ def rope_keys(checkpoint: Checkpoint, architecture: Architecture, head_size: int
         return {"rope.dimension_count": head_size, "rope.scaling.finetuned": False}  # Granite's switch for any rotation
     kind = rope.get("rope_type", "default")
     unusual = [key for key, usual in USUAL.items() if rope.get(key) not in (None, usual)]
-    if kind == "yarn" and math.isclose(rope.get("attention_factor") or 0, 1 + 0.1 * math.log(rope["factor"])):
-        unusual.remove("attention_factor")  # which Olmo 3 spells out
+    if kind == "yarn" and "attention_factor" in unusual:  # which Olmo 3 spells out
+        usual_gain = 1 + 0.1 * math.log(rope["factor"])
+        if math.isclose(rope["attention_factor"], usual_gain, rel_tol=1e-6):
+            unusual.remove("attention_factor")
     for what in (*unusual, kind):
         if what not in (*USUAL_TYPES, *architecture.rope):
             raise refusal(checkpoint, f"rotary scaling with {what}")

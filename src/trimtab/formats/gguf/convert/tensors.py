@@ -13,6 +13,7 @@ from trimtab.formats.gguf.names import HASH_TABLE, is_matrix, split_name
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.transfers import upload
 from trimtab.formats.safetensors.weight import CPU, Weight
 from trimtab.models.architectures import Architecture
@@ -225,6 +226,12 @@ class Converter(NamedTuple):
         for kind, down in (("weight", mlp.down), ("bias", mlp.down_bias)):
             if down:
                 yield Piece(f"blk.{place}.ffn_down_exps.{kind}", (count, *down.shape), down, expert=number)
+
+
+def empty_piece(name: str, shape: tuple[int, ...], module: str, checkpoint: Checkpoint) -> Piece:
+    """Return a module's whole weight as a piece with a shape and no bytes."""
+    weight = Weight(module, {".weight": Stored(torch.float32, shape, ())}, checkpoint.quantization)
+    return Piece(name, shape, weight)
 
 
 def by_longest_end(table: Mapping[str, str], path: str) -> str | None:

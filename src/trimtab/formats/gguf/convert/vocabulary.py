@@ -25,6 +25,8 @@ GEMMA4_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<to
 def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
     """Return the keys for an embedding of `rows`. Spare rows get placeholders, and tokens with no row are dropped."""
     tokenizer = Tokenizer(source)
+    if source.tokenizer_keys and "tokenizer.json" not in source.changed:
+        return source.tokenizer_keys | _name(source, tokenizer, tokenizer.vocabulary)
     description = mended_description(source) or source.read_json("tokenizer.json")
     model = description["model"]
     ids = {text: id_ for text, id_ in tokenizer.vocabulary.items() if id_ < rows}
