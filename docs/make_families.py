@@ -12,6 +12,7 @@ REAL_WEIGHTS = {  # by model type and GGUF architecture
     ("llama", "llama"): "SmolLM2",
     ("granitemoe", "granitemoe"): "granite-3.1-1b-a400m",
     ("granitemoehybrid", "granite"): "granite-4.0-350m",
+    ("idefics3", "llama"): "SmolVLM-256M",
     ("gpt2", None): "GPT-2",
 }
 

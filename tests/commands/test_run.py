@@ -44,6 +44,41 @@ def test_greedy_text_is_stock_transformers(model, exported):
     assert (result.token_ids, result.text) == (expected.tolist(), tokenizer.decode(expected, skip_special_tokens=True))
 
 
+def test_the_models_own_sampling_is_the_default(model, exported, tmp_path):
+    plain = exported("llama")
+    [likeliest] = run(plain, temperature=0, max_tokens=1).token_ids
+    folder = shutil.copytree(model("llama"), tmp_path / "model")
+    own = {"temperature": 1.5, "top_k": 5, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3}
+    change_json(folder, own, "generation_config.json")
+    file = export(folder, tmp_path / "m.gguf")
+    assert run(file).token_ids == run(plain, **own).token_ids != run(plain).token_ids
+    assert run(file, top_k=2).token_ids == run(plain, **own | {"top_k": 2}).token_ids
+    assert run(file, temperature=0).token_ids == run(plain, temperature=0).token_ids
+    assert chat(file, ["the"])[0].token_ids == chat(plain, ["the"], **own)[0].token_ids
+
+    change_json(folder, {"suppress_tokens": [likeliest]}, "generation_config.json")
+    assert likeliest not in run(export(folder, tmp_path / "suppressing.gguf"), temperature=0).token_ids
+
+
+def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
+    file = export(save_model("llama", tmp_path / "model", changes={"rope_parameters": yarn}), tmp_path / "m.gguf")
+    assert run(file, prompt="a river " * 150, context=1024, max_tokens=1).prompt_tokens > 256
+
+
+def test_a_reasoning_effort_that_the_template_refuses_becomes_the_nearest(exported, tmp_path, capsys):
+    template = (
+        "{% if reasoning_effort | default('xhigh') not in ('xhigh', 'medium', 'low') %}{{ raise_exception('No.') }}"
+        "{% endif %}{{ reasoning_effort }} {{ messages[0].content }}"
+    )
+    file = rewrite(exported("llama"), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    assert run(file, reasoning_effort="none").token_ids
+    for asked, taken in (("minimal", "low"), ("high", "xhigh")):
+        expected = run(file, prompt=f"{taken} the river", raw=True, temperature=0)
+        assert run(file, reasoning_effort=asked, temperature=0).token_ids == expected.token_ids
+        assert f"so {taken} is used" in capsys.readouterr().err
+
+
 @given(
     st.integers(0, 99),
     st.floats(0.1, 2),
@@ -238,7 +273,8 @@ def test_fits_advice_makes_it_fit(data, tmp_path):
     )
     needed = fit(folder).quants["q4_0"].bytes_needed
     assert fit(folder, memory=f"{needed}B").advice[-1].endswith("--quant q4_0")
-    assert "No cut would" in fit(folder, memory="1MB").advice[0]
+    assert "Nothing would" in fit(folder, memory="1MB").advice[0]
+    assert "would ruin the model" in fit(folder, memory=f"{needed - 800_000}B").advice[0]
     memory = f"{needed - 300_000}B"
     command = (
         fit(folder, memory=memory).advice[1].replace("YOUR_TEXT", str(data)).replace("small", str(tmp_path / "small"))

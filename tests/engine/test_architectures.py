@@ -18,7 +18,7 @@ from trimtab.formats.gguf.header import read_gguf
 pytestmark = pytest.mark.xdist_group("architectures")
 
 MODELS = ["smollm3", "phi3", "ministral3", "qwen2_moe", "glm4_moe", "lfm2", "lfm2_moe", "qwen3_5_text"]
-MODELS += ["qwen3_5_moe_text", "gemma4", "gemma4_text", "gpt_oss"]
+MODELS += ["qwen3_5_moe_text", "gemma4", "gemma4_text", "gpt_oss", "olmo3", "minimax_m2", "qwen3_next", "qwen3_vl"]
 QKV = ("attn_q", "attn_k", "attn_v")
 
 

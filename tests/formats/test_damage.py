@@ -1,5 +1,6 @@
 """Files of the right length with the wrong bytes: a tail of zeros, or tensors that differ from their digest."""
 
+import hashlib
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ import trimtab
 from tests.support.ggufs import export, rewrite, split
 from tests.support.oracles import LLAMA_CPP, call, require
 from tests.support.saes import random_tensors
-from tests.support.tiny import change_json, read_tensors, save_model
+from tests.support.tiny import change_json, read_tensors, save_model, write_tensors
 from trimtab import InputError
 from trimtab.formats.gguf.copy import copy_with_text
 from trimtab.formats.gguf.digest import KEY, seal
@@ -49,6 +50,35 @@ def test_a_gguf_that_ends_in_zeros_is_not_run(exported, tmp_path, name, quant, c
     path = zero_tail(shutil.copy(exported(name, quant), tmp_path / "m.gguf"), count)
     with pytest.raises(InputError, match=f"ends in zeros.* of {list(read_gguf(path).tensors)[-1]}; .*download"):
         trimtab.run(trimtab.RunOptions(model=path, prompt="the"))
+
+
+def test_the_hubs_checksum_or_the_user_has_the_last_word_on_zeros(file, monkeypatch):
+    zero_tail(file, 4096)
+    with pytest.raises(InputError, match="set TRIMTAB_ALLOW_ZEROS=1"):
+        find_gguf(str(file))
+    noted = file.parent / ".cache/huggingface/download/m.gguf.metadata"
+    noted.parent.mkdir(parents=True)
+    noted.write_text(f"{'1' * 40}\n{hashlib.sha256(file.read_bytes()).hexdigest()}\n")
+    assert find_gguf(str(file)).tensors
+    noted.write_text(f"{'1' * 40}\n{'2' * 64}\n")
+    with pytest.raises(InputError, match=r"download it again\.$"):
+        find_gguf(str(file))
+    monkeypatch.setenv("TRIMTAB_ALLOW_ZEROS", "1")
+    assert find_gguf(str(file)).tensors
+
+
+def test_mlxs_models_and_adapters_are_named_as_such(model, tmp_path):
+    swapped = shutil.copytree(model("qwen3_5_text"), tmp_path / "swapped")
+    write_tensors(swapped, {name: one.mT if "conv1d" in name else one for name, one in read_tensors(swapped).items()})
+    quantized = shutil.copytree(model("llama"), tmp_path / "quantized")
+    settings = {"bits": 4, "group_size": 64}
+    change_json(quantized, {"quantization": settings, "quantization_config": settings})
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text('{"fine_tune_type": "lora", "model": "x"}')
+    for folder, said in ((swapped, "MLX's layout"), (quantized, "4 bits by MLX"), (adapter, "mlx_lm.fuse")):
+        with pytest.raises(InputError, match=said):
+            export(folder, tmp_path / "m.gguf")
 
 
 def test_each_part_of_a_split_gguf_is_checked(file, tmp_path):

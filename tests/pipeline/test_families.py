@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import trimtab
+from tests.support.ggufs import IDS, error, export, stock_logits
 from tests.support.tiny import (
     change_json,
     kept_of,
@@ -17,7 +18,9 @@ from tests.support.tiny import (
     read_json,
     read_tensors,
     same_bytes,
+    save_model,
     stock_log_probs,
+    two_layers,
     write_tensors,
 )
 from trimtab.layerwise.loading import open_model
@@ -159,3 +162,21 @@ def test_a_model_that_does_not_match_its_own_config_is_never_published(model, sh
     with pytest.raises(trimtab.InputError, match=r"config\.json implies"):
         shrink(model("mixtral"), experts=4, **QUICK)
     assert not list(Path(tmp_path).glob("[!.]*"))
+
+
+def test_a_gguf_with_groups_of_experts_is_gated_on_its_decoded_weights(data, tmp_path):
+    folder = save_model("glm4_moe", tmp_path / "model", changes={"n_group": 2, "topk_group": 1})
+    file = export(folder, tmp_path / "m.gguf")
+    assert trimtab.gate(trimtab.GateOptions(original=folder, candidate=file, data=data, tokens=256)).kl < 1e-4
+
+
+def test_deepseek_v4_is_llama_cpps(model, exported, newer_llama_cpp):
+    assert error(newer_llama_cpp.logits(exported("deepseek_v4"), IDS), stock_logits(model("deepseek_v4"))) < 0.01
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "minimax_m2", "qwen3_next", "olmo3"])
+def test_a_newer_family_is_pruned_and_quantized_to_a_gguf(name, shrink, tmp_path):
+    folder = two_layers(name, tmp_path)
+    cut = {"neurons": "64"} if name == "olmo3" else {"experts": "6"}
+    options = {"size": "1MB", "out": tmp_path / "m.gguf", "tokens": 512, "effort": "quick"}
+    assert 0 < shrink(folder, **options, **cut).kl < 0.2

@@ -10,7 +10,7 @@ import torch
 import trimtab
 from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import export, load, long_rope, rewrite, split
-from tests.support.old_server import writing_format_1
+from tests.support.old_server import writing_format
 from tests.support.oracles import LLAMA_CPP, call, require
 from tests.support.servers import AS_WEATHER, HELLO, TOOLS, serving
 from tests.support.tiny import TEMPLATE, load_stock, save_model
@@ -116,7 +116,7 @@ def test_a_receipts_version_says_which_types_were_widened(type, version, honest,
     native = answer_of(file)
     with (
         mock.patch("trimtab.engine.loading.GgufModel", lambda file: GgufModel(file, native_types(version - 1))),
-        writing_format_1(),
+        writing_format(1),
     ):
         widened = answer_of(file)
     assert [one["receipt"]["format_version"] for one in (native, widened)] == [FORMAT_VERSION, 1]
@@ -125,15 +125,30 @@ def test_a_receipts_version_says_which_types_were_widened(type, version, honest,
     assert [one.check for one in result.verdicts] == [None, None, "proof", None]
 
 
+def test_a_receipts_version_says_whether_the_files_sampling_was_obeyed(file, verify, tmp_path):
+    keys = {"general.sampling.top_k": 1, "general.sampling.temp": 0.5, "tokenizer.ggml.suppress_tokens": [9]}
+    file = rewrite(file, tmp_path / "m.gguf", keys)
+    ask = {"messages": HELLO, "max_tokens": 3, "logit_bias": {"9": 100}}
+    new = answer_of(file, ask)
+    with writing_format(3):
+        old = answer_of(file, ask)
+    assert 9 not in new["receipt"]["output_ids"]
+    assert old["receipt"]["output_ids"] == [9, 9, 9]
+    assert [one["receipt"]["sampler"]["temperature"] for one in (new, old)] == [0.5, 1]
+    mislabelled = old | {"receipt": old["receipt"] | {"format_version": FORMAT_VERSION}}
+    result = verify("\n".join(map(json.dumps, (new, old, mislabelled))), "\n".join([json.dumps(ask)] * 3), model=file)
+    assert [one.check for one in result.verdicts] == [None, None, "request"]
+
+
 def test_a_receipts_version_says_how_the_files_tokenizer_was_read(file, verify, tmp_path):
     keys = {"tokenizer.chat_template.tool_use": "T{{ tools|length }}", "tokenizer.ggml.eos_token_ids": [0, 9]}
     file = rewrite(file, tmp_path / "m.gguf", keys)
     ask = {"messages": HELLO, "tools": TOOLS, "max_tokens": 3, "logit_bias": {"9": 100}}
     new = answer_of(file, ask)
-    with writing_format_1():
+    with writing_format(1):
         old = answer_of(file, ask)
     receipts = [one["receipt"] for one in (new, old)]
-    assert [(one["format_version"], one["output_ids"]) for one in receipts] == [(3, [9]), (1, [9, 9, 9])]
+    assert [(one["format_version"], one["output_ids"]) for one in receipts] == [(FORMAT_VERSION, [9]), (1, [9, 9, 9])]
     assert GgufTokenizer(read_gguf(file)).decode(receipts[0]["prompt_ids"]) == "T2"
     mislabelled = old | {"receipt": old["receipt"] | {"format_version": 3}}
     result = verify("\n".join(map(json.dumps, (new, old, mislabelled))), "\n".join([json.dumps(ask)] * 3), model=file)

@@ -16,7 +16,7 @@ import trimtab
 from tests.support.chat_templates import CHANNEL, FAMILIES, NEXT
 from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import rewrite
-from tests.support.old_server import writing_format_1
+from tests.support.old_server import writing_format
 from tests.support.servers import AS_WEATHER, HELLO, TOOLS, serving
 from tests.support.tiny import chats, write_lines
 from trimtab.engine.grammar import Grammars
@@ -208,7 +208,7 @@ def test_an_older_receipt_verifies_with_its_thought_in_the_text_unless_it_ignore
     model = family("granite3")
     text = THOUGHTS["granite3"] + "Four."
     script(model, text)
-    with writing_format_1():
+    with writing_format(1):
         ask = ASK | {"reasoning_effort": "none"}
         old = model.server.json(CHAT, ask)
     assert (old["choices"][0]["message"]["content"], old["receipt"]["format_version"]) == (text, 1)
@@ -291,7 +291,7 @@ def test_tools_reach_a_template_that_looks_for_them_elsewhere(roomy, shown, expe
     tokenizer = GgufTokenizer(replace(header, metadata=header.metadata | {"tokenizer.chat_template": template}))
     body = ChatRequest(messages=HELLO, tools=TOOLS[1:], tool_choice="required")
     new = body.generation_request(0, tokenizer, date.today(), 0)
-    with writing_format_1():
+    with writing_format(1):
         old = body.generation_request(0, tokenizer, date.today(), 0)
     assert tokenizer.decode(new.prompt_ids).startswith(expected.format(tools=json.dumps(TOOLS[1:])))
     assert (tokenizer.decode(old.prompt_ids), new.chat_format.moves_tools) == ("user:the river<|end|>", True)

@@ -1,6 +1,6 @@
-"""Makes today's server answer as one that wrote receipts of format 1, for cases that `tests/release/` does not hold."""
+"""Makes today's server answer as one that wrote receipts of an older format, for cases that `tests/release/` lacks."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 from trimtab.proofs import legacy
@@ -9,13 +9,19 @@ from trimtab.text.conventions import Conventions
 
 
 @contextmanager
-def writing_format_1():
+def writing_format(version):
+    current = Conventions.of
+
+    def conventions(file):
+        with mock.patch.object(Conventions, "of", current):
+            return legacy.conventions_of(file, version)
+
     def old(body, index, vocabulary, day, seed):
-        return body.request_for(legacy.prompt_ids_of(body, vocabulary, day), index, seed)
+        return body.request_for(legacy.prompt_ids_of(body, vocabulary, day), vocabulary, index, seed)
 
     with (
-        mock.patch.object(ChatRequest, "generation_request", old),
-        mock.patch.object(Conventions, "of", legacy.conventions_of),
-        mock.patch("trimtab.proofs.receipt.FORMAT_VERSION", 1),
+        mock.patch.object(ChatRequest, "generation_request", old) if version == 1 else nullcontext(),
+        mock.patch.object(Conventions, "of", conventions),
+        mock.patch("trimtab.proofs.receipt.FORMAT_VERSION", version),
     ):
         yield

@@ -1,7 +1,8 @@
 import shutil
+import unicodedata
 
 import pytest
-from tokenizers import AddedToken, Regex, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
@@ -25,6 +26,7 @@ from tests.support.tokenizers import (
 )
 from trimtab import InputError
 from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.gguf.source.tokenizer import tokenizer_files
 from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.splitting import RULES
 
@@ -53,7 +55,8 @@ def with_tokenizer(tmp_path_factory):
 )
 def test_byte_level_ids_are_llama_cpps_and_the_checkpoints(names, llama_cpp, tmp_path):
     rule = RULES[names[0]]
-    given = texts(300)
+    ends_at_marks = bool({"tekken", "gpt-4o"} & set(names))  # in b9222, and not in the model
+    given = [text for text in texts(300) if not (ends_at_marks and any(map(unicodedata.combining, text)))]
     backend = splitting(*rule.patterns)
     backend.model.ignore_merges = rule.whole_words
     backend.add_special_tokens(SPECIAL[:2])
@@ -89,6 +92,42 @@ def test_patterns_are_recognised_as_checkpoints_write_them(tmp_path):
     assert keys_of(as_granite, tmp_path)["tokenizer.ggml.pre"] == "dbrx"
     with pytest.raises(InputError, match="tokenizer is not of a kind"):
         keys_of(byte_level([pre_tokenizers.Split(llama3, "contiguous")]), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tekken", "gpt-4o"])
+def test_a_combining_mark_does_not_end_a_word(name, tmp_path):
+    given = ["नमस्ते दुनिया", "สวัสดีครับ ที่นี่"]
+    backend = splitting(*RULES[name].patterns)
+    backend.train_from_iterator(given, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet()))
+    file = vocabulary_file(tmp_path / "m.gguf", keys_of(backend, tmp_path))
+    assert our_ids(file, given) == [backend.encode(text).ids for text in given]
+    assert [len(ids) for ids in our_ids(file, given)] == [2, 2]
+
+
+def test_mistral_smalls_mistaken_split_becomes_tekkens(tmp_path):
+    backend = splitting(*RULES["llama-bpe"].patterns)
+    backend.add_special_tokens(["[INST]"])
+    assert keys_of(backend, tmp_path, config={"model_type": "mistral3"})["tokenizer.ggml.pre"] == "tekken"
+
+
+def test_text_is_composed_if_the_checkpoint_does_so(tmp_path):
+    backend = splitting(*RULES["qwen2"].patterns)
+    backend.normalizer = normalizers.NFC()
+    file = vocabulary_file(tmp_path / "m.gguf", keys_of(backend, tmp_path))
+    assert our_ids(file, ["e\u0301"]) == [backend.encode("\u00e9").ids]
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentence piece", "with no space", "gemma4"])
+def test_a_tokenizer_that_is_read_from_a_gguf_gives_its_checkpoints_ids(kind, tmp_path):
+    makers = {"byte level": lambda: splitting(*RULES["qwen2"].patterns), "gemma4": gemma4}
+    backend = makers.get(kind, lambda: sentence_piece(kind == "sentence piece"))()
+    backend.add_special_tokens(SPECIAL)
+    file = vocabulary_file(tmp_path / "m.gguf", keys_of(backend, tmp_path, **GEMMA4_FILES if kind == "gemma4" else {}))
+    read = Tokenizer.from_str(tokenizer_files(read_gguf(file))["tokenizer.json"])
+    for text in texts(200):
+        assert read.encode(text).ids == backend.encode(text).ids
+    for text in texts(50, ATOMS):
+        assert read.decode(read.encode(text).ids) == text
 
 
 def test_a_file_that_names_no_pre_tokenizer_is_read_as_llama_3_if_it_is_and_says_so(tmp_path, capsys):

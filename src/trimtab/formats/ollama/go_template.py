@@ -35,6 +35,14 @@ JSON_WRITERS = {
         + "{{ end }}"
     ),
 }
+# Ollama puts a tool's "required" before its "properties". Clients, and so the chats that models learn from, do not.
+REQUIRED_LAST = (
+    r'{{ $required := print "\x22required\x22:" (json $tool.Function.Parameters.Required) }}'
+    r'{{ $properties := print "\x22properties\x22:" (json $tool.Function.Parameters.Properties) }}'
+    '{{ $tail := print $required "," $properties $closing }}'
+    "{{ $head := slice $text 0 (len (slice $text (len $tail))) }}"
+    '{{ if eq $text (print $head $tail) }}{{ $text = print $head $properties "," $required $closing }}{{ end }}'
+)
 
 
 def go_template(layout: Layout, thoughts: ThoughtFormat | None) -> str:
@@ -75,7 +83,9 @@ def _filled(layout: Layout, opening: str) -> str:
     if len(listed) == 1:
         return _with_values(opening)
     before, kind, between, _, after = listed
-    tool = _json(layout.json_styles[kind], "$tool" if kind == "tool" else "$tool.Function")
+    value, closing = ("$tool", "}}}") if kind == "tool" else ("$tool.Function", "}}")
+    tool = "{{ $text := json " + value + ' }}{{ $closing := "' + closing + '" }}' + REQUIRED_LAST
+    tool += _json(layout.json_styles[kind], "$text")
     loop = "{{ range $number, $tool := .Tools }}" + _choice({"$number": _with_values(between)}) + tool + "{{ end }}"
     return _with_values(before) + loop + _with_values(after)
 
@@ -121,7 +131,7 @@ def _calls(layout: Layout) -> str:
         _choice({"$number": _literal(gaps.get(("arguments", "name"), ""))}),
         "{{ $call.Function.Name }}",
         _literal(gaps["name", "arguments"]),
-        _json(layout.json_styles["arguments"], "$call.Function.Arguments"),
+        _json(layout.json_styles["arguments"], "json $call.Function.Arguments"),
         '{{ end }}{{ $last = "arguments" }}',
     ]
     parting = "{{ $calls := .ToolCalls }}" + _choice({"and .Content $calls": _literal(after_text)})
@@ -135,8 +145,8 @@ def _ending(layout: Layout) -> str:
     return _by_last({kind: after(kind) for kind, _ in layout.endings})
 
 
-def _json(style: str, value: str) -> str:
-    action = f'template "{style}" (json {value})' if style in JSON_WRITERS else f"json {value}"
+def _json(style: str, compact: str) -> str:
+    action = f'template "{style}" ({compact})' if style in JSON_WRITERS else compact
     return "{{ " + action + " }}"
 
 

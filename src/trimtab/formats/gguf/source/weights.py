@@ -24,6 +24,7 @@ from trimtab.models.shards import Header
 
 # The roles that newer converters merge, with their parts in the order of their rows.
 MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
@@ -64,7 +65,7 @@ class _Tensors:
         self._places: dict[str, tuple[Tensor, int]] = {}  # the tensor, as a matrix or a stack, and the first row
         for name, tensor in file.tensors.items():
             role = split_name(name).role
-            parts = [name.replace(role, part) for part in MERGED.get(role, [role])]
+            parts = [name] if name in shapes else [name.replace(role, part) for part in MERGED.get(role, [role])]
             if shapes.keys() >= set(parts):
                 self._place(tensor, {part: shapes[part] for part in parts})
         missing = shapes.keys() - self._places.keys()
