@@ -21,6 +21,7 @@ COLOURS = ("red", "green", "blue", "yellow")
 # Each shape's sides, and the words that count as naming it.
 SHAPES = {"circle": (64, "circle|circular"), "square": (4, "square|rectangle"), "triangle": (3, "triangle|triangular")}
 QUESTION = "What shape is in this image, and what color is it?"
+SECOND_QUESTION = "What color is the shape?"  # which the first answer often leaves out
 CANVAS = (512, 256)
 
 
@@ -37,11 +38,14 @@ def drawn(folder, count, seed):
 
 
 def ask(file, picture):
+    """Return the answers about the shape and about the colour, from one chat."""
     program = Path(os.environ["LLAMA_CPP"], "bin/llama-mtmd-cli")
-    command = [program, "--model", file, "--mmproj", file.with_name(f"mmproj-{file.name}"), "--image", picture]
-    command += ["--prompt", QUESTION, "--temp", "0", "--n-predict", "32", "--no-warmup"]
-    command += ["--threads", str(len(os.sched_getaffinity(0)))]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip().lower()
+    command = [program, "--model", file, "--mmproj", file.with_name(f"mmproj-{file.name}")]
+    command += ["--temp", "0", "--n-predict", "32", "--no-warmup", "--threads", str(len(os.sched_getaffinity(0)))]
+    typed = f"/image {picture}\n{QUESTION}\n{SECOND_QUESTION}\n/quit\n"
+    shown = subprocess.run(command, input=typed, capture_output=True, text=True, check=True).stdout
+    *_, about_shape, about_colour, _ = shown.lower().split("\n> ")
+    return about_shape.strip(), about_colour.strip()
 
 
 def main():
@@ -71,10 +75,10 @@ def main():
         colours = 0
         shapes = 0
         for picture, colour, shape in drawn(args.work, args.questions, seed=1):
-            answer = ask(file, picture)
-            colours += [name for name in COLOURS if name in answer] == [colour]
-            shapes += [name for name, (_, words) in SHAPES.items() if re.search(words, answer)] == [shape]
-            report(file=file.name, drawn=f"{colour} {shape}", answer=answer)
+            about_shape, about_colour = ask(file, picture)
+            colours += [name for name in COLOURS if name in about_colour] == [colour]
+            shapes += [name for name, (_, words) in SHAPES.items() if re.search(words, about_shape)] == [shape]
+            report(file=file.name, drawn=f"{colour} {shape}", answers=[about_shape, about_colour])
         report(file=file.name, bytes=file.stat().st_size, questions=args.questions, colours=colours, shapes=shapes)
 
 

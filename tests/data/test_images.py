@@ -2,13 +2,14 @@
 
 import base64
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tests.support.seeing import data_url, image_chat, picture
-from tests.support.tiny import write_lines
+from tests.support.tiny import sentence, write_lines
 from trimtab.data.files import DataFormat, read_data
 from trimtab.data.groups import grouped
 from trimtab.errors import InputError
@@ -64,7 +65,7 @@ def test_every_form_gives_the_image_before_the_question(form, folder):
 
 
 def test_tables_hold_images_by_path_in_a_chat_or_as_bytes(folder):
-    (folder / "a.csv").write_text("image;question;answer\nin/a.png;What is it?;Noise.\n")
+    (folder / "a.csv").write_text("image;question;answer\nin\\a.png ;What is it?;Noise.\n")
     cell = json.dumps(FORMS["transformers"]["messages"]).replace('"', '""')
     (folder / "b.csv").write_text(f'messages\n"{cell}"\n')
     row = FORMS["columns"] | {"Image": {"bytes": PICTURE, "path": "elsewhere.png"}}
@@ -98,7 +99,25 @@ def test_for_a_blind_model_a_part_is_refused_and_a_column_is_not_read(folder):
     assert read(path)[0].is_in({blind.key})
 
 
-def test_one_question_about_many_images_makes_many_groups(folder):
+def test_records_are_grouped_by_an_image_of_their_own_and_not_by_a_common_question(folder):
     question = "Which shape is drawn in this picture, and in what colour? Answer in a few words."
-    chats = [image_chat([picture(seed % 30)], question, f"Number {seed}.") for seed in range(40)]
+    chats = [image_chat([picture(99), picture(seed)], question, f"Number {seed}.") for seed in range(30)]
+    chats += [image_chat([picture(seed)], sentence(random.Random(seed), 15), "Another.") for seed in range(10)]
     assert len({record.group for record in grouped(read(write_lines(folder / "chats.jsonl", chats)))}) == 30
+
+
+def test_text_that_only_looks_like_an_image_reads_as_for_a_blind_model(folder):
+    arguments = {"type": "image", "content": [{"type": "image", "query": "cats"}]}
+    call = {"type": "function", "function": {"name": "search", "arguments": arguments}}
+    chats = [
+        {"messages": [{"role": "user", "content": "Cats?"}, {"role": "assistant", "tool_calls": [call]}]},
+        {"type": "image", "question": "What is <image> in HTML?", "answer": "A tag."},
+    ]
+    path = write_lines(folder / "chats.jsonl", chats)
+    assert read(path) == read(path, sees=False)
+
+
+def test_a_column_of_files_that_are_not_there_says_so(folder, capsys):
+    [record] = read(write_lines(folder / "chats.jsonl", [FORMS["columns"] | {"Image": "a.png"}]))
+    assert not record.images
+    assert "names no file here" in capsys.readouterr().err

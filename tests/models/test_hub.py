@@ -88,8 +88,14 @@ def test_a_repository_of_ggufs_needs_no_tag(hub, ggufs, model, exported):
     hub.publish("owner/model", model("llama"))
     with pytest.raises(InputError, match="holds no GGUF; name it without :Q4_0"):
         answer("owner/model:Q4_0")
-    with pytest.raises(InputError, match="not a checkpoint"):
+
+
+def test_a_source_on_the_hub_is_its_finest_gguf(ggufs, hub, tmp_path):
+    with pytest.raises(InputError, match=rf"Q4_0 already.* name {ggufs}:F16"):
         trimtab.export(trimtab.ExportOptions(model=f"{ggufs}:Q4_0"))
+    assert hub.downloads == []
+    trimtab.export(trimtab.ExportOptions(model=ggufs, out=tmp_path / "out.gguf"))
+    assert hub.downloads and all("F16" in name.upper() for name in hub.downloads)
 
 
 def test_a_header_is_read_and_refused_before_any_download(hub, exported, tmp_path, monkeypatch):
@@ -222,8 +228,6 @@ def test_a_rival_and_a_candidate_are_taken_from_the_hub(ggufs, exported, data):
     names = {"original": exported("llama"), "candidate": f"{ggufs}:Q4_0", "against": ggufs}
     result = trimtab.gate(trimtab.GateOptions(**names, data=data, tokens=64))
     assert result.rivals[0].name == "m-Q8_0.gguf" and 0 < result.rivals[0].kl < result.kl
-    with pytest.raises(InputError, match="not a checkpoint"):
-        trimtab.export(trimtab.ExportOptions(model=ggufs))
 
 
 def test_a_decider_is_taken_from_the_hub(hub, decider, tmp_path):

@@ -109,6 +109,8 @@ def test_images_calibrate_and_gate(name, options, seeing, pictured, shrink, tmp_
     assert result.red_arm.caught
     assert 0 < again.kl == pytest.approx(result.kl, rel=0.5)
     assert (tmp_path / "mmproj-small.gguf").exists() == ("size" in options)
+    is_whole = result.bytes_original == (seeing(name) / "model.safetensors").stat().st_size
+    assert is_whole != ("size" in options)  # a GGUF's size is compared with that of the language model alone
     if "vocabulary" in options:
         assert {"<image>", "<global-img>"} <= set(read_gguf(out).metadata["tokenizer.ggml.tokens"])
     if "layers" in options:
@@ -119,3 +121,25 @@ def test_a_file_that_is_no_picture_is_refused_by_its_record(seeing, shrink, tmp_
     chats = [image_chat([b"text %d" % number], "what?", "a stone.") for number in range(30)]
     with pytest.raises(InputError, match=r"line \d+: an image cannot be read .* save it as PNG"):
         shrink(seeing("idefics3"), data=write_lines(tmp_path / "chats.jsonl", chats), neurons="64")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "L", "P"])
+def test_a_picture_may_be_in_any_mode(mode, tmp_path):
+    folder = save_seeing("gemma3", tmp_path / "model")
+    change_json(folder, {"do_convert_rgb": None}, "preprocessor_config.json")
+    saved = io.BytesIO()
+    Image.open(io.BytesIO(picture(0))).convert(mode).save(saved, "PNG")
+    model, records = opened(folder, tmp_path / "chats.jsonl", [[saved.getvalue()]])
+    [row] = model.row_maker.each_row(records)
+    assert sum(token < 0 for token in row.ids) == 4
+
+
+def test_companions_of_the_same_model_are_kept_and_those_of_another_are_refused(seeing, tmp_path):
+    out = tmp_path / "m.gguf"
+    export(seeing("idefics3"), out).unlink()
+    export(seeing("idefics3"), out, "q8_0").unlink()
+    assert {path.name for path in tmp_path.glob("m*")} == {"m.Modelfile", "mmproj-m.gguf"}
+    with pytest.raises(InputError, match=r"mmproj-m\.gguf already exists"):
+        export(seeing("gemma3"), out)
+    with pytest.raises(InputError, match=r"m\.Modelfile already exists"):
+        export(seeing("gemma3"), out, drop_vision=True)

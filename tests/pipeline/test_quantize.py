@@ -55,7 +55,7 @@ def test_llama_cpp_runs_every_type_as_the_gguf_package_decodes_it(calibrated, da
         types = iter(["BF16", *["Q6_K"] * 4, *reversed(known)])
         return {name: next(types) if is_matrix(name, shape) else "F32" for name, shape in shapes.items()}
 
-    monkeypatch.setattr("trimtab.pipeline.targets.gguf.preset_types", one_of_each)
+    monkeypatch.setattr("trimtab.formats.gguf.convert.conversion.preset_types", one_of_each)
     file = export(folder, tmp_path / "m.gguf", "q4_0", **{"data": data, "tokens": 1024} if calibrated else {})
     assert {one.type for one in read_gguf(file).tensors.values()} == {*known, "BF16", "F32"}
     logits = llama_cpp.logits(file, IDS)

@@ -37,7 +37,8 @@ def record_of(result):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES)
+    inner = {"qwen3_vl_text", "qwen3_vl_moe_text"}  # which transformers builds only inside their wrappers
+    assert {name.partition("-")[0] for name in MODELS} == set(FAMILIES) - inner
 
 
 @pytest.mark.parametrize("name", sweep(UNLIKE, exhaustive=NEAR_KIN))

@@ -19,6 +19,8 @@ CASES = {"67c696f": cases_67c696f.CASES, "3238f32": cases_3238f32.CASES}
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q5_K")
 # What has changed on purpose, with its upgrade step in the changelog.
 ANNOUNCED = {f"{name}Options.device: defaults to 'cpu'" for name in ("Shrink", "Export", "Train", "Gate", "Observe")}
+SAMPLING = {"temperature": 0.7, "top_k": 0, "top_p": 1, "min_p": 0.05, "repetition_penalty": 1}  # now the fallbacks
+ANNOUNCED |= {f"{name}Options.{key}: defaults to {old}" for name in ("Run", "Chat") for key, old in SAMPLING.items()}
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def as_the_changelog_has_it(name, expected, monkeypatch):
         for file, tensors in expected.items():
             expected[file] = {tensor: digest for tensor, digest in tensors.items() if not digest.startswith("Q6_K")}
     if name == "routes_answer_the_same":
-        return json.loads(json.dumps(expected).replace('"format_version": 1', '"format_version": 3'))
+        return json.loads(json.dumps(expected).replace('"format_version": 1', '"format_version": 4'))
     return expected
 
 

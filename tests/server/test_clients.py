@@ -64,7 +64,8 @@ def test_the_tokenizer_is_served_under_vllms_fields_and_llama_cpps(server, model
     for body in ({"prompt": text}, {"prompt": text, "add_special_tokens": False}, {"content": text}):
         assert server.json("/tokenize", body) == {"tokens": ids, "count": len(ids), "max_model_len": 900}
     assert server.json("/detokenize", {"tokens": ids}) == {"prompt": text, "content": text}
-    assert server.json("/tokenizer_info") == {"eos_token": stock.eos_token, "chat_template": stock.chat_template}
+    tokens = dict.fromkeys(("bos_token", "eos_token"), stock.eos_token)  # the config names the BOS
+    assert server.json("/tokenizer_info") == tokens | {"chat_template": stock.chat_template}
     refused = [("/tokenize", {"prompt": "a" * 250_001}), ("/tokenize", {}), ("/detokenize", {"tokens": [320]})]
     assert [server.call(*one)[0] for one in refused] == [400] * 3
 

@@ -102,6 +102,7 @@ DENSE_MODELS = {
         }
     },
     "idefics3": {"text_config": SIZES | {"model_type": "llama"}, "vision_config": SIGLIP, "scale_factor": 2},
+    "smolvlm": {"text_config": SIZES | {"model_type": "llama"}, "vision_config": SIGLIP, "scale_factor": 2},
     "qwen3_vl": {"text_config": SIZES | MROPE, "vision_config": DEEPSTACK},
     "granite": SIZES | {"residual_multiplier": 0.5, "logits_scaling": 2.0},
     "gpt2": {"n_embd": 32, "n_layer": 6, "n_head": 4, "n_positions": 256},
@@ -150,9 +151,9 @@ ROUTED_MODELS = {
 MODELS = DENSE_MODELS | ROUTED_MODELS
 # Each of these is another's model with or without a wrapper, or with a trait that a third has too.
 ALIKE = {"qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "ministral3", "gemma4_unified_text", "llama4_text"}
-ALIKE |= {"glm4_moe_lite", "deepseek_v2", "granitemoehybrid-mamba", "idefics3", "qwen3_vl"}
+ALIKE |= {"glm4_moe_lite", "deepseek_v2", "granitemoehybrid-mamba", "idefics3", "smolvlm", "qwen3_vl"}
 UNLIKE = [name for name in MODELS if name not in ALIKE]
-SEE_ONLY = ("mistral3", "llama4", "idefics3", "qwen3_vl", "qwen3_vl_moe")  # which have no class for text alone
+SEE_ONLY = ("mistral3", "llama4", "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe")  # with no class for text alone
 TOKENS = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1}
 
 

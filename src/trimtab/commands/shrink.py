@@ -251,6 +251,8 @@ def _compared(files: Sequence[PlanResult], options: ShrinkOptions) -> SizesResul
     gated = [file for file in files if isinstance(file, ShrinkResult)]
     if gated and options.out:
         result.decide(sizes_findings(gated))
+        if any(file.out for file in gated) and not all(file.out for file in gated):
+            note("To take up that work, leave the sizes that were published out of --size.")
         result.forced = any(file.forced for file in gated)
         report = render_sizes(gated, f"{find_any_model(options.model).public_name}, at {len(gated)} sizes")
         result.report = str(publish_text(report, beside(options.out, "report.html")))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trimtab.data.api_logs import NotInTheLog
 from trimtab.data.columns import ANY_COLUMNS, Columns
 from trimtab.data.folders import list_files
+from trimtab.data.images import COLUMNS as IMAGE_COLUMNS
 from trimtab.data.images import ImageReader
 from trimtab.data.json_files import Values, looks_like_json, read_json, read_json_lines
 from trimtab.data.lines import PACKED, NotText, read_lines
@@ -33,6 +34,7 @@ NO_CEILING = "g"  # above every hash
 MOST_FILE_DOMAINS = 12  # a folder with more files than this is one domain
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
+NO_SUCH_IMAGE = "it names no file here, so give each image's path from the data's folder."
 PROSE = (".txt", ".md")
 
 Reader = Callable[[Path, Iterator[str], Columns], Values]
@@ -215,10 +217,8 @@ def _parse(values: Values, domain: str, data_format: DataFormat, folder: Path) -
             tally("Left out {} record(s) with no text, the first at {}.", origin)
             continue
         for name in record.unread:
-            tally(
-                repr(name) + " is not read in {} record(s), the first at {}; put it in the prompt if it belongs.",
-                origin,
-            )
+            cure = NO_SUCH_IMAGE if images and name in IMAGE_COLUMNS else "put it in the prompt if it belongs."
+            tally(repr(name) + " is not read in {} record(s), the first at {}; " + cure, origin)
         yield record
     for message, count in counts.items():
         note(message.format(f"{count:,}", firsts[message]))

@@ -1,7 +1,7 @@
 """Joins records that would give each other away into groups, which splits keep whole and gates count as one.
 
-Records are joined if they continue one conversation, share a prompt, are near-duplicates, or are neighbouring passages
-of one document. A template, which is text that many records fill with words of their own, joins nothing.
+Records are joined if they continue one conversation, share a prompt or an image, are near-duplicates, or are
+neighbouring passages of one document. A template, which is text that many records fill with their own, joins nothing.
 """
 
 import json
@@ -76,6 +76,7 @@ def grouped(records: Iterable[Record]) -> list[Record]:
         _sharing_a_key([name] for name in names),
         _sharing_a_key(set(own.openings) - greetings for own in parts),
         _sharing_a_key(_run_keys(members)),
+        _sharing_an_image(members),
         ((compared[a], compared[b]) for a, b in _near_duplicates([parts[place] for place in compared], most_sharers)),
     )
     ranked = []
@@ -222,6 +223,13 @@ def _run_keys(records: Sequence[Record]) -> list[list[Hashable]]:
     while length < LONGEST_RUN and passages // (2 * length) >= FEWEST_RUNS:
         length *= 2
     return [[(record.origin, record.passage // length)] if record.passage is not None else [] for record in records]
+
+
+def _sharing_an_image(records: Sequence[Record]) -> Iterator[Link]:
+    """An image that a fifth of many records show, such as a logo in the system prompt, is part of a template."""
+    counts = Counter(key for record in records for key in record.images)
+    most = max(MOST_SHARERS, len(records) // 5)
+    return _sharing_a_key([key for key in record.images if counts[key] <= most] for record in records)
 
 
 def _sharing_a_key(keys: Iterable[Iterable[Hashable]]) -> Iterator[Link]:

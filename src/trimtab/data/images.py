@@ -16,6 +16,8 @@ from trimtab.text.images import mark
 from trimtab.text.template import Message
 
 PART_TYPES = ("image", "image_url", "input_image")
+CALL_TYPES = ("function", "function_call", "tool_use")  # whose arguments can look like anything
+CONTENTS = {"content", "value", "output"}  # the fields of a turn that can list parts
 COLUMNS = ("image", "images")
 PLACES = ("bytes", "data", "image_url", "source", "image", "url", "path")  # under which an object has its image
 PLACEHOLDER = "<image>"  # LLaVA's, in a turn's text
@@ -72,15 +74,23 @@ class ImageReader:
     def _marked(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._marked, value))
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) or value.get("type") in CALL_TYPES:
             return value
-        if value.get("type") in PART_TYPES and "role" not in value:
-            is_bare = not any(map(value.get, (*PLACES, "file_id")))
-            return {"type": "text", "text": self._next_listed() if is_bare else self._mark(value)}
-        if "role" in value and isinstance(value.get("images"), list) and isinstance(value.get("content"), str):
-            marks = "".join(self._mark({"data": each}) for each in value["images"])  # Ollama's
-            return value | {"content": marks + value["content"]}
-        return {name: self._marked(inner) for name, inner in value.items()}
+        marked = {name: self._marked(inner) for name, inner in value.items()}
+        if not value.keys() & {"role", "from", "type"}:
+            return marked
+        for name in value.keys() & CONTENTS:
+            if isinstance(value[name], list):
+                marked[name] = list(map(self._marked_part, marked[name]))
+        if isinstance(value.get("images"), list) and isinstance(value.get("content"), str):  # Ollama's
+            marked["content"] = "".join(self._mark({"data": each}) for each in value["images"]) + value["content"]
+        return marked
+
+    def _marked_part(self, part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("type") not in PART_TYPES:
+            return part
+        is_bare = not any(map(part.get, (*PLACES, "file_id")))
+        return {"type": "text", "text": self._next_listed() if is_bare else self._mark(part)}
 
     def _next_listed(self) -> str:
         if not self._listed:
@@ -117,7 +127,7 @@ class ImageReader:
             raise InputError("an image is not in the data, and none is downloaded; save it, and give its path.")
         if DATA_URL.match(value):
             return _from_base64(value.partition(",")[2])
-        path = self._folder / value.removeprefix("file://")
+        path = self._folder / value.strip().removeprefix("file://").replace("\\", "/")
         if len(value) > MOST_NAME_CHARACTERS or not os.path.isfile(path):  # noqa: PTH113 (it never raises)
             raise InputError(f"the image {value[:80]!r} is not a file; give its path from the data's folder.")
         return path

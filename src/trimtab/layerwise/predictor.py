@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from trimtab.data.rows import Row, RowMaker, digest
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK, Floats, Generator, Prediction, Prompt
+from trimtab.formats.safetensors.reader import VISION
 from trimtab.formats.safetensors.skeleton import decoder_of
 from trimtab.formats.safetensors.transfers import download
 from trimtab.formats.safetensors.whole_model import load_whole_model
@@ -135,10 +136,13 @@ class CheckpointPredictor:
         self.name = name or source.public_name
         self.seen = seen_records(source)
         self.context: int = model.checkpoint.context
+        self.counts_tower = True  # in its bytes. It does not beside a GGUF, whose tower is a file of its own
 
     @property
     def bytes(self) -> int:
-        return self.model.checkpoint.source.given_bytes
+        checkpoint = self.model.checkpoint
+        tower = [] if self.counts_tower else filter(VISION.search, checkpoint.outer)
+        return checkpoint.source.given_bytes - sum(checkpoint.outer[name].nbytes for name in tower)
 
     @property
     def parameters(self) -> int:

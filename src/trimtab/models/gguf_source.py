@@ -69,9 +69,10 @@ def finer_sibling(model: str, tags: Sequence[str]) -> str | None:
         files = open_repository(name).files
         return next((f"{name.repository}:{tag}" for tag in tags if choose_file(files, tag)), None)
     path = expanded(model)
-    stem = re.split(r"[-.][^-.]*$", path.stem)[0]
-    beside = [file.name for file in path.parent.iterdir() if file.name.startswith(stem) and file != path]
-    return next((str(path.with_name(found)) for tag in tags if (found := choose_file(beside, tag))), None)
+    stem = re.split(r"[-.][^-.]*$", path.stem)[0].lower()  # without its own tag
+    beside = {file.name.lower(): file for file in path.parent.iterdir() if file != path}
+    wanted = (f"{stem}{separator}{tag.lower()}.gguf" for tag in tags for separator in "-.")
+    return next((str(beside[name]) for name in wanted if name in beside), None)
 
 
 def choose_file(files: Iterable[str], tag: str | None, usual: Sequence[str] = DEFAULT_TAGS) -> str | None:

@@ -106,6 +106,7 @@ class Job:
     keeps_vision: bool = True  # whether it gets an mmproj
     context: int | None = None  # that it is to run with
     sizes: Sequence[str] = ()  # where there are several: each gets a GGUF, and `goal` has the largest
+    fellow_sizes: Sequence[str] = ()  # in the job for one of those, all whose files share its work folder
     gate_tokens: int | None = None  # to score. By default a share of the calibration budget
     force: bool = False
     quotes_records: bool = False  # in the report
@@ -116,7 +117,7 @@ class Job:
         jobs = []
         for size in self.sizes:
             out = self.out and self.out.with_stem(f"{self.out.stem}-{size.replace(' ', '')}")
-            jobs.append(replace(self, goal=replace(self.goal, size=size), out=out))
+            jobs.append(replace(self, goal=replace(self.goal, size=size), out=out, sizes=(), fellow_sizes=self.sizes))
         return jobs or [self]
 
 

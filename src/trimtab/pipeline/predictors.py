@@ -39,7 +39,11 @@ def open_predictors(names: list[str], device: str, sight: "Sight | None" = None)
     models = {name: replace(open_model(name, device), sight=sight) for name in names if name not in files}
     opened = {name: open_gguf_predictor(file.path, original=models.get(names[0])) for name, file in files.items()}
     quant = quant_beside(max((8 * predictor.bytes / predictor.parameters for predictor in opened.values()), default=0))
-    return [opened.get(name) or checkpoint_predictor(models[name], quant) for name in names]
+    for name, model in models.items():
+        predictor = checkpoint_predictor(model, quant)
+        predictor.counts_tower = not files
+        opened[name] = predictor
+    return [opened[name] for name in names]
 
 
 def quant_beside(bits: float) -> Quant:
@@ -105,6 +109,7 @@ def checkpoint_predictor(
 def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Generator:
     from trimtab.formats.gguf.convert.conversion import Conversion
     from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
+    from trimtab.formats.gguf.source.opening import GgufSource
     from trimtab.layerwise.predictor import TransformersGenerator
 
     checkpoint = model.checkpoint
@@ -121,8 +126,11 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
         return TransformersGenerator(model)
 
     def open_export() -> GgufModel:
+        source = checkpoint.source
+        if isinstance(source, GgufSource) and source.is_in(quant.upper()):
+            return GgufModel(source.file)
         if work is None:
-            file = cached_export(checkpoint.source, quant, _export)
+            file = cached_export(source, quant, _export)
             check_digest(file)
             return GgufModel(file)
         path = work / "candidate.gguf"

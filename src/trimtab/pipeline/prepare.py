@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from trimtab.data.calibration import keys_of
 from trimtab.data.files import read_data
@@ -23,16 +24,16 @@ from trimtab.pipeline.target import Target
 from trimtab.pipeline.targets.checkpoint import CheckpointTarget
 from trimtab.pipeline.targets.gguf import GgufTarget
 from trimtab.system.outputs import check_free
-from trimtab.system.terminal import note, note_once
+from trimtab.system.terminal import note
 
 TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 
 def prepare(job: Job) -> tuple[Inputs, Target]:
-    for own in job.by_size():
-        if own.out:
-            check_free(own.out)
+    outputs = [sized.out for sized in job.by_size() if sized.out]
+    for out in outputs:
+        check_free(out)
     model = open_model(job.model, job.device)
     data_format = job.data.format._replace(reads_images=model.sees)
     data = read_data(job.data.files, data_format)
@@ -40,8 +41,8 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     splits = split_records(data, holdout)
     model = model.for_images_in([*data, *holdout])
 
-    if job.out:
-        check_free(job.out, model.checkpoint.source.folder)
+    for out in outputs:
+        check_free(out, model.checkpoint.source.folder)
     saved = None
     if job.pruning and job.pruning.observations:
         saved = open_observations(job.pruning.observations, model.checkpoint)
@@ -103,26 +104,35 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     return inputs, target
 
 
-def prepare_sizes(inputs: Inputs, target: Target) -> list[tuple[Job, Target]]:
+class Size(NamedTuple):
+    job: Job
+    target: Target
+
+
+def prepare_sizes(inputs: Inputs, target: Target) -> list[Size]:
     """Return a job and a target for each size, which refuses any that is out of reach."""
     if not inputs.job.sizes:
-        return [(inputs.job, target)]
-    sizes = [(job, TARGETS[job.format](job, inputs.model, inputs.constraints)) for job in inputs.job.by_size()]
-    for _, own in sizes:
-        own.note_calibration(inputs.calibration, inputs.seen_records)
+        return [Size(inputs.job, target)]
+    sizes = [Size(job, TARGETS[job.format](job, inputs.model, inputs.constraints)) for job in inputs.job.by_size()]
+    for size in sizes:
+        size.target.note_calibration(inputs.calibration, inputs.seen_records)
     return sizes
 
 
-def prepare_baseline(inputs: Inputs) -> tuple[Inputs, Target] | None:
-    """Return the job at `normal` effort, if it has to beat that. A search for a limit would end at another size."""
+def prepare_baselines(inputs: Inputs) -> list[tuple[Inputs, Target]]:
+    """Return each size's job at `normal` effort, if it has to beat that. A search for a limit would end elsewhere."""
     if not inputs.validation_gate or inputs.job.goal.within_limits:
-        return None
-    note_once("To be sure of beating --effort normal, its file is made too, from the same records.")
+        return []
+    note("To be sure of beating --effort normal, its file is made too, from the same records.")
+    return [_baseline(replace(inputs, job=job), inputs.validation_gate) for job in inputs.job.by_size()]
+
+
+def _baseline(inputs: Inputs, validation_gate: Gate) -> tuple[Inputs, Target]:
     job = replace(inputs.job, effort=EFFORTS["normal"])
     target = TARGETS[job.format](job, inputs.model, inputs.constraints)
     budget = token_budget(job.data.tokens, inputs.model)
     calibration, unwritten = calibration_text(job, inputs.original, inputs.splits, budget, target.quantizes)
-    seen = inputs.original.seen | calibration.keys | keys_of(inputs.validation_gate.rows)
+    seen = inputs.original.seen | calibration.keys | keys_of(validation_gate.rows)
     target.note_calibration(calibration, seen)
     baseline = replace(
         inputs, job=job, calibration=calibration, unwritten=unwritten, distillation=None, seen_records=seen

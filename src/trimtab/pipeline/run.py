@@ -12,7 +12,7 @@ from trimtab.pipeline.gate import gate, reasons_none_could_pass
 from trimtab.pipeline.job import Job, Outcome
 from trimtab.pipeline.measure import measure
 from trimtab.pipeline.plan import plan
-from trimtab.pipeline.prepare import prepare, prepare_baseline, prepare_sizes
+from trimtab.pipeline.prepare import prepare, prepare_baselines, prepare_sizes
 from trimtab.pipeline.publish import publish
 from trimtab.pipeline.refine import refine
 from trimtab.pipeline.target import Finished
@@ -28,7 +28,7 @@ def run_pipeline(job: Job) -> list[Outcome] | InconclusiveResult:
     with overall(*step_names(job)) as steps:
         inputs, target = prepare(job)
         sizes = prepare_sizes(inputs, target)
-        baselines = list(filter(None, (prepare_baseline(replace(inputs, job=own)) for own, _ in sizes)))
+        baselines = prepare_baselines(inputs)
         steps.expect(forecast(inputs, target, baselines[-1] if baselines else None))
         doubts = reasons_none_could_pass(inputs)
         if doubts and not job.force:
@@ -41,15 +41,15 @@ def run_pipeline(job: Job) -> list[Outcome] | InconclusiveResult:
             measurements = measure(inputs, target, work)
 
             steps.begin("plan")
-            plans = [plan(replace(inputs, job=own), own_target, measurements, work) for own, own_target in sizes]
+            plans = [plan(replace(inputs, job=size.job), size.target, measurements, work) for size in sizes]
             if job.out is None:
                 return [planned.outcome for planned in plans]
 
             steps.begin("compress")
-            models = [
-                Finished(own, own_target, compress(own, own_target, measurements, outcome.recipe, work), outcome)
-                for own, own_target, outcome in plans
-            ]
+            models = []
+            for planned in plans:
+                model = compress(planned.inputs, planned.target, measurements, planned.outcome.recipe, work)
+                models.append(Finished(planned.inputs, planned.target, model, planned.outcome))
 
             if inputs.distillation:
                 steps.begin("refine")
@@ -59,8 +59,8 @@ def run_pipeline(job: Job) -> list[Outcome] | InconclusiveResult:
                 models = list(map(no_worse_than_baseline, models, baselines))
             if not ranks.is_main():
                 return [model.outcome for model in models]
-            for model in models:
-                model.outcome.seconds_before_gate = time.monotonic() - started
+            for finished in models:
+                finished.outcome.seconds_before_gate = time.monotonic() - started
 
             if inputs.gate:
                 steps.begin("gate")

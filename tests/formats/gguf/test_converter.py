@@ -77,7 +77,7 @@ def as_released(name, folder):
         pattern = MODELS[name]["hybrid_override_pattern"]
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern), "d_head": 16}
         (folder / "config.json").write_text(json.dumps(config))
-    if name == "idefics3":
+    if name in ("idefics3", "smolvlm"):
         change_json(folder, {"text_config": config["text_config"] | {"architectures": ["VLlama3ForCausalLM"]}})
     if name == "qwen3_vl_moe":
         write_tensors(folder, {key: one.mT if one.ndim == 3 else one for key, one in read_tensors(folder).items()})

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 import trimtab
 from tests.support.ggufs import engine_logits, error, export, rewrite, same_tensors, stock_logits, tensors_of
-from tests.support.tiny import TEMPLATE, change_json, save_model
+from tests.support.tiny import TEMPLATE, YARN, change_json, save_model
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import read_gguf
 
@@ -23,6 +23,7 @@ LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.5, 2, 
     [
         ("llama", {"rope_parameters": LLAMA3, "head_dim": 64, "max_position_embeddings": 131072}),
         ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 128}),
+        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}}),
         ("nemotron_h", {}),
         ("deepseek_v2", {}),
     ],
@@ -41,7 +42,7 @@ def test_bf16_and_q8_0_are_sources(quant, exported, tmp_path):
     source = exported("qwen3_moe", quant)
     again = tensors_of(export(source, tmp_path / "again.gguf"))
     for name, tensor in tensors_of(source).items():
-        assert again[name].data == pytest.approx(gguf.dequantize(tensor.data, tensor.tensor_type), rel=1e-3, abs=1e-7)
+        assert again[name].data == pytest.approx(gguf.dequantize(tensor.data, tensor.tensor_type), rel=4e-3, abs=1e-7)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next", "granitemoehybrid-routed", "gemma4_text", "gpt_oss", "olmoe"])
@@ -75,13 +76,14 @@ def test_shrink_makes_a_gguf_of_a_gguf(name, options, exported, shrink, llama_cp
     )
     ids = list(range(2, 60))
     assert result.bytes <= size
+    assert not list((tmp_path / "cache").glob("*.gguf"))  # the original answers from its own file
     assert error(llama_cpp.logits(out, ids), engine_logits(out, ids)) < 0.05
     assert read_gguf(out).metadata["tokenizer.chat_template"] == TEMPLATE
 
 
 def test_fewer_bits_are_refused_with_the_name_of_a_better_file(exported, tmp_path):
     coarse = shutil.copy(exported("llama", "q4_0"), tmp_path / "tiny-Q4_0.gguf")
-    shutil.copy(exported("qwen2"), tmp_path / "other-F16.gguf")
+    shutil.copy(exported("qwen2"), tmp_path / "tiny-Instruct-F16.gguf")
     with pytest.raises(InputError, match=r"quantized to Q4_0 already.* a BF16, F16 or Q8_0 file of it"):
         export(coarse, tmp_path / "out.gguf")
     shutil.copy(exported("llama", "q8_0"), tmp_path / "tiny-Q8_0.gguf")

@@ -9,8 +9,6 @@ from trimtab.formats.gguf.types import Q2_0
 
 def dequantize(rows: NDArray[np.uint8], type: str) -> NDArray[np.float32]:
     """Return the values of `rows`, [..., bytes]. It raises `NotImplementedError` for a type that nothing decodes."""
-    if type == "I32":
-        return rows.view(np.int32).astype(np.float32)
     if type != Q2_0.type:
         return gguf.dequantize(rows, gguf.GGMLQuantizationType[type])
     blocks = rows.reshape(-1, Q2_0.size)

@@ -42,7 +42,7 @@ class Tower:
     def pixels(self, image: Image) -> Pixels:
         try:
             with PIL.Image.open(image.file(), formats=FORMATS) as opened:
-                upright = PIL.ImageOps.exif_transpose(opened)
+                upright = PIL.ImageOps.exif_transpose(opened).convert("RGB")  # dropping any alpha, as llama.cpp does
                 return dict(self.processor([[upright]], return_tensors="pt", **self.format.processor_options))
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             problem = "it is not a picture" if isinstance(error, PIL.UnidentifiedImageError) else reason(error)

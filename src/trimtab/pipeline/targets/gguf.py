@@ -32,7 +32,12 @@ from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Companions, Job, Recipe
 from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, open_gguf_predictor, quant_beside
 from trimtab.pipeline.target import CompressedModel
-from trimtab.pipeline.targets.gguf_companions import open_projector, publish_companions
+from trimtab.pipeline.targets.gguf_companions import (
+    check_companions,
+    open_projector,
+    publish_companions,
+    publish_projector,
+)
 from trimtab.pipeline.targets.gguf_memory import size_within
 from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes, type_table
 from trimtab.pipeline.targets.gguf_writer import GgufModelWriter
@@ -71,12 +76,16 @@ class GgufTarget:
         )
         self._context = (job.context or min(self._whole.context, DEFAULT_CONTEXT)) if job.goal.memory else None
         self._set_keys(job.metadata)  # which checks the size once before tokenizing, since that can be long
+        for planned in job.by_size():
+            if planned.out and not job.metadata:
+                check_companions(replace(self._preset_header(), path=planned.out), self._projector, self._context)
 
     def open_original(self) -> CheckpointPredictor:
         goal = self._job.goal
         size = 0 if goal.within_limits else self._expected_bytes()
         original = checkpoint_predictor(self._model, quant_beside(8 * size / self._weights))
         original.context = self._whole.context  # so that the gate's rows fit the file
+        original.counts_tower = False
         return original
 
     def note_calibration(self, calibration: Calibration, seen_records: Set[str]) -> None:
@@ -98,7 +107,8 @@ class GgufTarget:
             return file_bytes(self._preset_header()) * self._job.effort.attempts // 2
         may_prune = smallest(self.choices) != largest(self.choices)  # and then an unpruned file may be made too
         size = sum(map(bytes_of, self._job.sizes)) or self._expected_bytes()
-        return size * (2 if may_prune else 1)
+        projectors = self._projector.bytes * len(self._job.by_size()) if self._projector else 0
+        return size * (2 if may_prune else 1) + projectors
 
     def choose_types(self, recipe: Recipe, sensitivity: Sensitivity | None, size: int | None) -> Recipe:
         conversion, keys = self._layout(recipe)
@@ -125,7 +135,7 @@ class GgufTarget:
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
         stem = f"file-{self.size_limit or 0}"
         name = f"{stem}-{hashlib.sha256(decisions.encode()).hexdigest()[:12]}"
-        wanted = (f"{stem}-", *(f"file-{bytes_of(size)}-" for size in self._job.sizes))
+        wanted = (f"{stem}-", *(f"file-{bytes_of(size)}-" for size in self._job.fellow_sizes))
         for file in work.glob("file-*.gguf"):
             if not file.name.startswith(wanted):  # it is of an earlier run's --size
                 file.unlink()
@@ -145,7 +155,9 @@ class GgufTarget:
         return f"Its types are {self._job.goal.preset or 'mixed'}, and it was calibrated on {tokens}."
 
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
-        """The header has them."""
+        """The header has them. Any mmproj goes before the model, so that a run that fills the disk can resume."""
+        if self._projector and self._job.out and not self._job.metadata:
+            publish_projector(self._projector, self._job.out)
 
     def publish_companions(self, recipe: Recipe, inputs: Inputs, out: Path, gate: GateResult | None) -> Companions:
         job = self._job

@@ -9,11 +9,12 @@ from trimtab.formats.gguf.header import Gguf, read_gguf
 from trimtab.formats.gguf.write.projector import Projector
 from trimtab.formats.ollama.modelfile import modelfile
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.formats.safetensors.skeleton import has_empty_tower
 from trimtab.models.card import card_metadata, markdown_code, markdown_text
 from trimtab.models.families import engine_lacks
 from trimtab.models.source import Source
 from trimtab.pipeline.job import Companions
-from trimtab.system.outputs import beside, publish_file, publish_text, unused
+from trimtab.system.outputs import beside, check_free, publish_file, publish_text, unused
 from trimtab.system.terminal import note_once
 
 HAS_Q2_0 = "It has tensors in Q2_0, which only the newest llama.cpp loads, and Ollama does not."
@@ -24,7 +25,7 @@ def open_projector(checkpoint: Checkpoint) -> Projector | None:
     config = checkpoint.source.config
     if config.get("audio_config"):
         note_once("The audio encoder is left out; llama.cpp's converter writes an mmproj that has it.")
-    if not config.get("vision_config"):
+    if not config.get("vision_config") or has_empty_tower(checkpoint.skeleton):
         return None
     try:
         return Projector(checkpoint)
@@ -33,21 +34,48 @@ def open_projector(checkpoint: Checkpoint) -> Projector | None:
         return None
 
 
+def check_companions(planned: Gguf, projector: Projector | None, context: int | None) -> None:
+    """Refuse a name beside which another model's companions lie, since they would pass for this one's."""
+    mmproj = _mmproj_path(planned.path)
+    if projector and not projector.is_at(mmproj):
+        check_free(mmproj)
+    for_ollama = planned.path.with_suffix(".Modelfile")
+    if for_ollama.exists() and not _holds(
+        for_ollama, modelfile(planned, mmproj.name if projector else None, context).text
+    ):
+        check_free(for_ollama)
+
+
+def publish_projector(projector: Projector, model: Path) -> Path:
+    path = _mmproj_path(model)
+    return path if projector.is_at(path) else publish_file(projector.write, path)
+
+
 def publish_companions(
     path: Path, source: Source, projector: Projector | None, context: int | None, about: str | None
 ) -> Companions:
     """`about` is the card's account of how the file was made and what it lost. Without one there is no card."""
     file = read_gguf(path)
-    mmproj = publish_file(projector.write, path.with_name(f"mmproj-{path.name}")) if projector else None
+    mmproj = publish_projector(projector, path) if projector else None
     text, needs = modelfile(file, mmproj.name if mmproj else None, context)
     if needs:
         note_once(needs)
-    for_ollama = publish_text(text, path.with_suffix(".Modelfile"))
+    for_ollama = path.with_suffix(".Modelfile")
+    if not _holds(for_ollama, text):
+        for_ollama = publish_text(text, for_ollama)
     card = None
     if about:
         card = unused(beside(path, "card.md"))
         card = publish_text(_card(file, source, Companions(card, for_ollama, mmproj), context, needs, about), card)
     return Companions(card, for_ollama, mmproj)
+
+
+def _mmproj_path(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes() == text.encode(errors="backslashreplace")
 
 
 def _card(file: Gguf, source: Source, files: Companions, context: int | None, needs: str | None, about: str) -> str:
@@ -59,7 +87,8 @@ def _card(file: Gguf, source: Source, files: Companions, context: int | None, ne
     if f"{architecture}.nextn_predict_layers" in file.metadata:
         caveats.append("In a current llama.cpp, `--spec-type draft-mtp` drafts from its multi-token prediction head.")
     if files.mmproj:
-        caveats.append("`trimtab chat` reads only text.")
+        size = files.mmproj.stat().st_size
+        caveats.append(f"The vision tower takes {size / 1e6:,.1f} MB more. `trimtab chat` reads only text.")
     paragraphs = [
         card_metadata(source, "gguf", task, "quantized"),
         f"# {markdown_text(source.public_name)}, shrunk with trimtab",

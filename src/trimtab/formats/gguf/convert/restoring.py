@@ -50,4 +50,6 @@ def restored(file: Gguf, converter: Converter, piece: Piece) -> torch.Tensor:
 
 def decoded(tensor: Tensor) -> torch.Tensor:
     stored = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start).reshape(*tensor.shape[:-1], -1)
+    if tensor.type == "I32":  # a table of experts
+        return torch.from_numpy(stored.view(np.int32)).float()
     return torch.from_numpy(dequantize(stored, tensor.type))

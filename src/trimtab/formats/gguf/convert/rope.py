@@ -39,6 +39,8 @@ def rope_keys(checkpoint: Checkpoint, architecture: Architecture, head_size: int
         scaling["attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])
     if kind == "yarn":
         scaling |= {f"yarn_{key}": float(rope[key]) for key in ("beta_fast", "beta_slow") if key in unusual}
+        if "truncate" in unusual:
+            scaling["yarn_truncate"] = False
         scaling |= _yarn_gain(checkpoint, architecture, rope) if "mscale" in unusual else {}
     beta = rope.get("llama_4_scaling_beta")
     if beta:

@@ -65,7 +65,10 @@ def vocabulary_keys(source: Source, rows: int) -> dict[str, Any]:
 def _named_ids(source: Source, tokenizer: Tokenizer, ids: dict[str, int], rows: int) -> dict[str, Any]:
     texts = {role: tokenizer.named.get(key, "") for key, role in ROLES.items()}
     named = {role: ids[text] for role, text in texts.items() if text in ids}
-    for role, key in (("bos", "bos_token_id"), ("padding", "pad_token_id")):
+    from_config = {"padding": "pad_token_id"}
+    if "bos_token" not in (tokenizer.chat_template or ""):  # which would then write one where the checkpoint's does not
+        from_config["bos"] = "bos_token_id"
+    for role, key in from_config.items():
         number = source.config.get(key, (source.config.get("text_config") or {}).get(key))
         if type(number) is int and 0 <= number < rows:
             named.setdefault(role, number)

@@ -51,12 +51,15 @@ def _common(settings: Settings) -> Config:
         "bos_token_id": file.metadata.get(f"{KEY}bos_token_id"),
         "eos_token_id": file.metadata.get(f"{KEY}eos_token_id"),
         "pad_token_id": file.metadata.get(f"{KEY}padding_token_id"),
-        "dtype": "bfloat16" if file.tensors[EMBEDDING].type == "BF16" else "float16",
+        "dtype": {"F16": "float16", "F32": "float32"}.get(file.tensors[EMBEDDING].type, "bfloat16"),
     }
     if settings.get("nextn_predict_layers"):
         config["num_nextn_predict_layers"] = settings["nextn_predict_layers"]
-    if not ARCHITECTURES[settings.architecture].windows and settings.architecture != "lfm2":
-        settings.get("attention.sliding_window")  # which llama.cpp ignores there
+    architecture = ARCHITECTURES[settings.architecture]
+    if architecture.traits.gemma:  # whose states overflow float16
+        config["dtype"] = "bfloat16"
+    if not architecture.windows and settings.architecture != "lfm2":
+        settings.ignore("attention.sliding_window")  # which llama.cpp ignores there
     return config
 
 
@@ -108,7 +111,7 @@ def _granite_hybrid(settings: Settings) -> Config:
 
 
 def _nemotron(settings: Settings) -> Config:
-    settings.get("rope.scaling.finetuned")  # it never rotates
+    settings.ignore("rope.scaling.finetuned")  # it never rotates
     marks = {"ssm_in": "M", "attn_k": "*", "ffn_down": "-", "ffn_down_exps": "E"}
     pattern = [""] * settings.depth
     for role, mark in marks.items():
@@ -218,7 +221,7 @@ def _convolutions(settings: Settings) -> Config:
 
 
 def _lfm2_experts(settings: Settings) -> Config:
-    settings.get("expert_weights_norm")  # llama.cpp always does
+    settings.ignore("expert_weights_norm")  # llama.cpp always does
     return {"num_dense_layers": sum(settings.layers_with("ffn_down.weight"))}
 
 

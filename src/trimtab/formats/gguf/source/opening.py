@@ -13,7 +13,7 @@ import yaml
 from trimtab.errors import InputError, reason
 from trimtab.formats.gguf.digest import check_digest
 from trimtab.formats.gguf.header import PART, Gguf
-from trimtab.formats.gguf.names import is_routed
+from trimtab.formats.gguf.names import is_matrix, is_routed
 from trimtab.formats.gguf.source.config import FAMILIES, config_of
 from trimtab.formats.gguf.source.settings import Settings
 from trimtab.formats.gguf.source.tokenizer import tokenizer_files
@@ -52,6 +52,10 @@ class GgufSource(Source):
     @property
     def headers(self) -> dict[str, Header]:
         return self.weights
+
+    def is_in(self, type: str) -> bool:
+        """Say whether all of its matrices have this type."""
+        return all(tensor.type == type for name, tensor in self.file.tensors.items() if is_matrix(name, tensor.shape))
 
     def may_hold(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.weights)

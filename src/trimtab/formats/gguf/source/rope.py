@@ -38,6 +38,7 @@ def _keyed_scaling(settings: Settings) -> dict[str, Any]:
     scaling["attention_factor"] = settings.get("rope.scaling.yarn_attn_factor")
     scaling["beta_fast"] = settings.get("rope.scaling.yarn_beta_fast")
     scaling["beta_slow"] = settings.get("rope.scaling.yarn_beta_slow")
+    scaling["truncate"] = settings.get("rope.scaling.yarn_truncate")
     multiplier = settings.get("rope.scaling.yarn_log_multiplier")
     if multiplier and settings.architecture == "deepseek2":
         scaling["mscale"] = scaling["mscale_all_dim"] = round(10 * multiplier, 6)

@@ -36,6 +36,9 @@ class Settings:
         value = self._keys.get(key, default)
         return float(f"{value:.7g}") if isinstance(value, float) else value  # as it was before float32 stored it
 
+    def ignore(self, key: str) -> None:
+        self._read.add(key)
+
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
             raise self.file.damaged(f"{self.architecture}.{key} is missing")

@@ -103,10 +103,10 @@ def _header(tensors: _Tensors, converter: Converter, pieces: Sequence[Piece]) ->
 
 
 def _dtype(tensor: Tensor, piece: Piece) -> str:
-    """Return a type that holds the values exactly. For Q8_0, F16 adds a few thousandths to its squared error."""
+    """BF16 holds MXFP4 exactly. It adds about a tenth to Q8_0's squared error, and layers can then run in it."""
     if tensor.type in DTYPES:
         return tensor.type if is_matrix(piece.name, piece.shape) else "F32"
-    return "BF16" if tensor.type == "MXFP4" else "F16"
+    return "BF16"
 
 
 def _values(tensors: _Tensors, converter: Converter, pieces: Sequence[Piece], dtype: torch.dtype) -> torch.Tensor:

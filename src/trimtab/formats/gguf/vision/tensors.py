@@ -12,7 +12,7 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.weight import Weight
 from trimtab.text.tokenizer import Tokenizer
 
-UNUSED = "vision_model.head."  # SigLIP's own pooling
+UNUSED = re.compile(r"vision_(model|tower)\.head\.")  # SigLIP's own pooling
 LAYER = re.compile(r"\.(?:layers|blocks)\.(\d+)\.(.+)")
 DEEPSTACK = re.compile(r"deepstack_merger_list\.(\d+)\.(?:linear_)?(.+)")
 KIND = re.compile(r"(.*?)(?:\.linear)?(?:[._](weight|bias|(?:in|out)put_m(?:in|ax)))?$")
@@ -66,7 +66,7 @@ def vision_tensors(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> Iterator[
     projector = keys.get("clip.projector_type") or keys["clip.vision.projector_type"]
     deepstack = [index for index, adds in enumerate(keys.get("clip.vision.is_deepstack_layers", ())) if adds]
     for weight in checkpoint.vision_weights:
-        if UNUSED in weight.name:
+        if UNUSED.search(weight.name):
             continue
         name = _name_of(weight.name, deepstack)
         if not name:
