@@ -137,7 +137,7 @@ def best(lively, shrink, tmp_path, monkeypatch):
     def run(name, compared=False, **more):
         with monkeypatch.context() as patch:
             if not compared:
-                patch.setattr("trimtab.pipeline.run.prepare_baseline", lambda _: None)
+                patch.setattr("trimtab.pipeline.run.prepare_baselines", lambda _: [])
             return shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
 
     return run

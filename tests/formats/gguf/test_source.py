@@ -9,12 +9,14 @@ from transformers import AutoTokenizer
 
 import trimtab
 from tests.support.ggufs import engine_logits, error, export, rewrite, same_tensors, stock_logits, tensors_of
+from tests.support.sweeps import sweep
 from tests.support.tiny import TEMPLATE, YARN, change_json, save_model
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import read_gguf
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SLOWER = ["qwen3_next", "granitemoehybrid-routed", "gemma4_text", "olmoe"]
 LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.5, 2, 3], "long_factor": [2, 3, 5, 9]}
 
 
@@ -45,7 +47,7 @@ def test_bf16_and_q8_0_are_sources(quant, exported, tmp_path):
         assert again[name].data == pytest.approx(gguf.dequantize(tensor.data, tensor.tensor_type), rel=4e-3, abs=1e-7)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_next", "granitemoehybrid-routed", "gemma4_text", "gpt_oss", "olmoe"])
+@pytest.mark.parametrize("name", sweep(["llama", "gpt_oss", *SLOWER], exhaustive=SLOWER))
 def test_a_pruned_checkpoint_of_it_is_that_of_its_own_checkpoint(name, shrink, tmp_path):
     folder = save_model(name, tmp_path / "model", torch.float16)
     change_json(folder, {"bos_token": "<|end|>"}, "tokenizer_config.json")
