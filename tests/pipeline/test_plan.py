@@ -113,6 +113,16 @@ def test_a_width_rounds_to_256_only_where_that_costs_little_and_one_shape_needs_
     assert search.best(count(Shape(30, 1, 1056))).shape.neurons == width
 
 
+@pytest.mark.parametrize(("slope", "is_gguf", "experts"), [(0.01, True, 8), (0.1, True, 9), (0.01, False, 9)])
+def test_a_gguf_keeps_as_many_experts_as_llama_cpp_routes_fastest_where_that_costs_little(slope, is_gguf, experts):
+    choices = {"layers": [1], "experts": range(2, 17), "neurons": [1536]}
+    full = largest(choices)
+    priors = {"experts": {n: 1 + slope * (16 - n) for n in range(1, 16)} | {16: 0}}
+    pruning = PruningLosses(full, priors, pytest.fail, 0)
+    search = Search(choices, sizes_of(full), pruning, {1: 0}, {} if is_gguf else None)
+    assert search.estimate(count(Shape(1, 9, 1536))).shape.experts == experts
+
+
 @pytest.mark.parametrize(("full", "share", "width"), [(1536, "80%", 1216), (12288, "80%", 9728), (96, "20%", 19)])
 def test_a_share_of_neurons_is_a_multiple_of_the_block_size(shrink, tmp_path, full, share, width):
     folder = save_model("llama", tmp_path / "source", changes={"intermediate_size": full, "num_hidden_layers": 1})

@@ -13,6 +13,7 @@ from trimtab.formats.gguf.dequantize import dequantize
 from trimtab.formats.gguf.header import padded_bytes
 from trimtab.formats.gguf.write.packing import pack
 from trimtab.layerwise.hessian import Hessian
+from trimtab.quantize import allocation
 from trimtab.quantize.allocation import SPEEDS, TIME_WORTH, allocate, estimated_kl, gguf_types, smallest_bytes
 from trimtab.quantize.block_types import BLOCK_TYPES
 from trimtab.quantize.gptq import quantize
@@ -154,6 +155,25 @@ def test_the_allocation_is_the_best_that_fits_but_for_what_speed_is_worth(seed, 
     best = min((one for one in every if size(one) <= budget), key=lambda one: estimated_kl(one, costs))
     allowed = 1 + TIME_WORTH * max(0, 1 - time(types) / time(best))
     assert estimated_kl(types, costs) <= estimated_kl(best, costs) * allowed * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(("up_weight", "unlike_pairs"), [(1.1, 0), (30, 12)])
+@pytest.mark.parametrize("kind", ["", "_exps", "_shexp"])
+def test_gate_and_up_take_one_type_where_that_loses_about_as_little(kind, up_weight, unlike_pairs, monkeypatch):
+    names = [f"blk.{layer}.ffn_{role}{kind}.weight" for layer in range(12) for role in ("gate", "up", "down")]
+    options = {name: gguf_types(name, (32, 256)) for name in names}
+    costs = {name: (20 + place // 3) * (up_weight if "up" in name else 1) for place, name in enumerate(names)}
+    problem = (options, costs, int(1.5 * smallest_bytes(options)), dict.fromkeys(names, 1))
+
+    def unlike(types):
+        return sum(types[name] != types[name.replace("gate", "up")] for name in names)
+
+    paired = allocate(*problem)
+    monkeypatch.setattr(allocation, "FUSING_WORTH", 0)
+    free = allocate(*problem)
+    assert unlike(free) >= 6
+    assert unlike(paired) == unlike_pairs
+    assert estimated_kl(paired, costs) < 1.02 * estimated_kl(free, costs)
 
 
 @pytest.mark.parametrize(("sensitivity", "type"), [(0.1, "Q3_K"), (1, "IQ3_S")])

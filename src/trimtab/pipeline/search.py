@@ -16,10 +16,11 @@ import numpy as np
 from trimtab.pipeline.sizes import SizeModel
 from trimtab.prune.losses import PruningLosses
 from trimtab.prune.plan import Choices, Shape, largest, smallest
-from trimtab.prune.space import ROUND_WIDTH
+from trimtab.prune.space import ROUND_WIDTH, fuses_router
 from trimtab.quantize.allocation import LossCurve, loss_curve
 
 ROUND_WIDTH_WORTH = 1.05  # the rise in a checkpoint's loss that a width of whole blocks is worth
+FUSED_ROUTER_WORTH = 1.02  # likewise, in a GGUF's, for a count of experts that llama.cpp routes faster
 SIZE_STEPS = 2000
 
 
@@ -89,13 +90,17 @@ class Search:
         shapes = self._shapes(size)
         if math.isfinite(whole.kl):
             shapes = [shape for shape in shapes if self._pruning.can_vouch_for(shape, whole.shape)]
-        best = min(self._candidate(shape, size) for shape in shapes)
+        best = min((self._candidate(shape, size) for shape in shapes), key=self._preference)
         named = self._pruning.estimate(whole.shape)  # what the user asked to prune, which both lose
         return best if best.kl - named < self._pruning_margin * (whole.kl - named) else whole
 
     def unpruned(self, size: int) -> Candidate:
         """Return the candidate that prunes only what the user named. Its KL is infinite if it does not fit."""
         return self._candidate(largest(self._choices), size)
+
+    def _preference(self, candidate: Candidate) -> Candidate:
+        is_slower = self._sensitivities is not None and not fuses_router(candidate.shape.experts)
+        return candidate._replace(kl=candidate.kl * FUSED_ROUTER_WORTH) if is_slower else candidate
 
     def _shapes_worth_weighing(self, size: int) -> list[Shape]:
         """A smaller shape leaves more bits for each weight. Unless it is quantized, it only loses more."""

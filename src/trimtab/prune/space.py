@@ -16,6 +16,11 @@ EXPERT_WIDTH_STEP = 8  # torch's grouped matrix product, which transformers runs
 ROUND_WIDTH = 256  # the block size of llama.cpp's K and IQ types
 
 
+def fuses_router(experts: int) -> bool:
+    """Say whether llama.cpp routes so many experts in one CUDA kernel, which is worth 2 to 7% of its speed."""
+    return experts.bit_count() == 1 or experts in (288, 384, 576)
+
+
 class SearchSpace:
     """A model's full shape and its limits follow from its config alone, unless it is quantized."""
 

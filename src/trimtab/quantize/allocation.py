@@ -2,13 +2,14 @@
 
 A matrix adds its sensitivity times its type's relative error to the KL, and these add up (HIGGS; Malinovskii et al.,
 2024). Choosing one type for each matrix is then a multiple-choice knapsack, which dynamic programming solves. It
-is solved again with a price on decoding time, so that of two types that lose about as much the faster is taken.
+is solved again with a price on decoding time, so that of two types that lose about as much the faster is taken,
+and with one on a gate and an up of unlike types, which llama.cpp cannot fuse on CUDA.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from itertools import starmap
+from itertools import product
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ SPEEDS |= {"Q2_K": 27, "Q3_K": 28, "Q4_K": 27, "Q5_K": 24, "Q6_K": 21, "F16": 10
 SPEEDS |= {"Q4_0": 32, "Q4_1": 27, "Q5_0": 25, "Q5_1": 24, "Q8_0": 18, "MXFP4": 33}
 SPEEDS["Q2_0"] = SPEEDS["Q8_0"]  # which the engine widens it to
 TIME_WORTH = 0.1  # so a tenth less time is worth a hundredth more KL
+FUSING_WORTH = 0.02  # of the KL, for one type in every gate and its up, which saves 4 to 9% of decoding on CUDA
 STEPS = 1 << 16  # into which the spare bytes are divided. Sizes round up to a step, so the budget always holds
 
 
@@ -41,6 +43,8 @@ class TypeOption(NamedTuple):
 
 
 Options = tuple[TypeOption, ...]  # the smallest first
+Types = dict[str, str]  # by the tensor's name
+Group = dict[str, Options]  # tensors whose types are chosen together
 TypeTable = Callable[[str, tuple[int, ...]], Options]  # a format's options for a tensor's name and shape
 
 
@@ -111,41 +115,78 @@ def _slopes(steps: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def allocate(
     tensors: Mapping[str, Options], sensitivities: Mapping[str, float], budget: int, weights_read: Mapping[str, float]
-) -> dict[str, str]:
+) -> Types:
     """Return each tensor's type, so that together they take at most `budget` bytes, which `smallest_bytes` must fit.
 
     `weights_read` says how many of each tensor's weights are multiplied to decode a token.
     """
 
-    def loss(name: str, type: str) -> float:
-        return sensitivities.get(name, 0) * ERRORS[type]
+    def loss(types: Types) -> float:
+        return sum(sensitivities.get(name, 0) * ERRORS[type] for name, type in types.items())
 
-    def time(name: str, type: str) -> float:
-        return weights_read[name] / SPEEDS[type]
+    def time(types: Types) -> float:
+        return sum(weights_read[name] / SPEEDS[type] for name, type in types.items())
 
-    finest = _knapsack(tensors, loss, budget)
-    price = TIME_WORTH * sum(starmap(loss, finest.items())) / sum(starmap(time, finest.items()))
-    return _knapsack(tensors, lambda name, type: loss(name, type) + price * time(name, type), budget)
+    groups = _gates_with_ups(tensors)
+    finest = _knapsack(groups, loss, budget)
+    time_price = TIME_WORTH * loss(finest) / time(finest)
+    unfused_price = FUSING_WORTH * loss(finest) / max(1, sum(len(group) > 1 for group in groups))
+
+    def cost(types: Types) -> float:
+        is_unfused = len(set(types.values())) > 1
+        return loss(types) + time_price * time(types) + unfused_price * is_unfused
+
+    chosen = _knapsack(groups, cost, budget)
+    return {name: chosen[name] for name in tensors}
 
 
-def _knapsack(tensors: Mapping[str, Options], cost: Callable[[str, str], float], budget: int) -> dict[str, str]:
-    spare = budget - smallest_bytes(tensors)
-    step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
-    least = np.zeros(spare // step + 1)  # the least cost of the tensors so far, by the steps that they may take
-    picks = {}
-    extra_steps = {}
+def _gates_with_ups(tensors: Mapping[str, Options]) -> list[Group]:
+    """Put each gate with its up, and every other tensor by itself."""
+    groups: dict[str, Group] = {}
     for name, options in tensors.items():
-        extra_steps[name] = [math.ceil((option.size - options[0].size) / step) for option in options]
-        totals = np.full((len(options), len(least)), np.inf)
-        for total, option, extra in zip(totals, options, extra_steps[name], strict=True):
-            total[extra:] = least[: max(0, len(least) - extra)] + cost(name, option.type)
-        picks[name] = totals.argmin(0).astype(np.uint8)
+        groups.setdefault(name.replace("ffn_gate", "ffn_up"), {})[name] = options
+    return list(groups.values())
+
+
+class _Choice(NamedTuple):
+    """A type for each tensor of a group."""
+
+    steps: int  # that it takes over the group's smallest
+    cost: float
+    types: Types
+
+
+def _choices(group: Group, cost: Callable[[Types], float], step: int) -> list[_Choice]:
+    """Return those that no other beats on both size and cost."""
+    every = []
+    for options in product(*group.values()):
+        types = {name: option.type for name, option in zip(group, options, strict=True)}
+        extra_bytes = sum(option.size for option in options) - smallest_bytes(group)
+        every.append(_Choice(math.ceil(extra_bytes / step), cost(types), types))
+    kept: list[_Choice] = []
+    for choice in sorted(every, key=attrgetter("steps", "cost")):
+        if not kept or choice.cost < kept[-1].cost:
+            kept.append(choice)
+    return kept
+
+
+def _knapsack(groups: Sequence[Group], cost: Callable[[Types], float], budget: int) -> Types:
+    spare = budget - sum(map(smallest_bytes, groups))
+    step = ALIGNMENT * max(1, math.ceil(spare / ALIGNMENT / STEPS))
+    menus = [_choices(group, cost, step) for group in groups]
+    least = np.zeros(spare // step + 1)  # the least cost of the groups so far, by the steps that they may take
+    picks = []
+    for menu in menus:
+        totals = np.full((len(menu), len(least)), np.inf)
+        for total, choice in zip(totals, menu, strict=True):
+            total[choice.steps :] = least[: max(0, len(least) - choice.steps)] + choice.cost
+        picks.append(totals.argmin(0).astype(np.uint8))
         least = totals.min(0)
 
-    chosen = {}
+    chosen: Types = {}
     steps_left = len(least) - 1
-    for name in reversed(list(tensors)):
-        pick = picks[name][steps_left]
-        chosen[name] = tensors[name][pick].type
-        steps_left -= extra_steps[name][pick]
-    return {name: chosen[name] for name in tensors}
+    for menu, pick in zip(reversed(menus), reversed(picks), strict=True):
+        choice = menu[pick[steps_left]]
+        chosen |= choice.types
+        steps_left -= choice.steps
+    return chosen

@@ -16,7 +16,7 @@ from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.sizes import SizedTensor, SizeModel
 from trimtab.prune.plan import Choices
-from trimtab.prune.space import ROUND_WIDTH, SearchSpace
+from trimtab.prune.space import ROUND_WIDTH, SearchSpace, fuses_router
 from trimtab.quantize.allocation import Options, TypeOption, TypeTable, gguf_types
 
 MOST_CHOICES = {"layers": 6, "experts": 25, "neurons": 8}
@@ -44,6 +44,7 @@ def gguf_choices(checkpoint: Checkpoint, constraints: Constraints) -> Choices:
     choices: Choices = {axis: _thinned(counts, MOST_CHOICES[axis]) for axis, counts in allowed.items()}
     round_widths = [width for width in allowed["neurons"] if not width % ROUND_WIDTH]
     choices["neurons"] = sorted({*choices["neurons"], *_thinned(round_widths, MOST_ROUND_WIDTHS)})
+    choices["experts"] = sorted({*choices["experts"], *filter(fuses_router, allowed["experts"])})
     return choices
 
 
