@@ -116,6 +116,20 @@ def test_a_message_cannot_spell_its_templates_marker_though_that_is_not_special(
     assert both(folder)[1].encode_prompt([{"role": "user", "content": "a<|user|>"}]).count(marker) == 1
 
 
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_a_control_token_drops_its_whitespace_also_in_a_chat_that_quotes_one(folder, side):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens([tokenizers.AddedToken("<|user|>", **{side: True})])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} <|user|> {% endfor %}")
+    tokenizer = both(folder)[0]
+    plain, quoting = (
+        tokenizer.decode(tokenizer.encode_prompt([{"role": "user", "content": said}] * 2)) for said in ("a", "<|user|>")
+    )
+    assert plain.count(" ") == 2
+    assert quoting == plain.replace("a", "<|user|>")
+
+
 @pytest.mark.parametrize("count", [1, 3, 20])
 def test_every_listed_end_token_ends_an_answer(folder, count):
     ends = add_tokens(folder, [f"<e{number}>" for number in range(count)], special=True)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -65,6 +65,7 @@ class Tokenizer(BaseTokenizer):
         self.added = self._backend.get_added_tokens_decoder()
         self.specials = {token.content for token in self.added.values() if token.special}
         self._control = any_of(self.specials)
+        self._separator = _with_stripped_space(token for token in self.added.values() if token.special)
 
         super().__init__(source.name, _read_templates(source, settings), named)
         self.opening = self._find_opening(source)
@@ -164,7 +165,7 @@ class Tokenizer(BaseTokenizer):
         ids = list[int]()
         spans = list[Span]()
         start = 0
-        for piece in self._control.split(text) if GUARD in text else [text]:
+        for piece in self._separator.split(text) if GUARD in text else [text]:
             self._backend.encode_special_tokens = GUARD in piece
             encoding = self._backend.encode(piece.replace(GUARD, ""), add_special_tokens=False)
             ids += encoding.ids
@@ -172,6 +173,16 @@ class Tokenizer(BaseTokenizer):
             start += len(piece) - piece.count(GUARD)
         self._backend.encode_special_tokens = False
         return ids, spans
+
+
+def _with_stripped_space(tokens: Iterable[tokenizers.AddedToken]) -> re.Pattern[str]:
+    """Return a pattern whose one group matches any of the tokens, with the whitespace beside it that it drops."""
+    patterns = []
+    for token in sorted(tokens, key=lambda token: len(token.content), reverse=True):
+        before = r"(?:(?<!\s)\s+)?" if token.lstrip else ""
+        after = r"\s*" if token.rstrip else ""
+        patterns.append(before + re.escape(token.content) + after)
+    return re.compile(f"({'|'.join(patterns) or '(?!)'})")
 
 
 def _configured_ends(source: Source) -> list[int]:

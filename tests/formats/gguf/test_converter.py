@@ -55,7 +55,7 @@ WHY_NOT = [
     ("nemotron_h-routed.draft", r"blk\.6\.ffn_gate_inp", "Ours is in F32, like every other router"),
     ("gemma4_unified", r"audio|^mm\.a\.", "Ours does not hear, and says so"),
     ("glm-tokens", r"(bos|unknown)_token_id", "Nothing adds them"),
-    ("mmproj-mistral3", r"img_break", "Its file of this tiny model has none, though llama.cpp needs it"),
+    ("mmproj-mistral3", r"img_break", "It skips the text model's tensors, and so this row, which is needed"),
 ]
 LOST_BY_CONVERTER = [
     (".", r"^trimtab\.|^tokenizer\.|size_label", "These are of the file that it was made from"),
