@@ -89,6 +89,12 @@ def test_a_cut_file_runs_in_llama_cpp_and_loses_no_more_than_the_cut_checkpoint(
     assert not result.plan.trials or "layers" not in target
 
 
+def test_a_narrowed_shared_expert_is_quantized(to_gguf, tmp_path):
+    result = to_gguf(save_model("glm4_moe", tmp_path / "model", changes=SHALLOW), tokens=512, size="100KB", neurons=32)
+    assert result.types["blk.1.ffn_up_shexp.weight"] not in ("F16", "F32")
+    assert result.kl < 0.05
+
+
 def test_a_tight_size_cuts_what_is_idle_and_beats_quantizing_alone(idle, data, to_gguf, tmp_path):
     result = to_gguf(idle, size="165KB")
     alone = trimtab.export(

@@ -1,5 +1,6 @@
 """Quantizes a whole model into a store, as the pass over its layers asks for each part."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -24,11 +25,11 @@ class Quantizer:
     keeps_codes: Container[int]  # the file's layers whose experts stay in the MXFP4 that they came in
 
     def for_layer(self, corrector: LayerCorrector, place: int) -> LayerQuantizer:
-        by_ending = self.sensitivity.read_output_hessians(corrector.index)
-        device = corrector.loaded.device
-        output_hessians = {
-            f"blk.{place}.{ending}": upload(bands, device).float() for ending, bands in by_ending.items()
-        }
+        output_hessians = {}
+        for ending, bands in self.sensitivity.read_output_hessians(corrector.index).items():
+            name = f"blk.{place}.{ending}"
+            if len(bands) * bands.shape[1] <= math.prod(self.conversion.shapes[name][:-1]):  # or its rows were pruned
+                output_hessians[name] = upload(bands, corrector.loaded.device).float()
         return LayerQuantizer(corrector, self.conversion.converter, place, self.store, output_hessians)
 
     def quantize_tables(self, forward: Pass) -> ChunkedTensor:

@@ -106,7 +106,6 @@ class LayerQuantizer:
         self, attention: AttentionOutput, target: ChunkedTensor, weights: TokenWeights, pooled: Hessian
     ) -> ChunkedTensor:
         """Return the quantized MLP's outputs, fitted to `target`. `pooled` is the Hessian of all its inputs."""
-        self._forget_pruned_outputs()
         self._fold_scales(attention, weights.writing)
         neurons = self._quantize_ups(attention, weights.reading, pooled, target)
         return self._quantize_downs(neurons, attention.routing, weights.writing, target)
@@ -128,13 +127,6 @@ class LayerQuantizer:
         hessian.all_reduce()
         self._quantize_together([path], hessian.damped(), hessian.regression())
         return inputs
-
-    def _forget_pruned_outputs(self) -> None:
-        """What was measured of gate's and up's outputs does not fit fewer neurons."""
-        layer = self._corrector.layer
-        if layer.width != self._forward.layerwise.checkpoint.meta_layer(self._corrector.index).width:
-            for name in self._converter.mlp_matrices(self._place, layer)[0]:
-                self._output_hessians.pop(name, None)
 
     def _fold_scales(self, attention: AttentionOutput, weights: ChunkedTensor) -> None:
         """Enlarge down's columns where they are small or their neuron is loud, as AWQ does (Lin et al., 2024).
