@@ -27,7 +27,7 @@ from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.names import split_name
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline.targets import gguf
-from trimtab.pipeline.targets.gguf_writer import GgufModelWriter
+from trimtab.pipeline.targets.quantizing_writer import QuantizingWriter
 from trimtab.quantize.allocation import ERRORS
 from trimtab.quantize.sensitivity import lasting_share
 from trimtab.training.student import Student, _pieces, _whole
@@ -39,7 +39,7 @@ SCORED_TOKENS = 6000
 def export(args, out):
     """Return the layers' matrices as they were just before rounding, and the allocator's costs."""
     unrounded = {}
-    store = GgufModelWriter._store
+    store = QuantizingWriter._store
 
     def keeping(writer, tensors, *rest):
         unrounded.update({name: matrix.half() for name, [matrix] in tensors.items() if name.startswith("blk.")})
@@ -47,7 +47,7 @@ def export(args, out):
 
     options = {"model": args.model, "size": args.size, "data": args.calibration, "tokens": args.tokens, "out": out}
     with (
-        mock.patch.object(GgufModelWriter, "_store", keeping),
+        mock.patch.object(QuantizingWriter, "_store", keeping),
         mock.patch.object(gguf, "allocate", wraps=gguf.allocate) as allocate,
     ):
         trimtab.export(trimtab.ExportOptions(**options, task="none", force=True))

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
 from trimtab.system.paths import expanded
 
+Scheme = Literal["w4a16", "w8a16", "fp8", "nvfp4"]  # of compressed-tensors
 NUMBER = r"\d+(?:\.\d+)?"
 UNITS = {"B": 1} | {
     prefix + suffix: base**power

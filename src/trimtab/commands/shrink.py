@@ -1,4 +1,4 @@
-"""`trimtab shrink`: fit a model to a target, as a GGUF or a checkpoint, and gate it on held-out records."""
+"""`trimtab shrink`: fit a model to a target, in one of four formats, and gate it on held-out records."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -13,23 +13,28 @@ from trimtab.evaluate.verdict import InconclusiveResult, Judged, Published
 from trimtab.models.gguf_source import is_gguf
 from trimtab.models.source import find_source
 from trimtab.options import DATA, DROP_MTP, DROP_VISION, FIELDS, NO_DATA, Q2_0, CalibrationOptions
-from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, Pruning
+from trimtab.pipeline.job import EFFORTS, Data, Goal, Job, Outcome, OutputFormat, Pruning
 from trimtab.prune.plan import FrontierPoint, Plan
 from trimtab.system.outputs import beside, check_free, publish_text
 from trimtab.system.terminal import note
-from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Size, Sizes
+from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names, Scheme, Size, Sizes
 
 # `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
-NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", *TASK_FLAGS}
+NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", "scheme", *TASK_FLAGS}
 NOT_SETTINGS |= {"drop_mtp", "drop_vision", "memory", "context"}
 
 
 class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     data: Names = Field(default=[], description=DATA)
-    out: Location | None = Field(default=None, description="The .gguf file or the checkpoint folder to write.")
-    to: Annotated[Literal["gguf", "checkpoint"], Lowered] | None = Field(
-        default=None, description="The format to write. By default gguf if --out ends in .gguf."
+    out: Location | None = Field(default=None, description="The .gguf file or the folder to write.")
+    to: Annotated[OutputFormat, Lowered] | None = Field(
+        default=None,
+        description="The format to write: compressed-tensors is for vLLM, and a checkpoint is only pruned. "
+        "By default gguf if --out ends in .gguf, and else checkpoint.",
+    )
+    scheme: Annotated[Scheme, Lowered] | None = Field(
+        default=None, description="One type for all of compressed-tensors' matrices. By default 4 and 8 bits are mixed."
     )
     keep: Amount | None = Field(
         default=None,
@@ -59,12 +64,12 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         default=None,
         description="Tokens to keep, the likeliest on the data: a count (20000), a percentage (40%) or auto.",
     )
-    no_prune: bool = Field(default=False, description="Reach a GGUF's target by quantizing alone.")
+    no_prune: bool = Field(default=False, description="Reach the target by quantizing alone.")
     q2_0: bool = Field(default=False, description=Q2_0)
     drop_mtp: bool = Field(default=False, description=DROP_MTP)
     drop_vision: bool = Field(default=False, description=DROP_VISION)
     effort: Annotated[Literal["quick", "normal", "best"], Lowered] = Field(
-        default="normal", description="More effort takes longer and loses less. best also distils a GGUF."
+        default="normal", description="More effort takes longer and loses less. best also distils a quantized model."
     )
     protect: Amount = Field(
         default="15%", description="Layers at each end of the model that are never pruned: a count or a percentage."
@@ -96,8 +101,12 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     dry_run: bool = Field(default=False, description="Print the plan and write nothing.")
 
     @property
-    def writes_gguf(self) -> bool:
-        return self.to == "gguf" if self.to else bool(self.out and self.out.suffix.lower() == ".gguf")
+    def format(self) -> OutputFormat:
+        return self.to or ("gguf" if self.out and self.out.suffix.lower() == ".gguf" else "checkpoint")
+
+    @property
+    def quantizes(self) -> bool:
+        return self.format != "checkpoint"
 
     @property
     def sizes(self) -> list[str]:
@@ -112,7 +121,7 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
     def finds_size(self) -> bool:
         """Return whether the target is the smallest model within a limit."""
         named = self.experts or self.neurons or self.layers or self.vocabulary
-        return not (self.keep or self.size or self.memory) and (self.writes_gguf or not named)
+        return not (self.keep or self.size or self.memory or self.scheme) and (self.quantizes or not named)
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
@@ -122,29 +131,41 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         return self
 
     @model_validator(mode="after")
-    def _check_gguf(self) -> Self:
-        if not self.writes_gguf:
-            self.reject_if_set("no_prune", because="A checkpoint gets smaller only by pruning")
-            self.reject_if_set("q2_0", because="Q2_0 is a type of GGUF's")
-            self.reject_if_set("drop_mtp", because="A pruned checkpoint keeps a draft head only under --keep-mtp")
-            self.reject_if_set("drop_vision", because="A checkpoint keeps its vision tower")
-            self.reject_if_set("memory", "context", because="Only a GGUF's memory is estimated")
-            if len(self.sizes) > 1:
-                raise InputError("Several sizes are for GGUFs; name a .gguf file with --out, or give one size.")
+    def _check_format(self) -> Self:
+        if self.format != "compressed-tensors":
+            self.reject_if_set("scheme", because="Only --to compressed-tensors has schemes")
+        if self.format == "gguf":
+            self.reject_if_set("keep_mtp", because="A GGUF keeps its draft head, unless --drop-mtp is given")
             return self
+        self.reject_if_set("q2_0", because="Q2_0 is a type of GGUF's")
+        self.reject_if_set("memory", "context", because="Only a GGUF's memory is estimated")
+        if self.format == "mlx":
+            self.reject_if_set("keep_mtp", "drop_mtp", "drop_vision", because="MLX gets the language model alone")
+        self.reject_if_set("drop_mtp", because="A pruned checkpoint keeps a draft head only under --keep-mtp")
+        self.reject_if_set("drop_vision", because="A checkpoint keeps its vision tower")
+        if len(self.sizes) > 1:
+            raise InputError("Several sizes are for GGUFs; name a .gguf file with --out, or give one size.")
+        if self.quantizes and self.out and self.out.suffix.lower() == ".gguf":
+            raise InputError(f"--to {self.to} writes a folder; give --out a name that does not end in .gguf.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantizing(self) -> Self:
+        if not self.quantizes:
+            self.reject_if_set("no_prune", because="A checkpoint gets smaller only by pruning")
+            return self
+        what = "A GGUF" if self.format == "gguf" else "A quantized model"
         if self.no_prune:
             for_pruning = ("experts", "neurons", "layers", "protect", "score", "observations", "balance_groups")
             self.reject_if_set(*for_pruning, because="--no-prune keeps every expert, neuron and layer")
-        self.reject_if_set("keep", because="A GGUF's target is its --size, --max-kl or --max-drop")
+        self.reject_if_set("keep", because=f"{what}'s target is its --size, --max-kl or --max-drop")
         for_checkpoints = ("no_repair", "pad_to", "reference")
-        self.reject_if_set(*for_checkpoints, because="A GGUF is always repaired, and has no padding")
-        self.reject_if_set("keep_mtp", because="A GGUF keeps its draft head, unless --drop-mtp is given")
+        self.reject_if_set(*for_checkpoints, because=f"{what} is always repaired, and has no padding")
         if self.finds_size:
             self.reject_if_set("observations", because="Files are judged on records that saved observations saw")
         if self.finds_size and self.max_kl is None and (self.dry_run or not self.max_drop):
-            raise InputError(
-                "A GGUF needs a target; give --size, --memory, --max-kl or, outside a dry run, --max-drop."
-            )
+            other = {"gguf": "--memory, ", "compressed-tensors": "--scheme, "}.get(self.format, "")
+            raise InputError(f"{what} needs a target; give --size, {other}--max-kl or, outside a dry run, --max-drop.")
         return self
 
     @model_validator(mode="after")
@@ -155,9 +176,9 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
             raise InputError("--memory and --size both set the size; give one of them.")
         if not self.memory:
             self.reject_if_set("context", because="Only --memory depends on the context")
-        if self.finds_size and self.max_kl is None and not self.writes_gguf:
+        if self.finds_size and self.max_kl is None and not self.quantizes:
             raise InputError("There is no target; give --size, --keep, --experts, --neurons, --layers or --max-kl.")
-        if self.tokens and not self.searches:
+        if self.tokens and not (self.searches or self.quantizes):
             self.reject_if_set("effort", because="With --tokens and a named shape, nothing is left to choose")
         if self.vocabulary:
             self.reject_if_set("keep_mtp", because="A draft head cannot follow --vocabulary")
@@ -221,8 +242,9 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | Si
     """Fit a model to the target, measure it on held-out records, and publish it if it passes.
 
     A dry run returns a `PlanResult`, as does every rank of a `torchrun` but the first. Pruning with no data has no
-    gate, and returns a `CutResult`. A GGUF gives a `GgufShrinkResult` or a `GgufPlanResult`. Data on which no model
-    could pass gives an `InconclusiveResult`, before the long work. Several sizes give a `SizesResult`.
+    gate, and returns a `CutResult`. A model that is quantized, in any format, gives a `GgufShrinkResult` or a
+    `GgufPlanResult`. Data on which no model could pass gives an `InconclusiveResult`, before the long work. Several
+    sizes give a `SizesResult`.
     """
     from trimtab.decider.head import HEAD
     from trimtab.formats.gguf.convert.conversion import reject_kev_layout
@@ -231,14 +253,14 @@ def shrink(options: ShrinkOptions) -> ShrinkResult | CutResult | PlanResult | Si
     if options.out and len(options.sizes) < 2:
         check_free(options.out)
     source = None if is_gguf(options.model) else find_source(options.model)
-    if source and options.writes_gguf:
+    if source and options.quantizes:
         reject_kev_layout(source)
     if source and (source.folder / HEAD).exists():
         note("The pointer head would not fit the shrunk model, and is left out; run `trimtab decide train`.")
     outcomes = run_pipeline(_job(options))
     if isinstance(outcomes, InconclusiveResult):
         return outcomes
-    files = [_result(outcome, options.writes_gguf) for outcome in outcomes]
+    files = [_result(outcome, options.quantizes) for outcome in outcomes]
     return files[0] if len(files) == 1 else _compared(files, options)
 
 
@@ -277,7 +299,7 @@ def _job(options: ShrinkOptions) -> Job:
     )
     return Job(
         model=options.model,
-        format="gguf" if options.writes_gguf else "checkpoint",
+        format=options.format,
         goal=Goal(
             size=options.sizes[-1] if options.size else None,
             keep=options.keep,
@@ -291,6 +313,7 @@ def _job(options: ShrinkOptions) -> Job:
         state_memory=options.state_memory,
         out=None if options.dry_run else options.out,
         effort=EFFORTS[options.effort],
+        scheme=options.scheme,
         q2_0=options.q2_0,
         keeps_draft=not options.drop_mtp,
         keeps_vision=not options.drop_vision,
@@ -298,11 +321,11 @@ def _job(options: ShrinkOptions) -> Job:
         sizes=options.sizes if len(options.sizes) > 1 else (),
         force=options.force,
         quotes_records=options.examples,
-        metadata={} if options.writes_gguf else options.model_dump(mode="json", exclude=NOT_SETTINGS),
+        metadata={} if options.format == "gguf" else options.model_dump(mode="json", exclude=NOT_SETTINGS),
     )
 
 
-def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanResult:
+def _result(outcome: Outcome, is_quantized: bool) -> ShrinkResult | CutResult | PlanResult:
     recipe = outcome.recipe
     planned = PlanResult(
         plan=recipe.plan,
@@ -310,7 +333,7 @@ def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanR
         calibration_tokens=outcome.calibration_tokens,
         written_tokens=outcome.written_tokens,
     )
-    if is_gguf:
+    if is_quantized:
         planned = GgufPlanResult(
             **dict(planned),
             bytes=recipe.bytes,
@@ -325,4 +348,4 @@ def _result(outcome: Outcome, is_gguf: bool) -> ShrinkResult | CutResult | PlanR
     if not outcome.gated:
         return CutResult(**finished, out=str(outcome.out))
     finished |= dict(outcome.gated) | outcome.companions.as_text()
-    return GgufShrinkResult(**finished, training=outcome.training) if is_gguf else ShrinkResult(**finished)
+    return GgufShrinkResult(**finished, training=outcome.training) if is_quantized else ShrinkResult(**finished)

@@ -30,6 +30,7 @@ class Model:
     checkpoint: Checkpoint
     device: torch.device
     sight: Sight | None = None  # where the data has images
+    fp8_inputs: bool = False  # whether its FP8 matrices' inputs are rounded too, which only a gate wants
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -62,7 +63,7 @@ class Model:
     @cached_property
     def layerwise(self) -> LayerwiseModel:
         """Return the model ready to run, which for a hub name can need a long download."""
-        return LayerwiseModel(self.checkpoint, self.device, self.sight)
+        return LayerwiseModel(self.checkpoint, self.device, self.sight, self.fp8_inputs)
 
 
 def open_model(name: str, device: str, *, loaded_whole: bool = False) -> Model:

@@ -23,6 +23,7 @@ from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.devices import compute_dtype
 from trimtab.layerwise.experts import AttentionOutput, GradientTap, run_mlps, run_mlps_on
 from trimtab.layerwise.footprint import chunk_tokens
+from trimtab.layerwise.fp8_inputs import with_fp8_inputs
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.layer import LoadedLayer, MlpFunction, input_groups
 from trimtab.layerwise.outer import Entrance, Head, load_head
@@ -35,7 +36,10 @@ from trimtab.layerwise.vision.sight import Sight
 
 
 class LayerwiseModel:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, sight: Sight | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, sight: Sight | None = None, fp8_inputs: bool = False
+    ) -> None:
+        self._fp8_inputs = fp8_inputs
         self.checkpoint = checkpoint
         self.sight = sight
         self.device = device
@@ -87,7 +91,8 @@ class LayerwiseModel:
         layer = layer or self.stored(index)
         skeleton = skeleton or checkpoint.layers[index]
         packs = packs and self.packs
-        return LoadedLayer.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, packs)
+        loaded = LoadedLayer.load(index, layer, skeleton, checkpoint.skeleton, self.dtype, self.device, packs)
+        return with_fp8_inputs(loaded) if self._fp8_inputs else loaded
 
     def load_head(self, dtype: torch.dtype = torch.float32) -> Head:
         """Scoring needs float32, because bfloat16 logits tie."""

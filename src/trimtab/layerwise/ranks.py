@@ -102,14 +102,21 @@ def broadcast(value: T) -> T:
     return all_gather(value)[0]
 
 
-def readable_here(file: Path, copy: Path) -> Path:
-    """Return the first rank's `file`, or on any other a `copy` of it, since machines need not share a disk."""
+def readable_here(path: Path, copy: Path) -> Path:
+    """Return the first rank's file or folder, or on any other a `copy` of it, since machines need not share a disk."""
+    inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()] if is_main() else []
+    for name in broadcast(inside) or [Path()]:
+        _share(path / name, copy / name)
+    return path if is_main() else copy
+
+
+def _share(file: Path, copy: Path) -> None:
     if is_main():
         with file.open("rb") as source:
             while count() > 1 and broadcast(source.read(COPIED_BYTES)):
                 pass
-        return file
+        return
+    copy.parent.mkdir(parents=True, exist_ok=True)
     with copy.open("wb") as target:
         while piece := broadcast(b""):
             target.write(piece)
-    return copy

@@ -22,6 +22,13 @@ class Header:
 
 def read_headers(path: Path) -> dict[str, Header]:
     reject_lfs_pointer(path)
+    headers = unchecked_headers(path)
+    check_tail(path, headers, offset_norms=True)  # which only a model's family rules out
+    return headers
+
+
+def unchecked_headers(path: Path) -> dict[str, Header]:
+    """Do as `read_headers` for a file whose tensors may be yet to be written."""
     try:
         with safe_open(path, "np"), path.open("rb") as file:  # the library checks the file, but tells no offsets
             length = int.from_bytes(file.read(8), "little")
@@ -33,5 +40,4 @@ def read_headers(path: Path) -> dict[str, Header]:
     for name, entry in entries.items():
         start, stop = entry["data_offsets"]
         headers[name] = Header(path, tuple(entry["shape"]), entry["dtype"], 8 + length + start, stop - start)
-    check_tail(path, headers, offset_norms=True)  # which only a model's family rules out
     return headers

@@ -17,6 +17,7 @@ from trimtab.system.terminal import note
 from trimtab.values import count_of
 
 ROUNDED_SHARE = 0.05  # of a width, that rounding to blocks of 256 may take
+FORMAT_STEPS = {"compressed-tensors": 128, "mlx": 32}  # of widths: Marlin's tile, and MLX's smallest group
 VOCABULARY_STEPS = 40
 DSPARK = "dspark_"  # the config keys of a draft head that reads the states of certain layers
 
@@ -35,7 +36,9 @@ def resolve_constraints(job: Job, checkpoint: Checkpoint, saved: Observations | 
     pruning = job.pruning or Pruning()
     is_from_reap = bool(saved and saved.imported)
     # A layer that is partly inside the protected share is protected.
-    space = SearchSpace(checkpoint, protected=count_of(pruning.protect, len(checkpoint.layers), math.ceil))
+    protected = count_of(pruning.protect, len(checkpoint.layers), math.ceil)
+    periodic = job.format == "mlx" and bool(checkpoint.family.mlx and checkpoint.family.mlx.periodic)
+    space = SearchSpace(checkpoint, protected, FORMAT_STEPS.get(job.format, 1), periodic)
     named = _named_counts(pruning, space, is_from_reap)
     searches = bool(job.pruning) and pruning.searches and job.goal.needs_search
     choices = space.choices(named, others_are_free=searches)

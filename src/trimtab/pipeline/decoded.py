@@ -109,7 +109,7 @@ class _DecodedSource(Source):
         prefix = path_of(checkpoint.skeleton, checkpoint.layers)
 
         def write_layer(index: int) -> None:
-            pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
+            pieces = export.layer_pieces(index)
             shards.write(index, {f"{prefix}.{index}.{name}": tensor for name, tensor in self._restored(pieces).items()})
 
         with ThreadPoolExecutor(min(cores(), DECODING_THREADS)) as pool:

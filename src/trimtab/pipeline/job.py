@@ -13,16 +13,19 @@ from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import Published
 from trimtab.formats.gguf.presets import Preset
 from trimtab.prune.plan import FrontierPoint, Plan
+from trimtab.values import Scheme
+
+OutputFormat = Literal["gguf", "checkpoint", "compressed-tensors", "mlx"]
 
 
 class Effort(NamedTuple):
     name: str
     tokens: float  # times the default calibration budget
     trials: int  # the most shapes that a search measures
-    pruning_margin: float  # of a GGUF's KL with no pruning, that a pruned one must promise to get under
+    pruning_margin: float  # of the KL of quantizing alone, that a pruned one must promise to get under
     attempts: int  # the most models that a search for a limit judges, once one of them is within it
     scale_reach: int  # the stored scales on each side of the fitted one that GPTQ tries
-    # The rest is for a GGUF.
+    # The rest is for a model that is quantized.
     output_side: tuple[str, ...] = ("cpu",)  # where errors pass between rows too, which multiplies a GPU's launches
     general_share: float = 0  # of the text, that the original writes about anything
     distillation: int = 0  # the tokens that the file is then distilled on, in times the calibration's
@@ -92,7 +95,7 @@ class Pruning:
 @dataclass(frozen=True)
 class Job:
     model: str
-    format: Literal["gguf", "checkpoint"]
+    format: OutputFormat
     goal: Goal
     pruning: Pruning | None  # None keeps the model whole
     data: Data
@@ -101,6 +104,7 @@ class Job:
     state_memory: str | None
     out: Path | None  # None for a dry run
     effort: Effort = EFFORTS["normal"]
+    scheme: Scheme | None = None  # of compressed-tensors, in place of a mix
     q2_0: bool = False  # whether a GGUF may have that type
     keeps_draft: bool = True  # whether it has the multi-token prediction head
     keeps_vision: bool = True  # whether it gets an mmproj

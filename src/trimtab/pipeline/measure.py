@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row, count_tokens, first_rows
 from trimtab.errors import InputError
-from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.gradients import head_gradient
@@ -50,7 +50,7 @@ class Needs(NamedTuple):
 class Quantizing(NamedTuple):
     """What the backward pass measures for."""
 
-    conversion: Conversion
+    conversion: TensorMap
     output_side: bool
 
 

@@ -52,7 +52,7 @@ def plan(inputs: Inputs, target: Target, measurements: Measurements, work: Path)
     frontier = []
     if target.quantizes:
         frontier = planner.frontier(recipe)
-        suggest_vocabulary(inputs, recipe)
+        suggest_vocabulary(inputs, target.sizes, recipe)
     else:
         recipe = replace(recipe, plan=_with_draft_head(inputs, recipe.plan))
         if breaks_period(inputs.checkpoint, recipe.plan.kept_layers):

@@ -110,10 +110,10 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
     from trimtab.formats.gguf.convert.conversion import Conversion
     from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
     from trimtab.formats.gguf.source.opening import GgufSource
+    from trimtab.formats.gguf.write.plain import write_plain_gguf
     from trimtab.layerwise.predictor import TransformersGenerator
 
     checkpoint = model.checkpoint
-    name = model.checkpoint.source.pinned_name
     if model.device.type != "cpu" or model.sight:
         return TransformersGenerator(model)
     try:
@@ -135,7 +135,7 @@ def _choose_generator(model: "Model", quant: Quant, work: Path | None) -> Genera
             return GgufModel(file)
         path = work / "candidate.gguf"
         path.unlink(missing_ok=True)
-        _export(name, quant, path)
+        write_plain_gguf(checkpoint, quant, path, model.device)
         return GgufModel(read_gguf(path))
 
     return EngineGenerator(header, open_export, quant)

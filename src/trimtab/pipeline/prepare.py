@@ -23,10 +23,16 @@ from trimtab.pipeline.runoff import runoff_gate
 from trimtab.pipeline.target import Target
 from trimtab.pipeline.targets.checkpoint import CheckpointTarget
 from trimtab.pipeline.targets.gguf import GgufTarget
+from trimtab.pipeline.targets.runtimes import CompressedTensorsTarget, MlxTarget
 from trimtab.system.outputs import check_free
 from trimtab.system.terminal import note
 
-TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {"gguf": GgufTarget, "checkpoint": CheckpointTarget}
+TARGETS: dict[str, Callable[[Job, Model, Constraints], Target]] = {
+    "gguf": GgufTarget,
+    "checkpoint": CheckpointTarget,
+    "compressed-tensors": CompressedTensorsTarget,
+    "mlx": MlxTarget,
+}
 VOCABULARY_TOKENS = 1_000_000  # of the data, in which --vocabulary looks for the tokens that occur
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from trimtab.data.calibration import Calibration
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.result import GateResult
-from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
+from trimtab.formats.gguf.write.tensor_file import TensorFile
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.pipeline.inputs import Inputs
@@ -51,7 +52,7 @@ class Target(Protocol):
     """A format's tensors and types, for one job. Making one refuses a goal that is out of reach."""
 
     quantizes: bool
-    conversion: Conversion | None  # of the whole model, if it quantizes
+    conversion: TensorMap | None  # of the whole model, if it quantizes
     choices: Choices  # the shapes that it can hold
     sizes: SizeModel
     size_limit: int | None  # in the units of `sizes`
@@ -81,6 +82,12 @@ class Target(Protocol):
 
     def publish_companions(self, recipe: Recipe, inputs: Inputs, out: Path, gate: GateResult | None) -> Companions:
         """Publish what goes with the model, which is at `out` by now."""
+
+
+@runtime_checkable
+class QuantizingTarget(Target, Protocol):
+    def reopen(self, recipe: Recipe, path: Path) -> tuple[TensorMap, TensorFile]:
+        """Open the recipe's finished model, or a copy of it, to be trained."""
 
 
 class Planned(NamedTuple):

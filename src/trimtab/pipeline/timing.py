@@ -48,7 +48,7 @@ def step_names(job: Job) -> list[str]:
     if job.out is None:
         return names
     names.append("compress")
-    if job.effort.distillation and job.format == "gguf":
+    if job.effort.distillation and job.format != "checkpoint":
         names.append("refine")
         if not job.goal.within_limits:
             names.append("compare")

@@ -44,7 +44,7 @@ def _identity(inputs: Inputs) -> list[object]:
     pruning = job.pruning and replace(job.pruning, observations=None, reference=None)
     observations = inputs.constraints.pruning.observations
     return [
-        repr((job.format, goal, limit, pruning, job.effort, inputs.model.layerwise.layout)),
+        repr((job.format, job.scheme, goal, limit, pruning, job.effort, inputs.model.layerwise.layout)),
         inputs.calibration.digest,
         inputs.expected_tokens,
         digest(inputs.vocabulary_rows),

@@ -24,8 +24,11 @@ def fuses_router(experts: int) -> bool:
 class SearchSpace:
     """A model's full shape and its limits follow from its config alone, unless it is quantized."""
 
-    def __init__(self, checkpoint: Checkpoint, protected: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, protected: int, format_step: int = 1, periodic: bool = False) -> None:
+        """The output's format takes widths at multiples of `format_step`, and may need a `periodic` order of layers."""
         self._checkpoint = checkpoint
+        self._format_step = format_step
+        self._periodic = periodic or bool(checkpoint.family.gguf and checkpoint.family.gguf.periodic)
         config = checkpoint.config
         depth = len(checkpoint.layers)
         routed = [index for index in range(depth) if checkpoint.has_experts(index)]
@@ -70,7 +73,9 @@ class SearchSpace:
         checkpoint = self._checkpoint
         step = EXPERT_WIDTH_STEP if self.has_experts else 1
         layers = map(checkpoint.layer, self.narrowable if checkpoint.quantization.method else ())
-        return math.lcm(step, *(mlp.step for layer in layers for mlp in (layer.mlps[0], *layer.shared)))
+        return math.lcm(
+            step, self._format_step, *(mlp.step for layer in layers for mlp in (layer.mlps[0], *layer.shared))
+        )
 
     def choices(self, named: dict[str, int], others_are_free: bool) -> Choices:
         """Return each axis's counts: the named one, or else all that a search may try, or else the full one."""
@@ -98,8 +103,7 @@ class SearchSpace:
             raise InputError(f"--pad-to {padded}: it must be at least the {kept} experts that are kept{grouping}.")
 
     def _removals(self, losses: Mapping[int, float]) -> dict[int, list[int]]:
-        architecture = self._checkpoint.family.gguf
-        return cheapest_removals(layer_kinds(self._checkpoint), losses, bool(architecture and architecture.periodic))
+        return cheapest_removals(layer_kinds(self._checkpoint, self._periodic), losses, self._periodic)
 
     def _check(self, axis: str, value: int) -> None:
         least = getattr(self.least, axis)
@@ -112,6 +116,8 @@ class SearchSpace:
             step = self.width_step
             quantized = self._checkpoint.quantization.method
             why = "quantized neurons share scales, and go" if quantized else "transformers runs experts"
+            if step == self._format_step:
+                why = "the runtime's kernels take widths"
             raise InputError(
                 f"--neurons {value}: {why} only at multiples of {step}; keep {max(step, value - value % step)}."
             )

@@ -7,6 +7,7 @@ and with one on a gate and an up of unlike types, which llama.cpp cannot fuse on
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import product
@@ -138,6 +139,25 @@ def allocate(
 
     chosen = _knapsack(groups, cost, budget)
     return {name: chosen[name] for name in tensors}
+
+
+def allocate_alike(
+    tensors: Mapping[str, Options], sensitivities: Mapping[str, float], budget: int, group_of: Callable[[str], str]
+) -> Types:
+    """Do as `allocate` with no price on time, where the tensors of a group have the same options and take one type."""
+    members = defaultdict(list)
+    for name in tensors:
+        members[group_of(name)].append(name)
+    groups = []
+    losses: dict[tuple[str, str], float] = {}
+    for group, names in members.items():
+        by_type = zip(*(tensors[name] for name in names), strict=True)
+        options = tuple(alike[0]._replace(size=sum(option.size for option in alike)) for alike in by_type)
+        sensitivity = sum(sensitivities.get(name, 0) for name in names)
+        groups.append({group: options})
+        losses |= {(group, option.type): sensitivity * option.error for option in options}
+    chosen = _knapsack(groups, lambda types: sum(losses[pair] for pair in types.items()), budget)
+    return {name: chosen[group_of(name)] for name in tensors}
 
 
 def _gates_with_ups(tensors: Mapping[str, Options]) -> list[Group]:

@@ -18,6 +18,8 @@ LEAST_AGREEMENT = 0.85  # of the rows. Rounding breaks a few ties otherwise
 @cache
 def backend(device: torch.device, block_type: BlockType) -> ModuleType:
     """Return a module with `fit` and `quantize`. A GPU's is first checked against the reference, on that GPU."""
+    if block_type.holds_floats:  # which have no kernels
+        return reference
     if device.type == "cpu":
         return native
     if device.type != "cuda":

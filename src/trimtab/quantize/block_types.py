@@ -11,7 +11,7 @@ import torch
 
 from trimtab.errors import InputError
 from trimtab.layerwise.products import transposed
-from trimtab.quantize.grids import Integers, Lattice, NonLinear
+from trimtab.quantize.grids import Fp4, Fp8, Integers, Lattice, NonLinear
 
 ODD = range(1, 32, 2)
 LARGEST_HALF = 65504
@@ -28,6 +28,11 @@ class BlockType:
     @property
     def block(self) -> int:
         return 256 if self.levels else self.sub_block
+
+    @property
+    def holds_floats(self) -> bool:
+        """Say whether its values are FP4 or FP8, whose scales are not in half precision."""
+        return isinstance(self.grid, Fp4 | Fp8)
 
 
 BLOCK_TYPES = {

@@ -63,6 +63,8 @@ class Gptq:
         values, sub_blocks = self._sweep(errors, enclosing)
         sub_blocks = sub_blocks.take(sub_block_order.argsort(1))
         quantized = _as_stored(take(values, inverse_order), sub_blocks, blocks, block_type)
+        if block_type.holds_floats:
+            return quantized
         return _refit_block_scales(quantized, take(errors, inverse_order), self._hessian, block_type)
 
     def _sweep(self, errors: torch.Tensor, enclosing: Affine) -> tuple[torch.Tensor, Affine]:

@@ -89,6 +89,34 @@ class NonLinear(Integers):
 
 
 @dataclass(frozen=True)
+class Fp4(Integers):
+    """E2M1's values: halves up to 2, and then 3, 4 and 6. NVFP4 scales them by a positive E4M3."""
+
+    lowest: int = -6
+    highest: int = 6
+    step: int = 2
+
+    def nearest(self, x: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+        size = x.abs().clamp_(max=self.highest)
+        spacing = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+        return size.div_(spacing).round_().mul_(spacing).copysign_(x)
+
+
+@dataclass(frozen=True)
+class Fp8(Integers):
+    """E4M3's values. The rows come scaled to its range, so a sub-block's own scale is 1."""
+
+    lowest: int = -448
+    highest: int = 448
+
+    def nearest(self, x: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+        return x.clamp(self.lowest, self.highest).to(torch.float8_e4m3fn).float()
+
+    def fit(self, x: torch.Tensor, importance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.ones_like(x[:, :1]), torch.zeros_like(x[:, :1])
+
+
+@dataclass(frozen=True)
 class Lattice:
     """A codebook of magnitudes for 4 or 8 inputs, each with a sign. Under `parity`, minus signs pair up within 8."""
 

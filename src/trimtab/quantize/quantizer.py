@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.metadata import embedding_scale
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.types import EMBEDDING
 from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise.chunked import ChunkedTensor
@@ -19,7 +19,7 @@ from trimtab.quantize.sequential import LayerQuantizer, Store
 
 @dataclass(frozen=True)
 class Quantizer:
-    conversion: Conversion
+    conversion: TensorMap
     sensitivity: Sensitivity
     store: Store
     keeps_codes: Container[int]  # the file's layers whose experts stay in the MXFP4 that they came in

@@ -14,8 +14,8 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.metadata import embedding_scale
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.convert.tensors import ALL, Converter, Index, beside
 from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING
 from trimtab.formats.gguf.types import EMBEDDING, HEAD
@@ -162,7 +162,7 @@ class MatrixMeter:
 class TableMeter:
     """Does the same for the embedding and the head, at the two ends of the backward pass."""
 
-    def __init__(self, layerwise: LayerwiseModel, conversion: Conversion) -> None:
+    def __init__(self, layerwise: LayerwiseModel, conversion: TensorMap) -> None:
         checkpoint = layerwise.checkpoint
         self._tied = conversion.tied
         self._lasting = lasting_share(checkpoint, layers_after=len(checkpoint.layers))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from trimtab.quantize.block_types import LARGEST_HALF, BlockType
-from trimtab.quantize.grids import Lattice, safe_inverse
+from trimtab.quantize.grids import Fp4, Fp8, Lattice, safe_inverse
 
 FLOAT_LEVEL = 0.02  # what counts as a level, where the scale is a float
+LARGEST_E4M3_BITS = 0x7E
 
 
 class Affine(NamedTuple):
@@ -89,6 +90,8 @@ def quantize(
 def _candidates(fitted: Affine, block: Affine, block_type: BlockType, reach: int) -> list[Affine]:
     """Return the scales and offsets near the fitted ones that the type can store."""
     nudges = sorted(range(reach, -reach - 1, -1), key=abs)
+    if isinstance(block_type.grid, Fp4):
+        return [Affine(_e4m3_beside(fitted.scale.abs(), nudge), fitted.offset) for nudge in nudges]
     levels = block_type.levels
     if not levels:
         factors = [1 + nudge * FLOAT_LEVEL for nudge in nudges]
@@ -107,6 +110,12 @@ def _candidates(fitted: Affine, block: Affine, block_type: BlockType, reach: int
         sub_min = (offset * safe_inverse(block.offset)).round_().clamp_(0, levels[-1])
         candidates.append(Affine(scale, block.offset * sub_min))
     return candidates
+
+
+def _e4m3_beside(scales: torch.Tensor, nudge: int) -> torch.Tensor:
+    """Return the positive E4M3 that is `nudge` places from the nearest."""
+    bits = scales.clamp(max=Fp8.highest).to(torch.float8_e4m3fn).view(torch.uint8).int()
+    return (bits + nudge).clamp_(1, LARGEST_E4M3_BITS).byte().view(torch.float8_e4m3fn).float()
 
 
 def upper_inverse(upper: torch.Tensor) -> torch.Tensor:

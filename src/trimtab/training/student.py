@@ -1,31 +1,25 @@
-"""A GGUF as a torch model, in which what is still continuous can be trained: block scales, norms, routers and biases.
+"""A quantized model in torch, in which what is still continuous can be trained: scales, norms, routers and biases.
 
 Each is trained as a relative change, so that one learning rate suits them all. The matrices are `Spillable`, so those
 that do not fit are streamed from the host's memory or the disk as each layer runs.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter, itemgetter
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from trimtab.formats.gguf.convert.conversion import Conversion
-from trimtab.formats.gguf.convert.restoring import assembled, by_parameter, is_stacked, restored
+from trimtab.formats.gguf.convert.restoring import assembled, by_parameter, is_stacked
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.convert.tensors import Piece
-from trimtab.formats.gguf.digest import seal
-from trimtab.formats.gguf.header import Gguf, read_gguf
 from trimtab.formats.gguf.names import is_matrix
-from trimtab.formats.gguf.types import block_of
-from trimtab.formats.gguf.write.rescaling import count_scales, rescale
-from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.gguf.write.tensor_file import TensorFile
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.skeleton import compute_buffers, decoder_of, path_of
 from trimtab.formats.safetensors.spill import Spillable
@@ -38,11 +32,11 @@ RUN = 32  # weights in a row that share a scale, in every type
 class BlockGains(nn.Module):
     """Gives a parameter with each block multiplied by 1 + its `change`. It can hold several of the file's tensors."""
 
-    def __init__(self, values: torch.Tensor, pieces: Sequence[Piece], file: Gguf, dtype: torch.dtype) -> None:
+    def __init__(self, values: torch.Tensor, pieces: Sequence[Piece], file: TensorFile, dtype: torch.dtype) -> None:
         super().__init__()
         self._values = Spillable(values)
         self._dtype = dtype
-        counts = {piece.name: count_scales(file.tensors[piece.name].type, piece.shape) for piece in pieces}
+        counts = {piece.name: count_scales(file, piece.name, piece.shape) for piece in pieces}
         self.spans = dict[str, slice]()
         total = 0
         for name, count in filter(itemgetter(1), counts.items()):
@@ -54,7 +48,7 @@ class BlockGains(nn.Module):
             size = math.prod(piece.shape[1:] if is_stacked(piece) else piece.shape)
             if piece.name not in self.spans:
                 return torch.full((size,), total, dtype=torch.int32).view(-1, piece.shape[-1])
-            run = block_of(file.tensors[piece.name].type).weights
+            run = file.scaled_together(piece.name)
             first = self.spans[piece.name].start + piece.expert * size // run
             own = torch.arange(first, first + size // run, dtype=torch.int32)
             return own.repeat_interleave(run).view(-1, piece.shape[-1])
@@ -102,14 +96,14 @@ class Shift(nn.Module):
 
 
 class Student:
-    def __init__(self, export: Conversion, file: Gguf, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, export: TensorMap, file: TensorFile, device: torch.device, dtype: torch.dtype) -> None:
         """Decode the file that `export` wrote. Its matrices multiply in `dtype`, and all else is float32."""
         checkpoint = export.checkpoint
         self._converter = export.converter
         self._file = file
         self._device = device
         self._dtype = dtype
-        self.model: Any = copy.deepcopy(checkpoint.skeleton)
+        self.model: Any = deepcopy(checkpoint.skeleton)
         self._pieces = _pieces(export)
         self._gains = list[BlockGains]()
         decoder = decoder_of(self.model)
@@ -124,13 +118,11 @@ class Student:
         decoder.to(device), head.to(device)  # a vision tower stays empty
 
     @torch.no_grad()
-    def write(self, path: Path) -> None:
+    def write(self, copy: TensorFile) -> None:
         """Change a copy of the file into the model as it is now."""
-        writer = GgufWriter(path, self._file)
-        tensors = read_gguf(path).tensors
         for gains in self._gains:
             for name, span in gains.spans.items():
-                rescale(tensors[name], 1 + gains.change[span])
+                copy.rescale(name, 1 + gains.change[span])
         for name, pieces in self._pieces.items():
             for piece in (piece for piece in pieces if not is_matrix(piece.name, piece.shape)):
                 values = attrgetter(name)(self.model)
@@ -138,22 +130,24 @@ class Student:
                 values = values[piece.expert] if is_stacked(piece) else values
                 trained = piece._replace(weight=weight.with_values(values.T if weight.transposed else values))
                 rows = self._converter.values(trained, CPU)
-                writer.put_plain(piece.name, rows, piece.expert * len(rows))
-        seal(path)
+                copy.put_plain(piece.name, rows, piece.expert * len(rows))
+        copy.finish()
+
+    def _restored(self, piece: Piece) -> torch.Tensor:
+        return self._converter.transformers_values(piece, self._file.read(piece))
 
     def _load(self, path: str, pieces: Sequence[Piece]) -> None:
         parent, _, name = path.rpartition(".")
         module = self.model.get_submodule(parent)
-        values_of = partial(restored, self._file, self._converter)
         if is_matrix(pieces[0].name, pieces[0].shape):
             # Weights that were already rounded to bfloat16 would round back to themselves after any small gain.
-            matrix = _whole(pieces, values_of, torch.float16).to(self._device)
+            matrix = _whole(pieces, self._restored, torch.float16).to(self._device)
             gains = BlockGains(matrix, pieces, self._file, self._dtype)
             values = torch.empty(0, dtype=self._dtype)
             self._gains.append(gains)
             change: nn.Module = gains
         else:
-            values = _whole(pieces, values_of, torch.float32)
+            values = _whole(pieces, self._restored, torch.float32)
             change = Shift(values)
         if isinstance(getattr(module, name), nn.Parameter):
             setattr(module, name, nn.Parameter(values, requires_grad=False))
@@ -162,20 +156,25 @@ class Student:
             setattr(module, name, values if getattr(module, name).is_floating_point() else values.long())
 
 
+def count_scales(file: TensorFile, name: str, shape: tuple[int, ...]) -> int:
+    """Return how many gains a tensor takes."""
+    run = file.scaled_together(name)
+    return math.prod(shape) // run if run else 0
+
+
 def held_bytes(checkpoint: Checkpoint) -> int:
     """Return what a student's matrices take, with their blocks' numbers. A transposed one has one for each weight."""
     run = 1 if checkpoint.family.transposed else RUN
     return checkpoint.parameters * torch.float16.itemsize + checkpoint.parameters // run * torch.int32.itemsize
 
 
-def _pieces(export: Conversion) -> dict[str, list[Piece]]:
+def _pieces(export: TensorMap) -> dict[str, list[Piece]]:
     """Return the file's pieces of each of transformers' model's parameters and stored buffers, by its path."""
     checkpoint = export.checkpoint
     found = {path: [export.outer_piece(name)] for name, path in export.outer.items()}
     layers = path_of(checkpoint.skeleton, checkpoint.layers)
     for index in range(len(checkpoint.layers)):
-        pieces = export.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
-        found |= {f"{layers}.{index}.{name}": own for name, own in by_parameter(pieces).items()}
+        found |= {f"{layers}.{index}.{name}": own for name, own in by_parameter(export.layer_pieces(index)).items()}
     return found
 
 

@@ -107,11 +107,11 @@ def breaks_period(checkpoint: Checkpoint, kept: Sequence[int]) -> bool:
     return any([kinds[index] for index in kept] != kinds[: len(kept)] for kinds in lists)
 
 
-def layer_kinds(checkpoint: Checkpoint) -> list[object]:
-    """Return each layer's kind, as far as llama.cpp needs pruning to keep one of each, or all in their period."""
+def layer_kinds(checkpoint: Checkpoint, periodic: bool) -> list[object]:
+    """Return each layer's kind, as far as a runtime needs pruning to keep one of each, or all in their period."""
     depth = len(checkpoint.layers)
     architecture = checkpoint.family.gguf
-    if not (architecture and architecture.periodic):
+    if not periodic:
         return (architecture and getattr(checkpoint.config, "layer_types", None)) or [None] * depth
     lists = filter(None, (getattr(checkpoint.config, key, None) for key in KINDS))
     return list(zip(map(checkpoint.has_experts, range(depth)), *lists, strict=False))

@@ -10,6 +10,7 @@ import torch
 from trimtab.errors import InputError, reason
 from trimtab.formats.safetensors.computed import Computed
 from trimtab.formats.safetensors.layer import ONE_EXPERT, Layer
+from trimtab.formats.safetensors.mlp import Mlp
 from trimtab.formats.safetensors.quantization import read_quantization
 from trimtab.formats.safetensors.skeleton import (
     TransformersNames,
@@ -93,6 +94,20 @@ class Checkpoint:
         stored = [self._outer_weights[twin] for twin in (name, *twins) if twin in self._outer_weights]
         self._expect(name, stored[0].shape if stored else None, tuple(wanted.shape))
         return stored[0]
+
+    def stored_name(self, name: str) -> str:
+        """Return the name on disk of a parameter outside the layers, or transformers' own if it is not stored."""
+        return self._outer_weights[name].name if name in self._outer_weights else name
+
+    @cached_property
+    def stored_inner_names(self) -> dict[str, str]:
+        """The names on disk of the parameters inside any layer, besides the routed experts', by transformers' names."""
+        layers = map(self.layer, range(len(self.layers)))
+        return {name: weight.name for layer in layers for name, weight in layer.weights.items()}
+
+    @cached_property
+    def first_expert(self) -> Mlp:
+        return self.layer(next(filter(self.has_experts, range(len(self.layers))))).experts[0]
 
     def weight_ending(self, ending: str) -> Weight | None:
         """Return the weight of the module whose name on disk ends so."""

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Self
 
 import torch
 
 from trimtab.errors import InputError
+from trimtab.formats.safetensors.computed import Computed
 from trimtab.formats.safetensors.quantization import Quantization
 from trimtab.formats.safetensors.quantized import BitPacking, QuantizedMatrix, fp4, one_byte, packed_integers
 from trimtab.formats.safetensors.stored import Stored
@@ -202,6 +204,12 @@ class Weight:
 
     def _with(self, tensors: Mapping[str, torch.Tensor]) -> Self:
         return replace(self, parts={**self.parts, **{ending: Stored.of(tensor) for ending, tensor in tensors.items()}})
+
+
+def decoded_later(weight: Weight, dtype: torch.dtype) -> Stored:
+    """Return the weight as a plain tensor, which is decoded only when it is read."""
+    size = math.prod(weight.shape) * dtype.itemsize
+    return Stored(dtype, weight.shape, (Computed(Path(), weight.shape, "", 0, size, (partial(weight.decode, dtype),)),))
 
 
 def group(tensors: Mapping[str, Stored], settings: Quantization) -> list[Weight]:

@@ -11,7 +11,7 @@ from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.publishing import CARD
 from trimtab.evaluate.result import GateResult
-from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import DRAFT, Checkpoint
 from trimtab.formats.safetensors.skeleton import has_empty_tower
@@ -29,9 +29,9 @@ from trimtab.pipeline.sizes import parameter_counts, stored_bytes
 from trimtab.pipeline.target import CompressedModel
 from trimtab.pipeline.targets.checkpoint_records import checkpoint_card, write_reap_selection, write_record
 from trimtab.pipeline.targets.pruned_config import changed_files
+from trimtab.pipeline.targets.pruned_drafts import pruned_drafts
 from trimtab.prune.plan import largest, smallest
-from trimtab.prune.removal import KeptLayer, pad, prune_layer
-from trimtab.prune.scores import select_draft
+from trimtab.prune.removal import KeptLayer, pad
 from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.values import bytes_of, count_of
@@ -39,7 +39,7 @@ from trimtab.values import bytes_of, count_of
 
 class CheckpointTarget:
     quantizes = False
-    conversion: Conversion | None = None
+    conversion: TensorMap | None = None
 
     def __init__(self, job: Job, model: Model, constraints: Constraints) -> None:
         if has_empty_tower(model.checkpoint.skeleton):
@@ -149,7 +149,7 @@ class CheckpointWriter:
     def finish(self, kept: list[KeptLayer]) -> Path:
         if not ranks.is_main():
             return self._folder
-        drafts, kept_drafts = self._pruned_drafts()
+        drafts, kept_drafts = pruned_drafts(self._checkpoint, self._plan, self._constraints.space.groups)
         self._shards.write(self._plan.layers.kept, self._outer_tensors() | drafts)
         self._shards.finish()
         files = changed_files(self._checkpoint, self._constraints, self._recipe, kept + kept_drafts)
@@ -165,19 +165,3 @@ class CheckpointWriter:
                 trimmed = table.take(torch.tensor(self._recipe.tokens), 0)
                 tensors |= {trimmed.stem + ending: part for ending, part in trimmed.parts.items()}
         return tensors
-
-    def _pruned_drafts(self) -> tuple[dict[str, Stored], list[KeptLayer]]:
-        """Return the draft head's tensors, and what was kept of those of its blocks that are numbered as layers."""
-        plan = self._plan
-        groups = self._constraints.space.groups
-        tensors: dict[str, Stored] = {}
-        numbered = []
-        for prefix in self._checkpoint.drafts if plan.keeps_mtp else ():
-            start, _, number = prefix.rpartition(".")
-            layer = self._checkpoint.block(prefix)
-            kept = select_draft(int(number), layer, plan, groups)
-            if start == self._checkpoint.layer_prefix:
-                prefix = f"{start}.{kept.layer - len(plan.removed_layers)}"
-                numbered.append(kept)
-            tensors |= pad(prune_layer(layer, kept), plan.padding_experts, groups).tensors(prefix)
-        return tensors, sorted(numbered, key=lambda kept: kept.layer)

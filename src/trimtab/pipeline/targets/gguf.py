@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,16 @@ from trimtab.evaluate.card import gate_section
 from trimtab.evaluate.predictor import Predictor
 from trimtab.evaluate.result import GateResult
 from trimtab.formats.gguf.convert.conversion import CONFIG_KEY, Conversion, plain_config
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
 from trimtab.formats.gguf.header import Gguf
-from trimtab.formats.gguf.names import split_name
 from trimtab.formats.gguf.presets import FLOATS
 from trimtab.formats.gguf.types import EMBEDDING
-from trimtab.formats.gguf.write.writer import file_bytes, header_bytes
+from trimtab.formats.gguf.write.tensor_file import TensorFile
+from trimtab.formats.gguf.write.writer import GgufWriter, file_bytes, header_bytes
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.reader import Checkpoint
+from trimtab.layerwise import ranks
 from trimtab.layerwise.loading import Model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.models.card import gguf_origin
@@ -40,8 +42,9 @@ from trimtab.pipeline.targets.gguf_companions import (
 )
 from trimtab.pipeline.targets.gguf_memory import size_within
 from trimtab.pipeline.targets.gguf_sizes import Keys, gguf_choices, gguf_sizes, type_table
-from trimtab.pipeline.targets.gguf_writer import GgufModelWriter
-from trimtab.pipeline.targets.pruned_config import changed_files
+from trimtab.pipeline.targets.pruned_config import pruned_checkpoint
+from trimtab.pipeline.targets.quantized import description, renumbered
+from trimtab.pipeline.targets.quantizing_writer import QuantizingWriter
 from trimtab.prune.plan import Plan, largest, smallest
 from trimtab.prune.removal import prune_layer
 from trimtab.prune.scores import select_draft
@@ -59,7 +62,7 @@ NOT_GATED = "Inconclusive: the gate could not run. It was published all the same
 
 class GgufTarget:
     quantizes = True
-    conversion: Conversion | None
+    conversion: TensorMap | None
     size_limit: int | None
 
     def __init__(self, job: Job, model: Model, constraints: Constraints) -> None:
@@ -113,7 +116,7 @@ class GgufTarget:
     def choose_types(self, recipe: Recipe, sensitivity: Sensitivity | None, size: int | None) -> Recipe:
         conversion, keys = self._layout(recipe)
         preset = self._job.goal.preset
-        costs = _renumbered(sensitivity.by_name, recipe.plan) if sensitivity else {}
+        costs = renumbered(sensitivity.by_name, recipe.plan) if sensitivity else {}
         if preset:
             types = conversion.preset_types(preset)
         else:
@@ -129,7 +132,7 @@ class GgufTarget:
         size = file_bytes(conversion.header(types, keys, preset))
         return replace(recipe, types=types, bytes=size, estimated_kl=estimated_kl(types, costs) if costs else None)
 
-    def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> GgufModelWriter:
+    def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> QuantizingWriter:
         conversion, keys = self._layout(recipe)
         header = conversion.header(recipe.types, keys, self._job.goal.preset)
         decisions = repr((recipe.plan.describe(), recipe.plan.removed_layers, recipe.types))
@@ -141,18 +144,18 @@ class GgufTarget:
                 file.unlink()
         reach = self._job.effort.scale_reach
         draft = conversion.draft.pieces(partial(self._pruned_draft, recipe.plan)) if conversion.draft else []
-        return GgufModelWriter(work / f"{name}.gguf", header, conversion, draft, sensitivity, reach, self._model.device)
+        writer = GgufWriter(work / f"{name}.gguf", header, discards=not ranks.is_main())
+        return QuantizingWriter(writer, conversion, draft, sensitivity, reach, self._model.device)
+
+    def reopen(self, recipe: Recipe, path: Path) -> tuple[TensorMap, TensorFile]:
+        conversion = pruned_conversion(self._model.checkpoint, self._constraints, recipe, keeps_draft=False)
+        return conversion, GgufWriter.reopen(path)
 
     def open(self, path: Path, name: str = "") -> Predictor:
         return open_gguf_predictor(path, name, self._model)
 
     def describe(self, recipe: Recipe, inputs: Inputs) -> str:
-        tokens = f"{inputs.calibration_tokens:,} tokens"
-        if inputs.written_tokens:
-            tokens += f", and on {inputs.written_tokens:,} that the original wrote"
-        if self._job.pruning:
-            return f"{recipe.plan.describe()} It was calibrated on {tokens}."
-        return f"Its types are {self._job.goal.preset or 'mixed'}, and it was calibrated on {tokens}."
+        return description(recipe, inputs)
 
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
         """The header has them. Any mmproj goes before the model, so that a run that fills the disk can resume."""
@@ -250,22 +253,8 @@ class GgufTarget:
 
 
 def pruned_conversion(original: Checkpoint, constraints: Constraints, recipe: Recipe, keeps_draft: bool) -> Conversion:
-    source = replace(original.source, changed=changed_files(original, constraints, recipe, []))
-    return Conversion(Checkpoint(source), original, recipe.tokens, keeps_draft)
+    return Conversion(pruned_checkpoint(original, constraints, recipe), original, recipe.tokens, keeps_draft)
 
 
 def _pruned_keys(description: str, conversion: Conversion) -> Keys:
     return {DESCRIPTION: description, CONFIG_KEY: json.dumps(plain_config(conversion.checkpoint))}
-
-
-def _renumbered(by_name: Mapping[str, float], plan: Plan) -> dict[str, float]:
-    """Return the original's sensitivities under the names that the pruned model gives its tensors."""
-    places = {index: place for place, index in enumerate(plan.kept_layers)}
-    renumbered = {}
-    for name, sensitivity in by_name.items():
-        layer = split_name(name).layer
-        if layer is None:
-            renumbered[name] = sensitivity
-        elif layer in places:
-            renumbered[name.replace(f"blk.{layer}.", f"blk.{places[layer]}.")] = sensitivity
-    return renumbered

@@ -1,6 +1,7 @@
 """The config and the tokenizer of a pruned model, which every format starts from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from trimtab.formats.safetensors.config import changed_config, draftless_settings, layer_settings, width_settings
@@ -10,6 +11,11 @@ from trimtab.models.source import QUANTIZATION
 from trimtab.pipeline.constraints import DSPARK, Constraints
 from trimtab.pipeline.job import Recipe
 from trimtab.prune.removal import KeptLayer, padded_order
+
+
+def pruned_checkpoint(original: Checkpoint, constraints: Constraints, recipe: Recipe) -> Checkpoint:
+    """Return a checkpoint with the recipe's config and tokenizer. Its weights are not to be read."""
+    return Checkpoint(replace(original.source, changed=changed_files(original, constraints, recipe, [])))
 
 
 def changed_files(

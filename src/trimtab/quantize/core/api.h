@@ -1,6 +1,6 @@
 // What Python calls. cffi parses this file, so it has no includes. `quantize/sub_blocks.py` is the reference.
 
-#define MOST_INPUTS 64  // of a sub-block
+#define MOST_INPUTS 128  // of a sub-block
 #define MOST_HALVES 128
 #define MOST_LEVELS 16
 

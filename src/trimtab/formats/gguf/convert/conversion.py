@@ -8,7 +8,6 @@ from typing import Any
 
 import gguf
 import numpy as np
-import torch
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf import digest
@@ -16,27 +15,19 @@ from trimtab.formats.gguf.convert.draft import DraftHead
 from trimtab.formats.gguf.convert.limits import architecture_of
 from trimtab.formats.gguf.convert.metadata import model_keys, size_label, unexpressed_window
 from trimtab.formats.gguf.convert.rope import rope_tensors
-from trimtab.formats.gguf.convert.tensors import Converter, Piece, empty_piece
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
+from trimtab.formats.gguf.convert.tensors import Converter
 from trimtab.formats.gguf.header import Gguf, Tensor
-from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, TABLES, is_routed
+from trimtab.formats.gguf.names import PER_LAYER_EMBEDDING, is_routed
 from trimtab.formats.gguf.presets import NEED_DATA, Preset, nearest_preset, preset_types, uncalibrated_type
-from trimtab.formats.gguf.types import EMBEDDING, HEAD
+from trimtab.formats.gguf.types import EMBEDDING
 from trimtab.formats.safetensors.reader import Checkpoint
-from trimtab.formats.safetensors.skeleton import decoder_of, deepstack_layers, path_of, standing_alone
-from trimtab.formats.safetensors.weight import Weight
+from trimtab.formats.safetensors.skeleton import deepstack_layers, standing_alone
 from trimtab.models.families import engine_lacks
 from trimtab.models.source import KEV_HEAD, Source
 from trimtab.system.terminal import note_once
 from trimtab.text.tokenizer import Tokenizer
 
-# The parameters around the layers, besides the embedding and the head, by their paths in the decoder.
-FINAL_NORMS = ("norm", "norm_f", "embedding_norm")
-OUTER_ROLES = {
-    "embed_tokens_per_layer.weight": "per_layer_token_embd",
-    "per_layer_model_projection.weight": "per_layer_model_proj",
-    "per_layer_projection_norm.weight": "per_layer_proj_norm",
-    **{f"hc_head.hc_{part}": f"output_hc_{part}" for part in ("fn", "base", "scale")},
-}
 CONFIG_KEY = "trimtab.transformers_config"  # of a file that is pruned, or that only transformers can gate
 MXFP4 = "mxfp4"  # the method that a config names for gpt-oss's experts
 
@@ -52,7 +43,7 @@ def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return standing_alone(config, deepstack_layers(checkpoint.skeleton))
 
 
-class Conversion:
+class Conversion(TensorMap):
     """One checkpoint as a GGUF. Making it refuses, from the config alone, what cannot be converted."""
 
     def __init__(
@@ -62,41 +53,13 @@ class Conversion:
         tokens: list[int] | None = None,
         keeps_draft: bool = True,
     ) -> None:
-        """For a pruned model that is never stored, `checkpoint` has its config, and `original` all the weights."""
-        self.checkpoint = checkpoint
-        self.tokens = tokens
-        self._original = original or checkpoint
-        self.architecture = architecture_of(checkpoint)
-        self.converter = Converter(checkpoint, self.architecture)
+        converter = Converter(checkpoint, architecture_of(checkpoint))
+        super().__init__(converter, original, tokens, rope_tensors(checkpoint.config))
         self.mxfp4 = checkpoint.quantization.method == MXFP4 or checkpoint.source.config.get("expert_dtype") == "fp4"
-        self.draft = DraftHead.of(self.converter, self._original) if keeps_draft else None
-
-        self.outer = self._outer_parameters()
-        self.shapes = {name: tuple(checkpoint.skeleton.get_parameter(path).shape) for name, path in self.outer.items()}
-        self.shapes |= {name: tuple(tensor.shape) for name, tensor in rope_tensors(checkpoint.config).items()}
-        for index in range(len(checkpoint.layers)):
-            pieces = self.converter.pieces(index, checkpoint.meta_layer(index, buffers=True))
-            self.shapes |= {piece.name: piece.shape for piece in pieces}
+        self.draft = DraftHead.of(converter, self._original) if keeps_draft else None
         if self.draft:
             self.shapes |= self.draft.shapes
         self._metadata = model_keys(checkpoint, self.architecture, self.shapes)
-
-    def _outer_parameters(self) -> dict[str, str]:
-        """Return the paths of the parameters around the layers, by their tensors' names in the file."""
-        skeleton = self.checkpoint.skeleton
-        decoder = decoder_of(skeleton)
-        paths = {EMBEDDING: f"{path_of(skeleton, skeleton.get_input_embeddings())}.weight"}
-        roles = OUTER_ROLES | {f"{norm}.weight": self.architecture.traits.final_norm for norm in FINAL_NORMS}
-        for path, _ in decoder.named_parameters():
-            if path in roles:
-                paths[f"{roles[path]}.weight"] = f"{path_of(skeleton, decoder)}.{path}"
-        if self.architecture.needs_head or self._original.has_own_head:
-            paths[HEAD] = f"{path_of(skeleton, skeleton.get_output_embeddings())}.weight"
-        return paths
-
-    @property
-    def tied(self) -> bool:
-        return HEAD not in self.shapes
 
     @property
     def context(self) -> int:
@@ -174,11 +137,3 @@ class Conversion:
             note_once("With its draft head the file needs a current llama.cpp; --drop-mtp makes one that b9222 loads.")
         if self.architecture.compresses and not Tokenizer(self.checkpoint.source).chat_template:
             note_once("The model has no chat template; put llama.cpp's for it in its folder, as chat_template.jinja.")
-
-    def outer_weight(self, name: str) -> Weight:
-        weight = self._original.outer_weight(self.outer[name])
-        return weight.take(torch.tensor(self.tokens), 0) if self.tokens and name in TABLES else weight
-
-    def outer_piece(self, name: str) -> Piece:
-        """Return a tensor around the layers as a piece with a shape and no bytes."""
-        return empty_piece(name, self.shapes[name], self.outer[name].removesuffix(".weight"), self.checkpoint)

@@ -41,11 +41,15 @@ def assembled(pieces: Sequence[Piece], values_of: Callable[[Piece], torch.Tensor
 
 def restored(file: Gguf, converter: Converter, piece: Piece) -> torch.Tensor:
     """Return a piece's values in float32, as transformers' model holds them."""
-    tensor = replace(file.tensors[piece.name], shape=piece.shape)
+    return converter.transformers_values(piece, stored_values(file.tensors[piece.name], piece))
+
+
+def stored_values(tensor: Tensor, piece: Piece) -> torch.Tensor:
+    tensor = replace(tensor, shape=piece.shape)
     if is_stacked(piece):
         rows = math.prod(piece.shape[1:-1])
         tensor = tensor.rows(piece.expert * rows, rows)
-    return converter.transformers_values(piece, decoded(tensor))
+    return decoded(tensor)
 
 
 def decoded(tensor: Tensor) -> torch.Tensor:

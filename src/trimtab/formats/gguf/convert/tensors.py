@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -102,7 +103,8 @@ class Piece(NamedTuple):
         values[rows] = own
 
 
-class Converter(NamedTuple):
+@dataclass(frozen=True)
+class Converter:
     checkpoint: Checkpoint
     architecture: Architecture
 
@@ -131,13 +133,21 @@ class Converter(NamedTuple):
 
     def values(self, piece: Piece, device: torch.device) -> torch.Tensor:
         values = piece.take(piece.weight.decode(torch.float32, device))
+        if self._holds_decay(piece):
+            return -values.exp()
         offset, gain = self._norm_change(piece.role)
-        return -values.exp() if piece.role == "ssm_a" else (values + offset) * gain if offset else values
+        return (values + offset) * gain if offset else values
 
     def transformers_values(self, piece: Piece, values: torch.Tensor) -> torch.Tensor:
         """Undo what `values` does to a piece's numbers."""
+        if self._holds_decay(piece):
+            return (-values).log()
         offset, gain = self._norm_change(piece.role)
-        return (-values).log() if piece.role == "ssm_a" else values / gain - offset if offset else values
+        return values / gain - offset if offset else values
+
+    def _holds_decay(self, piece: Piece) -> bool:
+        """Say whether the file has a recurrence's decay itself, where transformers has its logarithm."""
+        return piece.role == "ssm_a"
 
     def _norm_change(self, role: str) -> tuple[float, float]:
         """Return what the file adds to a norm that is stored as an offset, and what it then multiplies that by."""

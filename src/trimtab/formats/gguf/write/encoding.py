@@ -38,7 +38,7 @@ def encode(name: str, values: torch.Tensor, type: str) -> torch.Tensor:
 def calibrated_encoder(type: str, hessians: torch.Tensor, scale_reach: int) -> Encoder:
     """Return what quantizes any rows of matrices that have these damped Hessians."""
     if type in FLOATS:
-        return partial(_as_floats, FLOATS[type])
+        return partial(as_floats, FLOATS[type])
     if type == MXFP4:
         return mxfp4
     gptq = Gptq(hessians, BLOCK_TYPES[type], scale_reach)
@@ -50,7 +50,7 @@ def calibrated_encoder(type: str, hessians: torch.Tensor, scale_reach: int) -> E
     return encode_rows
 
 
-def _as_floats(dtype: torch.dtype, matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def as_floats(dtype: torch.dtype, matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values = matrices.to(dtype).contiguous()
     return values.float(), values.view(torch.uint8)
 

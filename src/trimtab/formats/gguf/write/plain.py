@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from trimtab.formats.gguf.convert.conversion import Conversion
-from trimtab.formats.gguf.convert.rope import rope_tensors
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.convert.tensors import Piece
 from trimtab.formats.gguf.convert.vocabulary import vocabulary_keys
-from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.names import HASH_TABLE, TABLES
 from trimtab.formats.gguf.presets import Preset
 from trimtab.formats.gguf.write.encoding import FLOATS
+from trimtab.formats.gguf.write.tensor_file import TensorFile
 from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.weight import CPU
@@ -30,10 +30,10 @@ def write_plain_gguf(checkpoint: Checkpoint, preset: Preset, path: Path, device:
     write_outer(writer, conversion, device)
     for index in progress(range(len(checkpoint.layers)), "Writing"):
         write_pieces(writer, conversion, conversion.converter.pieces(index, checkpoint.layer(index)), device)
-    seal(path)
+    writer.finish()
 
 
-def write_outer(writer: GgufWriter, conversion: Conversion, device: torch.device, skip: Collection[str] = ()) -> None:
+def write_outer(writer: TensorFile, conversion: TensorMap, device: torch.device, skip: Collection[str] = ()) -> None:
     """Write the tensors around the layers."""
     for name in conversion.outer.keys() - skip:
         weight = conversion.outer_weight(name)
@@ -42,11 +42,11 @@ def write_outer(writer: GgufWriter, conversion: Conversion, device: torch.device
                 writer.put_plain(name, slab, first_row)
         else:
             write_pieces(writer, conversion, [Piece(name, conversion.shapes[name], weight)], device)
-    for name, divisors in rope_tensors(conversion.checkpoint.config).items():
+    for name, divisors in conversion.computed.items():
         writer.put(name, divisors)
 
 
-def write_pieces(writer: GgufWriter, conversion: Conversion, pieces: Iterable[Piece], device: torch.device) -> None:
+def write_pieces(writer: TensorFile, conversion: TensorMap, pieces: Iterable[Piece], device: torch.device) -> None:
     for piece in pieces:
         is_quantized = writer.types[piece.name] not in FLOATS
         values = conversion.converter.values(piece, device if is_quantized else CPU)

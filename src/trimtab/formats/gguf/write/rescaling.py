@@ -1,7 +1,5 @@
 """Multiplies each block of a GGUF's tensor by a gain, in place and with the integer codes untouched."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -14,9 +12,9 @@ HALVES = {"Q2_K": slice(-2, None), **dict.fromkeys(("Q3_K", "Q6_K"), slice(-1, N
 HALVES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(2))
 
 
-def count_scales(type: str, shape: tuple[int, ...]) -> int:
-    """Return how many gains a tensor takes. Floats have no blocks, and MXFP4's scales are powers of two."""
-    return math.prod(shape) // BLOCK_TYPES[type].block if type in BLOCK_TYPES else 0
+def scaled_together(type: str) -> int:
+    """Return how many weights take one gain. Floats have no blocks, and MXFP4's scales are powers of two."""
+    return BLOCK_TYPES[type].block if type in BLOCK_TYPES else 0
 
 
 def rescale(tensor: Tensor, gains: torch.Tensor) -> None:

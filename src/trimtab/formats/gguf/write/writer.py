@@ -2,21 +2,29 @@
 
 import tempfile
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import gguf
 import numpy as np
 import torch
 
+from trimtab.formats.gguf.convert.restoring import stored_values
+from trimtab.formats.gguf.convert.tensors import Piece
+from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import ALIGNMENT, Gguf, padded_bytes, read_gguf
 from trimtab.formats.gguf.types import block_of
-from trimtab.formats.gguf.write.encoding import encode
+from trimtab.formats.gguf.write.encoding import calibrated_encoder, encode
+from trimtab.formats.gguf.write.rescaling import rescale, scaled_together
+from trimtab.quantize.output_side import Encoder
+from trimtab.quantize.sequential import Matrices
 
 
 class GgufWriter:
+    """A `TensorFile`."""
+
     def __init__(self, path: Path, header: Gguf, discards: bool = False) -> None:
         """Make the file at its full size, unless a stopped run left it. A writer that `discards` writes nothing."""
-        self._path = path
+        self.path = path
         self.types = {name: tensor.type for name, tensor in header.tensors.items()}
         self.is_new = not (discards or path.exists())
         if self.is_new:
@@ -27,15 +35,35 @@ class GgufWriter:
             staged.rename(path)
         self._tensors = {} if discards else read_gguf(path).tensors
 
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        return cls(path, read_gguf(path))
+
+    def encoder(self, tensors: Matrices, hessians: torch.Tensor, scale_reach: int) -> Encoder:
+        [type] = {self.types[name] for name in tensors}
+        return calibrated_encoder(type, hessians, scale_reach)
+
     def put(self, name: str, data: torch.Tensor, first_row: int = 0) -> None:
-        """Write rows of encoded bytes. The rows of stacked experts are numbered through."""
         if self._tensors:
-            with self._path.open("r+b") as file:
+            with self.path.open("r+b") as file:
                 file.seek(self._tensors[name].rows(first_row, 0).start)
                 file.write(data.contiguous().cpu().numpy().data)
 
     def put_plain(self, name: str, values: torch.Tensor, first_row: int = 0) -> None:
         self.put(name, encode(name, values, self.types[name]), first_row)
+
+    def read(self, piece: Piece) -> torch.Tensor:
+        return stored_values(self._tensors[piece.name], piece)
+
+    def scaled_together(self, name: str) -> int:
+        return scaled_together(self.types[name])
+
+    def rescale(self, name: str, gains: torch.Tensor) -> None:
+        rescale(self._tensors[name], gains)
+
+    def finish(self) -> None:
+        if self._tensors:
+            seal(self.path)
 
 
 def file_bytes(header: Gguf) -> int:

@@ -1,4 +1,4 @@
-"""Quantizes and writes one GGUF, as the pass over the layers hands it each matrix."""
+"""Quantizes and writes one model in any format, as the pass over the layers hands it each matrix."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,46 +7,42 @@ from pathlib import Path
 import torch
 
 from trimtab.errors import InputError
-from trimtab.formats.gguf.convert.conversion import Conversion
+from trimtab.formats.gguf.convert.tensor_map import TensorMap
 from trimtab.formats.gguf.convert.tensors import Piece
-from trimtab.formats.gguf.digest import seal
-from trimtab.formats.gguf.header import Gguf
 from trimtab.formats.gguf.names import is_matrix, split_name
-from trimtab.formats.gguf.write.encoding import MXFP4, calibrated_encoder
+from trimtab.formats.gguf.write.encoding import FLOATS, MXFP4
 from trimtab.formats.gguf.write.plain import write_outer, write_pieces
-from trimtab.formats.gguf.write.writer import GgufWriter
+from trimtab.formats.gguf.write.tensor_file import TensorFile
 from trimtab.formats.safetensors.layer import Layer
 from trimtab.formats.safetensors.transfers import download
 from trimtab.layerwise import ranks
 from trimtab.prune.removal import KeptLayer
-from trimtab.quantize.block_types import BLOCK_TYPES, check_half_range, extremes
+from trimtab.quantize.block_types import check_half_range, extremes
 from trimtab.quantize.output_side import Encoder, encode_in_stages
 from trimtab.quantize.quantizer import Quantizer
 from trimtab.quantize.sensitivity import Sensitivity
 from trimtab.quantize.sequential import Matrices
 
 
-class GgufModelWriter:
+class QuantizingWriter:
     copies_bytes = False
     quantizer: Quantizer | None
 
     def __init__(
         self,
-        path: Path,
-        header: Gguf,
-        conversion: Conversion,
+        file: TensorFile,
+        conversion: TensorMap,
         draft: Sequence[Piece],
         sensitivity: Sensitivity | None,
         scale_reach: int,
         device: torch.device,
     ) -> None:
-        self._path = path
         self._conversion = conversion
         self._draft = draft
         self._scale_reach = scale_reach
         self._device = device
-        self._file = GgufWriter(path, header, discards=not ranks.is_main())
-        self.name = path.stem
+        self._file = file
+        self.name = file.path.stem
         self.is_new = self._file.is_new
         self.quantizer = None
         if sensitivity:
@@ -66,9 +62,8 @@ class GgufModelWriter:
         write_pieces(self._file, self._conversion, pieces, self._device)
 
     def finish(self, kept: list[KeptLayer]) -> Path:
-        if ranks.is_main():
-            seal(self._path)
-        return self._path
+        self._file.finish()
+        return self._file.path
 
     def _store(self, tensors: Matrices, hessians: torch.Tensor, first_row: int, output_hessians: Matrices) -> Matrices:
         """Tensors of one type are quantized together, as one of more rows."""
@@ -79,9 +74,9 @@ class GgufModelWriter:
 
         stored = {}
         for type, names in names_by_type.items():
-            encode = self._encoder(type, hessians)
+            encode = self._encoder({name: tensors[name] for name in names}, hessians)
             matrices = [tensors[name] for name in names]
-            if type in BLOCK_TYPES and output_hessians.keys() >= set(names):
+            if type not in (*FLOATS, MXFP4) and output_hessians.keys() >= set(names):
                 values, data = encode_in_stages(matrices, [output_hessians[name] for name in names], encode)
             else:
                 values, data = encode(torch.cat(matrices, 1))
@@ -95,10 +90,10 @@ class GgufModelWriter:
                 stored[name] = own_values
         return stored
 
-    def _encoder(self, type: str, hessians: torch.Tensor) -> Encoder:
+    def _encoder(self, tensors: Matrices, hessians: torch.Tensor) -> Encoder:
         """Each rank takes some of the matrices, or if they are too few, some rows of each."""
         axis = 0 if len(hessians) >= ranks.count() else 1
-        encode = calibrated_encoder(type, hessians if axis else ranks.own_part(hessians, 0), self._scale_reach)
+        encode = self._file.encoder(tensors, hessians if axis else ranks.own_part(hessians, 0), self._scale_reach)
 
         def encode_together(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             length = matrices.shape[axis]

@@ -1,0 +1,1 @@
+"""Folders of quantized safetensors: compressed-tensors, for vLLM, and MLX."""
