@@ -39,14 +39,18 @@ def llama_cpp(args, tool, *arguments):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def figures_path(file):
+    return file.with_name(f"{file.name.removesuffix('.gguf')}.json")
+
+
 def keep_figures(file, **figures):
-    file.with_suffix(".json").write_text(json.dumps(figures))
+    figures_path(file).write_text(json.dumps(figures))
     report(made=file.name, **figures)
 
 
 def figures_of(file):
     """Return what was measured when the file was made."""
-    return json.loads(file.with_suffix(".json").read_text())
+    return json.loads(figures_path(file).read_text())
 
 
 def add_flags(parser):
@@ -57,9 +61,9 @@ def add_flags(parser):
     parser.add_argument("--work", type=Path, required=True)
 
 
-def path_for(args, ending):
+def path_for(args, ending, suffix=".gguf"):
     args.work.mkdir(parents=True, exist_ok=True)
-    return args.work / f"{Path(args.model).name}-{args.calibration.stem}-{ending}.gguf"
+    return args.work / f"{Path(args.model).name}-{args.calibration.stem}-{ending}{suffix}"
 
 
 def rival(args, preset):
@@ -81,9 +85,9 @@ def rival(args, preset):
     return theirs
 
 
-def make(args, name, command, *flags, source=None):
+def make(args, name, command, *flags, source=None, suffix=".gguf"):
     """Return the file that a command of trimtab's makes from the calibration. `source` is that of version 0.1.0."""
-    out = path_for(args, f"{name}-ours")
+    out = path_for(args, f"{name}-ours", suffix)
     if not out.exists():
         data = ["--data", args.calibration]
         if args.tokens:

@@ -1,4 +1,4 @@
-"""Scores checkpoints with transformers, and GGUFs with llama.cpp, against their original. It uses none of trimtab.
+"""Scores checkpoints, GGUFs and MLX's folders against their original, each in its own library and none of trimtab.
 
     python benchmarks/referee.py ORIGINAL CANDIDATE [CANDIDATE ...] --data FILE [--solve N]
 
@@ -13,6 +13,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -78,6 +79,32 @@ class Checkpoint:
         return logits[sequence.context - 1 :].log_softmax(-1)
 
 
+class MlxModel:
+    """Its weights are decoded first, since MLX's quantized products are very slow on a CPU."""
+
+    def __init__(self, name):
+        import mlx.core as mx
+        from mlx_lm.utils import dequantize_model, load_model
+
+        self.array = mx.array
+        model, _ = load_model(Path(name))
+        model.set_dtype(mx.float32)
+        self.model = dequantize_model(model)
+
+    def log_probs(self, sequence):
+        [logits] = torch.from_numpy(np.array(self.model(self.array([sequence.ids[:-1]]))))
+        return logits[sequence.context - 1 :].log_softmax(-1)
+
+
+def is_mlx(name):
+    config = Path(name, "config.json")
+    return config.exists() and "quantization" in json.loads(config.read_text())
+
+
+def weight_bytes(folder):
+    return sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+
+
 def compare(candidate, sequences, expected):
     kls = []
     agreements = []
@@ -127,9 +154,12 @@ def main():
             figures = {"bytes": Path(name).stat().st_size}
             if args.solve:
                 figures["solved"] = count_solved(candidate, read_problems(args.data)[-args.solve :], tokenizer)
+        elif is_mlx(name):
+            candidate = MlxModel(name)
+            figures = {"bytes": weight_bytes(name)}
         else:
             candidate = Checkpoint(name)
-            figures = {"parameters_kept": candidate.parameters / parameters}
+            figures = {"bytes": weight_bytes(name), "parameters_kept": candidate.parameters / parameters}
         print(json.dumps({"candidate": name} | compare(candidate, sequences, expected) | figures), flush=True)
         del candidate
 

@@ -25,6 +25,7 @@ from trimtab.formats.gguf.convert.conversion import Conversion
 from trimtab.formats.gguf.convert.restoring import decoded
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.gguf.names import split_name
+from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline.targets import gguf
 from trimtab.pipeline.targets.quantizing_writer import QuantizingWriter
@@ -56,7 +57,7 @@ def export(args, out):
 
 def measure_shares(args, conversion, file, unrounded):
     """Return each layer's share of the KL."""
-    student = Student(conversion, file, torch.device("cpu"), torch.float32)
+    student = Student(conversion, GgufWriter.reopen(file.path), torch.device("cpu"), torch.float32)
     student.model.requires_grad_(False).get_input_embeddings().requires_grad_(True)
     shares = Counter()
 

@@ -7,7 +7,17 @@ from pathlib import Path
 from trimtab.models.families import FAMILIES, Family
 
 PAGE = Path(__file__).parent / "reference" / "models.md"
-COLUMNS = ("`model_type`", "Prunes", "Repair", "GGUF", "Engine", "LiteRT", "Real weights run")
+COLUMNS = (
+    "`model_type`",
+    "Prunes",
+    "Repair",
+    "GGUF",
+    "Engine",
+    "compressed-tensors",
+    "MLX",
+    "LiteRT",
+    "Real weights run",
+)
 REAL_WEIGHTS = {  # by model type and GGUF architecture
     ("llama", "llama"): "SmolLM2",
     ("granitemoe", "granitemoe"): "granite-3.1-1b-a400m",
@@ -25,6 +35,8 @@ def cells(model_type: str, family: Family) -> tuple[str, ...]:
         "local" if not family.adds_mlp else "with router" if family.softmax_gates else "yes",
         f"`{gguf.name}`" if gguf else "no",
         f"lacks {gguf.engine_lacks}" if gguf and gguf.engine_lacks else "yes" if gguf else "no",
+        "no" if family.compressed_tensors_lacks else "yes",
+        "yes" if family.mlx else "no",
         "no" if family.litert_norm_offset is None else "yes",
         REAL_WEIGHTS.get((model_type, gguf.name if gguf else None), "no"),
     )

@@ -1,5 +1,6 @@
 """`shrink --effort best`: a GGUF's scales, norms and routers are trained, and nothing else changes."""
 
+import math
 import shutil
 from itertools import count
 from pathlib import Path
@@ -18,7 +19,8 @@ from trimtab.formats.gguf.digest import seal
 from trimtab.formats.gguf.header import Tensor, read_gguf
 from trimtab.formats.gguf.types import block_of
 from trimtab.formats.gguf.write.encoding import encode
-from trimtab.formats.gguf.write.rescaling import count_scales, rescale
+from trimtab.formats.gguf.write.rescaling import rescale, scaled_together
+from trimtab.formats.gguf.write.writer import GgufWriter
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model
 from trimtab.pipeline import baseline, refine
@@ -53,7 +55,7 @@ def test_a_gain_multiplies_its_block_as_the_formats_own_library_decodes_it(type,
     path.write_bytes(b"head" + encode("w", torch.randn(3, 512), type).numpy().tobytes())
     tensor = Tensor("w", (3, 512), type, 4, path)
     before = decoded(tensor)
-    gains = 2.0 ** torch.randint(-1, 3, [count_scales(type, tensor.shape)])
+    gains = 2.0 ** torch.randint(-1, 3, [math.prod(tensor.shape) // scaled_together(type)])
     rescale(tensor, gains)
     assert torch.equal(decoded(tensor).view(-1, block_of(type).weights), before.view(len(gains), -1) * gains[:, None])
 
@@ -62,13 +64,15 @@ def test_a_gain_multiplies_its_block_as_the_formats_own_library_decodes_it(type,
 def test_llama_cpp_runs_the_written_file_as_the_student_ran(name, model, exported, llama_cpp, tmp_path):
     folder = model(name)
     file = exported(name, "q8_0")
-    student = Student(Conversion(open_model(str(folder), "cpu").checkpoint), read_gguf(file), CPU, torch.float32)
+    student = Student(
+        Conversion(open_model(str(folder), "cpu").checkpoint), GgufWriter.reopen(file), CPU, torch.float32
+    )
     NextTokenLoss(student.model, CPU, torch.float32)(supervised(random_rows([20, 9]))).backward()
     assert all(one.grad.any() for one in student.model.parameters() if one.requires_grad and one.numel())
     before = logits(student)
     after = logits(perturbed(student))
     written = shutil.copyfile(file, tmp_path / "m.gguf")
-    student.write(written)
+    student.write(GgufWriter.reopen(written))
     assert error(llama_cpp.logits(file, IDS), before) < 0.05
     assert error(llama_cpp.logits(written, IDS), after) < 0.05 < error(before, after) / 3
 
@@ -76,13 +80,15 @@ def test_llama_cpp_runs_the_written_file_as_the_student_ran(name, model, exporte
 def test_transposed_experts_and_their_biases_are_read_back_as_they_were_written(model, exported, tmp_path):
     export = Conversion(open_model(str(model("gpt_oss")), "cpu").checkpoint)
     file = exported("gpt_oss", "q8_0")
-    student = Student(export, read_gguf(file), CPU, torch.float32)
+    student = Student(export, GgufWriter.reopen(file), CPU, torch.float32)
     before = logits(student)
     after = logits(perturbed(student))
     written = shutil.copyfile(file, tmp_path / "m.gguf")
-    student.write(written)
+    student.write(GgufWriter.reopen(written))
     assert (
-        error(logits(Student(export, read_gguf(written), CPU, torch.float32)), after) < 0.01 < error(before, after) / 10
+        error(logits(Student(export, GgufWriter.reopen(written), CPU, torch.float32)), after)
+        < 0.01
+        < error(before, after) / 10
     )
 
 
@@ -179,7 +185,7 @@ def test_distillation_lowers_the_kl_and_changes_no_code(best, monkeypatch, capsy
 
 def test_a_distilled_file_that_measures_worse_is_not_published(best, monkeypatch):
     scored = watch_scores(refine, monkeypatch)
-    monkeypatch.setattr("trimtab.training.student.rescale", lambda tensor, gains: rescale(tensor, 2 * gains))
+    monkeypatch.setattr("trimtab.formats.gguf.write.writer.rescale", lambda tensor, gains: rescale(tensor, 2 * gains))
     result = best("spoilt", vocabulary=305)
     assert min(result.training.validation_loss.values()) < result.training.validation_loss[0]
     assert result.training.kept_step == 0
@@ -191,7 +197,7 @@ def test_the_file_is_no_worse_on_validation_than_that_of_normal_effort(spoilt, b
     def spoiling(*arguments):
         model = compress(*arguments)
         tensor = read_gguf(model.path).tensors["token_embd.weight"]
-        rescale(tensor, torch.full([count_scales(tensor.type, tensor.shape)], 2))
+        rescale(tensor, torch.full([math.prod(tensor.shape) // scaled_together(tensor.type)], 2))
         seal(model.path)
         return model
 

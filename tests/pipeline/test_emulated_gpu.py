@@ -24,6 +24,9 @@ JOBS = {
     "latent": ("deepseek_v3", None, "shrink --size 1MB --neurons 32 --to gguf"),
     "shared keys": ("gemma4", None, "export --bits 6"),
     "distilled": ("llama", None, "shrink --size 1MB --effort best --to gguf"),
+    "mlx": ("qwen3_moe", None, "shrink --size 200KB --no-prune --to mlx"),
+    "fp8": ("qwen3_moe", None, "shrink --scheme fp8 --to compressed-tensors"),
+    "nvfp4": ("qwen3_moe", None, "shrink --scheme nvfp4 --to compressed-tensors"),
     "trained": ("llama", None, "train"),
 }
 BATCHES = {"main": list(JOBS)[:2], "the rest": list(JOBS)[2:]}

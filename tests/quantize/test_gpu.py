@@ -15,7 +15,10 @@ from trimtab.quantize.block_types import BLOCK_TYPES
 
 TRITON = ROOT / ".tools/triton"
 ONE_OF_EACH_GRID = ["Q4_K", "Q5_0", "IQ4_XS", "IQ2_XS"]
-TYPES = {"one of each grid": ONE_OF_EACH_GRID, "the rest": sorted(BLOCK_TYPES.keys() - set(ONE_OF_EACH_GRID))}
+TYPES = {
+    "one of each grid": ONE_OF_EACH_GRID,
+    "the rest": ["W3G128", *sorted(BLOCK_TYPES.keys() - set(ONE_OF_EACH_GRID))],
+}
 CPU = torch.device("cpu")
 
 

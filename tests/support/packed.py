@@ -4,10 +4,9 @@ import mlx.core as mx
 import numpy as np
 import torch
 from mlx_lm.utils import load_model
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support.tiny import MODELS, save_model
-from trimtab.formats.safetensors.skeleton import auto_class
+from tests.support.tiny import MODELS, SEE_ONLY, save_model
 from trimtab.pipeline.predictors import checkpoint_predictor
 
 mx.disable_compile()  # which would run a C++ compiler for each fused kernel
@@ -32,6 +31,8 @@ def wide_model(name, folder, dtype=torch.float32, depth=4, **changes):
         wide["layer_types"] = [settings["layer_types"][0], "full_attention"] * (wide["num_hidden_layers"] // 2)
     if "use_sliding_window" in settings:
         wide["use_sliding_window"] = False
+    if "mamba_n_groups" in settings:
+        wide["mamba_n_groups"] = 1
     if name == "mistral":
         wide["sliding_window"] = None
     if name == "mixtral":
@@ -52,7 +53,8 @@ def mlx_log_probs(folder, rows):
 
 def transformers_log_probs(folder, rows):
     """It decodes NVFP4 to bfloat16, whatever it is asked for."""
-    auto = auto_class(AutoConfig.from_pretrained(folder))
+    sees = AutoConfig.from_pretrained(folder).model_type in SEE_ONLY
+    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     model, loading = auto.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
     assert not any(loading.values()), loading
     logits = [model(torch.tensor([row.ids]), use_cache=False).logits[0, :-1][list(row.scored[1:])] for row in rows]

@@ -7,8 +7,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from trimtab.formats.packed.types import Affine
 from trimtab.quantize import backends, gptq, gpu, gpu_kernel
 from trimtab.quantize.block_types import BLOCK_TYPES
+
+GROUPED = {"W3G128": Affine(torch.float16, 3, 128).block_type}  # with the widest sub-block of any format
 
 
 def interpret(block_type):
@@ -44,4 +47,4 @@ def compile_for_gpus(block_type):
 if __name__ == "__main__":
     work = {"interpret": interpret, "compile": compile_for_gpus}[sys.argv[1]]
     for name in sys.argv[2:]:
-        print(json.dumps(work(BLOCK_TYPES[name])))
+        print(json.dumps(work((BLOCK_TYPES | GROUPED)[name])))

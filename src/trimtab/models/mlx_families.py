@@ -50,6 +50,7 @@ DEEPSEEK_V3 = MlxFamily(assumes=(SILU, ("rope_interleave", True)))
 GRANITE = FULL_WIDTH._replace(
     kinds=(("full_attention", "attention"), ("linear_attention", "mamba")),
     defaults=(("position_embedding_type", "nope"),),
+    assumes=(SILU, ("mamba_n_groups", 1)),
 )
 GRANITE_MOE = GRANITE._replace(experts="block_sparse_moe.switch_mlp", renamed=(("router.", "router.layer."),))
 GRANITE_4 = GRANITE._replace(splits_mlp="mlp")

@@ -17,7 +17,7 @@ OF_TRANSFORMERS = ("_name_or_path", "auto_map", "architectures")
 def check_settings(checkpoint: Checkpoint, family: MlxFamily) -> None:
     """Refuse a model that mlx-lm would run as another."""
     config = checkpoint.config
-    ignored = [key for key, assumed in family.assumes if (getattr(config, key, None) or None) != (assumed or None)]
+    ignored = [key for key, assumed in family.assumes if (getattr(config, key, assumed) or None) != (assumed or None)]
     if not family.windows and (getattr(config, "sliding_window", None) or checkpoint.context) < checkpoint.context:
         ignored.append("sliding_window")
     if not family.scales_rope and global_rope(config).get("rope_type", "default") != "default":

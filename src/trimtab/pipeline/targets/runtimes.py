@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import Predictor
+from trimtab.evaluate.result import GateResult
 from trimtab.formats.packed.compressed_tensors import CompressedTensors
 from trimtab.formats.packed.folder import file_bytes
 from trimtab.formats.packed.mlx import Mlx
@@ -16,12 +17,14 @@ from trimtab.layerwise.loading import Model, open_model
 from trimtab.layerwise.predictor import CheckpointPredictor
 from trimtab.models.card import markdown_code
 from trimtab.pipeline.constraints import Constraints
+from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Job, Recipe
 from trimtab.pipeline.predictors import checkpoint_predictor
+from trimtab.pipeline.target import CompressedModel
 from trimtab.pipeline.targets.packed import PackedTarget
 from trimtab.pipeline.targets.pruned_drafts import pruned_drafts
 from trimtab.prune.plan import Choices
-from trimtab.system.terminal import note_once
+from trimtab.system.terminal import note, note_once
 
 NAME = "The shrunk model"
 
@@ -40,11 +43,13 @@ class CompressedTensorsTarget(PackedTarget):
         return checkpoint_predictor(model, name=NAME, work=path.parent)
 
     def _keeps_draft(self, recipe: Recipe) -> bool:
-        return self._may_keep_draft and (self._constraints.pruning.keep_mtp or recipe.plan.changes_nothing)
+        is_wanted = self._constraints.pruning.keep_mtp or recipe.plan.changes_nothing
+        return is_wanted and self._model.checkpoint.has_draft_head
 
-    @property
-    def _may_keep_draft(self) -> bool:
-        return self._job.keeps_draft and self._model.checkpoint.has_draft_head
+    def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
+        if inputs.checkpoint.has_draft_head and not recipe.plan.keeps_mtp:
+            note("The multi-token prediction head is dropped; --keep-mtp would prune it to match.")
+        super().write_records(recipe, inputs, model, gate)
 
     def _copied(self, recipe: Recipe) -> dict[str, Stored]:
         drafts, _ = pruned_drafts(self._model.checkpoint, recipe.plan, self._constraints.space.groups)
@@ -52,8 +57,8 @@ class CompressedTensorsTarget(PackedTarget):
 
     def _most_copied_bytes(self) -> int:
         checkpoint = self._model.checkpoint
-        tensors = self._beside_text(self._may_keep_draft)
-        for prefix in checkpoint.drafts if self._may_keep_draft else ():
+        tensors = self._beside_text(with_draft=True)
+        for prefix in checkpoint.drafts:
             tensors |= checkpoint.block(prefix).tensors(prefix)
         return file_bytes(self._decoded(tensors))
 
@@ -74,11 +79,11 @@ class CompressedTensorsTarget(PackedTarget):
         }
 
     def _usage(self) -> str:
-        commands = markdown_code(["vllm serve FOLDER", "python -m sglang.launch_server --model-path FOLDER"])
-        return (
-            f"Serve it with vLLM or SGLang, where `FOLDER` is this folder or its name on the hub:\n\n{commands}\n\n"
-            "transformers loads it with `from_pretrained`, once `compressed-tensors` is installed."
-        )
+        commands = markdown_code(["vllm serve FOLDER"])
+        other = "transformers loads it with `from_pretrained`, once `compressed-tensors` is installed."
+        if self._job.scheme == "nvfp4" and self._constraints.space.has_experts:
+            other = "transformers misreads experts in NVFP4, since it leaves out their global scale."
+        return f"Serve it with vLLM, where `FOLDER` is this folder or its name on the hub:\n\n{commands}\n\n{other}"
 
 
 class MlxTarget(PackedTarget):
@@ -92,6 +97,8 @@ class MlxTarget(PackedTarget):
         super().__init__(job, model, constraints, self._mlx, _in_period(constraints))
         if model.sees:
             note_once("The vision tower is left out, since mlx-lm runs the language model alone.")
+        if model.checkpoint.has_draft_head:
+            note_once("The multi-token prediction head is left out, since mlx-lm does not draft from it.")
 
     def open_original(self) -> CheckpointPredictor:
         original = super().open_original()
