@@ -234,7 +234,7 @@ def test_the_best_effort_distils_the_scales(quickly, dense, to, monkeypatch):
     monkeypatch.setattr("trimtab.pipeline.refine.FEWEST_STEP_TOKENS", 64)
     monkeypatch.setattr("trimtab.pipeline.refine.RATE_PER_KL", 1)
     monkeypatch.setattr("trimtab.pipeline.run.prepare_baselines", lambda _: [])
-    options = {"effort": "best", "tokens": 512, "no_prune": True, **small_target(dense, to, 0.16)}
+    options = {"effort": "best", "tokens": 512, "no_prune": True, **small_target(dense, to, 0.18)}
     distilled = quickly(dense, to, **options)
     monkeypatch.setattr("trimtab.training.memory.free_bytes", lambda _: 1000)
     plain = quickly(dense, to, **options)
