@@ -177,6 +177,29 @@ def test_a_mix_obeys_vllms_rules(quickly, routed):
     assert_runs_as_gated(routed, result, "compressed-tensors", most_kl=0.1)
 
 
+def test_a_layer_with_no_values_of_its_own_still_names_all_that_vllm_fuses(quickly, model):
+    config = read_json(quickly(model("gemma4_unified"), "compressed-tensors", scheme="w4a16").out)[
+        "quantization_config"
+    ]
+    assert {scheme_of(config, f"model.layers.1.self_attn.{matrix}_proj") for matrix in "qkv"} == {"group_0"}
+
+
+def test_a_scheme_alone_can_trim_the_vocabulary(quickly, dense):
+    assert quickly(dense, "compressed-tensors", scheme="w4a16", vocabulary="auto").out
+
+
+def test_a_draft_head_takes_none_of_a_size_unasked(quickly, tmp_path, capsys):
+    result = quickly(save_drafting("qwen3_5", tmp_path / "source"), "compressed-tensors", size="1MB", no_prune=True)
+    assert "--keep-mtp" in capsys.readouterr().err
+    assert not any("mtp" in name for name in read_tensors(result.out))
+    assert not read_json(result.out)["text_config"]["mtp_num_hidden_layers"]
+
+
+def test_a_source_with_other_names_for_its_experts_is_refused(quickly, exported):
+    with pytest.raises(InputError, match="other names than vLLM's"):
+        quickly(exported("mixtral"), "compressed-tensors", scheme="fp8")
+
+
 def test_fused_nvfp4_matrices_share_their_global_scale(quickly, routed):
     result = quickly(routed, "compressed-tensors", scheme="nvfp4")
     scales = {name: float(tensor) for name, tensor in read_tensors(result.out).items() if "global_scale" in name}

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import torch
-from mlx_lm.utils import load_model
+from mlx_lm import load
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.tiny import MODELS, SEE_ONLY, save_model
@@ -45,7 +45,8 @@ def wide_model(name, folder, dtype=torch.float32, depth=4, **changes):
 
 
 def mlx_log_probs(folder, rows):
-    model, _ = load_model(folder)
+    model, tokenizer = load(str(folder))
+    assert tokenizer.eos_token_ids == {0}
     model.set_dtype(mx.float32)
     logits = [np.array(model(mx.array([row.ids])))[0, :-1][list(row.scored[1:])] for row in rows]
     return torch.from_numpy(np.concatenate(logits)).log_softmax(-1)

@@ -21,7 +21,7 @@ from trimtab.values import Amount, AmountOrAuto, Location, Lowered, Name, Names,
 
 # `trimtab.json` leaves these out of its settings: they name the user's files, or leave the weights as they are.
 NOT_SETTINGS = {"model", "revision", "base", "data", "holdout", "observations", "reference", "out", "to", "dry_run"}
-NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", "scheme", *TASK_FLAGS}
+NOT_SETTINGS |= {"state_memory", "generate", "examples", "force", "no_prune", "q2_0", *TASK_FLAGS}
 NOT_SETTINGS |= {"drop_mtp", "drop_vision", "memory", "context"}
 
 
@@ -141,7 +141,9 @@ class ShrinkOptions(PublishingOptions, GatingOptions, CalibrationOptions):
         self.reject_if_set("memory", "context", because="Only a GGUF's memory is estimated")
         if self.format == "mlx":
             self.reject_if_set("keep_mtp", "drop_mtp", "drop_vision", because="MLX gets the language model alone")
-        self.reject_if_set("drop_mtp", because="A pruned checkpoint keeps a draft head only under --keep-mtp")
+        self.reject_if_set(
+            "drop_mtp", because="A checkpoint that is pruned or sized keeps a draft head only under --keep-mtp"
+        )
         self.reject_if_set("drop_vision", because="A checkpoint keeps its vision tower")
         if len(self.sizes) > 1:
             raise InputError("Several sizes are for GGUFs; name a .gguf file with --out, or give one size.")

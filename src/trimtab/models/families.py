@@ -24,6 +24,8 @@ class Family:
     litert_norm_offset: int | None = None  # what RMSNorm adds to its weight. None if it has no LiteRT graph
     mlx: MlxFamily | None = mlx_families.LLAMA  # None if it is not written for mlx-lm
     compressed_tensors_lacks: str | None = None  # why it is not written in that format
+    vllm_quantizes_head: bool = True
+    numbers_matrices: bool = False  # its releases, and so vLLM, call an expert's matrices w1, w2 and w3
     # Paths inside a layer.
     attention_norm: str | None = "input_layernorm"
     mlp: str = "mlp"  # or the block of experts, which is "" where the layer itself holds them
@@ -198,17 +200,21 @@ FAMILIES = {
         LFM,
         gguf=architectures.LFM2_MOE,
         mlx=mlx_families.LFM2_MOE,
+        numbers_matrices=True,
         width_key="moe_intermediate_size",
         selection_bias="expert_bias",
     ),
     "llama": Family(architectures.LLAMA, litert_norm_offset=0),
     **dict.fromkeys(("llama4", "llama4_text"), LLAMA_4),
     "minimax_m2": Family(
-        architectures.MINIMAX_M2, mlx=mlx_families.MINIMAX_M2, selection_bias="e_score_correction_bias"
+        architectures.MINIMAX_M2,
+        mlx=mlx_families.MINIMAX_M2,
+        numbers_matrices=True,
+        selection_bias="e_score_correction_bias",
     ),
     "mistral": Family(architectures.LLAMA, litert_norm_offset=0),
     **dict.fromkeys(("mistral3", "ministral3"), Family(architectures.MISTRAL3, mlx=mlx_families.WINDOWED)),
-    "mixtral": Family(architectures.LLAMA, mlx=mlx_families.MIXTRAL, softmax_gates=True),
+    "mixtral": Family(architectures.LLAMA, mlx=mlx_families.MIXTRAL, numbers_matrices=True, softmax_gates=True),
     "nemotron_h": replace(NEMOTRON, variants=((_has_moe_layer, NEMOTRON_MOE),)),
     "olmo3": replace(GEMMA, gguf=architectures.OLMO2, mlx=mlx_families.WINDOWED, attention_norm=None),
     "olmoe": Family(architectures.OLMOE, softmax_gates=True),
@@ -225,7 +231,9 @@ FAMILIES = {
         replace(QWEN_MOE, gguf=architectures.QWEN35_MOE, mlx=mlx_families.QWEN35_MOE),
     ),
     "qwen3_moe": replace(QWEN_MOE, gguf=architectures.QWEN3_MOE),
-    "qwen3_next": replace(QWEN_MOE, gguf=architectures.QWEN3_NEXT, mlx=mlx_families.QWEN3_NEXT),
+    "qwen3_next": replace(
+        QWEN_MOE, gguf=architectures.QWEN3_NEXT, mlx=mlx_families.QWEN3_NEXT, vllm_quantizes_head=False
+    ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_text"), Family(architectures.QWEN3_VL, mlx=mlx_families.QWEN3_VL)),
     **dict.fromkeys(
         ("qwen3_vl_moe", "qwen3_vl_moe_text"),

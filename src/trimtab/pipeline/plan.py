@@ -225,7 +225,8 @@ class _Planner:
         sizes = constraints.vocabulary_sizes
         if not (ranking and constraints.vocabulary):
             return dict.fromkeys(sizes, 0)
-        if constraints.pruning.vocabulary == "auto" and not self._target.quantizes:
+        weighs_bits = self._target.quantizes and self._inputs.job.goal.needs_search
+        if constraints.pruning.vocabulary == "auto" and not weighs_bits:
             sizes = [rows_for(ranking.auto, constraints.vocabulary)]
         return {rows: ranking.loss(rows) for rows in sizes}
 

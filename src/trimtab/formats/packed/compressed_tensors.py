@@ -42,6 +42,11 @@ class CompressedTensors:
             )
         if has_empty_tower(original.skeleton):
             raise InputError("A checkpoint of Qwen3-VL needs its vision tower, which a GGUF lacks; use --to gguf.")
+        if original.family.numbers_matrices and NUMBER not in original.first_expert.down.name:
+            raise InputError(
+                f"{original.source.name} has its experts under other names than vLLM's; "
+                "use a checkpoint that has a w1, a w2 and a w3 for each."
+            )
         self._original = original
         self._scheme = scheme
         self._dtype = model_dtype(original)
@@ -49,7 +54,8 @@ class CompressedTensors:
 
     def options(self, name: str, shape: tuple[int, ...]) -> list[PackedType]:
         floats = Floats(self._dtype)
-        if split_name(name).role in UNQUANTIZED or (name == HEAD and self._scheme):
+        keeps_head = self._scheme or not self._original.family.vllm_quantizes_head
+        if split_name(name).role in UNQUANTIZED or (name == HEAD and keeps_head):
             return [floats]
         sides = shape[1:] if is_routed(name) else shape[-1:]  # an expert's outputs are its other matrices' inputs
         usable = [type for type in self._types() if all(map(type.takes, sides))]
@@ -124,6 +130,8 @@ class CompressedTensors:
 def _module_pattern(piece: Piece) -> str:
     if is_stacked(piece):
         return rf"\w+\.{EXPERTS}\.\d+\.\w+"
+    if piece.role in ("attn_q", "attn_k", "attn_v"):  # vLLM wants all three named, though Gemma 4 may lack some
+        return r"\w+\.[qkv]_proj"
     block, _, rest = piece.module.partition(".")
     return rf"\w+\.{re.escape(rest)}" if rest else block
 

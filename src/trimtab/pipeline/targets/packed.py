@@ -20,6 +20,8 @@ from trimtab.formats.gguf.write.tensor_file import TensorFile
 from trimtab.formats.packed.folder import PackedFolder, create_folder, file_bytes, slot_tensors
 from trimtab.formats.packed.layout import Format, Layout, PlainConverter, Slot, float_type, model_dtype
 from trimtab.formats.packed.types import PackedType
+from trimtab.formats.safetensors.config import changed_config, draftless_settings
+from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.formats.safetensors.stored import Stored
 from trimtab.formats.safetensors.writer import write_companions, write_json
 from trimtab.layerwise import ranks
@@ -175,6 +177,9 @@ class PackedTarget(ABC):
     def _tensors(self, recipe: Recipe) -> TensorMap:
         original = self._model.checkpoint
         pruned = pruned_checkpoint(original, self._constraints, recipe)
+        if original.has_draft_head and recipe.plan.changes_nothing and not recipe.plan.keeps_mtp:
+            config = changed_config(original, draftless_settings(original))
+            pruned = Checkpoint(replace(original.source, changed={"config.json": config}))
         return TensorMap(PlainConverter(pruned, self._format.converter_settings), original, recipe.tokens)
 
     def _layout(self, recipe: Recipe) -> Layout:

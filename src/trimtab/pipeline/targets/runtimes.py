@@ -43,12 +43,17 @@ class CompressedTensorsTarget(PackedTarget):
         return checkpoint_predictor(model, name=NAME, work=path.parent)
 
     def _keeps_draft(self, recipe: Recipe) -> bool:
-        is_wanted = self._constraints.pruning.keep_mtp or recipe.plan.changes_nothing
+        return self._may_keep_draft and (self._constraints.pruning.keep_mtp or recipe.plan.changes_nothing)
+
+    @property
+    def _may_keep_draft(self) -> bool:
+        """In 16 bits, a head would take much of a size, so there it stays only on request."""
+        is_wanted = self._constraints.pruning.keep_mtp or not self._job.goal.needs_search
         return is_wanted and self._model.checkpoint.has_draft_head
 
     def write_records(self, recipe: Recipe, inputs: Inputs, model: CompressedModel, gate: GateResult | None) -> None:
         if inputs.checkpoint.has_draft_head and not recipe.plan.keeps_mtp:
-            note("The multi-token prediction head is dropped; --keep-mtp would prune it to match.")
+            note("The multi-token prediction head is dropped; --keep-mtp would keep it, unquantized.")
         super().write_records(recipe, inputs, model, gate)
 
     def _copied(self, recipe: Recipe) -> dict[str, Stored]:
@@ -57,8 +62,8 @@ class CompressedTensorsTarget(PackedTarget):
 
     def _most_copied_bytes(self) -> int:
         checkpoint = self._model.checkpoint
-        tensors = self._beside_text(with_draft=True)
-        for prefix in checkpoint.drafts:
+        tensors = self._beside_text(self._may_keep_draft)
+        for prefix in checkpoint.drafts if self._may_keep_draft else ():
             tensors |= checkpoint.block(prefix).tensors(prefix)
         return file_bytes(self._decoded(tensors))
 
