@@ -99,7 +99,7 @@ def test_a_pruned_model_runs_as_it_was_gated(quickly, tmp_path, to, name):
     shape = {"neurons": 128, "layers": depth // 2, "protect": 0}
     if any(map(checkpoint.has_experts, range(depth))):
         shape["experts"] = 4
-    if name == "gemma4" or name.startswith("nemotron"):
+    if name == "gemma4" or name.startswith(("nemotron", "qwen3_vl")):
         shape["layers"] = depth
     result = quickly(source, to, **shape, **small_target(source, to, 0.12))
     assert_runs_as_gated(source, result, to, most_kl=2)

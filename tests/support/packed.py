@@ -31,6 +31,8 @@ def wide_model(name, folder, dtype=torch.float32, depth=4, **changes):
         wide["layer_types"] = [settings["layer_types"][0], "full_attention"] * (wide["num_hidden_layers"] // 2)
     if "use_sliding_window" in settings:
         wide["use_sliding_window"] = False
+    if "output_router_logits" in settings:
+        wide["output_router_logits"] = False
     if "mamba_n_groups" in settings:
         wide["mamba_n_groups"] = 1
     if name == "mistral":

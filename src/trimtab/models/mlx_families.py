@@ -21,6 +21,7 @@ class MlxFamily(NamedTuple):
     period_key: str | None = None  # for the period that ends in a global layer
     kinds: tuple[tuple[str, str], ...] = ()  # its words for kinds of layer, by transformers'
     defaults: tuple[tuple[str, object], ...] = ()  # for keys that it needs and transformers does not
+    older_rope_keys: bool = True  # it reads those that transformers 5 joined into `rope_parameters`
     # What it can run.
     assumes: tuple[tuple[str, object], ...] = (SILU,)  # config values that it does not read
     windows: bool = False
@@ -61,6 +62,7 @@ GEMMA4 = MlxFamily(
     "gemma4_text",
     experts="experts.switch_glu",
     defaults=(("hidden_size_per_layer_input", 0), ("num_kv_shared_layers", 0), ("use_double_wide_mlp", False)),
+    older_rope_keys=False,
     assumes=(GELU,),
     windows=True,
 )

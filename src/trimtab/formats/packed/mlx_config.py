@@ -37,7 +37,9 @@ def mlx_config(checkpoint: Checkpoint, family: MlxFamily, tied: bool) -> dict[st
     text = (whole.get("text_config") or whole) | json.loads(config.to_json_string(use_diff=False))
     text = {key: value for key, value in text.items() if key not in OF_TRANSFORMERS}
     text |= {alias: text[key] for alias, key in config.attribute_map.items() if key in text}
-    text |= _rope_keys(config) | _layer_keys(text, family)
+    text |= _layer_keys(text, family)
+    if family.older_rope_keys:
+        text |= _rope_keys(config)
     text |= {key: value for key, value in family.defaults if text.get(key) is None}
     text["tie_word_embeddings"] = tied
     outer = {"model_type": family.model_type or config.model_type}
@@ -53,7 +55,6 @@ def transformers_config(config: dict[str, Any], model_type: str) -> dict[str, An
 
 
 def _rope_keys(config: Any) -> dict[str, Any]:
-    """Return the keys that transformers 5 joined into `rope_parameters`."""
     rope = dict(global_rope(config))
     keys = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     is_scaled = rope.get("rope_type", "default") != "default"
@@ -73,6 +74,8 @@ def _layer_keys(text: dict[str, Any], family: MlxFamily) -> dict[str, Any]:
         keys[family.period_key] = [*kinds, "full_attention"].index("full_attention") + 1
     for own in (text.get("per_layer_config") or {}).values():
         keys |= {older: own.get(key, text[key]) for key, older in GLOBAL_KEYS.items()}
+    if text.get("shared_intermediate_size") and not text.get("num_local_experts"):  # a dense Granite 4's width
+        keys["intermediate_size"] = text["shared_intermediate_size"]
     if "block_multiple_of" in text:  # LFM2's
         keys["block_dim"] = text["hidden_size"]
     return keys

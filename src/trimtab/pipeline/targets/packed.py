@@ -120,7 +120,7 @@ class PackedTarget(ABC):
             recipe,
             types={name: types[name] for name, shape in self._tensors(recipe).shapes.items() if is_matrix(name, shape)},
             bytes=overhead + sum(option.size for option in chosen.values()),
-            estimated_kl=sum(cost * chosen[name].error for name, cost in costs.items()) if costs else None,
+            estimated_kl=sum(cost * chosen[name].error for name, cost in costs.items()) if costs and size else None,
         )
 
     def writer(self, recipe: Recipe, sensitivity: Sensitivity | None, work: Path) -> QuantizingWriter:
