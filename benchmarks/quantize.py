@@ -23,12 +23,17 @@ from trimtab.system.machine import cores
 from trimtab.text.tokenizer import Tokenizer
 
 
-def calibration_text(args):
-    """Return the rows that `export` calibrates on, as text."""
+def calibration_ids(args):
+    """Return the rows that trimtab calibrates on, as lists of token ids."""
     source = find_model(args.model)
     maker = RowMaker(Tokenizer(source), source.config["max_position_embeddings"], source.config["vocab_size"])
     rows = calibration_rows(split_records(read_data([str(args.calibration)])), maker, args.tokens).rows
-    return "".join(maker.tokenizer.decode(row.ids) for row in rows)
+    return [[int(token) for token in row.ids] for row in rows]
+
+
+def calibration_text(args):
+    tokenizer = Tokenizer(find_model(args.model))
+    return "".join(tokenizer.decode(ids) for ids in calibration_ids(args))
 
 
 def llama_cpp(args, tool, *arguments):

@@ -47,6 +47,14 @@ def report(**figures: object) -> None:
     print(json.dumps(figures), flush=True)
 
 
+def report_ratios(original: object, ours: Path, rivals: list[Path], heldouts: list[Path]) -> None:
+    """Report our KL over each rival's, on each held-out file."""
+    for heldout in heldouts:
+        our_figures, *others = referee(original, [ours, *rivals], heldout)
+        for figures in others:
+            report(heldout=heldout.name, ours=our_figures, theirs=figures, ratio=our_figures["kl"] / figures["kl"])
+
+
 def peak_bytes(*arguments: object) -> int:
     """Return a program's peak memory. That counts its parent's, so it is measured through a small process."""
     return python(__file__, *arguments).lines[0]["peak_bytes"]
