@@ -56,7 +56,7 @@ def transformers_config(config: dict[str, Any], model_type: str) -> dict[str, An
 
 def _rope_keys(config: Any) -> dict[str, Any]:
     rope = dict(global_rope(config))
-    keys = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    keys: dict[str, Any] = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     is_scaled = rope.get("rope_type", "default") != "default"
     keys["rope_scaling"] = rope | {"type": rope["rope_type"]} if is_scaled else None
     local = (getattr(config, "rope_parameters", None) or {}).get("sliding_attention")
