@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from compressed_tensors.quantization import QuantizationConfig
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests.support.drafts import save_drafting
@@ -28,6 +29,7 @@ from trimtab.errors import InputError
 from trimtab.formats.packed.mlx import Mlx
 from trimtab.formats.packed.mlx_source import read_back
 from trimtab.layerwise.loading import Model, open_model
+from trimtab.pipeline import refine
 from trimtab.pipeline.targets.quantizing_writer import QuantizingWriter
 
 ROWS = random_rows([40, 30])
@@ -254,8 +256,20 @@ def test_a_stopped_run_resumes_to_the_same_bytes_in_several_shards(quickly, dens
 
 @pytest.mark.parametrize("to", sweep(LACKING, exhaustive=["compressed-tensors"]))
 def test_the_best_effort_distils_the_scales(quickly, dense, to, monkeypatch):
-    monkeypatch.setattr("trimtab.pipeline.refine.FEWEST_STEP_TOKENS", 64)
-    monkeypatch.setattr("trimtab.pipeline.refine.RATE_PER_KL", 1)
+    def spoiling(*arguments):
+        """A tiny random model has nothing else to learn from so little text."""
+        for file in arguments[-1].path.glob("*.safetensors"):
+            tensors = load_file(file)
+            save_file(
+                {name: tensors[name] * 2 if "scale" in name and "down" in name else tensors[name] for name in tensors},
+                file,
+            )
+        return distil(*arguments)
+
+    distil = refine._distil
+    monkeypatch.setattr(refine, "_distil", spoiling)
+    monkeypatch.setattr(refine, "FEWEST_STEP_TOKENS", 64)
+    monkeypatch.setattr(refine, "RATE_PER_KL", 1)
     monkeypatch.setattr("trimtab.pipeline.run.prepare_baselines", lambda _: [])
     options = {"effort": "best", "tokens": 512, "no_prune": True, **small_target(dense, to, 0.18)}
     distilled = quickly(dense, to, **options)

@@ -51,7 +51,7 @@ Sections = dict[str, str]  # under each heading, its options' names with spaces 
 # A flag stands under the first heading that has it: its command's first ones, its last ones, and then the shared ones.
 FIRST: dict[str, Sections] = {
     "shrink": {
-        "Essentials": "data size out to effort",
+        "Essentials": "data size out effort to",
         "Other targets": "scheme memory context keep experts neurons layers vocabulary no_prune q2_0 dry_run",
         "What else a GGUF holds": "drop_vision drop_mtp",
     },
