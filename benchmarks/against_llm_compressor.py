@@ -1,4 +1,4 @@
-"""`shrink --to compressed-tensors` against llm-compressor's GPTQ at W4A16, from the same tokens, at the same bytes.
+"""`shrink --scheme w4a16` against llm-compressor's GPTQ at W4A16, from the same tokens. The bytes are the same.
 
     python -m venv rival && rival/bin/pip install llmcompressor==0.15.0
     python benchmarks/against_llm_compressor.py MODEL --python rival/bin/python \\
@@ -14,7 +14,6 @@ import sys
 from pathlib import Path
 
 from quantize import add_flags, calibration_ids, make, path_for
-from referee import weight_bytes
 from runs import report_ratios
 
 
@@ -35,7 +34,7 @@ def main():
     add_flags(parser)
     args = parser.parse_args()
     theirs = rival(args)
-    ours = make(args, "w4a16", "shrink", "--to", "compressed-tensors", "--size", f"{weight_bytes(theirs)}B", suffix="")
+    ours = make(args, "w4a16", "shrink", "--to", "compressed-tensors", "--scheme", "w4a16", suffix="")
     report_ratios(args.model, ours, [theirs], args.heldout)
 
 

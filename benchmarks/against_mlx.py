@@ -64,7 +64,17 @@ def main():
         rivals = [converted(args, bits)]
         if bits == DYNAMIC["low_bits"]:
             rivals.append(dynamic(args))
-        ours = make(args, f"mlx-{bits}", "shrink", "--to", "mlx", "--size", f"{weight_bytes(rivals[0])}B", suffix="")
+        ours = make(
+            args,
+            f"mlx-{bits}",
+            "shrink",
+            "--to",
+            "mlx",
+            "--no-prune",
+            "--size",
+            f"{weight_bytes(rivals[0])}B",
+            suffix="",
+        )
         report_ratios(args.model, ours, rivals, args.heldout)
 
 
