@@ -216,6 +216,8 @@ def test_the_server_reads_the_state_once_and_refuses_with_422(decider, gguf, mon
         for change in ({"questions": {}}, {"state": "old " * 300}, {"state": nested}, {"questions": {"q": {}}}):
             assert server.call("/v1/systemone", every_kind() | change)[0] == 422
         assert server.call("/v1/systemone", b"{")[0] == 422
+        for stranger in ({"origin": "https://example.com"}, {"host": "example.com"}):
+            assert server.headers("POST", "/v1/systemone", every_kind(), **stranger)[0] == 403
     with serving(decider()) as server:
         expected = server.json("/v1/systemone", every_kind())
     assert response["answers"]["c"]["score"] == pytest.approx(expected["answers"]["c"]["score"], abs=0.01)

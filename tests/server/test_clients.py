@@ -1,6 +1,7 @@
 """What harnesses and agents need of the server: a scored prompt, the tokenizer, and the Responses API."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -8,8 +9,10 @@ import torch
 from transformers import AutoTokenizer
 
 import trimtab
+from tests.support.cli import run_cli
 from tests.support.ggufs import stock_logits
-from tests.support.servers import TOOLS, WEATHER, serving
+from tests.support.old_server import writing_format
+from tests.support.servers import HELLO, TOOLS, WEATHER, serving
 
 pytestmark = pytest.mark.xdist_group("clients")
 
@@ -29,7 +32,14 @@ def complete(server, **fields):
 
 def respond(server, **fields):
     usual = {"model": "m", "input": "the river", "temperature": 0, "max_output_tokens": 12}
-    return server.client.responses.create(**usual | fields)
+    return server.strict_client.responses.create(**usual | fields)
+
+
+def checks(file, folder, response, request):
+    (folder / "response").write_text(response, newline="")
+    (folder / "request").write_text(json.dumps(request))
+    options = trimtab.VerifyOptions(model=file, response=folder / "response", request=folder / "request", threads=1)
+    return [verdict.check for verdict in trimtab.verify(options).verdicts]
 
 
 def prompt_of(response):
@@ -97,6 +107,59 @@ def test_a_call_is_streamed_and_goes_back_in_with_its_result(server):
     turns = [{"role": "user", "content": "the river"}, {"role": "assistant", "content": "", "tool_calls": [made]}]
     turns.append({"role": "tool", "tool_call_id": call.call_id, "content": "rain"})
     assert prompt_of(answer) == prompt_of(server.chat(messages=turns, tools=TOOLS, max_tokens=1))
+
+
+def test_a_namespaces_functions_are_called_under_their_own_names(server, roomy, tmp_path):
+    sky = {"type": "namespace", "name": "sky", "description": "Of the sky.", "tools": FLAT_TOOLS[:1]}
+    ask = {"input": "the river", "tools": [sky], "tool_choice": "required", "parallel_tool_calls": False}
+    ask["max_output_tokens"] = 200
+    answer = respond(server, **ask)
+    [call] = answer.output
+    assert (call.namespace, call.name, set(json.loads(call.arguments))) == ("sky", "weather", {"city", "days"})
+    assert checks(roomy, tmp_path, answer.to_json(), ask | {"temperature": 0}) == [None]
+
+    def prompt_after(made):
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "rain"}
+        return prompt_of(respond(server, input=[{"role": "user", "content": "the river"}, made, result]))
+
+    assert prompt_after(call.to_dict()) == prompt_after(call.to_dict() | {"name": "sky__weather", "namespace": None})
+    with pytest.raises(openai.BadRequestError, match="rename one"):
+        respond(server, tools=[sky, {"type": "function", "name": "sky__weather"}])
+
+
+def test_what_an_old_server_ignored_is_refused_or_honoured_and_its_receipts_verify(server, roomy, tmp_path):
+    older = {"messages": HELLO, "max_tokens": 2, "functions": [TOOLS[0]["function"]]}
+    status, text = server.call("/v1/chat/completions", older)
+    assert (status, "send tools" in text) == (400, True)
+    plain = {"input": "the river", "max_output_tokens": 2}
+    with writing_format(3), serving(roomy, toploc_verification=True) as old:
+        chat = old.call("/v1/chat/completions", older | {"functions": None})[1]
+        response = old.call("/v1/responses", plain)[1]
+    assert checks(roomy, tmp_path, chat, older) == [None]
+    namespaced = plain | {"tools": [{"type": "namespace", "name": "sky", "tools": FLAT_TOOLS}]}
+    assert checks(roomy, tmp_path, response, namespaced) == [None]
+    assert checks(roomy, tmp_path, server.call("/v1/responses", plain)[1], namespaced) == ["request"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"tools": FLAT_TOOLS, "tool_choice": {"type": "function", "name": "weather"}}])
+def test_a_saved_stream_verifies_only_if_every_event_is_true(server, roomy, tmp_path, fields):
+    ask = {"input": "the river", "temperature": 0, "max_output_tokens": 200 if fields else 3, "stream": True} | fields
+    stream = server.call("/v1/responses", ask)[1]
+    assert checks(roomy, tmp_path, f": ping\n\n{stream}{stream}".replace("\n", "\r\n"), ask) == [None, None]
+    assert checks(roomy, tmp_path, stream.rpartition("event: ")[0] + stream, ask) == ["receipt", None]
+    before, _, last = stream.rpartition("event: ")
+    places = [found.end() for found in re.finditer(r'"(?:delta|text|arguments)": "', before)]
+    forgeries = "".join(f"{before[:place]}!{before[place:]}event: {last}" for place in places)
+    assert len(places) > 3
+    assert checks(roomy, tmp_path, forgeries, ask) == ["text"] * len(places)
+
+
+def test_without_a_request_the_verdict_says_what_it_leaves_open(server, roomy, tmp_path):
+    (tmp_path / "response.json").write_text(respond(server).to_json())
+    *_, unchecked, verdict = run_cli("verify", roomy, tmp_path / "response.json").stdout.splitlines()
+    assert unchecked.startswith("Not checked: that the prompt")
+    assert verdict.startswith("Passed")
+    assert "not that they answer your request" in verdict
 
 
 def test_a_responses_format_binds(server):

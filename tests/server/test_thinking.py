@@ -106,6 +106,18 @@ def message_of(model, verify, **fields):
     return message.get("reasoning_content"), message["content"], calls
 
 
+@pytest.mark.parametrize("name", THOUGHTS)
+def test_a_response_counts_the_tokens_of_its_reasoning(family, script, verify, name):
+    model = family(name)
+    script(model, THOUGHTS[name] + "So the river.")
+    ask = {"model": "m", "input": "the river", "max_output_tokens": 200}
+    *_, last = model.server.strict_client.responses.create(**ask, stream=True)
+    thought = model.tokenizer.encode_piece("".join(THOUGHTS[name].partition("Easy.")[:2]))
+    assert last.response.usage.output_tokens_details.reasoning_tokens == len(thought)
+    stream = model.server.call("/v1/responses", ask | {"stream": True})[1]
+    assert checks(verify(model.file, (ask, stream))) == [None]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -31,6 +31,7 @@ class Server:
     def __init__(self, url, key):
         self.url = url
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+        self.strict_client = self.client.copy(_extra_kwargs={"_strict_response_validation": True})
 
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "m", "messages": HELLO, "max_tokens": 40} | fields)
@@ -44,10 +45,11 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def headers(self, method, path, **sent):
+    def headers(self, method, path, body=None, **sent):
         """Return the status and the headers."""
         with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
-            connection.request(method, path, headers={name.replace("_", "-"): value for name, value in sent.items()})
+            headers = {name.replace("_", "-"): value for name, value in sent.items()}
+            connection.request(method, path, body and json.dumps(body), headers)
             response = connection.getresponse()
             return response.status, response.headers
 
@@ -71,7 +73,7 @@ def serving(file, **options):
         run = pool.submit(trimtab.serve, options, on_ready)
         try:
             concurrent.futures.wait([url, run], return_when="FIRST_COMPLETED")
-            yield Server(url.result() if url.done() else run.result(), options.api_key)
+            yield Server(url.result() if url.done() else run.result(), next(iter(options.api_key), None))
         finally:
             finished.set()
     run.result()

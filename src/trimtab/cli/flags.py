@@ -22,6 +22,7 @@ METAVARS: dict[str, list[object]] = {
     "HOW": ["draft"],
     "URL": ["judge"],
     "KEY": ["api_key"],
+    "HOST": ["allowed_host"],
 }
 MOST_CHOICES_IN_METAVAR = 3
 

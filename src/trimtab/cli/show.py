@@ -127,6 +127,8 @@ def _verdicts(result: VerifyResult) -> list[str]:
         if not verdict.passed
     ]
     count = f"{len(result.verdicts) - len(failed):,} of {len(result.verdicts):,} answers verified."
+    if result.passed and not result.request_checked:
+        count += " That shows who wrote them, but not that they answer your request."
     return [*failed, *result.unchecked, f"{'Failed' if failed else 'Passed'}: {count}"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from trimtab.commands.engine_options import (
     INLINE_REASONING,
@@ -18,10 +18,12 @@ from trimtab.commands.engine_options import (
 )
 from trimtab.errors import InputError, needs_extra
 from trimtab.system.terminal import note
-from trimtab.values import Name, OneOrMore, Size, bytes_of
+from trimtab.values import Name, OneOrMore, Size, bytes_of, listed
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+
+    from trimtab.server.access import Access
 
 
 def _origin(text: str) -> str:
@@ -32,15 +34,28 @@ def _origin(text: str) -> str:
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
+def _host(text: str) -> str:
+    """Return a host's name, without any port."""
+    found = re.fullmatch(r"(\*|[\w.-]+?)\.?(:\d+)?", text.lower(), re.ASCII)
+    if not found:
+        raise ValueError(f"{text!r} is not a host's name; write one with no scheme or path, like llm.example.com")
+    return found[1]
+
+
+def _keys(given: object) -> object:
+    return [] if given is None else listed(given)
+
+
 class ServeOptions(DecodingOptions):
     model: Name = Field(description=ROUTABLE)
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 takes any free one.")
-    api_key: str | None = Field(
-        default=None,
-        min_length=1,
-        repr=False,
-        description="The bearer token that clients must send. By default $TRIMTAB_API_KEY.",
+    api_key: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_keys)] = Field(
+        default=[], repr=False, description="A bearer token that clients may send. By default $TRIMTAB_API_KEY."
+    )
+    no_api_key: bool = Field(default=False, description="Serve with no key, even where other machines can connect.")
+    allowed_host: Annotated[list[Annotated[str, AfterValidator(_host)]], OneOrMore] = Field(
+        default=[], description="Answer requests for this host name too, such as a proxy's. * allows any."
     )
     cors_origin: Annotated[list[str], OneOrMore, AfterValidator(lambda texts: list(map(_origin, texts)))] = Field(
         default=[], description="Let web pages from this origin call the server. * allows any."
@@ -60,6 +75,16 @@ class ServeOptions(DecodingOptions):
             raise InputError("--toploc-verification-topk is for fingerprints; give --toploc-verification too.")
         return self
 
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.api_key and self.no_api_key:
+            raise InputError("--no-api-key asks for an open server; leave it or --api-key out.")
+        return self
+
+    def accepted_keys(self) -> list[str]:
+        inherited = "" if self.no_api_key else os.environ.get("TRIMTAB_API_KEY", "")
+        return self.api_key or ([inherited] if inherited else [])
+
 
 class ServeResult(BaseModel):
     url: str
@@ -68,13 +93,14 @@ class ServeResult(BaseModel):
 def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None) -> ServeResult:
     """Answer over HTTP until Ctrl-C. Or, given `on_ready`, call it with the URL, and serve until it returns."""
     with needs_extra("serve"):
+        from trimtab.server.access import Access
         from trimtab.server.hosting import hosting, listen, wait_for_ctrl_c
 
-    api_key = options.api_key or os.environ.get("TRIMTAB_API_KEY")
+    access = Access(options.accepted_keys(), options.allowed_host, options.cors_origin, options.host)
     name = model_name(options.model)
     with (
-        listen(options.host, options.port, bool(api_key)) as listener,
-        _app(options, name, api_key) as app,
+        listen(options.host, options.port, may_be_reached=bool(access.keys) or options.no_api_key) as listener,
+        _app(options, name, access) as app,
         hosting(app, listener, options.cors_origin) as url,
     ):
         note(f"Serving {name} at {url}")
@@ -83,7 +109,7 @@ def serve(options: ServeOptions, on_ready: Callable[[str], object] | None = None
 
 
 @contextmanager
-def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["FastAPI"]:
+def _app(options: ServeOptions, name: str, access: "Access") -> Iterator["FastAPI"]:
     from trimtab.decider import server as decider_server
     from trimtab.decider.loading import form_of, open_decider
     from trimtab.proofs.receipt import Prover
@@ -93,11 +119,12 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
 
     form = None if is_route(options.model) else form_of(options.model)
     if form:
-        usable = {"model", "revision", "threads", "host", "port", "api_key", "cors_origin", "max_queue", "max_body"}
+        usable = {"model", "revision", "threads", "max_queue", "max_body"}
+        usable |= {"host", "port", "api_key", "no_api_key", "allowed_host", "cors_origin"}
         unusable = ServeOptions.model_fields.keys() - (usable | {"context"} if form == "gguf" else usable)
         options.reject_if_set(*unusable, because="A decider runs as it is stored, and writes no text")
         decider = open_decider(options.model, threads=options.threads, context=options.context)
-        yield decider_server.make_app(name, decider, options.max_queue, api_key, bytes_of(options.max_body))
+        yield decider_server.make_app(name, decider, options.max_queue, access, bytes_of(options.max_body))
         return
     models = []
     for stage in open_stages(options):
@@ -107,4 +134,4 @@ def _app(options: ServeOptions, name: str, api_key: str | None) -> Iterator["Fas
         )
         models.append(ServedModel(stage.name, decoder, tokenizer, options.parallel, prover, stage.rule))
     with Service(name, models, options.parallel + options.max_queue, options.inline_reasoning) as service:
-        yield make_app(service, api_key, bytes_of(options.max_body))
+        yield make_app(service, access, bytes_of(options.max_body))

@@ -42,6 +42,7 @@ class VerifyOptions(ModelOptions):
 class VerifyResult(BaseModel):
     passed: bool
     verdicts: list[Verdict]  # one for each answer
+    request_checked: bool  # or the answers may be to other prompts than were sent
     unchecked: list[str]  # what was taken on trust, in sentences
 
 
@@ -69,7 +70,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         replayer = EngineReplayer(open_gguf(options.model, options.quant), options.threads)
     verifier = Verifier(replayer, options.tolerant, options.allow_lossy, is_gguf(options.model))
     verdicts, unchecked = verifier.judge(responses, requests)
-    return VerifyResult(passed=all(verdict.passed for verdict in verdicts), verdicts=verdicts, unchecked=unchecked)
+    return _result(verdicts, unchecked, options)
 
 
 def _verify_route(
@@ -101,4 +102,9 @@ def _verify_route(
     verdicts = [
         next(judged[writer]) for response, writer in zip(responses, writers, strict=True) for _ in response.claims
     ]
-    return VerifyResult(passed=all(verdict.passed for verdict in verdicts), verdicts=verdicts, unchecked=unchecked)
+    return _result(verdicts, unchecked, options)
+
+
+def _result(verdicts: list[Verdict], unchecked: list[str], options: VerifyOptions) -> VerifyResult:
+    passed = all(verdict.passed for verdict in verdicts)
+    return VerifyResult(passed=passed, verdicts=verdicts, request_checked=bool(options.request), unchecked=unchecked)

@@ -16,7 +16,7 @@ MOST_JSON_CHARACTERS = 500_000_000  # a .json file is parsed in memory
 NOT_SPACE = re.compile(r"\S")
 OPENING = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')  # of an object, or of a list of them
 KEY = re.compile(r'"([^"\n]{1,80})"\s*:')
-EVENT_SYNTAX = re.compile(r"^data: ?(?:\[DONE\])?", re.MULTILINE)
+EVENT_SYNTAX = re.compile(r"^(?:data: ?(?:\[DONE\])?|(?:event|id|retry)?:.*)", re.MULTILINE)
 
 Values = Iterator[tuple[str, Any]]  # each after its origin, such as "chats.json, line 7"
 

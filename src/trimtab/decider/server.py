@@ -11,6 +11,7 @@ from starlette.types import Send
 from trimtab.decider import schema
 from trimtab.decider.decider import Decider
 from trimtab.errors import InputError
+from trimtab.server.access import Access
 from trimtab.server.frame import frame
 from trimtab.server.service import Busy
 from trimtab.server.wire import WhileConnected, as_json, explain, read_body
@@ -18,7 +19,7 @@ from trimtab.server.wire import WhileConnected, as_json, explain, read_body
 UNPROCESSABLE = 422
 
 
-def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, most_bytes: int) -> FastAPI:
+def make_app(name: str, decider: Decider, max_queue: int, access: Access, most_bytes: int) -> FastAPI:
     routes = APIRouter()
     turn = anyio.Lock()
 
@@ -39,4 +40,4 @@ def make_app(name: str, decider: Decider, max_queue: int, api_key: str | None, m
     async def systemone(request: Request) -> Response:
         return WhileConnected(partial(answer, await read_body(request, most_bytes)))
 
-    return frame(routes, name, decider.backbone.context, load, api_key, CollectorRegistry())
+    return frame(routes, name, decider.backbone.context, load, access, CollectorRegistry())

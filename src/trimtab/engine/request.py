@@ -1,5 +1,6 @@
 """Everything besides the model that decides an answer. The scheduler and the verifier both follow it."""
 
+import bisect
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -77,6 +78,19 @@ def settled_of(request: GenerationRequest, output: Detokenizer) -> tuple[str, st
     """Return the start of an unfinished answer's reasoning and of its text, which nothing that follows can change."""
     format = request.chat_format
     return format.parse(output.text, request.functions, "growing")[:2] if format else ("", output.text)
+
+
+def reasoning_tokens(request: GenerationRequest, output: Detokenizer, vocabulary: BaseTokenizer) -> int:
+    """Return how many of an answer's tokens it took to write all of its reasoning."""
+    format = request.chat_format
+    if not format:
+        return 0
+    pieces = list(map(format.speller(vocabulary), output.token_ids))
+
+    def reasoning_in(count: int) -> int:
+        return len(format.parse(b"".join(pieces[:count]).decode(errors="replace"), {}, "growing").reasoning)
+
+    return bisect.bisect_left(range(len(pieces)), len(finish_of(request, output).reasoning), key=reasoning_in)
 
 
 class LogitsProcessor:

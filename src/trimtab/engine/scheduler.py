@@ -1,8 +1,8 @@
 """Continuous batching (Orca: Yu et al., 2022): the one way from a `GenerationRequest` to its tokens.
 
 Each step prefills a chunk of one prompt, in turns, and decodes a token for each sequence that is past its prompt. A
-slot is a KV cache. It outlives its sequence, so that a later prompt can reuse the prefix that they share. Nothing here
-starts a thread.
+slot is a KV cache. It outlives its sequence, so that a later prompt can reuse the prefix that they share. That shows in
+`cached_tokens` and in the time taken, so only prompts of one `cache_scope` share. Nothing here starts a thread.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,7 @@ from trimtab.engine.grammar import Grammars
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.request import GenerationRequest, LogitsProcessor
 from trimtab.engine.sequence import Sequence
+from trimtab.engine.speculative import Drafter
 from trimtab.text.chat import BaseTokenizer
 
 
@@ -36,6 +37,7 @@ class Scheduler:
         self._prefill_chunk = prefill_chunk or self.engine.context
         self._steps = 0
         self._last_used = {self.engine.new_cache(keeps_states): 0 for _ in range(slots)}  # each slot's latest step
+        self._scopes: dict[KVCache | Drafter, object] = {}  # of the latest sequence that each has served
         self._grammars = Grammars(vocabulary, self.engine.hparams.vocabulary)
 
     def new_sequence(
@@ -113,9 +115,15 @@ class Scheduler:
             self._last_used[self.running[sequence]] = self._steps
             self.decoder.prefill(sequence, self.running[sequence], self._prefill_chunk)
         if self.decoder.drafter and len(decoding) == len(self.running) == 1:
-            self.decoder.decode_speculatively(*decoding.popitem(), self.decoder.drafter)
+            self._decode_speculatively(*decoding.popitem(), self.decoder.drafter)
         elif decoding:
             self.decoder.decode_batch(decoding)
+
+    def _decode_speculatively(self, sequence: Sequence, cache: KVCache, drafter: Drafter) -> None:
+        if self._scopes.get(drafter) != sequence.cache_scope:
+            drafter.forget_text()
+        self._scopes[drafter] = sequence.cache_scope
+        self.decoder.decode_speculatively(sequence, cache, drafter)
 
     def _is_prefilling(self, sequence: Sequence) -> bool:
         return len(self.running[sequence]) < len(sequence.request.prompt_ids)
@@ -126,6 +134,7 @@ class Scheduler:
         return any(
             self._is_prefilling(other) and prompt[: len(cache) + 1] == other.request.prompt_ids[: len(cache) + 1]
             for other, cache in self.running.items()
+            if other.cache_scope == sequence.cache_scope
         )
 
     def _free_slots(self) -> list[KVCache]:
@@ -137,11 +146,14 @@ class Scheduler:
         # A cache holds no logits, so a prompt that is to be scored reuses nothing.
         prompt = sequence.request.prompt_ids[: 1 if sequence.scores_prompt else None]
         free = self._free_slots()
-        caches = [*free, *self.running.values()]
-        source = max(caches, key=lambda cache: cache.reusable(prompt))
+        caches = [cache for cache in (*free, *self.running.values()) if self._scopes.get(cache) == sequence.cache_scope]
+        source = max(caches, key=lambda cache: cache.reusable(prompt), default=free[0])
         # A cache that mostly holds something else may be another conversation's, which is worth keeping.
         is_continued = source in free and 2 * source.reusable(prompt) >= len(source)
         cache = self.running[sequence] = source if is_continued else free[0]
+        if cache not in caches:
+            cache.rewind(0)
+        self._scopes[cache] = sequence.cache_scope
         cache.rewind_for(prompt, *caches)
         sequence.cached_tokens = len(cache)
 

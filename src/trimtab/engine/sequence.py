@@ -27,6 +27,7 @@ class Sequence:
     output: Detokenizer
     top_logprobs: int | None  # None keeps no `logprobs`
     rule: ConfidenceRule | None = None  # a route's, which may give the answer up
+    cache_scope: object = None  # it shares a prefix only with sequences of the same scope
     logprobs: list[Logprob] = field(default_factory=list)
     confidences: list[Confidence] = field(default_factory=list)  # until the rule has decided
     is_kept: bool | None = True  # None until the rule has decided. Only a kept answer may be shown

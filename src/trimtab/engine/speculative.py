@@ -30,6 +30,9 @@ class Proposer(Protocol):
     def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         """Return the evidence, as a count of matching tokens, and the guesses, which cost nothing until taken."""
 
+    def forget_text(self) -> None:
+        """Drop what would make it faster on a text that it has seen."""
+
 
 class PromptLookup:
     """Proposes what followed the latest occurrence of the longest suffix. Tokens are characters, for `rfind`."""
@@ -50,6 +53,9 @@ class PromptLookup:
             return 0, iter(())
         return length, itertools.cycle(tokens[self._find(length) + length :][: LONGEST_DRAFT + 1])
 
+    def forget_text(self) -> None:
+        self._tokens = []
+
     def _find(self, length: int) -> int:
         return self._text.rfind(self._text[-length:], 0, -1)
 
@@ -65,6 +71,9 @@ class DraftModel:
 
     def propose(self, tokens: Sequence[int], sampler: SamplingParams) -> tuple[int, Iterator[int]]:
         return STRONGEST, self._guesses(tokens, sampler)
+
+    def forget_text(self) -> None:
+        self._engine.cache.rewind(0)
 
     def _guesses(self, tokens: Sequence[int], sampler: SamplingParams) -> Iterator[int]:
         yield from continuation(self._engine, self._engine.cache.rewind_for(tokens), sampler, self._vocabulary)
@@ -109,6 +118,9 @@ class Drafter:
         self._guesses = list(itertools.islice(guesses, length + self._proposer.is_free))
         self._length = min(length, len(self._guesses))
         return self._guesses[: self._length]
+
+    def forget_text(self) -> None:
+        self._proposer.forget_text()
 
     def learn(self, sampled: Sequence[int], seconds: float) -> None:
         """Update the rates and costs from the tokens that the last draft's step gave, and the time that both took."""

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, model_validator
 
 from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
-from trimtab.text.calls import Call
+from trimtab.proofs.events import ENDINGS, Event, WholeResponse, grouped_by_stream, is_event, tell_the_same
+from trimtab.text.calls import Call, qualified_name
 
 COVERED = ("role", "content", "reasoning_content", "tool_calls")  # the fields of a message that are verified
 
@@ -105,6 +106,7 @@ class _Piece(BaseModel):
     input_ids: list[int] | None = None
     output_ids: list[int] | None = None
     receipt: Any = None
+    _is_contradicted: bool = False  # by the events before it
 
 
 class _Finish(BaseModel):
@@ -137,51 +139,55 @@ class _Generated(BaseModel):
         )
 
 
-class _Part(BaseModel):
-    text: str
+def _as_piece(response: WholeResponse) -> _Piece:
+    def text(type: str) -> str:
+        return "".join(part.text for item in response.output if item.type == type for part in item.content)
+
+    calls = [
+        _SavedCall(function=_Function(name=qualified_name(item.namespace, item.name or ""), arguments=item.arguments))
+        for item in response.output
+        if item.type == "function_call"
+    ]
+    role = next((item.role for item in response.output if item.role not in (None, "assistant")), None)
+    message = _SavedMessage(role=role, content=text("message"), reasoning_content=text("reasoning"), tool_calls=calls)
+    reason = "length" if response.status != "completed" else "tool_calls" if calls else "stop"
+    usage = None
+    if response.usage:
+        counts = (response.usage.get(f"{name}_tokens", 0) for name in ("input", "output", "total"))
+        usage = _Usage(**dict(zip(_Usage.model_fields, counts, strict=True)))
+    choice = _Choice(message=message, finish_reason=reason)
+    return _Piece(id=response.id, choices=[choice], usage=usage, receipt=response.receipt)
 
 
-class _Item(_Function):
-    type: Literal["message", "reasoning", "function_call"]
-    role: str | None = None
-    content: list[_Part] = []
-    summary: list[_Part] = Field(default=[], max_length=0)
+def _failed(origin: str) -> _Piece:
+    """Return an answer that fails alone, for want of a receipt."""
+    return _Piece(id=origin, choices=[_Choice(finish_reason="error")])
 
 
-class _Items(BaseModel):
-    """A whole response of `/v1/responses`."""
+def _piece_of(origin: str, value: Any) -> _Piece:
+    fields = value.keys() if isinstance(value, dict) and "choices" not in value else set()
+    if fields == {"error"}:
+        return _failed(origin)
+    if "meta_info" in fields:
+        return _Generated.model_validate(value).as_piece()
+    if "output" in fields:
+        return _as_piece(WholeResponse.model_validate(value))
+    return _Piece.model_validate(value)
 
-    id: str | None = None
-    status: str
-    output: list[_Item]
-    usage: dict[str, Any] = {}
-    receipt: Any = None
 
-    def as_piece(self) -> _Piece:
-        def text(type: str) -> str:
-            return "".join(part.text for item in self.output if item.type == type for part in item.content)
-
-        calls = [_SavedCall(function=item) for item in self.output if item.type == "function_call"]
-        role = next((item.role for item in self.output if item.role not in (None, "assistant")), None)
-        message = _SavedMessage(
-            role=role, content=text("message"), reasoning_content=text("reasoning"), tool_calls=calls
-        )
-        reason = "length" if self.status != "completed" else "tool_calls" if calls else "stop"
-        counts = (self.usage.get(f"{name}_tokens", 0) for name in ("input", "output", "total"))
-        usage = _Usage(**dict(zip(_Usage.model_fields, counts, strict=True))) if self.usage else None
-        return _Piece(
-            id=self.id, choices=[_Choice(message=message, finish_reason=reason)], usage=usage, receipt=self.receipt
-        )
+def _piece_of_stream(origin: str, values: list[Any]) -> _Piece:
+    *before, last = map(Event.model_validate, values)
+    if last.type not in ENDINGS or not last.response:
+        return _failed(origin)
+    piece = _as_piece(last.response)
+    piece._is_contradicted = bool(before) and not tell_the_same(before, last.response.output)
+    return piece
 
 
 def _pieces(path: Path) -> Iterator[tuple[str, _Piece]]:
-    for origin, value in read_values(path):
-        if isinstance(value, dict) and value.keys() == {"error"}:  # it fails alone, for want of a receipt
-            value = {"id": origin, "choices": [{"finish_reason": "error"}]}
+    for origin, values in grouped_by_stream(read_values(path)):
         try:
-            fields = value.keys() if isinstance(value, dict) and "choices" not in value else ()
-            kind = _Generated if "meta_info" in fields else _Items if "output" in fields else None
-            yield origin, kind.model_validate(value).as_piece() if kind else _Piece.model_validate(value)
+            yield origin, _piece_of_stream(origin, values) if is_event(values[0]) else _piece_of(origin, values[0])
         except ValidationError as error:
             raise InputError(f"{origin}: not a response ({reason(error)}); save the server's JSON as it is.") from None
 
@@ -190,6 +196,8 @@ def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
     has_begun = claim.text or claim.reasoning or claim.calls
     if sum(other.index == choice.index for other in piece.choices) > 1 or (choice.message and has_begun):
         claim.oddity = "a second choice with the same index"
+    if piece._is_contradicted:
+        claim.oddity = "events that say otherwise than the last"
     if choice.so_far is not None:
         if not choice.so_far.startswith(claim.so_far):
             claim.oddity = "text that a later event takes back"

@@ -63,6 +63,8 @@ class SentChat(Protocol):
 
     def turns_and_replayed_text(self) -> tuple[list[Message], str]: ...
 
+    def without_namespaces(self) -> Self: ...
+
     def model_copy(self, *, update: dict[str, Any]) -> Self: ...
 
 
@@ -120,6 +122,8 @@ def ignored_reasoning(sent: SentChat, receipt: Receipt) -> bool:
 
 def chat_as_served(sent: SentChat, index: int, receipt: Receipt, vocabulary: BaseTokenizer) -> GenerationRequest:
     """Return today's reading of the body, unless the receipt shows that of 0.1."""
+    if receipt.format_version < FIRST_WITH_DEFAULTS:
+        sent = sent.without_namespaces()
     asked = _stated(sent, index, receipt, vocabulary)
     if asked.prompt_ids == receipt.prompt_ids:
         return asked

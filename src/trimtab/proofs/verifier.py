@@ -124,7 +124,10 @@ class Verifier:
 
     def _unchecked(self, receipts: list[Receipt], has_requests: bool) -> Iterator[str]:
         if receipts and not has_requests:
-            yield "The prompt, sampler and seed were taken from the receipt; --request checks that they are yours."
+            yield (
+                "Not checked: that the prompt, tools, sampling and seed are the ones that you sent. "
+                "They were taken from the receipt; --request checks them."
+            )
             if any(receipt.grammar or receipt.logit_bias for receipt in receipts):
                 yield "So was a schema or a logit bias, and those can force any text."
         full = [receipt.engine.context for receipt in receipts if len(receipt.run_ids) >= receipt.engine.context - 1]
@@ -139,7 +142,7 @@ class Verifier:
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
     if not isinstance(claim.receipt, dict):
-        cure = "A server adds them under --toploc-verification; save a stream as its chunks."
+        cure = "A server adds them under --toploc-verification; save a stream to its end."
         verdict.fail("receipt", f"There is no receipt. {cure}")
         return None
     try:

@@ -10,6 +10,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from trimtab.server import requests
+from trimtab.server.access import Access, bearer_token
 from trimtab.server.frame import frame
 from trimtab.server.replies import ChatReply, CompletionReply, Reply, SglangReply
 from trimtab.server.responses_reply import ResponsesReply
@@ -27,7 +28,7 @@ ROUTES: dict[str, tuple[type[requests.ApiRequest], type[Reply]]] = {
 }
 
 
-def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
+def make_app(service: Service, access: Access, most_bytes: int) -> FastAPI:
     last = service.models[-1]  # it takes whatever a route's small model cannot
     context = last.scheduler.engine.context
     routes = token_routes(last.tokenizer, context, most_bytes, service.check_token_ids)
@@ -39,15 +40,17 @@ def make_app(service: Service, api_key: str | None, most_bytes: int) -> FastAPI:
     async def generate(request: Request) -> Response:
         kind, reply = ROUTES[request.scope["route"].path]
         body = await run_in_threadpool(kind.model_validate_json, await read_body(request, most_bytes))
-        return WhileConnected(partial(_answer, service, body, reply))
+        return WhileConnected(partial(_answer, service, body, bearer_token(request), reply))
 
     for path in ROUTES:
         routes.post(path)(generate)
-    return frame(routes, service.name, context, load, api_key, service.metrics.registry)
+    return frame(routes, service.name, context, load, access, service.metrics.registry)
 
 
-async def _answer(service: Service, request: requests.ApiRequest, kind: type[Reply], send: Send) -> Response | None:
-    async with service.answering(request) as job, aclosing(job.updates()) as updates:
+async def _answer(
+    service: Service, request: requests.ApiRequest, key: str, kind: type[Reply], send: Send
+) -> Response | None:
+    async with service.answering(request, key) as job, aclosing(job.updates()) as updates:
         reply = kind(job.model, job.sequences, request)
         if request.stream:
             await StreamingResponse(_events(reply, updates), headers=EVENT_STREAM).stream_response(send)

@@ -1,6 +1,5 @@
-"""What every server has around its own routes: the key, the errors, `/health`, `/metrics` and `/v1/models`."""
+"""What every server has around its own routes: who may call, the errors, `/health`, `/metrics` and `/v1/models`."""
 
-import hmac
 import time
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trimtab.errors import InputError
+from trimtab.server.access import Access
 from trimtab.server.wire import as_json, refusal
 
 
@@ -20,21 +20,20 @@ def frame(
     name: str,
     context: int,
     load: Callable[[], tuple[int, int]],
-    api_key: str | None,
+    access: Access,
     metrics: CollectorRegistry,
 ) -> FastAPI:
     """Return an app around the routes. `load` counts the answers that are running, and those that wait."""
-
-    async def authorize(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), (api_key or "").encode()):
-            raise HTTPException(401, "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.")
 
     async def refuse(request: Request, error: Exception) -> Response:
         return Response(status_code=400) if isinstance(error, ClientDisconnect) else refusal(error)
 
     handled = dict.fromkeys((HTTPException, ValidationError, InputError, ClientDisconnect, Exception), refuse)
-    app = FastAPI(openapi_url=None, exception_handlers=handled)  # type: ignore[arg-type]
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers=handled,  # type: ignore[arg-type]
+        dependencies=[Depends(access.check_caller)],
+    )
     created = int(time.time())
     model = {"id": name, "object": "model", "created": created, "owned_by": "trimtab", "max_model_len": context}
 
@@ -62,7 +61,7 @@ def frame(
             raise HTTPException(404, f"There is no such model; this server has {name}.")
         return as_json(model)
 
-    app.include_router(routes, dependencies=[Depends(authorize)] if api_key else [])
+    app.include_router(routes, dependencies=[Depends(access.check_key)])
     return app
 
 

@@ -13,20 +13,22 @@ from starlette.types import ASGIApp
 
 from trimtab.errors import InputError, reason
 from trimtab.server.shutdown import GracefulShutdown
-from trimtab.system.terminal import note
 
 GRACE_SECONDS = 5  # for answers under way, once the server is told to stop
 
 
-def listen(host: str, port: int, has_key: bool) -> socket.socket:
+def listen(host: str, port: int, may_be_reached: bool) -> socket.socket:
+    """`may_be_reached` says whether other machines may connect."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not may_be_reached and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"Anyone who can reach {host} could use the model; give --api-key, or --no-api-key for an open server."
+            )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {host}:{port} ({reason(error)}); name another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; a token is a small write
-    if not has_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        note("Anyone who can reach this address can use the model; --api-key demands a key.")
     return listener
 
 

@@ -82,6 +82,7 @@ class Sampling(Body):
 
 class ApiRequest(Body):
     stream: bool = False
+    cache_salt: Any = None  # vLLM's. Requests with different salts share no prefix
 
     @property
     @abstractmethod
@@ -101,6 +102,9 @@ class ApiRequest(Body):
     def replays_text(self) -> bool:
         """Whether the body asks what a model makes of given text, by its logprobs or a fingerprint."""
         return any(self.fingerprint(index) is not None for index in range(self.count))
+
+    def check_servable(self) -> None:
+        """Refuse what 0.1 ignored. `verify` must still read such a body."""
 
     def as_chat(self) -> "ChatRequest | None":
         return None
@@ -160,6 +164,8 @@ class ChatRequest(OpenAiRequest):
     checked_tools: list[Tool] = Field(default=[], validation_alias="tools")
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    functions: Any = None
+    function_call: Any = "none"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
     reasoning_budget_tokens: int = Field(default=-1, ge=-1)  # -1 is no limit, as in llama.cpp
@@ -191,7 +197,15 @@ class ChatRequest(OpenAiRequest):
         format = ChatFormat.of(vocabulary, request.prompt_ids, self.tools or None, free, budget)
         return request.model_copy(update={"chat_format": format})
 
+    def check_servable(self) -> None:
+        if self.functions or self.function_call not in ("none", "auto"):
+            raise InputError("functions and function_call are OpenAI's older fields; send tools and tool_choice.")
+
     def as_chat(self) -> Self:
+        return self
+
+    def without_namespaces(self) -> Self:
+        """Return the request as 0.1 read it, which ignored the tools in a namespace."""
         return self
 
     def request_for(self, prompt_ids: list[int], vocabulary: BaseTokenizer, index: int, seed: int) -> GenerationRequest:

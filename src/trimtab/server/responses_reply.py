@@ -4,6 +4,7 @@ import itertools
 import uuid
 from collections.abc import Iterator
 
+from trimtab.engine.request import reasoning_tokens
 from trimtab.engine.sequence import Sequence
 from trimtab.server.replies import ChatReply, Json, Reply
 from trimtab.server.responses_request import ResponsesRequest
@@ -56,12 +57,12 @@ class ResponsesReply(Reply):
                 self._items[-1]["content"][0]["text"] += text
                 yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
         for call in choice["delta"].get("tool_calls", ()):
-            name = call["function"]["name"]
+            names = self.request.namespaced.get(call["function"]["name"], {"name": call["function"]["name"]})
             arguments = call["function"]["arguments"]
-            yield from self._open({"type": "function_call", "call_id": call["id"], "name": name, "arguments": ""})
+            yield from self._open({"type": "function_call", "call_id": call["id"], **names, "arguments": ""})
             self._items[-1]["arguments"] = arguments
             yield self._item_event("function_call_arguments.delta", delta=arguments)
-            yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+            yield self._item_event("function_call_arguments.done", name=names["name"], arguments=arguments)
         if choice["finish_reason"]:
             is_cut = choice["finish_reason"] == "length"
             status = "incomplete" if is_cut else "completed"
@@ -101,9 +102,14 @@ class ResponsesReply(Reply):
         [sequence] = self.sequences
         read = len(sequence.request.prompt_ids)
         written = len(sequence.output.token_ids)
+        reasoning = reasoning_tokens(sequence.request, sequence.output, self.model.tokenizer)
         return {
             **{"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
-            "input_tokens_details": {"cached_tokens": sequence.cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": sequence.cached_tokens,
+                "cache_write_tokens": read - sequence.cached_tokens,
+            },
+            "output_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def _part_event(self, name: str, /, **fields: object) -> Json:

@@ -1,12 +1,14 @@
 """Reads a request of OpenAI's Responses API, with no state, as a chat's."""
 
-from typing import Annotated, Any, Literal
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from trimtab.data.api_logs import turns_of_items
 from trimtab.errors import InputError
 from trimtab.server.requests import Body, ChatRequest
+from trimtab.text.calls import qualified_name
 
 Json = dict[str, Any]
 STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
@@ -39,7 +41,13 @@ class _Call(Body):
     type: str
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+    @model_validator(mode="after")
+    def _qualify(self) -> Self:
+        self.name = qualified_name(self.namespace, self.name)
+        return self
 
 
 class _Result(Body):
@@ -55,6 +63,27 @@ Item = Annotated[
     | Annotated[_Result, Tag("function_call_output")],
     Discriminator(lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None),
 ]
+
+
+class _Function(Body):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    description: str = ""
+
+
+class _Namespace(Body):
+    name: str = Field(min_length=1)
+    description: str = ""
+    tools: list[Json]
+
+    def functions(self) -> list[_Function]:
+        return [_Function.model_validate(tool) for tool in self.tools if tool.get("type") == "function"]
+
+    def flattened(self, function: _Function) -> Json:
+        """Return one of its functions for a template, which knows no namespaces."""
+        description = "\n\n".join(filter(None, [self.description, function.description]))
+        return function.model_dump() | {"name": qualified_name(self.name, function.name), "description": description}
 
 
 class _Fields(Body):
@@ -73,11 +102,18 @@ class _Fields(Body):
 
     def as_chat(self) -> Json:
         # Clients offer built-in tools, such as web search, unasked. A model that never sees them never calls them.
-        tools = [_nested(tool, "function") for tool in self.tools if tool.get("type") == "function"]
+        tools = [tool for tool in self.tools if tool.get("type") == "function"]
+        namespaces = [_Namespace.model_validate(tool) for tool in self.tools if tool.get("type") == "namespace"]
+        namespaced = {}
+        for namespace in namespaces:
+            for function in namespace.functions():
+                tools.append(namespace.flattened(function))
+                namespaced[tools[-1]["name"]] = {"namespace": namespace.name, "name": function.name}
         format = self.text.get("format")
         return {
             "messages": self._messages(),
-            "tools": tools,
+            "tools": [_nested(tool, "function") for tool in tools],
+            "namespaced": namespaced,
             "tool_choice": self.tool_choice
             if isinstance(self.tool_choice, str)
             else _nested(self.tool_choice, "function"),
@@ -93,6 +129,7 @@ class _Fields(Body):
 
 class ResponsesRequest(ChatRequest):
     n: Literal[1] = 1
+    namespaced: dict[str, dict[str, str]] = Field(default={})  # the client's fields for each name that was qualified
 
     @model_validator(mode="before")
     @classmethod
@@ -104,6 +141,17 @@ class ResponsesRequest(ChatRequest):
             raise InputError(f"This server stores nothing, so it has no {stateful}; send the whole chat as input.")
         chat = fields | _Fields.model_validate(fields).as_chat()
         return {key: value for key, value in chat.items() if value is not None}
+
+    def check_servable(self) -> None:
+        super().check_servable()
+        names = Counter(tool.function.name for tool in self.checked_tools)
+        twice = next((name for name in self.namespaced if names[name] > 1), None)
+        if twice:
+            raise InputError(f"Two tools are named {twice[:80]!r} once namespaces are put in front; rename one.")
+
+    def without_namespaces(self) -> Self:
+        count = len(self.tools) - len(self.namespaced)  # theirs come last
+        return self.model_copy(update={"tools": self.tools[:count], "checked_tools": self.checked_tools[:count]})
 
 
 def _nested(flat: Json, key: str) -> Json:

@@ -61,7 +61,7 @@ class ServedModel:
 class Completion:
     """One model's answers to one request."""
 
-    def __init__(self, model: ServedModel, request: ApiRequest, day: date, inline_reasoning: bool) -> None:
+    def __init__(self, model: ServedModel, request: ApiRequest, key: str, day: date, inline_reasoning: bool) -> None:
         """Make a sequence for each answer. All that can be refused is refused here, before a stream has begun."""
         self.model = model
         self.request = request
@@ -73,7 +73,9 @@ class Completion:
                 raise InputError("This server validates no fingerprints; start it with --toploc-verification.")
             wanted = request.generation_request(index, model.bounded_tokenizer, day, new_seed())
             wanted = wanted.with_inline_reasoning() if inline_reasoning else wanted
-            self.sequences.append(model.scheduler.new_sequence(wanted, request.top_logprobs_wanted(), model.rule))
+            sequence = model.scheduler.new_sequence(wanted, request.top_logprobs_wanted(), model.rule)
+            sequence.cache_scope = (key, request.cache_salt)
+            self.sequences.append(sequence)
 
     async def is_kept(self) -> bool:
         """Wait for the rule's verdicts. A reply names one model, so one answer that is sent on takes all with it."""
@@ -134,10 +136,10 @@ class Service:
             raise InputError("The route's models have different tokenizers, so token ids mean nothing; send text.")
 
     @asynccontextmanager
-    async def answering(self, request: ApiRequest) -> AsyncIterator[Completion]:
+    async def answering(self, request: ApiRequest, key: str) -> AsyncIterator[Completion]:
         """Yield the job whose answers are kept, as soon as that is known. Leaving the block aborts what is left."""
         with self._room_for(request):
-            for job in await run_in_threadpool(self._jobs, request):
+            for job in await run_in_threadpool(self._jobs, request, key):
                 with self._running(job):
                     if await job.is_kept():
                         self.metrics.answers.labels(printable(job.model.name)).inc(request.count)
@@ -156,7 +158,8 @@ class Service:
         finally:
             self.admitted -= request.count
 
-    def _jobs(self, request: ApiRequest) -> list[Completion]:
+    def _jobs(self, request: ApiRequest, key: str) -> list[Completion]:
+        request.check_servable()
         if request.names_token_ids:
             self.check_token_ids()
         if len(self.models) > 1 and request.replays_text:
@@ -165,7 +168,7 @@ class Service:
         day = date.today()
         for model in self.models:
             with sending_on_if_too_long(model.rule):
-                jobs.append(Completion(model, request, day, self._inline_reasoning))
+                jobs.append(Completion(model, request, key, day, self._inline_reasoning))
         return jobs
 
     @contextmanager

@@ -85,3 +85,8 @@ class CallParser:
         typed = {key: cast(value, self._functions[name].get(key, ())) for key, value in arguments.items()}
         # Encoding refuses half of a surrogate pair, which a client could not print.
         return Call(name, json.dumps(typed, ensure_ascii=False, allow_nan=False).encode().decode())
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    """Return the one name by which a model knows a function of the Responses API. Every call format can spell it."""
+    return f"{namespace}__{name}" if namespace else name

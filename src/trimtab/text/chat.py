@@ -13,7 +13,6 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, Self
 
-from trimtab.errors import InputError
 from trimtab.system.terminal import note
 from trimtab.text.forms import (
     QUESTION,
@@ -28,7 +27,7 @@ from trimtab.text.generation_defaults import GenerationDefaults
 from trimtab.text.images import ImageTexts
 from trimtab.text.reasoning import THOUGHT_FORMATS, Effort, ThoughtFormatName, effort_variables, nearest_first
 from trimtab.text.spans import GUARD, Span, SpanFinder
-from trimtab.text.template import FIXED_DAY, PLAIN, ChatTemplate, Message, Tools, is_learnt
+from trimtab.text.template import FIXED_DAY, PLAIN, ChatRefused, ChatTemplate, Message, Tools, is_learnt
 
 
 class BaseTokenizer(ABC):
@@ -90,7 +89,7 @@ class BaseTokenizer(ABC):
     def variables_for(self, effort: Effort | None) -> dict[str, Any]:
         """Return the template's variables for the nearest effort that it takes."""
         for level in nearest_first(effort) if effort else ():
-            with suppress(InputError):
+            with suppress(ChatRefused):
                 self.with_variables(effort_variables(level))._render(QUESTION, None, True)
                 return effort_variables(level)
         return effort_variables(effort)

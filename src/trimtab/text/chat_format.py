@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trimtab.errors import InputError
 from trimtab.text.call_formats import CALL_FORMATS, CallFormatName
 from trimtab.text.calls import Call, CallParser
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.forms import fit_to_template, fit_tools, ignores_tools
 from trimtab.text.reasoning import THOUGHT_FORMATS, ThoughtFormat, ThoughtFormatName, split_thought
 from trimtab.text.schemas import Types, parameter_types
-from trimtab.text.template import ChatTemplate, Message, Tools
+from trimtab.text.template import ChatRefused, ChatTemplate, Message, Tools
 
 PROMPT_TAIL = 48  # tokens, which hold any marker that a prompt ends with
 USUAL_FORMATS: tuple[CallFormatName, ...] = ("json", "xml")  # fine-tunes write these whatever their template says
@@ -108,7 +107,7 @@ def _rendered_probe(template: ChatTemplate) -> str | None:
     try:
         turns, is_plainer = fit_to_template(template, chat, tools)
         return None if is_plainer else template.render(turns, tools).rpartition("Question?")[2]
-    except InputError:
+    except ChatRefused:
         return None
 
 

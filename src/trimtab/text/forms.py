@@ -8,9 +8,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from trimtab.errors import InputError
 from trimtab.text.reasoning import THOUGHT_FORMATS, ThoughtFormatName
-from trimtab.text.template import ChatTemplate, Message, Tools
+from trimtab.text.template import ChatRefused, ChatTemplate, Message, Tools
 
 MARK = "Zq{}qZ"
 ANY_MARK = re.compile(r"Zq\d+qZ")
@@ -47,7 +46,7 @@ def ignores_tools(template: ChatTemplate) -> bool:
     tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
     try:
         return "tools" in template.source and template.render(QUESTION, tools) == template.render(QUESTION)
-    except InputError:
+    except ChatRefused:
         return False
 
 
@@ -57,14 +56,14 @@ def ignores_turns(template: ChatTemplate) -> bool:
     try:
         chats = ([Message(role=role, content=text) for role in ("user", "assistant")] for text in ("a", "b"))
         return len(set(map(template.render, chats))) == 1
-    except InputError:
+    except ChatRefused:
         return False
 
 
 def with_tools_in_a_turn(template: ChatTemplate, chat: Sequence[Message], tools: Tools) -> list[Message]:
     """Return the turns with the tools under the system turn's key, if the template reads that, or else as text."""
     first, *others = chat if chat[0]["role"] == "system" else [Message(role="system", content=""), *chat]
-    with suppress(InputError):
+    with suppress(ChatRefused):
         if MARK.format(0) in template.render([first | {"tools": MARK.format(0)}, *QUESTION]):
             return [first | {"tools": _to_json(tools)}, *others]
     return [_joined(chat[0], _to_json(tools), chat[0]["content"]), *chat[1:]]
@@ -120,7 +119,7 @@ def _shows_everything(template: ChatTemplate, turns: list[Message], tools: Tools
         probe.append({**turn, "content": content} | ({"tool_calls": calls} if calls else {}))
     try:
         text = template.render(probe, tools)
-    except InputError:
+    except ChatRefused:
         return False
     return set(ANY_MARK.findall(text)).issuperset(marks)
 

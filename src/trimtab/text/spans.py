@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from trimtab.errors import InputError
-from trimtab.text.template import Message
+from trimtab.text.template import ChatRefused, Message
 
 # Both are Unicode noncharacters.
 GUARD = "\ufdd0"
@@ -57,7 +56,7 @@ class SpanFinder:
     def _rendered(self, turns: Sequence[Message], as_prompt: bool = False) -> str:
         try:
             return self.render(turns, as_prompt) if turns else ""
-        except InputError:  # a template may refuse a part of a chat that it takes whole
+        except ChatRefused:  # a template may refuse a part of a chat that it takes whole
             return ""
 
     def _span(self, turns: list[Message], number: int, text: str) -> Span:

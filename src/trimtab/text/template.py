@@ -1,18 +1,13 @@
 """Renders a chat template as transformers does, but by default on a fixed date, so that runs do not differ by day."""
 
-import json
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
-from typing import Any, NoReturn, NotRequired, TypedDict
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any, NotRequired, TypedDict
 
 from trimtab.errors import InputError, reason
 from trimtab.text.images import ImageTexts, as_parts, keys_in
+from trimtab.text.sandbox import SANDBOX, Overrun, TemplateFailed
 
 FIXED_DAY = date(2026, 1, 1)
 # For a model that has no template: each turn is a paragraph.
@@ -39,20 +34,20 @@ def is_learnt(turn: Message) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
+class ChatRefused(InputError):
+    """The template does not take this chat, though it may take others."""
+
+
 class ChatTemplate:
     def __init__(
         self, template: str, special_tokens: Mapping[str, str], name: str = "default", model: str = "the model"
     ) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_refuse)
         self.source = template
+        self._special_tokens = special_tokens
         self._title = f"The {name} chat template of {model}"
         try:
-            self._template = environment.from_string(template)
-        except Exception as error:  # some text fails inside jinja2's parser, or in the Python that it compiles to
+            self._run(None)
+        except TemplateFailed as error:
             raise self.broken(reason(error)) from None
 
     def broken(self, how: str) -> InputError:
@@ -85,7 +80,7 @@ class ChatTemplate:
         def shows(content: object) -> bool:
             try:
                 return PROBE in self._render([{"role": "user", "content": content}], None, True, FIXED_DAY, None)
-            except InputError:
+            except ChatRefused:
                 return False
 
         return not shows(PROBE) and shows(as_parts(PROBE, {}))
@@ -93,7 +88,7 @@ class ChatTemplate:
     def _with_images(self, text: str, keys: list[str], images: ImageTexts) -> str:
         first, *others = text.split(images.placeholder)
         if len(others) != len(keys):
-            raise InputError(
+            raise ChatRefused(
                 f"the model's chat template shows {len(others)} of {len(keys)} images; move or remove them."
             )
         return first + "".join(images.by_key[key] + other for key, other in zip(keys, others, strict=True))
@@ -106,28 +101,24 @@ class ChatTemplate:
         day: date,
         variables: Mapping[str, Any] | None,
     ) -> str:
+        chat = {
+            **self._special_tokens,
+            "documents": None,
+            **(variables or {}),
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": as_prompt,
+            "strftime_now": day.strftime,
+        }
         try:
-            chat = {"documents": None, **(variables or {}), "messages": messages, "tools": tools}
-            return self._template.render(chat, add_generation_prompt=as_prompt, strftime_now=day.strftime)
-        except Exception as error:  # a template can call any method of its strings and lists
-            raise InputError(
+            return self._run(chat)
+        except TemplateFailed as error:
+            raise ChatRefused(
                 f"the model's chat template refuses this chat ({reason(error)}); correct its turns."
             ) from None
 
-
-class _GenerationTag(Extension):
-    """Some templates wrap the assistant's turns in `{% generation %}`, which changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    def _run(self, variables: dict[str, Any] | None) -> str:
+        try:
+            return SANDBOX.run(self.source, variables)
+        except Overrun as error:
+            raise InputError(f"{self._title} {error}; use another template, or a shorter chat.") from None

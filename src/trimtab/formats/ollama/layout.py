@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from typing import Any, NamedTuple
 
-from trimtab.errors import InputError
 from trimtab.text.chat import BaseTokenizer
 from trimtab.text.forms import fit_to_template, ignores_tools
 from trimtab.text.reasoning import effort_variables
-from trimtab.text.template import Message, Tools
+from trimtab.text.template import ChatRefused, Message, Tools
 
 MARK = re.compile(r"Zq(\S+?)qZ")
 CALL_ID = "call00001"  # Mistral's templates want nine characters
@@ -77,8 +77,8 @@ class Layout:
 
 
 class _MarkedDay(date):
-    def strftime(self, format: str) -> str:
-        return re.sub("%.", lambda directive: mark(directive[0]), format)
+    # Of the standard library's parts alone, so that the templates' sandbox can unpickle it.
+    strftime = staticmethod(partial(re.sub, "%.", mark(r"\g<0>")))
 
 
 def find_layout(tokenizer: BaseTokenizer) -> Layout:
@@ -104,10 +104,10 @@ def _renderings(tokenizer: BaseTokenizer, opening: Opening) -> Iterator[str]:
     try:
         for chat in (*CHATS, *TOOL_CHATS) if tools else CHATS:
             yield _rendered(tokenizer, [*system, *chat], tools, variables)
-    except InputError:
+    except ChatRefused:
         raise Irregular from None
     for chat in RARER_TOOL_CHATS if tools else ():
-        with suppress(InputError):
+        with suppress(ChatRefused):
             yield _rendered(tokenizer, [*system, *chat], tools, variables)
 
 

@@ -1,0 +1,101 @@
+"""Reads the events of a stream of the Responses API.
+
+The last holds the whole response, with its receipt, and that is what is verified. But a client shows what the others
+say, so they must say the same.
+"""
+
+from collections import defaultdict
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from trimtab.data.json_files import Values
+
+ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+OPENINGS = ("response.created", "response.in_progress")
+TEXTS = {"output_text": "message", "reasoning_text": "reasoning", "function_call_arguments": "function_call"}
+
+
+class Part(BaseModel):
+    text: str
+
+
+class Item(BaseModel):
+    type: Literal["message", "reasoning", "function_call"]
+    role: str | None = None
+    content: list[Part] = []
+    summary: list[Part] = Field(default=[], max_length=0)
+    namespace: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content) + (self.arguments or "")
+
+    @property
+    def heading(self) -> tuple[str | None, ...]:
+        return self.type, self.role, self.namespace, self.name
+
+
+class WholeResponse(BaseModel):
+    id: str | None = None
+    status: str
+    output: list[Item]
+    usage: dict[str, Any] | None = None
+    receipt: Any = None
+
+
+class Event(BaseModel):
+    type: str
+    response: WholeResponse | None = None
+    output_index: int = Field(default=0, ge=0)
+    item: Item | None = None
+    part: Part | None = None
+    name: str | None = None
+    delta: str = ""
+    text: str = ""
+    arguments: str = ""
+
+
+def is_event(value: object) -> bool:
+    return isinstance(value, dict) and str(value.get("type")).startswith("response.")
+
+
+def grouped_by_stream(values: Values) -> list[tuple[str, list[Any]]]:
+    """Return each stream's events together, after the origin of its first. Any other value stands alone."""
+    groups: list[tuple[str, list[Any]]] = []
+    is_open = False
+    for origin, value in values:
+        if not (is_open and is_event(value) and value["type"] != "response.created"):
+            groups.append((origin, []))
+        groups[-1][1].append(value)
+        is_open = is_event(value) and value["type"] not in ENDINGS
+    return groups
+
+
+def tell_the_same(events: list[Event], output: list[Item]) -> bool:
+    """Say whether the events before the last spell these items, and nothing else."""
+    deltas = defaultdict[int, str](str)
+    for event in events:
+        deltas[event.output_index] += event.delta
+        if event.type in OPENINGS:
+            if event.response and event.response.output:
+                return False
+        elif event.output_index >= len(output) or not _agrees(event, output[event.output_index]):
+            return False
+    return all(deltas[index] == item.text for index, item in enumerate(output))
+
+
+def _agrees(event: Event, item: Item) -> bool:
+    subject, _, stage = event.type.removeprefix("response.").rpartition(".")
+    so_far = item.text if stage == "done" else ""
+    if event.delta and stage != "delta":
+        return False
+    if subject == "output_item" and event.item:
+        return (event.item.heading, event.item.text) == (item.heading, so_far)
+    if subject == "content_part" and event.part:
+        return event.part.text == so_far
+    return (
+        TEXTS.get(subject) == item.type and event.text + event.arguments == so_far and event.name in (None, item.name)
+    )
