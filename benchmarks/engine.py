@@ -19,7 +19,6 @@ from engines import THREADS, Ours, Peer
 from runs import peak_bytes, python, report
 
 from trimtab.engine.costs import bytes_per_token
-from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.speeds import measure_bandwidth
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.text.gguf_tokenizer import GgufTokenizer
@@ -76,7 +75,7 @@ def speed(file: Path, ids: list[int], work: Work, rounds: int) -> dict:
     ours, *peers = (partial(tokens_per_second, engine, texts, work) for engine in engines)
     figures = alternate(ours, peers, rounds)
     if work.sequences == work.tokens == 1:
-        moved = figures["ours"] * bytes_per_token(GgufModel(read_gguf(file)), work.depth, "f16")
+        moved = figures["ours"] * bytes_per_token(engines[0].engine.model, work.depth, "f16")
         figures["bandwidth_share"] = moved / measure_bandwidth(THREADS)
     return figures
 

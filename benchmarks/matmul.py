@@ -4,8 +4,10 @@ import argparse
 
 from runs import report
 
+from trimtab.engine.codebooks import LATTICES
 from trimtab.engine.model import kernel_sets
-from trimtab.engine.speeds import measure_bandwidth, measure_types
+from trimtab.engine.parts import Kernel
+from trimtab.engine.speeds import measure_bandwidth, measure_kernels
 from trimtab.formats.gguf.types import NATIVE
 
 
@@ -17,10 +19,16 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     report(gigabytes_per_second=round(measure_bandwidth(args.threads) / 1e9, 1))
+    named = {type: Kernel(type) for type in args.types}
+    named |= {f"{type} expanded": Kernel(type, is_expanded=True) for type in args.types if type in LATTICES}
     for kernels in args.kernels:
         for rows in args.rows:
-            speeds = measure_types(args.types, args.threads, rows, kernels)
-            report(kernels=kernels, rows=rows, **{type: round(rows * one / 1e9, 1) for type, one in speeds.items()})
+            speeds = measure_kernels(named.values(), args.threads, rows, kernels)
+            report(
+                kernels=kernels,
+                rows=rows,
+                **{name: round(rows * speeds[kernel] / 1e9, 1) for name, kernel in named.items()},
+            )
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from tests.support.ggufs import export, rewrite
 from tests.support.tiny import change_json, load_stock, save_model
 from trimtab.engine import speeds
 from trimtab.engine.costs import KERNEL_SHARE
+from trimtab.engine.parts import Kernel
 from trimtab.engine.sampling import SamplingParams
 from trimtab.system import machine
 
@@ -245,7 +246,7 @@ def fit(model, **options):
 
 
 def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(speeds, "measure_types", lambda types, _: dict.fromkeys(types, 1e9))
+    monkeypatch.setattr(speeds, "measure_kernels", lambda types, _: dict.fromkeys(types, 1e9))
     folder = shutil.copytree(
         model("mixtral"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "tokenizer*")
     )
@@ -261,8 +262,8 @@ def test_fit_needs_no_weights_and_counts_every_expert_for_memory_only(model, exp
 def test_fit_counts_each_types_speed_and_the_kv_caches_type(exported, monkeypatch):
     file = exported("llama")
     assert fit(file, kv_cache="int8").bytes_needed < fit(file).bytes_needed
-    slow = {"F16": 1e9}
-    monkeypatch.setattr(speeds, "measure_types", lambda types, _: dict.fromkeys(types, 3e9) | slow)
+    slow = {Kernel("F16"): 1e9}
+    monkeypatch.setattr(speeds, "measure_kernels", lambda types, _: dict.fromkeys(types, 3e9) | slow)
     found = {name: one.decode_tokens_per_second for name, one in fit(file).quants.items()}
     assert found["bf16"] == pytest.approx(3 * found["f16"])
 

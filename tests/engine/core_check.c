@@ -36,18 +36,20 @@ static float *floats(int count, float centre) {
     return values;
 }
 
-static int weights_of(Type type) { return is_float(type) ? 1 : BLOCK_SIZES[type].weights; }
+static int weights_of(Type type) { return is_float(type) ? 1 : block_of(type).weights; }
 
 // Any codebook will do. Its first and last values are the extremes.
 static Codebook *make_codebook(Type type) {
     Codebook *codebook = own(sizeof(Codebook));
     int most = coding_of(type).zero - 1;
     for (int i = 0; i < CODEWORDS; i++) {
-        codebook->codewords[i] = draw(65536) & (coding_of(type).code_bits == 4 ? 0x7777 : 0xffff);
+        codebook->codewords[i] = draw(65536) & (coding_of(type).code_bits == 3 ? 0x7777 : 0xffff);
         codebook->bytes[0][i] = codebook->codewords[i], codebook->bytes[1][i] = codebook->codewords[i] >> 8;
     }
     for (int i = 0; i < 16; i++)
         codebook->values[i] = i == 0 ? -most : i > 7 && i % 2 ? most : (int)draw(2 * most) - most;
+    for (int i = 0; coding_of(type).code_bits == 2 && i < 16; i++)
+        if (i & 4) codebook->values[i] = codebook->values[i - 4];  // that bit is another weight's
     return codebook;
 }
 
@@ -70,9 +72,9 @@ static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
 }
 
 static Panel make_panel(Type type, int inputs, int first, int outputs, int fill) {
-    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook(type)};
+    Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook(stored_type(type))};
     panel.data = own(panel_bytes(&panel));
-    pack(&panel, 0, stored_rows(type, outputs, inputs, fill), outputs);
+    pack(&panel, 0, stored_rows(stored_type(type), outputs, inputs, fill), outputs);
     return panel;
 }
 
@@ -83,7 +85,11 @@ static Row make_row(int inputs) {
 // The extreme codes and inputs are where an int16 sum would overflow.
 static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     int inputs = weights_of(type) * (1 + draw(weights_of(type) == 256 ? 2 : 10)), count = 1 + draw(16);
-    Panel panel = make_panel(type, inputs, 0, 1 + draw(140), fill);
+    int outputs = 1 + draw(140);
+    uint64_t before = seed;
+    Panel panel = make_panel(type, inputs, 0, outputs, fill);
+    seed = before;
+    Panel expanded = make_panel(coding_of(type).is_lattice ? type + EXPANDED : type, inputs, 0, outputs, fill);
     Row rows[16];
     for (int row = 0; row < count; row++) {
         rows[row] = make_row(inputs);
@@ -95,6 +101,10 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     fast->multiply(&panel, rows, count, actual, panel.width);
     PLAIN.multiply(&panel, rows, count, expected, panel.width);
     assert(!memcmp(actual, expected, size));
+    if (expanded.type != type) {
+        fast->multiply(&expanded, rows, count, actual, panel.width);
+        assert(!memcmp(actual, expected, size));
+    }
     for (int output = 0; output < panel.width; output++) {
         double sum = 0, bound = 0;
         read_weights(&panel, output, weights);

@@ -14,7 +14,7 @@ from tests.support.ggufs import IDS, engine_logits, error, export, load, rewrite
 from tests.support.oracles import LLAMA_CPP, call
 from tests.support.tiny import load_stock, save_model
 from trimtab import InputError
-from trimtab.engine.codebooks import INTERLEAVED
+from trimtab.engine.codebooks import INTERLEAVED, LATTICES
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine, kernel_sets
 from trimtab.engine.packing import packed_bytes
@@ -27,7 +27,7 @@ QUANTIZED = [type for type, block in NATIVE.items() if block.weights > 1]
 PRESETS = ["BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_1", "Q5_0", "Q4_K_M", "Q4_1", "Q4_0", "Q3_K_M", "Q2_K"]
 PRESETS += ["IQ4_NL", "IQ4_XS", "IQ3_S", "MXFP4_MOE", "TQ2_0"]  # the last is widened
 # llama-quantize takes seconds to set up each lattice, so they share IQ3_S's file.
-LATTICES = {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ3_XXS"}
+OTHER_LATTICES = {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XS", "attn_v": "IQ2_S", "attn_output": "IQ3_XXS"}
 
 
 @pytest.fixture(scope="module")
@@ -98,12 +98,17 @@ def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(t
     for kernels in kernel_sets()[:-1] or ["plain"]:
         found = Engine(model, 1, kernels=kernels).logits(np.eye(head.shape[1]))
         assert (abs(found.T.reshape(expected.shape) - expected) <= slack).all()
+        if type in LATTICES:
+            expanded = Engine(model.expanding({HEAD}), 1, kernels=kernels)
+            assert packed_bytes(expanded.model.head) > packed_bytes(model.head)
+            assert np.array_equal(expanded.logits(np.eye(head.shape[1])), found)
+            assert np.array_equal(expanded.logits(np.eye(head.shape[1])[37:38]), found[37:38])
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_llama_quantizes_files_run_as_their_float32_weights_do(preset, wide, imatrix, tmp_path, llama_cpp):
     file = tmp_path / "quantized.gguf"
-    mixed = LATTICES if preset == "IQ3_S" else {}
+    mixed = OTHER_LATTICES if preset == "IQ3_S" else {}
     flags = [flag for name, type in mixed.items() for flag in ("--tensor-type", f"{name}={type}")]
     call(LLAMA_CPP / "bin/llama-quantize", "--imatrix", imatrix, *flags, wide, file, preset, 1)
     exact = llama_cpp.logits(rewrite(file, tmp_path / "exact.gguf", widen=True), IDS)

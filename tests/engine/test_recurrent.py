@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from tests.support.ggufs import IDS, load, rewrite
 from trimtab.decider.loading import EngineBackbone
-from trimtab.engine.costs import bytes_per_token, memory_needed
+from trimtab.engine.costs import bytes_per_token
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.kv_cache import CHECKPOINTS, UNDOABLE
+from trimtab.engine.memory import memory_needed
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.scheduler import Scheduler

@@ -332,7 +332,7 @@ def test_named_fields_keep_a_usual_prompts_context_and_take_a_null_answer(tmp_pa
 def test_a_model_too_large_to_answer_is_refused_early_unless_its_chats_have_answers(
     model, shrink, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("trimtab.engine.model.free_memory", lambda: 1000)
+    monkeypatch.setattr("trimtab.engine.memory.free_memory", lambda: 1000)
     roles = ("user", "assistant", "user")
     turns = ([*chat.values(), "thanks"] for chat in chats(30))
     data = [

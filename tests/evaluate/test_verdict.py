@@ -240,7 +240,7 @@ def test_a_file_that_cannot_be_gated_is_not_published_unless_it_is_forced(model,
     with monkeypatch.context() as patch:
         patch.setattr(GgufPredictor, "predict", refuse)
         assert (run_cli(*flags).exit_code, out.exists()) == (2, False)
-    monkeypatch.setattr("trimtab.engine.model.free_memory", lambda: 1000)
+    monkeypatch.setattr("trimtab.engine.memory.free_memory", lambda: 1000)
     with monkeypatch.context() as patch:
         patch.setattr(LayerwiseModel, "over", lambda *_, **__: pytest.fail("long work began"))
         assert_refused(run_cli(*flags), "could not be gated")

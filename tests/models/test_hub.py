@@ -219,7 +219,7 @@ def test_weights_come_only_when_they_are_read_and_templates_at_once(hub, model):
 
 def test_fit_reads_only_the_header(hub, ggufs, exported, monkeypatch):
     monkeypatch.setattr("trimtab.engine.speeds.measure_bandwidth", lambda threads: 1e10)
-    monkeypatch.setattr("trimtab.engine.speeds.measure_types", lambda types, threads: dict.fromkeys(types, 1e10))
+    monkeypatch.setattr("trimtab.engine.speeds.measure_kernels", lambda types, threads: dict.fromkeys(types, 1e10))
     there, here = (trimtab.fit(trimtab.FitOptions(model=name)) for name in (f"{ggufs}:Q4_0", exported("llama", "q4_0")))
     assert there.quants == here.quants and not hub.downloads
 

@@ -52,7 +52,7 @@ def test_any_size_that_is_out_of_reach_or_taken_is_refused_before_the_work(folde
 
 
 def test_the_file_for_a_memory_fits_in_it_with_its_context(folder, shrink, tmp_path, monkeypatch):
-    monkeypatch.setattr(speeds, "measure_types", lambda types, _: dict.fromkeys(types, 1e9))
+    monkeypatch.setattr(speeds, "measure_kernels", lambda types, _: dict.fromkeys(types, 1e9))
 
     def fit(model, context, **options):
         return trimtab.fit(trimtab.FitOptions(model=model, context=context, **options))

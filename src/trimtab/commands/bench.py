@@ -37,7 +37,6 @@ class BenchResult(BaseModel):
 def bench(options: BenchOptions) -> BenchResult:
     """Measure prefill, decoding and peak memory."""
     from trimtab.engine.benchmark import choose_lengths, time_decoder
-    from trimtab.engine.costs import bytes_per_token
     from trimtab.engine.loading import open_gguf
     from trimtab.engine.model import choose_context, kernel_sets
     from trimtab.engine.speeds import measure_bandwidth
@@ -48,14 +47,12 @@ def bench(options: BenchOptions) -> BenchResult:
     read, decoded = choose_lengths(context, options.prompt_tokens, options.max_tokens)
     figures = time_decoder(*load(options, model), read, decoded, options.repeats)
     bandwidth = measure_bandwidth(threads)  # now that the weights' memory is free again
-    moved = figures["decode_tokens_per_second"] * bytes_per_token(model, read + decoded // 2, options.kv_cache)
     return BenchResult(
         **figures,
         prompt_tokens=read,
         decoded_tokens=decoded,
         threads=threads,
         kernels=kernel_sets()[0],
-        decode_bytes_per_second=moved,
         bandwidth_bytes_per_second=bandwidth,
-        bandwidth_share=moved / bandwidth,
+        bandwidth_share=figures["decode_bytes_per_second"] / bandwidth,
     )

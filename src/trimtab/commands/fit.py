@@ -56,8 +56,9 @@ class FitResult(FitEstimate):
 def fit(options: FitOptions) -> FitResult:
     """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
     from trimtab.engine import costs
+    from trimtab.engine.memory import laid_out, memory_needed, tensor_bytes
     from trimtab.engine.model import choose_context, kernel_sets
-    from trimtab.engine.speeds import measure_bandwidth, measure_types
+    from trimtab.engine.speeds import measure_bandwidth, measure_kernels
 
     models = _headers(options.model)
     asked = options.quant or (STORED if STORED in models else DEFAULT_QUANT)
@@ -67,20 +68,22 @@ def fit(options: FitOptions) -> FitResult:
     shortlists = STORED in models and costs.has_shortlist(models[STORED])
     kv_cache = options.kv_cache
     needed = {
-        name: costs.memory_needed(variant, context, shortlists and name == STORED, kv_cache)
+        name: memory_needed(variant, context, shortlists and name == STORED, kv_cache)
         for name, variant in models.items()
     }
     bandwidth = measure_bandwidth(threads)
-    speeds = measure_types({type for model in models.values() for type in model.types}, threads)
+    as_run = {name: laid_out(model, kernel_sets()[0], context, kv_cache, memory) for name, model in models.items()}
+    kernels = {part.kernel for model in as_run.values() for fused in model.matrices() for part in fused}
+    speeds = measure_kernels(kernels, threads)
     estimates = {
         name: FitEstimate(
-            file_bytes=costs.tensor_bytes(model),
+            file_bytes=tensor_bytes(model),
             bytes_needed=needed[name],
             fits=needed[name] <= memory,
             decode_tokens_per_second=costs.expected_speed(model, 0, kv_cache, bandwidth, speeds),
             full_context_tokens_per_second=costs.expected_speed(model, context, kv_cache, bandwidth, speeds),
         )
-        for name, model in models.items()
+        for name, model in as_run.items()
     }
     source = "ITS_CHECKPOINT" if STORED in models else shlex.quote(options.model)
     advice = []

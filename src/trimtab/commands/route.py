@@ -10,7 +10,7 @@ from trimtab.commands.gating import PublishingOptions
 from trimtab.data.files import read_data
 from trimtab.engine.confidence import ConfidenceRule
 from trimtab.engine.loading import open_gguf
-from trimtab.engine.model import check_memory, weight_bytes
+from trimtab.engine.memory import check_memory, weight_bytes
 from trimtab.engine.predictor import GgufPredictor
 from trimtab.errors import InputError
 from trimtab.evaluate.accuracy import score

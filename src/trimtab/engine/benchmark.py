@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 from trimtab.data.sample import python_sample
+from trimtab.engine.costs import bytes_per_token
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.lossy import Tally
 from trimtab.engine.request import GenerationRequest
@@ -48,9 +49,11 @@ def time_decoder(decoder: Decoder, tokenizer: BaseTokenizer, read: int, decoded:
         tally = Tally(engine.hparams.depth)
         engine.feed(runs[-1].output.token_ids[:-1], decoder.lossy, tally)
         layers = tally.work()
+    speed = statistics.median(decoded / run.decode_seconds for run in runs[1:])
     return {
         "prefill_tokens_per_second": statistics.median(read / run.prefill_seconds for run in runs[1:]),
-        "decode_tokens_per_second": statistics.median(decoded / run.decode_seconds for run in runs[1:]),
+        "decode_tokens_per_second": speed,
+        "decode_bytes_per_second": speed * bytes_per_token(engine.model, read + decoded // 2, engine.kv_cache),
         "peak_bytes": peak,
         "drafted_tokens": runs[-1].drafted_tokens,
         "accepted_tokens": runs[-1].accepted_tokens,

@@ -11,7 +11,8 @@ from trimtab.engine.core import ffi
 EVEN = {"Q2_K": [0, 1, 2, 3] * 4, "Q3_K": [-4, -3, -2, -1] * 2 + [0, 1, 2, 3] * 2}
 E2M1 = [0, 1, 2, 3, 4, 6, 8, 12]  # MXFP4's magnitudes, doubled
 LISTED = EVEN | {"MXFP4": E2M1 + [-value for value in E2M1]}
-INTERLEAVED = {*LISTED, "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
+LATTICES = {"IQ2_XXS": 8, "IQ2_XS": 8, "IQ2_S": 8, "IQ3_XXS": 4, "IQ3_S": 4}  # and the weights in a codeword
+INTERLEAVED = {*LISTED, *LATTICES, "IQ4_NL", "IQ4_XS"}
 PLACES = (0, 8, 4, 12, 2, 10, 6, 14)  # the bit of a codeword at which each weight's code starts
 
 

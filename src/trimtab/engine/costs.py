@@ -6,19 +6,17 @@ from dataclasses import replace
 
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.kv_cache import sequence_bytes
 from trimtab.engine.lossy_config import KVType
-from trimtab.engine.model import BATCH, weight_bytes
+from trimtab.engine.memory import memory_needed, tensor_bytes, weight_bytes
 from trimtab.engine.packing import packed_bytes
+from trimtab.engine.parts import Kernel
 from trimtab.engine.structs import CoreModel
 from trimtab.engine.tuned import read_tuning
 from trimtab.errors import InputError
 from trimtab.formats.gguf.presets import Preset, preset_types
 from trimtab.system.terminal import note
 
-# These three were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
-PYTHON_BYTES = 55_000_000
-BYTES_PER_TOKEN = 900  # of the vocabulary
+# It was fitted to real runs; `benchmarks/engine.py --work fit` checks it.
 KERNEL_SHARE = 0.93  # of a token's time, which the products and attention take
 
 # The presets that are advised to a user with no text, the finest first.
@@ -28,26 +26,17 @@ LEAST_KEPT = 0.6  # of the smallest preset's bytes. SmolLM2-135M is damaged at 0
 MARGIN = 1.05  # for a mix of types that the engine packs less tightly than any preset
 
 
-def memory_needed(model: GgufModel, context: int, shortlists: bool, kv_cache: KVType) -> int:
-    """Estimate the process's peak in bytes, with the context full. It counts every expert, and every checkpoint."""
-    sizes = CoreModel(model, kv_cache)
-    buffers = sequence_bytes(sizes, context) + lib.scratch_bytes(sizes.struct, min(context, BATCH))
-    states = 4 * context * model.hparams.hidden
-    python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
-    return weight_bytes(model, shortlists) + buffers + states + python
-
-
 def bytes_per_token(model: GgufModel, position: int, kv_cache: KVType) -> int:
     """Return the bytes that decoding one token reads: the active experts, the other weights, and the cache."""
     return sum(map(packed_bytes, model.matrices(active_only=True))) + _cache_read(model, position, kv_cache)
 
 
 def expected_speed(
-    model: GgufModel, position: int, kv_cache: KVType, bandwidth: float, speeds: Mapping[str, float]
+    model: GgufModel, position: int, kv_cache: KVType, bandwidth: float, speeds: Mapping[Kernel, float]
 ) -> float:
     """Estimate the tokens per second of decoding, from the memory's bytes per second and each type's weights."""
     parts = (part for fused in model.matrices(active_only=True) for part in fused)
-    products = sum(math.prod(part.weight.shape) / speeds[part.block.type] for part in parts)
+    products = sum(math.prod(part.weight.shape) / speeds[part.kernel] for part in parts)
     return KERNEL_SHARE / (products + _cache_read(model, position, kv_cache) / bandwidth)
 
 
@@ -86,10 +75,6 @@ def largest_file(model: GgufModel, context: int, kv_cache: KVType, memory: int) 
     packing = max(weight_bytes(variant) / tensor_bytes(variant) for variant in variants)
     rest = memory_needed(variants[-1], context, False, kv_cache) - weight_bytes(variants[-1])
     return math.floor((memory - rest) / packing / MARGIN)
-
-
-def tensor_bytes(model: GgufModel) -> int:
-    return sum(tensor.size for tensor in model.file.tensors.values())
 
 
 def advise(source: str, size: int, smallest: int, fitting: Container[str]) -> list[str]:

@@ -29,9 +29,10 @@ WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
 
 
 class GgufModel:
-    def __init__(self, file: Gguf, native: Collection[str] = NATIVE) -> None:
+    def __init__(self, file: Gguf, native: Collection[str] = NATIVE, expanded: Collection[str] = ()) -> None:
         """Matrices of the `native` types run from their own bits, and the others are widened."""
         self._native = native
+        self._expanded = expanded
         self._prefix = ""
         self.file = file
         self.hparams = Hparams(file)
@@ -50,6 +51,10 @@ class GgufModel:
             raise InputError(
                 f"{file.path} has the tensor {name[:64]!r}, for which the engine has no place; run it in llama.cpp."
             )
+
+    def expanding(self, names: Collection[str]) -> "GgufModel":
+        """Return the model with these tensors, which are of lattice types, in the expanded layout."""
+        return GgufModel(self.file, self._native, names) if names else self
 
     @property
     def types(self) -> set[str]:
@@ -234,7 +239,8 @@ class GgufModel:
         return self._matrix(weight, self._bias(stem, outputs))
 
     def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Linear(weight, NATIVE[weight.type] if weight.type in self._native else WIDENED, bias)
+        block = NATIVE[weight.type] if weight.type in self._native else WIDENED
+        return Linear(weight, block, bias, is_expanded=weight.name in self._expanded)
 
     def _bias(self, stem: str, *shape: int) -> Tensor | None:
         bias = self._optional(f"{stem}.bias", *shape)
@@ -283,4 +289,6 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def _split(whole: Linear, sizes: list[int]) -> Fused:
     """Cut a matrix by its outputs."""
     spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    return tuple(Linear(whole.weight.rows(*span), whole.block, whole.bias and whole.bias.rows(*span)) for span in spans)
+    return tuple(
+        whole._replace(weight=whole.weight.rows(*span), bias=whole.bias and whole.bias.rows(*span)) for span in spans
+    )

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.hparams import Hparams
-from trimtab.engine.kv_cache import KVCache, sequence_bytes
+from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import KVType, LossyConfig
-from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, packed_bytes, padded
+from trimtab.engine.memory import check_memory, laid_out, weight_bytes
+from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, padded
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
 from trimtab.system.machine import cores, free_memory
@@ -37,23 +38,6 @@ def choose_context(hparams: Hparams, wanted: int | None) -> int:
     if wanted and wanted > hparams.trained_context:
         raise InputError(f"--context {wanted} is more than the model takes; give at most {hparams.trained_context}.")
     return wanted or min(hparams.short_context, hparams.trained_context, DEFAULT_CONTEXT)
-
-
-def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
-    matrices = model.matrices() + model.tables()
-    if shortlists and can_skip(model.head):
-        matrices.append(model.head)
-    return sum(map(packed_bytes, matrices))
-
-
-def check_memory(model: GgufModel, shortlists: bool = False) -> None:
-    needed = weight_bytes(model, shortlists) + sequence_bytes(CoreModel(model), 0)
-    free = free_memory()
-    if needed > free:
-        raise InputError(
-            f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
-            "`trimtab fit` says what would fit."
-        )
 
 
 def start_core(model: Any, kernels: str, threads: int, context: int) -> Any:
@@ -87,6 +71,7 @@ class Engine:
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
         check_memory(model, shortlists)
+        self.model = model = laid_out(model, self.kernels, self.context, kv_cache, free_memory())
         self.kv_cache = kv_cache
         self._model = CoreModel(model, kv_cache)
         self._struct = self._model.struct

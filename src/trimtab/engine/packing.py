@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.parts import Fused, Linear
+from trimtab.engine.parts import Fused, Kernel, Linear
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import Gguf, Tensor
-from trimtab.formats.gguf.types import BlockSize
+from trimtab.formats.gguf.types import NATIVE, BlockSize
 from trimtab.system.progress import counted
 
 STRIP: int = lib.STRIP
@@ -32,6 +32,10 @@ SPARSE_LAYOUT = 1, lib.WIDEST  # leaving an input's weights unread saves time on
 
 def padded(size: int) -> int:
     return size + -size % STRIP
+
+
+def panel_type(kernel: Kernel) -> int:
+    return NATIVE[kernel.type].number + (lib.EXPANDED if kernel.is_expanded else 0)
 
 
 def packed_bytes(fused: Fused) -> int:
@@ -94,7 +98,7 @@ class Packer:
         for panel in panels:
             panel.data = self._memory + self._used
             self._used += lib.panel_bytes(ffi.addressof(panel))
-            for start, (weight, block, _) in placed:
+            for start, (weight, block, *_) in placed:
                 first = max(start, panel.first)
                 stop = min(start + weight.shape[0], panel.first + panel.width)
                 for at in range(first, stop, READ_ROWS):
@@ -109,7 +113,7 @@ class Packer:
 
     def unpacked(self, matrix: Linear) -> Any:
         """Return a matrix's rows as GGUF stores them, in the type that its panels have."""
-        weight, block, _ = matrix
+        weight, block, *_ = matrix
         count = weight.shape[0]
         row = self._native(weight.rows(0, 1), block).size
         stored = np.empty((count, row), np.uint8)
@@ -162,7 +166,7 @@ def _divide(placed: list[tuple[int, Linear]], tasks: int, widest: int) -> Iterat
     strips = (placed[-1][0] + padded(placed[-1][1].weight.shape[0])) // STRIP
     count = tasks * math.ceil(strips * STRIP / (tasks * widest))
     cuts = {strips * number // count * STRIP for number in range(count + 1)}
-    cuts |= {start for (_, before), (start, part) in itertools.pairwise(placed) if part.block != before.block}
+    cuts |= {start for (_, before), (start, part) in itertools.pairwise(placed) if part.kernel != before.kernel}
     for first, stop in itertools.pairwise(sorted(cuts)):
         part = next(part for start, part in reversed(placed) if start <= first)
         yield {**_panel(part, first, stop - first), "codebook": codebook(part.block.type)}
@@ -173,7 +177,7 @@ def _panel(part: Linear, first: int, width: int) -> dict[str, int]:
     inputs = part.weight.shape[1]
     if inputs % block.weights:
         raise _unreadable(part.weight)
-    return {"type": block.number, "inputs": inputs, "first": first, "width": width}
+    return {"type": panel_type(part.kernel), "inputs": inputs, "first": first, "width": width}
 
 
 def _unreadable(tensor: Tensor) -> InputError:

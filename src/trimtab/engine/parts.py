@@ -6,10 +6,20 @@ from trimtab.formats.gguf.header import Tensor
 from trimtab.formats.gguf.types import BlockSize
 
 
+class Kernel(NamedTuple):
+    type: str
+    is_expanded: bool = False
+
+
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     block: BlockSize  # the type that it runs in
     bias: Tensor | None = None
+    is_expanded: bool = False  # a lattice's codewords are looked up as it is loaded
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.block.type, self.is_expanded)
 
 
 Fused = tuple[Linear, ...]  # they read the same inputs, and run as one `Matrix`

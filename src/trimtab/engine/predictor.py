@@ -14,7 +14,8 @@ from trimtab.data.rows import Row, RowMaker
 from trimtab.engine.decoding import Decoder
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.kv_cache import UNDOABLE, sequence_bytes
-from trimtab.engine.model import Engine, Floats, check_memory
+from trimtab.engine.memory import check_memory
+from trimtab.engine.model import Engine, Floats
 from trimtab.engine.request import GenerationRequest
 from trimtab.engine.sampling import SamplingParams
 from trimtab.engine.scheduler import Scheduler

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from trimtab.engine.codebooks import codebook
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.model import kernel_sets, start_core
-from trimtab.engine.packing import zeroed
-from trimtab.formats.gguf.types import NATIVE
+from trimtab.engine.packing import panel_type, zeroed
+from trimtab.engine.parts import Kernel
 from trimtab.system.machine import free_memory
 
 PROBE_BYTES = 768_000_000  # more than any cache holds
@@ -34,29 +34,31 @@ def measure_bandwidth(threads: int) -> float:
     return len(memory) / seconds
 
 
-def measure_types(types: Iterable[str], threads: int, rows: int = 1, kernels: str | None = None) -> dict[str, float]:
-    """Return the weights per second at which each type's kernel multiplies rows with a matrix that no cache holds."""
+def measure_kernels(
+    kernels: Iterable[Kernel], threads: int, rows: int = 1, kernel_set: str | None = None
+) -> dict[Kernel, float]:
+    """Return the weights per second at which each kernel multiplies rows with a matrix that no cache holds."""
     memory = ffi.from_buffer("uint8_t[]", _probe_memory())
     outputs = WIDTH * PANELS
     used = 0
     panels = ffi.new("Panel[]", [{"inputs": INPUTS, "first": at, "width": WIDTH} for at in range(0, outputs, WIDTH)])
     head = {"panels": panels, "count": PANELS, "outputs": outputs}
     model = ffi.new("Model *", {"hidden": INPUTS, "logit_scale": 1, "head": head})
-    core = start_core(model, kernels or kernel_sets()[0], threads, context=0)
+    core = start_core(model, kernel_set or kernel_sets()[0], threads, context=0)
     states = ffi.new("float[]", [1.0] * rows * INPUTS)
     logits = ffi.new("float[]", rows * outputs)
 
-    def multiply(type: str) -> None:
+    def multiply(kernel: Kernel) -> None:
         nonlocal used
         for panel in panels:
-            panel.type = NATIVE[type].number
-            panel.codebook = codebook(type)
+            panel.type = panel_type(kernel)
+            panel.codebook = codebook(kernel.type)
             size = lib.panel_bytes(ffi.addressof(panel))
             used = used + size if used + size <= len(memory) else size
             panel.data = memory + used - size
         lib.project(core, states, [0.0] * rows, rows, logits)
 
-    return {type: INPUTS * outputs / _best(partial(multiply, type)) for type in types}
+    return {kernel: INPUTS * outputs / _best(partial(multiply, kernel)) for kernel in kernels}
 
 
 def _probe_memory() -> NDArray[np.uint8]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.loading import cached_export
-from trimtab.engine.model import check_memory
+from trimtab.engine.memory import check_memory
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING
 from trimtab.errors import InputError

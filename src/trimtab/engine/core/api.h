@@ -9,6 +9,7 @@ typedef enum {
     Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21, IQ4_NL = 20, IQ4_XS = 23,
     MXFP4 = 39,
+    EXPANDED = 64,  // added to a lattice's type, for a panel that holds the codewords and not their indices
 } Type;
 // clang-format on
 enum {

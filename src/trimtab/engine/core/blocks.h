@@ -14,15 +14,16 @@ static const BlockSize BLOCK_SIZES[] = {
     [IQ3_S] = {256, 110}, [IQ3_XXS] = {256, 98}, [MXFP4] = {32, 17},
 };
 
+INLINE Type stored_type(Type type) { return type & ~EXPANDED; }
+INLINE BlockSize block_of(Type type) { return BLOCK_SIZES[stored_type(type)]; }
+
 // Of a row's whole blocks before this input.
-INLINE size_t stored_bytes(Type type, size_t inputs) {
-    return inputs / BLOCK_SIZES[type].weights * BLOCK_SIZES[type].bytes;
-}
+INLINE size_t stored_bytes(Type type, size_t inputs) { return inputs / block_of(type).weights * block_of(type).bytes; }
 
 INLINE bool is_float(Type type) { return type == F32 || type == F16 || type == BF16; }
 INLINE size_t float_bytes(Type type) { return type == F32 ? 4 : type == I8 ? 1 : 2; }
 
 // These have interleaved.h's layout, and the other quantized types have layout.h's planes.
 INLINE bool is_interleaved(Type type) {
-    return type == Q2_K || type == Q3_K || (type >= IQ2_XXS && type <= IQ4_XS) || type == MXFP4;
+    return type == Q2_K || type == Q3_K || (type >= IQ2_XXS && type <= IQ4_XS) || type == MXFP4 || type & EXPANDED;
 }

@@ -9,14 +9,17 @@
 //             for each of the span's blocks:
 //                 for each part of BLOCK inputs:
 //                     word codes[words][BAND]    or a lattice's indices, of which these are the low bytes
-//                     word signs[BAND]           or Q3_K's third bits
+//                     word signs[BAND]           of a lattice
 //                 word high[words * high_bits][BAND]    bit p of each byte belongs to that byte's index in part p
 //                 word steps[][BAND]             by group, then by part. Q2_K's minima follow as two more groups
 //                 half d[BAND]                   and Q2_K's dmin. MXFP4's is one byte: a float's exponent, less 128
 //
 // A part decodes to four words of nibbles. Word n has quad 2n in its low nibbles and quad 2n + 1 in its high ones, and
 // weight = unit * d * (step + centre) * values[nibble] - dmin * minimum. Codes of 2 bits lie two words in one, and a
-// sign is its nibble's top bit.
+// sign is its nibble's top bit. Codes of 3 bits leave bit 2 of a nibble free, so three words carry the fourth there.
+//
+// Looking up a lattice's codewords takes most of the time on a CPU that has no wide permutes. An EXPANDED panel has had
+// that done as it was packed: it holds codes of 3 or 4 bits, signs and all, and takes a third more memory.
 #pragma once
 
 #include "blocks.h"
@@ -25,26 +28,37 @@ enum { SPAN = 256 };
 
 typedef struct {
     int groups;     // of inputs in a part, each with its own step
-    int code_bits;  // of a weight, less its sign
+    int code_bits;  // of a weight, less a lattice's sign
     int words, high_bits, step_bits;
-    bool is_lattice, has_signs;
+    bool is_lattice;
     int zero;  // every value is within [-zero, zero)
     float unit, centre;
 } Coding;
 
-INLINE Coding coding_of(Type type) {
+INLINE Coding stored_coding_of(Type type) {
     switch (type) {
-        case Q2_K: return (Coding){2, 2, 2, 0, 4, false, false, 8, 1, 0};
-        case Q3_K: return (Coding){2, 2, 2, 0, 8, false, true, 8, 1, -32};
-        case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, true, 64, 0.25f, 0.5f};
-        case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, true, 64, 0.25f, 0.5f};
-        case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, true, 64, 0.25f, 0.5f};
-        case IQ3_XXS: return (Coding){1, 4, 2, 0, 4, true, true, 64, 0.5f, 0.5f};
-        case IQ3_S: return (Coding){1, 4, 2, 1, 4, true, true, 16, 2, 0.5f};
-        case IQ4_XS: return (Coding){1, 4, 4, 0, 8, false, false, 128, 1, -32};
-        case MXFP4: return (Coding){1, 4, 4, 0, 0, false, false, 16, 1, 1};
-        default: return (Coding){1, 4, 4, 0, 0, false, false, 128, 1, 1};
+        case Q2_K: return (Coding){2, 2, 2, 0, 4, false, 8, 1, 0};
+        case Q3_K: return (Coding){2, 3, 3, 0, 8, false, 8, 1, -32};
+        case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, 64, 0.25f, 0.5f};
+        case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, 64, 0.25f, 0.5f};
+        case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, 64, 0.25f, 0.5f};
+        case IQ3_XXS: return (Coding){1, 3, 2, 0, 4, true, 64, 0.5f, 0.5f};
+        case IQ3_S: return (Coding){1, 3, 2, 1, 4, true, 16, 2, 0.5f};
+        case IQ4_XS: return (Coding){1, 4, 4, 0, 8, false, 128, 1, -32};
+        case MXFP4: return (Coding){1, 4, 4, 0, 0, false, 16, 1, 1};
+        default: return (Coding){1, 4, 4, 0, 0, false, 128, 1, 1};
     }
+}
+
+INLINE Coding coding_of(Type type) {
+    Coding coding = stored_coding_of(stored_type(type));
+    if (type & EXPANDED) {
+        coding.code_bits += 1;
+        coding.words = coding.code_bits;
+        coding.high_bits = 0;
+        coding.is_lattice = false;
+    }
+    return coding;
 }
 
 // Where each kind of field starts in one output's block, in bytes.
@@ -54,15 +68,15 @@ typedef struct {
 
 INLINE Places places_of(Type type) {
     Coding coding = coding_of(type);
-    int scales = type == Q2_K ? 2 : 1, part = 4 * (coding.words + coding.has_signs);
-    int high = BLOCK_SIZES[type].weights / BLOCK * part, steps = high + 4 * coding.words * coding.high_bits;
+    int scales = type == Q2_K ? 2 : 1, part = 4 * (coding.words + coding.is_lattice);
+    int high = block_of(type).weights / BLOCK * part, steps = high + 4 * coding.words * coding.high_bits;
     int d = steps + scales * coding.groups * coding.step_bits;
     return (Places){part, high, steps, d, d + (type == MXFP4 ? 1 : 2 * scales)};
 }
 
 // Of one output's whole blocks before this input.
 INLINE size_t interleaved_bytes(Type type, size_t inputs) {
-    return inputs / BLOCK_SIZES[type].weights * places_of(type).end;
+    return inputs / block_of(type).weights * places_of(type).end;
 }
 
 // The band that has this output, in the span that starts at this input.
@@ -71,22 +85,24 @@ INLINE uint8_t *band_in(const Panel *panel, Type type, int span, int output) {
     return panel->data + before + interleaved_bytes(type, least(SPAN, panel->inputs - span)) * (output - output % BAND);
 }
 
-// How far the signs move up to reach the top bits of a part's nibbles.
-INLINE int sign_shift(int word) { return 3 - word / 2 - word % 2 * 2; }
-
 // Calls an inline function with the type as a constant, so that it is compiled once for each.
-#define FOR_INTERLEAVED(type, call, ...)                 \
-    switch (type) {                                      \
-        case Q2_K: call(Q2_K, __VA_ARGS__); break;       \
-        case Q3_K: call(Q3_K, __VA_ARGS__); break;       \
-        case IQ2_XXS: call(IQ2_XXS, __VA_ARGS__); break; \
-        case IQ2_XS: call(IQ2_XS, __VA_ARGS__); break;   \
-        case IQ2_S: call(IQ2_S, __VA_ARGS__); break;     \
-        case IQ3_XXS: call(IQ3_XXS, __VA_ARGS__); break; \
-        case IQ3_S: call(IQ3_S, __VA_ARGS__); break;     \
-        case IQ4_NL: call(IQ4_NL, __VA_ARGS__); break;   \
-        case MXFP4: call(MXFP4, __VA_ARGS__); break;     \
-        default: call(IQ4_XS, __VA_ARGS__);              \
+#define FOR_INTERLEAVED(type, call, ...)                                       \
+    switch ((int)(type)) {                                                     \
+        case Q2_K: call(Q2_K, __VA_ARGS__); break;                             \
+        case Q3_K: call(Q3_K, __VA_ARGS__); break;                             \
+        case IQ2_XXS: call(IQ2_XXS, __VA_ARGS__); break;                       \
+        case IQ2_XS: call(IQ2_XS, __VA_ARGS__); break;                         \
+        case IQ2_S: call(IQ2_S, __VA_ARGS__); break;                           \
+        case IQ3_XXS: call(IQ3_XXS, __VA_ARGS__); break;                       \
+        case IQ3_S: call(IQ3_S, __VA_ARGS__); break;                           \
+        case IQ2_XXS + EXPANDED: call(IQ2_XXS + EXPANDED, __VA_ARGS__); break; \
+        case IQ2_XS + EXPANDED: call(IQ2_XS + EXPANDED, __VA_ARGS__); break;   \
+        case IQ2_S + EXPANDED: call(IQ2_S + EXPANDED, __VA_ARGS__); break;     \
+        case IQ3_XXS + EXPANDED: call(IQ3_XXS + EXPANDED, __VA_ARGS__); break; \
+        case IQ3_S + EXPANDED: call(IQ3_S + EXPANDED, __VA_ARGS__); break;     \
+        case IQ4_NL: call(IQ4_NL, __VA_ARGS__); break;                         \
+        case MXFP4: call(MXFP4, __VA_ARGS__); break;                           \
+        default: call(IQ4_XS, __VA_ARGS__);                                    \
     }
 
 void pack_interleaved(const Panel *panel, int first, const uint8_t *rows, int count);  // interleaved_pack.c

@@ -11,7 +11,7 @@
 //                               the codewords of the even bytes' indices, and of the odd ones'
 #pragma once
 
-#include "interleaved.h"
+#include "nibbles.h"
 
 // BLOCK inputs of WIDTH outputs: weight = scale * value + offset.
 typedef struct {
@@ -61,19 +61,15 @@ INLINE void read_indices(Type type, Fields block, unsigned part, Indices indices
 INLINE void decode(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
     Coding coding = coding_of(type);
     Places places = places_of(type);
-    if (BLOCK_SIZES[type].weights == BLOCK) block.band += part * places.end * BAND, part = 0;
-    Words codes[4];
+    if (block_of(type).weights == BLOCK) block.band += part * places.end * BAND, part = 0;
+    Words codes[4] = {0}, signs = {0};
     UNROLLED for (int i = 0; i < coding.words; i++) {
         if (coding.is_lattice) find_codewords(codes + 2 * i, block.codebook, indices + i, coding.high_bits);
         else codes[i] = word_at(block, part * places.part + 4 * i);
     }
+    if (coding.is_lattice) signs = word_at(block, part * places.part + 4 * coding.words);
     UNROLLED for (int n = 0; n < 4; n++) {
-        Words nibbles = coding.code_bits == 4 ? codes[n] : codes[n / 2] >> n % 2 * 2;
-        if (coding.has_signs) {
-            Words signs = word_at(block, part * places.part + 4 * coding.words) << sign_shift(n);
-            nibbles =
-                coding.code_bits == 4 ? nibbles | (signs & 0x88888888) : nibbles ^ ((nibbles ^ signs) & 0x88888888);
-        }
+        Words nibbles = nibbles_of(coding, codes, signs, n);
         out->quads[2 * n] = look_up(block.values, nibbles), out->quads[2 * n + 1] = look_up(block.values, nibbles >> 4);
     }
     Floats d = type == MXFP4 ? power_at(block, places.d) : scale_at(block, places.d) * coding.unit;

@@ -5,6 +5,8 @@ enum { WIDTH = 4 };
 typedef uint32_t Words __attribute__((vector_size(4 * WIDTH)));
 typedef const uint8_t *Blocks[WIDTH];
 
+#include "nibbles.h"
+
 INLINE Words read_at(const Blocks blocks, size_t at, size_t bytes) {
     uint32_t words[WIDTH] = {0};
     UNROLLED for (int i = 0; i < WIDTH; i++)
@@ -52,9 +54,8 @@ typedef struct {
 INLINE void read_k(Fields *out, Type type, const Blocks blocks, int part) {
     UNROLLED for (int q = 0; q < BLOCK / 4; q++) {
         Words low = quad_at(blocks, (type == Q2_K ? 16 : 32) + part / 4 * 32, q) >> part % 4 * 2 & 0x03030303;
-        out->codes[q / 4] |= low << (q % 2 * 4 + (q & 2));
-        if (type == Q3_K)
-            out->signs |= (quad_at(blocks, 0, q) >> part & 0x01010101) << (q % 2 * 4 + 3 - sign_shift(q / 2));
+        if (type == Q2_K) out->codes[q / 4] |= low << (q % 2 * 4 + (q & 2));
+        else out->codes[q / 2] |= (low | (quad_at(blocks, 0, q) >> part & 0x01010101) << 3) << q % 2 * 4;
     }
     UNROLLED for (int half = 0; half < 2; half++) {
         int group = 2 * part + half;
@@ -108,17 +109,35 @@ INLINE void read_lattice(Fields *out, Type type, const Blocks blocks, int part) 
     out->signs = delta_swap(delta_swap(delta_swap(signs, 0x0000aaaa, 15), 0x0000ff00, 8), 0x0c0c0c0c, 2);
 }
 
-INLINE void pack_block(Type type, const Blocks blocks, uint8_t *band, int lane) {
-    Coding coding = coding_of(type);
+// Replaces a lattice's indices and signs with its four words of nibbles.
+INLINE void expand(Fields *fields, Coding coding, const Codebook *codebook) {
+    Words codewords[4] = {0};
+    UNROLLED for (int byte = 0; byte < 4 * coding.words; byte++) {
+        int word = byte / 4, shift = byte % 4 * 8;
+        Words indices = fields->codes[word] >> shift & 255, found;
+        UNROLLED for (int bit = 0; bit < coding.high_bits; bit++)
+            indices |= (fields->high[word + bit] >> shift & 1) << (8 + bit);
+        UNROLLED for (int i = 0; i < WIDTH; i++)
+            found[i] = codebook->codewords[indices[i]];
+        codewords[2 * word + byte % 2] |= found << byte % 4 / 2 * 16;
+    }
+    UNROLLED for (int n = 0; n < 4; n++)
+        fields->codes[n] = nibbles_of(coding, codewords, fields->signs, n);
+}
+
+INLINE void pack_block(Type type, const Codebook *codebook, const Blocks blocks, uint8_t *band, int lane) {
+    Coding coding = coding_of(type), stored = coding_of(stored_type(type));
     Places places = places_of(type);
     Words high[2] = {0}, steps[4] = {0};
     int groups = type == Q2_K ? 4 : coding.groups;
     uint8_t *words = band + 4 * lane;
-    UNROLLED for (int part = 0; part < BLOCK_SIZES[type].weights / BLOCK; part++) {
+    UNROLLED for (int part = 0; part < block_of(type).weights / BLOCK; part++) {
         Fields fields = {0};
-        if (coding.is_lattice) read_lattice(&fields, type, blocks, part);
-        else if (coding.code_bits == 2) read_k(&fields, type, blocks, part);
+        if (stored.is_lattice) read_lattice(&fields, stored_type(type), blocks, part);
+        else if (type == Q2_K || type == Q3_K) read_k(&fields, type, blocks, part);
         else read_iq4(&fields, type, blocks, part);
+        if (type & EXPANDED) expand(&fields, stored, codebook);
+        if (coding.code_bits == 3 && !coding.is_lattice) fold(fields.codes);
         UNROLLED for (int i = 0; i < places.part / 4; i++, words += 4 * BAND)
             memcpy(words, i < coding.words ? fields.codes + i : &fields.signs, sizeof(Words));
         high[0] |= fields.high[0] << part, high[1] |= fields.high[1] << part;
@@ -130,8 +149,8 @@ INLINE void pack_block(Type type, const Blocks blocks, uint8_t *band, int lane) 
     for (int i = 0; i < (places.steps - places.high) / 4; i++, words += 4 * BAND)
         memcpy(words, high + i, sizeof(Words));
     for (int i = 0; i < (places.d - places.steps) / 4; i++, words += 4 * BAND) memcpy(words, steps + i, sizeof(Words));
-    if (type ==
-        MXFP4) {  // its values are doubled, so its scales are halved. The two that would be subnormal become zero
+    if (type == MXFP4) {
+        // Its values are doubled, so its scales are halved. The two that would be subnormal become zero.
         for (int i = 0; i < WIDTH; i++) band[places.d * BAND + lane + i] = (blocks[i][0] ? blocks[i][0] - 1 : 0) ^ 128;
         return;
     }
@@ -145,13 +164,13 @@ INLINE void pack_as(Type type, const Panel *panel, int first, const uint8_t *row
     static const uint8_t NOTHING[SPAN];
     size_t stride = stored_bytes(type, panel->inputs);
     for (int band = 0; band < count; band += BAND) {
-        for (int input = 0; input < panel->inputs; input += BLOCK_SIZES[type].weights) {
+        for (int input = 0; input < panel->inputs; input += block_of(type).weights) {
             uint8_t *span = band_in(panel, type, input - input % SPAN, first + band);
             for (int row = band; row < least(count, band + BAND); row += WIDTH) {
                 Blocks blocks;
                 for (int i = 0; i < WIDTH; i++)
                     blocks[i] = row + i < count ? rows + (row + i) * stride + stored_bytes(type, input) : NOTHING;
-                pack_block(type, blocks, span + interleaved_bytes(type, input % SPAN) * BAND, row - band);
+                pack_block(type, panel->codebook, blocks, span + interleaved_bytes(type, input % SPAN) * BAND, row - band);
             }
         }
     }

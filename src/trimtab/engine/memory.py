@@ -1,0 +1,78 @@
+"""The memory that a model needs, and how much more it may take to run faster."""
+
+import math
+from collections import Counter
+
+from trimtab.engine.codebooks import LATTICES
+from trimtab.engine.core import lib
+from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.kv_cache import sequence_bytes
+from trimtab.engine.lossy_config import KVType
+from trimtab.engine.packing import can_skip, packed_bytes
+from trimtab.engine.structs import CoreModel
+from trimtab.errors import InputError
+from trimtab.system.machine import free_memory
+
+# These two were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
+PYTHON_BYTES = 55_000_000
+BYTES_PER_TOKEN = 900  # of the vocabulary
+
+# Limits on expanding lattices.
+MOST_OVER_FILE = 1.48  # the process's peak in a short chat, over the bytes of the file's tensors
+SHORT_CHAT = 256  # tokens
+SHARE_OF_SPARE = 0.5  # of the memory that a full context leaves, which other slots and programs want too
+
+
+def tensor_bytes(model: GgufModel) -> int:
+    return sum(tensor.size for tensor in model.file.tensors.values())
+
+
+def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
+    matrices = model.matrices() + model.tables()
+    if shortlists and can_skip(model.head):
+        matrices.append(model.head)
+    return sum(map(packed_bytes, matrices))
+
+
+def memory_needed(model: GgufModel, context: int, shortlists: bool, kv_cache: KVType) -> int:
+    """Estimate the process's peak in bytes, with the context full. It counts every expert, and every checkpoint."""
+    sizes = CoreModel(model, kv_cache)
+    buffers = sequence_bytes(sizes, context) + lib.scratch_bytes(sizes.struct, min(context, lib.BATCH))
+    states = 4 * context * model.hparams.hidden
+    python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
+    return weight_bytes(model, shortlists) + buffers + states + python
+
+
+def check_memory(model: GgufModel, shortlists: bool = False) -> None:
+    needed = weight_bytes(model, shortlists) + sequence_bytes(CoreModel(model), 0)
+    free = free_memory()
+    if needed > free:
+        raise InputError(
+            f"{model.file.path} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free; "
+            "`trimtab fit` says what would fit."
+        )
+
+
+def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, memory: int) -> GgufModel:
+    """Return the model as it runs best in so much memory. AVX-512 looks codewords up as fast as it would read them."""
+    if kernels.startswith("avx512") or not LATTICES.keys() & model.types:
+        return model
+    spare = SHARE_OF_SPARE * (memory - memory_needed(model, context, False, kv_cache))
+    allowed = MOST_OVER_FILE * tensor_bytes(model) - memory_needed(model, SHORT_CHAT, False, kv_cache)
+    return model.expanding(lattices_to_expand(model, min(spare, allowed)))
+
+
+def lattices_to_expand(model: GgufModel, room: float) -> set[str]:
+    """Return the tensors whose growth fits the room, and saves a token the most codewords for each byte."""
+    growth = Counter[str]()
+    for part in (part for fused in model.matrices() for part in fused if part.block.type in LATTICES):
+        growth[part.weight.name] += packed_bytes((part._replace(is_expanded=True),)) - packed_bytes((part,))
+    codewords = Counter[str]()
+    for part in (part for fused in model.matrices(active_only=True) for part in fused if part.weight.name in growth):
+        codewords[part.weight.name] += math.prod(part.weight.shape) // LATTICES[part.block.type]
+    chosen = set()
+    for name in sorted(growth, key=lambda name: growth[name] / codewords[name]):
+        if growth[name] <= room:
+            chosen.add(name)
+            room -= growth[name]
+    return chosen
