@@ -3,24 +3,23 @@
 import codecs
 import io
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from trimtab.data.calibration import FEWEST_TOKENS
-from trimtab.data.columns import Columns
-from trimtab.data.files import DataFormat
 from trimtab.errors import InputError, reason
 from trimtab.models.gguf_source import is_gguf
 from trimtab.models.hub import hub_name
-from trimtab.models.source import WithBase, find_source, is_adapter
-from trimtab.values import Device, Name, Names, Size
+from trimtab.values import FEWEST_TOKENS, Device, Name, Names, Size
+
+if TYPE_CHECKING:  # reading data and checkpoints takes long to import, and running a GGUF needs neither
+    from trimtab.data.files import DataFormat
 
 MODEL = "A Hugging Face checkpoint or a LoRA adapter, as a folder or a hub name."
 RUNNABLE = "A GGUF, a checkpoint or a LoRA adapter, as a path or a hub name like OWNER/REPO:Q4_K_M."
 MOST_THREADS = 1024
 FEWEST_SEQUENCE_TOKENS = 32
-THREADS = "CPU threads. By default one for each core."
+THREADS = "CPU threads. By default one for each physical performance core, within any quota."
 DATA = "A sample of your work: a file or a folder of chats, tables or text, hf:DATASET, or sample:python."
 DROP_MTP = "Leave a multi-token prediction head out of a GGUF. By default it is kept, for llama.cpp to draft from."
 DROP_VISION = "Write no mmproj beside the GGUF of a model that sees images."
@@ -93,6 +92,8 @@ class ModelOptions(RevisionOptions):
     def _join_base(self) -> Self:
         if not self.base:
             return self
+        from trimtab.models.source import WithBase, find_source, is_adapter
+
         names = {field: getattr(self, field) for field in ADAPTABLE if getattr(self, field, None)}
         adapters = {field: name for field, name in names.items() if not is_gguf(name) and is_adapter(find_source(name))}
         if not adapters:
@@ -129,8 +130,11 @@ class TextOptions(EncodingOptions):
     )
 
     @property
-    def columns(self) -> DataFormat:
+    def columns(self) -> "DataFormat":
         """The columns to read, together with the encoding of their text."""
+        from trimtab.data.columns import Columns
+        from trimtab.data.files import DataFormat
+
         return DataFormat(Columns(self.field, self.prompt_field, self.answer_field), self.encoding)
 
     @model_validator(mode="after")

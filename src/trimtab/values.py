@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator
 from trimtab.system.paths import expanded
 
 Scheme = Literal["w4a16", "w8a16", "fp8", "nvfp4"]  # of compressed-tensors
+FEWEST_TOKENS = 128  # to calibrate on
 NUMBER = r"\d+(?:\.\d+)?"
 UNITS = {"B": 1} | {
     prefix + suffix: base**power

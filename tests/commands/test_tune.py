@@ -122,6 +122,16 @@ def test_when_nothing_gains_nothing_is_enabled(exported, data, tmp_path):
     assert_refused(run_cli("tune", exported("llama"), *flags), "already exists")
 
 
+def test_tune_says_first_that_sparsity_cannot_pay_in_interleaved_types(exported, data, tmp_path, capsys):
+    file = exported("llama", "iq4_nl")
+    capsys.readouterr()
+    options = trimtab.TuneOptions(model=file, data=data, tokens=128, threads=1, out=tmp_path / "tuned.gguf")
+    trials = trimtab.tune(options).trials
+    assert capsys.readouterr().err.startswith("Activation sparsity will not pay")
+    assert trials
+    assert not any("sparsity" in trial.technique for trial in trials)
+
+
 def test_the_measured_loss_is_a_direct_computation_on_the_answers(exported, data):
     file = exported("granitemoe", "q4_0")
     engine = load(file, shortlists=True)

@@ -16,7 +16,7 @@ import trimtab
 from tests.support.ggufs import rewrite
 from trimtab.cli.app import app
 from trimtab.data.rows import Row
-from trimtab.engine.loading import cached_export
+from trimtab.engine.exports import cached_export
 from trimtab.evaluate.cache import cached_answers, cached_predictions
 from trimtab.evaluate.predictor import Prediction, Prompt
 from trimtab.formats.gguf.header import read_gguf

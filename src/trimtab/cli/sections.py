@@ -62,13 +62,13 @@ FIRST: dict[str, Sections] = {
     "tune": {"Essentials": "data out max_kl"},
     "run": {"Essentials": "prompt system temperature max_tokens"},
     "chat": {"Essentials": "system temperature max_tokens"},
-    "serve": {"Essentials": "host port api_key parallel"},
+    "serve": {"Essentials": "host port api_key parallel", "Who may call": "no_api_key allowed_host cors_origin"},
 }
 SHARED: Sections = {
     "The gate": "max_kl max_drop task problems max_tokens reasoning_effort judge judge_model generate examples force",
     "Reading the data": "holdout tokens field prompt_field answer_field sequence_length encoding",
     "The model": "revision base",
-    "This machine": "device state_memory threads context kv_cache",
+    "This machine": "device state_memory threads context kv_cache no_mmap",
     "Speed": "draft exact sparsity skip_layers max_skip_rate skip_experts shortlist",
     "Printing": "details json help",
 }

@@ -67,6 +67,7 @@ class DecodingOptions(LossyOptions):
     )
     exact: bool = Field(default=False, description="Ignore the lossy setting that `trimtab tune` stored in the file.")
     kv_cache: KVType = Field(default="f16", description=KV_CACHE)
+    no_mmap: bool = Field(default=False, description="Pack the weights afresh, and keep no copy of them in the cache.")
 
     @model_validator(mode="after")
     def _check_exact(self) -> Self:
@@ -125,5 +126,13 @@ def load(options: DecodingOptions, model: "GgufModel | None" = None) -> tuple["D
     model = model or open_gguf(options.model, options.quant)
     flags = lossy_flags(options)
     return load_decoder(
-        model, options.threads, options.context, flags, options.exact, options.draft, options.quant, options.kv_cache
+        model,
+        options.threads,
+        options.context,
+        flags,
+        options.exact,
+        options.draft,
+        options.quant,
+        options.kv_cache,
+        maps=not options.no_mmap,
     )

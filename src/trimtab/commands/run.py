@@ -19,6 +19,7 @@ from trimtab.engine.lossy_config import LossyConfig
 from trimtab.errors import InputError
 from trimtab.system.terminal import note
 from trimtab.text.reasoning import Effort
+from trimtab.text.sandbox import SANDBOX
 from trimtab.text.template import Message
 from trimtab.values import Name, OneOrMore
 
@@ -141,6 +142,8 @@ def run(
     options: RunOptions, on_text: Listener = lambda text: None, on_reasoning: Listener = lambda text: None
 ) -> RunResult:
     """Answer one prompt. `on_text` gets the answer piece by piece, and `on_reasoning` the reasoning before it."""
+    if not options.raw:
+        SANDBOX.warm_up()
     from trimtab.routing.file import sending_on_if_too_long
 
     for stage in _open_stages(options):  # a route's large model is loaded only if it is needed

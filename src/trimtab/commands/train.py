@@ -3,13 +3,12 @@
 from pydantic import BaseModel, Field
 
 from trimtab.commands.gating import GatingOptions, PublishingOptions
-from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.evaluate.result import GateResult
 from trimtab.evaluate.training import Training
 from trimtab.evaluate.verdict import InconclusiveResult, Published
 from trimtab.options import HOLDOUT, MODEL, ModelOptions
 from trimtab.pipeline.job import Data
-from trimtab.values import Location, Name, Names
+from trimtab.values import FEWEST_TOKENS, Location, Name, Names
 
 
 class TrainOptions(ModelOptions, PublishingOptions, GatingOptions):

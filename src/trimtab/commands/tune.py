@@ -5,14 +5,13 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from trimtab.commands.engine_options import LossyOptions, lossy_flags
-from trimtab.data.calibration import FEWEST_TOKENS
 from trimtab.data.files import read_data
 from trimtab.data.splits import split_records
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
 from trimtab.options import TextOptions
 from trimtab.system.paths import expanded
 from trimtab.system.progress import overall
-from trimtab.values import Location, Names
+from trimtab.values import FEWEST_TOKENS, Location, Names
 
 
 class TuneOptions(LossyOptions, TextOptions):

@@ -16,11 +16,11 @@ from trimtab.system.private import SeenRecords
 from trimtab.system.terminal import note
 from trimtab.text.images import is_image_token
 from trimtab.text.spans import common_prefix_length
+from trimtab.values import FEWEST_TOKENS
 
 FRAGMENT_SHARE = 1 / 8
 FRAGMENT_TOKENS = 17
 FRAGMENT_SCORED = 5  # its last tokens
-FEWEST_TOKENS = 128
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
 PREFIX_SAMPLE = 64  # records
 COMMON_SHARE = 1 / 8  # of them, that have a prefix which is common

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy_config import HEAD_SPARSITY, LEVELS, PROJECTIONS, LayerCalibration, LayerWork, LossyConfig
-from trimtab.engine.packing import can_skip, is_quantized
+from trimtab.engine.packing import can_skip, is_quantized, packed_bytes
 from trimtab.errors import InputError
 from trimtab.values import count_of, share_of
 
@@ -33,6 +33,12 @@ def skipping_projections(model: GgufModel) -> list[str]:
     """Return the projections whose weights sparsity can leave unread, in at least one layer."""
     layers = [(layer.qkv, layer.out, *layer.mlp.experts[0]) for layer in model.layers]
     return [name for name, *matrices in zip(PROJECTIONS, *layers, strict=True) if any(map(can_skip, matrices))]
+
+
+def skippable_share(model: GgufModel) -> float:
+    """Return the share of the bytes that a token reads in the layers, which are in types that can be left unread."""
+    matrices = [matrix for layer in model.layers for matrix in layer.matrices(active_only=True)]
+    return sum(map(packed_bytes, filter(can_skip, matrices))) / sum(map(packed_bytes, matrices))
 
 
 def checked(config: LossyConfig, model: GgufModel) -> LossyConfig:

@@ -15,7 +15,7 @@ from trimtab.engine.hparams import Hparams
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import KVType, LossyConfig
-from trimtab.engine.memory import check_memory, laid_out, weight_bytes
+from trimtab.engine.memory import check_memory, laid_out
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, padded
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
@@ -57,10 +57,12 @@ class Engine:
         shortlists: bool = False,
         sparse: bool = False,
         kv_cache: KVType = "f16",
+        maps: bool = False,
     ) -> None:
         """Load the weights. With `shortlists`, a planar head is held twice: scoring single tokens needs its rows.
 
-        A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less.
+        A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less. One that
+        `maps` keeps its packed weights in the cache.
         """
         self.hparams = model.hparams
         self.context = choose_context(model.hparams, context)
@@ -77,9 +79,9 @@ class Engine:
         self._struct = self._model.struct
         self.cache = self.new_cache()  # for those who have only one sequence
         tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
-        with closing(Packer(model.file, weight_bytes(model), widest)) as packer:
+        with closing(Packer(model.file, widest)) as packer:
             self._model.load(packer, self.context, tasks_per_thread * self.threads)
-            packer.fill(self.threads)
+            packer.fill(self.threads, maps)
             self._head_rows = packer.unpacked(model.head[0]) if shortlists else None
         self._core = start_core(self._struct, self.kernels, self.threads, self.context)
         self._exact = LossyThresholds(model.hparams.depth, LossyConfig())

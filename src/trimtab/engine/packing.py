@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.engine import panel_cache
 from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.parts import Fused, Kernel, Linear
@@ -23,6 +24,7 @@ from trimtab.system.progress import counted
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
 
+Placed = list[tuple[int, Linear]]  # a matrix's parts, each after its first output
 Piece = tuple[Any, int, Tensor, BlockSize]  # a panel, one of its outputs, the rows that go there, and its type
 
 # How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
@@ -65,15 +67,13 @@ def zeroed(size: int, *, huge: bool) -> mmap.mmap:
 
 
 class Packer:
-    """Builds the core's structures, and owns the memory that they point to. Panels are empty until `fill`."""
+    """Builds the core's structures, and owns the memory that they point to. Panels have no data until `fill`."""
 
-    def __init__(self, file: Gguf, size: int, widest: int) -> None:
+    def __init__(self, file: Gguf, widest: int) -> None:
         self._file = file
         self._widest = widest
         self._readers = {path: path.open("rb") for path in {tensor.path for tensor in file.tensors.values()}}
-        self._memory = ffi.from_buffer("uint8_t[]", zeroed(size, huge=True))
-        self._used = 0
-        self._pieces: list[Piece] = []
+        self._panels: list[tuple[Any, Placed]] = []  # each with the parts of its matrix
         self._kept: list[Any] = []
 
     def close(self) -> None:
@@ -95,15 +95,7 @@ class Packer:
         starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
         placed = list(zip(starts, fused, strict=False))
         panels = self.array("Panel", list(_divide(placed, tasks, self._widest)))
-        for panel in panels:
-            panel.data = self._memory + self._used
-            self._used += lib.panel_bytes(ffi.addressof(panel))
-            for start, (weight, block, *_) in placed:
-                first = max(start, panel.first)
-                stop = min(start + weight.shape[0], panel.first + panel.width)
-                for at in range(first, stop, READ_ROWS):
-                    rows = weight.rows(at - start, min(READ_ROWS, stop - at))
-                    self._pieces.append((ffi.addressof(panel), at - panel.first, rows, block))
+        self._panels += [(panels + index, placed) for index in range(len(panels))]
         bias = np.zeros(starts[-1], np.float32)
         for start, part in placed:
             if part.bias:
@@ -122,14 +114,32 @@ class Packer:
             stored[first : first + READ_ROWS] = self._native(rows, block).reshape(-1, row)
         return self.array("uint8_t", stored)
 
-    def fill(self, threads: int) -> None:
-        if self._used > len(self._memory):
-            raise RuntimeError("The panels outgrew their memory")
-        step = math.ceil(len(self._pieces) / (8 * threads))
-        shares = [self._pieces[first : first + step] for first in range(0, len(self._pieces), step)]
+    def fill(self, threads: int, maps: bool) -> None:
+        """Give the panels their weights. If it `maps`, they come from the cache, and go there the first time."""
+        size = sum(lib.panel_bytes(panel) for panel, _ in self._panels)
+        layout = [(panel.type, panel.inputs, panel.first, panel.width) for panel, _ in self._panels]
+        cache = panel_cache.PanelCache(self._file, layout, size) if maps and size >= panel_cache.FEWEST_BYTES else None
+        mapped = cache.mapped() if cache else None
+        if not mapped:
+            memory = zeroed(size, huge=True)
+            self._point_at(memory)
+            self._pack_all(threads)
+            mapped = cache.stored(memory) if cache else None
+        if mapped:
+            self._point_at(mapped)
+
+    def _point_at(self, memory: mmap.mmap) -> None:
+        at = self._memory = ffi.from_buffer("uint8_t[]", memory)
+        for panel, _ in self._panels:
+            panel.data = at
+            at += lib.panel_bytes(panel)
+
+    def _pack_all(self, threads: int) -> None:
+        pieces = [piece for panel, placed in self._panels for piece in _pieces(panel, placed)]
+        step = math.ceil(len(pieces) / (8 * threads))
+        shares = [pieces[first : first + step] for first in range(0, len(pieces), step)]
         with ThreadPoolExecutor(threads) as pool:
             list(counted(pool.map(self._pack, shares), "Loading", f"/{len(shares)}"))
-        self._pieces.clear()
 
     def _pack(self, pieces: list[Piece]) -> None:
         for panel, first, rows, block in pieces:
@@ -159,7 +169,15 @@ class Packer:
             raise _unreadable(tensor) from None
 
 
-def _divide(placed: list[tuple[int, Linear]], tasks: int, widest: int) -> Iterator[dict[str, Any]]:
+def _pieces(panel: Any, placed: Placed) -> Iterator[Piece]:
+    for start, (weight, block, *_) in placed:
+        first = max(start, panel.first)
+        stop = min(start + weight.shape[0], panel.first + panel.width)
+        for at in range(first, stop, READ_ROWS):
+            yield panel, at - panel.first, weight.rows(at - start, min(READ_ROWS, stop - at)), block
+
+
+def _divide(placed: Placed, tasks: int, widest: int) -> Iterator[dict[str, Any]]:
     """Yield even panels, cut again wherever the type changes."""
     if not placed:
         return

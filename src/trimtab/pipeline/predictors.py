@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trimtab.engine.exports import cached_export
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.loading import cached_export
 from trimtab.engine.memory import check_memory
 from trimtab.engine.predictor import EngineGenerator, GgufPredictor
 from trimtab.engine.tuned import KEY as TUNING

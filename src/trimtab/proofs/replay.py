@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.loading import calibrated
 from trimtab.engine.lossy import LossyThresholds, checked
 from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.model import Engine, Floats, choose_context
 from trimtab.engine.tuned import read_tuning
+from trimtab.engine.tuning.thresholds import calibrated
 from trimtab.errors import InputError
 from trimtab.evaluate.predictor import BLOCK
 from trimtab.proofs import legacy

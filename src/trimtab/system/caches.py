@@ -21,6 +21,7 @@ KINDS = {
     "sources": "trimtab-{}",
     "confidences": "{}",
     "marks": "trimtab-{}.jsonl",
+    "panels": "trimtab-{}.bin",
 }
 EXPORT_NAME = r".*-(?:f16|q8_0|q4_0)-[0-9a-f]{12}(?:-\d+)?\.gguf"  # exports lie in the cache's own folder
 

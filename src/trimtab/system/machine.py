@@ -1,7 +1,6 @@
 """The cores and memory that this process may use, within a container's limits."""
 
 import ctypes
-import math
 import os
 import resource
 import sys
@@ -11,18 +10,43 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+DEVICES = Path("/sys/devices")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """Count the usable physical cores. A second thread on a core reads memory no faster."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the usable physical performance cores.
+
+    A second thread on a core reads memory no faster, and all the others would wait for one on an efficiency core.
+    """
     quotas = [
         _read(group, "cpu.max") or _read(group, "cpu.cfs_quota_us") + _read(group, "cpu.cfs_period_us")
         for group in _groups("cpu")
     ]
-    shares = (math.ceil(int(quota) / int(period)) for quota, period in filter(None, quotas) if quota.isdigit())
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, *shares)
+    shares = [int(quota) // int(period) for quota, period in filter(None, quotas) if quota.isdigit()]
+    return max(1, min([_mac_cores() if sys.platform == "darwin" else _linux_cores(), *shares]))
+
+
+def _mac_cores() -> int:
+    count = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, None)
+    return count.value or psutil.cpu_count(logical=False) or 1
+
+
+def _linux_cores() -> int:
+    allowed = os.sched_getaffinity(0)
+    allowed = allowed & _listed_cpus(_read(DEVICES, "cpu_core/cpus")) or allowed  # Intel lists its performance cores
+    folders = [DEVICES / f"system/cpu/cpu{number}" for number in allowed]
+    capacities = {folder: int("".join(_read(folder, "cpu_capacity")) or 0) for folder in folders}  # as ARM rates its
+    fast = (folder for folder in folders if 2 * capacities[folder] >= max(capacities.values()))
+    return len({"".join(_read(folder, "topology/thread_siblings_list")) or folder for folder in fast})
+
+
+def _listed_cpus(words: list[str]) -> set[int]:
+    """Read the kernel's form of a list, like 0-3,8."""
+    spans = [span.split("-") for word in words for span in word.split(",")]
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def free_memory(*, without_us: bool = False) -> int:

@@ -33,6 +33,11 @@ class Sandbox:
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
 
+    def warm_up(self) -> None:
+        """Start the process now, so that it gets ready while a model loads."""
+        with self._lock:
+            self._started()
+
     def run(self, source: str, variables: dict[str, Any] | None) -> str:
         """Return the template's text. With no variables, it is only compiled."""
         try:

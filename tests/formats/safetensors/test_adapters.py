@@ -24,7 +24,7 @@ from tests.support.tiny import (
     save_model,
 )
 from trimtab import InputError
-from trimtab.engine.loading import export_name
+from trimtab.engine.exports import export_name
 from trimtab.evaluate.predictor import Prompt
 from trimtab.formats.gguf.header import read_gguf
 from trimtab.formats.safetensors.reader import Checkpoint

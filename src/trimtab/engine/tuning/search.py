@@ -10,11 +10,12 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.lossy import can_be_sparse, skipping_projections
+from trimtab.engine.lossy import can_be_sparse, skippable_share, skipping_projections
 from trimtab.engine.lossy_config import SHORTLIST, LossyConfig, Strategy, TuningTrial
 from trimtab.engine.packing import can_skip
 
 SPARSITIES = (0.2, 0.35, 0.5, 0.65, 0.8)
+LEAST_SKIPPABLE = 0.25  # of the layers' bytes. A usual budget skips a third of those, and must gain over the noise
 GATES = (0.4, 0.55, 0.7, 0.85, 1)  # of an even share
 BETWEEN = 3  # steps from one measured level to the next, in a mix
 LEAST_SAVING = 0.01  # of a token's time. Less than this is the timing's noise
@@ -45,8 +46,12 @@ class TuningEstimate(NamedTuple):
     config: LossyConfig
 
 
+def sparsity_may_pay(model: GgufModel) -> bool:
+    return can_be_sparse(model) and skippable_share(model) >= LEAST_SKIPPABLE
+
+
 def sweeps(model: GgufModel, most_skipped: int) -> Iterator[Sweep]:
-    for name in skipping_projections(model) if can_be_sparse(model) else ():
+    for name in skipping_projections(model) if sparsity_may_pay(model) else ():
         yield Sweep(f"{name} sparsity", f"{name}_sparsity", SPARSITIES)
     if can_skip(model.head):
         yield Sweep("shortlist", "head_sparsity", SPARSITIES[2:], LossyConfig(shortlist=SHORTLIST))

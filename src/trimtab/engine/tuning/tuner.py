@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trimtab.data.splits import Splits
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.lossy import LossyFlags, LossyThresholds
+from trimtab.engine.lossy import LossyFlags, LossyThresholds, skippable_share
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
 from trimtab.engine.model import Engine, choose_context
 from trimtab.engine.predictor import GgufPredictor
@@ -42,6 +42,11 @@ class Tuner:
         self._tokens = tokens
         given = flags.applied_to(LossyConfig(), model)
         self._given = None if given == LossyConfig() else given
+        if not self._given and not search.sparsity_may_pay(model):
+            note(
+                f"Activation sparsity will not pay on this file, and is not tried: {skippable_share(model):.0%} of its "
+                "layers' bytes are in types that can be skipped, which are Q4_0 to Q8_0 and Q4_K to Q6_K."
+            )
         context = choose_context(model.hparams, context)
         maker = answering_maker(GgufPredictor(model), longest).within(context)
         train = measuring.samples_of(splits.train, maker, tokens)
