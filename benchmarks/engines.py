@@ -32,7 +32,10 @@ class Ours:
 class Peer:
     """Calls llama.cpp's C interface, so that the Python wrapper's own work is not counted against it."""
 
-    def __init__(self, file: Path, context: int, sequences: int = 1, flash_attention: bool = True) -> None:
+    def __init__(
+        self, file: Path, context: int, sequences: int = 1, flash_attention: bool = True, watcher=None
+    ) -> None:
+        """A `watcher` is llama.cpp's `cb_eval`, which sees each tensor that is computed."""
         self.model = llama_cpp.Llama(str(file), n_ctx=32, verbose=False)
         self.length = 0
         params = llama_cpp.llama_context_default_params()
@@ -40,6 +43,8 @@ class Peer:
         params.n_threads = params.n_threads_batch = THREADS
         params.n_seq_max = sequences
         params.flash_attn_type = flash_attention
+        if watcher:
+            params.cb_eval = watcher
         self.context = llama_cpp.llama_init_from_model(self.model.model, params)
         self.batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
 

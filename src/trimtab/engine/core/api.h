@@ -162,6 +162,7 @@ typedef struct {
     uint64_t magnitudes[PROJECTIONS][BINS], update_ratios[BINS];
     uint64_t unread[PROJECTIONS];  // of the inputs in `magnitudes`
     uint64_t runs, experts;        // tokens that ran the layer, and the experts that they ran
+    uint64_t chosen;               // a bit for each of the first 64 experts that any of them ran
 } Tally;
 
 // One sequence's memory. attention.c and recurrent.c have the bytes.

@@ -31,6 +31,8 @@ void tally_attention(const Engine *engine, int count) {
 
 void tally_experts(const Engine *engine, int slots) {
     tally_of(engine)->experts += slots;
+    for (int expert = 0, start = 0; expert < least(64, engine->mlp->count); start = engine->ends[expert++])
+        tally_of(engine)->chosen |= (uint64_t)(engine->ends[expert] > start) << expert;
     for (int slot = 0; slot < slots; slot++) {
         tally_row(engine, GATE_UP, &engine->mlp->experts->gate_up, engine->routed[slot], 1);
         tally_row(engine, DOWN, &engine->mlp->experts->down, engine->activated[slot], engine->gates[slot]);
