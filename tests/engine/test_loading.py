@@ -1,5 +1,6 @@
 """What loading spends to run and to start faster: memory on expanded lattices, and disk on packed weights."""
 
+import gc
 import shutil
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import trimtab
-from tests.support.ggufs import IDS, export
+from tests.support.ggufs import IDS, export, rewrite
 from tests.support.tiny import save_model
 from trimtab.engine import memory, packing, panel_cache
 from trimtab.engine.gguf_model import GgufModel
@@ -82,10 +83,25 @@ def test_a_file_that_changed_and_an_entry_that_was_cut_are_packed_again(file, tm
     assert not np.array_equal(logits(file), before)
 
 
+def test_a_file_that_is_replaced_while_it_loads_leaves_no_entry(file, tmp_path):
+    stale = GgufModel(read_gguf(file))
+    rewrite(file, tmp_path / "other.gguf", {"general.note": "a" * 999}).replace(file)
+    Engine(stale, 1, maps=True)
+    assert not cache_entries("panels")
+
+
+def test_clearing_leaves_an_entry_that_is_mapped(file):
+    engines = [Engine(GgufModel(read_gguf(file)), 1, maps=True)]
+    assert trimtab.cache(trimtab.CacheOptions(clear=True)).in_use
+    engines.clear()
+    assert not trimtab.cache(trimtab.CacheOptions(clear=True)).in_use
+
+
 def test_the_cache_keeps_only_the_latest_and_none_on_a_full_disk(file, tmp_path, monkeypatch):
     monkeypatch.setattr(panel_cache, "MOST_ENTRIES", 2)
     for name in "abc":
         logits(shutil.copy(file, tmp_path / f"{name}.gguf"))
+        gc.collect()
     assert len(cache_entries("panels")) == 2
     assert trimtab.cache(trimtab.CacheOptions(clear=True)).freed_bytes
     monkeypatch.setattr(panel_cache, "SHARE_OF_DISK", 0)

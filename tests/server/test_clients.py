@@ -111,10 +111,11 @@ def test_a_call_is_streamed_and_goes_back_in_with_its_result(server):
 
 def test_a_namespaces_functions_are_called_under_their_own_names(server, roomy, tmp_path):
     sky = {"type": "namespace", "name": "sky", "description": "Of the sky.", "tools": FLAT_TOOLS[:1]}
-    ask = {"input": "the river", "tools": [sky], "tool_choice": "required", "parallel_tool_calls": False}
-    ask["max_output_tokens"] = 200
+    ask = {"input": "the river", "tools": [sky], "max_output_tokens": 200}
+    ask["tool_choice"] = {"type": "function", "namespace": "sky", "name": "weather"}
     answer = respond(server, **ask)
     [call] = answer.output
+    assert [tool.to_dict() for tool in answer.tools] == [sky]
     assert (call.namespace, call.name, set(json.loads(call.arguments))) == ("sky", "weather", {"city", "days"})
     assert checks(roomy, tmp_path, answer.to_json(), ask | {"temperature": 0}) == [None]
 
@@ -152,6 +153,12 @@ def test_a_saved_stream_verifies_only_if_every_event_is_true(server, roomy, tmp_
     forgeries = "".join(f"{before[:place]}!{before[place:]}event: {last}" for place in places)
     assert len(places) > 3
     assert checks(roomy, tmp_path, forgeries, ask) == ["text"] * len(places)
+    events = re.findall(r"event: .*?\n\n", before, re.DOTALL)
+    [done] = (event for event in events if "output_item.done" in event)
+    delta = next(event for event in events if ".delta" in event)
+    hidden = re.sub(r"response\.\w+\.delta", "response.in_progress", delta)
+    forgeries = [stream.replace(done, ""), stream.replace(done, 2 * done), stream.replace(delta, hidden)]
+    assert checks(roomy, tmp_path, "".join(forgeries), ask) == ["text"] * 3
 
 
 def test_without_a_request_the_verdict_says_what_it_leaves_open(server, roomy, tmp_path):

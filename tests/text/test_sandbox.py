@@ -1,6 +1,7 @@
 """A chat template is a stranger's program."""
 
 import pickle
+from unittest import mock
 
 import pytest
 
@@ -52,6 +53,19 @@ def test_an_interruption_leaves_no_stale_answer(monkeypatch):
         patch.setattr(pickle, "load", interrupt)
         template.render([{"role": "user", "content": "a secret"}])
     assert template.render(HELLO) == "the river"
+
+
+def test_an_overrun_is_not_run_again_and_jobs_that_wait_can_be_cancelled(monkeypatch):
+    looping, echo = ChatTemplate(LOOP, {}), ChatTemplate(ECHO, {})
+    with pytest.raises(InputError, match="too much time"):
+        looping.render(HELLO)
+    monkeypatch.setattr(sandbox.SANDBOX, "_ask", None)
+    with pytest.raises(InputError, match="too much time"):
+        looping.render(HELLO)
+    turn = mock.MagicMock(__enter__=lambda _: sandbox.SANDBOX.cancel_waiting(), __exit__=lambda *_: None)
+    monkeypatch.setattr(sandbox.SANDBOX, "_lock", turn)
+    with pytest.raises(InputError, match="too much time"):
+        echo.render(HELLO)
 
 
 def test_run_and_serve_give_an_error_for_a_template_that_loops(roomy, tmp_path):

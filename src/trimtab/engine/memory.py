@@ -58,6 +58,7 @@ def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, mem
     if kernels.startswith("avx512") or not LATTICES.keys() & model.types:
         return model
     spare = SHARE_OF_SPARE * (memory - memory_needed(model, context, False, kv_cache))
+    spare -= spare % (tensor_bytes(model) / 8)  # free memory is never twice the same, and a layout is cached
     allowed = MOST_OVER_FILE * tensor_bytes(model) - memory_needed(model, SHORT_CHAT, False, kv_cache)
     return model.expanding(lattices_to_expand(model, min(spare, allowed)))
 

@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import shutil
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from trimtab.engine.core import LIBRARY
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import Gguf
 from trimtab.system.caches import cache_entries, cache_entry
-from trimtab.system.partials import scratch_folder
+from trimtab.system.locks import InUse
+from trimtab.system.partials import remove_unless_in_use, scratch_folder
+from trimtab.system.paths import stamp_of
 from trimtab.system.progress import counted
 
 KIND = "panels"
@@ -26,19 +29,21 @@ class PanelCache:
     """One file's entry, in one layout. A cache that cannot be read or written is no error."""
 
     def __init__(self, file: Gguf, layout: object, size: int) -> None:
-        paths = sorted({tensor.path for tensor in file.tensors.values()})
-        identity = (FORMAT_VERSION, layout, list(map(_stamp, [Path(LIBRARY), *paths])))
+        identity = (FORMAT_VERSION, layout, stamp_of(Path(LIBRARY)), file.stamps)
+        self._file = file
         self._key = hashlib.sha256(repr(identity).encode()).hexdigest()
         self._size = size
 
     def mapped(self) -> mmap.mmap | None:
-        """Return the stored panels. The mapping outlives the entry's removal."""
         try:
-            with cache_entry(KIND, self._key).open("rb") as stored:
+            path = cache_entry(KIND, self._key)
+            mark = InUse(path)
+            with path.open("rb") as stored:
                 memory = mmap.mmap(stored.fileno(), self._size, prot=mmap.PROT_READ)
-                os.utime(stored.fileno())
+            os.utime(path)
         except (OSError, InputError, ValueError):  # the last is for a file that was cut short
             return None
+        weakref.finalize(memory, mark.release)
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
@@ -47,7 +52,8 @@ class PanelCache:
         """Write the panels if there is room, and return them mapped."""
         with suppress(OSError, InputError):
             path = cache_entry(KIND, self._key)
-            if self._make_room(path.parent):
+            is_unchanged = tuple(map(stamp_of, self._file.paths)) == self._file.stamps
+            if is_unchanged and self._make_room(path.parent):
                 _write(memory, path)
         return self.mapped()
 
@@ -61,14 +67,8 @@ class PanelCache:
         for count, (path, size) in enumerate(zip(newest_first, sizes, strict=True), 1):
             room -= size
             if room < 0 or count >= MOST_ENTRIES:
-                path.unlink(missing_ok=True)
+                remove_unless_in_use(path)
         return True
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Return what changes whenever a file does."""
-    stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _write(memory: mmap.mmap, path: Path) -> None:

@@ -141,7 +141,7 @@ class _Generated(BaseModel):
 
 def _as_piece(response: WholeResponse) -> _Piece:
     def text(type: str) -> str:
-        return "".join(part.text for item in response.output if item.type == type for part in item.content)
+        return "".join(item.text for item in response.output if item.type == type)
 
     calls = [
         _SavedCall(function=_Function(name=qualified_name(item.namespace, item.name or ""), arguments=item.arguments))

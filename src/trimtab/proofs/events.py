@@ -13,6 +13,7 @@ from trimtab.data.json_files import Values
 
 ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 OPENINGS = ("response.created", "response.in_progress")
+BOUNDS = ("response.output_item.added", "response.output_item.done")
 TEXTS = {"output_text": "message", "reasoning_text": "reasoning", "function_call_arguments": "function_call"}
 
 
@@ -31,7 +32,7 @@ class Item(BaseModel):
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.content) + (self.arguments or "")
+        return self.arguments or "" if self.type == "function_call" else "".join(part.text for part in self.content)
 
     @property
     def heading(self) -> tuple[str | None, ...]:
@@ -76,15 +77,20 @@ def grouped_by_stream(values: Values) -> list[tuple[str, list[Any]]]:
 
 def tell_the_same(events: list[Event], output: list[Item]) -> bool:
     """Say whether the events before the last spell these items, and nothing else."""
-    deltas = defaultdict[int, str](str)
+    by_item = defaultdict[int, list[Event]](list)
     for event in events:
-        deltas[event.output_index] += event.delta
-        if event.type in OPENINGS:
-            if event.response and event.response.output:
-                return False
-        elif event.output_index >= len(output) or not _agrees(event, output[event.output_index]):
+        if event.type not in OPENINGS:
+            by_item[event.output_index].append(event)
+        elif event.response and event.response.output:
             return False
-    return all(deltas[index] == item.text for index, item in enumerate(output))
+    return by_item.keys() == set(range(len(output))) and all(_spell(own, output[at]) for at, own in by_item.items())
+
+
+def _spell(events: list[Event], item: Item) -> bool:
+    """An item is added and is done once, since a client may run a call at either."""
+    bounds = [event.type for event in events if event.type in BOUNDS]
+    is_whole = bounds == list(BOUNDS) and "".join(event.delta for event in events) == item.text
+    return is_whole and all(_agrees(event, item) for event in events)
 
 
 def _agrees(event: Event, item: Item) -> bool:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from trimtab.errors import InputError, reason
 from trimtab.server.shutdown import GracefulShutdown
+from trimtab.text.sandbox import SANDBOX
 
 GRACE_SECONDS = 5  # for answers under way, once the server is told to stop
 
@@ -49,6 +50,7 @@ def hosting(app: FastAPI, listener: socket.socket, origins: Sequence[str] = ()) 
     finally:
         shutdown.drain(GRACE_SECONDS)
         server.should_exit = True
+        SANDBOX.cancel_waiting()  # uvicorn would wait for each one's thread
         thread.join()
 
 

@@ -57,7 +57,7 @@ class ResponsesReply(Reply):
                 self._items[-1]["content"][0]["text"] += text
                 yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
         for call in choice["delta"].get("tool_calls", ()):
-            names = self.request.namespaced.get(call["function"]["name"], {"name": call["function"]["name"]})
+            names = self._names(call["function"]["name"])
             arguments = call["function"]["arguments"]
             yield from self._open({"type": "function_call", "call_id": call["id"], **names, "arguments": ""})
             self._items[-1]["arguments"] = arguments
@@ -69,6 +69,10 @@ class ResponsesReply(Reply):
             yield from self._close(status)
             self._ending = {"status": status, "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None}
             self._ending |= {"usage": self._usage()} | ({"receipt": piece["receipt"]} if "receipt" in piece else {})
+
+    def _names(self, name: str) -> dict[str, str]:
+        """Return the fields by which the client knows a function."""
+        return self.request.namespaced.get(name, {"name": name})
 
     def _open(self, item: Json) -> Iterator[Json]:
         yield from self._close("completed")
@@ -87,13 +91,17 @@ class ResponsesReply(Reply):
     def _response(self) -> Json:
         request = self.request
         choice = self.request.tool_choice
+        functions = [
+            {"type": "function", "parameters": None, "strict": False} | tool["function"]
+            for tool in request.without_namespaces().tools
+        ]
         return {
             **{"id": self.id, "object": "response", "created_at": self.created, "model": self.model.name},
             **{"output": list(self._items), "error": None, "incomplete_details": None, "usage": None, "store": False},
-            "tools": [
-                {"type": "function", "parameters": None, "strict": False} | tool["function"] for tool in request.tools
-            ],
-            "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.function.name},
+            "tools": functions + request.namespaces,
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": "function", **self._names(choice.function.name)},
             "parallel_tool_calls": request.parallel_tool_calls,
             **self._ending,
         }

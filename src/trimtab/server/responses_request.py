@@ -114,13 +114,20 @@ class _Fields(Body):
             "messages": self._messages(),
             "tools": [_nested(tool, "function") for tool in tools],
             "namespaced": namespaced,
-            "tool_choice": self.tool_choice
-            if isinstance(self.tool_choice, str)
-            else _nested(self.tool_choice, "function"),
+            "tool_choice": self._tool_choice(),
+            "namespaces": [tool for tool in self.tools if tool.get("type") == "namespace"],
             "max_completion_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.get("effort"),
             "response_format": _nested(format, "json_schema") if isinstance(format, dict) else format,
         }
+
+    def _tool_choice(self) -> str | Json:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice
+        if "name" in choice:
+            choice = choice | {"name": qualified_name(choice.get("namespace"), choice["name"])}
+        return _nested(choice, "function")
 
     def _messages(self) -> list[Json]:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -129,6 +136,7 @@ class _Fields(Body):
 
 class ResponsesRequest(ChatRequest):
     n: Literal[1] = 1
+    namespaces: list[Json] = Field(default=[])  # as they were sent
     namespaced: dict[str, dict[str, str]] = Field(default={})  # the client's fields for each name that was qualified
 
     @model_validator(mode="before")

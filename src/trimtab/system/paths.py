@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 COPIED_BYTES = 16 * 2**20  # at a time
 
@@ -30,3 +30,17 @@ def copy_bytes(path: Path, start: int, size: int, target: BinaryIO) -> None:
             wanted = min(COPIED_BYTES, size - done)
             if target.write(source.read(wanted)) < wanted:
                 raise OSError(f"{path} ended early; it changed while it was being read.")
+
+
+class Stamp(NamedTuple):
+    """What changes whenever a file does."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp_of(path: Path) -> Stamp:
+    stat = path.stat()
+    return Stamp(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

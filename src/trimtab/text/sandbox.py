@@ -30,6 +30,8 @@ class Sandbox:
 
     def __init__(self) -> None:
         self._forget()
+        self._cancellations = 0
+        self._last_overrun = (0, "")  # a job's hash, and what it did. Each chat starts with the same probe
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
 
@@ -44,13 +46,23 @@ class Sandbox:
             job = pickle.dumps((source, variables))
         except RecursionError:
             raise TemplateFailed("it nests too deeply") from None
+        cancellations = self._cancellations
         with self._lock:
+            if cancellations != self._cancellations:
+                raise Overrun("takes too much time")
+            if hash(job) == self._last_overrun[0]:
+                raise Overrun(self._last_overrun[1])
             outcome, text = self._ask((MOST_SECONDS, FREE_CHARACTERS + CHARACTERS_PER_BYTE * len(job), job))
+            if outcome == "overrun":
+                self._last_overrun = (hash(job), text)
+                raise Overrun(text)
         if outcome == "error":
             raise TemplateFailed(text)
-        if outcome == "overrun":
-            raise Overrun(text)
         return text
+
+    def cancel_waiting(self) -> None:
+        """Fail the jobs that wait for their turn."""
+        self._cancellations += 1
 
     def _ask(self, question: object) -> tuple[str, str]:
         process = self._started()
@@ -74,6 +86,7 @@ class Sandbox:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,  # which keeps Ctrl-C from it
             )
         return self._process

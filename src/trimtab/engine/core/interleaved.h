@@ -19,7 +19,7 @@
 // sign is its nibble's top bit. Codes of 3 bits leave bit 2 of a nibble free, so three words carry the fourth there.
 //
 // Looking up a lattice's codewords takes most of the time on a CPU that has no wide permutes. An EXPANDED panel has had
-// that done as it was packed: it holds codes of 3 or 4 bits, signs and all, and takes a third more memory.
+// that done as it was packed: it holds codes of 3 or 4 bits, signs and all, and takes up to half as much memory again.
 #pragma once
 
 #include "blocks.h"

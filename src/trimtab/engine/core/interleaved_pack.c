@@ -166,11 +166,12 @@ INLINE void pack_as(Type type, const Panel *panel, int first, const uint8_t *row
     for (int band = 0; band < count; band += BAND) {
         for (int input = 0; input < panel->inputs; input += block_of(type).weights) {
             uint8_t *span = band_in(panel, type, input - input % SPAN, first + band);
+            uint8_t *block = span + interleaved_bytes(type, input % SPAN) * BAND;
             for (int row = band; row < least(count, band + BAND); row += WIDTH) {
                 Blocks blocks;
                 for (int i = 0; i < WIDTH; i++)
                     blocks[i] = row + i < count ? rows + (row + i) * stride + stored_bytes(type, input) : NOTHING;
-                pack_block(type, panel->codebook, blocks, span + interleaved_bytes(type, input % SPAN) * BAND, row - band);
+                pack_block(type, panel->codebook, blocks, block, row - band);
             }
         }
     }

@@ -6,13 +6,14 @@ import mmap
 import re
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trimtab.errors import InputError
 from trimtab.formats.gguf.types import block_of, stored_bytes
 from trimtab.system.lfs import reject_lfs_pointer
+from trimtab.system.paths import Stamp, stamp_of
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class Gguf:
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     later_paths: tuple[Path, ...] = ()  # a split GGUF's files after the first
+    stamps: tuple[Stamp, ...] = field(default=(), compare=False)  # of its files, as they were when it was read
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -111,11 +113,11 @@ def read_part(path: Path) -> Gguf:
     """Read one file by itself, even if it is a part of a split GGUF."""
     if not path.is_file():
         raise InputError(f"{path} is not a file; name a GGUF, a checkpoint's folder or a hub name.")
-    size = path.stat().st_size
-    if not size:  # which cannot be mapped
+    stamp = stamp_of(path)
+    if not stamp.size:  # which cannot be mapped
         return parse_part(path, b"", 0)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return parse_part(path, content, size)
+        return replace(parse_part(path, content, stamp.size), stamps=(stamp,))
 
 
 def parse_part(path: Path, content: mmap.mmap | bytes, size: int) -> Gguf:
@@ -160,7 +162,9 @@ def read_gguf(path: Path, read: Callable[[Path], Gguf] = read_part) -> Gguf:
             raise part.damaged(f"it is not part {number + 1} of {count}, as its name says")
     if not len(tensors) == sum(len(part.tensors) for part in parts) == parts[0].get("split.tensors.count", int):
         raise parts[0].damaged("its parts do not hold each tensor once, so they are not from one split")
-    return Gguf(paths[0], parts[0].metadata, tensors, tuple(paths[1:]))
+    return Gguf(
+        paths[0], parts[0].metadata, tensors, tuple(paths[1:]), tuple(stamp for part in parts for stamp in part.stamps)
+    )
 
 
 class Cursor:
