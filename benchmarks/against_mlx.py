@@ -4,14 +4,16 @@
         --heldout data/gsm8k-heldout.jsonl --work FOLDER
 
 Dynamic quantization mixes 4 and 5 bits, so it meets our file of 4, which is a tenth smaller. Folders that are already
-in the work folder are not made again. The referee scores all in mlx-lm. On Linux, MLX comes with a BLAS that is 40
-times slower than OpenBLAS, so name that in LD_PRELOAD.
+in the work folder are not made again. The referee scores all in mlx-lm. On Linux, see `mlx_blas.py`.
 """
 
 import argparse
 from itertools import chain
 from pathlib import Path
 
+import mlx_blas  # noqa: F401
+
+# isort: split
 import mlx.core as mx
 from mlx_lm import convert, load
 from mlx_lm.quant.dynamic_quant import estimate_sensitivities, estimate_threshold

@@ -83,6 +83,9 @@ class MlxModel:
     """Its weights are decoded first, since MLX's quantized products are very slow on a CPU."""
 
     def __init__(self, name):
+        import mlx_blas  # noqa: F401
+
+        # isort: split
         import mlx.core as mx
         from mlx_lm.utils import dequantize_model, load_model
 
