@@ -143,6 +143,7 @@ def test_each_scheme_loads_in_transformers(quickly, dense, scheme):
     gated = median_kl(original, as_gated(dense, result, "compressed-tensors", fp8_inputs=scheme == "fp8"))
     assert gated == pytest.approx(loss, rel=0.25, abs=2e-5)
     assert loss < {"w8a16": 2e-4, "fp8": 2e-3, "nvfp4": 1e-2}[scheme]
+    assert result.estimated_kl is None
     assert set(result.types.values()) == {"BF16", {"w8a16": "W8G128"}.get(scheme, scheme.upper())}
 
 

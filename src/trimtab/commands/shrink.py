@@ -224,7 +224,7 @@ class ShrinkResult(PlanResult, GateResult, Published):
 class GgufPlanResult(PlanResult):
     bytes: int
     types: dict[str, str]  # by tensor
-    estimated_kl: float
+    estimated_kl: float | None  # None for a `scheme` with no size, where no types are weighed
     frontier: list[FrontierPoint]  # by size
 
 
@@ -340,7 +340,7 @@ def _result(outcome: Outcome, is_quantized: bool) -> ShrinkResult | CutResult | 
             **dict(planned),
             bytes=recipe.bytes,
             types=recipe.types,
-            estimated_kl=recipe.estimated_kl or 0,
+            estimated_kl=recipe.estimated_kl,
             frontier=outcome.frontier,
         )
     if not (outcome.gated or outcome.out):
