@@ -61,6 +61,7 @@ def test_an_open_server_must_be_asked_for(roomy, monkeypatch):
     monkeypatch.delenv("TRIMTAB_API_KEY", raising=False)
     assert_refused(run_cli("serve", roomy, "--host", "0.0.0.0", "--port", "0"), "--no-api-key")
     assert_refused(run_cli("serve", roomy, "--no-api-key", "--api-key", "one"), "leave it or --api-key out")
+    assert_refused(run_cli("serve", roomy, "--api-key", "", "--api-key", "one"), "a key is empty")
     assert_refused(run_cli("serve", roomy, "--allowed-host", "https://example.com"), "not a host's name")
     monkeypatch.setenv("TRIMTAB_API_KEY", "one")
     with serving(roomy, api_key=None) as server:

@@ -166,7 +166,9 @@ def test_a_full_queue_refuses_and_clients_who_leave_free_it(stream, exported, ba
         body = json.dumps({"messages": HELLO, "stream": stream, "ignore_eos": True})
         clients = [socket.create_connection(server.url.removeprefix("http://").split(":")) for _ in range(2)]
         for client in clients:
-            client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            client.sendall(
+                f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
         wait_until(lambda: admitted(server) == 2 and batches.sizes)
         with pytest.raises(openai.RateLimitError):
             server.chat()

@@ -73,7 +73,7 @@ def serving(file, **options):
         run = pool.submit(trimtab.serve, options, on_ready)
         try:
             concurrent.futures.wait([url, run], return_when="FIRST_COMPLETED")
-            yield Server(url.result() if url.done() else run.result(), next(iter(options.api_key), None))
+            yield Server(url.result() if url.done() else run.result(), next(iter(options.accepted_keys()), None))
         finally:
             finished.set()
     run.result()

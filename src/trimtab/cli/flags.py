@@ -36,7 +36,7 @@ def parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = str
     if field.annotation is bool:
         kind = bool
-    elif get_origin(field.annotation) is list:
+    elif _takes_several(field):
         kind = list[str]
 
     default = field.default
@@ -52,12 +52,16 @@ def parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
 
+def _takes_several(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is list or list[str] in get_args(field.annotation)
+
+
 def _help(field: FieldInfo) -> str:
     sentences = [field.description or ""]
     choices = _choices(field.annotation)
     if len(choices) > MOST_CHOICES_IN_METAVAR:
         sentences.append(f"One of: {', '.join(choices)}.")
-    if get_origin(field.annotation) is list and field.annotation != list[int]:
+    if _takes_several(field) and field.annotation != list[int]:
         sentences.append("May be given several times.")
     return " ".join(sentences)
 

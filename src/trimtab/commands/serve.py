@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from trimtab.commands.engine_options import (
     INLINE_REASONING,
@@ -42,16 +42,18 @@ def _host(text: str) -> str:
     return found[1]
 
 
-def _keys(given: object) -> object:
-    return [] if given is None else listed(given)
+def _keys(given: list[str] | str | None) -> list[str] | str | None:
+    if given is not None and not all(listed(given)):
+        raise ValueError("a key is empty; give one with some characters")
+    return given
 
 
 class ServeOptions(DecodingOptions):
     model: Name = Field(description=ROUTABLE)
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on. 0 takes any free one.")
-    api_key: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_keys)] = Field(
-        default=[], repr=False, description="A bearer token that clients may send. By default $TRIMTAB_API_KEY."
+    api_key: Annotated[list[str] | str | None, AfterValidator(_keys)] = Field(
+        default=None, repr=False, description="A bearer token that clients may send. By default $TRIMTAB_API_KEY."
     )
     no_api_key: bool = Field(default=False, description="Serve with no key, even where other machines can connect.")
     allowed_host: Annotated[list[Annotated[str, AfterValidator(_host)]], OneOrMore] = Field(
@@ -83,7 +85,7 @@ class ServeOptions(DecodingOptions):
 
     def accepted_keys(self) -> list[str]:
         inherited = "" if self.no_api_key else os.environ.get("TRIMTAB_API_KEY", "")
-        return self.api_key or ([inherited] if inherited else [])
+        return listed(self.api_key or inherited or [])
 
 
 class ServeResult(BaseModel):
