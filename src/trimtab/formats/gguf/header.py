@@ -185,15 +185,16 @@ class Cursor:
 
     def strings(self, count: int) -> list[str]:
         content = self.content
+        size = len(content)
         at = self.at
         length_at = struct.Struct("<Q").unpack_from
         found = []
         for _ in range(count):  # the header's time goes here
             start = at + 8
             at = start + length_at(content, at)[0]
-            if at > len(content):
+            if at > size:
                 raise OverflowError
-            found.append(content[start:at].decode(errors="replace"))
+            found.append(content[start:at].decode("utf-8", "replace"))
         self.at = at
         return found
 

@@ -8,7 +8,7 @@ from trimtab.formats.gguf.convert.vocabulary import ROLES
 from trimtab.formats.gguf.header import Gguf
 from trimtab.text.conventions import KEY, PHI3_UNSTRIPPED, Conventions, Kind
 from trimtab.text.gguf_tokenizer import GgufTokenizer
-from trimtab.text.pieces import SPACE, usable_merges
+from trimtab.text.pieces import SPACE
 
 
 def tokenizer_files(file: Gguf) -> dict[str, str]:
@@ -47,7 +47,7 @@ def tokenizer_files(file: Gguf) -> dict[str, str]:
 
 def _byte_level(file: Gguf, ids: dict[str, int], conventions: Conventions) -> Tokenizer:
     rule = conventions.rules[conventions.pre]
-    merges = usable_merges(file.array(f"{KEY}merges", str), ids)
+    merges = _usable_merges(file, ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -62,7 +62,7 @@ def _byte_fallback(file: Gguf, ids: dict[str, int], kinds: list[int]) -> Tokeniz
     """SentencePiece's or Gemma 4's, which merge characters and spell one that is no token in bytes."""
     is_gemma4 = file.get(f"{KEY}model", str) == "gemma4"
     if is_gemma4:
-        merges = usable_merges(file.array(f"{KEY}merges", str), ids)
+        merges = _usable_merges(file, ids)
     else:
         merges = _merges_by_score(ids, kinds, file.array(f"{KEY}scores", float, [0.0] * len(kinds)))
     unknown = next((token for token, number in ids.items() if kinds[number] == Kind.UNKNOWN), None)
@@ -83,3 +83,9 @@ def _merges_by_score(ids: dict[str, int], kinds: list[int], scores: list[float])
     plain.sort(key=lambda token: -scores[ids[token]])
     halves = ((token[:middle], token[middle:]) for token in plain for middle in range(len(token) - 1, 0, -1))
     return [(left, right) for left, right in halves if left in ids and right in ids]
+
+
+def _usable_merges(file: Gguf, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """Return the merges of tokens into tokens. The library refuses any other."""
+    pairs = ((left, right) for left, _, right in (merge.partition(" ") for merge in file.array(f"{KEY}merges", str)))
+    return [(left, right) for left, right in pairs if left + right in ids and left in ids and right in ids]
