@@ -132,7 +132,7 @@ static void check_sparse(const Kernels *fast, Type type, float threshold) {
     Format format = format_of(type);
     for (int i = 0; i < inputs; i++) {
         Strip strip = strip_at(&panel, format, i / format.group, 0);
-        if (!zeroed.values[i]) ASAN_POISON_MEMORY_REGION(strip.low + i % format.group * strip.run, strip.run);
+        if (!zeroed.values[i]) ASAN_POISON_MEMORY_REGION(strip.low + run_offset(strip, i % format.group), strip.run);
     }
     fast->multiply_live(&panel, row, actual);
     assert(!memcmp(actual, expected, panel.width * sizeof(float)));

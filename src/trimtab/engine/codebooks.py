@@ -32,5 +32,6 @@ def codebook(type: str) -> Any:
     codes = np.searchsorted(lattice.grid_map, lattice.grid.reshape(lattice.grid_shape))
     codewords = (codes << PLACES[: codes.shape[1]]).sum(1)
     magnitudes = np.array(lattice.grid_map if len(lattice.grid_map) == 8 else [*lattice.grid_map, 0] * 2)
+    magnitudes //= np.gcd.reduce(magnitudes)  # the smaller they are, the more products fit 16 bits
     halves = [(codewords & 255).tolist(), (codewords >> 8).tolist()]
     return ffi.new("Codebook *", [codewords.tolist(), halves, [*magnitudes, *-magnitudes]])

@@ -20,8 +20,8 @@ PROBES = 7
 FILLER = 0x3C  # as any type's weights or scales, it gives ordinary numbers
 # The shape of the matrix that is timed.
 INPUTS = 2048
-WIDTH = 1024
-PANELS = 16
+WIDTH = 512
+PANELS = 32
 
 
 def measure_bandwidth(threads: int) -> float:

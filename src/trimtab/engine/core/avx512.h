@@ -10,9 +10,9 @@ INLINE Floats load_bfloats(const void *at) {
     return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)) << 16);
 }
 INLINE Floats load_bytes(const void *at) { return to_floats((Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(at))); }
-INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
-    __m512i low = _mm512_castsi256_si512(zip_quads(runs, run, bits, output));
-    return (Words)_mm512_inserti64x4(low, zip_quads(runs, run, bits, output + 8), 1);
+INLINE Words load_quads(const uint8_t *const runs[4], int bits, int output) {
+    __m512i low = _mm512_castsi256_si512(zip_quads(runs, bits, output));
+    return (Words)_mm512_inserti64x4(low, zip_quads(runs, bits, output + 8), 1);
 }
 
 typedef struct {

@@ -1,10 +1,12 @@
 // Planar and float panels. They are input-major: all of one input's weights are one run, which a kernel can skip.
 //
-// A planar panel is a series of groups, one for every 32 or 16 inputs:
+// A planar panel is STREAMS equal streams, which a kernel reads side by side: a core's prefetcher gets a third more
+// from memory that way than from one. Each stream has its share of every group of 32 or 16 inputs:
 //
-//     half scales[width]
-//     half offsets[width]                                 Q4_1, Q5_1, Q4_K and Q5_K only
-//     for each input:
+//     for each strip:
+//         half scales[SHARE]                              of the stream's share of the strip's outputs
+//         half offsets[SHARE]                             Q4_1, Q5_1, Q4_K and Q5_K only
+//     for every STREAMSth input:
 //         low plane:  4 bits for each output
 //         high plane: 0, 1, 2 or 4 bits for each output
 //
@@ -15,6 +17,8 @@
 #pragma once
 
 #include "blocks.h"
+
+enum { STREAMS = 4, SHARE = STRIP / STREAMS };
 
 typedef struct {
     int group, high_bits, zero;
@@ -48,25 +52,49 @@ INLINE Format format_of(Type type) {
         default: call(Q6_K, __VA_ARGS__);          \
     }
 
+// These count the bytes of one stream.
 INLINE size_t run_bytes(Format format, int width) { return (size_t)width / 8 * (4 + format.high_bits); }
-INLINE size_t scale_bytes(Format format, int width) { return (size_t)width * (format.has_offsets ? 4 : 2); }
+INLINE size_t scale_bytes(Format format, int width) { return (size_t)width / STREAMS * (format.has_offsets ? 4 : 2); }
 INLINE size_t group_bytes(Format format, int width) {
-    return scale_bytes(format, width) + format.group * run_bytes(format, width);
+    return scale_bytes(format, width) + format.group / STREAMS * run_bytes(format, width);
+}
+INLINE size_t stream_bytes(Format format, const Panel *panel) {
+    return panel->inputs / format.group * group_bytes(format, panel->width);
 }
 
 // STRIP outputs of one group.
 typedef struct {
-    uint16_t *scales, *offsets;
-    uint8_t *low, *high;  // of the group's first input
-    size_t run;           // from one input to the next
+    uint8_t *scales, *low, *high;  // in the first stream
+    size_t run, stream;            // their bytes
 } Strip;
 
 INLINE Strip strip_at(const Panel *panel, Format format, int group, int first) {
     uint8_t *start = panel->data + group * group_bytes(format, panel->width);
     uint8_t *runs = start + scale_bytes(format, panel->width);
-    uint16_t *scales = (uint16_t *)start + first;
-    uint8_t *high = runs + panel->width / 2 + first / 8 * format.high_bits;
-    return (Strip){scales, scales + panel->width, runs + first / 2, high, run_bytes(format, panel->width)};
+    return (Strip){
+        .scales = start + scale_bytes(format, first),
+        .low = runs + first / 2,
+        .high = runs + panel->width / 2 + first / 8 * format.high_bits,
+        .run = run_bytes(format, panel->width),
+        .stream = stream_bytes(format, panel),
+    };
+}
+
+INLINE uint16_t *scales_at(Strip strip, unsigned output) {
+    return (uint16_t *)(strip.scales + output / SHARE * strip.stream) + output % SHARE;
+}
+INLINE uint16_t *offsets_at(Strip strip, unsigned output) { return scales_at(strip, output) + SHARE; }
+
+// From the run of a group's first input to this one's.
+INLINE size_t run_offset(Strip strip, unsigned input) {
+    return input % STREAMS * strip.stream + input / STREAMS * strip.run;
+}
+
+// `look_ahead` in every stream.
+INLINE uintptr_t look_ahead_in_streams(uintptr_t ahead, size_t bytes, size_t stream) {
+    UNROLLED for (int i = 0; i < STREAMS; i++)
+        look_ahead(ahead + i * stream, bytes);
+    return ahead + bytes;
 }
 
 // A strip's low plane is 32 bytes. Outputs 0-31 are the low nibbles and 32-63 the high ones, in the order that the
@@ -76,9 +104,9 @@ INLINE int byte_of(int output) { return (output & 4) << 2 | (output & 24) >> 1 |
 // A high plane is the same 32 bytes, cut into pieces of 8 * high_bits that lie side by side within each nibble.
 INLINE int code_at(Strip strip, Format format, int input, int output) {
     int byte = byte_of(output), nibble = output / 32 * 4, bits = format.high_bits;
-    int low = strip.low[input * strip.run + byte] >> nibble & 15;
+    int low = strip.low[run_offset(strip, input) + byte] >> nibble & 15;
     if (!bits) return low;
-    int high = strip.high[input * strip.run + byte % (8 * bits)] >> (nibble + byte / (8 * bits) * bits);
+    int high = strip.high[run_offset(strip, input) + byte % (8 * bits)] >> (nibble + byte / (8 * bits) * bits);
     return low | (high & ((1 << bits) - 1)) << 4;
 }
 

@@ -27,12 +27,11 @@ INLINE Floats load_bytes(const void *at) {
     return to_floats((Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
 }
 
-INLINE Words load_quads(const uint8_t *runs, size_t run, int bits, int output) {
+INLINE Words load_quads(const uint8_t *const runs[4], int bits, int output) {
     int byte = byte_of(output) % (8 * bits);
     uint16x8_t pairs[2];
     UNROLLED for (int i = 0; i < 2; i++) {
-        const uint8_t *at = runs + input_of(0, 2 * i) * run + byte / 8 * 8;
-        uint8x8_t one = vld1_u8(at), other = vld1_u8(at + run);
+        uint8x8_t one = vld1_u8(runs[2 * i] + byte / 8 * 8), other = vld1_u8(runs[2 * i + 1] + byte / 8 * 8);
         pairs[i] = (uint16x8_t)vzip1q_u8(vcombine_u8(one, vdup_n_u8(0)), vcombine_u8(other, vdup_n_u8(0)));
     }
     return (Words)(byte % 8 ? vzip2q_u16(pairs[0], pairs[1]) : vzip1q_u16(pairs[0], pairs[1]));

@@ -3,7 +3,7 @@
 #include "stored.h"
 
 // Writes `bits` bits of each code, from bit `shift` up, into the runs of BLOCK inputs.
-INLINE void write_plane(const Patch *patch, int shift, int bits, uint8_t *const runs[2], size_t run) {
+INLINE void write_plane(const Patch *patch, int shift, int bits, uint8_t *const runs[2], Strip strip) {
     int size = 8 * bits, mask = (1 << bits) - 1, side = 0;
     uint8_t bytes[2][32 * BLOCK];  // [size][BLOCK], and in the end [BLOCK][size]
     memset(bytes[0], 0, size * BLOCK);
@@ -21,7 +21,14 @@ INLINE void write_plane(const Patch *patch, int shift, int bits, uint8_t *const 
         uint8_t *restrict to = bytes[side ^ 1];
         for (int i = 0; i < size * BLOCK / 2; i++) to[2 * i] = from[i], to[2 * i + 1] = from[i + size * BLOCK / 2];
     }
-    for (int i = 0; i < BLOCK; i++) memcpy(runs[i / 16] + i % 16 * run, bytes[side] + i * size, size);
+    for (int i = 0; i < BLOCK; i++) memcpy(runs[i / 16] + run_offset(strip, i % 16), bytes[side] + i * size, size);
+}
+
+INLINE void write_scales(Strip strip, Format format, const uint16_t scales[STRIP], const uint16_t offsets[STRIP]) {
+    for (int first = 0; first < STRIP; first += SHARE) {
+        memcpy(scales_at(strip, first), scales + first, SHARE * sizeof *scales);
+        if (format.has_offsets) memcpy(offsets_at(strip, first), offsets + first, SHARE * sizeof *offsets);
+    }
 }
 
 INLINE void pack_as(Type type, const Panel *panel, int first, const uint8_t *rows, int count) {
@@ -35,15 +42,16 @@ INLINE void pack_as(Type type, const Panel *panel, int first, const uint8_t *row
                 read_block(&patch, output, type, rows + (done + output) * stride, input);
 
             uint8_t *low[2], *high[2];
+            Strip strip;
             for (int half = 0; half < 2; half++) {
                 int within = 16 * half % format.group;
-                Strip strip = strip_at(panel, format, (input + 16 * half) / format.group, first + done);
-                low[half] = strip.low + within * strip.run, high[half] = strip.high + within * strip.run;
-                if (!within) memcpy(strip.scales, patch.scales[half], sizeof patch.scales[half]);
-                if (format.has_offsets) memcpy(strip.offsets, patch.offsets, sizeof patch.offsets);
+                strip = strip_at(panel, format, (input + 16 * half) / format.group, first + done);
+                low[half] = strip.low + run_offset(strip, within);
+                high[half] = strip.high + run_offset(strip, within);
+                if (!within) write_scales(strip, format, patch.scales[half], patch.offsets);
             }
-            write_plane(&patch, 0, 4, low, run_bytes(format, panel->width));
-            if (format.high_bits) write_plane(&patch, 4, format.high_bits, high, run_bytes(format, panel->width));
+            write_plane(&patch, 0, 4, low, strip);
+            if (format.high_bits) write_plane(&patch, 4, format.high_bits, high, strip);
         }
     }
 }
@@ -68,8 +76,7 @@ void pack(const Panel *panel, int first, const uint8_t *rows, int count) {
 size_t panel_bytes(const Panel *panel) {
     if (is_float(panel->type)) return (size_t)panel->width * panel->inputs * float_bytes(panel->type);
     if (is_interleaved(panel->type)) return panel->width * interleaved_bytes(panel->type, panel->inputs);
-    Format format = format_of(panel->type);
-    return panel->inputs / format.group * group_bytes(format, panel->width);
+    return STREAMS * stream_bytes(format_of(panel->type), panel);
 }
 
 void read_weights(const Panel *panel, int output, float *weights) {
@@ -87,7 +94,8 @@ void read_weights(const Panel *panel, int output, float *weights) {
     int place = output % STRIP;
     for (int group = 0; group < panel->inputs / format.group; group++) {
         Strip strip = strip_at(panel, format, group, output - place);
-        float scale = from_half(strip.scales[place]), offset = format.has_offsets ? from_half(strip.offsets[place]) : 0;
+        float scale = from_half(*scales_at(strip, place));
+        float offset = format.has_offsets ? from_half(*offsets_at(strip, place)) : 0;
         for (int input = 0; input < format.group; input++)
             *weights++ = scale * (code_at(strip, format, input, place) - format.zero) + offset;
     }

@@ -30,8 +30,8 @@ static float dot_planar(const Panel *panel, int output, Row row) {
         for (int i = 0; i < format.group; i++)
             products += row.codes[first + i] * (code_at(strip, format, i, place) - format.zero),
                 inputs += row.codes[first + i];
-        result = fmaf(products, from_half(strip.scales[place]) * scale, result);
-        if (format.has_offsets) result = fmaf(from_half(strip.offsets[place]), inputs * scale, result);
+        result = fmaf(products, from_half(*scales_at(strip, place)) * scale, result);
+        if (format.has_offsets) result = fmaf(from_half(*offsets_at(strip, place)), inputs * scale, result);
     }
     return result;
 }

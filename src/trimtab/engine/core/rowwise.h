@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "numbers.h"
+#include "layout.h"
 
 INLINE float total(const float lanes[LANES]) {
     float sum = 0;
@@ -110,9 +110,15 @@ static void narrow(uint16_t *halves, const float *values, int size) {
     for (int i = 0; i < size; i++) halves[i] = to_half(values[i]);
 }
 
+// It reads as a planar panel is read, which is the fastest way.
 static uint64_t read_words(const uint64_t *words, size_t count) {
+    size_t stream = count / STREAMS;
     uint64_t sum = 0;
-    for (size_t i = 0; i < count; i++) sum += words[i];
+    for (size_t i = 0; i < stream; i++) {
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            sum += words[s * stream + i];
+    }
+    for (size_t i = STREAMS * stream; i < count; i++) sum += words[i];
     return sum;
 }
 

@@ -14,8 +14,8 @@
 
 enum {
     QUARTERS = STRIP / 16,
-    SWEEP = 4,         // inputs whose runs are read side by side
-    LEAD = 512,        // bytes by which prefetching leads them
+    SWEEP = STREAMS,   // inputs whose runs are read side by side
+    LEAD = 256,        // bytes by which prefetching leads them
     LIVE_LEAD = 2048,  // and where it jumps from run to run
     FEW = 3,           // the most rows
 };
@@ -39,7 +39,7 @@ INLINE Inputs inputs_of(Format format, Row row, int group) {
 // Two of a group's inputs, by their places in it.
 INLINE void load_plane_pair(Codes codes[QUARTERS], Format format, Strip strip, int plane, int first, int second) {
     const uint8_t *runs = plane ? strip.high : strip.low;
-    load_codes(codes, runs + first * strip.run, runs + second * strip.run, plane ? format.high_bits : 4);
+    load_codes(codes, runs + run_offset(strip, first), runs + run_offset(strip, second), plane ? format.high_bits : 4);
 }
 
 INLINE Sums start_sums(Format format, int plane, Inputs inputs) {
@@ -54,14 +54,14 @@ INLINE void finish(Format format, Strip strip, Partial sums, Inputs inputs, int 
         Floats products = format.high_bits ? join(sums[0][i / 2], sums[1][i / 2], i % 2, 8 * inputs.sum)
                                            : widen(sums[0][i / 2], i % 2);
         Floats result =
-            fused(products, times(load_halves(strip.scales + 8 * i), splat(inputs.scale)), load(before + 8 * i));
+            fused(products, times(load_halves(scales_at(strip, 8 * i)), splat(inputs.scale)), load(before + 8 * i));
         if (format.has_offsets)
-            result = fused(load_halves(strip.offsets + 8 * i), splat(inputs.sum * inputs.scale), result);
+            result = fused(load_halves(offsets_at(strip, 8 * i)), splat(inputs.sum * inputs.scale), result);
         store(out + 8 * i, result);
     }
 }
 
-// SWEEP of a group's inputs, which a few rows take across a panel's whole width. That reads memory almost in order.
+// SWEEP of a group's inputs, which a few rows take across a panel's whole width. That reads each stream in order.
 typedef struct {
     int places[SWEEP], group, count;
     bool opens, closes;    // its group
@@ -91,8 +91,7 @@ INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Partial 
 
 INLINE void sweep_rows(Format format, Panel panel, const Row *rows, int count, float *out, size_t stride) {
     Partial kept[WIDEST / STRIP];
-    size_t lead = scale_bytes(format, panel.width) + SWEEP * run_bytes(format, panel.width) + LEAD;
-    uintptr_t ahead = (uintptr_t)panel.data + lead;
+    uintptr_t ahead = (uintptr_t)panel.data + scale_bytes(format, panel.width) + LEAD;
     for (int group = 0; group < panel.inputs / format.group; group++) {
         Inputs inputs[FEW];
         Pair pairs[FEW][SWEEP / 2];
@@ -108,9 +107,9 @@ INLINE void sweep_rows(Format format, Panel panel, const Row *rows, int count, f
                     pairs[row][i] = load_pair(inputs[row].codes + input + 2 * i);
             }
             for (int first = 0; first < panel.width; first += STRIP) {
-                ahead = look_ahead(ahead, group_bytes(format, STRIP) * SWEEP / format.group);
-                sweep_strip(format, strip_at(&panel, format, group, first), &sweep, kept + first / STRIP * count,
-                            out + first, stride);
+                Strip strip = strip_at(&panel, format, group, first);
+                ahead = look_ahead_in_streams(ahead, group_bytes(format, STRIP) * SWEEP / format.group, strip.stream);
+                sweep_strip(format, strip, &sweep, kept + first / STRIP * count, out + first, stride);
             }
         }
     }
@@ -127,10 +126,10 @@ INLINE void sweep_some(Format format, Panel panel, Row row, int group, const int
     int8_t codes[SWEEP];
     UNROLLED for (int i = 0; i < SWEEP; i++) {
         int at = !closes || i < count ? i : 0;  // a short sweep takes its first input again, times zero
-        size_t later = live[at + lead];
+        unsigned later = live[at + lead];
+        Strip strip = strip_at(&panel, format, later / format.group, 0);
         sweep.places[i] = (uint32_t)live[at] % format.group, codes[i] = at == i ? row.codes[live[i]] : 0;
-        ahead[i] = (uintptr_t)panel.data + (later / format.group + 1) * scale_bytes(format, panel.width) +
-                   later * run_bytes(format, panel.width);
+        ahead[i] = (uintptr_t)strip.low + run_offset(strip, later % format.group);
     }
     UNROLLED for (int i = 0; i < SWEEP; i += 2)
         pairs[i / 2] = load_pair(codes + i);
@@ -138,7 +137,7 @@ INLINE void sweep_some(Format format, Panel panel, Row row, int group, const int
     for (int first = 0; first < panel.width; first += STRIP) {
         UNROLLED for (int i = 0; i < SWEEP; i++)
             look_ahead(ahead[i] + run_bytes(format, first), 1);
-        if (closes) scales = look_ahead(scales, scale_bytes(format, STRIP));
+        if (closes) scales = look_ahead_in_streams(scales, scale_bytes(format, STRIP), stream_bytes(format, &panel));
         sweep_strip(format, strip_at(&panel, format, group, first), &sweep, kept + first / STRIP, out + first, 0);
     }
 }

@@ -5,7 +5,7 @@
 //
 //     ROWS, COLUMNS                   how many rows and vectors of outputs have their sums in registers
 //     FEW                             up to this many rows, a planar panel is swept instead
-//     load_quads(runs, run, bits, output)   the bytes of a plane that hold one quad of WIDTH outputs
+//     load_quads(runs, bits, output)  the bytes that hold WIDTH outputs, from a plane of a quad's four runs
 //     Partial, begin(sums), add_products(partial, weights, quad, is_signed), end(sums, partial)
 //                                     adds up the products of each lane's four weights with four inputs
 //     WIDE_SUMS                       whether a `Partial` has 32 bits. If not, it holds only a short run
@@ -43,11 +43,14 @@ INLINE void bias_values(Type type, const Panel *panel, int8_t values[16]) {
 }
 
 // One quad's bits in one plane, at the bottom of each byte. See `code_at`.
-INLINE Words plane_quads(const uint8_t *runs, size_t run, int bits, int first) {
+INLINE Words plane_quads(Strip strip, const uint8_t *plane, int bits, int first) {
+    const uint8_t *runs[4];
+    UNROLLED for (int i = 0; i < 4; i++)
+        runs[i] = plane + run_offset(strip, input_of(0, i));
     Words shifts;
     UNROLLED for (int i = 0; i < WIDTH; i++)
         shifts[i] = first / 32 * 4 + byte_of(first + i) / (8 * bits) * bits;
-    return load_quads(runs, run, bits, first % 32) >> shifts & 0x01010101 * ((1 << bits) - 1);
+    return load_quads(runs, bits, first % 32) >> shifts & 0x01010101 * ((1 << bits) - 1);
 }
 
 INLINE void unpack_planes(Type type, Panel panel, int input, int first, Part *restrict parts) {
@@ -56,16 +59,15 @@ INLINE void unpack_planes(Type type, Panel panel, int input, int first, Part *re
     ROLLED for (int group = 0; group < groups; group++) {
         Strip strip = strip_at(&panel, format, (unsigned)input / format.group + group, first);
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            parts[v].scales[group] = load_halves(strip.scales + v * WIDTH);
-            if (format.has_offsets) parts[v].offsets[group] = load_halves(strip.offsets + v * WIDTH);
+            parts[v].scales[group] = load_halves(scales_at(strip, v * WIDTH));
+            if (format.has_offsets) parts[v].offsets[group] = load_halves(offsets_at(strip, v * WIDTH));
         }
         ROLLED for (unsigned q = 0; q < (unsigned)format.group / 4; q++) {
-            size_t at = input_of(q, 0) * strip.run;
+            size_t at = run_offset(strip, input_of(q, 0));
             Words codes[VECTORS];
             UNROLLED for (int v = 0; v < VECTORS; v++) {
-                codes[v] = plane_quads(strip.low + at, strip.run, 4, v * WIDTH);
-                if (format.high_bits)
-                    codes[v] |= plane_quads(strip.high + at, strip.run, format.high_bits, v * WIDTH) << 4;
+                codes[v] = plane_quads(strip, strip.low + at, 4, v * WIDTH);
+                if (format.high_bits) codes[v] |= plane_quads(strip, strip.high + at, format.high_bits, v * WIDTH) << 4;
             }
             UNROLLED for (int v = 0; v < VECTORS; v++)
                 parts[v].quads[4 * group + q] = bytes_of(type).is_signed ? codes[v] ^ 0x80808080 : codes[v];
@@ -145,10 +147,15 @@ INLINE void apply_rows(Bytes bytes, Slice slice, const Row *rows, int count, flo
         store(out + i / COLUMNS * stride + i % COLUMNS * WIDTH, results[i / COLUMNS][i % COLUMNS]);
 }
 
+INLINE void apply_across(Bytes bytes, Slice slice, const Row *rows, int count, float *out, size_t stride) {
+    ROLLED for (int v = 0; v < VECTORS; v += COLUMNS, slice.parts += COLUMNS)
+        apply_rows(bytes, slice, rows, count, out + v * WIDTH, stride);
+}
+
 INLINE void apply(Bytes bytes, Slice slice, const Row *rows, int count, float *out, size_t stride) {
     int row = 0;
-    for (; row + ROWS <= count; row += ROWS) apply_rows(bytes, slice, rows + row, ROWS, out + row * stride, stride);
-    for (; row < count; row++) apply_rows(bytes, slice, rows + row, 1, out + row * stride, stride);
+    for (; row + ROWS <= count; row += ROWS) apply_across(bytes, slice, rows + row, ROWS, out + row * stride, stride);
+    for (; row < count; row++) apply_across(bytes, slice, rows + row, 1, out + row * stride, stride);
 }
 
 INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, float *out, size_t stride) {
@@ -166,13 +173,15 @@ INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, f
         for (int first = 0; first < panel.width; first += STRIP) {
             Tile tile;
             ROLLED for (int part = 0; part < depth; part++) {
-                ahead = look_ahead(ahead, share);
-                if (is_interleaved(type)) unpack_interleaved(type, panel, values, input, part, first, tile[part]);
-                else unpack_planes(type, panel, input + part * BLOCK, first, tile[part]);
+                if (is_interleaved(type)) {
+                    ahead = look_ahead(ahead, share);
+                    unpack_interleaved(type, panel, values, input, part, first, tile[part]);
+                } else {
+                    ahead = look_ahead_in_streams(ahead, share, stream_bytes(format_of(type), &panel));
+                    unpack_planes(type, panel, input + part * BLOCK, first, tile[part]);
+                }
             }
-            ROLLED for (int v = 0; v < VECTORS; v += COLUMNS)
-                apply(bytes_of(type), (Slice){(const Part *)tile + v, input, depth}, rows, count,
-                      out + first + v * WIDTH, stride);
+            apply(bytes_of(type), (Slice){(const Part *)tile, input, depth}, rows, count, out + first, stride);
         }
     }
 }

@@ -16,11 +16,11 @@ INLINE __m256i load_repeated(const uint8_t *at, int bits) {
 }
 
 // tile.h's `load_quads`, for 8 outputs.
-INLINE __m256i zip_quads(const uint8_t *runs, size_t run, int bits, int output) {
+INLINE __m256i zip_quads(const uint8_t *const runs[4], int bits, int output) {
     __m256i pairs[2];
     UNROLLED for (int i = 0; i < 2; i++) {
-        __m256i one = load_repeated(runs + input_of(0, 2 * i) * run, bits);
-        __m256i other = load_repeated(runs + input_of(0, 2 * i + 1) * run, bits);
+        __m256i one = load_repeated(runs[2 * i], bits);
+        __m256i other = load_repeated(runs[2 * i + 1], bits);
         pairs[i] = output & 16 && bits > 1 ? _mm256_unpackhi_epi8(one, other) : _mm256_unpacklo_epi8(one, other);
     }
     return output & 8 ? _mm256_unpackhi_epi16(pairs[0], pairs[1]) : _mm256_unpacklo_epi16(pairs[0], pairs[1]);
