@@ -11,11 +11,12 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: torch otherwise spends seconds on page faults
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # or NumPy's idle threads spin while a model loads
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would look for them in every installed package
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # torch keeps a kernel for every shape
         os.environ.setdefault(cache, "256")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that spilled states are removed
     # torch and transformers make a million objects that live to the end. Scanning them for garbage takes seconds.
-    gc.set_threshold(100_000)
+    gc.set_threshold(250_000)
     atexit.register(gc.freeze)
     atexit.register(_hush_litert)
     from trimtab.cli.commands import make_app

@@ -14,8 +14,8 @@ from trimtab.errors import InputError
 from trimtab.system.machine import free_memory
 
 # These two were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
-PYTHON_BYTES = 55_000_000
-BYTES_PER_TOKEN = 900  # of the vocabulary
+PYTHON_BYTES = 68_000_000
+BYTES_PER_TOKEN = 250  # of the vocabulary
 
 # Limits on expanding lattices.
 MOST_OVER_FILE = 1.48  # the process's peak in a short chat, over the bytes of the file's tensors

@@ -1,5 +1,6 @@
 """Reads a GGUF's matrices into the core's panels. core/layout.h and core/interleaved.h describe their bytes."""
 
+import functools
 import itertools
 import math
 import mmap
@@ -7,7 +8,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,22 @@ from trimtab.system.progress import counted
 
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
+CODED = {NATIVE[type].number: type for type in INTERLEAVED}  # the types that have a codebook, by number
 
 Placed = list[tuple[int, Linear]]  # a matrix's parts, each after its first output
 Piece = tuple[Any, int, Tensor, BlockSize]  # a panel, one of its outputs, the rows that go there, and its type
 
+
+class Shape(NamedTuple):
+    """What decides a part's panels. Experts share it, so the work on it is cached."""
+
+    type: int
+    inputs: int
+    outputs: int  # padded
+
+
 # How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
-DENSE_LAYOUT = 2, 2560  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
+DENSE_LAYOUT = 2, 512  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
 SPARSE_LAYOUT = 1, lib.WIDEST  # leaving an input's weights unread saves time only when they are a long run
 
 
@@ -41,7 +52,7 @@ def panel_type(kernel: Kernel) -> int:
 
 
 def packed_bytes(fused: Fused) -> int:
-    return sum(lib.panel_bytes([_panel(part, 0, padded(part.weight.shape[0]))]) for part in fused)
+    return sum(_panel_bytes(_shape_of(part)) for part in fused)
 
 
 def is_quantized(fused: Fused) -> bool:
@@ -92,16 +103,20 @@ class Packer:
 
     def matrix(self, fused: Fused, tasks: int) -> dict[str, Any]:
         """Return a `Matrix`, in a multiple of `tasks` panels where its size allows."""
-        starts = list(itertools.accumulate((padded(part.weight.shape[0]) for part in fused), initial=0))
+        shapes = tuple(map(_shape_of, fused))
+        starts = _starts(shapes)
         placed = list(zip(starts, fused, strict=False))
-        panels = self.array("Panel", list(_divide(placed, tasks, self._widest)))
+        panels = self.array("Panel", _divide(shapes, tasks, self._widest))
         self._panels += [(panels + index, placed) for index in range(len(panels))]
-        bias = np.zeros(starts[-1], np.float32)
+        bias = self._bias(placed, starts[-1]) if any(part.bias for part in fused) else ffi.NULL
+        return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": bias}
+
+    def _bias(self, placed: Placed, outputs: int) -> Any:
+        bias = np.zeros(outputs, np.float32)
         for start, part in placed:
             if part.bias:
                 bias[start : start + part.bias.shape[0]] = self.floats(part.bias)
-        pointer = self.array("float", bias) if bias.any() else ffi.NULL
-        return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": pointer}
+        return self.array("float", bias) if bias.any() else ffi.NULL
 
     def unpacked(self, matrix: Linear) -> Any:
         """Return a matrix's rows as GGUF stores them, in the type that its panels have."""
@@ -115,24 +130,31 @@ class Packer:
         return self.array("uint8_t", stored)
 
     def fill(self, threads: int, maps: bool) -> None:
-        """Give the panels their weights. If it `maps`, they come from the cache, and go there the first time."""
-        size = sum(lib.panel_bytes(panel) for panel, _ in self._panels)
+        """Give the panels their weights and codebooks. If it `maps`, they come from the cache, or else go there."""
         layout = [(panel.type, panel.inputs, panel.first, panel.width) for panel, _ in self._panels]
+        types = sorted({panel.type & ~lib.EXPANDED for panel, _ in self._panels} & {*CODED})
+        size = sum(lib.panel_bytes(panel) for panel, _ in self._panels) + len(types) * ffi.sizeof("Codebook")
         cache = panel_cache.PanelCache(self._file, layout, size) if maps and size >= panel_cache.FEWEST_BYTES else None
         mapped = cache.mapped() if cache else None
         if not mapped:
             memory = zeroed(size, huge=True)
-            self._point_at(memory)
+            for number, place in self._point_at(memory, types).items():
+                place[0] = codebook(CODED[number])[0]
             self._pack_all(threads)
             mapped = cache.stored(memory) if cache else None
         if mapped:
-            self._point_at(mapped)
+            self._point_at(mapped, types)
 
-    def _point_at(self, memory: mmap.mmap) -> None:
+    def _point_at(self, memory: mmap.mmap, types: list[int]) -> dict[int, Any]:
+        """Place the panels, and after them these types' codebooks, whose places it returns."""
         at = self._memory = ffi.from_buffer("uint8_t[]", memory)
+        first = ffi.cast("Codebook *", at + len(memory)) - len(types)
+        codebooks = {number: first + index for index, number in enumerate(types)}
         for panel, _ in self._panels:
             panel.data = at
+            panel.codebook = codebooks.get(panel.type & ~lib.EXPANDED, ffi.NULL)
             at += lib.panel_bytes(panel)
+        return codebooks
 
     def _pack_all(self, threads: int) -> None:
         pieces = [piece for panel, placed in self._panels for piece in _pieces(panel, placed)]
@@ -177,25 +199,38 @@ def _pieces(panel: Any, placed: Placed) -> Iterator[Piece]:
             yield panel, at - panel.first, weight.rows(at - start, min(READ_ROWS, stop - at)), block
 
 
-def _divide(placed: Placed, tasks: int, widest: int) -> Iterator[dict[str, Any]]:
-    """Yield even panels, cut again wherever the type changes."""
-    if not placed:
-        return
-    strips = (placed[-1][0] + padded(placed[-1][1].weight.shape[0])) // STRIP
-    count = tasks * math.ceil(strips * STRIP / (tasks * widest))
-    cuts = {strips * number // count * STRIP for number in range(count + 1)}
-    cuts |= {start for (_, before), (start, part) in itertools.pairwise(placed) if part.kernel != before.kernel}
-    for first, stop in itertools.pairwise(sorted(cuts)):
-        part = next(part for start, part in reversed(placed) if start <= first)
-        yield {**_panel(part, first, stop - first), "codebook": codebook(part.block.type)}
-
-
-def _panel(part: Linear, first: int, width: int) -> dict[str, int]:
-    block = part.block
-    inputs = part.weight.shape[1]
-    if inputs % block.weights:
+def _shape_of(part: Linear) -> Shape:
+    outputs, inputs = part.weight.shape
+    if inputs % part.block.weights:
         raise _unreadable(part.weight)
-    return {"type": panel_type(part.kernel), "inputs": inputs, "first": first, "width": width}
+    return Shape(panel_type(part.kernel), inputs, padded(outputs))
+
+
+def _starts(shapes: tuple[Shape, ...]) -> list[int]:
+    """Return each part's first output, and then the matrix's count of them."""
+    return list(itertools.accumulate((shape.outputs for shape in shapes), initial=0))
+
+
+@functools.cache
+def _panel_bytes(shape: Shape) -> int:
+    return lib.panel_bytes([{"type": shape.type, "inputs": shape.inputs, "width": shape.outputs}])
+
+
+@functools.cache
+def _divide(shapes: tuple[Shape, ...], tasks: int, widest: int) -> tuple[dict[str, int], ...]:
+    """Return even panels, cut again wherever the type changes."""
+    if not shapes:
+        return ()
+    *starts, outputs = _starts(shapes)
+    placed = list(zip(starts, shapes, strict=True))
+    count = tasks * math.ceil(outputs / (tasks * widest))
+    cuts = {outputs // STRIP * number // count * STRIP for number in range(count + 1)}
+    cuts |= {start for (_, before), (start, shape) in itertools.pairwise(placed) if shape.type != before.type}
+    panels = []
+    for first, stop in itertools.pairwise(sorted(cuts)):
+        shape = next(shape for start, shape in reversed(placed) if start <= first)
+        panels.append({"type": shape.type, "inputs": shape.inputs, "first": first, "width": stop - first})
+    return tuple(panels)
 
 
 def _unreadable(tensor: Tensor) -> InputError:

@@ -7,13 +7,15 @@ or the config keys that depend on a layer's position: `checkpoint/` has one rule
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.errors import InputError
 from trimtab.models import architectures, mlx_families
 from trimtab.models.architectures import Architecture
 from trimtab.models.mlx_families import MlxFamily
-from trimtab.models.source import Source
+
+if TYPE_CHECKING:  # slow to import, and running a GGUF does not need it
+    from trimtab.models.source import Source
 
 
 @dataclass(frozen=True)
@@ -255,7 +257,7 @@ ARCHITECTURES = {
 }
 
 
-def family_of(source: Source) -> Family:
+def family_of(source: "Source") -> Family:
     text = source.config.get("text_config")
     text = text if isinstance(text, dict) else source.config
     outer = source.config.get("model_type")

@@ -1,5 +1,6 @@
 """What a GGUF leaves to its reader, who must tell it from the tokens' texts or from the model's name."""
 
+import itertools
 import re
 from collections.abc import Container, Mapping
 from enum import IntEnum
@@ -21,6 +22,7 @@ ENDINGS = (
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"),
     *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
 )
+LLAMA3_TOKENS = {"<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>"}
 # Under such a name, llama.cpp drops the whitespace after every special token but these. It fails without them.
 PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
@@ -56,12 +58,12 @@ class Conventions(NamedTuple):
     def of(cls, file: Gguf) -> Self:
         listed = file.array(KEY + "tokens", str)
         pre = file.get(KEY + "pre", str, "")
-        tokens = set(listed)
+        tokens = {*ENDINGS, *LLAMA3_TOKENS}.intersection(listed)
         sources = {"default": file.get(TEMPLATE, str, ""), "tool_use": file.get(f"{TEMPLATE}.tool_use", str, "")}
         templates = {name: source for name, source in sources.items() if source}
-        kinds = zip(listed, file.array(KEY + "token_type", int, []), strict=False)
-        user_defined = {text for text, kind in kinds if kind == Kind.USER_DEFINED}
-        is_llama3 = {"<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>"} <= tokens
+        kinds = file.array(KEY + "token_type", int, [])
+        user_defined = set(itertools.compress(listed, map(Kind.USER_DEFINED.__eq__, kinds)))
+        is_llama3 = tokens >= LLAMA3_TOKENS
         return cls(
             pre=pre or ("llama-bpe" if is_llama3 else "default"),
             endings=endings_in(tokens),

@@ -51,7 +51,8 @@ class Tensor:
     def rows(self, first: int, count: int) -> "Tensor":
         """Return `count` rows, numbered through any stacked experts. A vector's rows are its numbers."""
         row = self.shape[1:][-1:]
-        return replace(self, shape=(count, *row), start=self.start + stored_bytes(self.type, first * math.prod(row)))
+        start = self.start + stored_bytes(self.type, first * math.prod(row))
+        return Tensor(self.name, (count, *row), self.type, start, self.path)
 
 
 @dataclass(frozen=True)
