@@ -1,10 +1,13 @@
-"""Measures the engine beside llama-cpp-python on the same GGUF files, with runs alternating. Prints JSON lines.
+"""Measures the engine beside llama.cpp on the same GGUF files, with runs alternating. Prints JSON lines.
 
-A first round warms up, and chooses the faster of llama.cpp with flash attention and without.
+A first round warms up, and chooses the faster of llama.cpp with flash attention and without. The peer is
+llama-cpp-python, or for decoding and prefill, `--llama-bench` if that is given.
 """
 
 import argparse
+import json
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -65,14 +68,25 @@ def tokens_per_second(engine: Ours | Peer, texts: np.ndarray, work: Work) -> flo
     return texts[:, work.depth :].size / (time.perf_counter() - started)
 
 
-def speed(file: Path, ids: list[int], work: Work, rounds: int) -> dict:
+def llama_bench(program: Path, file: Path, work: Work, flash_attention: int) -> float:
+    """A short test goes first, in place of its own warm-up, which would read the whole prompt twice."""
+    counts = ("-n", f"4,{work.steps}", "-p", 0) if work.tokens == 1 else ("-p", f"32,{work.tokens}", "-n", 0)
+    flags = ("-m", file, "-t", THREADS, "-fa", flash_attention, "-r", 1, "--no-warmup", "-o", "json", *counts)
+    printed = subprocess.run([program, *map(str, flags)], check=True, capture_output=True).stdout
+    return json.loads(printed)[-1]["avg_ts"]
+
+
+def speed(file: Path, ids: list[int], work: Work, rounds: int, program: Path | None) -> dict:
     length = work.depth + work.steps * work.tokens
     texts = np.reshape(ids[: work.sequences * length], (-1, length))
     shared = (file, length, work.sequences)
-    engines = [Ours(*shared), Peer(*shared), Peer(*shared, flash_attention=False)]
+    by_program = program and work in (WORK["decode"], WORK["prefill"])
+    engines = [Ours(*shared)] if by_program else [Ours(*shared), Peer(*shared), Peer(*shared, flash_attention=False)]
     for engine in engines if work.depth else ():
         engine.feed(texts[:, : work.depth].tolist())
     ours, *peers = (partial(tokens_per_second, engine, texts, work) for engine in engines)
+    if by_program:
+        peers = [partial(llama_bench, program, file, work, flash_attention) for flash_attention in (1, 0)]
     figures = alternate(ours, peers, rounds)
     if work.sequences == work.tokens == 1:
         moved = figures["ours"] * bytes_per_token(engines[0].engine.model, work.depth, "f16")
@@ -153,12 +167,15 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--work", nargs="+", required=True, choices=(*WORK, "start", "memory", "accuracy", "fit"))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--llama-bench", type=Path)
     args = parser.parse_args()
     report(peer=llama_cpp.__version__, features=llama_cpp.llama_print_system_info().decode())
     text = args.text.read_text()[:60_000]
     for file in args.files:
         ids = GgufTokenizer(read_gguf(file)).encode(text)
-        measures = {name: partial(speed, file, ids, work, args.rounds) for name, work in WORK.items()} | {
+        measures = {
+            name: partial(speed, file, ids, work, args.rounds, args.llama_bench) for name, work in WORK.items()
+        } | {
             "start": partial(first_token, file, args.rounds),
             "memory": partial(memory, file, text),
             "accuracy": partial(accuracy, file, ids),

@@ -15,7 +15,7 @@ THREADS = 2
 
 class Ours:
     def __init__(self, file: Path, context: int, sequences: int = 1, kv_cache: str = "f16") -> None:
-        self.engine = Engine(GgufModel(read_gguf(file)), THREADS, context, kv_cache=kv_cache)
+        self.engine = Engine(GgufModel(read_gguf(file)), THREADS, context, kv_cache=kv_cache, maps=True)
         self.caches = [self.engine.new_cache() for _ in range(sequences)]
 
     def feed(self, runs: list[list[int]], every: bool = False) -> np.ndarray:

@@ -90,6 +90,15 @@ def test_a_file_that_is_replaced_while_it_loads_leaves_no_entry(file, tmp_path):
     assert not cache_entries("panels")
 
 
+def test_a_second_run_maps_the_codebooks_too(exported, file, monkeypatch):
+    shutil.copy(exported("granitemoe", "iq4_nl"), file)
+    assert "IQ4_NL" in GgufModel(read_gguf(file)).types
+    expected = logits(file, maps=False)
+    logits(file)
+    monkeypatch.setattr(packing, "codebook", None)
+    assert np.array_equal(logits(file), expected)
+
+
 def test_clearing_leaves_an_entry_that_is_mapped(file):
     engines = [Engine(GgufModel(read_gguf(file)), 1, maps=True)]
     assert trimtab.cache(trimtab.CacheOptions(clear=True)).in_use
