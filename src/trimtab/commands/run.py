@@ -202,7 +202,8 @@ def _load(options: SamplingOptions, stage: "Stage") -> _Loaded:
     from trimtab.engine.scheduler import Scheduler
 
     decoder, tokenizer = load_stage(options, stage)
-    tokenizer = tokenizer.at_effort(options.reasoning_effort) if tokenizer.template else tokenizer
+    if options.reasoning_effort and tokenizer.template:
+        tokenizer = tokenizer.at_effort(options.reasoning_effort)
     return _Loaded(stage, Scheduler(decoder, tokenizer), tokenizer)
 
 

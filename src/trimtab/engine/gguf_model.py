@@ -288,7 +288,6 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _split(whole: Linear, sizes: list[int]) -> Fused:
     """Cut a matrix by its outputs."""
+    weight, block, bias, is_expanded = whole
     spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    return tuple(
-        whole._replace(weight=whole.weight.rows(*span), bias=whole.bias and whole.bias.rows(*span)) for span in spans
-    )
+    return tuple(Linear(weight.rows(*span), block, bias and bias.rows(*span), is_expanded) for span in spans)

@@ -36,11 +36,15 @@ def weight_bytes(model: GgufModel, shortlists: bool = False) -> int:
 
 def memory_needed(model: GgufModel, context: int, shortlists: bool, kv_cache: KVType) -> int:
     """Estimate the process's peak in bytes, with the context full. It counts every expert, and every checkpoint."""
+    return weight_bytes(model, shortlists) + _working_bytes(model, context, kv_cache)
+
+
+def _working_bytes(model: GgufModel, context: int, kv_cache: KVType) -> int:
     sizes = CoreModel(model, kv_cache)
     buffers = sequence_bytes(sizes, context) + lib.scratch_bytes(sizes.struct, min(context, lib.BATCH))
     states = 4 * context * model.hparams.hidden
     python = PYTHON_BYTES + BYTES_PER_TOKEN * model.hparams.vocabulary
-    return weight_bytes(model, shortlists) + buffers + states + python
+    return buffers + states + python
 
 
 def check_memory(model: GgufModel, shortlists: bool = False) -> None:
@@ -57,20 +61,23 @@ def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, mem
     """Return the model as it runs best in so much memory. AVX-512 looks codewords up as fast as it would read them."""
     if kernels.startswith("avx512") or not LATTICES.keys() & model.types:
         return model
-    spare = SHARE_OF_SPARE * (memory - memory_needed(model, context, False, kv_cache))
+    weights = weight_bytes(model)
+    spare = SHARE_OF_SPARE * (memory - weights - _working_bytes(model, context, kv_cache))
     spare -= spare % (tensor_bytes(model) / 8)  # free memory is never twice the same, and a layout is cached
-    allowed = MOST_OVER_FILE * tensor_bytes(model) - memory_needed(model, SHORT_CHAT, False, kv_cache)
+    allowed = MOST_OVER_FILE * tensor_bytes(model) - weights - _working_bytes(model, SHORT_CHAT, kv_cache)
     return model.expanding(lattices_to_expand(model, min(spare, allowed)))
 
 
 def lattices_to_expand(model: GgufModel, room: float) -> set[str]:
     """Return the tensors whose growth fits the room, and saves a token the most codewords for each byte."""
-    growth = Counter[str]()
-    for part in (part for fused in model.matrices() for part in fused if part.block.type in LATTICES):
-        growth[part.weight.name] += packed_bytes((part._replace(is_expanded=True),)) - packed_bytes((part,))
-    codewords = Counter[str]()
-    for part in (part for fused in model.matrices(active_only=True) for part in fused if part.weight.name in growth):
-        codewords[part.weight.name] += math.prod(part.weight.shape) // LATTICES[part.block.type]
+    weights = Counter[str]()  # that a token reads
+    added = Counter[str]()  # to their bytes
+    for part in (part for fused in model.matrices(active_only=True) for part in fused if part.block.type in LATTICES):
+        weights[part.weight.name] += math.prod(part.weight.shape)
+        added[part.weight.name] += packed_bytes((part._replace(is_expanded=True),)) - packed_bytes((part,))
+    tensors = model.file.tensors
+    growth = {name: added[name] * math.prod(tensors[name].shape) / weights[name] for name in weights}
+    codewords = {name: weights[name] / LATTICES[tensors[name].type] for name in weights}
     chosen = set()
     for name in sorted(growth, key=lambda name: growth[name] / codewords[name]):
         if growth[name] <= room:
