@@ -150,6 +150,15 @@ def test_a_text_that_may_hold_a_question_stays_whole(tokenizer, capsys):
     assert "1 records lose their end" in capsys.readouterr().err
 
 
+def test_data_is_called_short_only_if_it_misses_much_of_the_budget(tokenizer, tmp_path, capsys):
+    splits = prompted(tmp_path, 5, 40)
+    maker = RowMaker(tokenizer, 8192, 320)
+    tokens = calibration_rows(splits, maker, 10**6).tokens
+    assert "The data has fewer" in capsys.readouterr().err
+    assert calibration_rows(splits, maker, tokens + 5).tokens <= tokens
+    assert "The data has fewer" not in capsys.readouterr().err
+
+
 def test_too_few_records_get_a_warning(tokenizer, tmp_path, capsys):
     calibration_rows(prompted(tmp_path, 5), RowMaker(tokenizer, 8192, 320), 256)
     assert "may not stand for the rest" in capsys.readouterr().err

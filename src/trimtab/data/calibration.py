@@ -22,6 +22,7 @@ FRAGMENT_SHARE = 1 / 8
 FRAGMENT_TOKENS = 17
 FRAGMENT_SCORED = 5  # its last tokens
 FEWEST_RECORDS = 20  # below which a calibration gets a warning
+ENOUGH_SHARE = 0.95  # of the budget. Ample data can miss a little of it, if a prefix is paid for that no row has
 PREFIX_SAMPLE = 64  # records
 COMMON_SHARE = 1 / 8  # of them, that have a prefix which is common
 # The scored tokens that validate a run of training.
@@ -105,7 +106,7 @@ def _with_an_answer(rows: list[Row], records: Sequence[Record], maker: RowMaker)
 def _note_use(calibration: Calibration, available: int, wanted: int) -> None:
     used = len(calibration.records)
     message = f"Calibrating on {calibration.tokens:,} tokens of {used:,} records, out of {available:,}."
-    if calibration.tokens < wanted:
+    if calibration.tokens < ENOUGH_SHARE * wanted:
         message += f" The data has fewer than the {wanted:,} tokens wanted; more text would lose less."
     elif used < min(FEWEST_RECORDS, available):
         message += " So few records may not stand for the rest; raise --tokens."
