@@ -59,7 +59,7 @@ def check_memory(model: GgufModel, shortlists: bool = False) -> None:
 
 def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, memory: int) -> GgufModel:
     """Return the model as it runs best in so much memory. AVX-512 looks codewords up as fast as it would read them."""
-    if kernels.startswith("avx512") or not LATTICES.keys() & model.types:
+    if kernels.startswith("avx512") or not any(tensor.type in LATTICES for tensor in model.file.tensors.values()):
         return model
     weights = weight_bytes(model)
     spare = SHARE_OF_SPARE * (memory - weights - _working_bytes(model, context, kv_cache))

@@ -52,7 +52,7 @@ def panel_type(kernel: Kernel) -> int:
 
 
 def packed_bytes(fused: Fused) -> int:
-    return sum(_panel_bytes(_shape_of(part)) for part in fused)
+    return sum(map(_panel_bytes, map(_shape_of, fused)))
 
 
 def is_quantized(fused: Fused) -> bool:
@@ -132,7 +132,7 @@ class Packer:
     def fill(self, threads: int, maps: bool) -> None:
         """Give the panels their weights and codebooks. If it `maps`, they come from the cache, or else go there."""
         layout = [(panel.type, panel.inputs, panel.first, panel.width) for panel, _ in self._panels]
-        types = sorted({panel.type & ~lib.EXPANDED for panel, _ in self._panels} & {*CODED})
+        types = sorted({type & ~lib.EXPANDED for type, *_ in set(layout)} & CODED.keys())
         size = sum(lib.panel_bytes(panel) for panel, _ in self._panels) + len(types) * ffi.sizeof("Codebook")
         cache = panel_cache.PanelCache(self._file, layout, size) if maps and size >= panel_cache.FEWEST_BYTES else None
         mapped = cache.mapped() if cache else None
@@ -200,10 +200,14 @@ def _pieces(panel: Any, placed: Placed) -> Iterator[Piece]:
 
 
 def _shape_of(part: Linear) -> Shape:
-    outputs, inputs = part.weight.shape
-    if inputs % part.block.weights:
+    if part.weight.shape[1] % part.block.weights:
         raise _unreadable(part.weight)
-    return Shape(panel_type(part.kernel), inputs, padded(outputs))
+    return _shape(part.block.type, part.is_expanded, *part.weight.shape)
+
+
+@functools.cache
+def _shape(type: str, is_expanded: bool, outputs: int, inputs: int) -> Shape:
+    return Shape(panel_type(Kernel(type, is_expanded)), inputs, padded(outputs))
 
 
 def _starts(shapes: tuple[Shape, ...]) -> list[int]:

@@ -43,7 +43,7 @@ class GgufTokenizer(BaseTokenizer):
         self.stop_ids |= {number for number in conventions.end_ids if 0 <= number < len(self.tokens)}
         for number in endings:
             self._kinds[number] = Kind.CONTROL
-        whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
         special = [number for number, kind in enumerate(self._kinds) if kind in whole and self.tokens[number]]
         self._special = sorted(special, key=lambda number: -len(self.tokens[number].encode()))
         control = {self.tokens[number] for number in special if self._kinds[number] != Kind.USER_DEFINED}
