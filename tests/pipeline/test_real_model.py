@@ -27,6 +27,7 @@ def sums(count, seed):
     ]
 
 
+@pytest.mark.exhaustive
 def test_real_model_loses_far_less_than_with_shortgpt(tmp_path, monkeypatch):
     # Some CPUs would compute in bfloat16, whose own noise is a fifth of this KL.
     monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.float32)

@@ -16,8 +16,9 @@ from trimtab.errors import InputError
 from trimtab.formats.gguf.presets import Preset, preset_types
 from trimtab.system.terminal import note
 
-# It was fitted to real runs; `benchmarks/engine.py --work fit` checks it.
+# These were fitted to real runs; `benchmarks/engine.py --work fit` checks them.
 KERNEL_SHARE = 0.93  # of a token's time, which the products and attention take
+EXPERT_SECONDS = 1e-5  # that are lost in starting to read a chosen expert
 
 # The presets that are advised to a user with no text, the finest first.
 ADVISED: tuple[Preset, ...] = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m")
@@ -37,7 +38,8 @@ def expected_speed(
     """Estimate the tokens per second of decoding, from the memory's bytes per second and each type's weights."""
     parts = (part for fused in model.matrices(active_only=True) for part in fused)
     products = sum(math.prod(part.weight.shape) / speeds[part.kernel] for part in parts)
-    return KERNEL_SHARE / (products + _cache_read(model, position, kv_cache) / bandwidth)
+    starts = EXPERT_SECONDS * sum(layer.mlp.active for layer in model.layers if layer.mlp.router)
+    return KERNEL_SHARE / (products + starts + _cache_read(model, position, kv_cache) / bandwidth)
 
 
 def _cache_read(model: GgufModel, position: int, kv_cache: KVType) -> int:
