@@ -1,5 +1,6 @@
 """GGUF's tensor types, and their sizes."""
 
+import functools
 from typing import Literal, NamedTuple
 
 Quant = Literal["f16", "q8_0", "q4_0"]  # what a checkpoint can be run as, through its cached export
@@ -36,6 +37,7 @@ Q2_0 = BlockSize("Q2_0", 42, 64, 18)
 F8_E4M3 = BlockSize("F8_E4M3", 43, 1, 1)
 
 
+@functools.cache
 def block_of(name_or_number: str | int) -> BlockSize:
     for block in (*NATIVE.values(), Q2_0, F8_E4M3):
         if name_or_number in (block.type, block.number):
