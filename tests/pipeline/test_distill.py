@@ -164,7 +164,9 @@ def watch_scores(module, monkeypatch):
 
 def test_distillation_lowers_the_kl_and_changes_no_code(best, monkeypatch, capsys):
     distilled = best("distilled")
-    assert "more tokens to distil on" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "more tokens to distil on" in said
+    assert {"Backward pass of the head", "Finding the likeliest tokens"} <= set(said.splitlines())
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1000)
     plain = best("plain")
     assert "Distillation is left out" in capsys.readouterr().err

@@ -38,7 +38,9 @@ class Completion(BaseModel):
         return self if self.stopped else None
 
 
-def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) -> list[Completion]:
+def cached_answers(
+    generator: Generator, prompts: Sequence[Prompt], label: str, activity: str = "Answering"
+) -> list[Completion]:
     """Return each prompt's answer. Each is stored as it finishes, so a stopped run goes on where it was."""
     key = _hash(generator.identity)  # which may cache an export first
     with locked_entry("answers", key, f"Waiting for another run to answer with {label}") as file:
@@ -59,7 +61,7 @@ def cached_answers(generator: Generator, prompts: Sequence[Prompt], label: str) 
         reused = len(set(prompts)) - len(missing)
         if reused:
             note(f"Reusing {reused:,} cached answers of {label}")
-        finishing = progress(generator.generate(missing), f"Answering with {label}", len(missing)) if missing else ()
+        finishing = progress(generator.generate(missing), f"{activity} with {label}", len(missing)) if missing else ()
         for prompt, ids, stopped in finishing:
             new = Completion(prompt=_prompt_hash(prompt), ids=ids, stopped=stopped)
             remember(new)

@@ -142,5 +142,5 @@ class Writer:
             for draft in drafts
             if 0 < len(draft.head.ids) < context
         }
-        completions = cached_answers(self.generator, list(prompts.values()), "the original")
+        completions = cached_answers(self.generator, list(prompts.values()), "the original", "Writing text")
         return {draft: (found.ids, found.stopped) for draft, found in zip(prompts, completions, strict=True)}

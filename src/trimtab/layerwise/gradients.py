@@ -11,6 +11,7 @@ import torch
 from trimtab.layerwise.batches import Chunk
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.model import Pass
+from trimtab.system.progress import progress
 
 
 def head_gradient(
@@ -39,7 +40,7 @@ def head_gradient(
                 tap(block.detach(), probabilities)
         return gradient
 
-    return states.map(gradient_of, forward.chunks)
+    return states.map(gradient_of, progress(forward.chunks, "Backward pass of the head"))
 
 
 class _RandomSigns:

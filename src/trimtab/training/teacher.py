@@ -1,5 +1,6 @@
 """Stores a teacher's likeliest tokens. It runs a layer at a time, and is gone before the student is loaded."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from trimtab.layerwise import ranks
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.model import LayerwiseModel
 from trimtab.layerwise.predictor import scored_blocks
-from trimtab.system.progress import numbered
+from trimtab.system.progress import numbered, progress
 from trimtab.training.examples import Example, OnDemand
 from trimtab.training.next_token import NextTokens, example
 
@@ -115,8 +116,9 @@ def _predict(
     forward = teacher.over(rows[len(rows) * rank // count : len(rows) * (rank + 1) // count])
     states = forward.final_states(journal, f"{name}-pass", "Predicting")
     head = teacher.load_head()
+    blocks = math.ceil(sum(len(chunk.predicting) for chunk in forward.chunks) / teacher.head_tokens)
     found = []
-    for block in scored_blocks(forward, states):
+    for block in progress(scored_blocks(forward, states), "Finding the likeliest tokens", blocks):
         top = head(block)[:, tokens].softmax(-1).topk(min(TOP_TOKENS, len(tokens)))
         found.append((top.indices.int().cpu(), top.values.cpu()))
     return [
