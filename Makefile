@@ -9,7 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt $(wildcard src/trimtab/*/core/*.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|plotly|wandb|statsmodels|nltk)/' .venv/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|plotly|wandb|statsmodels|nltk)/' .venv/lib src || true
 	touch $@
 
 test: lint pytest

@@ -1,5 +1,6 @@
 """The generated references are current, and every relative link in the docs leads somewhere."""
 
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -15,6 +16,7 @@ def parse(page):
     return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
 
+@functools.cache
 def anchors(page):
     """GitHub's anchor for each heading: lower case, without punctuation, and with hyphens for spaces."""
     tokens = parse(page)

@@ -177,9 +177,9 @@ def test_cached_answers_serve_a_lower_limit_and_not_a_higher_one(files, prompts,
 
 
 def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, questions, prompts, tmp_path):
-    def calibrated(data, name, **more):
+    def calibrated(data, name):
         options = {"model": model("llama"), "quant": "q4_0", "data": data, "max_tokens": 20, "out": tmp_path / name}
-        return Path(trimtab.export(trimtab.ExportOptions(**options, **more)).out)
+        return Path(trimtab.export(trimtab.ExportOptions(**options, tokens=2048)).out)
 
     def same(one, other):
         return all((tensors_of(other)[name].data == tensor.data).all() for name, tensor in tensors_of(one).items())
@@ -198,7 +198,7 @@ def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, qu
 
 def test_a_record_whose_prompt_alone_was_calibrated_on_stays_out_of_the_gate(model, tmp_path):
     data = write_lines(tmp_path / "d.jsonl", chats(10))
-    options = {"quant": "q4_0", "max_tokens": 20, "force": True}
+    options = {"quant": "q4_0", "tokens": 1024, "max_tokens": 20, "force": True}
     ours = export(model("llama"), tmp_path / "m.gguf", data=data, prompt_field="question", **options)
     assert gate(model("llama"), ours, data, tokens=10_000).records == 3
 

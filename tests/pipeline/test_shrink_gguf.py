@@ -332,6 +332,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_ggu
     assert (tmp_path / "resumed.gguf").read_bytes() == Path(straight.out).read_bytes()
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_find_a_file_within_a_limit(idle, data, tmp_path):
     flags = f"--max-kl 0.05 --effort quick --data {data} --tokens 512 --json --out {tmp_path / 'two.gguf'}".split()
     launch = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "trimtab")

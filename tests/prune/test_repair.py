@@ -28,7 +28,7 @@ CUTS = [(name, {"neurons": 32} | ({"experts": 6} if name in ROUTED_MODELS else {
 CUTS += [("qwen3_moe", {"experts": 4}), ("granitemoe", {"experts": 4})]
 LIKE_ANOTHER = ["llama-biased", "qwen3", "gemma2", "granitemoehybrid", "lfm2", "nemotron_h", "granite", "mixtral"]
 LIKE_ANOTHER += ["qwen3_moe", "qwen3_5_moe", "deepseek_v2-grouped", "glm4_moe", "minimax_m2", "ernie4_5_moe"]
-LIKE_ANOTHER += ["lfm2_moe", "granitemoehybrid-routed"]
+LIKE_ANOTHER += ["lfm2_moe", "granitemoehybrid-routed", "gemma4", "qwen2_moe", "qwen3_vl_moe"]
 DEEP_CUTS = [(name, {"neurons": 32, "layers": 5}) for name in ("gpt2", "gemma2")]
 DEEP_CUTS += [("qwen3_moe-mixed", {"neurons": 32, "experts": 6, "layers": 5}), ("llama", {"layers": 3, "protect": 0})]
 
