@@ -82,8 +82,9 @@ def random_rows(type, outputs, inputs):
 
 
 @pytest.mark.parametrize("type", QUANTIZED)
-def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(type, long_rows, tmp_path):
+def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(type, long_rows, tmp_path, monkeypatch):
     """A state with one 1 in it reads a column of the head."""
+    monkeypatch.setattr("trimtab.engine.memory.LEAST_ALLOWED", 0)  # so that it is expanded only when asked
     file = read_gguf(long_rows(288 if NATIVE[type].weights == 32 else 512))
     head = file.tensors[HEAD]
     rows = random_rows(type, *head.shape)

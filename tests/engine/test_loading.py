@@ -43,6 +43,8 @@ def test_lattices_are_expanded_only_where_it_pays_and_fits(lattices, monkeypatch
     def grows(kernels, free):
         return memory.weight_bytes(memory.laid_out(lattices, kernels, 64, "f16", free)) > memory.weight_bytes(lattices)
 
+    assert grows("avx2", PLENTY)
+    monkeypatch.setattr(memory, "LEAST_ALLOWED", 0)
     assert not grows("avx2", PLENTY)  # Python alone takes more than so small a file
     monkeypatch.setattr(memory, "MOST_OVER_FILE", 1000)
     assert grows("avx2", PLENTY)

@@ -19,6 +19,7 @@ BYTES_PER_TOKEN = 250  # of the vocabulary
 
 # Limits on expanding lattices.
 MOST_OVER_FILE = 1.48  # the process's peak in a short chat, over the bytes of the file's tensors
+LEAST_ALLOWED = 50_000_000  # bytes. Beside a small file, Python alone takes all that the ratio leaves
 SHORT_CHAT = 256  # tokens
 SHARE_OF_SPARE = 0.5  # of the memory that a full context leaves, which other slots and programs want too
 
@@ -65,7 +66,7 @@ def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, mem
     spare = SHARE_OF_SPARE * (memory - weights - _working_bytes(model, context, kv_cache))
     spare -= spare % (tensor_bytes(model) / 8)  # free memory is never twice the same, and a layout is cached
     allowed = MOST_OVER_FILE * tensor_bytes(model) - weights - _working_bytes(model, SHORT_CHAT, kv_cache)
-    return model.expanding(lattices_to_expand(model, min(spare, allowed)))
+    return model.expanding(lattices_to_expand(model, min(spare, max(allowed, LEAST_ALLOWED))))
 
 
 def lattices_to_expand(model: GgufModel, room: float) -> set[str]:
