@@ -290,6 +290,16 @@ def test_an_error_in_a_log_fails_alone_and_a_small_context_is_named(file, honest
     assert "as low as 32 tokens" in result.unchecked[-1]
 
 
+def test_an_error_ends_its_stream_and_stands_for_all_that_was_asked(server, verify):
+    ask = ASK | {"n": 2, "stream": True}
+    stream = server.call(CHAT, ask)[1]
+    error = f"data: {json.dumps({'error': {'message': 'shutting down'}})}\n\n"
+    first_event = stream.partition("\n\n")[0]
+    result = verify(f"{first_event}\n\n{error}{stream}{error}", ask)
+    assert [one.check for one in result.verdicts] == ["receipt", None, None, "receipt"]
+    assert "shutting down" in result.verdicts[0].reason
+
+
 def test_hostile_json_is_refused_or_kept_as_text(server):
     def calling(arguments):
         turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}

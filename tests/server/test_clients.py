@@ -161,6 +161,21 @@ def test_a_saved_stream_verifies_only_if_every_event_is_true(server, roomy, tmp_
     assert checks(roomy, tmp_path, "".join(forgeries), ask) == ["text"] * 3
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_fails_if_a_client_would_show_or_bill_it_otherwise(server, roomy, tmp_path, stream):
+    ask = {"input": "the river", "temperature": 0, "max_output_tokens": 3, "stream": stream}
+    honest = server.call("/v1/responses", ask)[1]
+    forgeries = [
+        honest.replace('"type": "output_text"', '"type": "refusal"', 1),
+        honest.replace('"annotations": []', '"annotations": [{"type": "url_citation"}]', 1),
+        honest.replace('"annotations": []', '"refusal": "no"', 1),
+        honest.replace('"cache_write_tokens": ', '"cache_write_tokens": 999'),
+        honest.replace('"reasoning_tokens": ', '"reasoning_tokens": 999'),
+    ]
+    found = checks(roomy, tmp_path, "\n".join([honest, *forgeries]), ask)
+    assert found == [None, "text", "text", "text", "usage", "usage"]
+
+
 def test_without_a_request_the_verdict_says_what_it_leaves_open(server, roomy, tmp_path):
     (tmp_path / "response.json").write_text(respond(server).to_json())
     *_, unchecked, verdict = run_cli("verify", roomy, tmp_path / "response.json").stdout.splitlines()
@@ -183,9 +198,11 @@ def test_a_responses_format_binds(server):
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
         ({"input": None}, "input"),
+        ({"tools": [{"type": "custom", "name": "apply_patch"}]}, "as a function"),
+        ({"tools": [{"type": "namespace", "name": "files", "tools": [{"name": "read"}]}]}, "as a function"),
     ],
 )
-def test_what_needs_state_or_sight_is_refused(server, fields, message):
+def test_what_needs_state_or_sight_or_another_kind_of_tool_is_refused(server, fields, message):
     with pytest.raises(openai.BadRequestError, match=message):
         respond(server, **fields)
 

@@ -1,7 +1,6 @@
 """A chat template is a stranger's program."""
 
 import pickle
-from unittest import mock
 
 import pytest
 
@@ -9,7 +8,11 @@ from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import rewrite
 from tests.support.servers import HELLO, serving
 from trimtab.errors import InputError
+from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.ollama.layout import Irregular, find_layout
 from trimtab.text import sandbox
+from trimtab.text.chat_format import call_formats
+from trimtab.text.gguf_tokenizer import GgufTokenizer
 from trimtab.text.template import ChatRefused, ChatTemplate
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -55,17 +58,28 @@ def test_an_interruption_leaves_no_stale_answer(monkeypatch):
     assert template.render(HELLO) == "the river"
 
 
-def test_an_overrun_is_not_run_again_and_jobs_that_wait_can_be_cancelled(monkeypatch):
+def test_an_overrun_is_not_run_again_and_jobs_can_be_refused_for_a_while(monkeypatch):
     looping, echo = ChatTemplate(LOOP, {}), ChatTemplate(ECHO, {})
     with pytest.raises(InputError, match="too much time"):
         looping.render(HELLO)
-    monkeypatch.setattr(sandbox.SANDBOX, "_ask", None)
-    with pytest.raises(InputError, match="too much time"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="too much time"):
+        patch.setattr(sandbox.SANDBOX, "_ask", None)
         looping.render(HELLO)
-    turn = mock.MagicMock(__enter__=lambda _: sandbox.SANDBOX.cancel_waiting(), __exit__=lambda *_: None)
-    monkeypatch.setattr(sandbox.SANDBOX, "_lock", turn)
-    with pytest.raises(InputError, match="too much time"):
-        echo.render(HELLO)
+    with sandbox.SANDBOX.refusing():
+        for _ in range(2):
+            with pytest.raises(InputError, match="too much time"):
+                echo.render(HELLO)
+    assert echo.render(HELLO) == "the river"
+
+
+@pytest.mark.parametrize("flood", ["'}' * 900000", "'Zqx' * 300000", "'{\"a\":' * (1100 + messages | length)"])
+def test_a_flood_of_text_within_the_limits_does_not_hang_its_readers(flood, roomy, tmp_path):
+    turns = "{% for turn in messages %}{{ turn.content }}{{ turn.tool_calls | default('') | tojson }}{% endfor %}"
+    source = f"{{{{ tools | tojson }}}}{turns}{{{{ {flood} }}}}"
+    assert call_formats(ChatTemplate(source, {})) == ["json", "xml"]
+    file = rewrite(roomy, tmp_path / "floods.gguf", {"tokenizer.chat_template": source})
+    with pytest.raises(Irregular):
+        find_layout(GgufTokenizer(read_gguf(file)))
 
 
 def test_run_and_serve_give_an_error_for_a_template_that_loops(roomy, tmp_path):
@@ -74,4 +88,6 @@ def test_run_and_serve_give_an_error_for_a_template_that_loops(roomy, tmp_path):
     with serving(file) as server:
         status, text = server.call("/v1/chat/completions", {"messages": HELLO})
         assert (status, "takes too much time" in text) == (400, True)
+        status, text = server.call("/v1/chat/completions", {"messages": HELLO * 9000})
+        assert (status, "9,000 turns" in text, "context_length_exceeded" in text) == (400, True, True)
         assert server.json("/v1/completions", {"prompt": "the river", "max_tokens": 1})["choices"]

@@ -57,9 +57,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
     from trimtab.server.saved import read_requests
 
     responses = read_responses(options.response)
-    requests = (
-        read_requests(options.request, [len(response.claims) for response in responses]) if options.request else []
-    )
+    requests = read_requests(options.request, responses) if options.request else []
     if is_route(options.model):
         return _verify_route(options, responses, requests)
     if options.tolerant and not is_gguf(options.model):

@@ -28,6 +28,7 @@ class Claim:
     ids: dict[str, list[int]] = field(default_factory=dict)  # any that stand outside the receipt, by its names
     receipt: Any = None
     oddity: str | None = None  # something that a client could show, and no receipt covers
+    error: str | None = None  # the server's words, if it gave up
 
 
 @dataclass
@@ -35,11 +36,25 @@ class SavedResponse:
     claims: dict[int, Claim] = field(default_factory=dict)
     billed: dict[int | None, "_Usage"] = field(default_factory=dict)  # for each answer, or under None for all
 
+    @property
+    def unfinished(self) -> list[Claim]:
+        return [claim for claim in self.claims.values() if not claim.finish_reason]
+
+    def could_answer(self, count: int) -> bool:
+        """Say whether it fits a request for so many answers. An error can come before some of them have begun."""
+        has_failed = any(claim.error for claim in self.claims.values())
+        return len(self.claims) == count or (has_failed and len(self.claims) < count)
+
 
 def read_responses(path: Path) -> list[SavedResponse]:
     responses: list[SavedResponse] = []
     latest: dict[str | None, SavedResponse] = {}
     for origin, piece in _pieces(path):
+        if piece._error and responses and responses[-1].unfinished:  # the error ends that stream
+            for claim in responses[-1].unfinished:
+                claim.finish_reason = "error"
+                claim.error = piece._error
+            continue
         response = latest.get(piece.id)
         # An answer that starts again belongs to another response with the same id.
         if not response or any(response.claims.get(other.index, Claim("")).finish_reason for other in piece.choices):
@@ -106,7 +121,8 @@ class _Piece(BaseModel):
     input_ids: list[int] | None = None
     output_ids: list[int] | None = None
     receipt: Any = None
-    _is_contradicted: bool = False  # by the events before it
+    _oddity: str | None = None
+    _error: str | None = None  # the server's words, if it sent those in place of an answer
 
 
 class _Finish(BaseModel):
@@ -153,21 +169,30 @@ def _as_piece(response: WholeResponse) -> _Piece:
     reason = "length" if response.status != "completed" else "tool_calls" if calls else "stop"
     usage = None
     if response.usage:
-        counts = (response.usage.get(f"{name}_tokens", 0) for name in ("input", "output", "total"))
-        usage = _Usage(**dict(zip(_Usage.model_fields, counts, strict=True)))
+        usage = _Usage(
+            prompt_tokens=max(response.usage.input_tokens, response.usage.cache_write_tokens),
+            completion_tokens=max(response.usage.output_tokens, response.usage.reasoning_tokens),
+            total_tokens=response.usage.total_tokens,
+        )
     choice = _Choice(message=message, finish_reason=reason)
-    return _Piece(id=response.id, choices=[choice], usage=usage, receipt=response.receipt)
+    piece = _Piece(id=response.id, choices=[choice], usage=usage, receipt=response.receipt)
+    if not all(item.is_plain for item in response.output):
+        piece._oddity = "a part that is not plain text"
+    return piece
 
 
-def _failed(origin: str) -> _Piece:
+def _failed(origin: str, error: Any = None) -> _Piece:
     """Return an answer that fails alone, for want of a receipt."""
-    return _Piece(id=origin, choices=[_Choice(finish_reason="error")])
+    piece = _Piece(id=origin, choices=[_Choice(finish_reason="error")])
+    if error:
+        piece._error = str(error.get("message", error) if isinstance(error, dict) else error)
+    return piece
 
 
 def _piece_of(origin: str, value: Any) -> _Piece:
     fields = value.keys() if isinstance(value, dict) and "choices" not in value else set()
     if fields == {"error"}:
-        return _failed(origin)
+        return _failed(origin, value["error"])
     if "meta_info" in fields:
         return _Generated.model_validate(value).as_piece()
     if "output" in fields:
@@ -180,7 +205,8 @@ def _piece_of_stream(origin: str, values: list[Any]) -> _Piece:
     if last.type not in ENDINGS or not last.response:
         return _failed(origin)
     piece = _as_piece(last.response)
-    piece._is_contradicted = bool(before) and not tell_the_same(before, last.response.output)
+    if before and not tell_the_same(before, last.response.output):
+        piece._oddity = "events that say otherwise than the last"
     return piece
 
 
@@ -196,8 +222,8 @@ def _extend(claim: Claim, choice: _Choice, piece: _Piece) -> None:
     has_begun = claim.text or claim.reasoning or claim.calls
     if sum(other.index == choice.index for other in piece.choices) > 1 or (choice.message and has_begun):
         claim.oddity = "a second choice with the same index"
-    if piece._is_contradicted:
-        claim.oddity = "events that say otherwise than the last"
+    claim.oddity = piece._oddity or claim.oddity
+    claim.error = piece._error
     if choice.so_far is not None:
         if not choice.so_far.startswith(claim.so_far):
             claim.oddity = "text that a later event takes back"

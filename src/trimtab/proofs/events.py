@@ -7,7 +7,7 @@ say, so they must say the same.
 from collections import defaultdict
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from trimtab.data.json_files import Values
 
@@ -15,10 +15,18 @@ ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 OPENINGS = ("response.created", "response.in_progress")
 BOUNDS = ("response.output_item.added", "response.output_item.done")
 TEXTS = {"output_text": "message", "reasoning_text": "reasoning", "function_call_arguments": "function_call"}
+PARTS = {"message": "output_text", "reasoning": "reasoning_text"}  # the one kind of part that each item may have
 
 
 class Part(BaseModel):
-    text: str
+    type: str
+    text: str = ""
+    refusal: Any = None
+    annotations: Any = None
+
+    def is_plain_text_of(self, item: "Item") -> bool:
+        """A client hides a part of another type, and shows a refusal or a citation, which no receipt covers."""
+        return self.type == PARTS.get(item.type) and not self.refusal and not self.annotations
 
 
 class Item(BaseModel):
@@ -38,12 +46,24 @@ class Item(BaseModel):
     def heading(self) -> tuple[str | None, ...]:
         return self.type, self.role, self.namespace, self.name
 
+    @property
+    def is_plain(self) -> bool:
+        return all(part.is_plain_text_of(self) for part in self.content)
+
+
+class Usage(BaseModel):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cache_write_tokens: int = Field(default=0, validation_alias=AliasPath("input_tokens_details", "cache_write_tokens"))
+    reasoning_tokens: int = Field(default=0, validation_alias=AliasPath("output_tokens_details", "reasoning_tokens"))
+
 
 class WholeResponse(BaseModel):
     id: str | None = None
     status: str
     output: list[Item]
-    usage: dict[str, Any] | None = None
+    usage: Usage | None = None
     receipt: Any = None
 
 
@@ -99,9 +119,9 @@ def _agrees(event: Event, item: Item) -> bool:
     if event.delta and stage != "delta":
         return False
     if subject == "output_item" and event.item:
-        return (event.item.heading, event.item.text) == (item.heading, so_far)
+        return event.item.is_plain and (event.item.heading, event.item.text) == (item.heading, so_far)
     if subject == "content_part" and event.part:
-        return event.part.text == so_far
+        return event.part.is_plain_text_of(item) and event.part.text == so_far
     return (
         TEXTS.get(subject) == item.type and event.text + event.arguments == so_far and event.name in (None, item.name)
     )

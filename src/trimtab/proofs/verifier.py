@@ -141,6 +141,9 @@ class Verifier:
 
 
 def _open_receipt(verdict: Verdict, claim: Claim) -> Receipt | None:
+    if claim.error:
+        verdict.fail("receipt", f"The server sent an error, and no receipt: {claim.error[:200]!r}")
+        return None
     if not isinstance(claim.receipt, dict):
         cure = "A server adds them under --toploc-verification; save a stream to its end."
         verdict.fail("receipt", f"There is no receipt. {cure}")

@@ -50,8 +50,8 @@ def hosting(app: FastAPI, listener: socket.socket, origins: Sequence[str] = ()) 
     finally:
         shutdown.drain(GRACE_SECONDS)
         server.should_exit = True
-        SANDBOX.cancel_waiting()  # uvicorn would wait for each one's thread
-        thread.join()
+        with SANDBOX.refusing():  # uvicorn waits for the threads that render chats
+            thread.join()
 
 
 def wait_for_ctrl_c(url: str) -> None:

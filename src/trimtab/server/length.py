@@ -1,7 +1,11 @@
 """Refuses a text that is far past the context, without the time and memory that tokenizing all of it would take."""
 
+from collections.abc import Sequence
+from datetime import date
+
 from trimtab.errors import TooLong
 from trimtab.text.gguf_tokenizer import GgufTokenizer
+from trimtab.text.template import Message, Tools
 
 PIECE = 2048  # characters
 
@@ -30,6 +34,13 @@ class BoundedTokenizer(GgufTokenizer):
         vars(self).update(vars(tokenizer))
         self._unbounded = tokenizer
         self._context = context
+
+    def encode_prompt(self, chat: Sequence[Message], tools: Tools | None = None, day: date | None = None) -> list[int]:
+        if len(chat) > self._context:  # some templates take quadratic time, for which other chats would wait
+            raise TooLong(
+                f"The chat has {len(chat):,} turns, and the context holds {self._context:,} tokens; shorten it."
+            )
+        return super().encode_prompt(chat, tools, day)
 
     def encode_piece(self, text: str) -> list[int]:
         check_length(text, self._unbounded, self._context)

@@ -109,12 +109,14 @@ class _Fields(Body):
             for function in namespace.functions():
                 tools.append(namespace.flattened(function))
                 namespaced[tools[-1]["name"]] = {"namespace": namespace.name, "name": function.name}
+        offered = self.tools + [tool for namespace in namespaces for tool in namespace.tools]
         format = self.text.get("format")
         return {
             "messages": self._messages(),
             "tools": [_nested(tool, "function") for tool in tools],
             "namespaced": namespaced,
             "tool_choice": self._tool_choice(),
+            "unusable_tools": [tool for tool in offered if _is_unusable(tool)],
             "namespaces": [tool for tool in self.tools if tool.get("type") == "namespace"],
             "max_completion_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.get("effort"),
@@ -138,6 +140,7 @@ class ResponsesRequest(ChatRequest):
     n: Literal[1] = 1
     namespaces: list[Json] = Field(default=[])  # as they were sent
     namespaced: dict[str, dict[str, str]] = Field(default={})  # the client's fields for each name that was qualified
+    unusable_tools: list[Json] = Field(default=[])
 
     @model_validator(mode="before")
     @classmethod
@@ -152,6 +155,9 @@ class ResponsesRequest(ChatRequest):
 
     def check_servable(self) -> None:
         super().check_servable()
+        if self.unusable_tools:
+            kind = str(self.unusable_tools[0].get("type"))
+            raise InputError(f"The model cannot call a tool of the type {kind[:80]!r}; send it as a function.")
         names = Counter(tool.function.name for tool in self.checked_tools)
         twice = next((name for name in self.namespaced if names[name] > 1), None)
         if twice:
@@ -160,6 +166,12 @@ class ResponsesRequest(ChatRequest):
     def without_namespaces(self) -> Self:
         count = len(self.tools) - len(self.namespaced)  # theirs come last
         return self.model_copy(update={"tools": self.tools[:count], "checked_tools": self.checked_tools[:count]})
+
+
+def _is_unusable(tool: Json) -> bool:
+    """Say whether a tool is the client's own, and no function. A built-in one has a type and no name."""
+    is_built_in = "type" in tool and "name" not in tool
+    return not is_built_in and tool.get("type") not in ("function", "namespace")
 
 
 def _nested(flat: Json, key: str) -> Json:

@@ -7,12 +7,13 @@ from pydantic import ValidationError
 
 from trimtab.data.json_files import read_values
 from trimtab.errors import InputError, reason
+from trimtab.proofs.claims import SavedResponse
 from trimtab.server.requests import ApiRequest, ChatRequest, CompletionRequest, SglangRequest
 from trimtab.server.responses_request import ResponsesRequest
 
 
-def read_requests(path: Path, given: list[int]) -> list[ApiRequest]:
-    """Return the saved request of each response, given the number of answers in each. One may stand for all."""
+def read_requests(path: Path, responses: list[SavedResponse]) -> list[ApiRequest]:
+    """Return the saved request of each response. One may stand for all."""
     requests = []
     for origin, body in read_values(path):
         try:
@@ -20,9 +21,10 @@ def read_requests(path: Path, given: list[int]) -> list[ApiRequest]:
         except ValidationError as error:
             raise InputError(f"{origin}: not a request ({reason(error)}); save the body that was sent.") from None
     if len(requests) == 1:
-        requests *= len(given)
+        requests *= len(responses)
     asked = [request.count for request in requests]
-    if asked != given:
+    given = [len(response.claims) for response in responses]
+    if len(asked) != len(given) or not all(map(SavedResponse.could_answer, responses, asked)):
         raise InputError(
             f"{path} asks for {sum(asked):,} answers in {len(asked):,} requests, which do not line up with the "
             f"{sum(given):,} in {len(given):,} responses; give one request, or one for each response in order."

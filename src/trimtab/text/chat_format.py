@@ -20,6 +20,7 @@ USUAL_FORMATS: tuple[CallFormatName, ...] = ("json", "xml")  # fine-tunes write 
 # A known call. Its text tells apart the formats that differ only in escapes or in padding.
 PROBE = {"count": 2, "text": "\nC:\\new\n"}
 PROBE_SCHEMA = {"type": "object", "properties": {"count": {"type": "integer"}, "text": {"type": "string"}}}
+LONGEST_PROBE = 2000  # characters of its rendering that are read, since that takes quadratic time
 
 
 class Parsed(NamedTuple):
@@ -95,7 +96,7 @@ def call_formats(template: ChatTemplate) -> list[CallFormatName]:
     rendered = _rendered_probe(template)
     if rendered is None:
         return list(CALL_FORMATS)
-    own = [name for name in CALL_FORMATS if _reads_back(name, rendered)]
+    own = [name for name in CALL_FORMATS if _reads_back(name, rendered[:LONGEST_PROBE])]
     return [*own, *(name for name in USUAL_FORMATS if name not in own)]
 
 

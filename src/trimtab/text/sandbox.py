@@ -6,7 +6,8 @@ import pickle
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self._forget()
-        self._cancellations = 0
+        self._is_refusing = False
         self._last_overrun = (0, "")  # a job's hash, and what it did. Each chat starts with the same probe
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
@@ -46,9 +47,8 @@ class Sandbox:
             job = pickle.dumps((source, variables))
         except RecursionError:
             raise TemplateFailed("it nests too deeply") from None
-        cancellations = self._cancellations
         with self._lock:
-            if cancellations != self._cancellations:
+            if self._is_refusing:
                 raise Overrun("takes too much time")
             if hash(job) == self._last_overrun[0]:
                 raise Overrun(self._last_overrun[1])
@@ -60,9 +60,14 @@ class Sandbox:
             raise TemplateFailed(text)
         return text
 
-    def cancel_waiting(self) -> None:
-        """Fail the jobs that wait for their turn."""
-        self._cancellations += 1
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Fail every job whose turn comes while the block runs."""
+        self._is_refusing = True
+        try:
+            yield
+        finally:
+            self._is_refusing = False
 
     def _ask(self, question: object) -> tuple[str, str]:
         process = self._started()

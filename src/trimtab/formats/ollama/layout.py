@@ -18,7 +18,8 @@ from trimtab.text.forms import fit_to_template, ignores_tools
 from trimtab.text.reasoning import effort_variables
 from trimtab.text.template import ChatRefused, Message, Tools
 
-MARK = re.compile(r"Zq(\S+?)qZ")
+MARK = re.compile(r"Zq(\S{1,16}?)qZ")
+LONGEST_RENDERING = 20_000  # characters, since reading one takes quadratic time
 CALL_ID = "call00001"  # Mistral's templates want nine characters
 
 
@@ -118,13 +119,15 @@ def _rendered(
     template = tokenizer.template_for(tools)
     turns = chat if tools else fit_to_template(template, chat, tools)[0]
     text = template.render(turns, tools, as_prompt=True, day=_MarkedDay(1, 1, 1), variables=variables)
+    if len(text) > LONGEST_RENDERING:
+        raise Irregular
     return text.removeprefix(tokenizer.decode(tokenizer.opening))
 
 
 def _with_marks_for_json(text: str, layout: Layout) -> str:
     start = 0
     while (start := text.find("{", start)) >= 0:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             value, end = json.JSONDecoder().raw_decode(text, start)
             kind = next((kind for kind, known in JSON_VALUES.items() if known == value), None)
             if kind:
