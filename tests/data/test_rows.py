@@ -13,8 +13,9 @@ from tests.support.chat_templates import FAMILIES
 from tests.support.ggufs import rewrite
 from tests.support.tiny import TEMPLATE, chats, sentence, write_lines
 from trimtab import InputError
-from trimtab.data.calibration import calibration_rows, heldout_rows
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
+from trimtab.data.heldout_rows import heldout_rows
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker, count_tokens
 from trimtab.data.splits import split_records

@@ -17,8 +17,9 @@ from tokenizers import processors
 import trimtab
 from tests.support.ggufs import export
 from tests.support.tiny import MODELS, TEMPLATE, change_json, chats, load_stock, sentence, stock_log_probs, write_lines
-from trimtab.data.calibration import calibration_rows, with_fragments
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
+from trimtab.data.fragments import with_fragments
 from trimtab.data.prefixes import FEWEST_SHARED, lay_out
 from trimtab.data.records import Record
 from trimtab.data.rows import Row, RowMaker, count_tokens, total_length

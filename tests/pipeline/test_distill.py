@@ -144,7 +144,7 @@ def best(lively, shrink, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             if not compared:
                 patch.setattr("trimtab.pipeline.run.prepare_baselines", lambda _: [])
-            return shrink(lively, **options, effort="best", out=tmp_path / f"{name}.gguf", **more)
+            return shrink(lively, **options | more, effort="best", out=tmp_path / f"{name}.gguf")
 
     return run
 
@@ -222,6 +222,20 @@ def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
     assert judged.isdisjoint(fitted)
     assert judged.isdisjoint(record.key for record in inputs.distillation.unwritten.records)
     assert judged <= inputs.seen_records & normal.seen_records
+
+
+def test_files_of_several_sizes_share_the_teachers_pass(best, capsys):
+    best("sizes", size="95KB,100KB")
+    said = capsys.readouterr().err
+    assert said.count("Before distillation") == 2
+    assert said.count("more tokens to distil on") == 1
+    assert said.count("The teacher's pass") == 2  # for training and for validation
+
+
+def test_a_budget_is_not_overspent_on_repeats():
+    rows = random_rows([100] * 10)
+    assert sum(map(len, refine._batches(rows, rows, 1600))) == 10
+    assert sum(map(len, refine._batches(rows, rows, 2000))) == 20
 
 
 def test_with_too_few_records_to_validate_on_the_file_is_only_calibrated(best, tmp_path, capsys):

@@ -10,8 +10,8 @@ import torch
 import trimtab
 from tests.support.masking import mask
 from tests.support.tiny import kept_of, load_stock, stock_log_probs, write_lines
-from trimtab.data.calibration import heldout_rows
 from trimtab.data.files import read_data
+from trimtab.data.heldout_rows import heldout_rows
 from trimtab.data.splits import split_records
 from trimtab.layerwise.loading import open_model
 

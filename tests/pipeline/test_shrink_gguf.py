@@ -19,8 +19,9 @@ from tests.support.cli import assert_refused, run_cli
 from tests.support.ggufs import IDS, engine_logits, error
 from tests.support.oracles import call
 from tests.support.tiny import TEMPLATE, read_tensors, save_model, write_tensors
-from trimtab.data.calibration import Calibration, calibration_rows, lightly_scored, with_fragments
+from trimtab.data.calibration import Calibration, calibration_rows
 from trimtab.data.files import read_data
+from trimtab.data.fragments import lightly_scored, with_fragments
 from trimtab.data.rows import Row
 from trimtab.data.splits import split_records
 from trimtab.evaluate.gate import Gate

@@ -31,10 +31,11 @@ from tests.support.tiny import (
     write_lines,
     write_tensors,
 )
-from trimtab.data.calibration import calibration_rows, training_rows
+from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import ANY_FORMAT, read_data
 from trimtab.data.remainder import beyond_samples
 from trimtab.data.splits import split_records
+from trimtab.data.training_rows import training_rows
 from trimtab.formats.safetensors.whole_model import load_whole_model
 from trimtab.layerwise.journal import Journal
 from trimtab.layerwise.loading import open_model

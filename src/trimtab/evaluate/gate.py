@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from trimtab.data.calibration import heldout_rows
+from trimtab.data.heldout_rows import heldout_rows
 from trimtab.data.records import Record
 from trimtab.data.rows import RowMaker, digest
 from trimtab.data.sample import general_passages

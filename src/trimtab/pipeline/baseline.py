@@ -1,18 +1,51 @@
 """At `--effort best`, makes the file that `normal` would, and takes that unless the effort paid."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+from trimtab.data.calibration import keys_of
+from trimtab.evaluate.gate import Gate
+from trimtab.pipeline.budget import token_budget
+from trimtab.pipeline.chosen_text import calibration_text
 from trimtab.pipeline.compress import compress
 from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.job import EFFORTS
 from trimtab.pipeline.measure import measure
 from trimtab.pipeline.plan import plan
+from trimtab.pipeline.prepare import TARGETS
 from trimtab.pipeline.runoff import runoff_score
 from trimtab.pipeline.target import Finished, Target
 from trimtab.pipeline.written_text import with_written_text
 from trimtab.system.terminal import note
 
 
-def no_worse_than_baseline(best: Finished, baseline: tuple[Inputs, Target]) -> Finished:
+class Baseline(NamedTuple):
+    inputs: Inputs
+    target: Target
+
+
+def prepare_baselines(inputs: Inputs) -> list[Baseline]:
+    """Return each size's job at `normal` effort, if it has to beat that. A search for a limit would end elsewhere."""
+    if not inputs.validation_gate or inputs.job.goal.within_limits:
+        return []
+    note("To be sure of beating --effort normal, its file is made too, from the same records.")
+    return [_baseline(replace(inputs, job=job), inputs.validation_gate) for job in inputs.job.by_size()]
+
+
+def _baseline(inputs: Inputs, validation_gate: Gate) -> Baseline:
+    job = replace(inputs.job, effort=EFFORTS["normal"])
+    target = TARGETS[job.format](job, inputs.model, inputs.constraints)
+    budget = token_budget(job.data.tokens, inputs.model)
+    calibration, unwritten = calibration_text(job, inputs.original, inputs.splits, budget, target.quantizes)
+    seen = inputs.original.seen | calibration.keys | keys_of(validation_gate.rows)
+    target.note_calibration(calibration, seen)
+    baseline = replace(
+        inputs, job=job, calibration=calibration, unwritten=unwritten, distillation=None, seen_records=seen
+    )
+    return Baseline(baseline, target)
+
+
+def no_worse_than_baseline(best: Finished, baseline: Baseline) -> Finished:
     inputs, target = baseline
     judge = inputs.validation_gate
     assert judge

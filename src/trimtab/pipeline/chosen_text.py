@@ -3,10 +3,12 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from trimtab.data.calibration import Calibration, calibration_rows, training_rows, with_fragments
+from trimtab.data.calibration import Calibration, calibration_rows
+from trimtab.data.fragments import with_fragments
 from trimtab.data.records import Record
 from trimtab.data.rows import total_length
 from trimtab.data.splits import Splits
+from trimtab.data.training_rows import training_rows
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.predictor import Predictor
 from trimtab.formats.gguf.presets import FLOATS

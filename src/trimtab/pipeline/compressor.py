@@ -146,17 +146,17 @@ class Compressor(PlainPruner):
         self._compressed = self._forward.join(corrector.loaded, self._compressed, attention.rest, outputs)
         return corrector.layer, kept
 
-    def _quantize_layer(self, source: Layer, kept: KeptLayer, whole: Quantizer) -> tuple[Layer, KeptLayer]:
+    def _quantize_layer(self, source: Layer, kept: KeptLayer, model_quantizer: Quantizer) -> tuple[Layer, KeptLayer]:
         """Quantizing refits the MLP too, so only one that is pruned needs a repair first."""
         stands_for = self._plan.stands_for(kept.layer)
         place = self._plan.kept_layers.index(kept.layer)
         teacher = run_teacher(self._forward, self._original, kept.layer, stands_for)
         self._original = teacher.after
-        energies = whole.sensitivity.gradient_energies
+        energies = model_quantizer.sensitivity.gradient_energies
         attention_weights = TokenWeights.by_gradient(self._weights, energies[kept.layer], teacher.before, teacher.rest)
         mlp_weights = TokenWeights.by_gradient(self._weights, energies[stands_for.stop], teacher.rest, teacher.after)
-        corrector = self._corrector(source, kept, changes_mlps=place not in whole.keeps_codes)
-        quantizer = whole.for_layer(corrector, place)
+        corrector = self._corrector(source, kept, changes_mlps=place not in model_quantizer.keeps_codes)
+        quantizer = model_quantizer.for_layer(corrector, place)
 
         attention = quantizer.quantize_attention(teacher, self._compressed, attention_weights)
         input_hessian = None

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trimtab.data.calibration import Calibration, TrainingRows
+from trimtab.data.calibration import Calibration
 from trimtab.data.files import Dataset
 from trimtab.data.records import Record
 from trimtab.data.rows import Row
 from trimtab.data.splits import Splits
+from trimtab.data.training_rows import TrainingRows
 from trimtab.evaluate.gate import Gate
 from trimtab.formats.safetensors.reader import Checkpoint
 from trimtab.layerwise.loading import Model

@@ -17,7 +17,7 @@ from trimtab.pipeline.budget import gate_tokens, token_budget
 from trimtab.pipeline.chosen_text import calibration_text, distillation_text
 from trimtab.pipeline.constraints import Constraints, resolve_constraints
 from trimtab.pipeline.inputs import Inputs
-from trimtab.pipeline.job import EFFORTS, Job
+from trimtab.pipeline.job import Job, Pruning
 from trimtab.pipeline.reap import open_observations
 from trimtab.pipeline.runoff import runoff_gate
 from trimtab.pipeline.target import Target
@@ -49,12 +49,9 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
 
     for out in outputs:
         check_free(out, model.checkpoint.source.folder)
-    saved = None
-    if job.pruning and job.pruning.observations:
-        saved = open_observations(job.pruning.observations, model.checkpoint)
-    reference = None
-    if job.pruning and job.pruning.reference:
-        reference = open_model(job.pruning.reference, "cpu").checkpoint
+    pruning = job.pruning or Pruning()
+    saved = open_observations(pruning.observations, model.checkpoint) if pruning.observations else None
+    reference = open_model(pruning.reference, "cpu").checkpoint if pruning.reference else None
     constraints = resolve_constraints(job, model.checkpoint, saved)
     target = TARGETS[job.format](job, model, constraints)
 
@@ -62,10 +59,7 @@ def prepare(job: Job) -> tuple[Inputs, Target]:
     if saved:
         original.seen.update(saved.origin.calibration_records)
     searches = job.goal.within_limits and target.quantizes
-    distils = bool(job.effort.distillation) and target.quantizes
-    if distils and model.sight:
-        note("Chats with images are not distilled on, so --effort best only calibrates on more and searches longer.")
-        distils = False
+    distils = _distils(job, model, target)
     judged: list[Record] = []
     if searches or (distils and can_set_aside(splits)):
         splits, judged = set_aside(splits)
@@ -125,25 +119,12 @@ def prepare_sizes(inputs: Inputs, target: Target) -> list[Size]:
     return sizes
 
 
-def prepare_baselines(inputs: Inputs) -> list[tuple[Inputs, Target]]:
-    """Return each size's job at `normal` effort, if it has to beat that. A search for a limit would end elsewhere."""
-    if not inputs.validation_gate or inputs.job.goal.within_limits:
-        return []
-    note("To be sure of beating --effort normal, its file is made too, from the same records.")
-    return [_baseline(replace(inputs, job=job), inputs.validation_gate) for job in inputs.job.by_size()]
-
-
-def _baseline(inputs: Inputs, validation_gate: Gate) -> tuple[Inputs, Target]:
-    job = replace(inputs.job, effort=EFFORTS["normal"])
-    target = TARGETS[job.format](job, inputs.model, inputs.constraints)
-    budget = token_budget(job.data.tokens, inputs.model)
-    calibration, unwritten = calibration_text(job, inputs.original, inputs.splits, budget, target.quantizes)
-    seen = inputs.original.seen | calibration.keys | keys_of(validation_gate.rows)
-    target.note_calibration(calibration, seen)
-    baseline = replace(
-        inputs, job=job, calibration=calibration, unwritten=unwritten, distillation=None, seen_records=seen
-    )
-    return baseline, target
+def _distils(job: Job, model: Model, target: Target) -> bool:
+    if not (job.effort.distillation and target.quantizes):
+        return False
+    if model.sight:
+        note("Chats with images are not distilled on, so --effort best only calibrates on more and searches longer.")
+    return not model.sight
 
 
 def _validation_gate(job: Job, original: CheckpointPredictor, judged: Sequence[Record], budget: int) -> Gate | None:

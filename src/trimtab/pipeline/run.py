@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from trimtab.evaluate.verdict import InconclusiveResult
 from trimtab.layerwise import ranks
-from trimtab.pipeline.baseline import no_worse_than_baseline
+from trimtab.pipeline.baseline import no_worse_than_baseline, prepare_baselines
 from trimtab.pipeline.compress import compress
 from trimtab.pipeline.forecast import forecast
 from trimtab.pipeline.gate import gate, reasons_none_could_pass
 from trimtab.pipeline.job import Job, Outcome
 from trimtab.pipeline.measure import measure
 from trimtab.pipeline.plan import plan
-from trimtab.pipeline.prepare import prepare, prepare_baselines, prepare_sizes
+from trimtab.pipeline.prepare import prepare, prepare_sizes
 from trimtab.pipeline.publish import publish
 from trimtab.pipeline.refine import refine
 from trimtab.pipeline.target import Finished

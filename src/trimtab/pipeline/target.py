@@ -105,3 +105,8 @@ class Finished(NamedTuple):
     target: Target
     model: CompressedModel
     outcome: Outcome
+
+
+def distilled_folder(model: Path) -> Path:
+    """Return where a copy of a model in the work folder is distilled."""
+    return model.with_name(f"{model.stem}-distilled")

@@ -1,8 +1,8 @@
 """Estimates how long each step will take, from the time to multiply, factorize and quantize one matrix here."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from trimtab.layerwise.cholesky import cholesky
 from trimtab.layerwise.footprint import Footprint
 from trimtab.layerwise.products import linear
 from trimtab.pipeline.budget import gate_tokens
-from trimtab.pipeline.inputs import Inputs
+from trimtab.pipeline.inputs import DistillationText, Inputs
 from trimtab.pipeline.job import Job
 from trimtab.pipeline.measure import FISHER_TOKENS, needs_of
 from trimtab.pipeline.target import Target
@@ -57,66 +57,116 @@ def step_names(job: Job) -> list[str]:
     return names
 
 
-def estimate_seconds(inputs: Inputs, target: Target) -> tuple[dict[str, float], dict[str, float]]:
-    """Return each step's seconds at the least and at the most, since a search may prune or not."""
-    job = inputs.job
-    needs = needs_of(inputs, target)
-    full = inputs.constraints.space.full
-    per_token = _seconds_per_token(inputs)
-    tokens = inputs.expected_tokens / ranks.launched()
-    forward = per_token * tokens
-    factorizing = _seconds_to_factorize(inputs)
+class Seconds(NamedTuple):
+    """A step's time depends on whether a search prunes."""
 
-    def repairing(tokens: float) -> float:
-        if not inputs.corrects_layers:
+    least: float
+    most: float
+
+    @classmethod
+    def about(cls, seconds: float) -> "Seconds":
+        return cls(seconds, seconds)
+
+    @classmethod
+    def total(cls, parts: Collection["Seconds"]) -> "Seconds":
+        return cls(sum(part.least for part in parts), sum(part.most for part in parts))
+
+    def times(self, count: int) -> "Seconds":
+        return Seconds(count * self.least, count * self.most)
+
+
+def estimate_seconds(inputs: Inputs, target: Target) -> dict[str, Seconds]:
+    """Return each step's time, in a job that writes one file."""
+    estimator = _Estimator(inputs, target)
+    steps = {
+        "prepare": Seconds.about(estimator.writing()),
+        "measure": Seconds.about(estimator.measuring()),
+        "plan": estimator.planning(),
+        "gate": Seconds.about(estimator.gating(inputs.gate)),
+    }
+    if not (inputs.job.goal.within_limits and target.quantizes):  # or the search has made the winner's file already
+        steps["compress"] = estimator.compressing()
+    if inputs.distillation:
+        steps["refine"] = Seconds.about(estimator.distilling(inputs.distillation))
+    return steps
+
+
+class _Estimator:
+    def __init__(self, inputs: Inputs, target: Target) -> None:
+        self._inputs = inputs
+        self._target = target
+        self._needs = needs_of(inputs, target)
+        self._full = inputs.constraints.space.full
+        self._per_token = _seconds_per_token(inputs)
+        self._tokens = inputs.expected_tokens / ranks.launched()
+        self._forward = self._per_token * self._tokens
+        self._factorizing = _seconds_to_factorize(inputs)
+        self._quantizing = 0.0
+        if self._needs.sensitivity:
+            rounding = inputs.checkpoint.parameters * _seconds_per_weight(inputs) / ranks.launched()
+            self._quantizing = CORRECTING * self._forward + FACTORIZATIONS_TO_QUANTIZE * self._factorizing + rounding
+
+    def writing(self) -> float:
+        unwritten = self._inputs.unwritten
+        return WRITING * self._per_token * unwritten.tokens if unwritten else 0
+
+    def measuring(self) -> float:
+        needs = self._needs
+        seconds = 0.0
+        if needs.observations or needs.token_ranking or needs.sensitivity:
+            seconds += FORWARD * self._forward
+        if needs.token_ranking:
+            seconds += RANKING_TOKENS * self._forward
+        if needs.sensitivity:
+            seconds += (BACKWARD + HEAD_AND_BACK * _head_share(self._inputs)) * self._forward + self._factorizing
+        elif needs.fisher:
+            seconds += (FORWARD + BACKWARD) * self._per_token * min(self._tokens, 2 * FISHER_TOKENS)
+        return seconds
+
+    def planning(self) -> Seconds:
+        job = self._inputs.job
+        target = self._target
+        compressing = self.compressing()
+        has_choice = smallest(target.choices) != largest(target.choices)
+        least = 0.0
+        most = 0.0
+        if has_choice and job.goal.needs_search:
+            most += job.effort.trials * self._trial()
+        if has_choice and target.size_limit and target.quantizes:  # an unpruned file too, and the runoff
+            most += compressing.least + 2 * self.gating(None)
+        if job.goal.within_limits and target.quantizes:
+            judging = self.gating(self._inputs.search_gate)
+            least += compressing.least + judging
+            most += job.effort.attempts * (compressing.most + judging)
+        elif job.goal.within_limits:
+            most += job.effort.attempts * (compressing.most + self._forward)
+        return Seconds(least, most)
+
+    def compressing(self) -> Seconds:
+        choices = self._target.choices
+        may_prune = smallest(choices) != self._full
+        must_prune = largest(choices) != self._full or (may_prune and not self._target.quantizes)
+        whole = self._quantizing
+        pruned = self._quantizing + self._repairing(self._tokens)
+        return Seconds(pruned if must_prune else whole, pruned if may_prune else whole)
+
+    def distilling(self, text: DistillationText) -> float:
+        training = DISTILLING * (1 + _head_share(self._inputs)) * text.tokens / ranks.launched()
+        writing = WRITING * text.unwritten.tokens
+        return self._per_token * (training + writing) + self.gating(self._inputs.validation_gate)
+
+    def gating(self, gate: Gate | None) -> float:
+        return self._per_token * _gate_work(self._inputs, gate)
+
+    def _trial(self) -> float:
+        tokens = min(self._tokens, TRIAL_TOKENS)
+        share = min(1, SAMPLED_LAYERS / self._full.layers) if self._target.quantizes else 1
+        return share * self._repairing(tokens) + SCORING_A_TRIAL * self._per_token * tokens
+
+    def _repairing(self, tokens: float) -> float:
+        if not self._inputs.corrects_layers:
             return 0
-        return REPAIRING * per_token * tokens + FACTORIZATIONS_TO_REPAIR * factorizing
-
-    least: dict[str, float] = defaultdict(float)
-    if inputs.unwritten:
-        least["prepare"] = WRITING * per_token * inputs.unwritten.tokens
-    if needs.observations or needs.token_ranking or needs.sensitivity:
-        least["measure"] += FORWARD * forward
-    if needs.token_ranking:
-        least["measure"] += RANKING_TOKENS * forward
-    if needs.sensitivity:
-        least["measure"] += (BACKWARD + HEAD_AND_BACK * _head_share(inputs)) * forward + factorizing
-    elif needs.fisher:
-        least["measure"] += (FORWARD + BACKWARD) * per_token * min(tokens, 2 * FISHER_TOKENS)
-
-    quantizing = 0.0
-    if needs.sensitivity:
-        quantizing = CORRECTING * forward + FACTORIZATIONS_TO_QUANTIZE * factorizing
-        quantizing += inputs.checkpoint.parameters * _seconds_per_weight(inputs) / ranks.launched()
-    may_prune = smallest(target.choices) != full
-    must_prune = largest(target.choices) != full or (may_prune and not target.quantizes)
-    if job.out:
-        least["compress"] = quantizing + (repairing(tokens) if must_prune else 0)
-    if job.out and inputs.distillation:
-        distilling = DISTILLING * (1 + _head_share(inputs)) * inputs.distillation.tokens / ranks.launched()
-        writing = WRITING * inputs.distillation.unwritten.tokens
-        least["refine"] = per_token * (distilling + writing + _gate_work(inputs, inputs.validation_gate))
-    least["gate"] = per_token * _gate_work(inputs, inputs.gate)
-
-    most = least.copy()
-    longest_pass = quantizing + (repairing(tokens) if may_prune else 0)
-    if job.out:
-        most["compress"] = longest_pass
-    has_choice = smallest(target.choices) != largest(target.choices)
-    if has_choice and job.goal.needs_search:
-        trial_tokens = min(tokens, TRIAL_TOKENS)
-        share = min(1, SAMPLED_LAYERS / full.layers) if target.quantizes else 1
-        trial = share * repairing(trial_tokens) + SCORING_A_TRIAL * per_token * trial_tokens
-        most["plan"] = job.effort.trials * trial
-    if has_choice and job.out and target.size_limit and target.quantizes:
-        most["plan"] += least["compress"] + 2 * per_token * _gate_work(inputs, None)
-    if job.goal.within_limits and target.quantizes:  # the winner's file is then made already
-        attempt = per_token * _gate_work(inputs, inputs.search_gate)
-        least["plan"] += least.pop("compress") + attempt
-        most["plan"] += job.effort.attempts * (most.pop("compress") + attempt)
-    elif job.goal.within_limits:
-        most["plan"] += job.effort.attempts * (longest_pass + forward)
-    return least, most
+        return REPAIRING * self._per_token * tokens + FACTORIZATIONS_TO_REPAIR * self._factorizing
 
 
 def _gate_work(inputs: Inputs, gate: Gate | None) -> float:

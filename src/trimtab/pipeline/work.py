@@ -47,6 +47,8 @@ def _identity(inputs: Inputs) -> list[object]:
         repr((job.format, job.scheme, goal, limit, pruning, job.effort, inputs.model.layerwise.layout)),
         inputs.calibration.digest,
         inputs.expected_tokens,
+        inputs.validation_gate and job.data.tokens,  # which is the baseline's budget too
+        inputs.unwritten and job.criteria.sequence_length,
         digest(inputs.vocabulary_rows),
         inputs.distillation and digest(inputs.distillation.rows.each()),
         observations and file_sha256(observations),

@@ -46,21 +46,30 @@ def for_scaled_rows(bands: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return bands * scales * scales.mT
 
 
+def _costliest_first(matrices: torch.Tensor, bands: torch.Tensor) -> torch.Tensor:
+    """Return the order of each band's rows, [bands, band]."""
+    energy = bands.diagonal(dim1=1, dim2=2)
+    costs = energy * matrices.square().mean((0, 2)).view(energy.shape)
+    return costs.argsort(dim=1, descending=True, stable=True)
+
+
+def _feedback_shares(bands: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Return how each stage makes up for each earlier row's error: its columns of the factor, over its own triangle."""
+    mean_energy = bands.diagonal(dim1=1, dim2=2).mean(1)
+    factor = upper_factor(bands / mean_energy[:, None, None], order)
+    columns = factor.unflatten(2, (STAGES, -1)).transpose(1, 2)
+    triangles = diagonal_blocks(factor, bands.shape[1] // STAGES).transpose(0, 1)
+    return torch.linalg.solve_triangular(triangles, columns, upper=True, left=False)
+
+
 class _StagedTensor:
     """One tensor's rows, [matrices, rows, inputs], with those that cost most in each band's first stage."""
 
     def __init__(self, matrices: torch.Tensor, bands: torch.Tensor) -> None:
         count, band, _ = bands.shape
         self._size = band // STAGES
-        energy = bands.diagonal(dim1=1, dim2=2)
-        costs = energy * matrices.square().mean((0, 2)).view(count, band)
-        order = ranks.as_on_main(costs.argsort(dim=1, descending=True, stable=True))  # ranks share each stage's rows
-        factor = upper_factor(bands / energy.mean(1)[:, None, None], order)
-        # Each stage's columns of the factor, over its own triangle: how it makes up for each earlier row's error.
-        columns = factor.unflatten(2, (STAGES, -1)).transpose(1, 2)
-        triangles = diagonal_blocks(factor, self._size).transpose(0, 1)
-        self._shares = torch.linalg.solve_triangular(triangles, columns, upper=True, left=False)
-
+        order = ranks.as_on_main(_costliest_first(matrices, bands))  # ranks share each stage's rows
+        self._shares = _feedback_shares(bands, order)
         self._rows = (order + band * torch.arange(count, device=order.device)[:, None]).flatten()
         # [bands, band, matrices x inputs]: a row's weights, and once they are quantized their error
         self._errors = matrices.transpose(0, 1)[self._rows].reshape(count, band, -1)

@@ -35,20 +35,24 @@ class Quantizer:
     def quantize_tables(self, forward: Pass) -> ChunkedTensor:
         """Quantize the embedding and the head, and return the states that the quantized embedding gives."""
         states = forward.embed()
-        scale = embedding_scale(self.conversion.checkpoint)
         rows_by_chunk = self._embedding_rows(forward)
         for name, hessian in self.sensitivity.table_hessians.items():
             for first_row, slab in self.conversion.outer_weight(name).slabs(forward.layerwise.device):
                 [quantized] = self.store({name: slab[None]}, hessian[None], first_row, {})[name]
-                if name != EMBEDDING:
-                    continue
-                errors = quantized - slab
-                for chunk, rows in enumerate(rows_by_chunk):
-                    [tokens] = torch.where((rows >= first_row) & (rows < first_row + len(slab)))
-                    own = errors[upload(rows[tokens] - first_row, errors.device)].repeat(1, forward.layerwise.streams)
-                    padded = torch.nn.functional.pad(own, (0, states.width - own.shape[1]))
-                    states.add_rows(chunk, upload(tokens, errors.device), padded, scale)
+                if name == EMBEDDING:
+                    errors = quantized - slab
+                    for chunk, rows in enumerate(rows_by_chunk):
+                        self._add_errors(states, chunk, rows - first_row, errors, forward.layerwise.streams)
         return states
+
+    def _add_errors(
+        self, states: ChunkedTensor, chunk: int, rows: torch.Tensor, errors: torch.Tensor, streams: int
+    ) -> None:
+        """Add to each of a chunk's states its token's row of `errors`, if those have that row."""
+        [tokens] = torch.where((rows >= 0) & (rows < len(errors)))
+        own = errors[upload(rows[tokens], errors.device)].repeat(1, streams)
+        padded = torch.nn.functional.pad(own, (0, states.width - own.shape[1]))
+        states.add_rows(chunk, upload(tokens, errors.device), padded, embedding_scale(self.conversion.checkpoint))
 
     def _embedding_rows(self, forward: Pass) -> list[torch.Tensor]:
         """Return each token's row in the file's embedding, chunk by chunk. A dropped token has -1."""

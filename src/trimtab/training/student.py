@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from operator import attrgetter, itemgetter
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -36,34 +37,47 @@ class BlockGains(nn.Module):
         super().__init__()
         self._values = Spillable(values)
         self._dtype = dtype
-        counts = {piece.name: count_scales(file, piece.name, piece.shape) for piece in pieces}
-        self.spans = dict[str, slice]()
-        total = 0
-        for name, count in filter(itemgetter(1), counts.items()):
-            self.spans[name] = slice(total, total + count)
-            total += count
-        self.change = nn.Parameter(torch.zeros(total))
+        self.spans = _spans(pieces, file)
+        count = max((span.stop for span in self.spans.values()), default=0)
+        self.change = nn.Parameter(torch.zeros(count))
+        blocks = _whole(pieces, partial(self._block_numbers, file), torch.int32)
+        self._blocks = Spillable(_one_per_run(blocks).to(values.device))
 
-        def numbers(piece: Piece) -> torch.Tensor:
-            size = math.prod(piece.shape[1:] if is_stacked(piece) else piece.shape)
-            if piece.name not in self.spans:
-                return torch.full((size,), total, dtype=torch.int32).view(-1, piece.shape[-1])
-            run = file.scaled_together(piece.name)
-            first = self.spans[piece.name].start + piece.expert * size // run
-            own = torch.arange(first, first + size // run, dtype=torch.int32)
-            return own.repeat_interleave(run).view(-1, piece.shape[-1])
-
-        # Which block each run of weights is in. Where the file has a matrix transposed, a run is one weight.
-        blocks = _whole(pieces, numbers, torch.int32)
-        runs = blocks.unflatten(-1, (-1, math.gcd(RUN, blocks.shape[-1])))
-        blocks = runs[..., :1].clone() if (runs == runs[..., :1]).all() else blocks[..., None]
-        self._blocks = Spillable(blocks.to(values.device))
+    def _block_numbers(self, file: TensorFile, piece: Piece) -> torch.Tensor:
+        """Return the place in `change` of each of a piece's weights. One with no scale gets the place past its end."""
+        size = math.prod(piece.shape[1:] if is_stacked(piece) else piece.shape)
+        if piece.name not in self.spans:
+            return torch.full((size,), len(self.change), dtype=torch.int32).view(-1, piece.shape[-1])
+        run = file.scaled_together(piece.name)
+        first = self.spans[piece.name].start + piece.expert * size // run
+        own = torch.arange(first, first + size // run, dtype=torch.int32)
+        return own.repeat_interleave(run).view(-1, piece.shape[-1])
 
     def forward(self, placeholder: torch.Tensor) -> torch.Tensor:
         blocks = self._blocks.get()
         runs = self._values.get().view(*blocks.shape[:-1], -1)
         change = nn.functional.pad(self.change, (0, 1)).index_select(0, blocks.flatten())  # 0 for no scale
         return _Scaled.apply(runs, change.view_as(blocks), self._dtype).view(self._values.shape)
+
+
+def _spans(pieces: Sequence[Piece], file: TensorFile) -> dict[str, slice]:
+    """Return where the gains of each tensor that has scales stand among all."""
+    shapes = {piece.name: piece.shape for piece in pieces}
+    spans = {}
+    start = 0
+    for name, shape in shapes.items():
+        count = count_scales(file, name, shape)
+        if count:
+            spans[name] = slice(start, start + count)
+            start += count
+    return spans
+
+
+def _one_per_run(blocks: torch.Tensor) -> torch.Tensor:
+    """Return which block each run of weights is in. Where the file has a matrix transposed, a run is one weight."""
+    runs = blocks.unflatten(-1, (-1, math.gcd(RUN, blocks.shape[-1])))
+    firsts = runs[..., :1]
+    return firsts.clone() if (runs == firsts).all() else blocks[..., None]
 
 
 class _Scaled(torch.autograd.Function):

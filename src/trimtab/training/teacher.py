@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ def teach(
     stored = []
     for places in parts:
         part = [rows[place] for place in places]
-        name = f"teacher-{digest(part)[:12]}"
+        name = f"teacher-{len(tokens)}-{digest(part)[:12]}"
         if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
             announce(f"{len(part):,} sequences")
             journal.save(name, _predict(teacher, part, tokens, journal, name))
@@ -121,6 +122,5 @@ def _predict(
     for block in progress(scored_blocks(forward, states), "Finding the likeliest tokens", blocks):
         top = head(block)[:, tokens].softmax(-1).topk(min(TOP_TOKENS, len(tokens)))
         found.append((top.indices.int().cpu(), top.values.cpu()))
-    return [
-        torch.cat(blocks) for blocks in zip(*(token for own in journal.all_gather(found) for token in own), strict=True)
-    ]
+    ids, probabilities = zip(*chain.from_iterable(journal.all_gather(found)), strict=True)
+    return [torch.cat(ids), torch.cat(probabilities)]

@@ -22,8 +22,8 @@ from tests.support.tiny import (
     stock_kl,
     stock_log_probs,
 )
-from trimtab.data.calibration import heldout_rows
 from trimtab.data.files import read_data
+from trimtab.data.heldout_rows import heldout_rows
 from trimtab.data.splits import split_records
 from trimtab.formats.safetensors.quantization import Quantization, Renumbering
 from trimtab.formats.safetensors.quantized import one_byte

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trimtab.data.calibration import TrainingRows, training_rows
 from trimtab.data.files import Dataset, read_data
 from trimtab.data.records import Record
 from trimtab.data.remainder import beyond_samples
 from trimtab.data.rows import RowMaker, total_length
 from trimtab.data.splits import Splits, split_records
+from trimtab.data.training_rows import TrainingRows, training_rows
 from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.criteria import DEFAULT_TOKENS, Criteria

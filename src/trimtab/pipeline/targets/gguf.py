@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import shutil
 from collections.abc import Set
 from dataclasses import replace
 from functools import partial
@@ -33,7 +34,7 @@ from trimtab.pipeline.constraints import Constraints
 from trimtab.pipeline.inputs import Inputs
 from trimtab.pipeline.job import Companions, Job, Recipe
 from trimtab.pipeline.predictors import check_gateable, checkpoint_predictor, open_gguf_predictor, quant_beside
-from trimtab.pipeline.target import CompressedModel
+from trimtab.pipeline.target import CompressedModel, distilled_folder
 from trimtab.pipeline.targets.gguf_companions import (
     check_companions,
     open_projector,
@@ -141,6 +142,7 @@ class GgufTarget:
         wanted = (f"{stem}-", *(f"file-{bytes_of(size)}-" for size in self._job.fellow_sizes))
         for file in work.glob("file-*.gguf"):
             if not file.name.startswith(wanted):  # it is of an earlier run's --size
+                shutil.rmtree(distilled_folder(file), ignore_errors=True)
                 file.unlink()
         reach = self._job.effort.scale_reach
         draft = conversion.draft.pieces(partial(self._pruned_draft, recipe.plan)) if conversion.draft else []
