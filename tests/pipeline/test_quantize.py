@@ -163,7 +163,9 @@ def test_weights_beyond_half_precision_never_reach_a_file(shallow, data, tmp_pat
     assert not (tmp_path / "m.gguf").exists()
 
 
-def test_a_run_that_is_stopped_at_every_step_or_spills_gives_the_same_bytes(shallow, data, tmp_path, monkeypatch):
+def test_a_run_that_is_stopped_at_every_step_or_spills_gives_the_same_bytes(
+    shallow, data, tmp_path, monkeypatch, capsys
+):
     options = {"bits": 6, "data": data, "tokens": 512}
     finish = LayerLoop.finish
     steps = []
@@ -182,6 +184,7 @@ def test_a_run_that_is_stopped_at_every_step_or_spills_gives_the_same_bytes(shal
         except KeyboardInterrupt:
             assert len(steps) < 20
     assert len(steps) > 8
+    assert "Backward pass of the head" not in capsys.readouterr().err.partition("Backward pass: resuming")[2]
     assert (tmp_path / "resumed.gguf").read_bytes() == Path(straight.out).read_bytes()
     assert not list(tmp_path.glob(".*"))
 

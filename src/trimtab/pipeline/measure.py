@@ -11,6 +11,7 @@ from trimtab.data.calibration import Calibration
 from trimtab.data.rows import Row, count_tokens, first_rows
 from trimtab.errors import InputError
 from trimtab.formats.gguf.convert.tensor_map import TensorMap
+from trimtab.formats.safetensors.transfers import upload
 from trimtab.layerwise import ranks
 from trimtab.layerwise.chunked import ChunkedTensor
 from trimtab.layerwise.gradients import head_gradient
@@ -176,10 +177,8 @@ def _backward(
     scored_tokens = sum(sum(row.scored) for row in all_rows)
 
     tables = TableMeter(layerwise, quantizing.conversion) if quantizing else None
-    gradient = head_gradient(rows, forward.final_states, tables.watch_head if tables else None)
-    last_energy = gradient_energy(rows, gradient)
     loop = journal.loop("backward", layers[::-1], "Backward pass")
-    gradient = loop.carried("gradient", gradient) or gradient
+    gradient = loop.carried("gradient", forward.final_states) or _backward_head(forward, tables, journal)
     for index in loop:
         gradient, found = _backward_layer(forward, index, gradient, bool(space), quantizing, calibration_tokens)
         for large in found.keys() & {"metric", "outputs"}:
@@ -195,13 +194,22 @@ def _backward(
     if not tables:
         return fisher, None
 
-    hessians = tables.hessians(gradient)
+    head_hessian, last_energy = journal.load("head")
+    hessians = tables.hessians(gradient, upload(head_hessian, layerwise.device))
     costs = Counter(tables.costs(hessians, rows.embed()))
     for found in by_layer:
         costs.update(found["matrices"])
     by_name = ranks.broadcast({name: cost / (2 * scored_tokens) for name, cost in costs.items()})
     energies = [*(found["energy"] for found in by_layer), last_energy]
     return fisher, Sensitivity(by_name, hessians, energies, lambda index: journal.load(f"outputs-{index}"))
+
+
+def _backward_head(forward: ForwardResult, tables: TableMeter | None, journal: Journal) -> ChunkedTensor:
+    """Return the gradient at the last states. What is measured there is saved, so that a resumed run skips this."""
+    gradient = head_gradient(forward.rows, forward.final_states, tables.watch_head if tables else None)
+    if tables:
+        journal.save("head", [tables.head_hessian(), gradient_energy(forward.rows, gradient)])
+    return gradient
 
 
 def _backward_layer(

@@ -179,14 +179,16 @@ class TableMeter:
         variances = (1 - _energy(probabilities)).clamp(min=0)
         self._head.add(self._final_norm(states) / self._logit_scale, variances)
 
-    def hessians(self, embedding_gradient: ChunkedTensor) -> dict[str, torch.Tensor]:
+    def head_hessian(self) -> torch.Tensor:
+        return self._head.all_reduce().damped()
+
+    def hessians(self, embedding_gradient: ChunkedTensor, head: torch.Tensor) -> dict[str, torch.Tensor]:
         """An embedding's error goes straight into the stream, so its Hessian is the stream's Fisher information."""
         fisher = Hessian(self._hidden, self._device)
         for chunk in embedding_gradient:
             gradient = chunk[:, : self._streams * self._hidden].unflatten(1, (self._streams, -1)).sum(1)
             fisher.add(gradient * self._embedding_scale, torch.ones_like(_energy(chunk)))
         embedding = fisher.all_reduce().damped() * self._lasting
-        head = self._head.all_reduce().damped()
         return {EMBEDDING: embedding + head} if self._tied else {EMBEDDING: embedding, HEAD: head}
 
     def costs(self, hessians: dict[str, torch.Tensor], embedded: ChunkedTensor) -> dict[str, float]:
