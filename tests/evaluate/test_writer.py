@@ -1,10 +1,12 @@
 """The original writes more calibration text."""
 
+import re
 from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.support.tiny import chats, two_layers, write_lines
+from tests.support.tiny import chats, random_rows, two_layers, write_lines
 from trimtab import ExportOptions, export
 from trimtab.data.records import Record
 from trimtab.data.rows import count_tokens, total_length
@@ -13,6 +15,7 @@ from trimtab.evaluate.predictor import Prompt
 from trimtab.evaluate.writer import Writer
 from trimtab.layerwise.loading import open_model
 from trimtab.layerwise.predictor import TransformersGenerator
+from trimtab.layerwise.token_weights import token_weights
 from trimtab.pipeline import written_text
 from trimtab.pipeline.predictors import checkpoint_predictor
 
@@ -48,7 +51,8 @@ def maker(opened):
 
 
 def written(generator, maker, record, tokens):
-    return Writer(generator, maker).write_like([record], maker.take([record], 512), tokens)
+    """As from so many records that each has one turn."""
+    return Writer(generator, maker).write_like([record], 1000 * maker.take([record], 512), tokens)
 
 
 def test_a_chat_gets_new_questions_that_its_template_closes_and_new_ends_of_answers(maker):
@@ -82,6 +86,38 @@ def test_a_question_ends_at_a_control_token(maker):
     said = [control, *tokenizer.encode_answer("zebra")]
     for row in written(Saying(said), maker, CHAT, 200):
         assert "zebra" not in tokenizer.decode(row.ids[: row.scored.index(True)])
+
+
+def test_a_question_gets_no_more_lines_than_the_records_own(maker):
+    said = maker.tokenizer.encode_answer(" zebra\nlamp")
+    rows = written(Saying(said), maker, CHAT, 300)
+    prompts = [maker.tokenizer.decode(row.ids[: row.scored.index(True)]) for row in rows]
+    assert any("zebra" in prompt for prompt in prompts)
+    assert not any("lamp" in prompt for prompt in prompts)
+
+
+def test_once_each_chat_had_a_turn_new_questions_are_answered_after_an_example_that_no_row_keeps(maker):
+    other = Record([{"role": "user", "content": "a lamp"}, {"role": "assistant", "content": "seven stones"}], "", "")
+    generator = Saying(maker.tokenizer.encode_answer(" zebra"))
+    rows = Writer(generator, maker).write_like([CHAT, other], maker.take([CHAT, other], 512), 500)
+    asked = [maker.tokenizer.decode(prompt.ids) for prompt in generator.asked]
+    assert any(re.search(f"a lamp.*seven stones.*{QUESTION[:3]}.*zebra", text, re.DOTALL) for text in asked)
+    assert any(re.search(f"{QUESTION}.*{ANSWER}.*zebra", text, re.DOTALL) for text in asked)
+    own = [maker.tokenizer.decode(row.ids) for row in rows if row.record == CHAT.key]
+    assert own
+    assert not any("stones" in text for text in own)
+
+
+@pytest.mark.parametrize(("written_rows", "share"), [(1, 3 / 4), (3, 1 / 2), (12, 1 / 2)])
+def test_written_text_never_outweighs_the_records(written_rows, share, opened):
+    rows = random_rows([20] * (3 + written_rows))
+
+    def weight_of(some):
+        return token_weights(opened.layerwise.over(some), some).total(torch.sum).item()
+
+    balanced = written_text._balanced(rows[:3], rows[3:])
+    assert weight_of(balanced) == pytest.approx(weight_of(rows), rel=0.02)
+    assert weight_of(balanced[:3]) == pytest.approx(share * weight_of(rows), rel=0.02)
 
 
 def test_a_model_that_adds_nothing_new_is_not_asked_for_ever(maker):

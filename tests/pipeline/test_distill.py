@@ -224,6 +224,7 @@ def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
     assert judged <= inputs.seen_records & normal.seen_records
 
 
+@pytest.mark.exhaustive
 def test_files_of_several_sizes_share_the_teachers_pass(best, capsys):
     best("sizes", size="95KB,100KB")
     said = capsys.readouterr().err

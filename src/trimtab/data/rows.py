@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from trimtab.data.images import Image
@@ -30,6 +30,7 @@ class Row:
     domain: str = ""
     record: str = ""  # the key of the record that it came from
     group: str = ""  # that record's
+    weight: float = field(default=1, repr=False)  # of its tokens in a calibration. It is no part of a digest
 
     def head(self, length: int) -> "Row":
         return replace(self, ids=self.ids[:length], scored=self.scored[:length])

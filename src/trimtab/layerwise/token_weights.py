@@ -33,7 +33,8 @@ def token_weights(forward: Pass, all_rows: Sequence[Row]) -> ChunkedTensor:
     def weights(chunk: Chunk) -> torch.Tensor:
         total = np.zeros(chunk.size, np.float32)
         for row, places in zip(chunk.rows, chunk.places, strict=True):
-            total[places.numpy()] += np.where(row.predicting, 1, PROMPT_WEIGHT) / np.sqrt(repeats[places_of[row.ids]])
+            own = row.weight * np.where(row.predicting, 1, PROMPT_WEIGHT)
+            total[places.numpy()] += own / np.sqrt(repeats[places_of[row.ids]])
         return upload(torch.from_numpy(total), forward.layerwise.device)[:, None]
 
     return forward.chunked(map(weights, forward.chunks))

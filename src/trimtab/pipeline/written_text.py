@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trimtab.data.calibration import Calibration
 from trimtab.data.fragments import lightly_scored, past_the_sink, with_fragments
-from trimtab.data.rows import Row
+from trimtab.data.rows import Row, count_tokens
 from trimtab.errors import InputError
 from trimtab.evaluate.writer import Writer
 from trimtab.layerwise import ranks
@@ -35,7 +35,7 @@ def with_written_text(inputs: Inputs, work: Path) -> Inputs:
         return inputs
     own = inputs.calibration
     alike, general = _written_once(_writer(inputs), unwritten, own.train, "calibrate", work)
-    train = [*own.train, *alike, *map(lightly_scored, general)]  # fragments are cut from the last rows
+    train = [*_balanced(own.train, alike), *map(lightly_scored, general)]  # fragments are cut from the last rows
     calibration = with_fragments(Calibration(train, own.validation), inputs.model.row_maker)
     return replace(inputs, calibration=calibration, unwritten=None, written_tokens=calibration.tokens - own.tokens)
 
@@ -46,6 +46,20 @@ def distillation_rows(inputs: Inputs, text: DistillationText, work: Path) -> lis
     writer = replace(writer, maker=replace(writer.maker, for_training=True), first_draft=FIRST_DISTILLED_DRAFT)
     alike, general = _written_once(writer, text.unwritten, text.rows.train, "distil", work)
     return [*text.rows.train, *alike, *map(past_the_sink, general)]
+
+
+def _balanced(records: list[Row], written: list[Row]) -> list[Row]:
+    """Return both, with the same weight in all, of which the records have at least half.
+
+    What the original writes is only roughly like them, and much of it would drown what they say.
+    """
+    own = count_tokens(records)
+    total = count_tokens(records + written)
+    if 2 * own >= total:
+        return records + written
+    heavier = [replace(row, weight=total / 2 / own) for row in records]
+    lighter = [replace(row, weight=total / 2 / (total - own)) for row in written]
+    return heavier + lighter
 
 
 def _writer(inputs: Inputs) -> Writer:
