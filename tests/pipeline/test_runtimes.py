@@ -257,18 +257,17 @@ def test_a_stopped_run_resumes_to_the_same_bytes_in_several_shards(quickly, dens
 
 @pytest.mark.parametrize("to", sweep(LACKING, exhaustive=["compressed-tensors"]))
 def test_the_best_effort_distils_the_scales(quickly, dense, to, monkeypatch):
-    def spoiling(*arguments):
+    def spoiling(finished):
         """A tiny random model has nothing else to learn from so little text."""
-        for file in arguments[-1].path.glob("*.safetensors"):
+        for file in finished.model.path.glob("*.safetensors"):
             tensors = load_file(file)
             save_file(
                 {name: tensors[name] * 2 if "scale" in name and "down" in name else tensors[name] for name in tensors},
                 file,
             )
-        return distil(*arguments)
+        return refine.refine(finished)
 
-    distil = refine._distil
-    monkeypatch.setattr(refine, "_distil", spoiling)
+    monkeypatch.setattr("trimtab.pipeline.run.refine", spoiling)
     monkeypatch.setattr(refine, "FEWEST_STEP_TOKENS", 64)
     monkeypatch.setattr(refine, "RATE_PER_KL", 1)
     monkeypatch.setattr("trimtab.pipeline.run.prepare_baselines", lambda _: [])

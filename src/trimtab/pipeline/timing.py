@@ -1,6 +1,6 @@
 """Estimates how long each step will take, from the time to multiply, factorize and quantize one matrix here."""
 
-import time
+import timeit
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -185,7 +185,8 @@ def _seconds_per_token(inputs: Inputs) -> float:
     tokens = min(inputs.expected_tokens, SAMPLE_TOKENS[model.device.type])
     states = torch.ones(tokens, footprint.hidden, dtype=model.expected_dtype, device=model.device)
     matrix = states.new_ones(min(footprint.width, SAMPLE_ROWS), footprint.hidden)
-    return _timed(lambda: linear(states, matrix)) * footprint.active_parameters / (tokens * matrix.numel())
+    seconds = _timed(lambda: linear(states, matrix), runs=6)  # it is short, and nearly all else is in its terms
+    return seconds * footprint.active_parameters / (tokens * matrix.numel())
 
 
 def _head_share(inputs: Inputs) -> float:
@@ -213,9 +214,6 @@ def _seconds_per_weight(inputs: Inputs) -> float:
     return _timed(lambda: quantize(weights, BLOCK_TYPES["IQ3_XXS"], hessian, reach).values) / weights.numel()
 
 
-def _timed(work: Callable[[], torch.Tensor]) -> float:
-    """Return the seconds of a second run, since the first also compiles kernels."""
-    for _ in range(2):
-        started = time.monotonic()
-        work().sum().item()  # which waits for a GPU
-    return time.monotonic() - started
+def _timed(work: Callable[[], torch.Tensor], runs: int = 2) -> float:
+    """Return the seconds of the quickest run, since the first also compiles kernels, and any may be disturbed."""
+    return min(timeit.repeat(lambda: work().sum().item(), repeat=runs, number=1))  # `item` waits for a GPU
