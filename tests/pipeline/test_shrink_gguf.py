@@ -361,7 +361,7 @@ def test_a_dry_run_says_the_time_memory_and_disk_before_it_downloads_the_weights
 
 def test_a_dry_run_of_a_search_for_a_limit_counts_every_attempt(idle, to_gguf, monkeypatch):
     estimates = []
-    monkeypatch.setattr(timing, "_timed", lambda _: 1.0)
+    monkeypatch.setattr(timing, "_timed", lambda work, runs=2: 1.0)
     monkeypatch.setattr("trimtab.system.progress.Steps.expect", lambda _, seconds: estimates.append(seconds))
     to_gguf(idle, size="165KB", no_prune=True, dry_run=True)
     to_gguf(idle, max_kl=0.05, no_prune=True, dry_run=True)
