@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -22,6 +23,9 @@ settings.load_profile("seeded")
 # Tests run side by side, and torch's threads spin when they share cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# As the command line does: with torch and transformers loaded, a full collection is slow.
+gc.set_threshold(250_000)
 
 # Tests never read or make the user's own secret.
 SECRETS = tempfile.TemporaryDirectory()
@@ -86,6 +90,15 @@ def newer_llama_cpp(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     yield from serve_hub(tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frugal_engine():
+    """The engine's threads spin too, so it has one unless a test asks for more. No test needs true speeds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trimtab.engine.model.cores", lambda: 1)
+        patch.setattr("trimtab.engine.speeds.PROBE_BYTES", 16_000_000)
+        yield
 
 
 @pytest.fixture(autouse=True)

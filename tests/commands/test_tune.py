@@ -8,7 +8,7 @@ import pytest
 import trimtab
 from tests.support.cli import assert_refused, run_cli
 from tests.support.generation import run
-from tests.support.ggufs import IDS, kl, load, rewrite, tensors_of
+from tests.support.ggufs import IDS, kl, load, rewrite, same_tensors
 from tests.support.tunings import EVERYTHING, thresholds_of
 from trimtab.commands import engine_options
 from trimtab.data.files import read_data
@@ -66,7 +66,7 @@ def test_a_recurrent_model_is_tuned(exported, data, tmp_path):
 def test_the_tuned_file_is_the_same_model_to_other_readers(tuned, llama_cpp):
     source, result = tuned
     assert np.array_equal(llama_cpp.logits(result.out, IDS), llama_cpp.logits(source, IDS))
-    assert all(np.array_equal(tensors_of(source)[name].data, one.data) for name, one in tensors_of(result.out).items())
+    assert same_tensors(source, result.out)
 
 
 def test_a_tuning_has_the_keys_that_the_release_stored(tuned):

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import trimtab
 from tests.support.cli import assert_refused, run_cli
-from tests.support.ggufs import export, rewrite, tensors_of
+from tests.support.ggufs import export, rewrite, same_tensors
 from tests.support.scripted import script_answers
 from tests.support.tiny import chats, load_stock, read_json, write_lines
 from trimtab.data.columns import Columns
@@ -181,13 +181,10 @@ def test_prompts_alone_calibrate_as_the_originals_answers_would(model, files, qu
         options = {"model": model("llama"), "quant": "q4_0", "data": data, "max_tokens": 20, "out": tmp_path / name}
         return Path(trimtab.export(trimtab.ExportOptions(**options, tokens=2048)).out)
 
-    def same(one, other):
-        return all((tensors_of(other)[name].data == tensor.data).all() for name, tensor in tensors_of(one).items())
-
     turns = [{"messages": [{"role": "user", "content": question}]} for question in questions]
     ours = calibrated(prompts, "a.gguf")
-    assert same(ours, calibrated(write_lines(tmp_path / "turns.jsonl", turns), "b.gguf"))
-    assert not same(ours, files[1])
+    assert same_tensors(ours, calibrated(write_lines(tmp_path / "turns.jsonl", turns), "b.gguf"))
+    assert not same_tensors(ours, files[1])
     result = gate(model("llama"), ours, prompts, task="exact", tokens=10_000, max_tokens=20)
     unseen = len(questions) - len(read_gguf(ours).metadata["trimtab.calibration_records"]) // 2
     assert result.records == result.task.problems == unseen >= 8

@@ -16,6 +16,7 @@ from tokenizers import processors
 
 import trimtab
 from tests.support.ggufs import export
+from tests.support.sweeps import NEAR_KIN, sweep
 from tests.support.tiny import MODELS, TEMPLATE, change_json, chats, load_stock, sentence, stock_log_probs, write_lines
 from trimtab.data.calibration import calibration_rows
 from trimtab.data.files import read_data
@@ -67,7 +68,7 @@ def test_tokens_get_one_number_just_where_all_before_them_is_the_same(sequences)
     assert sorted(number for _, number in numbered) == list(range(len({prefix for prefix, _ in numbered})))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS, exhaustive=NEAR_KIN))
 def test_every_family_predicts_as_it_does_with_nothing_shared(model, name, tmp_path):
     opened = open_model(str(model(name)), "cpu")
     [chunk] = opened.layerwise.over(ROWS).chunks

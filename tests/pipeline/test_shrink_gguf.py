@@ -310,7 +310,13 @@ def test_noise_costs_less_where_a_later_layer_can_undo_it(idle, to_gguf, monkeyp
     assert lasting == pytest.approx([0.826, 0.907, 1], abs=1e-3)
 
 
-@pytest.mark.parametrize("target", [{"size": "120KB", "vocabulary": 290}, {"size": "165KB"}], ids=["pruned", "runoff"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param({"size": "120KB", "vocabulary": 290}, id="pruned", marks=pytest.mark.exhaustive),
+        pytest.param({"size": "165KB"}, id="runoff"),
+    ],
+)
 def test_a_run_that_is_stopped_again_and_again_gives_the_same_bytes(idle, to_gguf, tmp_path, monkeypatch, target):
     options = target | {"effort": "quick"}
     finish = LayerLoop.finish

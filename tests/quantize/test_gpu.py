@@ -44,6 +44,7 @@ def test_the_interpreted_kernels_agree_with_the_reference(check, monkeypatch):
         assert found == {"passes": True, "loss": pytest.approx(1, rel=0.02)}, name
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_compile_for_ampere_and_hopper(check):
     for name, sizes in check("compile").items():
         assert len(sizes) == 4

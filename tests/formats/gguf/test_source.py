@@ -3,6 +3,7 @@
 import shutil
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -44,7 +45,8 @@ def test_bf16_and_q8_0_are_sources(quant, exported, tmp_path):
     source = exported("qwen3_moe", quant)
     again = tensors_of(export(source, tmp_path / "again.gguf"))
     for name, tensor in tensors_of(source).items():
-        assert again[name].data == pytest.approx(gguf.dequantize(tensor.data, tensor.tensor_type), rel=4e-3, abs=1e-7)
+        expected = gguf.dequantize(tensor.data, tensor.tensor_type)
+        np.testing.assert_allclose(again[name].data, expected, rtol=4e-3, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", sweep(["llama", "gpt_oss", *SLOWER], exhaustive=SLOWER))
