@@ -1,5 +1,6 @@
 """Stores a teacher's likeliest tokens. It runs a layer at a time, and is gone before the student is loaded."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -66,11 +67,12 @@ def teach(
     """Return examples that teach the teacher's predictions, among the student's tokens. Those stay on disk."""
     parts = list(_parts(rows))
     tokens = torch.tensor(vocabulary.ids, device=teacher.device)
+    tokens_digest = hashlib.sha256(repr(vocabulary.ids).encode()).hexdigest()
     announce = numbered("The teacher's pass", len(parts))
     stored = []
     for places in parts:
         part = [rows[place] for place in places]
-        name = f"teacher-{len(tokens)}-{digest(part)[:12]}"
+        name = f"teacher-{tokens_digest[:12]}-{digest(part)[:12]}"
         if not all(journal.all_gather(journal.load(name, mapped=True) is not None)):
             announce(f"{len(part):,} sequences")
             journal.save(name, _predict(teacher, part, tokens, journal, name))
