@@ -110,6 +110,15 @@ def test_the_stored_teacher_gives_stock_transformers_kl(model, tmp_path, monkeyp
     )
 
 
+def test_students_with_as_many_tokens_but_others_do_not_share_lessons(model, tmp_path):
+    teacher = open_model(str(model("llama")), "cpu").layerwise
+    rows = random_rows([30])
+    for ids in range(300), range(20, 320):
+        [example] = teach(teacher, rows, StudentVocabulary(ids), Journal(tmp_path))
+        likeliest = stock_log_probs(load_stock(model("llama")), rows)[:, ids].argmax(1)
+        assert example.target.ids[:, 0].tolist() == likeliest.tolist()
+
+
 def test_a_student_with_fewer_tokens_reads_the_same_text_and_learns_every_prediction(
     lively, shrink, tmp_path, monkeypatch
 ):
@@ -203,12 +212,15 @@ def test_the_file_is_no_worse_on_validation_than_that_of_normal_effort(spoilt, b
         seal(model.path)
         return model
 
-    scored = watch_scores(baseline, monkeypatch)
+    compared = watch_scores(baseline, monkeypatch)
+    refined = watch_scores(refine, monkeypatch)
     monkeypatch.setattr(f"trimtab.pipeline.{'baseline' if spoilt == 'normal' else 'run'}.compress", spoiling)
     result = best("compared", compared=True)
-    normal, distilled = scored
-    assert Path(result.out).read_bytes() == (distilled if spoilt == "normal" else normal)
-    assert bool(result.training) == bool(result.written_tokens) == (spoilt == "normal")
+    normal, _ = compared
+    before, after = refined[-2:]
+    assert Path(result.out).read_bytes() == after != before
+    assert (before == normal) == (result.written_tokens == 0) == (spoilt == "best")
+    assert result.training.kept_step > 0
 
 
 def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
@@ -221,7 +233,7 @@ def test_no_file_is_fitted_to_the_records_that_judge_it(best, monkeypatch):
     judged = keys_of(inputs.validation_gate.rows)
     assert judged.isdisjoint(fitted)
     assert judged.isdisjoint(record.key for record in inputs.distillation.unwritten.records)
-    assert judged <= inputs.seen_records & normal.seen_records
+    assert judged | keys_of(inputs.distillation.rows.train) <= inputs.seen_records & normal.seen_records
 
 
 @pytest.mark.exhaustive

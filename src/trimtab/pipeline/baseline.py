@@ -1,10 +1,8 @@
-"""At `--effort best`, makes the file that `normal` would, and takes that unless the effort paid."""
+"""At `--effort best`, makes the file that `normal` would, and goes on with that unless the effort paid."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from trimtab.data.calibration import keys_of
-from trimtab.evaluate.gate import Gate
 from trimtab.pipeline.budget import token_budget
 from trimtab.pipeline.chosen_text import calibration_text
 from trimtab.pipeline.compress import compress
@@ -13,6 +11,7 @@ from trimtab.pipeline.job import EFFORTS
 from trimtab.pipeline.measure import measure
 from trimtab.pipeline.plan import plan
 from trimtab.pipeline.prepare import TARGETS
+from trimtab.pipeline.refine import refine
 from trimtab.pipeline.runoff import runoff_score
 from trimtab.pipeline.target import Finished, Target
 from trimtab.pipeline.written_text import with_written_text
@@ -29,15 +28,15 @@ def prepare_baselines(inputs: Inputs) -> list[Baseline]:
     if not inputs.validation_gate or inputs.job.goal.within_limits:
         return []
     note("To be sure of beating --effort normal, its file is made too, from the same records.")
-    return [_baseline(replace(inputs, job=job), inputs.validation_gate) for job in inputs.job.by_size()]
+    return [_baseline(replace(inputs, job=job)) for job in inputs.job.by_size()]
 
 
-def _baseline(inputs: Inputs, validation_gate: Gate) -> Baseline:
+def _baseline(inputs: Inputs) -> Baseline:
     job = replace(inputs.job, effort=EFFORTS["normal"])
     target = TARGETS[job.format](job, inputs.model, inputs.constraints)
     budget = token_budget(job.data.tokens, inputs.model)
     calibration, unwritten = calibration_text(job, inputs.original, inputs.splits, budget, target.quantizes)
-    seen = inputs.original.seen | calibration.keys | keys_of(validation_gate.rows)
+    seen = inputs.seen_records | calibration.keys  # since it may be distilled too
     target.note_calibration(calibration, seen)
     baseline = replace(
         inputs, job=job, calibration=calibration, unwritten=unwritten, distillation=None, seen_records=seen
@@ -60,5 +59,6 @@ def no_worse_than_baseline(best: Finished, baseline: Baseline) -> Finished:
     best_score = runoff_score(judge, best.target, best.model, "At --effort best")
     if best_score.sound_kl <= baseline_score.sound_kl:
         return best
-    note("The greater effort did not pay, so the file of --effort normal is taken.")
-    return Finished(inputs, target, replace(model, work=best.model.work), outcome)
+    note("The file of --effort normal is better, so it is taken, and distilled in its turn.")
+    inputs = replace(inputs, distillation=best.inputs.distillation)
+    return refine(Finished(inputs, target, replace(model, work=best.model.work), outcome))

@@ -30,7 +30,9 @@ def forecast(inputs: Inputs, target: Target, baseline: Baseline | None) -> Mappi
     steps = estimate_seconds(real, target)
     if baseline:
         judged = replace(_for_real(baseline.inputs), gate=inputs.validation_gate)
-        steps["compare"] = Seconds.total(estimate_seconds(judged, baseline.target).values())
+        making = estimate_seconds(judged, baseline.target).values()
+        distilling = Seconds(0, steps["refine"].most)  # only if it wins
+        steps["compare"] = Seconds.total([*making, distilling])
     for step in steps.keys() - SHARED_STEPS:
         steps[step] = steps[step].times(len(job.by_size()))
     total = Seconds.total(steps.values())

@@ -63,7 +63,7 @@ def room_for(inputs: Inputs, target: Target, budget: Budget) -> Room:
     lasting += measured
     if inputs.distillation:
         lasting += target.disk_bytes() + STORED_BYTES * inputs.distillation.tokens  # a copy, and what the teacher says
-        lasting += target.disk_bytes() + measured  # the baseline's
+        lasting += 2 * target.disk_bytes() + measured  # the baseline's, with its copy
     for_backward = math.ceil(layers / saving_stride(layers, states)) * states if target.quantizes else 0
 
     on_gpu = model.device.type != "cpu"

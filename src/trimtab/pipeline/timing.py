@@ -58,7 +58,7 @@ def step_names(job: Job) -> list[str]:
 
 
 class Seconds(NamedTuple):
-    """A step's time depends on whether a search prunes."""
+    """A step's time depends on what it finds, such as whether to prune."""
 
     least: float
     most: float
