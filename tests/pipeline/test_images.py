@@ -97,7 +97,7 @@ def test_tiles_are_laid_out_as_by_transformers_processor(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("idefics3", {"size": "80KB", "vocabulary": "300", "effort": "best"}),
+        pytest.param("idefics3", {"size": "80KB", "vocabulary": "300", "effort": "best"}, marks=pytest.mark.exhaustive),
         ("qwen3_vl", {"size": "90KB", "layers": "5"}),
         ("gemma3", {"neurons": "64"}),
     ],

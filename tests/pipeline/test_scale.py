@@ -220,29 +220,42 @@ leave()
 """
 
 
-def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path, capsys, monkeypatch):
-    """With 160 tokens there is one validation row, so a rank has none."""
-    jobs = {"gpt_oss": {"experts": 4, "neurons": 64, "tokens": 2048}, "llama": {"keep": "85%", "tokens": 160}}
-    commands = []
-    for name, target in jobs.items():
-        flags = [f"--{flag}={value}" for flag, value in (target | {"data": data, "out": tmp_path / name}).items()]
-        commands.append(["shrink", str(shallow(name)), *flags, "--force", "--json"])
-    best = {"size": "45KB", "neurons": "100%", "layers": "100%", "effort": "best", "tokens": 400, "task": "none"}
-    flags = [f"--{flag}={value}" for flag, value in (best | {"data": data, "out": tmp_path / "best.gguf"}).items()]
-    commands.append(["shrink", str(shallow("llama")), *flags, "--force", "--json"])
-    training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
-    flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in training.items()]
-    commands.append(["train", str(shallow("gpt_oss")), *flags, f"--out={tmp_path / 'trained'}", "--force", "--json"])
+def on_two_ranks(*commands):
+    """Return each command's result, and all that they said. A command is its name, its model and its options."""
+    lines = []
+    for name, model, options in commands:
+        flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in options.items()]
+        lines.append([name, str(model), *flags, "--force", "--json"])
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 --no-python"
-    command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(commands)]
+    command = [sys.executable, *torchrun.split(), sys.executable, "-c", RANK, json.dumps(lines)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    *shrunk, distilled, trained = done.stdout.splitlines()
+    return list(map(json.loads, done.stdout.splitlines())), done.stderr
+
+
+def test_two_ranks_prune_as_one_does(shallow, shrink, data, tmp_path):
+    """With 160 tokens there is one validation row, so a rank has none."""
+    jobs = {"gpt_oss": {"experts": 4, "neurons": 64, "tokens": 2048}, "llama": {"keep": "85%", "tokens": 160}}
+    commands = [("shrink", shallow(name), jobs[name] | {"data": data, "out": tmp_path / name}) for name in jobs]
+    results, _ = on_two_ranks(*commands)
+    for (name, target), result in zip(jobs.items(), results, strict=True):
+        assert_close_models(trimtab.ShrinkResult(**result), shrink(shallow(name), **target))
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_distil_and_train_as_one_does(shallow, shrink, data, tmp_path, capsys, monkeypatch):
+    best = {"size": "45KB", "neurons": "100%", "layers": "100%", "effort": "best", "tokens": 400, "task": "none"}
+    training = {"data": data, "teacher": shallow("llama"), "tokens": 400, "batch_size": 5, "learning_rate": 0.01}
+    (distilled, trained), said_by_two = on_two_ranks(
+        ("shrink", shallow("llama"), best | {"data": data, "out": tmp_path / "best.gguf"}),
+        ("train", shallow("gpt_oss"), training | {"out": tmp_path / "trained"}),
+    )
     monkeypatch.setattr("trimtab.pipeline.refine.RATE_PER_KL", 10)  # since random weights lose so little
     shrink(shallow("llama"), **best, out=tmp_path / "alone.gguf")
-    assert json.loads(distilled)["bytes"] <= 45_000
+    assert distilled["bytes"] <= 45_000
     together, by_one = (
-        re.findall(r"loss after (\d+) steps: (\S+)", said) for said in (done.stderr, capsys.readouterr().err)
+        re.findall(r"loss after (\d+) steps: (\S+)", said) for said in (said_by_two, capsys.readouterr().err)
     )
     assert len({loss for _, loss in by_one}) > 1
     assert len(together) > len(by_one)  # and then come those of `train`
@@ -251,10 +264,8 @@ def test_two_ranks_give_what_one_gives(shallow, shrink, data, tmp_path, capsys, 
     alone = trimtab.train(
         trimtab.TrainOptions(model=shallow("gpt_oss"), **training, force=True, out=tmp_path / "alone")
     )
-    assert json.loads(trained)["training"]["train_loss"] == pytest.approx(alone.training.train_loss, rel=1e-3)
-    assert json.loads(trained)["kl"] == pytest.approx(alone.kl, rel=1e-2)
-    for (name, target), printed in zip(jobs.items(), shrunk, strict=True):
-        assert_close_models(trimtab.ShrinkResult(**json.loads(printed)), shrink(shallow(name), **target))
+    assert trained["training"]["train_loss"] == pytest.approx(alone.training.train_loss, rel=1e-3)
+    assert trained["kl"] == pytest.approx(alone.kl, rel=1e-2)
     assert not list(tmp_path.glob(".*"))
 
 

@@ -111,7 +111,7 @@ def test_a_refit_that_harms_is_dropped_from_a_gguf_too(shrink, monkeypatch, tmp_
     assert shrink(source, size="9MB", out=tmp_path / "m.gguf", **target).kl < 1.05 * plain.kl
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v4"])
+@pytest.mark.parametrize("name", sweep(["llama", "gpt_oss", "deepseek_v4"], exhaustive=["deepseek_v4"]))
 def test_a_bfloat16_model_is_repaired_and_stays_bfloat16(shrink, tmp_path, monkeypatch, name):
     monkeypatch.setattr("trimtab.layerwise.model.compute_dtype", lambda *_: torch.bfloat16)
     source = two_layers(name, tmp_path, torch.bfloat16)
