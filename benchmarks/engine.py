@@ -89,8 +89,11 @@ def speed(file: Path, ids: list[int], work: Work, rounds: int, program: Path | N
         peers = [partial(llama_bench, program, file, work, flash_attention) for flash_attention in (1, 0)]
     figures = alternate(ours, peers, rounds)
     if work.sequences == work.tokens == 1:
-        moved = figures["ours"] * bytes_per_token(engines[0].engine.model, work.depth, "f16")
-        figures["bandwidth_share"] = moved / measure_bandwidth(THREADS)
+        moved = bytes_per_token(engines[0].engine.model, work.depth, "f16")
+        against_memory = alternate(lambda: moved * ours(), [partial(measure_bandwidth, THREADS)], rounds)
+        figures["bandwidth"] = against_memory["peer"]
+        figures["bandwidth_share"] = against_memory["ratio"]
+        figures["bandwidth_share_range"] = against_memory["ratio_range"]
     return figures
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from runs import report
 
-from trimtab.engine.codebooks import LATTICES
+from trimtab.engine.codebooks import COMPACT, LATTICES
 from trimtab.engine.model import kernel_sets
 from trimtab.engine.parts import Kernel
 from trimtab.engine.speeds import measure_bandwidth, measure_kernels
@@ -20,7 +20,8 @@ def main():
     args = parser.parse_args()
     report(gigabytes_per_second=round(measure_bandwidth(args.threads) / 1e9, 1))
     named = {type: Kernel(type) for type in args.types}
-    named |= {f"{type} expanded": Kernel(type, is_expanded=True) for type in args.types if type in LATTICES}
+    named |= {f"{type} expanded": Kernel(type, "expanded") for type in args.types if type in LATTICES}
+    named |= {f"{type} compact": Kernel(type, "compact") for type in args.types if type in COMPACT}
     for kernels in args.kernels:
         for rows in args.rows:
             speeds = measure_kernels(named.values(), args.threads, rows, kernels)

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import gguf
@@ -15,7 +14,7 @@ from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyThresholds
 from trimtab.engine.lossy_config import PROJECTIONS, LossyConfig
 from trimtab.engine.model import Engine
-from trimtab.engine.tuning.measuring import TURN, TuningSample, tally_of
+from trimtab.engine.tuning.measuring import TuningSample, speedup, tally_of
 from trimtab.formats.gguf.header import read_gguf
 
 THREADS = 2
@@ -61,22 +60,6 @@ def generate(path: Path) -> None:
     writer.close()
 
 
-def speedup(dense: Engine, sparse: Engine, sample: TuningSample, lossy: LossyThresholds) -> float:
-    """Return the median ratio of times. The two take turns, each with its weights laid out as `run` has them."""
-    ratios = []
-    for engine in dense, sparse:
-        engine.feed(engine.cache.rewind_for(sample.prompt))
-    for first in range(0, TOKENS, TURN):
-        seconds = []
-        for engine, side in (dense, None), (sparse, lossy):
-            started = time.perf_counter()
-            for token in sample.generated[first : first + TURN]:
-                engine.logits(engine.feed([token], side))
-            seconds.append(time.perf_counter() - started)
-        ratios.append(seconds[0] / seconds[1])
-    return statistics.median(ratios)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--percents", nargs="+", type=int, default=[25, 40, 50, 65, 80])
@@ -95,7 +78,7 @@ def main() -> None:
         lossy = LossyThresholds(LAYERS, config, calibration)
         work = tally_of(engine, second, lossy).work()
         measured = {name: round(statistics.mean(layer.sparsity[name] for layer in work), 3) for name in PROJECTIONS}
-        report(percent=percent, ratio=speedup(dense, engine, second[0], lossy), measured=measured)
+        report(percent=percent, ratio=speedup(dense, engine, second, lossy, TOKENS), measured=measured)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,17 @@ def test_tune_tries_every_technique_and_confirms_the_fastest_that_it_measured(tu
     assert "&lt;b&gt;.gguf" in page
 
 
+@pytest.mark.parametrize("has_room", [True, False])
+def test_sparsity_is_timed_against_the_layout_of_an_untuned_file(has_room, tuned, data, tmp_path, monkeypatch, capsys):
+    timed = []
+    monkeypatch.setattr(measuring, "speedup", lambda exact, engine, *_: timed.append((exact, engine)) or 2.0)
+    monkeypatch.setattr("trimtab.engine.tuning.tuner.free_memory", lambda: 10**12 * has_room)
+    tune(tuned[0], data, tmp_path / "m.gguf", sparsity="40%")
+    [(exact, engine)] = timed
+    assert (exact is not engine) == has_room
+    assert ("may be overstated" in capsys.readouterr().err) != has_room
+
+
 def test_a_recurrent_model_is_tuned(exported, data, tmp_path):
     result = tune(
         exported("qwen3_5_moe_text", "q4_0"), data, tmp_path / "m.gguf", sparsity="30%", skip_layers="calibrated"

@@ -71,6 +71,11 @@ static uint8_t *stored_rows(Type type, int count, int inputs, int fill) {
     return rows;
 }
 
+static Type other_layout(Type type) {
+    if (type == Q4_K || type == Q5_K || type == Q6_K) return type + COMPACT;
+    return coding_of(type).is_lattice ? type + EXPANDED : type;
+}
+
 static Panel make_panel(Type type, int inputs, int first, int outputs, int fill) {
     Panel panel = {NULL, type, inputs, first, padded(outputs, STRIP), make_codebook(stored_type(type))};
     panel.data = own(panel_bytes(&panel));
@@ -89,7 +94,7 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     uint64_t before = seed;
     Panel panel = make_panel(type, inputs, 0, outputs, fill);
     seed = before;
-    Panel expanded = make_panel(coding_of(type).is_lattice ? type + EXPANDED : type, inputs, 0, outputs, fill);
+    Panel other = make_panel(other_layout(type), inputs, 0, outputs, fill);
     Row rows[16];
     for (int row = 0; row < count; row++) {
         rows[row] = make_row(inputs);
@@ -101,8 +106,12 @@ static void check_multiply(const Kernels *fast, Type type, int fill, int sign) {
     fast->multiply(&panel, rows, count, actual, panel.width);
     PLAIN.multiply(&panel, rows, count, expected, panel.width);
     assert(!memcmp(actual, expected, size));
-    if (expanded.type != type) {
-        fast->multiply(&expanded, rows, count, actual, panel.width);
+    if (other.type != type) {
+        fast->multiply(&other, rows, count, actual, panel.width);
+        assert(!memcmp(actual, expected, size));
+        fast->multiply(&other, rows, 1, actual, panel.width);
+        assert(!memcmp(actual, expected, size));
+        PLAIN.multiply(&other, rows, 1, actual, panel.width);
         assert(!memcmp(actual, expected, size));
     }
     for (int output = 0; output < panel.width; output++) {

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from tests.support.ggufs import IDS, engine_logits, error, export, load, rewrite, split, stock_logits, tensors_of
 from tests.support.oracles import LLAMA_CPP, call
 from tests.support.tiny import load_stock, save_model
+from tests.support.tunings import EVERYTHING, thresholds_of
 from trimtab import InputError
-from trimtab.engine.codebooks import INTERLEAVED, LATTICES
+from trimtab.engine.codebooks import COMPACT, INTERLEAVED, LATTICES
 from trimtab.engine.gguf_model import GgufModel
+from trimtab.engine.memory import compacted
 from trimtab.engine.model import Engine, kernel_sets
 from trimtab.engine.packing import packed_bytes
 from trimtab.formats.gguf.header import read_gguf
@@ -97,13 +99,14 @@ def test_random_blocks_are_the_libraries_weights_and_take_about_their_own_size(t
     expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[type]).reshape(len(rows), -1, NATIVE[type].weights)
     slack = (1e-6 if type in INTERLEAVED else 2e-3) * abs(expected).max(-1, keepdims=True)  # planes round scales
     for kernels in kernel_sets()[:-1] or ["plain"]:
-        found = Engine(model, 1, kernels=kernels).logits(np.eye(head.shape[1]))
+        found = Engine(model, 1, kernels=kernels, sparse=True).logits(np.eye(head.shape[1]))
         assert (abs(found.T.reshape(expected.shape) - expected) <= slack).all()
-        if type in LATTICES:
-            expanded = Engine(model.expanding({HEAD}), 1, kernels=kernels)
-            assert packed_bytes(expanded.model.head) > packed_bytes(model.head)
-            assert np.array_equal(expanded.logits(np.eye(head.shape[1])), found)
-            assert np.array_equal(expanded.logits(np.eye(head.shape[1])[37:38]), found[37:38])
+        if type in LATTICES or type in COMPACT:
+            other = Engine(model.in_layout("compact" if type in COMPACT else "expanded", {HEAD}), 1, kernels=kernels)
+            growth = packed_bytes(other.model.head) - packed_bytes(model.head)
+            assert growth < 0 if type in COMPACT else growth > 0
+            assert np.array_equal(other.logits(np.eye(head.shape[1])), found)
+            assert np.array_equal(other.logits(np.eye(head.shape[1])[37:38]), found[37:38])
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -118,6 +121,19 @@ def test_llama_quantizes_files_run_as_their_float32_weights_do(preset, wide, ima
     assert {usual, *mixed.values()} <= {one.tensor_type.name for one in tensors_of(file).values()}
     assert error(ours, exact) < 0.025  # rounding the activations to int8 gives about 0.01
     assert np.array_equal(ours[:3], engine_logits(file, IDS[:3], kernels="plain"))
+
+
+def test_compact_panels_lose_just_what_planar_ones_do_under_every_lossy_technique(wide, tmp_path, llama_cpp):
+    file = tmp_path / "quantized.gguf"
+    call(LLAMA_CPP / "bin/llama-quantize", "--tensor-type", "attn_q=Q5_K", wide, file, "Q4_K_M", 1)
+    lossy = thresholds_of(file, **EVERYTHING)
+    planar = load(file, shortlists=True, sparse=True)
+    compact = Engine(compacted(planar.model, "avx512"), 1, shortlists=True)
+    layouts = {part.kernel for fused in compact.model.matrices() for part in fused}
+    assert {(type, "compact") for type in COMPACT} <= layouts
+    for token in IDS[:8]:
+        expected, found = (engine.logits(engine.feed([token], lossy), lossy) for engine in (planar, compact))
+        assert np.array_equal(found, expected)
 
 
 @pytest.mark.parametrize(

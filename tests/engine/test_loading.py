@@ -34,7 +34,7 @@ def test_the_lattices_that_save_most_are_expanded_first_within_the_room(lattices
     order = []
     for room in range(0, 130_000, 2000):
         names = memory.lattices_to_expand(lattices, room)
-        assert memory.weight_bytes(lattices.expanding(names)) - memory.weight_bytes(lattices) <= room
+        assert memory.weight_bytes(lattices.in_layout("expanded", names)) - memory.weight_bytes(lattices) <= room
         order += sorted({name.split(".")[-2] for name in names} - set(order))
     assert order == ["attn_output", "attn_q", "ffn_down_exps"]  # a token takes only two of the experts
 

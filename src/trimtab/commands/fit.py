@@ -56,7 +56,8 @@ class FitResult(FitEstimate):
 def fit(options: FitOptions) -> FitResult:
     """Estimate the memory and the speed of each quantization on this machine, without reading any weights."""
     from trimtab.engine import costs
-    from trimtab.engine.memory import laid_out, memory_needed, tensor_bytes
+    from trimtab.engine.lossy_config import LossyConfig
+    from trimtab.engine.memory import compacted, laid_out, memory_needed, tensor_bytes
     from trimtab.engine.model import choose_context, kernel_sets
     from trimtab.engine.speeds import measure_bandwidth, measure_kernels
 
@@ -65,14 +66,15 @@ def fit(options: FitOptions) -> FitResult:
     context = choose_context(models[asked].hparams, options.context)
     threads = options.threads or cores()
     memory = bytes_of(options.memory) if options.memory else free_memory(without_us=True)
-    shortlists = STORED in models and costs.has_shortlist(models[STORED])
     kv_cache = options.kv_cache
-    needed = {
-        name: memory_needed(variant, context, shortlists and name == STORED, kv_cache)
-        for name, variant in models.items()
-    }
+    needed = {}
+    as_run = {}
+    for name, model in models.items():
+        setting = costs.stored_setting(model) if name == STORED else LossyConfig()
+        least = model if setting.is_sparse else compacted(model, kernel_sets()[0])
+        needed[name] = memory_needed(least, context, setting.shortlist > 0, kv_cache)
+        as_run[name] = laid_out(least, kernel_sets()[0], context, kv_cache, memory)
     bandwidth = measure_bandwidth(threads)
-    as_run = {name: laid_out(model, kernel_sets()[0], context, kv_cache, memory) for name, model in models.items()}
     kernels = {part.kernel for model in as_run.values() for fused in model.matrices() for part in fused}
     speeds = measure_kernels(kernels, threads)
     estimates = {

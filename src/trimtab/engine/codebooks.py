@@ -13,6 +13,7 @@ E2M1 = [0, 1, 2, 3, 4, 6, 8, 12]  # MXFP4's magnitudes, doubled
 LISTED = EVEN | {"MXFP4": E2M1 + [-value for value in E2M1]}
 LATTICES = {"IQ2_XXS": 8, "IQ2_XS": 8, "IQ2_S": 8, "IQ3_XXS": 4, "IQ3_S": 4}  # and the weights in a codeword
 INTERLEAVED = {*LISTED, *LATTICES, "IQ4_NL", "IQ4_XS"}
+COMPACT = {"Q4_K", "Q5_K", "Q6_K"}  # planar types that can be interleaved too. They need no codebook
 PLACES = (0, 8, 4, 12, 2, 10, 6, 14)  # the bit of a codeword at which each weight's code starts
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trimtab.engine.core import ffi, lib
 from trimtab.engine.gguf_model import GgufModel
-from trimtab.engine.lossy_config import KVType
+from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.memory import memory_needed, tensor_bytes, weight_bytes
 from trimtab.engine.packing import packed_bytes
 from trimtab.engine.parts import Kernel
@@ -53,13 +53,13 @@ def _cache_read(model: GgufModel, position: int, kv_cache: KVType) -> int:
     return moved
 
 
-def has_shortlist(model: GgufModel) -> bool:
+def stored_setting(model: GgufModel) -> LossyConfig:
     try:
         tuning = read_tuning(model)
     except InputError:
         note("The file's tuning cannot be read, so this is the estimate for running it with --exact.")
-        return False
-    return bool(tuning and tuning.setting.shortlist)
+        return LossyConfig()
+    return tuning.setting if tuning else LossyConfig()
 
 
 def requantized(model: GgufModel, preset: Preset) -> GgufModel:

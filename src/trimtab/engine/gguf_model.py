@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from trimtab.engine.core import lib
@@ -13,6 +13,7 @@ from trimtab.engine.parts import (
     Expert,
     Fused,
     LayerTensors,
+    Layout,
     Linear,
     MlpTensors,
     PerLayerEmbedding,
@@ -29,10 +30,12 @@ WIDENED = NATIVE["Q8_0"]  # what a type with no kernel becomes
 
 
 class GgufModel:
-    def __init__(self, file: Gguf, native: Collection[str] = NATIVE, expanded: Collection[str] = ()) -> None:
+    def __init__(
+        self, file: Gguf, native: Collection[str] = NATIVE, layouts: Mapping[str, Layout] | None = None
+    ) -> None:
         """Matrices of the `native` types run from their own bits, and the others are widened."""
         self._native = native
-        self._expanded = expanded
+        self._layouts = layouts or {}
         self._prefix = ""
         self.file = file
         self.hparams = Hparams(file)
@@ -52,9 +55,10 @@ class GgufModel:
                 f"{file.path} has the tensor {name[:64]!r}, for which the engine has no place; run it in llama.cpp."
             )
 
-    def expanding(self, names: Collection[str]) -> "GgufModel":
-        """Return the model with these tensors, which are of lattice types, in the expanded layout."""
-        return GgufModel(self.file, self._native, names) if names else self
+    def in_layout(self, layout: Layout, names: Collection[str]) -> "GgufModel":
+        """Return the model with these tensors in a layout, which their types must have."""
+        layouts = {**self._layouts, **dict.fromkeys(names, layout)}
+        return GgufModel(self.file, self._native, layouts) if names else self
 
     @property
     def types(self) -> set[str]:
@@ -240,7 +244,7 @@ class GgufModel:
 
     def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         block = NATIVE[weight.type] if weight.type in self._native else WIDENED
-        return Linear(weight, block, bias, is_expanded=weight.name in self._expanded)
+        return Linear(weight, block, bias, self._layouts.get(weight.name, "usual"))
 
     def _bias(self, stem: str, *shape: int) -> Tensor | None:
         bias = self._optional(f"{stem}.bias", *shape)
@@ -288,6 +292,6 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _split(whole: Linear, sizes: list[int]) -> Fused:
     """Cut a matrix by its outputs."""
-    weight, block, bias, is_expanded = whole
+    weight, block, bias, layout = whole
     spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    return tuple(Linear(weight.rows(*span), block, bias and bias.rows(*span), is_expanded) for span in spans)
+    return tuple(Linear(weight.rows(*span), block, bias and bias.rows(*span), layout) for span in spans)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from trimtab.engine.codebooks import LATTICES
+from trimtab.engine.codebooks import COMPACT, LATTICES
 from trimtab.engine.core import lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.kv_cache import sequence_bytes
@@ -58,6 +58,13 @@ def check_memory(model: GgufModel, shortlists: bool = False) -> None:
         )
 
 
+def compacted(model: GgufModel, kernels: str) -> GgufModel:
+    """Return the model in its fewest bytes, if these kernels decode that as fast as they read it. It cannot skip."""
+    if not kernels.startswith("avx512"):
+        return model
+    return model.in_layout("compact", {name for name, tensor in model.file.tensors.items() if tensor.type in COMPACT})
+
+
 def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, memory: int) -> GgufModel:
     """Return the model as it runs best in so much memory. AVX-512 looks codewords up as fast as it would read them."""
     if kernels.startswith("avx512") or not any(tensor.type in LATTICES for tensor in model.file.tensors.values()):
@@ -66,7 +73,7 @@ def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, mem
     spare = SHARE_OF_SPARE * (memory - weights - _working_bytes(model, context, kv_cache))
     spare -= spare % (tensor_bytes(model) / 8)  # free memory is never twice the same, and a layout is cached
     allowed = MOST_OVER_FILE * tensor_bytes(model) - weights - _working_bytes(model, SHORT_CHAT, kv_cache)
-    return model.expanding(lattices_to_expand(model, min(spare, max(allowed, LEAST_ALLOWED))))
+    return model.in_layout("expanded", lattices_to_expand(model, min(spare, max(allowed, LEAST_ALLOWED))))
 
 
 def lattices_to_expand(model: GgufModel, room: float) -> set[str]:
@@ -75,7 +82,7 @@ def lattices_to_expand(model: GgufModel, room: float) -> set[str]:
     added = Counter[str]()  # to their bytes
     for part in (part for fused in model.matrices(active_only=True) for part in fused if part.block.type in LATTICES):
         weights[part.weight.name] += math.prod(part.weight.shape)
-        added[part.weight.name] += packed_bytes((part._replace(is_expanded=True),)) - packed_bytes((part,))
+        added[part.weight.name] += packed_bytes((part._replace(layout="expanded"),)) - packed_bytes((part,))
     tensors = model.file.tensors
     growth = {name: added[name] * math.prod(tensors[name].shape) / weights[name] for name in weights}
     codewords = {name: weights[name] / LATTICES[tensors[name].type] for name in weights}

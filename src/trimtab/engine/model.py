@@ -15,7 +15,7 @@ from trimtab.engine.hparams import Hparams
 from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import KVType, LossyConfig
-from trimtab.engine.memory import check_memory, laid_out
+from trimtab.engine.memory import check_memory, compacted, laid_out
 from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, padded
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
@@ -61,8 +61,8 @@ class Engine:
     ) -> None:
         """Load the weights. With `shortlists`, a planar head is held twice: scoring single tokens needs its rows.
 
-        A `sparse` engine is laid out for activation sparsity. Any other can use that too, and gains less. One that
-        `maps` keeps its packed weights in the cache.
+        A `sparse` engine is laid out for activation sparsity. Any other gives the same logits, and may gain nothing.
+        One that `maps` keeps its packed weights in the cache.
         """
         self.hparams = model.hparams
         self.context = choose_context(model.hparams, context)
@@ -72,6 +72,8 @@ class Engine:
             raise ValueError(f"This CPU does not run the {self.kernels} kernels")
         self._head_skips = can_skip(model.head)
         shortlists &= self._head_skips
+        if not sparse:
+            model = compacted(model, self.kernels)
         check_memory(model, shortlists)
         self.model = model = laid_out(model, self.kernels, self.context, kv_cache, free_memory())
         self.kv_cache = kv_cache

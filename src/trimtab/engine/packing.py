@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from trimtab.engine import panel_cache
 from trimtab.engine.codebooks import INTERLEAVED, codebook
 from trimtab.engine.core import ffi, lib
-from trimtab.engine.parts import Fused, Kernel, Linear
+from trimtab.engine.parts import Fused, Kernel, Layout, Linear
 from trimtab.errors import InputError
 from trimtab.formats.gguf.header import Gguf, Tensor
 from trimtab.formats.gguf.types import NATIVE, BlockSize
@@ -24,6 +24,7 @@ from trimtab.system.progress import counted
 
 STRIP: int = lib.STRIP
 READ_ROWS = 4 * STRIP
+LAYOUTS: dict[Layout, int] = {"usual": 0, "expanded": lib.EXPANDED, "compact": lib.COMPACT}  # added to a type
 CODED = {NATIVE[type].number: type for type in INTERLEAVED}  # the types that have a codebook, by number
 
 Placed = list[tuple[int, Linear]]  # a matrix's parts, each after its first output
@@ -48,7 +49,7 @@ def padded(size: int) -> int:
 
 
 def panel_type(kernel: Kernel) -> int:
-    return NATIVE[kernel.type].number + (lib.EXPANDED if kernel.is_expanded else 0)
+    return NATIVE[kernel.type].number + LAYOUTS[kernel.layout]
 
 
 def packed_bytes(fused: Fused) -> int:
@@ -202,12 +203,12 @@ def _pieces(panel: Any, placed: Placed) -> Iterator[Piece]:
 def _shape_of(part: Linear) -> Shape:
     if part.weight.shape[1] % part.block.weights:
         raise _unreadable(part.weight)
-    return _shape(part.block.type, part.is_expanded, *part.weight.shape)
+    return _shape(part.block.type, part.layout, *part.weight.shape)
 
 
 @functools.cache
-def _shape(type: str, is_expanded: bool, outputs: int, inputs: int) -> Shape:
-    return Shape(panel_type(Kernel(type, is_expanded)), inputs, padded(outputs))
+def _shape(type: str, layout: Layout, outputs: int, inputs: int) -> Shape:
+    return Shape(panel_type(Kernel(type, layout)), inputs, padded(outputs))
 
 
 def _starts(shapes: tuple[Shape, ...]) -> list[int]:

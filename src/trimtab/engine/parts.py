@@ -1,25 +1,27 @@
 """A model's parts, with places in a file for weights. Each mirrors the structure of its name in core/api.h."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trimtab.formats.gguf.header import Tensor
 from trimtab.formats.gguf.types import BlockSize
 
+Layout = Literal["usual", "expanded", "compact"]  # core/interleaved.h describes the last two
+
 
 class Kernel(NamedTuple):
     type: str
-    is_expanded: bool = False
+    layout: Layout = "usual"
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     block: BlockSize  # the type that it runs in
     bias: Tensor | None = None
-    is_expanded: bool = False  # a lattice's codewords are looked up as it is loaded
+    layout: Layout = "usual"
 
     @property
     def kernel(self) -> Kernel:
-        return Kernel(self.block.type, self.is_expanded)
+        return Kernel(self.block.type, self.layout)
 
 
 Fused = tuple[Linear, ...]  # they read the same inputs, and run as one `Matrix`

@@ -10,6 +10,7 @@ typedef enum {
     IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21, IQ4_NL = 20, IQ4_XS = 23,
     MXFP4 = 39,
     EXPANDED = 64,  // added to a lattice's type, for a panel that holds the codewords and not their indices
+    COMPACT = 128,  // added to Q4_K, Q5_K or Q6_K, for an interleaved panel and not a planar one
 } Type;
 // clang-format on
 enum {

@@ -1,11 +1,23 @@
 // The operations of tile.h and weigh.h in 256 bits. The including file says whether it has VNNI.
 #pragma once
 
-enum { WIDTH = 8, ROWS = VNNI ? 4 : 3, COLUMNS = 2, WEIGHED = 3, FEW = 3, WIDE_SUMS = VNNI, UNSIGNED_BYTES = VNNI };
+enum {
+    WIDTH = 8,
+    ROWS = VNNI ? 4 : 3,
+    COLUMNS = 2,
+    WEIGHED = 3,
+    FEW = 3,
+    SWEEP_LEAD = 256,  // tuned on a Zen 3
+    WIDE_SUMS = VNNI,
+    UNSIGNED_BYTES = VNNI
+};
 #include "vectors.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE Floats load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE Floats round_to_halves(Floats values) {
+    return _mm256_cvtph_ps(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE Floats load_bfloats(const void *at) { return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(at)) << 16); }
 INLINE Floats load_bytes(const void *at) { return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))); }
 INLINE Words load_quads(const uint8_t *const runs[4], int bits, int output) {

@@ -1,11 +1,23 @@
 // The operations of tile.h and weigh.h in 512 bits. The including file says whether it has VNNI and VBMI.
 #pragma once
 
-enum { WIDTH = 16, ROWS = 3, COLUMNS = 4, WEIGHED = 6, FEW = 2, WIDE_SUMS = VNNI, UNSIGNED_BYTES = VNNI };
+enum {
+    WIDTH = 16,
+    ROWS = 3,
+    COLUMNS = 4,
+    WEIGHED = 6,
+    FEW = 2,
+    SWEEP_LEAD = 2048,  // tuned on a Zen 5
+    WIDE_SUMS = VNNI,
+    UNSIGNED_BYTES = VNNI
+};
 #include "vectors.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Floats load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+INLINE Floats round_to_halves(Floats values) {
+    return _mm512_cvtph_ps(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE Floats load_bfloats(const void *at) {
     return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)) << 16);
 }

@@ -14,7 +14,7 @@ static const BlockSize BLOCK_SIZES[] = {
     [IQ3_S] = {256, 110}, [IQ3_XXS] = {256, 98}, [MXFP4] = {32, 17},
 };
 
-INLINE Type stored_type(Type type) { return type & ~EXPANDED; }
+INLINE Type stored_type(Type type) { return type & ~(EXPANDED | COMPACT); }
 INLINE BlockSize block_of(Type type) { return BLOCK_SIZES[stored_type(type)]; }
 
 // Of a row's whole blocks before this input.
@@ -25,5 +25,6 @@ INLINE size_t float_bytes(Type type) { return type == F32 ? 4 : type == I8 ? 1 :
 
 // These have interleaved.h's layout, and the other quantized types have layout.h's planes.
 INLINE bool is_interleaved(Type type) {
-    return type == Q2_K || type == Q3_K || (type >= IQ2_XXS && type <= IQ4_XS) || type == MXFP4 || type & EXPANDED;
+    if (type != stored_type(type)) return true;
+    return type == Q2_K || type == Q3_K || (type >= IQ2_XXS && type <= IQ4_XS) || type == MXFP4;
 }

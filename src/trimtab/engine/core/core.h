@@ -76,7 +76,7 @@ struct Kernels {
 extern const Kernels AVX512, AVX512VNNI, AVX512BW, AVXVNNI, AVX2, DOTPROD, NEON, PLAIN;
 
 // sweep.h's kernels, which all of an architecture's sets share.
-Multiply sweep;
+void sweep(const Panel *panel, const Row *rows, int count, float *out, size_t stride, size_t lead);
 void sweep_live(const Panel *panel, Row row, float *out);
 float sweep_stored(Type type, const uint8_t *weights, Row row, int size);
 

@@ -106,11 +106,11 @@ INLINE float dot(const float *one, const float *other, int size) {
 INLINE const LayerThresholds *layer_thresholds(const Engine *engine, const Layer *layer) {
     return engine->lossy->layers + (layer - engine->model->layers);
 }
-// An interleaved panel cannot skip, so its matrix loses nothing either: it gets every input.
+// A type that is never planar cannot skip, so its matrix loses nothing either: it gets every input.
 INLINE float threshold_in(const Engine *engine, const Layer *layer, Projection projection) {
     const Matrix *matrices[] = {&layer->qkv, &layer->out, &layer->mlp.experts->gate_up, &layer->mlp.experts->down};
     for (int i = 0; i < matrices[projection]->count; i++)
-        if (is_interleaved(matrices[projection]->panels[i].type)) return 0;
+        if (is_interleaved(stored_type(matrices[projection]->panels[i].type))) return 0;
     return layer_thresholds(engine, layer)->thresholds[projection];
 }
 // A shared expert has no thresholds of its own, so it is exact.

@@ -33,12 +33,13 @@ static void rescore_some(void *context, int task, int thread) {
     const Shortlist *list = context;
     const Engine *engine = list->engine;
     const Panel *panel = engine->model->head.panels;
-    size_t size = stored_bytes(panel->type, panel->inputs);
+    Type type = stored_type(panel->type);
+    size_t size = stored_bytes(type, panel->inputs);
     for (int i = task * RESCORED; i < least(list->count, (task + 1) * RESCORED); i++) {
         const uint8_t *later = list->rows + list->ids[least(i + ROWS_AHEAD, list->count - 1)] * size;
         for (size_t at = 0; at < size; at += LINE) __builtin_prefetch(later + at);
-        list->logits[list->ids[i]] = engine->kernels->multiply_stored(panel->type, list->rows + list->ids[i] * size,
-                                                                      engine->normed[0], panel->inputs);
+        list->logits[list->ids[i]] =
+            engine->kernels->multiply_stored(type, list->rows + list->ids[i] * size, engine->normed[0], panel->inputs);
     }
 }
 

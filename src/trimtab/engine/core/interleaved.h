@@ -11,8 +11,8 @@
 //                     word codes[words][BAND]    or a lattice's indices, of which these are the low bytes
 //                     word signs[BAND]           of a lattice
 //                 word high[words * high_bits][BAND]    bit p of each byte belongs to that byte's index in part p
-//                 word steps[][BAND]             by group, then by part. Q2_K's minima follow as two more groups
-//                 half d[BAND]                   and Q2_K's dmin. MXFP4's is one byte: a float's exponent, less 128
+//                 word steps[][BAND]             by group, then by part. Any minima follow as more groups
+//                 half d[BAND]                   and any dmin. MXFP4's is one byte: a float's exponent, less 128
 //
 // A part decodes to four words of nibbles. Word n has quad 2n in its low nibbles and quad 2n + 1 in its high ones, and
 // weight = unit * d * (step + centre) * values[nibble] - dmin * minimum. Codes of 2 bits lie two words in one, and a
@@ -20,6 +20,10 @@
 //
 // Looking up a lattice's codewords takes most of the time on a CPU that has no wide permutes. An EXPANDED panel has had
 // that done as it was packed: it holds codes of 3 or 4 bits, signs and all, and takes up to half as much memory again.
+//
+// Q4_K, Q5_K and Q6_K are planar, unless a panel is COMPACT, which takes 7% fewer bytes and needs wide vectors to pay.
+// Its nibbles are the codes' low bits, and a word follows for each high bit: a byte of those has its inputs' bits for
+// one quad after another. Scales are rounded as layout.h's are, so both layouts give the same results.
 #pragma once
 
 #include "blocks.h"
@@ -39,6 +43,9 @@ INLINE Coding stored_coding_of(Type type) {
     switch (type) {
         case Q2_K: return (Coding){2, 2, 2, 0, 4, false, 8, 1, 0};
         case Q3_K: return (Coding){2, 3, 3, 0, 8, false, 8, 1, -32};
+        case Q4_K: return (Coding){1, 4, 4, 0, 8, false, 8, 1, 0};
+        case Q5_K: return (Coding){1, 5, 5, 0, 8, false, 16, 1, 0};
+        case Q6_K: return (Coding){2, 6, 6, 0, 8, false, 32, 1, -128};
         case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, 64, 0.25f, 0.5f};
         case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, 64, 0.25f, 0.5f};
         case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, 64, 0.25f, 0.5f};
@@ -61,6 +68,8 @@ INLINE Coding coding_of(Type type) {
     return coding;
 }
 
+INLINE bool has_minima(Type type) { return type == Q2_K || type == Q4_K + COMPACT || type == Q5_K + COMPACT; }
+
 // Where each kind of field starts in one output's block, in bytes.
 typedef struct {
     int part, high, steps, d, end;  // the first is a part's size
@@ -68,7 +77,7 @@ typedef struct {
 
 INLINE Places places_of(Type type) {
     Coding coding = coding_of(type);
-    int scales = type == Q2_K ? 2 : 1, part = 4 * (coding.words + coding.is_lattice);
+    int scales = has_minima(type) ? 2 : 1, part = 4 * (coding.words + coding.is_lattice);
     int high = block_of(type).weights / BLOCK * part, steps = high + 4 * coding.words * coding.high_bits;
     int d = steps + scales * coding.groups * coding.step_bits;
     return (Places){part, high, steps, d, d + (type == MXFP4 ? 1 : 2 * scales)};
@@ -90,6 +99,9 @@ INLINE uint8_t *band_in(const Panel *panel, Type type, int span, int output) {
     switch ((int)(type)) {                                                     \
         case Q2_K: call(Q2_K, __VA_ARGS__); break;                             \
         case Q3_K: call(Q3_K, __VA_ARGS__); break;                             \
+        case Q4_K + COMPACT: call(Q4_K + COMPACT, __VA_ARGS__); break;         \
+        case Q5_K + COMPACT: call(Q5_K + COMPACT, __VA_ARGS__); break;         \
+        case Q6_K + COMPACT: call(Q6_K + COMPACT, __VA_ARGS__); break;         \
         case IQ2_XXS: call(IQ2_XXS, __VA_ARGS__); break;                       \
         case IQ2_XS: call(IQ2_XS, __VA_ARGS__); break;                         \
         case IQ2_S: call(IQ2_S, __VA_ARGS__); break;                           \

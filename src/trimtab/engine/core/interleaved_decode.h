@@ -3,6 +3,7 @@
 //     WIDTH, and vectors.h
 //     load_halves(at)           WIDTH halves, as Floats
 //     load_bytes(at)            WIDTH signed bytes, as Floats
+//     round_to_halves(floats)   the nearest halves, as Floats
 //     look_up(values, nibbles)  the entry of a table of 16 for each byte's low nibble
 //     Indices, to_indices(low, high, bits)
 //                               a lattice's indices, in the form that the CPU looks up. Each of `bits` words in `high`
@@ -57,8 +58,29 @@ INLINE void read_indices(Type type, Fields block, unsigned part, Indices indices
     }
 }
 
-// Decodes one of a span's parts. No scale is rounded.
-INLINE void decode(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
+// It has no codebook. Its quads are the file's codes, which are the values plus `zero`.
+INLINE void decode_compact(Type type, Fields block, unsigned part, Part *out) {
+    Coding coding = coding_of(type);
+    Places places = places_of(type);
+    int codes = part * places.part, bits = coding.code_bits - 4;
+    UNROLLED for (int quad = 0; quad < BLOCK / 4; quad++) {
+        out->quads[quad] = word_at(block, codes + quad / 2 * 4) >> quad % 2 * 4 & 0x0f0f0f0f;
+        if (!bits) continue;
+        int bit = quad * bits % 8;
+        Words high = word_at(block, codes + 16 + quad * bits / 8 * 4);
+        out->quads[quad] |= (bit < 4 ? high << (4 - bit) : high >> (bit - 4)) & 0x10101010 * ((1 << bits) - 1);
+    }
+    UNROLLED for (int group = 0; group < coding.groups; group++) {
+        Floats scales = scale_at(block, places.d) * (step_at(type, block, group, part) + coding.centre);
+        out->scales[group] = round_to_halves(scales);
+        if (!has_minima(type)) continue;
+        Floats minima = scale_at(block, places.d + 2) * step_at(type, block, 1, part);
+        out->offsets[group] = round_to_halves(scales * (float)coding.zero - minima);
+    }
+}
+
+// No scale is rounded.
+INLINE void decode_by_codebook(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
     Coding coding = coding_of(type);
     Places places = places_of(type);
     if (block_of(type).weights == BLOCK) block.band += part * places.end * BAND, part = 0;
@@ -77,4 +99,10 @@ INLINE void decode(Type type, Fields block, unsigned part, const Indices indices
         out->scales[group] = coding.step_bits ? d * (step_at(type, block, group, part) + coding.centre) : d;
         if (type == Q2_K) out->offsets[group] = -scale_at(block, places.d + 2) * step_at(type, block, 2 + group, part);
     }
+}
+
+// Decodes one of a span's parts.
+INLINE void decode(Type type, Fields block, unsigned part, const Indices indices[2], Part *out) {
+    if (type & COMPACT) decode_compact(type, block, part, out);
+    else decode_by_codebook(type, block, part, indices, out);
 }

@@ -48,10 +48,10 @@ INLINE Words bits_to_bytes(Words bits, int step) {
 
 // One part, with a high bit at the bottom of each byte.
 typedef struct {
-    Words codes[4], signs, high[2], steps[4];
+    Words codes[6], signs, high[2], steps[4];
 } Fields;
 
-INLINE void read_k(Fields *out, Type type, const Blocks blocks, int part) {
+INLINE void read_q2_or_q3_k(Fields *out, Type type, const Blocks blocks, int part) {
     UNROLLED for (int q = 0; q < BLOCK / 4; q++) {
         Words low = quad_at(blocks, (type == Q2_K ? 16 : 32) + part / 4 * 32, q) >> part % 4 * 2 & 0x03030303;
         if (type == Q2_K) out->codes[q / 4] |= low << (q % 2 * 4 + (q & 2));
@@ -67,6 +67,29 @@ INLINE void read_k(Fields *out, Type type, const Blocks blocks, int part) {
             out->steps[half] = low | (read_at(blocks, 104 + group % 4, 1) >> group / 4 * 2 & 3) << 4;
         }
     }
+}
+
+INLINE void read_q4_or_q5_k(Fields *out, Type type, const Blocks blocks, int part) {
+    UNROLLED for (int q = 0; q < BLOCK / 4; q++) {
+        Words low = quad_at(blocks, (type == Q5_K ? 48 : 16) + part / 2 * 32, q) >> part % 2 * 4 & 0x0f0f0f0f;
+        out->codes[q / 2] |= low << q % 2 * 4;
+        if (type == Q5_K) out->codes[4] |= (quad_at(blocks, 16, q) >> part & 0x01010101) << q;
+    }
+    UNROLLED for (int i = 0; i < 2; i++) {  // the step, and the minimum
+        Words first = read_at(blocks, 4 + 4 * i + part % 4, 1), last = read_at(blocks, 12 + part % 4, 1);
+        out->steps[i] = part < 4 ? first & 63 : (last >> 4 * i & 15) | first >> 6 << 4;
+    }
+}
+
+INLINE void read_q6_k(Fields *out, const Blocks blocks, int part) {
+    UNROLLED for (int q = 0; q < BLOCK / 4; q++) {
+        Words low = quad_at(blocks, part / 4 * 64 + part % 2 * 32, q) >> (part & 2) * 2 & 0x0f0f0f0f;
+        Words high = quad_at(blocks, 128 + part / 4 * 32, q) >> part % 4 * 2 & 0x03030303;
+        out->codes[q / 2] |= low << q % 2 * 4;
+        out->codes[4 + q / 4] |= high << q % 4 * 2;
+    }
+    UNROLLED for (int half = 0; half < 2; half++)
+        out->steps[half] = read_at(blocks, 192 + 2 * part + half, 1) ^ 128;
 }
 
 INLINE void read_iq4(Fields *out, Type type, const Blocks blocks, int part) {
@@ -129,12 +152,14 @@ INLINE void pack_block(Type type, const Codebook *codebook, const Blocks blocks,
     Coding coding = coding_of(type), stored = coding_of(stored_type(type));
     Places places = places_of(type);
     Words high[2] = {0}, steps[4] = {0};
-    int groups = type == Q2_K ? 4 : coding.groups;
+    int groups = coding.groups * (has_minima(type) ? 2 : 1);
     uint8_t *words = band + 4 * lane;
     UNROLLED for (int part = 0; part < block_of(type).weights / BLOCK; part++) {
         Fields fields = {0};
         if (stored.is_lattice) read_lattice(&fields, stored_type(type), blocks, part);
-        else if (type == Q2_K || type == Q3_K) read_k(&fields, type, blocks, part);
+        else if (type == Q2_K || type == Q3_K) read_q2_or_q3_k(&fields, type, blocks, part);
+        else if (type == Q6_K + COMPACT) read_q6_k(&fields, blocks, part);
+        else if (type & COMPACT) read_q4_or_q5_k(&fields, stored_type(type), blocks, part);
         else read_iq4(&fields, type, blocks, part);
         if (type & EXPANDED) expand(&fields, stored, codebook);
         if (coding.code_bits == 3 && !coding.is_lattice) fold(fields.codes);
@@ -154,7 +179,7 @@ INLINE void pack_block(Type type, const Codebook *codebook, const Blocks blocks,
         for (int i = 0; i < WIDTH; i++) band[places.d * BAND + lane + i] = (blocks[i][0] ? blocks[i][0] - 1 : 0) ^ 128;
         return;
     }
-    int stored_d = type == Q2_K ? 80 : type == Q3_K ? 108 : 0;
+    int stored_d = type == Q2_K ? 80 : type == Q3_K ? 108 : type == Q6_K + COMPACT ? 208 : 0;
     for (int at = 0; at < places.end - places.d; at += 2)
         for (int i = 0; i < WIDTH; i++)
             memcpy(band + (places.d + at) * BAND + 2 * (lane + i), blocks[i] + stored_d + at, 2);

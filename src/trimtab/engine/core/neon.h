@@ -11,6 +11,7 @@ enum {
     COLUMNS = 4,
     WEIGHED = 3,
     FEW = SDOT ? 2 : 3,
+    SWEEP_LEAD = 256,
     WIDE_SUMS = SDOT,
     UNSIGNED_BYTES = 0
 };
@@ -20,6 +21,7 @@ INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 }
 INLINE Floats load_halves(const void *at) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(at))); }
+INLINE Floats round_to_halves(Floats values) { return (Floats)vcvt_f32_f16(vcvt_f16_f32((float32x4_t)values)); }
 INLINE Floats load_bfloats(const void *at) { return (Floats)vshll_n_u16(vld1_u16(at), 16); }
 INLINE Floats load_bytes(const void *at) {
     int32_t four;

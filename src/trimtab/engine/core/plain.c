@@ -6,6 +6,7 @@ enum { WIDTH = 1 };
 #include "vectors.h"
 
 INLINE Floats load_halves(const uint8_t *at) { return (Floats){half_at(at)}; }
+INLINE Floats round_to_halves(Floats values) { return (Floats){from_half(to_half(values[0]))}; }
 INLINE Floats load_bytes(const uint8_t *at) { return (Floats){(int8_t)*at}; }
 INLINE Words fetch_codewords(const uint16_t *codewords, const uint16_t *indices) {
     return (Words){codewords[indices[0]] | (uint32_t)codewords[indices[1]] << 16};
@@ -39,12 +40,13 @@ static float dot_planar(const Panel *panel, int output, Row row) {
 // One output's part, with its values in the inputs' order.
 static Part part_at(const Panel *panel, int input, int output, int8_t values[BLOCK]) {
     Part part = {0};
-    Fields fields = {band_in(panel, panel->type, input - input % SPAN, output), output % BAND, panel->codebook,
-                     panel->codebook->values};
+    Fields fields = {band_in(panel, panel->type, input - input % SPAN, output), output % BAND, panel->codebook, NULL};
+    if (panel->codebook) fields.values = panel->codebook->values;
     Indices indices[2];
     if (coding_of(panel->type).is_lattice) read_indices(panel->type, fields, input % SPAN / BLOCK, indices);
     FOR_INTERLEAVED(panel->type, decode, fields, input % SPAN / BLOCK, indices, &part);
-    for (int i = 0; i < BLOCK; i++) values[input_of(i / 4, i % 4)] = (int8_t)(part.quads[i / 4][0] >> i % 4 * 8);
+    int bias = panel->type & COMPACT ? coding_of(panel->type).zero : 0;
+    for (int i = 0; i < BLOCK; i++) values[input_of(i / 4, i % 4)] = (int8_t)(part.quads[i / 4][0] >> i % 4 * 8) - bias;
     return part;
 }
 
@@ -60,7 +62,7 @@ static float dot_interleaved(const Panel *panel, int output, Row row) {
             for (int i = group * size; i < (group + 1) * size; i++)
                 products += values[i] * row.codes[first + i], inputs += row.codes[first + i];
             result = fmaf(products, part.scales[group][0] * scale, result);
-            if (panel->type == Q2_K) result = fmaf(part.offsets[group][0], inputs * scale, result);
+            if (has_minima(panel->type)) result = fmaf(part.offsets[group][0], inputs * scale, result);
         }
     }
     return result;

@@ -15,8 +15,7 @@
 enum {
     QUARTERS = STRIP / 16,
     SWEEP = STREAMS,   // inputs whose runs are read side by side
-    LEAD = 256,        // bytes by which prefetching leads them
-    LIVE_LEAD = 2048,  // and where it jumps from run to run
+    LIVE_LEAD = 2048,  // bytes by which prefetching leads them, where it jumps from run to run
     FEW = 3,           // the most rows
 };
 
@@ -89,9 +88,17 @@ INLINE void sweep_strip(Format format, Strip strip, const Sweep *sweep, Partial 
         if (sweep->closes) finish(format, strip, sums[row], sweep->inputs[row], sweep->group, out + row * stride);
 }
 
-INLINE void sweep_rows(Format format, Panel panel, const Row *rows, int count, float *out, size_t stride) {
+// Prefetches each stream's start, which a small panel would otherwise wait for. Returns where to go on from.
+INLINE uintptr_t gain_lead(Format format, const Panel *panel, size_t lead) {
+    uintptr_t ahead = (uintptr_t)panel->data;
+    uintptr_t end = ahead + scale_bytes(format, panel->width) + lead;
+    while (ahead < end) ahead = look_ahead_in_streams(ahead, LINE, stream_bytes(format, panel));
+    return end;
+}
+
+INLINE void sweep_rows(Format format, Panel panel, const Row *rows, int count, float *out, size_t stride, size_t lead) {
     Partial kept[WIDEST / STRIP];
-    uintptr_t ahead = (uintptr_t)panel.data + scale_bytes(format, panel.width) + LEAD;
+    uintptr_t ahead = gain_lead(format, &panel, lead);
     for (int group = 0; group < panel.inputs / format.group; group++) {
         Inputs inputs[FEW];
         Pair pairs[FEW][SWEEP / 2];
@@ -169,13 +176,14 @@ INLINE void sweep_live_as(Type type, Panel panel, Row row, float *out) {
 
 void sweep_live(const Panel *panel, Row row, float *out) { FOR_FORMATS(panel->type, sweep_live_as, *panel, row, out); }
 
-INLINE void sweep_as(Type type, const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    if (count == 1) sweep_rows(format_of(type), *panel, rows, 1, out, stride);  // compiled apart
-    else sweep_rows(format_of(type), *panel, rows, count, out, stride);
+INLINE void sweep_as(Type type, const Panel *panel, const Row *rows, int count, float *out, size_t stride,
+                     size_t lead) {
+    if (count == 1) sweep_rows(format_of(type), *panel, rows, 1, out, stride, lead);  // compiled apart
+    else sweep_rows(format_of(type), *panel, rows, count, out, stride, lead);
 }
 
-void sweep(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    FOR_FORMATS(panel->type, sweep_as, panel, rows, count, out, stride);
+void sweep(const Panel *panel, const Row *rows, int count, float *out, size_t stride, size_t lead) {
+    FOR_FORMATS(panel->type, sweep_as, panel, rows, count, out, stride, lead);
 }
 
 float sweep_stored(Type type, const uint8_t *weights, Row row, int size) {

@@ -5,6 +5,7 @@
 //
 //     ROWS, COLUMNS                   how many rows and vectors of outputs have their sums in registers
 //     FEW                             up to this many rows, a planar panel is swept instead
+//     SWEEP_LEAD                      the bytes by which prefetching then leads in each stream
 //     load_quads(runs, bits, output)  the bytes that hold WIDTH outputs, from a plane of a quad's four runs
 //     Partial, begin(sums), add_products(partial, weights, quad, is_signed), end(sums, partial)
 //                                     adds up the products of each lane's four weights with four inputs
@@ -35,10 +36,11 @@ INLINE Bytes bytes_of(Type type) {
     int zero = is_interleaved(type) ? coding_of(type).zero : format_of(type).zero, quads = BLOCK / 4 / groups;
     bool is_signed = zero == 128 && !UNSIGNED_BYTES;
     int run = WIDE_SUMS ? quads : zero == 128 ? 1 : least(quads, 64 / zero);
-    return (Bytes){groups, is_signed ? 0 : zero, run, type == Q2_K || format_of(type).has_offsets, is_signed};
+    return (Bytes){groups, is_signed ? 0 : zero, run, has_minima(type) || format_of(type).has_offsets, is_signed};
 }
 
 INLINE void bias_values(Type type, const Panel *panel, int8_t values[16]) {
+    if (type & COMPACT) return;
     for (int i = 0; i < 16; i++) values[i] = (int8_t)(panel->codebook->values[i] + bytes_of(type).bias);
 }
 
@@ -215,6 +217,6 @@ INLINE void multiply_row(Type type, Panel panel, Row row, float *out) {
 static void multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
     if (is_interleaved(panel->type) && count == 1) FOR_INTERLEAVED(panel->type, multiply_row, *panel, *rows, out)
     else if (is_interleaved(panel->type)) FOR_INTERLEAVED(panel->type, multiply_tiles, *panel, rows, count, out, stride)
-    else if (count <= FEW && count * panel->width <= WIDEST) sweep(panel, rows, count, out, stride);
+    else if (count <= FEW && count * panel->width <= WIDEST) sweep(panel, rows, count, out, stride, SWEEP_LEAD);
     else FOR_FORMATS(panel->type, multiply_tiles, *panel, rows, count, out, stride)
 }

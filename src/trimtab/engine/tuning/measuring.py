@@ -98,16 +98,20 @@ def losses(engine: Engine, samples: Sequence[TuningSample], candidates: Sequence
     return list(map(summarize, scored))
 
 
-def speedup(engine: Engine, samples: Sequence[TuningSample], lossy: LossyThresholds, tokens: int) -> float:
-    """Return the median over turns of the exact time over the lossy time, decoding a token at a time."""
+def speedup(
+    exact: Engine, engine: Engine, samples: Sequence[TuningSample], lossy: LossyThresholds, tokens: int
+) -> float:
+    """Return the median over turns of one engine's exact time over another's lossy time. They may be the same one."""
     ratios: list[float] = []
     for sample in first_of(samples, tokens):
-        engine.feed(engine.cache.rewind_for(sample.prompt))
+        for each in {exact, engine}:
+            each.feed(each.cache.rewind_for(sample.prompt))
         for first in range(0, min(len(sample.generated), tokens - TURN * len(ratios)), TURN):
             turn = sample.generated[first : first + TURN]
             start = len(sample.prompt) + first
-            engine.cache.checkpoint()
-            ratios.append(_seconds(engine, start, turn, None) / _seconds(engine, start, turn, lossy))
+            for each in {exact, engine}:
+                each.cache.checkpoint()
+            ratios.append(_seconds(exact, start, turn, None) / _seconds(engine, start, turn, lossy))
     return statistics.median(ratios)
 
 

@@ -8,6 +8,7 @@ from trimtab.data.splits import Splits
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.lossy import LossyFlags, LossyThresholds, skippable_share
 from trimtab.engine.lossy_config import LayerWork, LossyConfig, TuningTrial
+from trimtab.engine.memory import memory_needed
 from trimtab.engine.model import Engine, choose_context
 from trimtab.engine.predictor import GgufPredictor
 from trimtab.engine.tuned import KEY, Tuning, signature
@@ -16,6 +17,7 @@ from trimtab.errors import InputError
 from trimtab.evaluate.answers import answering_maker
 from trimtab.evaluate.figures import Figures
 from trimtab.formats.gguf.copy import copy_with_text
+from trimtab.system.machine import free_memory
 from trimtab.system.outputs import publish_file
 from trimtab.system.terminal import note
 
@@ -55,6 +57,7 @@ class Tuner:
         if not (train and self._test):
             raise InputError("Too little text: give --data at least 5 different records, or 8 KB of text.")
         self._engine = Engine(model, threads, context, shortlists=True, sparse=True)
+        self._dense = self._load_dense()
         self._most_skipped = 0 if flags.skip_layers == "off" else flags.most_skipped(model.hparams.depth)
         with_losses = self._given.needs_losses if self._given else self._most_skipped > 0
         self._calibration = measuring.calibrate(self._engine, train, with_losses)
@@ -84,6 +87,14 @@ class Tuner:
         tuning = Tuning(tensors=signature(file), setting=config, calibration=layers, max_kl=max_kl, kl=kl, speedup=gain)
         return publish_file(lambda staged: copy_with_text(file, KEY, tuning.model_dump_json(), staged), out)
 
+    def _load_dense(self) -> Engine:
+        """Return the engine that an untuned file gets. Exact decoding is slower in the layout for sparsity."""
+        sparse = self._engine
+        if memory_needed(self._model, sparse.context, False, sparse.kv_cache) <= free_memory():
+            return Engine(self._model, sparse.threads, sparse.context)
+        note("The weights do not fit twice, so sparsity's gain may be overstated; compare `bench` with --exact.")
+        return sparse
+
     def _thresholds(self, config: LossyConfig) -> LossyThresholds:
         return LossyThresholds(self._engine.hparams.depth, config, self._calibration)
 
@@ -108,7 +119,8 @@ class Tuner:
         candidates = [self._thresholds(config) for _, config in named]
         found = measuring.losses(engine, measuring.first_of(samples, math.ceil(scored * self._tokens)), candidates)
         for (technique, config), lossy, figures in zip(named, candidates, found, strict=True):
-            speedup = measuring.speedup(engine, samples, lossy, max(LEAST_TIMED, int(timed * self._tokens)))
+            tuned = engine if config.is_sparse or config.shortlist else self._dense
+            speedup = measuring.speedup(self._dense, tuned, samples, lossy, max(LEAST_TIMED, int(timed * self._tokens)))
             note(f"{config.describe()}: KL {figures.kl:.4f}, {speedup:.2f}x")
             yield (
                 TuningTrial(technique=technique, setting=config, kl=figures.kl, top1=figures.top1, speedup=speedup),
