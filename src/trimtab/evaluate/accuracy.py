@@ -84,8 +84,8 @@ class TaskResult(BaseModel):
         ]
         if self.loops_original or self.cut_off_original or self.loops or self.cut_off:
             lines.append(
-                f"The original has {self.loops_original} answers that loop and {self.cut_off_original} that were cut "
-                f"off; the candidate has {self.loops} and {self.cut_off}."
+                f"Answers that loop: the original {self.loops_original}, the candidate {self.loops}. "
+                f"Answers that were cut off: the original {self.cut_off_original}, the candidate {self.cut_off}."
             )
         return lines + self.caveats("original")
 
