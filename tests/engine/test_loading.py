@@ -14,6 +14,7 @@ from trimtab.engine import memory, packing, panel_cache
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.formats.gguf.header import read_gguf
+from trimtab.formats.gguf.types import NATIVE
 from trimtab.system.caches import cache_entries
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64, "num_local_experts": 8}
@@ -50,6 +51,17 @@ def test_lattices_are_expanded_only_where_it_pays_and_fits(lattices, monkeypatch
     assert grows("avx2", PLENTY)
     assert not grows("avx512", PLENTY)
     assert not grows("avx2", memory.memory_needed(lattices, 64, False, "f16"))
+
+
+def test_only_k_types_that_run_from_their_own_bits_are_compacted(lattices):
+    """The oldest receipts were made with Q5_K widened."""
+    file = lattices.file
+    types = {"blk.0.attn_k.weight": "Q4_K", "blk.0.attn_v.weight": "Q5_K"}
+    tensors = file.tensors | {name: replace(file.tensors[name], type=type) for name, type in types.items()}
+    model = GgufModel(replace(file, tensors=tensors), native=NATIVE.keys() - {"Q5_K"})
+    qkv = memory.compacted(model, "avx512").layers[0].qkv
+    assert [part.kernel for part in qkv] == [("IQ2_XXS", "usual"), ("Q4_K", "compact"), ("Q8_0", "usual")]
+    assert memory.compacted(model, "avx2") is model
 
 
 @pytest.fixture

@@ -62,7 +62,8 @@ def compacted(model: GgufModel, kernels: str) -> GgufModel:
     """Return the model in its fewest bytes, if these kernels decode that as fast as they read it. It cannot skip."""
     if not kernels.startswith("avx512"):
         return model
-    return model.in_layout("compact", {name for name, tensor in model.file.tensors.items() if tensor.type in COMPACT})
+    parts = (part for fused in model.matrices() + model.tables() for part in fused)
+    return model.in_layout("compact", {part.weight.name for part in parts if part.block.type in COMPACT})
 
 
 def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, memory: int) -> GgufModel:
