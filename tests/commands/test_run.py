@@ -241,6 +241,14 @@ def test_bench_reports_what_it_ran(exported):
     assert "GB/s" in run_cli("bench", exported("llama"), "--repeats", 1).stdout
 
 
+def test_the_engine_can_be_held_to_slower_kernels(exported, monkeypatch):
+    bench = ("bench", exported("llama"), "--repeats", 1, "--json")
+    monkeypatch.setenv("TRIMTAB_KERNELS", "plain")
+    assert json.loads(run_cli(*bench).stdout)["kernels"] == "plain"
+    monkeypatch.setenv("TRIMTAB_KERNELS", "mmx")
+    assert_refused(run_cli(*bench), "TRIMTAB_KERNELS is 'mmx'")
+
+
 def fit(model, **options):
     return trimtab.fit(trimtab.FitOptions(model=model, **options))
 

@@ -11,6 +11,7 @@ import trimtab
 from tests.support.ggufs import IDS, export, rewrite
 from tests.support.tiny import save_model
 from trimtab.engine import memory, packing, panel_cache
+from trimtab.engine.core import lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.formats.gguf.header import read_gguf
@@ -61,7 +62,8 @@ def test_only_k_types_that_run_from_their_own_bits_are_compacted(lattices):
     model = GgufModel(replace(file, tensors=tensors), native=NATIVE.keys() - {"Q5_K"})
     qkv = memory.compacted(model, "avx512").layers[0].qkv
     assert [part.kernel for part in qkv] == [("IQ2_XXS", "usual"), ("Q4_K", "compact"), ("Q8_0", "usual")]
-    assert memory.compacted(model, "avx2") is model
+    assert memory.compacted(model, "neon") is model
+    assert (memory.compacted(model, "avx2") is model) == lib.is_early_zen()
 
 
 @pytest.fixture

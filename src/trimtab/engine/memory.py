@@ -60,7 +60,9 @@ def check_memory(model: GgufModel, shortlists: bool = False) -> None:
 
 def compacted(model: GgufModel, kernels: str) -> GgufModel:
     """Return the model in its fewest bytes, if these kernels decode that as fast as they read it. It cannot skip."""
-    if not kernels.startswith("avx512"):
+    if not kernels.startswith("avx"):
+        return model
+    if kernels == "avx2" and lib.is_early_zen():  # it reads a planar panel's four streams faster than one
         return model
     parts = (part for fused in model.matrices() + model.tables() for part in fused)
     return model.in_layout("compact", {part.weight.name for part in parts if part.block.type in COMPACT})

@@ -1,6 +1,7 @@
 """The forward pass. A token's results are the same bits in any batch and on any number of threads."""
 
 import math
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -30,8 +31,12 @@ KERNEL_SETS = "avx512", "avx512vnni", "avx512bw", "avxvnni", "avx2", "dotprod", 
 
 
 def kernel_sets() -> list[str]:
-    """Return the names of the kernel sets that this CPU runs, fastest first."""
-    return [name for name in KERNEL_SETS if lib.find_kernels(name.encode())]
+    """Return the names of the kernel sets that this CPU runs, fastest first, from any that is asked for."""
+    names = [name for name in KERNEL_SETS if lib.find_kernels(name.encode())]
+    first = os.environ.get("TRIMTAB_KERNELS") or names[0]
+    if first not in names:
+        raise InputError(f"TRIMTAB_KERNELS is {first!r}; unset it, or name one of this CPU's: {', '.join(names)}.")
+    return names[names.index(first) :]
 
 
 def choose_context(hparams: Hparams, wanted: int | None) -> int:

@@ -185,6 +185,8 @@ typedef struct Engine Engine;
 
 // NULL if this CPU cannot run them.
 const Kernels *find_kernels(const char *name);
+// Whether this CPU is AMD's, from before Zen 4.
+bool is_early_zen(void);
 
 size_t panel_bytes(const Panel *panel);
 // Packs `count` rows as GGUF stores them into a zeroed panel, from its output `first`, a multiple of STRIP.

@@ -92,5 +92,12 @@ INLINE uintptr_t look_ahead(uintptr_t ahead, size_t bytes) {
     return ahead + bytes;
 }
 
+// The same for a kernel that is unrolled, where that many prefetch instructions are slower than a loop.
+INLINE uintptr_t look_ahead_in_loop(uintptr_t ahead, size_t bytes) {
+    ROLLED for (size_t at = 0; at < bytes; at += LINE)
+        __builtin_prefetch((const void *)(ahead + at));
+    return ahead + bytes;
+}
+
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int padded(int size, int step) { return (size + step - 1) / step * step; }

@@ -21,7 +21,7 @@
 // Looking up a lattice's codewords takes most of the time on a CPU that has no wide permutes. An EXPANDED panel has had
 // that done as it was packed: it holds codes of 3 or 4 bits, signs and all, and takes up to half as much memory again.
 //
-// Q4_K, Q5_K and Q6_K are planar, unless a panel is COMPACT, which takes 7% fewer bytes and needs wide vectors to pay.
+// Q4_K, Q5_K and Q6_K are planar, unless a panel is COMPACT, which takes 7% fewer bytes and more arithmetic.
 // Its nibbles are the codes' low bits, and a word follows for each high bit: a byte of those has its inputs' bits for
 // one quad after another. Scales are rounded as layout.h's are, so both layouts give the same results.
 #pragma once

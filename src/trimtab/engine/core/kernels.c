@@ -35,6 +35,14 @@ const Kernels *find_kernels(const char *name) {
     return strcmp(name, "plain") ? NULL : &PLAIN;
 }
 
+bool is_early_zen(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
+
 uint64_t read_memory(const Kernels *kernels, const uint64_t *words, size_t count) {
     return kernels->read(words, count);
 }

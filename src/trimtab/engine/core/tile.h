@@ -20,6 +20,7 @@
 enum {
     VECTORS = STRIP / WIDTH,
     LEAD = 6144,  // bytes by which prefetching leads in an interleaved panel: over a band, whose scales come last
+    COMPACT_LEAD = 10240,  // their bands are longer
 };
 
 typedef Part Tile[SPAN / BLOCK][VECTORS];
@@ -191,7 +192,7 @@ INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, f
 // One row cannot share the decoding, so the weights go from registers straight into its products.
 INLINE void multiply_row(Type type, Panel panel, Row row, float *out) {
     size_t share = interleaved_bytes(type, SPAN) * WIDTH / (SPAN / BLOCK);
-    uintptr_t ahead = (uintptr_t)panel.data + LEAD;
+    uintptr_t ahead = (uintptr_t)panel.data + (type & COMPACT ? COMPACT_LEAD : LEAD);
     int8_t values[16];
     bias_values(type, &panel, values);
     for (int span = 0; span < panel.inputs; span += SPAN) {
@@ -214,8 +215,37 @@ INLINE void multiply_row(Type type, Panel panel, Row row, float *out) {
     }
 }
 
+// Narrow vectors keep up with memory only if the work on a span's inputs is done once for all outputs. The compiler
+// does that when the parts are unrolled and the inputs are a local copy.
+INLINE void multiply_compact_row(Type type, Panel panel, Row row, float *out) {
+    size_t share = interleaved_bytes(type, SPAN) * WIDTH / (SPAN / BLOCK);
+    uintptr_t ahead = (uintptr_t)panel.data + COMPACT_LEAD;
+    for (int span = 0; span < panel.inputs; span += SPAN) {
+        Block copy[SPAN / BLOCK];
+        memcpy(copy, row.blocks + span / BLOCK, sizeof copy);
+        const Block *blocks = copy;
+        for (int first = 0; first < panel.width; first += WIDTH) {
+            Fields fields = {.band = band_in(&panel, type, span, first), .lane = first % BAND};
+            Floats result[1][COLUMNS] = {{span ? load(out + first) : splat(0)}};
+            UNROLLED for (int part = 0; part < SPAN / BLOCK; part++) {
+                Part decoded;
+                if (part % 2 == 0) ahead = look_ahead_in_loop(ahead, 2 * share);
+                decode_compact(type, fields, part, &decoded);
+                UNROLLED for (int group = 0; group < bytes_of(type).groups; group++)
+                    apply_group(bytes_of(type), &decoded, 1, group, &blocks, part, 1, result);
+            }
+            store(out + first, result[0][0]);
+        }
+    }
+}
+
+INLINE void multiply_one(Type type, Panel panel, Row row, float *out) {
+    if (type & COMPACT && WIDTH < 16) multiply_compact_row(type, panel, row, out);
+    else multiply_row(type, panel, row, out);
+}
+
 static void multiply(const Panel *panel, const Row *rows, int count, float *out, size_t stride) {
-    if (is_interleaved(panel->type) && count == 1) FOR_INTERLEAVED(panel->type, multiply_row, *panel, *rows, out)
+    if (is_interleaved(panel->type) && count == 1) FOR_INTERLEAVED(panel->type, multiply_one, *panel, *rows, out)
     else if (is_interleaved(panel->type)) FOR_INTERLEAVED(panel->type, multiply_tiles, *panel, rows, count, out, stride)
     else if (count <= FEW && count * panel->width <= WIDEST) sweep(panel, rows, count, out, stride, SWEEP_LEAD);
     else FOR_FORMATS(panel->type, multiply_tiles, *panel, rows, count, out, stride)
