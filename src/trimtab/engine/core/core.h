@@ -37,11 +37,15 @@ INLINE unsigned input_of(unsigned quad, unsigned byte) {
     return quad / 4 * 16 + quad % 4 * 2 + byte / 2 * 8 + byte % 2;
 }
 
+// What is added to the IQ2 types' weights, to make them unsigned.
+enum { IQ2_BIAS = 64 };
+
 // BLOCK inputs as int8.
 typedef struct {
     int8_t quads[BLOCK / 4][4];
     float scale;
-    int16_t sums[2];  // of each half
+    int16_t sums[2];               // of each half
+    int16_t unbias[BLOCK / 8][2];  // for every two quads: -IQ2_BIAS times the sum of their first pairs, and of the last
 } Block;
 
 // One token's inputs to a matrix, in the form that each kernel takes. There is room for a whole last block.

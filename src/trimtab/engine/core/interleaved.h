@@ -46,9 +46,9 @@ INLINE Coding stored_coding_of(Type type) {
         case Q4_K: return (Coding){1, 4, 4, 0, 8, false, 8, 1, 0};
         case Q5_K: return (Coding){1, 5, 5, 0, 8, false, 16, 1, 0};
         case Q6_K: return (Coding){2, 6, 6, 0, 8, false, 32, 1, -128};
-        case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, 64, 0.25f, 0.5f};
-        case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, 64, 0.25f, 0.5f};
-        case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, 64, 0.25f, 0.5f};
+        case IQ2_XXS: return (Coding){1, 2, 1, 0, 4, true, IQ2_BIAS, 0.25f, 0.5f};
+        case IQ2_XS: return (Coding){2, 2, 1, 1, 4, true, IQ2_BIAS, 0.25f, 0.5f};
+        case IQ2_S: return (Coding){2, 2, 1, 2, 4, true, IQ2_BIAS, 0.25f, 0.5f};
         case IQ3_XXS: return (Coding){1, 3, 2, 0, 4, true, 32, 1, 0.5f};
         case IQ3_S: return (Coding){1, 3, 2, 1, 4, true, 16, 2, 0.5f};
         case IQ4_XS: return (Coding){1, 4, 4, 0, 8, false, 128, 1, -32};

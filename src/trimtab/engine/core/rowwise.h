@@ -27,6 +27,16 @@ INLINE void list_live(Row row, int size) {
     for (int i = 0; i < SPARE; i++) end[i] = padded(size, BLOCK);
 }
 
+INLINE void add_up(Block *restrict block, const int8_t *codes) {
+    int16_t fours[BLOCK / 4];
+    for (int i = 0; i < BLOCK / 4; i++)
+        fours[i] = codes[4 * i] + codes[4 * i + 1] + codes[4 * i + 2] + codes[4 * i + 3];
+    UNROLLED for (int half = 0; half < 2; half++)
+        block->sums[half] = fours[4 * half] + fours[4 * half + 1] + fours[4 * half + 2] + fours[4 * half + 3];
+    UNROLLED for (int i = 0; i < BLOCK / 4; i++)
+        block->unbias[i / 2][i % 2] = -IQ2_BIAS * fours[input_of(i / 2 * 2, i % 2 * 2) / 4];
+}
+
 static void quantize(Row row, int size, float threshold) {
     for (int first = 0; first < size; first += BLOCK) {
         const float *restrict values = row.values + first;
@@ -37,11 +47,7 @@ static void quantize(Row row, int size, float threshold) {
         memcpy(row.codes + first, codes, BLOCK);
         UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++)
             memcpy(&block->quads[pair / 2][pair % 2 * 2], codes + input_of(pair / 2, pair % 2 * 2), 2);
-        for (int half = 0; half < 2; half++) {
-            int16_t sum = 0;
-            for (int i = 0; i < 16; i++) sum += codes[16 * half + i];
-            block->sums[half] = sum;
-        }
+        add_up(block, codes);
         block->scale = largest / 127;
     }
     if (threshold > 0) list_live(row, size);

@@ -7,9 +7,10 @@
 //     FEW                             up to this many rows, a planar panel is swept instead
 //     SWEEP_LEAD                      the bytes by which prefetching then leads in each stream
 //     load_quads(runs, bits, output)  the bytes that hold WIDTH outputs, from a plane of a quad's four runs
-//     Partial, begin(sums), add_products(partial, weights, quad, is_signed), end(sums, partial)
+//     Partial, begin(sums, start), add_products(partial, weights, quad, is_signed), end(sums, partial)
 //                                     adds up the products of each lane's four weights with four inputs
-//     WIDE_SUMS                       whether a `Partial` has 32 bits. If not, it holds only a short run
+//     WIDE_SUMS                       whether a `Partial` has 32 bits. If not, it holds only a short run, in an int16
+//                                     for each pair of inputs. Those begin as the halves of `start`, and may wrap
 //     UNSIGNED_BYTES                  whether weights may be any unsigned byte. If not, they are under 128, or signed
 //     fused(a, b, sum)
 #pragma once
@@ -30,14 +31,17 @@ typedef struct {
     int groups, bias;  // the second was added to each weight
     int run;           // quads whose products fit a `Partial`: an int16 holds 2 * run * (2 * zero - 1) * 127
     bool has_offsets, is_signed;
+    bool unbiases_runs;  // whether each run begins by taking the bias out, so that one of twice the length fits
 } Bytes;
 
 INLINE Bytes bytes_of(Type type) {
     int groups = is_interleaved(type) ? coding_of(type).groups : BLOCK / format_of(type).group;
     int zero = is_interleaved(type) ? coding_of(type).zero : format_of(type).zero, quads = BLOCK / 4 / groups;
     bool is_signed = zero == 128 && !UNSIGNED_BYTES;
-    int run = WIDE_SUMS ? quads : zero == 128 ? 1 : least(quads, 64 / zero);
-    return (Bytes){groups, is_signed ? 0 : zero, run, has_minima(type) || format_of(type).has_offsets, is_signed};
+    bool has_offsets = has_minima(type) || format_of(type).has_offsets;
+    bool unbiases_runs = !WIDE_SUMS && zero == IQ2_BIAS;
+    int run = WIDE_SUMS ? quads : unbiases_runs ? 2 : zero == 128 ? 1 : least(quads, 64 / zero);
+    return (Bytes){groups, is_signed ? 0 : zero, run, has_offsets, is_signed, unbiases_runs};
 }
 
 INLINE void bias_values(Type type, const Panel *panel, int8_t values[16]) {
@@ -100,7 +104,7 @@ INLINE void apply_group(Bytes bytes, const Part *parts, int columns, int group, 
         const int16_t *halves = blocks[row][part].sums;
         input_sums[row] = bytes.groups == 1 ? halves[0] + halves[1] : halves[group];
         UNROLLED for (int v = 0; v < columns; v++)
-            sums[row][v] = (Ints){0} - bytes.bias * input_sums[row];
+            sums[row][v] = (Ints){0} - (bytes.unbiases_runs ? 0 : bytes.bias * input_sums[row]);
     }
     UNROLLED for (int i = 0; i < quads; i++) {
         Words weights[COLUMNS];
@@ -109,10 +113,11 @@ INLINE void apply_group(Bytes bytes, const Part *parts, int columns, int group, 
             PIN(weights[v]);
         }
         UNROLLED for (int row = 0; row < count; row++) {
-            int32_t quad;
+            int32_t quad, start = 0;
             memcpy(&quad, blocks[row][part].quads[group * quads + i], sizeof quad);
+            if (bytes.unbiases_runs) memcpy(&start, blocks[row][part].unbias[(group * quads + i) / 2], sizeof start);
             UNROLLED for (int v = 0; v < columns; v++) {
-                Partial before = i % bytes.run ? partials[row][v] : begin(sums[row][v]);
+                Partial before = i % bytes.run ? partials[row][v] : begin(sums[row][v], start);
                 partials[row][v] = add_products(before, weights[v], quad, bytes.is_signed);
                 if ((i + 1) % bytes.run == 0) sums[row][v] = end(sums[row][v], partials[row][v]);
             }
