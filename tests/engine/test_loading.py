@@ -11,7 +11,6 @@ import trimtab
 from tests.support.ggufs import IDS, export, rewrite
 from tests.support.tiny import save_model
 from trimtab.engine import memory, packing, panel_cache
-from trimtab.engine.core import lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.model import Engine
 from trimtab.formats.gguf.header import read_gguf
@@ -63,7 +62,16 @@ def test_only_k_types_that_run_from_their_own_bits_are_compacted(lattices):
     qkv = memory.compacted(model, "avx512").layers[0].qkv
     assert [part.kernel for part in qkv] == [("IQ2_XXS", "usual"), ("Q4_K", "compact"), ("Q8_0", "usual")]
     assert memory.compacted(model, "neon") is model
-    assert (memory.compacted(model, "avx2") is model) == lib.is_early_zen()
+
+
+@pytest.mark.parametrize(("early_zen", "q4_k"), [(True, "usual"), (False, "compact")])
+def test_an_early_zen_compacts_only_the_k_types_with_high_bits(lattices, monkeypatch, early_zen, q4_k):
+    monkeypatch.setattr(memory, "on_early_zen", lambda kernels: early_zen)
+    file = lattices.file
+    types = {"blk.0.attn_q.weight": "Q4_K", "blk.0.attn_k.weight": "Q5_K", "blk.0.attn_v.weight": "Q6_K"}
+    tensors = file.tensors | {name: replace(file.tensors[name], type=type) for name, type in types.items()}
+    qkv = memory.compacted(GgufModel(replace(file, tensors=tensors)), "avx2").layers[0].qkv
+    assert [part.kernel for part in qkv] == [("Q4_K", q4_k), ("Q5_K", "compact"), ("Q6_K", "compact")]
 
 
 @pytest.fixture

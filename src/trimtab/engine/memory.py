@@ -8,7 +8,7 @@ from trimtab.engine.core import lib
 from trimtab.engine.gguf_model import GgufModel
 from trimtab.engine.kv_cache import sequence_bytes
 from trimtab.engine.lossy_config import KVType
-from trimtab.engine.packing import can_skip, packed_bytes
+from trimtab.engine.packing import can_skip, on_early_zen, packed_bytes
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError
 from trimtab.system.machine import free_memory
@@ -22,6 +22,8 @@ MOST_OVER_FILE = 1.48  # the process's peak in a short chat, over the bytes of t
 LEAST_ALLOWED = 50_000_000  # bytes. Beside a small file, Python alone takes all that the ratio leaves
 SHORT_CHAT = 256  # tokens
 SHARE_OF_SPARE = 0.5  # of the memory that a full context leaves, which other slots and programs want too
+
+EARLY_ZEN_COMPACT = COMPACT - {"Q4_K"}  # Zen 1 to 3 decode a planar panel faster, unless it has a high plane
 
 
 def tensor_bytes(model: GgufModel) -> int:
@@ -62,10 +64,9 @@ def compacted(model: GgufModel, kernels: str) -> GgufModel:
     """Return the model in its fewest bytes, if these kernels decode that as fast as they read it. It cannot skip."""
     if not kernels.startswith("avx"):
         return model
-    if kernels == "avx2" and lib.is_early_zen():  # it reads a planar panel's four streams faster than one
-        return model
+    types = EARLY_ZEN_COMPACT if on_early_zen(kernels) else COMPACT
     parts = (part for fused in model.matrices() + model.tables() for part in fused)
-    return model.in_layout("compact", {part.weight.name for part in parts if part.block.type in COMPACT})
+    return model.in_layout("compact", {part.weight.name for part in parts if part.block.type in types})
 
 
 def laid_out(model: GgufModel, kernels: str, context: int, kv_cache: KVType, memory: int) -> GgufModel:

@@ -17,7 +17,7 @@ from trimtab.engine.kv_cache import KVCache
 from trimtab.engine.lossy import LossyThresholds, Tally
 from trimtab.engine.lossy_config import KVType, LossyConfig
 from trimtab.engine.memory import check_memory, compacted, laid_out
-from trimtab.engine.packing import DENSE_LAYOUT, SPARSE_LAYOUT, Packer, can_skip, padded
+from trimtab.engine.packing import Packer, can_skip, choose_paneling, padded
 from trimtab.engine.structs import CoreModel
 from trimtab.errors import InputError, TooLong
 from trimtab.system.machine import cores, free_memory
@@ -85,9 +85,9 @@ class Engine:
         self._model = CoreModel(model, kv_cache)
         self._struct = self._model.struct
         self.cache = self.new_cache()  # for those who have only one sequence
-        tasks_per_thread, widest = SPARSE_LAYOUT if sparse else DENSE_LAYOUT
-        with closing(Packer(model.file, widest)) as packer:
-            self._model.load(packer, self.context, tasks_per_thread * self.threads)
+        paneling = choose_paneling(self.kernels, sparse)
+        with closing(Packer(model.file, paneling)) as packer:
+            self._model.load(packer, self.context, paneling.tasks_per_thread * self.threads)
             packer.fill(self.threads, maps)
             self._head_rows = packer.unpacked(model.head[0]) if shortlists else None
         self._core = start_core(self._struct, self.kernels, self.threads, self.context)

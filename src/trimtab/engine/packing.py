@@ -39,9 +39,23 @@ class Shape(NamedTuple):
     outputs: int  # padded
 
 
-# How matrices are cut into panels: tasks for each thread, and the most outputs in one. It never changes a result.
-DENSE_LAYOUT = 2, 512  # a fast thread can take over from a slow one, and a panel's sums stay in the nearest cache
-SPARSE_LAYOUT = 1, lib.WIDEST  # leaving an input's weights unread saves time only when they are a long run
+class Paneling(NamedTuple):
+    """How matrices are cut into panels. It never changes a result."""
+
+    tasks_per_thread: int
+    widest: int  # the most outputs in a panel
+    widest_planar: int
+
+
+def choose_paneling(kernels: str, sparse: bool) -> Paneling:
+    if sparse:  # leaving an input's weights unread saves time only when they are a long run
+        return Paneling(tasks_per_thread=1, widest=lib.WIDEST, widest_planar=lib.WIDEST)
+    # A fast thread can take over from a slow one, and a panel's sums stay in the nearest cache.
+    return Paneling(tasks_per_thread=2, widest=512, widest_planar=256 if on_early_zen(kernels) else 512)
+
+
+def on_early_zen(kernels: str) -> bool:
+    return kernels == "avx2" and lib.is_early_zen()
 
 
 def padded(size: int) -> int:
@@ -81,9 +95,9 @@ def zeroed(size: int, *, huge: bool) -> mmap.mmap:
 class Packer:
     """Builds the core's structures, and owns the memory that they point to. Panels have no data until `fill`."""
 
-    def __init__(self, file: Gguf, widest: int) -> None:
+    def __init__(self, file: Gguf, paneling: Paneling) -> None:
         self._file = file
-        self._widest = widest
+        self._paneling = paneling
         self._readers = {path: path.open("rb") for path in {tensor.path for tensor in file.tensors.values()}}
         self._panels: list[tuple[Any, Placed]] = []  # each with the parts of its matrix
         self._kept: list[Any] = []
@@ -107,7 +121,9 @@ class Packer:
         shapes = tuple(map(_shape_of, fused))
         starts = _starts(shapes)
         placed = list(zip(starts, fused, strict=False))
-        panels = self.array("Panel", _divide(shapes, tasks, self._widest))
+        is_planar = can_skip(fused) and all(part.kernel.layout == "usual" for part in fused)
+        widest = self._paneling.widest_planar if is_planar else self._paneling.widest
+        panels = self.array("Panel", _divide(shapes, tasks, widest))
         self._panels += [(panels + index, placed) for index in range(len(panels))]
         bias = self._bias(placed, starts[-1]) if any(part.bias for part in fused) else ffi.NULL
         return {"panels": panels, "count": len(panels), "outputs": starts[-1], "bias": bias}
