@@ -41,7 +41,7 @@ static int weights_of(Type type) { return is_float(type) ? 1 : block_of(type).we
 // Any codebook will do. Its first and last values are the extremes.
 static Codebook *make_codebook(Type type) {
     Codebook *codebook = own(sizeof(Codebook));
-    int most = coding_of(type).zero - 1;
+    int most = coding_of(type).zero == IQ2_BIAS ? IQ2_LARGEST : coding_of(type).zero - 1;
     for (int i = 0; i < CODEWORDS; i++) {
         codebook->codewords[i] = draw(65536) & (coding_of(type).code_bits == 3 ? 0x7777 : 0xffff);
         codebook->bytes[0][i] = codebook->codewords[i], codebook->bytes[1][i] = codebook->codewords[i] >> 8;
@@ -85,6 +85,26 @@ static Panel make_panel(Type type, int inputs, int first, int outputs, int fill)
 
 static Row make_row(int inputs) {
     return (Row){floats(inputs, 0), own(inputs), own(inputs / BLOCK * sizeof(Block)), own(4 * (inputs + SPARE))};
+}
+
+// Every codeword's sum is the most that fits an int16, but for one in one row, which is just too much.
+static void check_long_runs(const Kernels *fast, Type type, int sign) {
+    enum { COUNT = 12, INPUTS = 2 * SPAN };
+    Panel panel = make_panel(type, INPUTS, 0, STRIP, -1);
+    memset(((Codebook *)panel.codebook)->values, sign * IQ2_LARGEST, 16);
+    Row rows[COUNT];
+    int heavy = draw(COUNT);
+    for (int row = 0; row < COUNT; row++) {
+        rows[row] = make_row(INPUTS);
+        for (int i = 0; i < INPUTS; i++) rows[row].values[i] = i % 8 < 6 ? 127 : 0;
+        if (row == heavy) rows[row].values[8 * draw(INPUTS / 8) + 7] = 1;
+        fast->quantize(rows[row], INPUTS, 0);
+    }
+    float actual[COUNT * STRIP], expected[COUNT * STRIP];
+    fast->multiply(&panel, rows, COUNT, actual, STRIP);
+    PLAIN.multiply(&panel, rows, COUNT, expected, STRIP);
+    assert(!memcmp(actual, expected, sizeof actual));
+    release();
 }
 
 // The extreme codes and inputs are where an int16 sum would overflow.
@@ -344,6 +364,13 @@ int main(int count, char **arguments) {
         for (int fill = 0; fill < 5; fill++)
             for (int sign = -1; sign <= 1; sign++)
                 check_multiply(fast, TYPES[type], (int[]){-1, 0, 127, 128, 255}[fill], sign);
+    for (int type = 0; type < QUANTIZED; type++) {
+        if (coding_of(TYPES[type]).zero != IQ2_BIAS) continue;
+        for (int sign = -1; sign <= 1; sign += 2) {
+            check_long_runs(fast, TYPES[type], sign);
+            check_long_runs(fast, TYPES[type] + EXPANDED, sign);
+        }
+    }
     for (int type = 0; type < PLANAR; type++)
         for (int level = 0; level < 6; level++)
             check_sparse(fast, TYPES[type], (float[]){1e-9f, 0.1f, 0.25f, 0.4f, 0.48f, 1}[level]);

@@ -42,14 +42,16 @@ INLINE Words look_up(const void *values, Words nibbles) {
 
 #if VNNI
 typedef Ints Partial;
-INLINE Partial begin(Ints sums, int32_t start) { return sums; }
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) { return sums; }
 INLINE Ints end(Ints sums, Partial partial) { return partial; }
 INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)partial, (__m256i)weights, _mm256_set1_epi32(quad));
 }
 #else
 typedef uint16_t Partial __attribute__((vector_size(32)));
-INLINE Partial begin(Ints sums, int32_t start) { return (Partial)_mm256_set1_epi32(start); }
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) {
+    return (Partial)_mm256_set1_epi32(start) + (Partial)_mm256_set1_epi32(more);
+}
 INLINE Ints end(Ints sums, Partial partial) {
     sums += (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
     PIN(sums);

@@ -92,14 +92,16 @@ INLINE Words look_up(const void *values, Words nibbles) {
 
 #if VNNI
 typedef Ints Partial;
-INLINE Partial begin(Ints sums, int32_t start) { return sums; }
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) { return sums; }
 INLINE Ints end(Ints sums, Partial partial) { return partial; }
 INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)weights, _mm512_set1_epi32(quad));
 }
 #else
 typedef uint16_t Partial __attribute__((vector_size(64)));
-INLINE Partial begin(Ints sums, int32_t start) { return (Partial)_mm512_set1_epi32(start); }
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) {
+    return (Partial)_mm512_set1_epi32(start) + (Partial)_mm512_set1_epi32(more);
+}
 INLINE Ints end(Ints sums, Partial partial) {
     sums += (Ints)_mm512_madd_epi16((__m512i)partial, _mm512_set1_epi16(1));
     PIN(sums);

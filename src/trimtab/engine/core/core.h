@@ -39,6 +39,7 @@ INLINE unsigned input_of(unsigned quad, unsigned byte) {
 
 // What is added to the IQ2 types' weights, to make them unsigned.
 enum { IQ2_BIAS = 64 };
+enum { IQ2_LARGEST = 43 };  // of their magnitudes
 
 // BLOCK inputs as int8.
 typedef struct {

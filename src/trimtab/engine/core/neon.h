@@ -52,7 +52,7 @@ INLINE Words look_up(const int8_t *values, Words nibbles) {
 
 #if SDOT
 typedef Ints Partial;
-INLINE Partial begin(Ints sums, int32_t start) { return sums; }
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) { return sums; }
 INLINE Ints end(Ints sums, Partial partial) { return partial; }
 INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool is_signed) {
     // Older compilers have no intrinsic for it unless the whole build may use it.
@@ -63,8 +63,9 @@ INLINE Partial add_products(Partial partial, Words weights, int32_t quad, bool i
 typedef struct {
     int16x8_t low, high;
 } Partial;
-INLINE Partial begin(Ints sums, int32_t start) {
-    int16x8_t spread = (int16x8_t)vmovl_u16(vreinterpret_u16_s32(vdup_n_s32(start)));
+INLINE Partial begin(Ints sums, int32_t start, int32_t more) {
+    uint16x4_t halves = vadd_u16(vreinterpret_u16_s32(vdup_n_s32(start)), vreinterpret_u16_s32(vdup_n_s32(more)));
+    int16x8_t spread = (int16x8_t)vmovl_u16(halves);
     return (Partial){spread, spread};
 }
 INLINE Ints end(Ints sums, Partial partial) {

@@ -7,10 +7,11 @@
 //     FEW                             up to this many rows, a planar panel is swept instead
 //     SWEEP_LEAD                      the bytes by which prefetching then leads in each stream
 //     load_quads(runs, bits, output)  the bytes that hold WIDTH outputs, from a plane of a quad's four runs
-//     Partial, begin(sums, start), add_products(partial, weights, quad, is_signed), end(sums, partial)
+//     Partial, begin(sums, start, more), add_products(partial, weights, quad, is_signed), end(sums, partial)
 //                                     adds up the products of each lane's four weights with four inputs
 //     WIDE_SUMS                       whether a `Partial` has 32 bits. If not, it holds only a short run, in an int16
-//                                     for each pair of inputs. Those begin as the halves of `start`, and may wrap
+//                                     for each pair of inputs. Those begin as the halves of `start` plus those of
+//                                     `more`, and may wrap
 //     UNSIGNED_BYTES                  whether weights may be any unsigned byte. If not, they are under 128, or signed
 //     fused(a, b, sum)
 #pragma once
@@ -42,6 +43,23 @@ INLINE Bytes bytes_of(Type type) {
     bool unbiases_runs = !WIDE_SUMS && zero == IQ2_BIAS;
     int run = WIDE_SUMS ? quads : unbiases_runs ? 2 : zero == 128 ? 1 : least(quads, 64 / zero);
     return (Bytes){groups, is_signed ? 0 : zero, run, has_offsets, is_signed, unbiases_runs};
+}
+
+// In a run of four quads, each int16 takes an IQ2 type's whole codeword. That fits unless its eight inputs are nearly
+// all large. This checks a span of them.
+INLINE bool fits_long_runs(const int8_t *codes) {
+    int heaviest = 0;
+    for (int first = 0; first < SPAN; first += 8) {
+        int sum = 0;
+        for (int i = 0; i < 8; i++) sum += __builtin_abs(codes[first + i]);
+        if (sum > heaviest) heaviest = sum;
+    }
+    return heaviest * IQ2_LARGEST <= INT16_MAX;
+}
+
+INLINE Bytes in_long_runs(Bytes bytes) {
+    bytes.run = 4;
+    return bytes;
 }
 
 INLINE void bias_values(Type type, const Panel *panel, int8_t values[16]) {
@@ -113,11 +131,12 @@ INLINE void apply_group(Bytes bytes, const Part *parts, int columns, int group, 
             PIN(weights[v]);
         }
         UNROLLED for (int row = 0; row < count; row++) {
-            int32_t quad, start = 0;
+            int32_t quad, starts[2] = {0};
             memcpy(&quad, blocks[row][part].quads[group * quads + i], sizeof quad);
-            if (bytes.unbiases_runs) memcpy(&start, blocks[row][part].unbias[(group * quads + i) / 2], sizeof start);
+            if (bytes.unbiases_runs && i % bytes.run == 0)
+                memcpy(starts, blocks[row][part].unbias[(group * quads + i) / 2], bytes.run / 2 * sizeof *starts);
             UNROLLED for (int v = 0; v < columns; v++) {
-                Partial before = i % bytes.run ? partials[row][v] : begin(sums[row][v], start);
+                Partial before = i % bytes.run ? partials[row][v] : begin(sums[row][v], starts[0], starts[1]);
                 partials[row][v] = add_products(before, weights[v], quad, bytes.is_signed);
                 if ((i + 1) % bytes.run == 0) sums[row][v] = end(sums[row][v], partials[row][v]);
             }
@@ -160,9 +179,14 @@ INLINE void apply_across(Bytes bytes, Slice slice, const Row *rows, int count, f
         apply_rows(bytes, slice, rows, count, out + v * WIDTH, stride);
 }
 
-INLINE void apply(Bytes bytes, Slice slice, const Row *rows, int count, float *out, size_t stride) {
+// For a type that unbiases its runs, `fits` says of each row whether long ones do.
+INLINE void apply(Bytes bytes, Slice slice, const Row *rows, const bool *fits, int count, float *out, size_t stride) {
     int row = 0;
-    for (; row + ROWS <= count; row += ROWS) apply_across(bytes, slice, rows + row, ROWS, out + row * stride, stride);
+    for (; row + ROWS <= count; row += ROWS) {
+        if (bytes.unbiases_runs && !memchr(fits + row, false, ROWS))
+            apply_across(in_long_runs(bytes), slice, rows + row, ROWS, out + row * stride, stride);
+        else apply_across(bytes, slice, rows + row, ROWS, out + row * stride, stride);
+    }
     for (; row < count; row++) apply_across(bytes, slice, rows + row, 1, out + row * stride, stride);
 }
 
@@ -178,6 +202,9 @@ INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, f
     if (is_interleaved(type)) bias_values(type, &panel, values);
     for (int input = 0; input < panel.inputs; input += step) {
         int depth = least(step, panel.inputs - input) / BLOCK;
+        bool fits[BATCH];
+        for (int row = 0; bytes_of(type).unbiases_runs && row < count; row++)
+            fits[row] = fits_long_runs(rows[row].codes + input);
         for (int first = 0; first < panel.width; first += STRIP) {
             Tile tile;
             ROLLED for (int part = 0; part < depth; part++) {
@@ -189,7 +216,7 @@ INLINE void multiply_tiles(Type type, Panel panel, const Row *rows, int count, f
                     unpack_planes(type, panel, input + part * BLOCK, first, tile[part]);
                 }
             }
-            apply(bytes_of(type), (Slice){(const Part *)tile, input, depth}, rows, count, out + first, stride);
+            apply(bytes_of(type), (Slice){(const Part *)tile, input, depth}, rows, fits, count, out + first, stride);
         }
     }
 }
