@@ -51,6 +51,7 @@ def choose_paneling(kernels: str, sparse: bool) -> Paneling:
     if sparse:  # leaving an input's weights unread saves time only when they are a long run
         return Paneling(tasks_per_thread=1, widest=lib.WIDEST, widest_planar=lib.WIDEST)
     # A fast thread can take over from a slow one, and a panel's sums stay in the nearest cache.
+    # A Zen 3 decodes narrower planar panels 3 to 8% faster, and prefills them 4% slower.
     return Paneling(tasks_per_thread=2, widest=512, widest_planar=256 if on_early_zen(kernels) else 512)
 
 
